@@ -53,5 +53,5 @@ def _case_files_go_to_a_temporary_folder(monkeypatch, tmp_path):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """The screen's memory follows its tiles and threads. With these, a modest tensor shows it bounded."""
-    monkeypatch.setattr("ulpcheck.oracles.evaluation.TILE", 2**15)
-    monkeypatch.setattr("ulpcheck.oracles.evaluation.THREADS", 1)
+    monkeypatch.setattr("ulpcheck.oracles.engine.tiling.TILE", 2**15)
+    monkeypatch.setattr("ulpcheck.oracles.engine.tiling.THREADS", 1)

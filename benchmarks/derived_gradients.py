@@ -16,11 +16,11 @@ import torch
 import ulpcheck
 from benchmarks.zoo import CORRECT
 from benchmarks.zoo.parts import normal
-from ulpcheck.given import given
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.props import operators
-from ulpcheck.props.formula_tensor import over_bounded
-from ulpcheck.props.kernels import bind
+from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.tracing.tensor import over_bounded
+from ulpcheck.tools.judge import given
 
 ROWS, WIDTH = 16, 100
 

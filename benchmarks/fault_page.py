@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ulpcheck.props import known_faults
-from ulpcheck.props.known_faults import KnownFault
+from ulpcheck.props import operators
+from ulpcheck.props.verdicts.known import KnownFault
 
 PAGE = Path(__file__).parent.parent / "docs" / "torch-faults.md"
 
@@ -15,7 +15,7 @@ The tests run each one where its device is. Run one that can crash in its own pr
 
 The audit shows these as known and goes on past them. They never excuse your own kernel, even one that calls
 torch. Where a looser contract is given, the result must still meet it. The full conditions are in
-`props/operators/*.toml`, from which `python -m benchmarks.fault_page` writes this page.
+`props/operators/faults/`, from which `python -m benchmarks.fault_page` writes this page.
 """
 
 
@@ -43,7 +43,7 @@ def _section(fault: KnownFault) -> str:
 
 
 def _chapter(device: str) -> str:
-    faults = [each for each in known_faults.shipped() if (each.devices[0] == "cuda") == (device == "cuda")]
+    faults = [each for each in operators.known_faults() if (each.devices[0] == "cuda") == (device == "cuda")]
     grave = [each for each in faults if each.within is None]
     title, provenance = _DEVICES[device]
     links = ", ".join(f"[{each.id}](#{each.id})" for each in grave)

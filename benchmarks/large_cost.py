@@ -15,14 +15,15 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from ulpcheck import large_runs
-from ulpcheck.large_report import text_table
 from ulpcheck.oracles.formats import Shape
-from ulpcheck.props import workers
-from ulpcheck.props.huge import cases, families
+from ulpcheck.props.cases.operator import grouped
+from ulpcheck.props.huge import families
+from ulpcheck.props.huge.case import build
 from ulpcheck.props.huge.results import Result
 from ulpcheck.props.huge.trial import Trial
-from ulpcheck.props.operator import grouped
+from ulpcheck.props.process.worker import Worker
+from ulpcheck.report.large import text_table
+from ulpcheck.tools import large
 
 CASES = (("layer_norm", "bfloat16", 50), ("softmax", "float32", 50_000))
 SIZES = (10**8, 10**9)
@@ -34,10 +35,8 @@ class Cost(NamedTuple):
 
 
 def measured(operator: str, dtype: str, shape: Shape, is_checked: bool) -> Cost:
-    ((job, recipe),) = large_runs.plan(
-        operator, None, shape, 0, dtype=dtype, backward=False, layouts="contiguous"
-    )
-    case, before = cases.build(recipe), psutil.Process().memory_info().rss
+    ((job, recipe),) = large.plan(operator, None, shape, 0, dtype=dtype, backward=False, layouts="contiguous")
+    case, before = build(recipe), psutil.Process().memory_info().rss
     if is_checked:
         events: list[object] = []
         Trial(job.kernel, recipe, job.conditions, [], events.append).run()
@@ -55,7 +54,7 @@ def measured(operator: str, dtype: str, shape: Shape, is_checked: bool) -> Cost:
 
 def main(sizes: list[int]) -> None:
     rows = []
-    with workers.Worker() as worker:
+    with Worker() as worker:
         for operator, dtype, width in CASES:
             previous = math.nan
             for elements in sizes:

@@ -14,8 +14,8 @@ import psutil
 import torch
 
 import ulpcheck
-from ulpcheck.props import workers
-from ulpcheck.props.callers import Caller
+from ulpcheck.props.kernel.local import Caller
+from ulpcheck.props.process import worker
 
 
 def whole(x: torch.Tensor) -> torch.Tensor:
@@ -44,7 +44,7 @@ def seconds(kernel: Callable[..., Any], **settings: Any) -> float:
 
 
 def main() -> None:
-    with workers.shared():
+    with worker.shared():
         seconds(whole, shape=(1, 1), isolate=True)  # imports
         seconds(whole)  # and caches
         for kernel in (whole, loop):

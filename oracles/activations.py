@@ -7,8 +7,8 @@ kernel that does overflow is caught. The bound is then widened to admit the othe
 import numpy as np
 
 from ulpcheck.oracles import functions
-from ulpcheck.oracles.balls import Ball
 from ulpcheck.oracles.bounded import Bounded, step, where, widen
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import (
     either,

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from ulpcheck.oracles.adamw_scalars import Average, Coefficients, Settings, coefficients
-from ulpcheck.oracles.balls import Ball, Machine
 from ulpcheck.oracles.bounded import Bounded, pointwise, widen
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import maximum, sqrt
-from ulpcheck.oracles.lists import elementwise, format_of
-from ulpcheck.oracles.rules import store
+from ulpcheck.oracles.parts.adamw_scalars import Average, Coefficients, Settings, coefficients
+from ulpcheck.oracles.parts.tensor_lists import elementwise, format_of
+from ulpcheck.oracles.rules.elementwise import store
 
 
 def adamw(

@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from ulpcheck.oracles import graph
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.balls import Ball, Machine
 from ulpcheck.oracles.bounded import Bounded, dot, widen
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import Array, Format, Shape
 from ulpcheck.oracles.functions import either, with_gradient
 from ulpcheck.oracles.softmax import SHIFT_ROUNDINGS, TERM_ROUNDINGS, join_error, through_shift

@@ -11,13 +11,14 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from ulpcheck.oracles import choices, graph, maxima, rules, sums
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.balls import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.evaluation import Evaluation
-from ulpcheck.oracles.evaluators import Evaluator, screen_for
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
+from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array, Format, Shape
+from ulpcheck.oracles.rules import elementwise, selection, sums
 
 Operand: TypeAlias = "Bounded | float | Array"
 Dims: TypeAlias = int | Sequence[int] | None
@@ -48,7 +49,7 @@ class Bounded:
         """A tensor that the kernel reads. Integers and booleans are indices and masks, so they are exact."""
         source = FORMATS.get(array.dtype.name)
         rule = (
-            partial(rules.load, source=source)
+            partial(elementwise.load, source=source)
             if source
             else lambda m, part: Ball(m.numbers, m.numbers.lift(part))
         )
@@ -65,7 +66,9 @@ class Bounded:
 
     def scalar(self, value: float) -> "Bounded":
         """A scalar argument such as eps, which the contract may let a kernel round to float32."""
-        return Bounded(graph.Leaf(self.arithmetic, np.asarray(value, dtype=FLOAT64.name), rules.load_scalar))
+        return Bounded(
+            graph.Leaf(self.arithmetic, np.asarray(value, dtype=FLOAT64.name), elementwise.load_scalar)
+        )
 
     def evaluate(self, numbers: Evaluator | None = None) -> Ball:
         """All of it at once, by the screen unless `numbers` says otherwise."""
@@ -97,29 +100,31 @@ class Bounded:
     # Arithmetic
 
     def __add__(self, other: Operand) -> "Bounded":
-        return pointwise(rules.add, [self, other], lambda g, _: g, lambda g, _: g)
+        return pointwise(elementwise.add, [self, other], lambda g, _: g, lambda g, _: g)
 
     def __sub__(self, other: Operand) -> "Bounded":
-        return pointwise(rules.subtract, [self, other], lambda g, _: g, lambda g, _: -g)
+        return pointwise(elementwise.subtract, [self, other], lambda g, _: g, lambda g, _: -g)
 
     def __mul__(self, other: Operand) -> "Bounded":
-        return pointwise(rules.multiply, [self, other], lambda g, _: g * other, lambda g, _: g * self)
+        return pointwise(elementwise.multiply, [self, other], lambda g, _: g * other, lambda g, _: g * self)
 
     def __truediv__(self, other: Operand) -> "Bounded":
-        return pointwise(rules.divide, [self, other], lambda g, _: g / other, lambda g, q: -(g * q / other))
+        return pointwise(
+            elementwise.divide, [self, other], lambda g, _: g / other, lambda g, q: -(g * q / other)
+        )
 
     def __neg__(self) -> "Bounded":
-        return pointwise(rules.negate, [self], lambda g, _: -g)
+        return pointwise(elementwise.negate, [self], lambda g, _: -g)
 
     def __abs__(self) -> "Bounded":
-        return pointwise(rules.absolute, [self], lambda g, _: g * (2 * step(self, 0) - 1))
+        return pointwise(elementwise.absolute, [self], lambda g, _: g * (2 * step(self, 0) - 1))
 
     def __pow__(self, power: float) -> "Bounded":
         if not isinstance(power, int | float) or 2 * power % 1 or not 0 < abs(power) <= 64:
             raise UnsupportedFormula(f"x ** {power!r} is not supported; write exp(power * log(x))")
         if power < 0:
             return 1 / self**-power
-        root = [pointwise(rules.sqrt, [self], lambda g, root: g / (2 * root))] if power % 1 else []
+        root = [pointwise(elementwise.sqrt, [self], lambda g, root: g / (2 * root))] if power % 1 else []
         product: Bounded = reduce(operator.mul, [self] * int(power) + root)
         return product
 
@@ -145,10 +150,10 @@ class Bounded:
     # A comparison is 1 or 0, with an error of 1 where rounding could turn it round.
 
     def __gt__(self, other: Operand) -> "Bounded":
-        return pointwise(partial(choices.compare, tie=0), [self, other])
+        return pointwise(partial(selection.compare, tie=0), [self, other])
 
     def __ge__(self, other: Operand) -> "Bounded":
-        return pointwise(partial(choices.compare, tie=1), [self, other])
+        return pointwise(partial(selection.compare, tie=1), [self, other])
 
     def __lt__(self, other: Operand) -> "Bounded":
         return self.constant(other) > self
@@ -177,10 +182,10 @@ class Bounded:
         axes = self.axes(dim)
 
         def pullback(g: Bounded, top: Bounded) -> Bounded:
-            candidate = pointwise(choices.could_be, [self, top])
-            return g * pointwise(choices.share, [candidate, candidate.sum(axes)])
+            candidate = pointwise(selection.could_be, [self, top])
+            return g * pointwise(selection.share, [candidate, candidate.sum(axes)])
 
-        top = Bounded(maxima.largest(self.node, axes), [(self, pullback)])
+        top = Bounded(selection.largest_node(self.node, axes), [(self, pullback)])
         return top if keepdim else top.squeeze(axes)
 
     # Views
@@ -321,7 +326,7 @@ def dot(
 
 def where(condition: Operand, a: Operand, b: Operand) -> Bounded:
     return pointwise(
-        choices.select,
+        selection.select,
         [condition, a, b],
         None,
         lambda g, _: where(condition, g, 0),
@@ -331,14 +336,14 @@ def where(condition: Operand, a: Operand, b: Operand) -> Bounded:
 
 def step(a: Operand, b: Operand) -> Bounded:
     """The slope of max(a, b) in a: 1 or 0, and anything between where they may be equal."""
-    return pointwise(partial(choices.compare, tie=0.5), [a, b])
+    return pointwise(partial(selection.compare, tie=0.5), [a, b])
 
 
 def widen(x: Bounded, extra: Callable[..., Array | float], *operands: Bounded) -> Bounded:
     """A derived rule: `x`, with `extra(*balls of operands)` added to its bound."""
 
     def rule(m: Machine, ball: Ball, *balls: Ball) -> Ball:
-        return rules.widened(ball, extra(*balls))
+        return elementwise.widened(ball, extra(*balls))
 
     return pointwise(rule, [x, *operands], lambda g, _: g)
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from ulpcheck.oracles.balls import Ball, Machine
 from ulpcheck.oracles.bounded import Bounded, dot, pointwise, widen
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import FLOAT32, TF32, Array, Shape
 from ulpcheck.oracles.functions import with_gradient
-from ulpcheck.oracles.windows import Sizes, Slide, Windows, per_axis, sliding, spatial_sizes
+from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, sliding, spatial_sizes
 
 
 def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:

@@ -5,25 +5,26 @@ from functools import partial
 
 import numpy as np
 
-from ulpcheck.oracles import choices, graph, rules
-from ulpcheck.oracles.balls import Ball, Machine
 from ulpcheck.oracles.bounded import Bounded, Operand, Pullback, pointwise, step
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.rules import elementwise, selection
 
 
 def exp(x: Bounded) -> Bounded:
-    return pointwise(rules.exp, [x], lambda g, y: g * y)
+    return pointwise(elementwise.exp, [x], lambda g, y: g * y)
 
 
 def expm1(x: Bounded) -> Bounded:
-    return pointwise(rules.expm1, [x], lambda g, y: g * (y + 1))
+    return pointwise(elementwise.expm1, [x], lambda g, y: g * (y + 1))
 
 
 def log(x: Bounded) -> Bounded:
-    return pointwise(rules.log, [x], lambda g, _: g / x)
+    return pointwise(elementwise.log, [x], lambda g, _: g / x)
 
 
 def log1p(x: Bounded) -> Bounded:
-    return pointwise(rules.log1p, [x], lambda g, _: g / (1 + x))
+    return pointwise(elementwise.log1p, [x], lambda g, _: g / (1 + x))
 
 
 def sqrt(x: Bounded) -> Bounded:
@@ -31,11 +32,11 @@ def sqrt(x: Bounded) -> Bounded:
 
 
 def tanh(x: Bounded) -> Bounded:
-    return pointwise(rules.tanh, [x], lambda g, y: g * (1 - y * y))
+    return pointwise(elementwise.tanh, [x], lambda g, y: g * (1 - y * y))
 
 
 def erf(x: Bounded) -> Bounded:
-    return pointwise(rules.erf, [x], lambda g, _: g * (2 / sqrt(pi(x))) * exp(-(x * x)))
+    return pointwise(elementwise.erf, [x], lambda g, _: g * (2 / sqrt(pi(x))) * exp(-(x * x)))
 
 
 def pi(like: Bounded) -> Bounded:
@@ -49,7 +50,7 @@ def pi(like: Bounded) -> Bounded:
 
 
 def maximum(a: Operand, b: Operand) -> Bounded:
-    return pointwise(choices.maximum, [a, b], lambda g, _: g * step(a, b), lambda g, _: g * step(b, a))
+    return pointwise(selection.maximum, [a, b], lambda g, _: g * step(a, b), lambda g, _: g * step(b, a))
 
 
 def minimum(a: Operand, b: Operand) -> Bounded:
@@ -70,7 +71,7 @@ def concatenate(parts: Sequence[Bounded], dim: int) -> Bounded:
 
 def either(formula: Bounded, *alternatives: Bounded) -> Bounded:
     """Admits several algorithms for one exact value. The gradient is that of the first."""
-    return pointwise(choices.either, [formula, *alternatives], lambda g, _: g)
+    return pointwise(selection.either, [formula, *alternatives], lambda g, _: g)
 
 
 def stored(x: Bounded) -> Bounded:
@@ -78,7 +79,7 @@ def stored(x: Bounded) -> Bounded:
     storage = x.arithmetic.storage
     if storage.holds(x.arithmetic.working):
         return x
-    return pointwise(partial(rules.store, target=storage), [x], lambda g, _: stored(g))
+    return pointwise(partial(elementwise.store, target=storage), [x], lambda g, _: stored(g))
 
 
 def saved(x: Bounded) -> Bounded:

@@ -7,9 +7,9 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from ulpcheck.oracles import graph
-from ulpcheck.oracles.balls import Ball
 from ulpcheck.oracles.bounded import Bounded, widen
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array, Format
 from ulpcheck.oracles.functions import either, stored, with_gradient
 

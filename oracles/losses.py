@@ -7,13 +7,13 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 
-from ulpcheck.oracles.balls import Ball
-from ulpcheck.oracles.batches import Batch, Factors
 from ulpcheck.oracles.bounded import Bounded, Dims, Pullback, where, widen
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, with_gradient
+from ulpcheck.oracles.parts.loss_rows import Batch, Factors
+from ulpcheck.oracles.parts.stages import has_stages, product, staged
 from ulpcheck.oracles.softmax import SHIFT_ROUNDINGS, denominator, shift, through_base_two, through_shift
-from ulpcheck.oracles.stages import has_stages, product, staged
 
 # exp is zero below minus this, in every format, however its argument was rounded.
 VANISHES = 1024.0

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles import graph
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.balls import Ball, Machine
 from ulpcheck.oracles.bounded import Bounded, pointwise, widen
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, saved, sqrt
 

@@ -10,8 +10,8 @@ from functools import cached_property, reduce
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.balls import Ball
 from ulpcheck.oracles.bounded import Bounded, Pullback, widen
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
 from ulpcheck.oracles.functions import either, saved, with_gradient
 from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero, total

@@ -7,12 +7,12 @@ from functools import reduce
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.balls import Ball
 from ulpcheck.oracles.bounded import Bounded, where, widen
-from ulpcheck.oracles.evaluation import AT_ONCE
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.tiling import AT_ONCE
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import with_gradient
-from ulpcheck.oracles.windows import Sizes, Slide, Windows, adaptive, per_axis, sliding, spatial_sizes
+from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, adaptive, per_axis, sliding, spatial_sizes
 
 OutputSize = int | Sequence[int | None]
 

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from ulpcheck.oracles import graph
 from ulpcheck.oracles.arithmetic import TREE_LEAF, Arithmetic
-from ulpcheck.oracles.balls import Ball, Machine
 from ulpcheck.oracles.bounded import Bounded, Dims, where, widen
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, saved, with_gradient
 

@@ -12,8 +12,8 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FORMATS
-from ulpcheck.props import dtypes
-from ulpcheck.props.scores import measure
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.verdicts.scores import measure
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

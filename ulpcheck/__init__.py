@@ -8,17 +8,17 @@ Names load on first use, so that `ulpcheck --help`, the pytest plugin and the or
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ulpcheck.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from ulpcheck import formula
     from ulpcheck.api import judge, replay, verify
-    from ulpcheck.comparing import Comparison, compare
-    from ulpcheck.large_runs import large
     from ulpcheck.oracles.contracts import Contract
-    from ulpcheck.props.judging import Judgement
-    from ulpcheck.props.kernels import Unsupported
-    from ulpcheck.report import Failure, Inconclusive, Report
+    from ulpcheck.props.kernel.signature import Unsupported
+    from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
+    from ulpcheck.tools.compare import Comparison, compare
+    from ulpcheck.tools.large import large
 
-__version__ = "0.1.0"
 __all__ = [
     "Comparison",
     "Contract",
@@ -36,16 +36,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Comparison": "comparing",
+    "Comparison": "tools.compare",
     "Contract": "oracles.contracts",
-    "Failure": "report",
-    "Inconclusive": "report",
-    "Judgement": "props.judging",
-    "Report": "report",
-    "Unsupported": "props.kernels",
-    "compare": "comparing",
+    "Failure": "report.model",
+    "Inconclusive": "report.model",
+    "Judgement": "report.model",
+    "Report": "report.model",
+    "Unsupported": "props.kernel.signature",
+    "compare": "tools.compare",
     "judge": "api",
-    "large": "large_runs",
+    "large": "tools.large",
     "replay": "api",
     "verify": "api",
 }

@@ -6,17 +6,20 @@ from typing import Any, cast
 
 import torch
 
-from ulpcheck import replaying, running, saved, session, settings
-from ulpcheck.environment import environment
-from ulpcheck.given import given
-from ulpcheck.jobs import Job, jobs
+from ulpcheck import settings
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.props import devices, judging, operators, workers
+from ulpcheck.props import operators
+from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge.records import is_huge
-from ulpcheck.props.judging import Judgement
-from ulpcheck.props.operator import Operator
-from ulpcheck.report import Failure, Inconclusive, Report, Run
+from ulpcheck.props.process import worker
+from ulpcheck.report.environment import environment
+from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
+from ulpcheck.runs import corpus, running
+from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.settings import EXAMPLES, SEED
+from ulpcheck.tools import large
+from ulpcheck.tools.judge import judged
+from ulpcheck.tools.replay import replayed
 
 
 def verify(
@@ -80,11 +83,11 @@ def verify(
         timeout=timeout,
     )
     print(f"ulpcheck: {planned[0].space.operator.name}, seed {seed}", flush=True)  # first, to outlive a crash
-    with workers.shared():
+    with worker.shared():
         runs = [run for job in planned for run in _runs(job, examples, seed)]
     report = Report(seed, runs, environment(planned[0].conditions.device))
-    if session.test:
-        session.test.reports.append(report)
+    if settings.test:
+        settings.test.reports.append(report)
     if runs and report.verdict != "pass":
         raise Failure(report) if report.failures else Inconclusive(report)
     return report
@@ -92,11 +95,11 @@ def verify(
 
 def _runs(job: Job, examples: int, seed: int) -> list[Run]:
     """One; or under --ulpcheck-replay none, for a job that the case is not of."""
-    test = session.test
+    test = settings.test
     if test and test.replay:
-        return [running.rerun(job, case, seed) for case in saved.fitting(job.space, [test.replay])]
+        return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
     return [
-        running.run(job, examples, seed, first=saved.still_fitting(job.space, test.saved if test else []))
+        running.run(job, examples, seed, first=corpus.still_fitting(job.space, test.saved if test else []))
     ]
 
 
@@ -115,12 +118,8 @@ def judge(
     """
     if oracle not in ("auto", "mpmath"):
         raise ValueError(f'unknown oracle {oracle!r}; use "auto" or "mpmath"')
-    case, outcome = given(operators.find(operator), inputs, outputs)
-    device = next(
-        (each.device for each in outputs.values() if isinstance(each, torch.Tensor)), torch.device("cpu")
-    )
-    resolved = devices.resolved(Contract.named(contract), device)
-    return judging.judge(case, outcome, resolved, screen=oracle == "auto", partial=True)
+    found = judged(operators.find(operator), inputs, outputs, Contract.named(contract), oracle == "auto")
+    return Judgement.of(found)
 
 
 def replay(
@@ -135,10 +134,6 @@ def replay(
     `device` takes the place of the one on which the case was found. `operator` is for a case of your own.
     """
     if is_huge(token_or_path):
-        from ulpcheck import large_runs
-
-        return cast(
-            Judgement, large_runs.replay(token_or_path, kernel, device)
-        )  # it has a verdict and a ratio
-    recording = saved.opened(token_or_path, None if operator is None else operators.find(operator))
-    return replaying.replay(recording, kernel, device)
+        return cast(Judgement, large.replay(token_or_path, kernel, device))  # it has a verdict and a ratio
+    recording = corpus.opened(token_or_path, None if operator is None else operators.find(operator))
+    return Judgement.of(replayed(recording, kernel, device))

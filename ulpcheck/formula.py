@@ -19,11 +19,13 @@ from functools import partial
 from typing import Any
 
 from ulpcheck.oracles.bounded import UnsupportedFormula
-from ulpcheck.props import formula_arguments, formula_names, formula_shapes, formula_tensor, operators
-from ulpcheck.props.formula_arguments import indices, mask, tensor
-from ulpcheck.props.formula_shapes import axis
-from ulpcheck.props.formula_tensor import Tensor
-from ulpcheck.props.operator import Operator
+from ulpcheck.props import operators
+from ulpcheck.props.cases import description
+from ulpcheck.props.cases.axes import AxisRule, axis
+from ulpcheck.props.cases.description import indices, mask, tensor
+from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.tracing import names
+from ulpcheck.props.tracing.tensor import Tensor, call, over_bounded
 
 __all__ = [
     "Tensor",
@@ -55,7 +57,7 @@ class _Own(Operator):
         return f"<operator {self.name}{inspect.signature(self.function)}>"
 
 
-def operator(*axes: formula_shapes.AxisRule, **arguments: object) -> Callable[[Callable[..., Any]], _Own]:
+def operator(*axes: AxisRule, **arguments: object) -> Callable[[Callable[..., Any]], _Own]:
     """Makes an operator of the decorated formula, which returns a tensor or a dict of named ones.
 
     Args:
@@ -64,15 +66,15 @@ def operator(*axes: formula_shapes.AxisRule, **arguments: object) -> Callable[[C
             option a list of values to try. A tensor that defaults to None is optional. An option that is
             left out keeps its default.
     """
-    if not all(isinstance(each, formula_shapes.AxisRule) for each in axes):
+    if not all(isinstance(each, AxisRule) for each in axes):
         raise TypeError('describe each argument by name, as in @operator(x="... width")')
 
     def decorate(function: Callable[..., Any]) -> _Own:
         if not inspect.isfunction(function) or not function.__name__.isidentifier():
             raise TypeError(f"a formula must be a function made with def, which names it; got {function!r}")
-        formula = partial(formula_tensor.over_bounded, function)
+        formula = partial(over_bounded, function)
         name = operators.unclaimed(function.__name__)
-        found = formula_arguments.described(name, formula, inspect.signature(function), axes, arguments)
+        found = description.described(name, formula, inspect.signature(function), axes, arguments)
         own = _Own(**{each.name: getattr(found, each.name) for each in fields(found)}, function=function)
         vars(own).update(__module__=function.__module__, __doc__=function.__doc__)  # where to import it from
         operators.define(own, function.__module__)
@@ -83,30 +85,30 @@ def operator(*axes: formula_shapes.AxisRule, **arguments: object) -> Callable[[C
 
 def either(formula: Tensor, *alternatives: Tensor) -> Tensor:
     """One value spelt several ways. A kernel may compute it, and its gradient, as any of them."""
-    result: Tensor = formula_tensor.call("either", formula, *alternatives)
+    result: Tensor = call("either", formula, *alternatives)
     return result
 
 
 def stored(x: Tensor) -> Tensor:
     """Admits a kernel that rounds `x` to the storage dtype, and the gradient that flows back through it."""
-    result: Tensor = formula_tensor.call("stored", x)
+    result: Tensor = call("stored", x)
     return result
 
 
 def saved(x: Tensor) -> Tensor:
     """`stored`, for what a kernel keeps for its backward pass. The `strict` contract does not admit that."""
-    result: Tensor = formula_tensor.call("saved", x)
+    result: Tensor = call("saved", x)
     return result
 
 
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
-    known = formula_names.known(name, f"formula.{name}")
-    function: Any = partial(formula_tensor.call, known)
-    function.__signature__ = formula_names.signature_of(known)
+    known = names.known(name, f"formula.{name}")
+    function: Any = partial(call, known)
+    function.__signature__ = names.signature_of(known)
     return function
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *formula_names.names()})
+    return sorted({*__all__, *names.names()})

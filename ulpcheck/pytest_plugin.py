@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from ulpcheck import session, settings
+from ulpcheck import settings
 from ulpcheck.props import files
 
 FORMAT_VERSION = 1
@@ -68,9 +68,9 @@ class _Plugin:
         replay = config.getoption("ulpcheck_replay")
         self.replay = os.path.abspath(replay) if replay and os.path.exists(replay) else replay
         if self.replay:
-            from ulpcheck import saved
+            from ulpcheck.runs import corpus
 
-            saved.operator_of(self.replay)  # a damaged one is refused before any test runs
+            corpus.operator_of(self.replay)  # a damaged one is refused before any test runs
         self.index = self.settings.folder / "failed.json"
         self.saved: dict[str, list[str]] = sent["saved"] if sent else _read_index(self.index)
         self.failures: list[tuple[str, dict[str, Any]]] = []
@@ -96,23 +96,23 @@ class _Plugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        outer = session.test
-        session.test = session.RunningTest(_selector(item), self.saved.get(item.nodeid, []), self.replay)
+        outer = settings.test
+        settings.test = settings.RunningTest(_selector(item), self.saved.get(item.nodeid, []), self.replay)
         try:
             return (yield)
         finally:
-            session.test = outer
+            settings.test = outer
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        test = session.test
+        test = settings.test
         yield
         if test and test.reports and not any(each.runs for each in test.reports):
             pytest.skip("the case given to --ulpcheck-replay is not of this test")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        report, test = (yield), session.test
+        report, test = (yield), settings.test
         if test and test.reports and call.when == "call":
             last = test.reports[-1]
             is_the_cause = call.excinfo and getattr(call.excinfo.value, "report", None) is last

@@ -137,3 +137,16 @@ def _path(value: object, key: str, beside: Path) -> Path:
     if not isinstance(value, str) or not value:
         raise ValueError(f"{beside}: {key} must be a folder's name in quotes, not {value!r}")
     return beside.absolute().parent / Path(value.replace("\\", "/")).expanduser()
+
+
+@dataclass
+class RunningTest:
+    """The test that pytest is running, through which the plugin and `verify` speak."""
+
+    selector: str  # selects it on pytest's command line
+    saved: list[str] = field(default_factory=list)  # the tokens with which it failed last time
+    replay: str | None = None  # the only case to run, if there is one
+    reports: list[Any] = field(default_factory=list)
+
+
+test: RunningTest | None = None

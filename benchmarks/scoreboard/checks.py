@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ulpcheck.props import dtypes
-from ulpcheck.props.judging import judge
-from ulpcheck.props.operator import grouped
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.operator import grouped
+from ulpcheck.props.verdicts.judge import judge
 
 from .trials import Trial
 

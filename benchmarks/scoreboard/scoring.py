@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import ulpcheck
 from benchmarks.running import verify
 from benchmarks.zoo import Entry
-from ulpcheck.jobs import Job, jobs
 from ulpcheck.props import operators
-from ulpcheck.props.boundary import boundary_sketches
-from ulpcheck.props.cases import build
-from ulpcheck.props.planning import Sketch, Space, Theme, sketch
-from ulpcheck.props.sizes import Unfit
-from ulpcheck.props.strategies import explore
-from ulpcheck.props.values import WELL_MIXED, Stream
+from ulpcheck.props.cases.case import build
+from ulpcheck.props.cases.plan import Sketch, Space, Theme, sketch
+from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.values import WELL_MIXED, Stream
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.strategies import explore
+from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.settings import EXAMPLES
 
 from .checks import RIVALS, Check, derived_bounds

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from benchmarks.zoo.references import reference
-from ulpcheck.jobs import Job
 from ulpcheck.oracles.formats import FORMATS
-from ulpcheck.props import dtypes
-from ulpcheck.props.buffers import Poison
-from ulpcheck.props.calling import Call
-from ulpcheck.props.cases import Case
-from ulpcheck.props.kernels import Kernel
-from ulpcheck.props.outcomes import Outcome
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel.call import Call
+from ulpcheck.props.kernel.guards import Poison
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.runs.jobs import Job
 
 Results = Mapping[str, Tensor]
 

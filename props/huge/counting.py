@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles import graph
-from ulpcheck.oracles.balls import Ball, Machine
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.graph import Node, Region
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.graph import Node, Region
-from ulpcheck.oracles.sums import Terms
-from ulpcheck.props.huge.lines import Lines
+from ulpcheck.oracles.rules.sums import Terms
+from ulpcheck.props.huge.periods import Lines
 
 
 class Counter:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.contracts import LOOSE, Contract
-from ulpcheck.props.huge.cases import HugeCase
-from ulpcheck.props.huge.lines import Line
+from ulpcheck.props.huge.case import HugeCase
+from ulpcheck.props.huge.periods import Line
 from ulpcheck.props.huge.reading import GROSS, Exact, Onset, Reading
 
 

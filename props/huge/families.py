@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import operators
-from ulpcheck.props.huge.lines import Line, Lines, line_of, table_shape
-from ulpcheck.props.values import Stream
+from ulpcheck.props.huge.periods import Line, Lines, line_of, table_shape
 
 # Past this many terms, a sum in any order may be off by 2**-8, and only needles keep its bound narrow.
 LONG_SUM = 2**16

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import Shape
-from ulpcheck.props import dtypes
-from ulpcheck.props.cases import GRADIENT
-from ulpcheck.props.huge import cases, families, memory
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import GRADIENT
+from ulpcheck.props.cases.plan import Space
+from ulpcheck.props.huge import families, memory
+from ulpcheck.props.huge.case import UPSTREAM, build
 from ulpcheck.props.huge.families import Recipe, Variant
 from ulpcheck.props.huge.results import Result
-from ulpcheck.props.kernels import Kernel
-from ulpcheck.props.planning import Space
+from ulpcheck.props.kernel.signature import Kernel
 
 MOST_ELEMENTS = 2**40
 LAYOUTS = ("contiguous", "permuted", "channels_last")  # those with no gaps
@@ -93,7 +94,7 @@ def fitted(recipe: Recipe, budget: int, is_torchs: bool, may_share: bool) -> Fit
 
 def needs(recipe: Recipe, is_torchs: bool) -> dict[str, int]:
     """Bytes for each direction. What another's kernel holds beside its tensors cannot be known."""
-    case = cases.build(recipe)
+    case = build(recipe)
 
     def size(table: Shape, dtype: str) -> int:
         return math.prod(case.full(table)) * dtypes.NUMPY[dtype].itemsize
@@ -109,7 +110,7 @@ def needs(recipe: Recipe, is_torchs: bool) -> dict[str, int]:
     gradients = sum(made.pop(GRADIENT + name) for name in case.differentiated)
     needed = {"forward": held + sum(made.values()) + int(scratch[0] * given[case.first])}
     if recipe.upstream != "none":
-        upstream = given[cases.UPSTREAM] if recipe.upstream == "own" else 0
+        upstream = given[UPSTREAM] if recipe.upstream == "own" else 0
         backward = held + upstream + gradients + int(scratch[1] * given[case.first])
         needed["backward"] = max(backward, needed["forward"])
     return needed

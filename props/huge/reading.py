@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import Array
-from ulpcheck.props import dtypes
-from ulpcheck.props.huge import sweeping
-from ulpcheck.props.huge.cases import HugeCase
-from ulpcheck.props.scores import measure
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.huge import sweeps
+from ulpcheck.props.huge.case import HugeCase
+from ulpcheck.props.verdicts.scores import measure
 
 # An error of this many bounds is not the same rounding done in another order.
 GROSS = 8
@@ -55,14 +55,14 @@ class Exact:
 
 
 def read(case: HugeCase, tensor: Tensor, formula: Bounded) -> Reading:
-    low, high = sweeping.extremes(tensor, case.lines)
+    low, high = sweeps.extremes(tensor, case.lines)
     if np.array_equal(dtypes.bits(low), dtypes.bits(high)) and not np.isnan(low).any():
         return Reading(low, low, np.zeros(low.shape))
     exact = Exact(formula)
     worst = np.where(exact.measure(low)[0] >= exact.measure(high)[0], low, high)
     with np.errstate(all="ignore"):
         spread = np.where(low == high, 0, np.abs(high.astype(np.float64) - low.astype(np.float64)))
-    return Reading(worst, sweeping.firsts(tensor, case.lines), np.where(np.isnan(spread), np.inf, spread))
+    return Reading(worst, sweeps.firsts(tensor, case.lines), np.where(np.isnan(spread), np.inf, spread))
 
 
 def onset(case: HugeCase, tensor: Tensor, reading: Reading, exact: Exact, is_wrong: bool) -> Onset | None:
@@ -82,7 +82,7 @@ def onset(case: HugeCase, tensor: Tensor, reading: Reading, exact: Exact, is_wro
             continue
         # A mark has no twin to differ from, but it is often the first to go wrong.
         watched |= (counts == 1) & (np.abs(reading.worst.astype(np.float64) - centre) > 2 * slack)
-        strays = sweeping.strays(tensor, case.lines, centre - slack, centre + slack, watched)
+        strays = sweeps.strays(tensor, case.lines, centre - slack, centre + slack, watched)
         if 0 < strays.number < int(counts[watched].sum()):
             gap, offset = _longest_gap(strays.spans)
             found.append((gap, Onset(offset, _index(tensor, offset), strays.number)))

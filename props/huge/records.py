@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ulpcheck.oracles.formats import FORMATS
-from ulpcheck.props import files, operators, records
-from ulpcheck.props.examining import Conditions
-from ulpcheck.props.huge import cases, families, planning
+from ulpcheck.props import files, operators
+from ulpcheck.props.cases.operator import plain
+from ulpcheck.props.huge import case, families, planning
 from ulpcheck.props.huge.families import Recipe
-from ulpcheck.props.operator import plain
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.records import schema
 
 # The version of the encoding and of the generator: lines.py, families.py and the operators' tables.
 VERSION = 1
@@ -56,13 +57,13 @@ def opened(token_or_path: str | os.PathLike[str]) -> tuple[Recipe, Conditions, s
         )
     try:
         message = str(data.get("found", {}).get("message", ""))
-        return _recipe(data["recipe"]), records.read_conditions(data["conditions"]), message
+        return _recipe(data["recipe"]), schema.read_conditions(data["conditions"]), message
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{source} holds no valid huge case: {error}") from None
 
 
 def _data(recipe: Recipe, conditions: Conditions) -> dict[str, Any]:
-    return {"recipe": vars(recipe), "conditions": records.conditions_data(conditions)}
+    return {"recipe": vars(recipe), "conditions": schema.conditions_data(conditions)}
 
 
 def _unpacked(text: str) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def _unpacked(text: str) -> dict[str, Any]:
         return {"format": match[1]}
     decompressor = zlib.decompressobj()
     content = decompressor.decompress(base64.urlsafe_b64decode(match[2] + "=="), MOST_BYTES)
-    records.check(decompressor.eof and not decompressor.unused_data, "its length is wrong")
+    schema.check(decompressor.eof and not decompressor.unused_data, "its length is wrong")
     return {**json.loads(content), "format": match[1]}
 
 
@@ -90,8 +91,8 @@ def _recipe(data: Mapping[str, Any]) -> Recipe:
         all(each in FORMATS for each in recipe.dtypes.values())
         and recipe.layout in planning.LAYOUTS
         and recipe.upstream in ("none", "own", "shared")[: 2 + family.shares(recipe)]
-        and records.is_count(recipe.seed)
+        and schema.is_count(recipe.seed)
     )
-    records.check(is_valid, "its dtypes, layout, gradient or seed are not valid")
-    cases.build(recipe).expected(Conditions().contract)
+    schema.check(is_valid, "its dtypes, layout, gradient or seed are not valid")
+    case.build(recipe).expected(Conditions().contract)
     return recipe

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ulpcheck.props import dtypes
+from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge.families import Recipe
 
 

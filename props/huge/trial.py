@@ -11,19 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ulpcheck.props import allocations, calling, devices, dtypes, workers
-from ulpcheck.props.cases import GRADIENT
-from ulpcheck.props.examining import Conditions, Examiner
-from ulpcheck.props.huge import cases, memory, sweeping
-from ulpcheck.props.huge.cases import UPSTREAM
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import GRADIENT
+from ulpcheck.props.cases.operator import base_name, grouped
+from ulpcheck.props.huge import memory, sweeps
+from ulpcheck.props.huge.case import UPSTREAM, build
 from ulpcheck.props.huge.families import Recipe
 from ulpcheck.props.huge.results import Result
 from ulpcheck.props.huge.verdicts import Assessor
-from ulpcheck.props.judging import Judgement
-from ulpcheck.props.kernels import Kernel, Unsupported
-from ulpcheck.props.known_faults import KnownFault
-from ulpcheck.props.operator import base_name, grouped
-from ulpcheck.props.timing import synchronize, with_leaves
+from ulpcheck.props.kernel import allocations, call, devices
+from ulpcheck.props.kernel.call import with_leaves
+from ulpcheck.props.kernel.devices import synchronize
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.props.process import worker
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.known import KnownFault
 
 
 class Stage(NamedTuple):
@@ -36,7 +40,7 @@ def run(
 ) -> None:
     """Reports each Stage and Result as progress, so that what is done outlives a crash."""
     memory.confine(devices.available(conditions.device), budget)
-    Trial(kernel, recipe, conditions, known, workers.progress).run()
+    Trial(kernel, recipe, conditions, known, worker.progress).run()
 
 
 class _Ended(Exception):
@@ -53,7 +57,7 @@ class Trial:
         tell: Callable[[Stage | Result], object],
     ) -> None:
         self._kernel, self._conditions, self._tell = kernel, conditions, tell
-        self._case, self._device = cases.build(recipe), devices.available(conditions.device)
+        self._case, self._device = build(recipe), devices.available(conditions.device)
         self._assessor = Assessor(self._case, conditions.contract, known, cache(self._control))
         self._tensors: dict[str, Tensor] = {}
         self._leaves: dict[str, Tensor] = {}
@@ -87,7 +91,7 @@ class Trial:
         with self._stage("forward", "running"):
             returned = self._kernel(grouped(arguments) | case.arguments)
         updated = {n: each for n, each in tensors.items() if case.operator.tensors[base_name(n)].updated}
-        outputs = calling.named_results(case, returned)
+        outputs = call.named_results(case, returned)
         outputs |= {name: each for name, each in updated.items() if name not in outputs}
         result = self._checked("forward", outputs)
         if case.upstream and outputs["output"].requires_grad:
@@ -122,7 +126,7 @@ class Trial:
                     raise _Ended("fail", "missing", f"the kernel gave no {name}")
                 if (shape := tuple(outputs[name].shape)) != case.full(formula.shape):
                     raise _Ended("fail", "shape", f"{name} has shape {shape}, not {case.full(formula.shape)}")
-                if problem := calling.misfit(case, name, outputs[name], self._device):
+                if problem := call.misfit(case, name, outputs[name], self._device):
                     raise _Ended("fail", problem.cause, problem.message)
             self._check_inputs()
             return self._assessor.result(direction, outputs)
@@ -136,7 +140,7 @@ class Trial:
             if (spec and spec.updated) or is_alias or base_name(name) in self._conditions.mutates:
                 continue
             before = dtypes.bits(case.contents(name))
-            if not all(np.array_equal(dtypes.bits(e), before) for e in sweeping.extremes(tensor, case.lines)):
+            if not all(np.array_equal(dtypes.bits(e), before) for e in sweeps.extremes(tensor, case.lines)):
                 remedy = f"if that is meant, pass mutates=[{base_name(name)!r}]"
                 raise _Ended("fail", "input changed", f"the kernel overwrote some of {name}; {remedy}")
 
@@ -160,7 +164,7 @@ class Trial:
             if isinstance(error, Unsupported):
                 raise _Ended("skipped", "", str(error) or "unsupported") from None
             if is_kernel:
-                raise _Ended("fail", "exception", calling.describe_exception(direction, error)) from None
+                raise _Ended("fail", "exception", call.describe_exception(direction, error)) from None
             raise
         self._times[activity] = clock() - start
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.huge import diagnosis, reading
-from ulpcheck.props.huge.cases import HugeCase
+from ulpcheck.props.huge.case import HugeCase
 from ulpcheck.props.huge.diagnosis import Diagnosis
 from ulpcheck.props.huge.reading import Exact, Reading
 from ulpcheck.props.huge.results import Result
-from ulpcheck.props.judging import Judgement, judge
-from ulpcheck.props.known_faults import KnownFault
-from ulpcheck.props.outcomes import Outcome, Problem
-from ulpcheck.props.scores import Score
+from ulpcheck.props.kernel.outcome import Outcome, Problem
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.verdicts.scores import Score
 
 # A bound is wide if it would miss an error of this share, or says nothing of that share of the elements.
 WIDE = 1 / 16

@@ -1,4 +1,4 @@
-"""The operators. Each module here lists its own in OPERATORS, and its known faults lie beside it.
+"""The operators. Each module here lists its own in OPERATORS, and its known faults lie in faults/.
 
 A user's own are found here too, once their definition has run. Finding one never imports anything of the
 user's, since the name may come from a token or a file.
@@ -8,8 +8,12 @@ import difflib
 import importlib
 import pkgutil
 from functools import cache
+from pathlib import Path
 
-from ulpcheck.props.operator import Operator
+from ulpcheck.props import files
+from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.verdicts import known
+from ulpcheck.props.verdicts.known import KnownFault
 
 # Before the name of a user's operator that a built-in one has too, so that no token can mean both.
 OWN = "own."
@@ -19,7 +23,8 @@ _defined: dict[str, dict[str, Operator]] = {}  # by name, then by module
 
 @cache
 def built_in() -> dict[str, Operator]:
-    modules = [importlib.import_module(each.name) for each in pkgutil.iter_modules(__path__, f"{__name__}.")]
+    names = [each.name for each in pkgutil.walk_packages(__path__, f"{__name__}.")]
+    modules = map(importlib.import_module, sorted(names, key=lambda name: name.rpartition(".")[2]))
     return {operator.name: operator for module in modules for operator in getattr(module, "OPERATORS", ())}
 
 
@@ -60,3 +65,14 @@ def recorded(name: str, given: Operator | None) -> Operator:
     if given is not None and given.name.removeprefix(OWN) != name.removeprefix(OWN):
         raise ValueError(f"the case is one of {name}, not of {given.name}; name that operator")
     return given or find(name)
+
+
+@cache
+def known_faults() -> tuple[KnownFault, ...]:
+    """torch's own faults, from faults/<device>/<family>.toml."""
+    faults: list[KnownFault] = []
+    for path in sorted(Path(__path__[0]).glob("faults/*/*.toml"), key=lambda each: (each.name, each)):
+        data = files.read_toml(path)
+        files.check_keys(data, ["format", "fault"], str(path))
+        faults += known.read(data.get("fault", []), str(path), {"kernels": ["torch"], "devices": ["cpu"]})
+    return tuple(faults)

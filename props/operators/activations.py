@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from ulpcheck.oracles import activations as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FORMATS, Array
-from ulpcheck.props.cases import Draft
-from ulpcheck.props.operator import NUMBER, Accepts, Operator, Option, Reference, Tensor, one_of
-from ulpcheck.props.planning import Plan, Theme
-from ulpcheck.props.sizes import Axis
+from ulpcheck.props.cases.case import Draft
+from ulpcheck.props.cases.operator import NUMBER, Accepts, Operator, Option, Reference, Tensor, one_of
+from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.sizes import Axis
 
 NONZERO = Accepts("a finite number other than 0", lambda value: NUMBER.test(value) and value != 0)
 _CANDIDATES: dict[str, list[Any]] = {

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ulpcheck.oracles.attention import scaled_dot_product_attention as oracle
-from ulpcheck.props.cases import Case
-from ulpcheck.props.formula_arguments import described, mask
-from ulpcheck.props.formula_shapes import axis
-from ulpcheck.props.kernels import Unsupported
-from ulpcheck.props.operator import Reference
-from ulpcheck.props.planning import Theme
-from ulpcheck.props.values import WELL_MIXED
+from ulpcheck.props.cases.axes import axis
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.description import described, mask
+from ulpcheck.props.cases.operator import Reference
+from ulpcheck.props.cases.plan import Theme
+from ulpcheck.props.cases.values import WELL_MIXED
+from ulpcheck.props.kernel.signature import Unsupported
 
 # Mostly multiples of 8, which every CUDA backend takes.
 HEAD_SIZES = (8, 8, 8, 16, 16, 32, 64, 40, 128, 3, 4, 1, 20, 72)

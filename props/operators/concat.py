@@ -2,21 +2,14 @@
 
 import torch
 
-from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.functions import concatenate
-from ulpcheck.props.operator import INTEGER, Operator, Option, Reference, Tensor
-from ulpcheck.props.planning import Plan, Theme
-from ulpcheck.props.sizes import Axis
+from ulpcheck.oracles.concat import concat
+from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.sizes import Axis
 
 # Kernels copy a fixed number of tensors in each launch, so some lists are one longer than such a number.
 _COUNTS = (1, *[2, 3] * 6, 4, 5, 6, 7, 8, 9, 10, 17, 33)
 _LONGEST = 129
-
-
-def concat(tensors: list[Bounded], dim: int = -1) -> Bounded:
-    if not all(each.ndim for each in tensors):
-        raise ValueError("a tensor with no axes cannot be joined; give it one with unsqueeze")
-    return concatenate(tensors, dim)
 
 
 def _plan(plan: Plan) -> None:

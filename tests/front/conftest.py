@@ -7,9 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 import ulpcheck
-from ulpcheck import comparing, session, settings
+from ulpcheck import settings
 from ulpcheck.cli import app
-from ulpcheck.props import boundary, searching
+from ulpcheck.props.search import boundary, search
+from ulpcheck.tools import compare
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = Path(__file__).with_name("samples")
@@ -23,7 +24,7 @@ def _a_project_of_its_own(monkeypatch, tmp_path):
         monkeypatch.delenv(f"ULPCHECK_{name}", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setattr(settings, "overrides", {})
-    monkeypatch.setattr(session, "test", None)
+    monkeypatch.setattr(settings, "test", None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / ".git").mkdir()
 
@@ -39,8 +40,8 @@ def _few_boundary_cases(monkeypatch, request):
         ]
 
     if "every_boundary_case" not in request.fixturenames:
-        monkeypatch.setattr(searching, "boundary_sketches", few)
-        monkeypatch.setattr(comparing, "boundary_sketches", few)
+        monkeypatch.setattr(search, "boundary_sketches", few)
+        monkeypatch.setattr(compare, "boundary_sketches", few)
 
 
 @pytest.fixture

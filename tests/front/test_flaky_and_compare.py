@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, failure
-from ulpcheck.flakiness import interval
+from ulpcheck.tools.flaky import interval
 
 SMALL = {"shape": (range(1, 4), range(2, 9)), "examples": 10}
 

@@ -19,10 +19,11 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
-from ulpcheck import error_maps, pages
-from ulpcheck.error_maps import NO_BOUND, ErrorMap
-from ulpcheck.oracles import evaluation
-from ulpcheck.report import Report
+from ulpcheck.oracles.engine import tiling
+from ulpcheck.report import error_maps
+from ulpcheck.report import html as pages
+from ulpcheck.report.error_maps import NO_BOUND, ErrorMap
+from ulpcheck.report.model import Report
 
 AWKWARD = "</pre><script>a()</script><img src=x onerror='b()'>&amp; $\\nonsense{$ `c` $(d); \"e\" 核"
 RUN = ("run", "softmax", "--dtype", "float32", "--examples", 0, "--jobs", 1)
@@ -57,7 +58,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def plots():
-    return pytest.importorskip("ulpcheck.plots")
+    return pytest.importorskip("ulpcheck.report.plots")
 
 
 @pytest.fixture
@@ -105,8 +106,8 @@ def test_a_map_shows_one_wrong_element_where_it_is(shape, position, grid, cell):
 def test_a_map_is_the_same_when_made_piece_by_piece(monkeypatch):
     judgement = judged((3, 11, 70), (0, 0, 0), (2, 10, 69))
     (whole,), sizes, measure = error_maps.error_maps(judgement), [], error_maps.measure
-    monkeypatch.setattr(evaluation, "AT_ONCE", 300)
-    monkeypatch.setattr(evaluation, "TILE", 300)
+    monkeypatch.setattr(tiling, "AT_ONCE", 300)
+    monkeypatch.setattr(tiling, "TILE", 300)
     monkeypatch.setattr(
         error_maps, "measure", lambda got, *rest: sizes.append(got.size) or measure(got, *rest)
     )

@@ -15,16 +15,19 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, failure, refused
-from ulpcheck import audit, replaying, saved, transcripts
-from ulpcheck.props import casefiles, devices, tokens, workers
-from ulpcheck.props.boundary import boundary_sketches
-from ulpcheck.props.cases import build
-from ulpcheck.props.examining import Examiner
+from ulpcheck.props.cases.case import build
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.process import worker
+from ulpcheck.props.records import casefiles, tokens
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.runs import audit, corpus
+from ulpcheck.tools import replay, transcript
 
 
 def script_status(path):
     """Runs it here, and then undoes its settings."""
-    switches = [line.format(read()) for line, read in transcripts._SWITCHES.items()]
+    switches = [line.format(read()) for line, read in transcript._SWITCHES.items()]
     try:
         runpy.run_path(str(path))
     except SystemExit as end:
@@ -41,7 +44,7 @@ def found():
 @pytest.fixture
 def from_a_gpu(found, tmp_path):
     """A token and a case file as a machine with a GPU that this one lacks would have written them."""
-    recording = saved.opened(found.path)
+    recording = corpus.opened(found.path)
     contract = devices.resolved(ulpcheck.Contract(), torch.device("cuda"))
     conditions = replace(recording.conditions, device="cuda:99", contract=contract)
     casefiles.save(tmp_path / "gpu.npz", replace(recording, conditions=conditions))
@@ -83,7 +86,7 @@ def test_a_gpus_case_replays_on_the_cpu_and_its_file_is_judged_without_it(from_a
 
 def test_on_another_device_only_the_users_own_switches_stay():
     contract = devices.resolved(ulpcheck.Contract().replace(tf32_matmul=True), torch.device("cpu"))
-    moved = replaying.moved(replaying.Conditions(contract), "cuda").contract
+    moved = replay.moved(replay.Conditions(contract), "cuda").contract
     assert (moved.tf32_matmul, contract.truncating_sums, moved.truncating_sums) == (True, False, True)
 
 
@@ -150,7 +153,7 @@ def test_a_script_holds_large_tensors():
 
 @pytest.fixture(scope="module")
 def _one_import_for_all_workers():
-    with workers.shared():
+    with worker.shared():
         yield
 
 

@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, refused
-from ulpcheck import audit, running, scheduling, shards, tables
-from ulpcheck.commands import common
+from ulpcheck.cli import options
+from ulpcheck.report.text import as_text
+from ulpcheck.runs import audit, pool, running, shards
 
 SMALL = ("--shape", "1..3,2..6", "--examples", 3)
 
@@ -38,7 +39,7 @@ def test_the_exit_status_is_the_verdict(kernel, words, status):
     result, report = run(
         "softmax", "--kernel", f"{KERNELS}:{kernel}", "--dtype", "float32", "--seed", 4, *words
     )
-    assert result.status == status == common.EXIT_STATUS[report["verdict"]]
+    assert result.status == status == options.EXIT_STATUS[report["verdict"]]
     assert result.out.startswith("ulpcheck: seed 4\n")
     assert report["versions"]["torch"] == torch.__version__
     assert all(each in result.out for each in ("cases", "error/bound", "resolution", "backward"))
@@ -192,7 +193,7 @@ def clock(monkeypatch):
 
     clock, right = Clock(), kernels.right
     monkeypatch.setattr(kernels, "right", timed)
-    for module in (running, scheduling):
+    for module in (running, pool):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -290,6 +291,5 @@ def test_a_long_audit_is_a_grid_with_each_known_fault_once(tmp_path):
     assert "torch.tensor([" in text
     assert f"seen in {40 * one.findings[0].cases} case(s)" in text
     assert [
-        sum(line.startswith("op7 ") for line in each.splitlines())
-        for each in (text, tables.as_text(report, True))
+        sum(line.startswith("op7 ") for line in each.splitlines()) for each in (text, as_text(report, True))
     ] == [1, 4]

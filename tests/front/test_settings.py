@@ -10,7 +10,7 @@ import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
 from ulpcheck import settings
-from ulpcheck.props import known_faults
+from ulpcheck.props.verdicts import known
 
 SAMPLE = (SAMPLES / "ulpcheck.toml").read_text()
 SLICED = {"layouts": ["sliced"], "shape": (range(1, 4), range(2, 6))}
@@ -59,7 +59,7 @@ def test_a_random_seed_is_one_for_the_process(monkeypatch):
 def test_the_file_is_read_as_people_save_it(saved):
     write(saved)
     found = settings.current()
-    (fault,) = known_faults.read(found.faults, found.source)
+    (fault,) = known.read(found.faults, found.source)
     assert (found.seed, fault.operators) == (12, ["softmax"])
     assert fault.when == {
         "input.contiguous": False,

@@ -19,12 +19,13 @@ from hypothesis import strategies as st
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import SAMPLES, cli, failure, refused
-from ulpcheck import audit, replaying
-from ulpcheck.props import casefiles, files, records, tokens
-from ulpcheck.props.cases import build
-from ulpcheck.props.examining import Conditions
-from ulpcheck.props.outcomes import Outcome, Problem
-from ulpcheck.props.strategies import sketches
+from ulpcheck.props import files, operators
+from ulpcheck.props.cases.case import build
+from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
+from ulpcheck.props.records import casefiles, schema, tokens
+from ulpcheck.props.search.strategies import sketches
+from ulpcheck.runs import audit
+from ulpcheck.tools import replay
 
 STORED = json.loads((SAMPLES / "tokens.json").read_text())
 TOKEN, FILE = next(iter(STORED)), SAMPLES / "case.npz"
@@ -85,13 +86,13 @@ def with_header(change):
 
 @pytest.mark.parametrize("token", STORED, ids=range(len(STORED)))
 def test_a_stored_token_still_gives_its_bits(token):
-    assert bits(tokens.decode(token)[0]) == STORED[token]
+    assert bits(tokens.decode(token, operators.find)[0]) == STORED[token]
 
 
 def test_the_stored_case_file_still_holds_its_failure():
-    recording = casefiles.load(FILE)
+    recording = casefiles.load(FILE, operators.find)
     assert bits(recording.case) == STORED[TOKEN]
-    assert replaying.rejudged(recording).verdict == "fail"
+    assert replay.rejudged(recording).verdict == "fail"
     assert [ulpcheck.replay(FILE, each).verdict for each in (kernels.ignores_strides, kernels.right)] == [
         "fail",
         "pass",
@@ -119,19 +120,21 @@ def test_any_case_round_trips(data):
     conditions = Conditions(ulpcheck.Contract().replace(sum_depth=9), "cuda:1", ("dim",), timeout=2.5)
     token = tokens.encode(case.recipe, conditions)
     assert token.replace("_", "").replace("-", "").isalnum()
-    decoded, same_conditions = tokens.decode(token)
+    decoded, same_conditions = tokens.decode(token, operators.find)
     assert (bits(decoded), same_conditions) == (bits(case), conditions)
 
     outcome = Outcome({}, [Problem("exception", "forward", "raised")])
     casefiles.save(Path("case.npz"), casefiles.Recording(case, conditions, outcome, "mine:f", {}))
-    loaded = casefiles.load(Path("case.npz"))
+    loaded = casefiles.load(Path("case.npz"), operators.find)
     assert (bits(loaded.case), loaded.conditions, loaded.outcome) == (bits(case), conditions, outcome)
 
 
 @given(st.integers(0, len(TOKEN) - 1), st.integers(0, 3), st.text("aZ09_-é ", max_size=3))
 def test_a_mistyped_token_is_refused_or_the_same(at, lost, typed):
     with suppress(ValueError):
-        assert bits(tokens.decode(TOKEN[:at] + typed + TOKEN[at + lost :])[0]) == STORED[TOKEN]
+        assert (
+            bits(tokens.decode(TOKEN[:at] + typed + TOKEN[at + lost :], operators.find)[0]) == STORED[TOKEN]
+        )
 
 
 @given(st.data())
@@ -162,7 +165,7 @@ def test_a_damaged_case_file_is_refused_or_the_same(where, flip, is_cut):
     data[at] ^= flip
     Path("damaged.npz").write_bytes(data[:at] if is_cut else data)
     with suppress(ValueError):
-        assert bits(casefiles.load(Path("damaged.npz")).case) == STORED[TOKEN]
+        assert bits(casefiles.load(Path("damaged.npz"), operators.find).case) == STORED[TOKEN]
 
 
 def test_a_newer_format_says_to_upgrade():
@@ -175,7 +178,7 @@ def test_a_newer_format_says_to_upgrade():
 def test_a_token_past_a_limit_is_refused_before_anything_is_built():
     data = tokens._unpacked(TOKEN)[1]
     data["recipe"]["tensors"]["input"]["shape"] = [2**20, 2**20]
-    assert f"over {records.MOST_ELEMENTS} elements" in refused("show", packed(data))
+    assert f"over {schema.MOST_ELEMENTS} elements" in refused("show", packed(data))
     assert "over 16 MiB" in refused("show", packed(b" " * 2**25))
 
 

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.props.cases.values import portable_exp, portable_log
 from ulpcheck.props.huge import families
 from ulpcheck.props.huge.families import LONG_SUM, Family, Part, Recipe, Sketch, Variant
-from ulpcheck.props.huge.lines import line_of
 from ulpcheck.props.huge.operators import softmax
-from ulpcheck.props.values import portable_exp, portable_log
+from ulpcheck.props.huge.periods import line_of
 
 LOSS_SCALE = 1024.0  # as in mixed-precision training, so that a mean's gradients do not all underflow
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props import dtypes
+from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge import families
 from ulpcheck.props.huge.families import Family, Part, Recipe, Sketch, Variant
-from ulpcheck.props.huge.lines import LONG
+from ulpcheck.props.huge.periods import LONG
 
 AFFINE, RUNNING = ("weight", "bias"), ("running_mean", "running_var")
 TALLEST = 2**12  # a needle, well within float16's range

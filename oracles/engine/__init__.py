@@ -1,0 +1,1 @@
+"""How a graph is held and read. It knows no rule."""

@@ -1,0 +1,1 @@
+"""Pieces that the families' formulas are built from."""

@@ -1,0 +1,133 @@
+"""The rows of a classification loss: which of them count, with what weight, and how they are reduced."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+
+from ulpcheck.oracles.bounded import Bounded, pointwise, where
+from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.functions import either
+from ulpcheck.oracles.parts.picking import pick, put
+from ulpcheck.oracles.parts.stages import has_stages, staged
+
+Factors = list[Bounded]  # to be multiplied; a factor of 1 is left out, so that it adds no rounding
+
+
+class Batch:
+    """Whatever belongs to a row keeps the class axis, at size 1. `index` is None for probabilities."""
+
+    def __init__(
+        self, x: Bounded, target: Bounded, weight: Bounded | None, ignore_index: int, reduction: str
+    ) -> None:
+        self.x, self.reduction, self.axis = x, reduction, min(x.ndim - 1, 1)
+        self._check(target, weight, ignore_index)
+        self.index: Bounded | None = None
+        if target.shape == x.shape:
+            self.kept = x.constant(1).expand((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
+        else:
+            given = target.unsqueeze(self.axis)
+            self.kept = pointwise(partial(_differs, float(ignore_index)), [given])
+            self.index = pointwise(_class_or_none, [given, self.kept])
+        along_classes = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
+        self.class_weight: Factors = [] if weight is None else [weight.reshape(along_classes)]
+        self.row_weight: Factors = [] if self.index is None else list(map(self.pick, self.class_weight))
+
+    def pick(self, x: Bounded) -> Bounded:
+        assert self.index is not None
+        return pick(x, self.index, self.axis)
+
+    def put(self, values: Bounded) -> Bounded:
+        assert self.index is not None
+        return put(values, self.index, self.axis, self.x.shape)
+
+    def by_row(self, dy: Bounded) -> Bounded:
+        """The upstream gradient of each row, before a mean divides it."""
+        return self._unless_ignored(dy.unsqueeze(self.axis) if self.reduction == "none" else dy)
+
+    def reduced(
+        self,
+        losses: Callable[..., Bounded],
+        same_terms: bool = False,
+        is_staged: bool = False,
+        overflows: bool = True,
+    ) -> Bounded:
+        """`losses(*scale)` is each row's loss times `scale`. `is_staged` if its rounding is counted."""
+        rows = self._unless_ignored(losses())
+        if self.reduction == "none":
+            return rows.squeeze(self.axis)
+        rows = rows if is_staged else staged(rows, overflows)
+        if self.reduction == "sum":
+            return rows.sum(keepdim=False, same_terms=same_terms)
+        divided_last = staged(rows.sum(), overflows=False) / self._stored_total
+        divided_first = staged(self._unless_ignored(losses(self._share)), overflows).sum()
+        return either(divided_last, divided_first).reshape(())
+
+    def or_if_all_ignored(self, loss: Bounded, convention: str) -> Bounded:
+        if convention not in ("nan", "zero"):
+            raise ValueError(f"all_ignored must be 'nan' or 'zero', not {convention!r}")
+        if self.reduction != "mean":
+            return loss
+        return where(self.kept.max(keepdim=False) > 0, loss, math.nan if convention == "nan" else 0)
+
+    def scales(self, dy: Bounded) -> list[Factors]:
+        """The gradient of each row's loss. A mean in stages has a second way to it: one stored quotient."""
+        if self.reduction != "mean":
+            return [[self.by_row(dy)]]
+        if not has_stages(dy):
+            return [[self._share, dy]]
+        return [[self._share, dy], [self._unless_ignored(staged(dy / self._stored_total))]]
+
+    @cached_property
+    def _total(self) -> Bounded:
+        return (self.row_weight[0] if self.row_weight else self.kept).sum(same_terms=True)
+
+    @cached_property
+    def _stored_total(self) -> Bounded:
+        return staged(self._total, overflows=False)
+
+    @cached_property
+    def _share(self) -> Bounded:
+        return self._unless_ignored(1 / self._total)
+
+    @cached_property
+    def _zero(self) -> Bounded:
+        return self.x.constant(0).reshape([1] * self.x.ndim)
+
+    def _unless_ignored(self, values: Bounded) -> Bounded:
+        return where(self.kept, values, self._zero)
+
+    def _check(self, target: Bounded, weight: Bounded | None, ignore_index: int) -> None:
+        shape, axis = self.x.shape, self.axis
+        if not shape or not shape[axis]:
+            raise ValueError(f"input has shape {shape}; it must be (C,) or (N, C, ...) with C at least 1")
+        if self.reduction not in ("none", "sum", "mean"):
+            raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {self.reduction!r}")
+        rows, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
+        if weight is not None and weight.shape != (classes,):
+            raise ValueError(f"weight has shape {weight.shape}; input's classes need ({classes},)")
+
+        given = target.node.array if isinstance(target.node, graph.Leaf) else None
+        is_index = target.shape != shape if given is None else given.dtype.kind in "iu"
+        if target.shape != (rows if is_index else shape):
+            raise ValueError(
+                f"target holds {'integers' if is_index else 'floats'} of shape {target.shape}; it must be "
+                f"integers of shape {rows}, or for cross_entropy probabilities of input's shape {shape}"
+            )
+        if not is_index and ignore_index >= 0:
+            raise ValueError("a target of probabilities has no class to ignore; leave out ignore_index")
+        if is_index and given is not None and (given.min(initial=0) < 0 or given.max(initial=0) >= classes):
+            outside = given[((given < 0) | (given >= classes)) & (given != ignore_index)]
+            if outside.size:
+                raise ValueError(
+                    f"target {outside[0]} is neither a class from 0 to {classes - 1} nor "
+                    f"ignore_index={ignore_index}; if it marks padding, pass it as ignore_index"
+                )
+
+
+def _differs(number: float, m: Machine, a: Ball) -> Ball:
+    return Ball(m.numbers, m.numbers.lift(m.numbers.lower(a.value) != number))
+
+
+def _class_or_none(m: Machine, target: Ball, kept: Ball) -> Ball:
+    return Ball(m.numbers, (target.value + 1) * kept.value - 1)

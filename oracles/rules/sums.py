@@ -1,0 +1,199 @@
+"""The rules of sums and dot products, long ones above all.
+
+With S the sum of the terms' magnitudes, the rounding error of a sum is the least of these that applies.
+
+* Any order: (n - 1) u S, with no higher-order term (Jeannerod and Rump, 2013).
+* A limited depth d: ((1 + u)^d - 1) S.
+* Needles. An addition loses no more than its smaller operand. So of k large terms and some small ones,
+  k - 1 additions lose u S each, and the others together lose the small terms at most.
+* Exact: integers with S <= 2^p add without error in any order.
+* Statistical, for well-mixed inputs only: 3 sqrt(sum of c^2) u S, plus the small terms in full, where c
+  counts the copies of each distinct term, since equal terms round alike. Measured, not proved.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.formats import FLOAT32, TF32, Array, Shape
+from ulpcheck.oracles.rules import elementwise
+
+Axes = tuple[int, ...]
+
+# cuBLAS splits only long sums between blocks. On an H200 the shortest seen to be split had 4,096 terms.
+SPLIT_FROM = 1024
+# Its bfloat16 kernel for small matrices sums parts of 8 terms. Emulated, that matches an H100 bit for bit.
+BFLOAT16_SPLIT_FROM = 9
+
+
+class Terms(NamedTuple):
+    """What the rules need to know of some terms. Each field adds, so a long sum can be read in pieces."""
+
+    total: Array
+    carried: Array  # the terms' own errors
+    mass: Array  # S
+    large: Array  # how many terms are not small
+    small: Array  # the mass of the small ones
+    inexact: Array  # nonzero unless the terms are known to be error-free integers
+    repeats: Array  # sqrt(sum of c^2), or more; infinite where the statistical rule does not hold
+
+    def plus(self, other: "Terms") -> "Terms":
+        return Terms(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+def terms(m: Machine, a: Ball, axes: Axes, same_terms: bool) -> Terms:
+    def total(array: Array) -> Array:
+        return np.asarray(array.sum(axes, keepdims=True))
+
+    reach = a.reach
+    mass = total(reach)
+    is_small = reach <= 2 * m.arithmetic.accumulator.unit * mass
+    count = math.prod(reach.shape[axis] for axis in axes)
+    large, small = np.full_like(mass, count), np.zeros_like(mass)
+    if is_small.any():
+        large, small = large - total(is_small), total(reach * is_small)
+    mixed = m.arithmetic.statistical and count > STATISTICAL_SPREAD**2 and reach.size > 0
+    return Terms(
+        m.numbers.sum(a.value, axes),
+        np.zeros_like(mass) if a.is_exact else total(a.error),
+        mass,
+        large,
+        small,
+        np.full_like(mass, not (same_terms and _are_integers(a))),
+        _repeats(m.arithmetic, a.size, axes).reshape(mass.shape) if mixed else np.full_like(mass, np.inf),
+    )
+
+
+def products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, tf32: bool) -> Terms:
+    """The terms of sum(a * b), found by matrix products and never formed one by one."""
+    if tf32:
+        a, b = _as_tf32(a), _as_tf32(b)
+    exact_mass = _contract(a.size, b.size, axes)
+    carried = np.zeros_like(exact_mass)
+    if not a.is_exact:
+        carried = carried + _contract(a.error, b.reach, axes)
+    if not b.is_exact:
+        carried = carried + _contract(a.size, b.error, axes)
+    return Terms(
+        _contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())),
+        carried,
+        exact_mass + carried,
+        _contract((a.reach != 0) * 1.0, (b.reach != 0) * 1.0, axes),
+        np.zeros_like(carried),
+        np.full_like(carried, not (same_terms and _are_integers(a) and _are_integers(b))),
+        np.full_like(carried, np.inf),
+    )
+
+
+def summed(m: Machine, t: Terms, count: int) -> Ball:
+    accumulator = m.arithmetic.accumulator
+    conversion = 0 if accumulator.holds(m.arithmetic.working) else accumulator.unit
+    return _finished(m, t, count, accumulator.unit, conversion)
+
+
+def dotted(
+    m: Machine, t: Terms, start: Ball | None, count: int, truncating: bool, blas: bool = False
+) -> Ball:
+    """`start` is a bias: one more term, since a kernel may begin its sum with it."""
+    arithmetic = m.arithmetic
+    if start is not None:
+        inexact, reach = np.asarray(not _are_integers(start)), start.reach
+        t, count = (
+            t.plus(Terms(start.value, start.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR)),
+            count + 1,
+        )
+    # A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one.
+    unit = arithmetic.accumulator.unit * (2 if truncating else 1)
+    result = _finished(m, t, count, unit, max(unit, arithmetic.unit))
+    shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
+    is_split = arithmetic.contract.reduced_precision_sums and count >= shortest
+    if not is_split or arithmetic.storage.holds(FLOAT32):
+        return result
+    # Each part is rounded to storage once, and the parts' magnitudes add up to no more than S.
+    storage = arithmetic.storage
+    parts = t.mass * storage.unit + t.large * storage.smallest / 2
+    is_exact = (t.inexact == 0) & (t.mass <= 2.0**storage.precision)
+    return elementwise.widened(
+        result, np.where(is_exact, 0, np.where(t.mass < storage.overflow, parts, np.inf))
+    )
+
+
+def _finished(m: Machine, t: Terms, count: int, unit: float, term_rounding: float) -> Ball:
+    arithmetic, accumulator = m.arithmetic, m.arithmetic.accumulator
+    mass, growth = t.mass * (1 + term_rounding), np.where(t.small > 0, count, 0) * unit
+    by_depth = min(max(count - 1, 0) * unit, math.expm1(min(arithmetic.depth(count) * unit, 700))) * mass
+    by_needles = np.maximum(t.large - 1, 0) * unit * mass * (1 + growth) + t.small * (1 + 2 * growth)
+    by_chance = STATISTICAL_SPREAD * t.repeats * unit * mass + t.small
+    rounding = np.fmin(np.fmin(by_depth, by_needles), by_chance) + t.mass * term_rounding
+
+    underflows = count * (2 if term_rounding else 1 if count > 1 and arithmetic.contract.flush_to_zero else 0)
+    rounding += np.where(
+        t.large + t.small > 0, underflows * max(arithmetic.underflow(accumulator), arithmetic.floor), 0
+    )
+    integers = 2.0 ** min(accumulator.precision, arithmetic.working.precision if term_rounding else 64)
+    rounding = np.where((t.inexact == 0) & (t.mass <= integers), 0, rounding)
+
+    error = np.where(t.mass + rounding < accumulator.overflow, t.carried + rounding, np.inf)
+    required = ~m.numbers.is_finite(t.total) & np.isfinite(t.carried)
+    result = Ball(m.numbers, t.total, np.where(required, 0, error))
+    return (
+        result if arithmetic.working.holds(accumulator) else elementwise.store(m, result, arithmetic.working)
+    )
+
+
+def _are_integers(a: Ball) -> bool:
+    return not a.error.any() and bool((a.size == np.rint(a.size)).all())
+
+
+def _as_tf32(a: Ball) -> Ball:
+    """A whole ulp, since tensor cores may ignore the low bits and not round them. Rounding may overflow."""
+    fits = (TF32.round(a.size) == a.size) & (a.error == 0)
+    if fits.all():
+        return a
+    lost = np.where(a.reach >= TF32.overflow, np.inf, TF32.spacing(a.reach))
+    return elementwise.widened(a, np.where(fits, 0, lost))
+
+
+def _repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
+    """sqrt(sum of c^2) for each sum, where c counts the terms that are equal in the accumulator."""
+    rows = np.moveaxis(size, axes, range(-len(axes), 0)).reshape(
+        -1, math.prod(size.shape[axis] for axis in axes)
+    )
+    rows = np.sort(rows.astype(np.float32 if arithmetic.accumulator is FLOAT32 else np.float64), axis=1)
+    begins_run = np.ones(rows.shape, dtype=bool)
+    begins_run[:, 1:] = rows[:, 1:] != rows[:, :-1]
+    starts = np.flatnonzero(begins_run)
+    copies = np.diff(starts, append=rows.size) * (rows.ravel()[starts] != 0)  # zeros add without error
+    return np.sqrt(np.bincount(starts // rows.shape[1], copies**2.0, len(rows)))
+
+
+def _contract(a: Array, b: Array, axes: Axes) -> Array:
+    """(a * b).sum(axes, keepdims=True), as one batched matrix product."""
+    return _contraction(a.shape, b.shape, axes)(a, b)
+
+
+@lru_cache(1024)
+def _contraction(first: Shape, second: Shape, axes: Axes) -> Callable[[Array, Array], Array]:
+    space = np.broadcast_shapes(first, second)
+    kept = [axis for axis in range(len(space)) if axis not in axes]
+    batch = [axis for axis in kept if first[axis] == second[axis]]
+    rows = [axis for axis in kept if axis not in batch and second[axis] == 1]
+    columns = [axis for axis in kept if axis not in batch and axis not in rows]
+
+    def as_matrices(shape: Shape, own: list[int], absent: list[int]) -> Callable[[Array], Array]:
+        spread = tuple(1 if axis in absent else size for axis, size in enumerate(space))
+        order = (*batch, *own, *absent, *axes)
+        sizes = [math.prod(space[axis] for axis in group) for group in (batch, own, axes)]
+        return lambda x: (
+            (x if shape == spread else np.broadcast_to(x, spread)).transpose(order).reshape(sizes)
+        )
+
+    left, right = as_matrices(first, rows, columns), as_matrices(second, columns, rows)
+    order = [*batch, *rows, *columns, *axes]
+    sizes, back = [1 if axis in axes else space[axis] for axis in order], np.argsort(order).tolist()
+    return lambda a, b: np.asarray((left(a) @ right(b).swapaxes(1, 2)).reshape(sizes).transpose(back))

@@ -1,0 +1,194 @@
+"""A case: one call's arguments, bit for bit; the recipe that they are built from; and their exact results."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.contracts import STRICT, Contract
+from ulpcheck.oracles.formats import FLOAT32, FORMATS, Array, Format, Shape
+from ulpcheck.oracles.gradients import gradients
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.layouts import Placement, place
+from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
+from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
+
+
+@dataclass(frozen=True)
+class TensorRecipe:
+    shape: Shape
+    dtype: str
+    along: tuple[int, ...] = ()  # the axes that make one of the family's rows
+    family: str = "normal"
+    level: int = 0
+    form: str = ""
+    layout: str = "contiguous"
+    variant: int = 0
+    plants: tuple[tuple[int, float], ...] = ()  # a row-major position, and the value to put there
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`tensors` includes the upstream gradients, where the backward pass is to be judged."""
+
+    operator: str
+    tensors: dict[str, TensorRecipe]
+    options: dict[str, Any]
+    output_dtype: str
+    seed: int = 0
+
+
+GRADIENT = "grad_"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """`tensors` holds the arguments, then the upstream gradients. One with no placement is contiguous."""
+
+    operator: Operator
+    tensors: dict[str, Array]
+    options: dict[str, Any]
+    output_dtype: str
+    placements: dict[str, Placement] = field(default_factory=dict)
+    recipe: Recipe | None = None  # what it was built from, or for a sequel what the first case was
+    well_mixed: bool = False
+    position: int = 0  # how many sequels after the recipe's own case
+
+    @property
+    def inputs(self) -> dict[str, Array]:
+        return {name: each for name, each in self.tensors.items() if base_name(name) in self.operator.tensors}
+
+    @property
+    def upstream(self) -> dict[str, Array]:
+        """The upstream gradients, by the name of their output."""
+        known = self.operator.tensors
+        return {
+            n.removeprefix(GRADIENT): each for n, each in self.tensors.items() if base_name(n) not in known
+        }
+
+    @property
+    def differentiated(self) -> list[str]:
+        """The inputs whose gradients are judged."""
+        specs = self.operator.tensors
+        floating = [name for name, each in self.inputs.items() if each.dtype.name in FORMATS]
+        return [name for name in floating if specs[base_name(name)].differentiable] if self.upstream else []
+
+    @property
+    def storage(self) -> Format:
+        """The narrowest format of any tensor."""
+        names = {each.dtype.name for each in self.tensors.values()} | {self.output_dtype}
+        return min((FORMATS[name] for name in names if name in FORMATS), key=lambda each: each.precision)
+
+    def placement(self, name: str) -> Placement:
+        return self.placements.get(name) or place("contiguous", self.tensors[name].shape)
+
+    def dtype_of(self, output: str) -> str:
+        """An updated tensor keeps its dtype, and a gradient has that of its input."""
+        source = self.tensors.get(output, self.tensors.get(output.removeprefix(GRADIENT)))
+        return self.output_dtype if source is None else source.dtype.name
+
+    def direction(self, output: str) -> str:
+        is_gradient = output.startswith(GRADIENT) and output.removeprefix(GRADIENT) in self.tensors
+        return "backward" if is_gradient else "forward"
+
+    def arithmetic(self, contract: Contract) -> Arithmetic:
+        return Arithmetic(contract, self.storage, self.well_mixed)
+
+    def expected(self, contract: Contract) -> dict[str, Bounded]:
+        """Every output and gradient, as a formula not yet evaluated."""
+        arithmetic = self.arithmetic(contract)
+        inputs = {name: Bounded.stored(array, arithmetic) for name, array in self.inputs.items()}
+        absent = dict.fromkeys(self.operator.tensors)
+        result = self.operator.formula(**absent | grouped(inputs), **self.options)
+        outputs: dict[str, Bounded] = flattened(result if isinstance(result, Mapping) else {"output": result})
+
+        seeds = []
+        for name, array in self.upstream.items():
+            if name not in outputs or array.shape != outputs[name].shape:
+                wanted = f"shape {outputs[name].shape}" if name in outputs else "no such output"
+                raise ValueError(
+                    f"{GRADIENT}{name} has shape {array.shape}, but {self.operator.name} gives {wanted}"
+                )
+            seeds.append((outputs[name], Bounded.stored(array, arithmetic)))
+        names = self.differentiated
+        found = gradients(seeds, [inputs[name] for name in names])
+        return outputs | {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What a form works on: the family's numbers as (rows, width), and the tensors built so far."""
+
+    values: Array
+    stream: Stream
+    tensor: TensorRecipe
+    recipe: Recipe
+    built: Mapping[str, Array]
+
+
+def build(operator: Operator, recipe: Recipe) -> Case:
+    tensors: dict[str, Array] = {}
+    placements = {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
+    with np.errstate(all="ignore"):
+        for name in recipe.tensors:
+            tensors[name] = _repeated(_filled(operator, recipe, name, tensors), placements[name])
+    floating = [each for each in recipe.tensors.values() if each.dtype in FORMATS]
+    well_mixed = all(each.family == WELL_MIXED and not each.plants for each in floating)
+    return Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)
+
+
+def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array]) -> Array:
+    tensor, stream = recipe.tensors[name], Stream(recipe.seed, name)
+    if 0 in tensor.shape:
+        return np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
+    order = [axis for axis in range(len(tensor.shape)) if axis not in tensor.along] + list(tensor.along)
+    width = math.prod(tensor.shape[axis] for axis in tensor.along)
+    grid = Grid(
+        stream, math.prod(tensor.shape) // width, width, FORMATS.get(tensor.dtype, FLOAT32), tensor.level
+    )
+
+    def unfolded(rows: Array) -> Array:
+        return rows.reshape([tensor.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    values = np.ascontiguousarray(FAMILIES[tensor.family].fill(grid))
+    for position, value in tensor.plants:
+        unfolded(values).flat[position] = value
+    if tensor.form:
+        values = operator.tensors[base_name(name)].forms[tensor.form](
+            Draft(values, stream, tensor, recipe, built)
+        )
+    if tensor.dtype in FORMATS:
+        largest = grid.format.largest
+        values = grid.format.round(np.where(values == -np.inf, values, np.clip(values, -largest, largest)))
+    return np.array(unfolded(values), dtypes.NUMPY[tensor.dtype], order="C")
+
+
+def _repeated(array: Array, placement: Placement) -> Array:
+    """Elements that share memory must be equal."""
+    if 0 not in placement.strides:
+        return array
+    first = tuple(slice(None) if stride else slice(1) for stride in placement.strides)
+    return np.broadcast_to(array[first], array.shape).copy()
+
+
+def check_arguments(case: Case) -> None:
+    """Raises ValueError for a case from outside that the operator could not be called with."""
+    operator = case.operator
+    arguments = grouped(case.inputs)
+    for name, spec in operator.tensors.items():
+        if name not in arguments and spec.required:
+            raise ValueError(
+                f"{operator.name} needs {name}; its required arguments are {', '.join(operator.required)}"
+            )
+        if name in arguments and isinstance(arguments[name], list) != spec.many:
+            raise ValueError(f"{name} must be {'a list of tensors' if spec.many else 'one tensor'}")
+    for name, array in case.tensors.items():
+        declared = operator.tensors.get(base_name(name))
+        allowed = declared.dtypes if declared else tuple(FORMATS)
+        if array.dtype.name not in allowed:
+            raise ValueError(f"{name} is {array.dtype.name}; it must be {' or '.join(allowed)}")
+    case.expected(STRICT)

@@ -1,0 +1,176 @@
+"""What an operator is to the rest of ulpcheck: one formula, and a description of its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ulpcheck.oracles.formats import FORMATS, Array
+
+if TYPE_CHECKING:
+    from ulpcheck.oracles.bounded import Bounded
+    from ulpcheck.props.cases.case import Case, Draft
+    from ulpcheck.props.cases.plan import Plan, Theme
+
+
+class Accepts(NamedTuple):
+    description: str
+    test: Callable[[Any], bool]
+
+
+def one_of(*values: object) -> Accepts:
+    return Accepts(f"one of {', '.join(map(repr, values))}", lambda value: value in values)
+
+
+INTEGER = Accepts("an integer", lambda value: type(value) is int)
+NUMBER = Accepts("a finite number", lambda value: type(value) in (int, float) and math.isfinite(value))
+FLAG = Accepts("True or False", lambda value: value in (True, False))
+
+
+@dataclass(frozen=True)
+class Option:
+    """An argument that is not a tensor. Its values are None, numbers, strings, or tuples of those."""
+
+    name: str
+    accepts: Accepts
+    default: Any = None
+    required: bool = False
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    required: bool = True
+    differentiable: bool = True
+    dtypes: tuple[str, ...] = tuple(FORMATS)  # drawn in the dtype under test if that is here, else the first
+    many: bool = False  # a list, whose tensors are called name[0], name[1], ...
+    updated: bool = False  # changed in place, and judged as an output of the same name
+    parameter: bool = False  # often kept in float32 beside half-precision inputs
+    masks: bool = False  # may hold -inf
+    # Ways to turn a family's numbers into valid ones, such as probabilities or class indices.
+    forms: Mapping[str, Callable[[Draft], Array]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One of torch's own kernels, with a signature like any user's. `aliases` are recognised as it."""
+
+    function: Callable[..., Any]
+    name: str = "torch"
+    aliases: tuple[Callable[..., Any], ...] = ()
+    isolate: bool = False  # it can crash the process
+    # Backend flags that select this kernel, held over both forward and backward.
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    devices: tuple[str, ...] = ()  # the device types on which it is audited; none means all
+    slow: bool = False  # audited only when its operator is asked for by name
+    lacks: tuple[tuple[str, str], ...] = ()  # device types and dtypes that torch has no kernel for
+
+
+class Invariant(NamedTuple):
+    """A check that an output's bounds cannot make one element at a time, such as a conserved sum.
+
+    `got` is computed from the kernel's output. It must equal `exact`, within the sum of their bounds.
+    """
+
+    output: str
+    quantity: str  # what is compared, for the report
+    got: Bounded
+    exact: Bounded
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """`formula` takes the arguments by name, tensors as Bounded, and returns a Bounded or a dict of them.
+
+    It raises ValueError for arguments that do not fit together. `plan` chooses one case's shapes and options.
+    """
+
+    name: str
+    formula: Callable[..., Any]
+    arguments: tuple[Tensor | Option, ...]
+    plan: Callable[[Plan], None]
+    references: tuple[Reference, ...] = ()
+    boundary: tuple[Theme, ...] = ()  # corners of its own, after those that every operator gets
+    # More for known faults' conditions to test, beside what facts.py finds in any case.
+    facts: Callable[[Case], Mapping[str, Any]] = lambda case: {}
+    # The next case to judge, made from the last one and the kernel's own outputs: an optimiser's next step.
+    sequel: Callable[[Case, Mapping[str, Array]], Case | None] = lambda case, outputs: None
+    # The first stage of a composition, then the first two, and so on, each with its last stage's name.
+    beginnings: Callable[[Case], Iterable[tuple[str, Case]]] = lambda case: ()
+    # Makes a function of whatever else a user may pass as a kernel, such as an optimiser class.
+    adapt: Callable[[Any], Any] = lambda kernel: kernel
+    # Given the case's tensors and the kernel's outputs by name. An output's bound is its last rounding.
+    invariants: Callable[[Case, Mapping[str, Bounded]], Iterable[Invariant]] | None = None
+    # Whether a kernel may raise on the case: it spells an option in a rare way that no signature can promise.
+    may_refuse: Callable[[Case], bool] = lambda case: False
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return {each.name: each for each in self.arguments if isinstance(each, Tensor)}
+
+    @cached_property
+    def options(self) -> dict[str, Option]:
+        return {each.name: each for each in self.arguments if isinstance(each, Option)}
+
+    @property
+    def required(self) -> list[str]:
+        return [each.name for each in self.arguments if each.required]
+
+    @property
+    def optional(self) -> list[str]:
+        return [each.name for each in self.arguments if not each.required]
+
+    @property
+    def differentiable(self) -> bool:
+        return any(each.differentiable for each in self.tensors.values())
+
+    def check_names(self, names: Iterable[str], where: str, known: Iterable[str] | None = None) -> None:
+        known = [each.name for each in self.arguments] if known is None else list(known)
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"{where} names {unknown[0]!r}, but {self.name} has only {', '.join(known)}")
+
+    def checked_option(self, name: str, value: Any) -> Any:
+        value, option = plain(value), self.options[name]
+        if not (
+            (value is None and option.default is None and not option.required) or option.accepts.test(value)
+        ):
+            raise ValueError(f"{self.name}'s {name} must be {option.accepts.description}, not {value!r}")
+        return value
+
+
+def plain(value: Any) -> Any:
+    """Lists and torch.Size as tuples, and numpy's and torch's scalars as Python's."""
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def base_name(name: str) -> str:
+    """The list that "params[3]" belongs to. Any other name is its own."""
+    return name.partition("[")[0]
+
+
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each list as name[0], name[1], ..., and without the Nones."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, list | tuple):
+            flat.update({f"{name}[{index}]": each for index, each in enumerate(value)})
+        elif value is not None:
+            flat[name] = value
+    return flat
+
+
+def grouped(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flattened`."""
+    values: dict[str, Any] = {}
+    for name, value in flat.items():
+        if name == base_name(name):
+            values[name] = value
+        else:
+            values.setdefault(base_name(name), []).append(value)
+    return values

@@ -1,0 +1,314 @@
+"""From choices to a recipe.
+
+An operator's `plan` asks a Plan for its rank, options, sizes and tensors. Every answer is a named choice.
+Hypothesis makes them in the search, a fixed stream makes them for the boundary recipes, and the shrinker
+edits them; so one `plan` serves all three, and each of them respects the user's settings.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ulpcheck.oracles.contracts import STRICT
+from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.props.cases import dtypes, sizes
+from ulpcheck.props.cases.case import GRADIENT, Case, Recipe, TensorRecipe
+from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
+from ulpcheck.props.cases.operator import Operator, Tensor, base_name
+from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pin, Unfit
+from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_values
+
+T = TypeVar("T")
+UPSTREAM = -1
+
+
+@dataclass(frozen=True)
+class Space:
+    """The cases that a run may draw: an operator, narrowed by the settings and the kernel's signature."""
+
+    operator: Operator
+    dtypes: Mapping[str, str]  # by tensor or output name; "" gives that of all the others
+    backward: bool
+    layouts: Sequence[str] = tuple(LAYOUTS)
+    pins: Mapping[str, Pin] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    varied: Sequence[str] = ()
+    always: Sequence[str] = ()  # optional arguments that the kernel cannot take None for
+    mutates: Sequence[str] = ()
+    brief: bool = False  # one boundary recipe of each kind, for a sweep over hundreds of kernels
+
+    def dtype(self, name: str) -> str:
+        return self.dtypes.get(base_name(name), self.dtypes[""])
+
+
+@dataclass(frozen=True)
+class Theme:
+    """The broad strokes of a case. What is None is left to chance."""
+
+    width: int
+    rows: int
+    values: str = "normal"  # the first tensor's family
+    level: int | None = None
+    others: str | None = "normal"  # the other tensors' family, at its plainest level
+    layout: str | None = "contiguous"
+    only: int | None = None  # which tensor gets `layout`, counted from 0, or UPSTREAM; None is all
+    variant: int | None = None  # of `layout`
+    unusual: bool = False  # every optional tensor is there, and no option has its default
+    plants: bool = False
+    thin: bool = False  # the first axis has size 1
+    prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
+
+
+class Choice(NamedTuple):
+    value: Any
+    candidates: Sequence[Any]  # the simplest first
+
+
+class Sketch(NamedTuple):
+    recipe: Recipe
+    choices: dict[str, Choice]
+
+
+def sketch(space: Space, theme: Theme, index: Callable[[int], int]) -> Sketch:
+    """`index(n)` picks one of n. Raises Unfit where the picks make no valid case."""
+    return Plan(space, theme, index, None).finish()
+
+
+def resketch(space: Space, values: Mapping[str, Any]) -> Sketch:
+    """The recipe for the given choices. One that is missing or no longer allowed becomes the simplest."""
+    return Plan(space, Theme(1, 1, others=None, layout=None, plants=True), lambda count: 0, values).finish()
+
+
+class Plan:
+    def __init__(
+        self, space: Space, theme: Theme, index: Callable[[int], int], given: Mapping[str, Any] | None
+    ):
+        self.space, self.theme, self._index, self._given = space, theme, index, given
+        self._choices: dict[str, Choice] = {}
+        self._options: dict[str, Any] = {}
+        self._tensors: dict[str, TensorRecipe] = {}
+        self._slots: dict[str, int] = {}  # each argument's number, in the order that they were added
+
+    def choose(self, name: str, candidates: Sequence[T], preferred: T | None = None) -> T:
+        """One of `candidates`, listed simplest first and repeated for weight. A name is chosen once."""
+        if name not in self._choices:
+            self.require(len(candidates) > 0, f"nothing is left to choose for {name}")
+            wishes = self.theme.prefer if self._given is None else self._given
+            if name in wishes and wishes[name] in candidates:
+                value = wishes[name]
+            elif self._given is None and preferred is not None and preferred in candidates:
+                value = preferred
+            else:
+                value = candidates[self._index(len(candidates)) if len(candidates) > 1 else 0]
+            self._choices[name] = Choice(value, candidates)
+        chosen: T = self._choices[name].value
+        return chosen
+
+    def require(self, condition: bool, reason: str) -> None:
+        if not condition:
+            raise Unfit(reason)
+
+    def rank(self, tensor: str, ranks: Sequence[int]) -> int:
+        """The tensor's pinned rank, or else one of `ranks`."""
+        return len(self.space.pins[tensor]) if tensor in self.space.pins else self.choose("rank", ranks)
+
+    def varies(self, name: str) -> bool:
+        return name in self.space.varied
+
+    def option(self, name: str, candidates: Sequence[Any]) -> Any:
+        """One of `candidates` if the kernel lets it vary; otherwise the fixed value, or the default."""
+        default = self.space.operator.options[name].default
+        unvaried = self.space.fixed.get(name, default)
+        if name in self.space.always:
+            candidates = [each for each in candidates if each is not None] or candidates
+        others = [each for each in candidates if each != default] if self.theme.unusual else []
+        preferred = others[self._index(len(others))] if others else None
+        self._options[name] = self.choose(name, candidates, preferred) if self.varies(name) else unvaried
+        return self._options[name]
+
+    def has(self, tensor: str, preferred: bool | None = None) -> bool:
+        """Whether this case passes the tensor."""
+        if tensor in self.space.fixed:
+            return self.space.fixed[tensor] is not None
+        if self.space.operator.tensors[tensor].required or tensor in self.space.always:
+            return True
+        preferred = self.theme.unusual or preferred
+        return self.varies(tensor) and self.choose(f"has {tensor}", [False, True, True, True], preferred)
+
+    def shapes(
+        self, tensors: Mapping[str, Axes], work: Sequence[Axes] = (), least_budget: int = 2**14
+    ) -> dict[str, Shape]:
+        """Sizes for every axis. `work` lists large intermediates, which must fit the budget as well.
+
+        The budget follows the theme's size, from `least_budget` elements up.
+        """
+        every = [*tensors.values(), *work]
+        axes = list(dict.fromkeys(axis for shape in every for axis in shape if isinstance(axis, Axis)))
+        pinned = sizes.allowed_sizes(tensors, self.space.pins)
+        floors = {axis: pinned[axis][0] if axis in pinned else axis.least for axis in axes}
+        floors = {axis: floor or int(len(pinned.get(axis, "..")) > 1) for axis, floor in floors.items()}
+        wished = (
+            floors
+            if self._given is not None
+            else self._wished_sizes(every, axes, pinned, floors, least_budget)
+        )
+        chosen = {}
+        for axis in axes:
+            allowed = pinned.get(axis, range(axis.least, max([axis.most, *axis.among]) + 1))
+            chosen[axis] = self.choose(f"size {axis.name}", allowed, _nearest(allowed, wished[axis]))
+        return {name: sizes.shape_of(shape, chosen) for name, shape in tensors.items()}
+
+    def tensor(
+        self,
+        name: str,
+        shape: Shape,
+        along: int | Sequence[int] = -1,
+        *,
+        families: Sequence[str] | None = None,
+        form: str | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        """Adds a tensor, unless it is optional and absent. `along` is what the operator reduces over."""
+        if self.has(base_name(name)):
+            spec = self.space.operator.tensors[base_name(name)]
+            dtype = dtype or next(
+                each for each in (self.space.dtype(name), *spec.dtypes) if each in spec.dtypes
+            )
+            form = self.choose(f"form {spec.name}", list(spec.forms) or [""]) if form is None else form
+            self._add(name, spec, shape, [along] if isinstance(along, int) else along, families, form, dtype)
+
+    def finish(self) -> Sketch:
+        operator, space = self.space.operator, self.space
+        operator.plan(self)
+        options = {name: space.fixed.get(name, each.default) for name, each in operator.options.items()}
+        options |= self._options
+        output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
+        if space.backward:
+            self._add_upstream(options, output_dtype)
+        seed = self.choose("seed", range(2**16))
+        return Sketch(Recipe(operator.name, self._tensors, options, output_dtype, seed), self._choices)
+
+    def _wished_sizes(
+        self,
+        shapes: Sequence[Axes],
+        axes: list[Axis],
+        pinned: Mapping[Axis, Sequence[int]],
+        floors: sizes.Sizes,
+        least_budget: int,
+    ) -> sizes.Sizes:
+        theme = self.theme
+        wished = {axis: floors[axis] for axis in axes if len(pinned.get(axis, "..")) == 1}
+        if theme.thin and shapes[0] and isinstance(first := shapes[0][0], Axis):
+            wished[first] = floors[first]
+        for role, total in (("width", theme.width), ("rows", theme.rows)):
+            if free := [axis for axis in axes if axis.role == role and axis not in wished]:
+                settled = math.prod(size for axis, size in wished.items() if axis.role == role)
+                wished |= sizes.spread(-(-total // max(settled, 1)), free, self._index)
+        for axis in axes:
+            if axis not in wished:
+                wished[axis] = axis.among[self._index(len(axis.among))]
+            if axis in pinned and wished[axis] not in pinned[axis]:
+                near = [size for size in sizes.LADDER if size in pinned[axis]] + [
+                    pinned[axis][0],
+                    pinned[axis][-1],
+                ]
+                wished[axis] = near[self._index(len(near))]
+        budget = min(max(4 * theme.width * theme.rows, least_budget), BUDGET)
+        return sizes.within_budget(
+            wished, shapes, floors, budget, "width" if theme.width >= theme.rows else "rows"
+        )
+
+    def _add(
+        self,
+        name: str,
+        spec: Tensor,
+        shape: Shape,
+        along: Sequence[int],
+        families: Sequence[str] | None,
+        form: str,
+        dtype: str,
+    ) -> None:
+        pin = self.space.pins.get(spec.name, (None,) * len(shape))
+        fits = len(pin) == len(shape) and all(
+            p is None or size in p for p, size in zip(pin, shape, strict=True)
+        )
+        self.require(fits, f"{name} would have shape {shape}")
+        axes = tuple(sorted({axis % len(shape) for axis in along})) if shape else ()
+        if (given := self.space.fixed.get(name)) is not None:
+            self._tensors[name] = _spelt_out(given)
+            return
+        family, level = self._family(spec, families)
+        layout = self._layout(name, spec)
+        variant = 0
+        if layout != "contiguous":
+            variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.theme.variant)
+        plants = self._plants(spec.name, shape, dtype) if self.theme.plants and dtype in FORMATS else ()
+        self._tensors[name] = TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, plants)
+
+    def _family(self, spec: Tensor, families: Sequence[str] | None) -> tuple[str, int]:
+        theme, is_first = self.theme, not self._tensors
+        if families is None:
+            # Most tensors stay ordinary, so that the odd one out is what a case tests.
+            families = ["normal"] * 12 + [
+                n for n, f in FAMILIES.items() if (spec.masks or not f.masks) and n != "masked_rows"
+            ]
+        wish = theme.values if is_first or theme.values == WELL_MIXED else theme.others
+        family = self.choose(f"values {spec.name}", families, wish)
+        levels = FAMILIES[family].levels
+        level = theme.level if is_first else levels[0] if theme.others == family else None
+        return family, self.choose(f"level {spec.name}", levels, level)
+
+    def _layout(self, name: str, spec: Tensor) -> str:
+        written = spec.updated or spec.name in self.space.mutates
+        allowed = [each for each in self.space.layouts if not (written and each == "broadcast")] or [
+            "contiguous"
+        ]
+        slot = self._slots.setdefault(spec.name, len(self._slots))
+        slot = slot if spec.name in self.space.operator.tensors else UPSTREAM
+        wish = self.theme.layout if self.theme.only in (None, slot) else "contiguous"
+        # The first few tensors of a list each have their own, and the rest take those in turn.
+        member = int(name[len(spec.name) + 1 : -1] or 0) % 3
+        return self.choose(f"layout {spec.name}" + "'" * member, allowed[:1] * 3 + allowed, wish)
+
+    def _plants(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
+        size, values = math.prod(shape), planted_values(FORMATS[dtype])
+        count = self.choose(f"plants {name}", (0, 0, 1, 2, 3), None if self._tensors else 2)
+        plants = []
+        for plant in range(count if size else 0):
+            edge = self.choose(f"plant {name} {plant} at", range(8))
+            plants.append(
+                (edges(size)[edge % len(edges(size))], self.choose(f"plant {name} {plant}", values))
+            )
+        return tuple(plants)
+
+    def _add_upstream(self, options: dict[str, Any], output_dtype: str) -> None:
+        first = next(iter(self._tensors.values()))
+        blank = {
+            n: np.broadcast_to(np.zeros((), dtypes.NUMPY[t.dtype]), t.shape) for n, t in self._tensors.items()
+        }
+        try:
+            outputs = Case(self.space.operator, blank, options, output_dtype).expected(STRICT)
+        except ValueError as error:
+            raise Unfit(str(error)) from error
+        for output, result in outputs.items():
+            if base_name(output) not in self.space.operator.tensors:
+                name, axes = GRADIENT + output, range(result.ndim)
+                along: Sequence[int] = first.along if result.ndim == len(first.shape) else axes
+                # Sums over the batch need their needles too.
+                if self.choose(f"across {name}", [False, True], self.theme.rows > max(self.theme.width, 64)):
+                    along = [axis for axis in axes if axis not in along] or axes
+                self._add(name, Tensor(name), result.shape, along, None, "", output_dtype)
+
+
+def _nearest(allowed: Sequence[int], size: int) -> int:
+    return size if size in allowed else allowed[max(bisect.bisect(allowed, size) - 1, 0)]
+
+
+def _spelt_out(array: Array) -> TensorRecipe:
+    """A tensor that the user fixed, with every element planted, so that its token still rebuilds it."""
+    plants = tuple(enumerate(array.astype(np.float64).ravel().tolist()))
+    return TensorRecipe(array.shape, array.dtype.name, family="constant", plants=plants)

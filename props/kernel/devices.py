@@ -1,0 +1,63 @@
+"""Torch devices, and what their flags add to a contract."""
+
+from typing import Any
+
+import torch
+
+from ulpcheck.oracles.contracts import Contract
+
+
+def available(name: str | torch.device) -> torch.device:
+    """The device, or a ValueError that says why it cannot be used."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"unknown device {name!r}; use a torch device such as cpu, cuda or cuda:1") from None
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.cpu()
+    except Exception as error:  # each backend has its own way to say no
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"device {str(name)!r} is not available ({reason}); use cpu") from None
+    return probe.device
+
+
+def flags(device: str | torch.device) -> dict[str, Any]:
+    """torch's settings that change what arithmetic the device does."""
+    if torch.device(device).type != "cuda":
+        return {}
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    return {
+        "tf32_matmul": _allows_tf32(matmul, matmul),
+        "tf32_convolution": _allows_tf32(getattr(cudnn, "conv", None), cudnn),
+        "fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
+        "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
+        "fp16_accumulation": getattr(matmul, "allow_fp16_accumulation", False),
+        "cudnn": cudnn.enabled,
+        "cudnn_benchmark": cudnn.benchmark,
+    }
+
+
+def resolved(contract: Contract, device: torch.device) -> Contract:
+    """`contract` with each switch that follows the device decided."""
+    found = flags(device)
+    switches = {name: found.get(name, False) for name in ("tf32_matmul", "tf32_convolution")}
+    switches["truncating_sums"] = device.type == "cuda"
+    switches["reduced_precision_sums"] = any(
+        found.get(f"{half}_reduced_precision_reduction") for half in ("fp16", "bf16")
+    )
+    undecided = {name: each for name, each in switches.items() if getattr(contract, name) is None}
+    return contract.replace(name=contract.name, **undecided)
+
+
+def _allows_tf32(precision: Any, legacy: Any) -> bool:
+    """torch 2.9 replaced allow_tf32, whose getter raises once the new setting has been used."""
+    return bool(
+        precision.fp32_precision == "tf32" if hasattr(precision, "fp32_precision") else legacy.allow_tf32
+    )
+
+
+def synchronize(device: torch.device) -> None:
+    backend = getattr(torch, device.type, None)
+    if device.type != "cpu" and backend and hasattr(backend, "synchronize"):
+        backend.synchronize(*([] if device.type == "mps" else [device]))

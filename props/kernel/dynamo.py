@@ -1,0 +1,154 @@
+"""Watching torch.compile: whether compiled code really ran, and how many graphs a run may cost.
+
+torch has no public way to tell, so for the length of a call two of Dynamo's functions are wrapped. Should a
+release stop calling the first from a graph, compiled kernels become inconclusive; they never pass unseen.
+"""
+
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel.outcome import Outcome
+
+LEFT_OUT = "it needed one more compiled graph than the run allows"
+
+# A run of n cases may compile _FIRST_GRAPHS + sqrt(n) times. Graphs are released as the run goes on, or its
+# first few kinds of case would take them all. Shrinking gets some more, and so does each new trait.
+_FIRST_GRAPHS, _SHRINKING_GRAPHS = 4, 12
+_NO_LIMIT = 10**6
+
+
+class Interrupted(BaseException):
+    """Leaves the kernel's call. Dynamo would take an Exception for a reason to run eager."""
+
+
+def is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+@dataclass
+class Watch:
+    """One call of a kernel. It is interrupted if it does what it may not."""
+
+    may_enter: bool = True
+    may_compile: bool = True
+    entries: list[int] = field(default_factory=list)  # for each call of a compiled function, the graphs run
+    compiled: list[CodeType] = field(default_factory=list)
+    error: str | None = None  # that Dynamo hid by running eager
+
+    @property
+    def eager(self) -> str | None:
+        """Why some compiled function ran as plain Python, if one did."""
+        return self.error or (None if all(self.entries) else "no compiled graph was called")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if not is_loaded():
+            yield
+            return
+        from torch._dynamo import config, convert_frame, eval_frame
+
+        switch, compile = eval_frame._callback_from_stance, convert_frame._compile
+        with (
+            mock.patch.object(eval_frame, "_callback_from_stance", lambda it: switch(self._switching(it))),
+            mock.patch.object(convert_frame, "_compile", lambda *a, **k: self._compiling(compile, *a, **k)),
+            config.patch(cache_size_limit=_NO_LIMIT, accumulated_cache_size_limit=_NO_LIMIT),
+        ):
+            yield
+
+    def _switching(self, callback: Any) -> Any:
+        """Dynamo turns itself on for a compiled function, and off for each graph that it made of one."""
+        wrapper, *outer = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2))]
+        if callback is None:
+            names = (name for code in outer for name in code.co_names)
+            if self.entries and any(name.startswith("__compiled_fn") for name in names):
+                self.entries[-1] += 1
+        elif wrapper not in outer:
+            self.entries.append(0)
+            if not self.may_enter:
+                raise Interrupted
+        return callback
+
+    def _compiling(
+        self, compile: Callable[..., Any], code: CodeType, *arguments: Any, **keywords: Any
+    ) -> Any:
+        from torch._dynamo.exc import Unsupported, UserError
+
+        if not self.may_compile:
+            raise Interrupted
+        self.compiled.append(code)
+        try:
+            return compile(code, *arguments, **keywords)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            is_graph_break = isinstance(error, Unsupported | UserError) and "limit" not in reason.lower()
+            if not is_graph_break:
+                self.error = f"{type(error).__name__}: {reason}"
+            raise
+
+
+def forget(codes: set[CodeType]) -> None:
+    """With the limit back, a function that kept a run's graphs would run eager for every new shape."""
+    for code in codes:
+        sys.modules["torch._dynamo.eval_frame"].remove_from_cache(code)
+
+
+@dataclass
+class Ledger:
+    """A run's account of compiled code."""
+
+    cases: int = 0
+    compiled: int = 0  # cases that ran as compiled code
+    graphs: int = 0  # cases that needed compiling
+    left_out: int = 0  # counted among the skipped cases too
+    traits: set[tuple[str, Any]] = field(default_factory=set)  # of the cases that were not left out
+    eager: list[str] = field(default_factory=list)
+    has_failed: bool = False
+
+    def may_compile(self, case: Case) -> bool:
+        allowed = _FIRST_GRAPHS + math.isqrt(self.cases) + _SHRINKING_GRAPHS * self.has_failed
+        return self.graphs < allowed or not _traits(case) <= self.traits
+
+    def enter(self, case: Case, outcome: Outcome) -> None:
+        self.cases += 1
+        self.left_out += outcome.skipped == LEFT_OUT
+        if outcome.compilation:
+            self.graphs += outcome.compilation.is_new
+            self.traits |= _traits(case)
+            if not any(array.size for array in outcome.outputs.values()):
+                return  # an early return for an empty tensor has nothing to compile
+            if outcome.compilation.eager:
+                self.eager.append(outcome.compilation.eager)
+            else:
+                self.compiled += 1
+
+    @property
+    def notes(self) -> list[str]:
+        proof = (
+            f"torch.compile: compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
+        )
+        rest = "; to leave out fewer cases, raise examples, or narrow shape, layouts and fixed"
+        return [proof + rest * bool(self.left_out)] if self.compiled else []
+
+    @property
+    def doubt(self) -> str | None:
+        if not self.eager:
+            return None
+        return (
+            f"torch.compile fell back to eager in {len(self.eager)} case(s) ({self.eager[0]}), which say "
+            "nothing of compiled code; call torch.compiler.reset() first, and compile with fullgraph=True"
+        )
+
+
+def _traits(case: Case) -> set[tuple[str, Any]]:
+    """What a run must not leave out altogether: each layout, and each value of a flag or a word."""
+    named = {**case.options, **case.operator.facts(case)}
+    layouts = {("layout", each.layout) for each in case.recipe.tensors.values()} if case.recipe else set()
+    return layouts | {(name, value) for name, value in named.items() if isinstance(value, bool | str)}

@@ -1,0 +1,129 @@
+"""A kernel in this process: which checks each case gets, and the further calls that name a fault's cause."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from types import CodeType
+
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel import devices, dynamo, guards, triton
+from ulpcheck.props.kernel.allocations import Allocations, native_poison
+from ulpcheck.props.kernel.call import Call
+from ulpcheck.props.kernel.guards import Poison
+from ulpcheck.props.kernel.outcome import Compilation, Outcome
+from ulpcheck.props.kernel.signature import Kernel
+
+# Guarding allocations costs microseconds for each torch function. A kernel that calls more than this many
+# is a loop in Python, so cases as large as that one go without.
+_MOST_CALLS = 1000
+# A NaN is lost in a comparison, so some cases that show none are run with the other poison too.
+_FIRST_PROBES, _PROBE_INTERVAL = 4, 16
+# Deterministic mode changes a GPU's choice of algorithm, so only one seed in so many gets it there.
+_DETERMINISTIC_INTERVAL = 4
+
+
+class Caller:
+    """Use it in a `with` block, which drops the graphs that it made torch.compile keep."""
+
+    def __init__(self, kernel: Kernel, device: str, mutates: Sequence[str]) -> None:
+        self._kernel, self._device, self._mutates = kernel, devices.available(device), mutates
+        self._cases = self._calls = 0  # calls of torch's functions, in the kernel's last call
+        self._guards_below = 0 if kernel.reference else math.inf  # elements; torch allocates in C++
+        self._is_compiled = self._is_broken = self._has_misread = False
+        self._codes: set[CodeType] = set()
+
+    def __enter__(self) -> "Caller":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        dynamo.forget(self._codes)
+
+    def __call__(
+        self, case: Case, may_compile: bool = True, begin: Callable[[str], None] = lambda direction: None
+    ) -> Outcome:
+        """`begin` is told of each direction before it runs."""
+        if self._is_broken:
+            return Outcome(skipped="an earlier case left the device unusable")
+
+        def run(poison: Poison = Poison(), guard: bool = True) -> Outcome:  # noqa: B008
+            with self._kernel.reference.context() if self._kernel.reference else nullcontext():
+                return self._once(case, poison, guard, may_compile, begin)
+
+        outcome = run()
+        if _raised(outcome) and self._guards(case) and not self._is_broken:
+            # A guarded tensor cannot grow in C++, for instance. A kernel that raises by chance still fails.
+            plain = run(guard=False)
+            return plain if not _raised(plain) and _raised(run()) else outcome
+        if self._should_probe(outcome):
+            misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
+            outcome.problems += misreads
+            self._has_misread |= bool(misreads)
+        if self._calls > _MOST_CALLS and not outcome.problems:
+            self._guards_below = _elements(case)
+        self._cases += 1
+        return outcome
+
+    def is_compiled_reference(self) -> bool:
+        """Such a reference loads the compiler in its context."""
+        if not self._kernel.reference:
+            return False
+        with self._kernel.reference.context():
+            return dynamo.is_loaded()
+
+    def _once(
+        self, case: Case, poison: Poison, guard: bool, may_compile: bool, begin: Callable[[str], None]
+    ) -> Outcome:
+        """Guards and deterministic mode would change what torch.compile builds, so it gets neither."""
+        if self._is_broken:
+            return Outcome()
+        allocations = Allocations(poison.fresh) if guard and self._guards(case) else None
+        watch, loaded = dynamo.Watch(self._is_compiled, may_compile), _loaded()
+        is_native = not poison.fresh and self._is_deterministic(case)
+        call = Call(case, self._device, self._mutates, poison, allocations)
+        try:
+            with (
+                watch.watching(),
+                triton.launches() as launched,
+                native_poison(self._device) if is_native else nullcontext(),
+            ):
+                outcome = call.make(self._kernel, begin)
+        except dynamo.Interrupted:
+            if self._is_compiled:
+                return Outcome(skipped=dynamo.LEFT_OUT)
+            self._is_compiled = True
+            return self._once(case, poison, guard, may_compile, begin)
+        finally:
+            self._codes.update(watch.compiled)
+        self._is_broken, outcome.interpreted = outcome.broke_device, bool(launched)
+        if _loaded() != loaded and not self._is_broken:  # too late to be watched
+            return self._once(case, poison, guard, may_compile, begin)
+        if watch.entries:
+            outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
+        self._calls = allocations.calls if allocations else 0
+        return outcome
+
+    def _guards(self, case: Case) -> bool:
+        is_affordable = self._has_misread or _elements(case) < self._guards_below
+        return is_affordable and not self._is_compiled
+
+    def _is_deterministic(self, case: Case) -> bool:
+        is_chosen = case.recipe is not None and case.recipe.seed % _DETERMINISTIC_INTERVAL == 1
+        return not self._is_compiled and (self._device.type == "cpu" or is_chosen)
+
+    def _should_probe(self, outcome: Outcome) -> bool:
+        if self._kernel.reference or not outcome.outputs or _raised(outcome):
+            return False
+        is_due = self._has_misread or self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
+        return is_due or guards.has_nan(outcome.outputs)
+
+
+def _loaded() -> tuple[bool, bool]:
+    return dynamo.is_loaded(), triton.is_loaded()
+
+
+def _raised(outcome: Outcome) -> bool:
+    return any(problem.cause == "exception" for problem in outcome.problems)
+
+
+def _elements(case: Case) -> int:
+    return sum(array.size for array in case.tensors.values())

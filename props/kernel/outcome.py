@@ -1,0 +1,49 @@
+"""How a kernel was called on one case, and what came of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.oracles.formats import Array
+from ulpcheck.props.cases.case import Case
+
+
+class Problem(NamedTuple):
+    """One way in which a call was wrong. `subject` is a tensor, an output, "forward" or "backward"."""
+
+    cause: str  # "value", "exception", "shape", "dtype", "stray write", "unwritten", "crash", "hang", ...
+    subject: str
+    message: str
+
+
+class Compilation(NamedTuple):
+    is_new: bool  # the call compiled something
+    eager: str | None  # why it ran as plain Python all the same
+
+
+@dataclass
+class Outcome:
+    outputs: dict[str, Array] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    skipped: str | None = None  # why the case says nothing about the kernel
+    has_gradient: bool = True
+    broke_device: bool = False  # nothing more can run on it in that process
+    compilation: Compilation | None = None  # if the kernel went through torch.compile
+    interpreted: bool = False  # it launched a kernel in Triton's interpreter
+    culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker
+    retry: "Callable[[], Outcome] | None" = None  # for a hang that was not given the whole timeout
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a case was run. A token keeps these beside the recipe, so that a replay runs it the same way."""
+
+    contract: Contract = STANDARD
+    device: str = "cpu"
+    fixed: tuple[str, ...] = ()  # arguments that a kernel may have built in
+    vary: tuple[str, ...] = ()
+    mutates: tuple[str, ...] = ()
+    isolate: bool = False
+    timeout: float = 60.0
+    reference: str = ""  # which of torch's kernels, if it was one

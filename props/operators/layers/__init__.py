@@ -1,0 +1,1 @@
+"""Convolution, linear and pooling."""

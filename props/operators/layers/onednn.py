@@ -1,0 +1,31 @@
+"""The shapes on which oneDNN's weight gradients go wrong, as facts for known faults' conditions."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ulpcheck.oracles.formats import Shape
+from ulpcheck.oracles.parts.windows import per_axis
+
+_WIDEST_VECTOR = 16  # channels
+
+RISKS = ("narrow_pointwise", "stride_past_width", "kernel_past_volume")
+
+
+def has_bfloat16() -> bool:
+    return torch._C._has_mkldnn and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def risks(
+    layer: str, input: Shape, weight: Shape, output: Shape, stride: int | Sequence[int]
+) -> dict[str, bool]:
+    """A transposed convolution's gradient is that of a plain one which reads its output."""
+    _, channels, *kernel = weight
+    image = (output if "transpose" in layer else input)[-len(kernel) :]
+    steps = per_axis("stride", stride, len(kernel))
+    found = (
+        set(kernel) == {1} and set(steps) != {1} and channels < _WIDEST_VECTOR,
+        has_bfloat16() and steps[-1] > image[-1],
+        has_bfloat16() and len(kernel) == 3 and (kernel[0] > image[0] or kernel[1] > image[1]),
+    )
+    return dict(zip(RISKS, found, strict=True))

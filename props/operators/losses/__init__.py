@@ -1,0 +1,368 @@
+"""nll_loss, cross_entropy and logsumexp."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ulpcheck.oracles import losses as oracle
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.formats import FLOAT16, FORMATS, Array
+from ulpcheck.props.cases.case import Case, Draft
+from ulpcheck.props.cases.layouts import place
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    INTEGER,
+    NUMBER,
+    Accepts,
+    Operator,
+    Option,
+    Reference,
+    Tensor,
+    one_of,
+)
+from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
+from ulpcheck.props.operators.softmax import LOGITS, probabilities
+
+# Targets. A form chooses the classes, and the family's masked elements are the ignored ones.
+
+_IGNORED = {"none": "normal", "some": "masked", "a block": "masked_block", "all": "masked_rows"}
+_IGNORE_INDEX: dict[str, Callable[[int], int]] = {
+    "-100": lambda classes: -100,
+    "first class": lambda classes: 0,
+    "last class": lambda classes: classes - 1,
+    "-1": lambda classes: -1,
+    "past the end": lambda classes: classes,
+    "255": lambda classes: 255,
+    "middle class": lambda classes: classes // 2,
+}
+
+
+def _anywhere(draft: Draft, logits: Array) -> Array:
+    return draft.stream.integers(logits.shape[1], len(logits))
+
+
+def _at_edges(draft: Draft, logits: Array) -> Array:
+    """The last class, the first, and those beside block edges; then any."""
+    classes, first = _anywhere(draft, logits), edges(logits.shape[1])[: len(logits)]
+    classes[: len(first)] = first
+    return classes
+
+
+def _in_turn(draft: Draft, logits: Array) -> Array:
+    return np.resize(np.arange(logits.shape[1]), len(logits))
+
+
+def _likeliest(draft: Draft, logits: Array) -> Array:
+    return np.asarray(logits.argmax(1))
+
+
+def _needles(cost: Callable[[Array], Array], draft: Draft, logits: Array) -> Array:
+    """Each row's cheapest class, but its dearest in the end rows and two more, which so carry the sum."""
+    places = edges(len(logits))
+    rows = [*places[:2], *np.take(places, draft.stream.integers(len(places), 2))]
+    costs = cost(logits)
+    classes: Array = costs.argmin(1)
+    classes[rows] = costs[rows].argmax(1)
+    return classes
+
+
+def _indices(choose: Callable[[Draft, Array], Array], draft: Draft, avoid_masked: bool = True) -> Array:
+    given = draft.built["input"]
+    logits = np.moveaxis(given, min(given.ndim - 1, 1), -1).reshape(draft.values.size, -1).astype(np.float64)
+    classes = choose(draft, logits)
+    if avoid_masked:  # one infinite loss would hide all the others
+        masked = logits[np.arange(len(logits)), classes] == -np.inf
+        classes[masked] = logits[masked].argmax(1)
+    ignore_index, ignored = draft.recipe.options["ignore_index"], draft.values.ravel() < -FLOAT16.largest
+    classes[classes == ignore_index] = (ignore_index + 1) % logits.shape[1]
+    if draft.tensor.layout == "broadcast" and not ignored.all():
+        ignored[0] = False  # it may be the only one left
+    return np.where(ignored, ignore_index, classes).reshape(draft.values.shape)
+
+
+def _index_forms(cost: Callable[[Array], Array]) -> dict[str, Callable[[Draft], Array]]:
+    return {
+        "edges": partial(_indices, _at_edges),
+        "anywhere": partial(_indices, _anywhere),
+        "in turn": partial(_indices, _in_turn),
+        "likeliest": partial(_indices, _likeliest),
+        "needles": partial(_indices, partial(_needles, cost)),
+        "masked too": partial(_indices, _anywhere, avoid_masked=False),
+    }
+
+
+def _distributions(draft: Draft) -> Array:
+    tensor = draft.tensor
+    repeats = place(tensor.layout, tensor.shape, tensor.variant).strides[tensor.along[0]] == 0
+    return np.full_like(draft.values, 1 / draft.values.shape[1]) if repeats else probabilities(draft)
+
+
+def _weights(draft: Draft, zeros: float = 0) -> Array:
+    """Never negative, and positive for some target, so that a mean has something to divide by."""
+    weights = np.where(draft.stream.uniform(*draft.values.shape) < zeros, 0, np.abs(draft.values))
+    target = draft.built["target"]
+    kept = target[target != draft.recipe.options["ignore_index"]] if target.dtype == np.int64 else []
+    for needed in [0] if draft.tensor.layout == "broadcast" else kept[:1]:
+        if weights[0, needed] < FLOAT16.smallest_normal:
+            weights[0, needed] = 1
+    return weights
+
+
+# Plans
+
+
+def _is_stated(plan: Plan, name: str) -> bool:
+    return plan.varies(name) or name in plan.space.fixed
+
+
+def _plan_loss(plan: Plan, soft: bool = False) -> None:
+    pins = plan.space.pins
+    ranks = [len(pins["target"]) + (not soft)] if "target" in pins else [2, 2, 2, 2, 2, 3, 3, 4, 4, 5, 1]
+    rank = plan.rank("input", ranks)
+    plan.require(rank > 0, "input needs an axis of classes")
+    axis, classes = min(rank - 1, 1), Axis("classes", "width", least=1)
+    rows = [Axis(f"rows {each}", "rows") for each in range(rank - 1)]
+    axes = [*rows[:axis], classes, *rows[axis:]]
+    shapes = plan.shapes({"input": axes, "target": axes if soft else rows, "weight": [classes]})
+
+    reduction = plan.option("reduction", ["none", "sum", "mean"])
+    # Libraries differ on a mean of nothing, so it is drawn only once the convention is stated.
+    plan.option("all_ignored", ["nan", "zero"])
+    needs_a_row = reduction == "mean" and not _is_stated(plan, "all_ignored")
+    plan.require(not needs_a_row or 0 not in shapes["input"], "an empty mean needs all_ignored to be stated")
+
+    plan.tensor("input", shapes["input"], axis)
+    if soft:
+        plan.require(plan.option("ignore_index", [-100]) < 0, "probabilities have no class to ignore")
+        families = ["normal", WELL_MIXED, "confident", "needle", "masked", "constant"]
+        plan.tensor("target", shapes["target"], axis, families=families, form="probabilities")
+    else:
+        _plan_indices(plan, shapes["target"], shapes["weight"][0], needs_a_row)
+    families = ["normal", "normal", WELL_MIXED, "uniform", "exact", "ties", "wide"]
+    plan.tensor("weight", shapes["weight"], families=families)
+
+
+def _plan_indices(plan: Plan, shape: tuple[int, ...], classes: int, needs_a_row: bool) -> None:
+    kind = plan.choose("ignore", list(_IGNORE_INDEX)) if plan.varies("ignore_index") else "-100"
+    ignore_index = plan.option("ignore_index", [_IGNORE_INDEX[kind](classes)])
+    plan.require(not needs_a_row or (classes, ignore_index) != (1, 0), "the only class is ignored")
+    # A kernel that does not name ignore_index has not claimed to ignore anything, not even -100.
+    patterns = ["none"]
+    if _is_stated(plan, "ignore_index"):
+        patterns += ["none"] * 3 + ["some"] * 6 + ["a block"] + ["all"] * (not needs_a_row)
+    forms = ["edges"] * 4 + ["anywhere", "anywhere", "in turn", "likeliest", "needles", "masked too"]
+    family, form = _IGNORED[plan.choose("ignored", patterns)], plan.choose("form target", forms)
+    plan.tensor("target", shape, range(len(shape)), families=[family], form=form, dtype="int64")
+
+
+def _plan_cross_entropy(plan: Plan) -> None:
+    space = plan.space
+    kind = plan.option("target_kind", ["auto"] * 5 + ["probabilities"])
+    plan.option("label_smoothing", [0.0] * 6 + [0.1, 0.1, 0.5, 0.001, 1.0])
+    is_given = "target" in space.fixed and space.fixed["target"].dtype.name in FORMATS
+    _plan_loss(plan, soft=kind != "auto" or "target" in space.dtypes or is_given)
+
+
+def _plan_logsumexp(plan: Plan) -> None:
+    rank = plan.rank("input", [1, 2, 2, 2, 3, 3, 4, 5])
+    dim = plan.option("dim", [-1] * max(rank, 1) + [*range(rank), *range(-rank, -1)])
+    dims = dim if isinstance(dim, tuple) else (dim,)
+    plan.require(all(-rank <= each < rank for each in dims), f"dim={dim} does not fit rank {rank}")
+    plan.option("keepdim", [False, True])
+    along = [each % rank for each in dims]
+    axes = [Axis(f"axis {axis}", "width" if axis in along else "rows") for axis in range(rank)]
+    plan.tensor("input", plan.shapes({"input": axes})["input"], along, families=list(FAMILIES))
+
+
+# Boundary cases
+
+_PLAIN = {
+    "rank": 2,
+    "target_kind": "auto",
+    "label_smoothing": 0.0,
+    "has weight": False,
+    "form weight": "positive",
+    "ignore": "-100",
+    "ignored": "none",
+    "level target": 3,
+    "form target": "edges",
+}
+_REDUCTIONS = ("none", "sum", "mean")
+
+
+def _theme(width: int, rows: int, values: str = "normal", level: int = 0, **prefer: Any) -> Theme:
+    """A plain loss but for `prefer`, in whose names a double underscore stands for a space."""
+    changes = {name.replace("__", " "): value for name, value in prefer.items()}
+    return Theme(width, rows, values, level, prefer=_PLAIN | changes)
+
+
+_LOSS_BOUNDARY = (
+    *(
+        _theme(7, 24, reduction=reduction, has__weight=weighted, ignored="some")
+        for reduction in _REDUCTIONS
+        for weighted in (False, True)
+    ),
+    *(
+        _theme(5, 130, reduction=_REDUCTIONS[number % 3], has__weight=True, ignore=kind, ignored="some")
+        for number, kind in enumerate(_IGNORE_INDEX)
+    ),
+    *(_theme(4, 9, reduction=each, ignored="all") for each in _REDUCTIONS),
+    *(_theme(9, 40, reduction=each, has__weight=True, form__weight="with zeros") for each in _REDUCTIONS),
+    *(_theme(3, 30, rank=rank, reduction="mean", has__weight=True, ignored="some") for rank in (1, 3, 4, 5)),
+    *(
+        replace(_theme(3, 24, rank=rank, has__weight=True), layout=layout, only=slot)
+        for rank, layout, slot in ((3, "permuted", 1), (4, "permuted", 1), (2, "sliced", 2))
+    ),
+    # Every class that a byte can hold is some row's target.
+    _theme(256, 256, reduction="none", form__target="in turn"),
+    _theme(3, 1025, reduction="mean", ignored="a block", level__target=1),
+    _theme(9, 24, "masked", 3, reduction="mean", ignored="some"),
+    _theme(9, 24, "masked", 3, reduction="none", form__target="masked too"),
+    _theme(33, 7, "confident", 6, reduction="none", form__target="likeliest"),
+    _theme(131_073, 2, WELL_MIXED, reduction="mean", has__weight=True),
+    _theme(2, 1025, "needle", 48, reduction="mean", form__target="needles"),
+    _theme(2, 65_537, "needle", 48, reduction="sum", form__target="needles"),
+    _theme(2, 4099, "uniform", 4, reduction="sum", form__target="anywhere"),
+    _theme(4, 20_000, "uniform", 4, reduction="mean", form__target="anywhere"),
+    _theme(2, 70_001, WELL_MIXED, 0, reduction="mean", form__target="anywhere"),
+)
+
+_CROSS_ENTROPY_BOUNDARY = (
+    *(
+        _theme(6, 24, reduction=each, has__weight=weighted, ignored="some", label_smoothing=smoothing)
+        for each in _REDUCTIONS
+        for weighted, smoothing in ((False, 0.1), (True, 0.5))
+    ),
+    *(
+        _theme(
+            6, 8, reduction=each, has__weight=both, label_smoothing=0.1 * both, target_kind="probabilities"
+        )
+        for each in _REDUCTIONS
+        for both in (False, True)
+    ),
+    _theme(32_771, 1, WELL_MIXED, reduction="mean", label_smoothing=0.1),
+    _theme(4099, 2, "needle", 48, reduction="none", label_smoothing=0.5),
+    _theme(65_537, 1, "masked_block", 1, reduction="none"),
+    _theme(70_001, 1, "constant", 10, reduction="none"),
+)
+
+
+# Operators
+
+
+def _cross_entropy(target: Bounded, target_kind: str, **others: Any) -> Bounded:
+    if target_kind != "auto" and target.shape != others["input"].shape:
+        raise ValueError(f"target_kind={target_kind!r} needs a target of input's shape, not {target.shape}")
+    return oracle.cross_entropy(target=target.detach() if target_kind == "detached" else target, **others)
+
+
+def _torch_nll_loss(input: Any, target: Any, weight: Any = None, *, ignore_index: int, reduction: str) -> Any:
+    return F.nll_loss(input, target, weight, ignore_index=ignore_index, reduction=reduction)
+
+
+def _torch_cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    target_kind: str,
+) -> Any:
+    target = target.detach() if target_kind == "detached" else target
+    return F.cross_entropy(
+        input, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+    )
+
+
+def _is_unbatched(case: Case) -> bool:
+    return case.tensors["input"].ndim == 1
+
+
+def _loss_facts(case: Case) -> dict[str, Any]:
+    shape, target = case.tensors["input"].shape, case.tensors["target"]
+    classes, is_soft = shape[min(len(shape) - 1, 1)], target.shape == shape
+    kept = np.zeros(0, np.int64) if is_soft else target[target != case.options["ignore_index"]]
+    return {
+        "classes": classes,
+        "total_weight": float(case.tensors.get("weight", np.ones(classes))[kept].astype(np.float64).sum()),
+        "one_hot": not is_soft and not case.options.get("label_smoothing"),
+    }
+
+
+_WEIGHT = Tensor(
+    "weight",
+    required=False,
+    differentiable=False,
+    forms={"positive": _weights, "with zeros": partial(_weights, zeros=0.3)},
+)
+_OPTIONS = (
+    Option("ignore_index", INTEGER, default=-100),
+    Option("reduction", one_of(*_REDUCTIONS), default="mean"),
+    Option("all_ignored", one_of("nan", "zero"), default="nan"),
+)
+_FRACTION = Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)
+_DIMS = Accepts(
+    "an integer, or a tuple of some",
+    lambda value: all(map(INTEGER.test, value if isinstance(value, tuple) and value else [value])),
+)
+
+OPERATORS = (
+    Operator(
+        "nll_loss",
+        oracle.nll_loss,
+        (
+            LOGITS,
+            Tensor("target", differentiable=False, dtypes=("int64",), forms=_index_forms(np.abs)),
+            _WEIGHT,
+            *_OPTIONS,
+        ),
+        _plan_loss,
+        (Reference(_torch_nll_loss, aliases=(F.nll_loss,)),),
+        _LOSS_BOUNDARY,
+        _loss_facts,
+        may_refuse=_is_unbatched,
+    ),
+    Operator(
+        "cross_entropy",
+        _cross_entropy,
+        (
+            LOGITS,
+            Tensor(
+                "target",
+                dtypes=("int64", *FORMATS),
+                forms={**_index_forms(np.negative), "probabilities": _distributions},
+            ),
+            _WEIGHT,
+            *_OPTIONS,
+            Option("label_smoothing", _FRACTION, default=0.0),
+            Option("target_kind", one_of("auto", "probabilities", "detached"), default="auto"),
+        ),
+        _plan_cross_entropy,
+        (Reference(_torch_cross_entropy, aliases=(F.cross_entropy,)),),
+        (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY),
+        _loss_facts,
+        may_refuse=_is_unbatched,
+    ),
+    Operator(
+        "logsumexp",
+        oracle.logsumexp,
+        (LOGITS, Option("dim", _DIMS, default=-1), Option("keepdim", FLAG, default=False)),
+        _plan_logsumexp,
+        (
+            Reference(
+                lambda input, dim, keepdim: torch.logsumexp(input, dim, keepdim),
+                aliases=(torch.logsumexp, torch.special.logsumexp, torch.Tensor.logsumexp),
+            ),
+        ),
+        (Theme(5, 4, "masked_rows"), Theme(1025, 2, "masked_rows"), Theme(70_001, 1, "constant", 10)),
+    ),
+)

@@ -1,0 +1,86 @@
+"""Sending a function to a worker."""
+
+import importlib
+import inspect
+import io
+import marshal
+import sys
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from types import CodeType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+_REMEDY = "define the kernel at the top level of an importable module, or leave out isolate"
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # torch.backends and its kin
+            return importlib.import_module, (value.__name__,)
+        if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which messages need
+            return marshal.loads, (marshal.dumps(value),)
+        if (recipe := _compilation(value)) and not _is_importable(value):
+            return recipe
+        return super().reducer_override(value)
+
+
+def _is_importable(function: Any) -> bool:
+    module = function.__module__
+    is_copied = module in ("__main__", *cloudpickle.list_registry_pickle_by_value())
+    return not is_copied and getattr(sys.modules.get(module), function.__qualname__, None) is function
+
+
+def dumps(value: Any, by_value: Collection[str] = ()) -> bytes:
+    """What the modules in `by_value` define is copied, where it would otherwise be imported."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    with ExitStack() as stack, io.BytesIO() as file:
+        for name in {*by_value, *_being_imported()} - registered:
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        try:
+            _Pickler(file).dump(value)
+        except Exception as error:  # pickling runs the user's code
+            raise TypeError(f"cannot send the kernel to a worker ({error}); {_REMEDY}") from None
+        return file.getvalue()
+
+
+def _being_imported() -> Iterable[str]:
+    """A module that starts a worker as it is imported would start another if that worker imported it."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        name = frame.f_globals.get("__name__", "__main__")
+        is_module = frame.f_code.co_name == "<module>" and name != "__main__"
+        if is_module and getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals:
+            yield name
+
+
+def missing_modules(error: Exception, tried: Collection[str]) -> set[str]:
+    """Which to copy, after a worker could not import one: pytest and notebooks load some by path."""
+    name = error.name if isinstance(error, ModuleNotFoundError) else None
+    found = {each for each in list(sys.modules) if name and f"{each}.".startswith(f"{name}.")}
+    if found <= set(tried):
+        raise TypeError(f"a worker cannot load the kernel ({type(error).__name__}: {error}); {_REMEDY}")
+    return found
+
+
+def _compilation(function: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """How to compile `function` again in another process, if it is one that torch.compile returned."""
+    if not (inspect.isfunction(function) and hasattr(function, "get_compiler_config")):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if not {"self", "callback"} <= set(cells):  # a decorator round one, which copied its attributes
+        return None
+    context, backend = cells["self"].cell_contents, cells["callback"].cell_contents
+    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
+        while hasattr(backend, link):
+            backend = getattr(backend, link)
+    settings = {"nopython": getattr(context, "fullgraph", False), "dynamic": context._dynamic}
+    return _compile_again, (function._torchdynamo_orig_callable, backend, settings)  # type: ignore[attr-defined]
+
+
+def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any:
+    from torch._dynamo import optimize
+
+    return optimize(backend, **settings)(function)

@@ -1,0 +1,18 @@
+"""Naming the line of the user's code that was running."""
+
+import os
+import sysconfig
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+
+def users_place(innermost_first: Iterable[tuple[str, Any]]) -> str:
+    """The first file and line that is not in torch, Python's library or ulpcheck, ready for a message."""
+    library, here = sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__))
+    for file, line in innermost_first:
+        is_pythons = file.startswith(("<", library)) and "-packages" not in file
+        if not is_pythons and not file.startswith((torch.__path__[0] + os.sep, here + os.sep)):
+            return f" (at {os.path.basename(file)}:{line})"
+    return ""

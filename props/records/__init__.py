@@ -1,0 +1,1 @@
+"""5. What outlives a run: tokens and case files."""

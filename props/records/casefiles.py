@@ -1,0 +1,168 @@
+"""Case files: exact bits and strides, the kernel's outputs and versions, in an .npz with no pickle."""
+
+import json
+import math
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.layouts import Placement
+from ulpcheck.props.cases.operator import Operator, plain
+from ulpcheck.props.files import write_atomically
+from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
+from ulpcheck.props.records import schema
+
+VERSION = 1
+MOST_BYTES = 2**32
+
+
+@dataclass(frozen=True)
+class Recording:
+    case: Case
+    conditions: Conditions
+    outcome: Outcome | None  # None if the file was saved before the call
+    kernel: str
+    environment: Mapping[str, Any]
+
+
+def save(path: Path, recording: Recording) -> None:
+    case, outcome = recording.case, recording.outcome or Outcome()
+    header = {
+        "format": VERSION,
+        "operator": case.operator.name,
+        "tensors": {name: [array.dtype.name, *case.placement(name)] for name, array in case.tensors.items()},
+        "options": case.options,
+        "output_dtype": case.output_dtype,
+        "recipe": case.recipe and schema.recipe_data(case.recipe),
+        "well_mixed": case.well_mixed,
+        "position": case.position,
+        "conditions": schema.conditions_data(recording.conditions),
+        "outputs": recording.outcome and {name: array.dtype.name for name, array in outcome.outputs.items()},
+        "problems": outcome.problems,
+        "kernel": recording.kernel,
+        "environment": recording.environment,
+    }
+    arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
+        for name, array in group.items():  # numpy has no bfloat16 of its own
+            arrays[f"{prefix}.{name}"] = dtypes.bits(array) if array.dtype.name == "bfloat16" else array
+    # Isolation saves a file before every call, and deletes it if all goes well.
+    write = np.savez_compressed if recording.outcome else np.savez
+    write_atomically(path, lambda file: write(file, **arrays))
+
+
+def load(path: Path, find: Callable[[str], Operator]) -> Recording:
+    """`find` gives the operator of a name. Raises ValueError for anything but a sound file."""
+    with reading(path):
+        header = _header(path)
+        return _recording(header, read_arrays(path), find(str(header["operator"])))
+
+
+def operator_name(path: Path) -> str:
+    with reading(path):
+        return str(_header(path)["operator"])
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged file causes into one ValueError that names it."""
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    except Exception:  # zipfile, zlib, numpy and torch each have their own ways to say so
+        raise ValueError(
+            f"cannot read {path}: it is damaged or another kind of file; copy it again"
+        ) from None
+
+
+def read_arrays(path: Path, only: str | None = None) -> dict[str, Array]:
+    """Any .npz without pickles. Call it within `reading`."""
+    with zipfile.ZipFile(path) as archive:
+        check_size(archive)
+        members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+        return {name: _read_array(archive, each) for name, each in members.items() if only in (None, name)}
+
+
+def check_size(archive: zipfile.ZipFile) -> None:
+    """Before anything is unpacked."""
+    size = sum(each.file_size for each in archive.infolist())
+    schema.check(size <= MOST_BYTES, f"it unpacks to over {MOST_BYTES >> 30} GiB")
+
+
+def _header(path: Path) -> dict[str, Any]:
+    arrays = read_arrays(path, "header")
+    schema.check("header" in arrays, "it is not a case file; for a dump, use `ulpcheck judge OP FILE`")
+    header: dict[str, Any] = json.loads(arrays["header"].tobytes())
+    schema.check(schema.is_count(header["format"]), "it has no format number")
+    schema.check(
+        header["format"] <= VERSION,
+        f"it has format {header['format']}, and this ulpcheck reads up to {VERSION}; upgrade it",
+    )
+    return header
+
+
+def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    npy = np.lib.format
+    with archive.open(member) as file:
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        shape, _, dtype = read_header(file)
+        schema.check(not dtype.hasobject, f"{member.filename} holds pickled objects, which are never loaded")
+        schema.check(math.prod(shape) * dtype.itemsize <= member.file_size, f"{member.filename} is cut short")
+    with archive.open(member) as file:
+        return npy.read_array(file, allow_pickle=False)
+
+
+def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator: Operator) -> Recording:
+    def array(key: str, dtype: str) -> Array:
+        schema.check(
+            arrays[key].dtype.name == ("int16" if dtype == "bfloat16" else dtype), f"{key} is not {dtype}"
+        )
+        return arrays[key].view(dtypes.NUMPY[dtype])
+
+    tensors, placements = {}, {}
+    for name, (dtype, strides, offset) in header["tensors"].items():
+        tensors[name], placements[name] = array(f"input.{name}", dtype), Placement(plain(strides), offset)
+        is_valid = all(map(schema.is_count, [*strides, offset])) and len(strides) == tensors[name].ndim
+        schema.check(
+            is_valid and placements[name].span(tensors[name].shape) <= MOST_BYTES // 8,
+            f"{name}'s strides are not valid",
+        )
+    schema.check(
+        header["output_dtype"] in FORMATS and schema.is_count(header["position"]), "its header is not valid"
+    )
+    recipe = schema.read_recipe(header["recipe"], operator) if header["recipe"] else None
+    options = schema.read_options(header["options"], operator)
+    case = Case(
+        operator,
+        tensors,
+        options,
+        header["output_dtype"],
+        placements,
+        recipe,
+        bool(header["well_mixed"]),
+        header["position"],
+    )
+    schema.check_case(case)
+
+    outcome = None
+    if header["outputs"] is not None:
+        outputs = {
+            name: array(f"output.{name}", FORMATS[dtype].name) for name, dtype in header["outputs"].items()
+        }
+        outcome = Outcome(outputs, [Problem(*map(str, each)) for each in header["problems"]])
+    conditions = schema.read_conditions(header["conditions"])
+    environment = {group: dict(details) for group, details in header["environment"].items()}
+    return Recording(case, conditions, outcome, str(header["kernel"]), environment)

@@ -1,0 +1,115 @@
+"""Recipes and conditions as plain data, for tokens and case files. Reading trusts nothing."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, STRICT, Contract
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
+from ulpcheck.props.cases.layouts import LAYOUTS
+from ulpcheck.props.cases.operator import Operator, base_name, plain
+from ulpcheck.props.cases.values import FAMILIES
+from ulpcheck.props.kernel.outcome import Conditions
+
+MOST_ELEMENTS = 2**28
+MOST_AXES = 16
+# What reading data of the wrong shape or type can raise.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+
+def recipe_data(recipe: Recipe) -> dict[str, Any]:
+    return vars(recipe) | {"tensors": {name: _changed(each) for name, each in recipe.tensors.items()}}
+
+
+def conditions_data(conditions: Conditions) -> dict[str, Any]:
+    """A contract is kept as its difference from a named one, so that it follows that one's corrections."""
+    contract = conditions.contract
+    base = CONTRACTS.get(contract.name.partition("(")[0], STANDARD)
+    changes = {name: value for name, value in vars(contract).items() if value != getattr(base, name)}
+    return _changed(conditions) | {"contract": [base.name, changes]}
+
+
+def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
+    tensors = {name: _read_tensor(operator, name, each) for name, each in data["tensors"].items()}
+    check(
+        sum(math.prod(size or 1 for size in each.shape) for each in tensors.values()) <= MOST_ELEMENTS,
+        f"it has over {MOST_ELEMENTS} elements",
+    )
+    check(is_count(data["seed"]) and data["output_dtype"] in FORMATS, "its seed or dtype is not valid")
+    return Recipe(
+        data["operator"], tensors, read_options(data["options"], operator), data["output_dtype"], data["seed"]
+    )
+
+
+def read_options(data: Mapping[str, Any], operator: Operator) -> dict[str, Any]:
+    """An option that the operator has gained since takes its default."""
+    operator.check_names(data, "it", operator.options)
+    return {
+        name: operator.checked_option(name, data.get(name, each.default))
+        for name, each in operator.options.items()
+    }
+
+
+def read_conditions(data: Mapping[str, Any]) -> Conditions:
+    base, changes = data["contract"]
+    contract = dataclasses.replace(Contract.named(base), **changes)
+    found = Conditions(contract, **{name: plain(value) for name, value in data.items() if name != "contract"})
+    lists = [found.fixed, found.vary, found.mutates]
+    check(all(type(each) is tuple for each in lists), "its conditions are not valid")
+    check(
+        all(type(each) is str for each in (found.device, found.reference, *sum(lists, ()))),
+        "its conditions are not valid",
+    )
+    check(type(found.timeout) in (int, float) and found.timeout > 0, "its timeout is not valid")
+    return found
+
+
+def check_case(case: Case) -> None:
+    """Options such as a padding can make a huge result of small tensors."""
+    check_arguments(case)
+    sizes = (math.prod(each.shape) for each in case.expected(STRICT).values())
+    check(sum(sizes) <= MOST_ELEMENTS, f"its results have over {MOST_ELEMENTS} elements")
+
+
+def check(condition: bool, reason: str) -> None:
+    if not condition:
+        raise ValueError(reason)
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> TensorRecipe:
+    tensor = TensorRecipe(**{key: plain(value) for key, value in data.items()})
+    spec = operator.tensors.get(base_name(name))
+    rank, size = len(tensor.shape), math.prod(tensor.shape) if all(map(is_count, tensor.shape)) else -1
+    check(
+        size >= 0 and rank <= MOST_AXES and tensor.dtype in dtypes.NUMPY,
+        f"{name} has no valid shape or dtype",
+    )
+    is_valid = (
+        tensor.along == tuple(axis for axis in range(rank) if axis in tensor.along)
+        and all(map(is_count, (*tensor.along, tensor.variant)))
+        and type(tensor.level) is int
+        and abs(tensor.level) < 2**30
+        and all(is_count(at) and at < size and type(value) is float for at, value in tensor.plants)
+    )
+    check(is_valid, f"{name}'s recipe is not valid")
+    is_known = (
+        tensor.family in FAMILIES
+        and tensor.layout in LAYOUTS
+        and tensor.form in ["", *(spec.forms if spec else [])]
+    )
+    check(is_known, f"{name} uses values or a layout that this version does not know; upgrade ulpcheck")
+    return tensor
+
+
+def _changed(record: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(record)
+    return {
+        each.name: getattr(record, each.name) for each in fields if getattr(record, each.name) != each.default
+    }

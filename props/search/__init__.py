@@ -1,0 +1,1 @@
+"""6. Many cases: finding a failure, shrinking it and explaining it."""

@@ -1,0 +1,109 @@
+"""A kernel under examination: everything needed to turn a case into a judgement."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel import triton
+from ulpcheck.props.kernel.dynamo import Ledger
+from ulpcheck.props.kernel.isolated import Isolated
+from ulpcheck.props.kernel.local import Caller
+from ulpcheck.props.kernel.outcome import Conditions, Outcome
+from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.records import casefiles
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.known import KnownFault
+
+
+class Examiner:
+    """Use it in a `with` block, which ends whatever runs the kernel."""
+
+    def __init__(self, kernel: Kernel, conditions: Conditions, known: Sequence[KnownFault] = ()) -> None:
+        self.kernel, self.conditions, self.known = kernel, conditions, known
+        caller = partial(Caller, kernel, conditions.device, conditions.mutates)
+        is_steady = kernel.reference is not None
+        self._isolated = (
+            Isolated(caller, conditions.timeout, self._save, is_steady) if conditions.isolate else None
+        )
+        self._runner = self._isolated or caller()
+        self.ledger = Ledger()
+        self.caveats: list[str] = []  # what must be said beside any verdict
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "Examiner":
+        self._stack.enter_context(self._runner)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def run(self, case: Case) -> Outcome:
+        """One call, outside the run's account of compiled graphs."""
+        return self._noted(case, self._runner(case))
+
+    def examine(self, case: Case) -> list[Judgement]:
+        """The screen's judgements of `case` and its sequels, up to the first that fails."""
+        judgements: list[Judgement] = []
+        following: Case | None = case
+        while following:
+            judgement = self._judged(following)
+            judgements.append(judgement)
+            if judgement.problems or judgement.outcome.skipped:
+                break
+            following = case.operator.sequel(following, judgement.outcome.outputs)
+            if following and not self._can_follow(case, following):
+                break
+        return judgements
+
+    def _can_follow(self, case: Case, sequel: Case) -> bool:
+        """A sequel may change only options that the kernel takes and the user has not fixed."""
+        free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
+        return all(name in free or value == case.options[name] for name, value in sequel.options.items())
+
+    def _judged(self, case: Case) -> Judgement:
+        outcome = self._noted(case, self._runner(case, self.ledger.may_compile(case)))
+        judgement = judge(outcome.culprit or case, outcome, self.conditions.contract, confirm=False)
+        if self._isolated and self._suggests_corruption(judgement):
+            was_used = self._isolated.survived > 1
+            self._isolated.retire()
+            if was_used:  # the damage may be an earlier call's, whose own results were right
+                return self._judged(case)
+        elif self._isolated and self._risked_corruption(judgement):
+            self._isolated.retire()
+        self.ledger.enter(case, outcome)
+        self.ledger.has_failed |= bool(judgement.problems)
+        return judgement
+
+    def _noted(self, case: Case, outcome: Outcome) -> Outcome:
+        if outcome.interpreted:
+            triton.refuse_bfloat16(case)
+            self.caveats = [triton.NOTE]
+        return outcome
+
+    def _suggests_corruption(self, judgement: Judgement) -> bool:
+        """The search goes on past torch's known faults, and what they damage must not fail a later case.
+
+        Wrong values in half precision are left out: most cases have them, from sums kept in that format.
+        So are those of compiled code, which a fresh worker would take many seconds to build again.
+        """
+        reference = self.kernel.reference
+        may_corrupt = bool(reference and reference.isolate and self.conditions.device == "cpu")
+        values_count = judgement.case.storage.precision >= 24 and not judgement.outcome.compilation
+        return may_corrupt and any(values_count or each.cause != "value" for each in judgement.problems)
+
+    def _risked_corruption(self, judgement: Judgement) -> bool:
+        """A fault that is known to crash may also return right results, and leave the heap damaged."""
+        return self.conditions.device == "cpu" and any(
+            "crash" in fault.causes and fault.could_show(judgement) for fault in self.known
+        )
+
+    def _save(self, path: Path, case: Case) -> None:
+        casefiles.save(path, casefiles.Recording(case, self.conditions, None, self.kernel.name, {}))
+
+
+def confirmed(judgement: Judgement) -> Judgement:
+    """With mpmath's word on a wrong value, and the whole timeout for a hang."""
+    outcome = judgement.outcome
+    return judge(judgement.case, outcome.retry() if outcome.retry else outcome, judgement.contract)

@@ -1,0 +1,224 @@
+"""One run: a kernel, an operator and a dtype, through saved cases, the boundary recipes and drawn ones."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.examiner import Examiner, confirmed
+from ulpcheck.props.search.shrinker import shrink
+from ulpcheck.props.search.strategies import explore
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.known import KnownFault
+
+# As a check on the screen, mpmath judges a whole case again this often, if it takes so few operations.
+_SPOT_CHECKS, _SPOT_INTERVAL, _SPOT_WORK = 4, 40, 3000
+# A known fault is only an illustration, so it gets few operations: for its shrinking, in which each attempt
+# counts as some and a crash as many, and for mpmath. Operations, not seconds, so that reports repeat.
+_KNOWN_SHRINKING, _ATTEMPT, _CRASH, _KNOWN_CONFIRMING = 32_000_000, 400_000, 2_000_000, 20_000
+_ROUND = 2000  # cases drawn at a time, when there is no end to them
+FATAL = ("crash", "hang")
+
+
+class Sample(NamedTuple):
+    """One output of one case, in the figures that reports keep."""
+
+    output: str
+    direction: str
+    case: int
+    family: str
+    size: int  # of the first tensor
+    ratio: float
+    resolution: float
+    elements: int
+    blind: int
+    sees: bool
+    excused: bool  # by a known fault
+
+
+@dataclass
+class Discovery:
+    """A failing case, with the number of cases that showed the same. A saved case has no sketch."""
+
+    judgement: Judgement
+    problem: Problem
+    sketch: Sketch | None
+    known: KnownFault | None = None
+    cases: int = 1
+
+
+class _Enough(Exception):
+    """Leaves the shrinker early."""
+
+
+@dataclass
+class Search:
+    space: Space
+    examiner: Examiner
+    on_case: Callable[[], object] = lambda: None
+    is_late: Callable[[], bool] = lambda: False  # no more cases
+    is_interrupted: Callable[[], bool] = lambda: False  # and no more shrinking
+
+    cases: int = 0
+    statistical: int = 0
+    spot_checks: int = 0
+    samples: list[Sample] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    failure: Discovery | None = None
+    recognised: dict[KnownFault, Discovery] = field(default_factory=dict)
+    exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
+    notes: list[str] = field(default_factory=list)
+    _had_gradient: bool = False
+
+    def run(self, examples: int | None, seed: int) -> None:
+        """Stops at the first failure that no known fault explains. With no `examples`, draws until late."""
+        if not all(self.visit(sketch) is not None for sketch in boundary_sketches(self.space)):
+            if self.is_late() and not self.failure:
+                self.notes.append("the time ran out before the last boundary case; allow more")
+        elif examples is not None:
+            explore(self.space, examples, seed, self.visit)
+        else:
+            for number in itertools.count():
+                before = self.cases
+                explore(self.space, _ROUND, seed + (number << 64), self.visit)
+                if self._is_over() or self.cases == before:
+                    break
+
+    def revisit(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            if not self._is_over():
+                self.consider(self.examiner.examine(case), None)
+
+    def visit(self, sketch: Sketch) -> float | None:
+        """None once the search is over; otherwise how near the case came to failing."""
+        if self._is_over():
+            return None
+        nearness = self.consider(self.examiner.examine(build(self.space.operator, sketch.recipe)), sketch)
+        return None if self.failure else nearness
+
+    def consider(self, judgements: list[Judgement], sketch: Sketch | None) -> float:
+        """Takes in the screen's judgements of one case and its sequels."""
+        self.on_case()
+        if reason := judgements[0].outcome.skipped:
+            self.skipped[reason] += 1
+            return 0.0
+        self._require_gradient(judgements[0])
+        last = judgements[-1] = self._spot_checked(judgements[-1])
+        self.cases += 1
+        self.statistical += last.case.well_mixed and last.contract.statistical_sums
+        self.exposed.update(
+            fault for fault in self.examiner.known if fault not in self.recognised and fault.could_show(last)
+        )
+
+        explanations = {problem: self._explanation(last, problem) for problem in last.problems}
+        if unexplained := [problem for problem, fault in explanations.items() if fault is None]:
+            self.failure = self._settled(Discovery(last, unexplained[0], sketch))
+            judgements[-1] = last if self.failure else confirmed(last)
+        else:
+            for fault, problem in {fault: each for each, fault in explanations.items() if fault}.items():
+                self._recognise(fault, Discovery(last, problem, sketch, fault))
+        for judgement in judgements:
+            self._sample(judgement, [problem.subject for problem, fault in explanations.items() if fault])
+        return 0.0 if explanations else min(max(each.ratio for each in judgements), 1.0)
+
+    def discoveries(self) -> list[Discovery]:
+        """Each known fault, shrunk from the smallest case that showed it; then the failure."""
+        found = [*map(self._settled, self.recognised.values()), self.failure]
+        return [each for each in found if each]
+
+    def _is_over(self) -> bool:
+        has_begun = bool(self.cases or self.skipped)
+        return bool(self.failure) or self.is_interrupted() or (has_begun and self.is_late())
+
+    def _require_gradient(self, judgement: Judgement) -> None:
+        """A kernel may cut the graph where the gradient is zero, but not from its very first case."""
+        if not (judgement.outcome.has_gradient or self._had_gradient):
+            raise ValueError(
+                "the kernel's output has no gradient; pass backward=False (--no-backward) to leave it out"
+            )
+        self._had_gradient |= bool(judgement.case.upstream)
+
+    def _spot_checked(self, judgement: Judgement) -> Judgement:
+        is_due = self.spot_checks < _SPOT_CHECKS and self.cases >= self.spot_checks * _SPOT_INTERVAL
+        if not is_due or not 0 < judgement.work <= _SPOT_WORK or judgement.problems:
+            return judgement
+        self.spot_checks += 1
+        exact = judge(judgement.case, judgement.outcome, judgement.contract, screen=False)
+        if not math.isclose(exact.ratio, judgement.ratio, abs_tol=0.02):
+            self.notes.append(
+                f"the screen found error/bound {judgement.ratio:.3g} where mpmath found {exact.ratio:.3g}"
+            )
+        return exact
+
+    def _explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
+        return next((fault for fault in self.examiner.known if fault.explains(judgement, problem)), None)
+
+    def _recognise(self, fault: KnownFault, found: Discovery) -> None:
+        earlier = self.recognised.get(fault)
+        kept = min(earlier or found, found, key=lambda each: _elements(each.judgement.case))
+        kept.cases = earlier.cases + 1 if earlier else 1
+        self.recognised[fault] = kept
+
+    def _settled(self, found: Discovery) -> Discovery | None:
+        """Shrunk and confirmed. A case that no smaller one repeats, as of a flaky kernel, stays as it is."""
+        for candidate in dict.fromkeys([self._shrunk(found), found.judgement]):
+            is_dear = found.known and (candidate.work > _KNOWN_CONFIRMING or candidate.outcome.retry)
+            if (checked := candidate if is_dear else confirmed(candidate)).problems:
+                return Discovery(checked, found.problem, found.sketch, found.known, found.cases)
+        self.notes.append(f"mpmath overruled the screen on {found.problem.subject}")
+        return None
+
+    def _shrunk(self, found: Discovery) -> Judgement:
+        best, allowance = found.judgement, _KNOWN_SHRINKING if found.known else math.inf
+
+        def recurs(other: Judgement) -> bool:
+            nonlocal best, allowance
+            is_same = any(
+                (each.cause, base_name(each.subject))
+                == (found.problem.cause, base_name(found.problem.subject))
+                and self._explanation(other, each) is found.known
+                for each in other.problems
+            )
+            best = other if is_same else best
+            allowance -= other.work + (_CRASH if any(e.cause in FATAL for e in other.problems) else _ATTEMPT)
+            if allowance < 0 or self.is_interrupted():
+                raise _Enough
+            return is_same
+
+        if found.sketch and not self.is_interrupted():
+            with suppress(_Enough):
+                return shrink(self.space, self.examiner, found.sketch, found.judgement, recurs)
+        return best
+
+    def _sample(self, judgement: Judgement, excused: Sequence[str]) -> None:
+        case = judgement.case
+        assert case.recipe is not None
+        first = next(iter(case.recipe.tensors.values()))
+        self.samples += [
+            Sample(
+                base_name(name),
+                case.direction(name),
+                self.cases,
+                first.family,
+                math.prod(first.shape),
+                float(score.ratio),
+                float(score.resolution),
+                int(score.elements),
+                int(score.blind),
+                bool(score.sees),
+                bool(name in excused and score.failing > 0),
+            )
+            for name, score in judgement.scores.items()
+        ]
+
+
+def _elements(case: Case) -> int:
+    return sum(each.size for each in case.tensors.values())

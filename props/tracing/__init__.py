@@ -1,0 +1,1 @@
+"""From a user's torch code to a graph."""

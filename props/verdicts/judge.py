@@ -1,0 +1,207 @@
+"""Judging a kernel's outputs: the screen first, and mpmath for whatever matters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, pointwise, widen
+from ulpcheck.oracles.contracts import Contract
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.graph import cut
+from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
+from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import Invariant
+from ulpcheck.props.kernel.outcome import Outcome, Problem
+from ulpcheck.props.verdicts.message import describe
+from ulpcheck.props.verdicts.scores import Element, Score
+
+# Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
+# losses, keeps the screen's verdict, and its report names the screen.
+AFFORDABLE = 20_000_000
+
+
+@dataclass(eq=False)
+class Judgement:
+    """The verdict on one case. `scores` has an entry for each output that could be compared."""
+
+    case: Case
+    contract: Contract
+    outcome: Outcome
+    scores: dict[str, Score] = field(default_factory=dict)
+    mismatches: list[Problem] = field(default_factory=list)
+    work: int = 0
+
+    @property
+    def problems(self) -> list[Problem]:
+        wrong = [
+            Problem("value", name, f"{name} is wrong") for name, score in self.scores.items() if score.failing
+        ]
+        return [*self.outcome.problems, *self.mismatches, *wrong]
+
+    @property
+    def verdict(self) -> str:
+        """ "pass", "fail", or "inconclusive" where the bounds of some output could not see any error."""
+        if self.problems:
+            return "fail"
+        scores = [score for score in self.scores.values() if score.elements]
+        return "pass" if scores and all(score.sees for score in scores) else "inconclusive"
+
+    @property
+    def ratio(self) -> float:
+        """The worst error / bound. Infinite for a failure that is not one of degree."""
+        if self.outcome.problems or self.mismatches:
+            return float("inf")
+        return max((score.ratio for score in self.scores.values()), default=0.0)
+
+    @property
+    def resolution(self) -> float:
+        """The least relative error that would have shown in whichever output it was made."""
+        return max(
+            (score.resolution for score in self.scores.values() if score.elements), default=float("inf")
+        )
+
+    def __str__(self) -> str:
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"<Judgement of {self.case.operator.name}: {self.verdict}, error/bound {self.ratio:.3g}>"
+
+
+def judge(
+    case: Case,
+    outcome: Outcome,
+    contract: Contract,
+    *,
+    screen: bool = True,
+    confirm: bool = True,
+    partial: bool = False,
+) -> Judgement:
+    """With `confirm`, mpmath has checked any failure. With `partial`, outputs may be left out."""
+    judgement = Judgement(case, contract, outcome)
+    if outcome.skipped:
+        return judgement
+    formulas = _comparable(judgement, partial)
+    if formulas:
+        arithmetic = next(iter(formulas.values())).arithmetic
+        numbers = screen_for(arithmetic) if screen else MPMATH
+        judgement.scores, judgement.work = _scores(formulas, outcome.outputs, numbers)
+    for name, score in judgement.scores.items():
+        _settle(score, formulas[name], outcome.outputs[name], confirm)
+    if formulas and case.operator.invariants:
+        values = _as_bounded(case, {name: outcome.outputs[name] for name in formulas}, arithmetic)
+        for invariant in case.operator.invariants(case, values):
+            _check(invariant, judgement, numbers, confirm)
+    return judgement
+
+
+def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
+    case, outcome = judgement.case, judgement.outcome
+    formulas = case.expected(judgement.contract)
+    case.operator.check_names(outcome.outputs, "the result", formulas)
+    comparable = {}
+    for name, formula in formulas.items():
+        got = outcome.outputs.get(name)
+        if got is not None and got.shape == formula.shape:
+            comparable[name] = formula
+        elif got is not None:
+            judgement.mismatches.append(
+                Problem("shape", name, f"{name} has shape {got.shape}, not {formula.shape}")
+            )
+        elif not (partial or outcome.problems or judgement.mismatches):
+            judgement.mismatches.append(Problem("missing", name, f"the kernel gave no {name}"))
+    return comparable
+
+
+def _scores(
+    formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], numbers: Evaluator
+) -> tuple[dict[str, Score], int]:
+    names, scores = list(formulas), {name: Score() for name in formulas}
+    evaluation = Evaluation(numbers, [formula.node for formula in formulas.values()])
+    for position, region, ball in evaluation.pieces():
+        name = names[position]
+        scores[name].add(cut(outputs[name], region), ball, region, formulas[name].arithmetic)
+    return scores, evaluation.work
+
+
+def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
+    """Lets mpmath confirm the worst failure, or where the screen found none, decide the close calls."""
+    if score.failing and confirm and score.worst and score.worst.oracle != MPMATH.name:
+        for confirmed in _by_mpmath([score.worst], formula, got):
+            score.worst = confirmed
+        if score.worst.ratio <= 1:  # the screen was wrong, so none of its findings here can stand
+            vars(score).update(vars(_scores({"": formula}, {"": got}, MPMATH)[0][""]))
+    elif score.close_calls and not score.failing:
+        for decided in _by_mpmath(score.close_calls, formula, got):
+            score.failing += decided.ratio > 1
+            score.consider(decided)
+
+
+def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array) -> list[Element]:
+    """Those elements again, computed from only what they depend on. Nothing, if that is not affordable."""
+    requests = [(formula.node, tuple((index, index + 1) for index in each.position)) for each in elements]
+    rehearsal = Evaluation(screen_for(formula.arithmetic), [formula.node])
+    if rehearsal.numbers is not MPMATH:
+        rehearsal.balls(requests)
+    if rehearsal.work > AFFORDABLE:
+        return []
+    found = []
+    for (_, region), ball in zip(requests, Evaluation(MPMATH, [formula.node]).balls(requests), strict=True):
+        score = Score()
+        score.add(cut(got, region), ball, region, formula.arithmetic)
+        found += [score.worst] if score.worst else []
+    return found
+
+
+def _as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic) -> dict[str, Bounded]:
+    """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
+
+    def unrounded(array: Array) -> Bounded:
+        output, rounding = Bounded.stored(array, arithmetic), FORMATS[array.dtype.name]
+        return widen(
+            output, lambda ball: rounding.rounding_error(ball.size + rounding.spacing(ball.size)), output
+        )
+
+    given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
+    return given | {name: unrounded(array) for name, array in outputs.items()}
+
+
+def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confirm: bool) -> None:
+    """Judges the difference of the two sides as an output that must be zero."""
+    of_output = judgement.scores[invariant.output]
+    if of_output.failing:
+        return
+    difference = pointwise(_difference, [invariant.got, invariant.exact])
+    zero = np.broadcast_to(0.0, difference.shape)
+    (score,) = _scores({"": difference}, {"": zero}, numbers)[0].values()
+    _settle(score, difference, zero, confirm)
+    if score.failing and score.worst:
+        worst, name = score.worst, invariant.output
+        got, exact = (
+            float(side[worst.position].evaluate().value) for side in (invariant.got, invariant.exact)
+        )
+        message = (
+            f"{name}'s {invariant.quantity} {list(worst.position)} is {got:.9g}, "
+            f"not {exact:.9g} within {worst.bound:.3g} ({worst.oracle})"
+        )
+        judgement.mismatches.append(Problem("invariant", name, message))
+    elif not of_output.sees:
+        # What no element can show, the invariant may: it is then the measure of what was checked.
+        measured = pointwise(
+            lambda m, exact, both: exact.with_error(both.error), [invariant.exact, difference]
+        )
+        (sight,) = _scores({"": measured}, {"": zero}, numbers)[0].values()
+        of_output.resolution = min(of_output.resolution, sight.resolution)
+
+
+def _difference(m: Machine, got: Ball, exact: Ball) -> Ball:
+    """Says nothing where a side is not finite: the output's own elements are held to that."""
+    value = got.value - exact.value
+    is_finite = m.numbers.is_finite(value)
+    zero = m.numbers.lift(np.zeros(()))
+    return Ball(
+        m.numbers, np.where(is_finite, value, zero), np.where(is_finite, got.error + exact.error, np.inf)
+    )

@@ -1,0 +1,127 @@
+"""A judgement in words."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.layouts import place
+from ulpcheck.props.verdicts.scores import Score
+
+if TYPE_CHECKING:
+    from ulpcheck.props.verdicts.judge import Judgement
+
+_MOST_ELEMENTS = 16
+_MOST_LINES = 10
+
+
+def describe(judgement: Judgement, setting: str = "") -> str:
+    case = judgement.case
+    floating = {name: each.dtype.name for name, each in case.tensors.items() if each.dtype.name in FORMATS}
+    context = ", ".join(
+        filter(None, [dtypes.label(floating), setting, f"contract {judgement.contract.name}"])
+    )
+    failing = {name: score for name, score in judgement.scores.items() if score.failing}
+    shown = failing if judgement.problems else judgement.scores
+    scores = [_score(name, score) for name, score in shown.items() if score.worst]
+    lines = [*_arguments(case), *_at_most(scores)]
+    return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
+
+
+def headline(judgement: Judgement) -> str:
+    if judgement.outcome.skipped:
+        return f"the case was skipped: {judgement.outcome.skipped}"
+    others = [problem.message for problem in judgement.problems if problem.cause != "value"]
+    wrong = [name for name, score in judgement.scores.items() if score.failing]
+    blind = [
+        name
+        for name, score in judgement.scores.items()
+        if score.elements and not score.sees and name not in wrong
+    ]
+    right = [
+        name for name, score in judgement.scores.items() if score.sees and name not in wrong and not others
+    ]
+    parts = [
+        *others[:3],
+        _they(wrong, "is wrong", "are wrong"),
+        _they([] if others else blind, "has a bound too wide to tell", "have bounds too wide to tell"),
+        _they(right, "is within its bound", "are within their bounds"),
+    ]
+    return "; ".join(filter(None, parts)) or "there was no element to judge"
+
+
+def literal(array: Array) -> str:
+    """Nested lists, in the fewest digits that give the same bits."""
+    if array.ndim:
+        return f"[{', '.join(literal(np.asarray(each)) for each in array)}]"
+    if array.dtype.name not in FORMATS:
+        return str(array.item())
+    value, format = float(array), FORMATS[array.dtype.name]
+    if not math.isfinite(value):
+        return {"inf": "torch.inf", "-inf": "-torch.inf"}.get(str(value), "torch.nan")
+    shortened = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+    return repr(next(each for each in shortened if format.round(each) == value))
+
+
+def _they(names: list[str], one: str, several: str) -> str:
+    listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return f"{listed} {several if len(names) > 1 else one}" if names else ""
+
+
+def _at_most(lines: list[str]) -> list[str]:
+    return (
+        lines
+        if len(lines) <= _MOST_LINES
+        else [*lines[:_MOST_LINES], f"... and {len(lines) - _MOST_LINES} more"]
+    )
+
+
+def _arguments(case: Case) -> list[str]:
+    width = max(map(len, case.tensors))
+    lines = _at_most([f"{name:{width}} = {_tensor(case, name)}" for name in case.tensors])
+    options: dict[str, Any] = {n: v for n, v in case.options.items() if v != case.operator.options[n].default}
+    if options:
+        lines.append(", ".join(f"{name}={value!r}" for name, value in options.items()))
+    return lines + ([f"this is call {case.position + 1} of a sequence"] if case.position else [])
+
+
+def _tensor(case: Case, name: str) -> str:
+    array, placement = case.tensors[name], case.placement(name)
+    recipe = case.recipe.tensors.get(name) if case.recipe else None
+    if 0 < array.size <= _MOST_ELEMENTS:
+        dtype = (
+            "" if array.dtype.name in ("float32", "int64", "bool") else f", dtype=torch.{array.dtype.name}"
+        )
+        values = f"torch.tensor({literal(array)}{dtype})"
+    elif array.size and recipe:
+        family = f"{recipe.family} values" + (f" as {recipe.form}" if recipe.form else "")
+        values = f"<{family}, {float(array.min()):.4g} to {float(array.max()):.4g}>"
+    else:
+        values = f"<{array.dtype.name}>"
+    details = f"shape {array.shape}"
+    if placement != place("contiguous", array.shape):
+        details += f", strides {placement.strides}" + (
+            f", offset {placement.offset}" if placement.offset else ""
+        )
+    return f"{values}      {details}"
+
+
+def _score(name: str, score: Score) -> str:
+    worst = score.worst
+    assert worst is not None
+    count = (
+        f"{score.failing} of {score.elements} elements fail"
+        if score.failing
+        else f"resolution {score.resolution:.2g}"
+    )
+    digits = 17 if worst.error < 1e-7 * abs(worst.exact) else 9
+    return (
+        f"worst {name}{list(worst.position) or ''}: got {worst.got:.{digits}g}, "
+        f"exact {worst.exact:.{digits}g} ({worst.oracle}), "
+        f"error {worst.error:.3g}, bound {worst.bound:.3g}; {count}"
+    )

@@ -1,0 +1,122 @@
+"""Any region of a formula, and any tiling of it, gives what the whole gives."""
+
+import itertools
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ulpcheck
+from tests.helpers import bounded
+from ulpcheck.oracles.bounded import dot
+from ulpcheck.oracles.engine import tiling
+from ulpcheck.oracles.engine.graph import cut
+from ulpcheck.oracles.engine.numbers import DOUBLE, MPMATH
+from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.functions import concatenate
+from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.softmax import softmax
+
+SHAPES = [
+    shape
+    for rank in (1, 2, 3, 4)
+    for shape in itertools.product([1, 2, 3, 4, 6, 12, 24], repeat=rank)
+    if math.prod(shape) == 24
+]
+
+
+@st.composite
+def formulas(draw, most_steps=5):
+    """A few random steps, as a formula and as the numpy array that it stands for."""
+    array = np.random.default_rng(0).normal(size=draw(st.sampled_from(SHAPES))).astype(np.float32)
+    x, array = bounded(array), array.astype(float)
+    for step in draw(
+        st.lists(
+            st.sampled_from(["reshape", "permute", "take", "join", "sum", "max", "dot", "softmax"]),
+            max_size=most_steps,
+        )
+    ):
+        axis = draw(st.integers(0, x.ndim - 1))
+        if step == "reshape":
+            shape = draw(
+                st.sampled_from(SHAPES if array.size == 24 else [(-1,), x.shape[::-1], (1, -1, x.shape[0])])
+            )
+            x, array = x.reshape(shape), array.reshape(shape)
+        elif step == "permute":
+            order = draw(st.permutations(range(x.ndim)))
+            x, array = x.permute(*order), array.transpose(order)
+        elif step == "take":
+            index = np.array(draw(st.lists(st.integers(0, x.shape[axis] - 1), min_size=1, max_size=5)))
+            x, array = x.take(index, axis), array.take(index, axis)
+        elif step == "join":
+            x, array = concatenate([x, x * x], axis), np.concatenate([array, array * array], axis)
+        elif step == "dot":
+            x, array = x + dot(x, x, axis, start=1.0), array + (array * array).sum(axis, keepdims=True) + 1
+        elif step == "softmax":
+            y = np.exp(array - array.max(axis, keepdims=True))
+            y /= y.sum(axis, keepdims=True)
+            (x,), array = (
+                gradients([(softmax(x, axis), x)], [x]),
+                y * (array - (y * array).sum(axis, keepdims=True)),
+            )
+        else:
+            x, array = x - getattr(x, step)(axis), array - getattr(array, step)(axis, keepdims=True)
+    return x, array
+
+
+@given(formulas(), st.data())
+def test_a_region_equals_that_part_of_the_whole(drawn, data):
+    x, array = drawn
+    region = tuple(
+        tuple(sorted(data.draw(st.sets(st.integers(0, size), min_size=2, max_size=2)))) for size in x.shape
+    )
+    (part,) = Evaluation(MPMATH, [x.node]).balls([(x.node, region)])
+    np.testing.assert_allclose(part.value.astype(float), cut(array, region), rtol=1e-9, atol=1e-9)
+    np.testing.assert_allclose(part.errors, cut(x.evaluate(MPMATH).errors, region), rtol=1e-6)
+
+
+@given(formulas(most_steps=3))
+def test_tiles_cover_the_whole_once(drawn):
+    x, array = drawn
+    values, errors = np.full((2, *x.shape), np.nan)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, elements in {"AT_ONCE": 4, "TILE": 4, "LONGEST_ROW": 6, "KEPT": 1000}.items():
+            patch.setattr(tiling, name, elements)
+        for _, region, ball in Evaluation(DOUBLE, [x.node]).pieces():
+            assert np.isnan(cut(values, region)).all()
+            cut(values, region)[...], cut(errors, region)[...] = ball.value, ball.error
+    np.testing.assert_allclose(values, array, rtol=1e-9, atol=1e-9)
+    assert (errors >= 0.5 * x.evaluate().errors).all()
+
+
+def test_one_element_costs_its_row_and_not_the_tensor():
+    y = softmax(bounded(np.ones((1000, 8), np.float32)))
+    run = Evaluation(MPMATH, [y.node])
+    assert run.balls([(y.node, ((500, 501), (3, 4)))])[0].value == 0.125
+    assert run.work < 100
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((1024, 1024), 1), ((1024, 1024), 0), ((2**20,), 0)])
+def test_judging_needs_less_memory_than_the_tensor(shape, dim, monkeypatch):
+    for name, elements in {"TILE": 2**13, "LONGEST_ROW": 2**13, "THREADS": 2}.items():
+        monkeypatch.setattr(tiling, name, elements)
+    x, y = np.zeros(shape, np.float32), np.full(shape, 1 / shape[dim], np.float32)
+    ulpcheck.judge("softmax", {"input": x[:1]}, {"output": y[:1]})
+    tracemalloc.start()
+    judgement = ulpcheck.judge("softmax", {"input": x, "dim": dim}, {"output": y}, contract="strict")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert judgement.verdict == "pass"
+    assert peak < x.nbytes
+
+
+def test_the_users_mpmath_precision_is_left_alone():
+    import mpmath
+
+    with mpmath.workprec(10):
+        third = (bounded(np.float32([1])) / 3).evaluate(MPMATH).value[0]
+        assert mpmath.mp.prec == 10
+    assert abs(3 * third - 1) < 1e-45

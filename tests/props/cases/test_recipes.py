@@ -1,0 +1,155 @@
+"""Value families, layouts, and the plans that choose between them."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ulpcheck
+from ulpcheck.oracles.contracts import STANDARD
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props import operators
+from ulpcheck.props.cases.case import Recipe, TensorRecipe, build, check_arguments
+from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS, place
+from ulpcheck.props.cases.plan import resketch
+from ulpcheck.props.cases.sizes import BUDGET
+from ulpcheck.props.cases.values import FAMILIES, edges, portable_exp, portable_log
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.strategies import explore
+from ulpcheck.runs.jobs import jobs
+
+
+def space(name="softmax", kernel=None, **settings):
+    return jobs(operators.find(name), kernel, **settings)[0].space
+
+
+def sketches(space, examples=30, seed=0):
+    found = list(boundary_sketches(space))
+    explore(space, examples, seed, lambda sketch: found.append(sketch) or 0.0)
+    return found
+
+
+def filled(family, level, dtype="float32", shape=(6, 40)):
+    recipe = Recipe("softmax", {"input": TensorRecipe(shape, dtype, (1,), family, level)}, {}, dtype)
+    return build(operators.find("softmax"), recipe).tensors["input"].astype(float)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "masked_rows"])
+def test_a_family_is_finite_but_for_masks_and_leaves_every_row_something(name, dtype):
+    for level in FAMILIES[name].levels:
+        for width in (1, 2, 40):
+            values = filled(name, level, dtype, (6, width))
+            assert (np.isfinite(values) | (FAMILIES[name].masks & (values == -np.inf))).all()
+            assert np.isfinite(values).any(1).all()
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_families_reach_the_ends_of_each_format(dtype):
+    format, tiny = FORMATS[dtype], np.abs(filled("subnormal", 2, dtype))
+    assert ((tiny > 0) & (tiny < format.smallest_normal)).any()
+    assert np.abs(filled("near_overflow", 1, dtype)).max() > format.largest / 2
+    large = filled("large_mean", 13, dtype)
+    assert (np.ptp(large, 1) > 0).all()
+    assert (large.std(1) < np.abs(large.mean(1)) / 50).all()
+
+
+def test_needles_visit_the_tail_and_the_block_edges():
+    assert edges(4099)[:4] == [4098, 0, 4096, 4095]
+    assert filled("needle", 48, shape=(4, 4099)).argmax(1).tolist() == [4098, 0, 4096, 4095]
+
+
+def test_the_portable_functions_are_accurate():
+    x = np.linspace(-60, 60, 1001)
+    np.testing.assert_allclose(portable_exp(x), np.exp(x), rtol=1e-13)
+    np.testing.assert_allclose(portable_log(np.exp(x)), x, atol=1e-13)
+
+
+@given(
+    st.sampled_from(list(LAYOUTS)),
+    st.lists(st.integers(0, 4), max_size=5).map(tuple),
+    st.integers(0, VARIANTS - 1),
+)
+def test_a_layout_fits_its_buffer_and_overlaps_only_when_broadcast(layout, shape, variant):
+    placement = place(layout, shape, variant)
+    tensor = torch.arange(placement.span(shape)).as_strided(shape, *placement)
+    assert layout == "broadcast" or len(tensor.unique()) == math.prod(shape)
+    assert placement.is_dense_in(shape, "contiguous") == tensor.is_contiguous()
+
+
+def test_the_boundary_reaches_every_family_and_layout_and_the_extreme_sizes():
+    recipes = [each.recipe for each in boundary_sketches(space())]
+    for name in ("input", "grad_output"):
+        assert {each.tensors[name].layout for each in recipes} == set(LAYOUTS)
+    inputs = [each.tensors["input"] for each in recipes]
+    assert {each.family for each in inputs} == set(FAMILIES) - {"masked_rows"}
+    widths = {each.shape[each.along[0]] for each in inputs}
+    assert {0, 1, 31, 32, 33, 1025, 65537, 131073} <= widths
+    assert max(math.prod(each.shape) // (each.shape[each.along[0]] or 1) for each in inputs) > 65536
+
+
+def test_the_gradient_gets_true_softmaxes_and_signed_and_subnormal_ones():
+    operator = operators.find("softmax_backward")
+    recipes = [each.recipe for each in boundary_sketches(space("softmax_backward", shape=(3, 9)))]
+    outputs = [build(operator, each).tensors["output"] for each in recipes]
+    assert any(y.min() > 0 and np.allclose(y.sum(1), 1) for y in outputs)
+    assert any(y.min() < -1 for y in outputs)
+    assert any(((y != 0) & (abs(y) < 1e-39)).any() for y in outputs)
+
+
+@pytest.mark.parametrize("name", operators.built_in())
+def test_drawn_cases_are_valid_within_budget_and_rebuilt_from_their_choices(name):
+    brief = replace(space(name), brief=True)
+    for found in sketches(brief, examples=10)[::3]:
+        assert max(math.prod(each.shape) for each in found.recipe.tensors.values()) <= 8 * BUDGET
+        assert (
+            resketch(brief, {key: choice.value for key, choice in found.choices.items()}).recipe
+            == found.recipe
+        )
+        case = build(brief.operator, found.recipe)
+        check_arguments(case)
+        assert all(each.node.largest <= 8 * BUDGET for each in case.expected(STANDARD).values())
+
+
+def test_pins_hold_in_every_case_and_leave_the_rest_free():
+    shapes = [
+        each.recipe.tensors["input"].shape for each in sketches(space(shape=(None, range(8, 65, 8), 1000)))
+    ]
+    assert all(middle in range(8, 65, 8) and last == 1000 for _, middle, last in shapes)
+    assert len({shape[0] for shape in shapes}) > 2 < len({shape[1] for shape in shapes})
+
+
+def test_settings_that_leave_no_case_are_misuse():
+    with pytest.raises(ValueError, match="dim=3 does not fit rank 2"):
+        ulpcheck.verify("softmax", shape=(2, 2), fixed={"dim": 3})
+
+
+def test_a_threshold_shrinks_to_its_first_failing_size():
+    def kernel(x):
+        y = x.softmax(-1)
+        return y * 1.01 if x.shape[-1] > 300 else y
+
+    with pytest.raises(ulpcheck.Failure) as caught:
+        ulpcheck.verify("softmax", kernel, backward=False)
+    (tensor,) = caught.value.report.failures[0].judgement.case.recipe.tensors.values()
+    assert (tensor.shape, tensor.family, tensor.layout) == ((301,), "normal", "contiguous")
+
+
+def test_a_stride_fault_shrinks_to_a_few_elements_and_is_named():
+    def kernel(x):
+        return x.as_strided(x.shape, torch.empty(x.shape).stride()).softmax(-1)
+
+    with pytest.raises(ulpcheck.Failure, match="passes when: input is contiguous") as caught:
+        ulpcheck.verify("softmax", kernel, backward=False, layouts=["contiguous", "permuted"])
+    assert caught.value.report.failures[0].judgement.case.tensors["input"].shape == (2, 2)
+
+
+def test_drawn_cases_are_not_near_copies_of_one_another():
+    firsts = []
+    (job,) = jobs(operators.find("layer_norm"))
+    explore(job.space, 200, 0, lambda drawn: firsts.append(drawn.recipe.tensors["input"]) or 0.0)
+    assert len({(each.shape, each.family) for each in firsts}) > 150

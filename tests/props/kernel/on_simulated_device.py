@@ -1,0 +1,70 @@
+"""The device path, from placement to replay. test_devices.py runs this file in a process of its own."""
+
+import pytest
+import torch
+
+import ulpcheck
+from tests.props.kernel.simulated_device import DEVICE
+from ulpcheck.props.cases import dtypes
+
+SMALL = {"device": "sim", "shape": (range(1, 5), range(1, 9)), "examples": 0}
+
+
+class GradientOnTheHost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.softmax(-1)
+        ctx.saved = y.cpu()
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return ctx.saved * (dy - (ctx.saved * dy).sum(-1, keepdim=True))
+
+
+MISTAKES = {
+    "returns its result on the host": lambda x: x.softmax(-1).cpu(),
+    "allocates its result on the host": lambda x: torch.empty(x.shape).copy_(x.softmax(-1)),
+    "makes a constant on the host": lambda x: (x + torch.zeros(x.shape[-1])).softmax(-1),
+    "makes an index on the host": lambda x: x.index_select(-1, torch.arange(x.shape[-1])).softmax(-1),
+    "reads device memory from the host": lambda x: (x - float(x.detach().numpy().max())).softmax(-1),
+    "saves for backward on the host": GradientOnTheHost.apply,
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_placement_mistake_fails_on_the_device_alone(mistake):
+    with pytest.raises(ulpcheck.Failure, match="sim:0") as caught:
+        ulpcheck.verify("softmax", MISTAKES[mistake], **SMALL)
+    assert ulpcheck.replay(caught.value.token, MISTAKES[mistake]).verdict == "fail"
+    assert ulpcheck.replay(caught.value.path, lambda x: x.softmax(-1)).verdict == "pass"
+    assert ulpcheck.replay(caught.value.token, MISTAKES[mistake], device="cpu").verdict == "pass"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bits_and_strides_survive_the_transfer(dtype):
+    seen = {"cpu": [], "sim": []}
+
+    def kernel(x):
+        seen[x.device.type].append((x.stride(), x.storage_offset(), dtypes.to_numpy(x).tobytes()))
+        return x.float().softmax(-1).to(x.dtype)
+
+    for device in seen:
+        ulpcheck.verify("softmax", kernel, dtype=dtype, backward=False, **SMALL | {"device": device})
+    assert seen["sim"] == seen["cpu"]
+    assert any(0 in strides for strides, _, _ in seen["sim"])
+
+
+def test_a_stray_write_on_the_device_is_seen():
+    def kernel(x):
+        x.as_strided((1,), (1,), x.storage_offset() - 1).zero_()
+        return x.softmax(-1)
+
+    with pytest.raises(ulpcheck.Failure, match="wrote outside input"):
+        ulpcheck.verify("softmax", kernel, backward=False, **SMALL)
+
+
+def test_judge_takes_tensors_on_the_device():
+    x = torch.randn(3, 5).to(DEVICE)
+    assert ulpcheck.judge("softmax", {"input": x}, {"output": x.softmax(-1)}).verdict == "pass"
+    assert ulpcheck.judge("softmax", {"input": x}, {"output": x.softmax(0)}).verdict == "fail"

@@ -1,0 +1,63 @@
+"""`ulpcheck bench`."""
+
+import json
+import math
+from typing import Annotated
+
+import typer
+
+from ulpcheck.cli import options
+
+FORMAT_VERSION = 1
+
+
+def bench(
+    operators: Annotated[list[str], typer.Argument(metavar="OP...")],
+    kernel: options.KernelOption = None,
+    dtype: options.DtypeOption = None,
+    device: options.DeviceOption = "cpu",
+    contract: options.ContractOption = "standard",
+    shape: options.ShapeOption = None,
+    backward: options.BackwardOption = True,
+    layouts: Annotated[str, typer.Option(metavar="NAMES", help="A row for each.")] = "contiguous,permuted",
+    fixed: options.FixedOption = None,
+    vary: options.VaryOption = None,
+    mutates: options.MutatesOption = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed calls of each kernel for each row.")] = 15,
+    examples: Annotated[int, typer.Option(min=0, help="Cases to draw for each row's verdict.")] = 5,
+    timeout: Annotated[float, typer.Option(help="Seconds after which a row has hung.")] = 3600,
+    seed: options.SeedOption = None,
+    json_file: options.JsonOption = None,
+) -> None:
+    """Time a kernel beside torch's, with each row's verdict next to its speed."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from ulpcheck.report.environment import environment
+    from ulpcheck.tools import bench, large
+
+    options.check_writable(json_file)
+    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
+    dtypes, chosen = options.dtypes(dtype) or large.DTYPES, options.seed_from(seed)
+    planned = list(bench.plan(operators, kernel, dtypes, device=device, timeout=timeout, **keywords))
+    print(f"ulpcheck: bench, seed {chosen}", flush=True)
+    console, rows = Console(stderr=True), []
+    try:
+        found = bench.run(planned, repeats, examples, chosen, timeout)
+        for some in track(
+            found, "", len(planned), console=console, transient=True, disable=not console.is_terminal
+        ):
+            rows += some
+    finally:  # whatever ends the run, the rows so far are shown
+        if rows:
+            print(bench.as_text(rows))
+    verdict = bench.verdict(rows)
+    print(f"\n{verdict}: medians of {repeats} calls on {device}")
+    if json_file:
+        data = [
+            {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in vars(r).items()}
+            for r in rows
+        ]
+        head = {"format": FORMAT_VERSION, "verdict": verdict, "seed": chosen, **environment(device)}
+        options.write(json_file, json.dumps(head | {"rows": data}))
+    raise typer.Exit(options.EXIT_STATUS[verdict])

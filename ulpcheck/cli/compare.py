@@ -1,0 +1,57 @@
+"""`ulpcheck compare`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ulpcheck.cli import options
+from ulpcheck.runs.importing import imported, operator_named
+
+if TYPE_CHECKING:
+    from ulpcheck.props.cases.operator import Operator
+
+_KERNEL = "MODULE:FUNCTION, or torch, or the name of one of torch's kernels in the audit."
+
+
+def compare(
+    operator: Annotated[str, typer.Argument(metavar="OP")],
+    first: Annotated[str, typer.Argument(help=_KERNEL)] = "torch",
+    second: Annotated[str, typer.Argument(help="Likewise.")] = "torch",
+    device: Annotated[str, typer.Option(help="One torch device, or one for each: cpu,cuda.")] = "cpu",
+    dtype: options.DtypeOption = None,
+    contract: options.ContractOption = "standard",
+    backward: options.BackwardOption = True,
+    shape: options.ShapeOption = None,
+    layouts: options.LayoutsOption = "any",
+    fixed: options.FixedOption = None,
+    vary: options.VaryOption = None,
+    mutates: options.MutatesOption = None,
+    examples: options.ExamplesOption = None,
+    seed: options.SeedOption = None,
+    isolate: options.IsolateOption = False,
+    timeout: options.TimeoutOption = 60,
+) -> None:
+    """Run two kernels or devices on the same cases, and say which is wrong, or that they merely differ."""
+    from ulpcheck.tools import compare
+
+    places = [each.strip() for each in device.split(",")]
+    if first == second and len(set(places)) == 1:
+        raise ValueError("both sides are the same; name two kernels, or two devices as in --device cpu,cuda")
+    functions = {name: imported(name) for name in (first, second) if ":" in name}
+    found, chosen_seed = operator_named(operator), options.seed_from(seed)
+    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
+    keywords |= {"dtype": options.dtypes(dtype) or None, "timeout": timeout}
+    keywords |= {"isolate": isolate or any(each.startswith("cuda") for each in places)}
+    keywords |= {"device": places if len(places) > 1 else device, "examples": examples, "seed": chosen_seed}
+    kernels = [functions[name] if name in functions else _torchs(found, name) for name in (first, second)]
+    print(f"ulpcheck: seed {chosen_seed}", flush=True)
+    comparison = compare.compare(found, *kernels, **keywords)
+    print(comparison)
+    raise typer.Exit(options.EXIT_STATUS[comparison.verdict])
+
+
+def _torchs(operator: "Operator", name: str) -> Any:
+    references: dict[str, Any] = {"torch": None} | {each.name: each for each in operator.references}
+    if name not in references:
+        raise ValueError(f"unknown kernel {name!r}; use module:function, or {', '.join(references)}")
+    return references[name]

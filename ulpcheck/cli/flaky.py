@@ -1,0 +1,116 @@
+"""`ulpcheck flaky`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from ulpcheck import settings
+from ulpcheck.cli import options
+
+if TYPE_CHECKING:
+    from ulpcheck.props.cases.case import Case
+    from ulpcheck.props.search.examiner import Examiner
+    from ulpcheck.tools.flaky import Repeats, Seeds
+
+T = TypeVar("T")
+
+_REPEATS, _REPEATS_AFTER_SEEDS = 1000, 20
+
+
+def flaky(
+    subject: Annotated[str, typer.Argument(metavar="TOKEN_OR_FILE_OR_OP", help="An operator needs --seeds.")],
+    kernel: options.KernelOption = None,
+    repeats: Annotated[
+        int | None, typer.Option(min=2, help="Identical calls: by default 1000, or 20 after --seeds.")
+    ] = None,
+    seeds: Annotated[
+        str | None,
+        typer.Option("--seeds", metavar="FIRST..LAST", help="Search once with each of these seeds."),
+    ] = None,
+    device: options.OtherDeviceOption = None,
+    operator: options.OperatorOption = None,
+    examples: options.ExamplesOption = None,
+    dtype: options.DtypeOption = None,
+    contract: options.ContractOption = "standard",
+    backward: options.BackwardOption = True,
+    shape: options.ShapeOption = None,
+    layouts: options.LayoutsOption = "any",
+    fixed: options.FixedOption = None,
+    vary: options.VaryOption = None,
+    mutates: options.MutatesOption = None,
+    isolate: options.IsolateOption = False,
+) -> None:
+    """Measure how often a case fails, or a range of seeds, and whether identical calls agree."""
+    from ulpcheck.props import operators
+    from ulpcheck.props.process import worker
+    from ulpcheck.props.search.examiner import Examiner
+    from ulpcheck.runs import audit
+    from ulpcheck.tools import replay
+    from ulpcheck.tools.flaky import Seeds
+
+    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
+    if seeds is None:
+        if subject in operators.built_in():
+            raise ValueError(
+                f"for an operator, name the seeds, as in: ulpcheck flaky {subject} --seeds 0..19"
+            )
+        if (
+            dtype
+            or isolate
+            or examples
+            or keywords != options.keywords("standard", True, [], "any", [], [], [])
+        ):
+            raise ValueError("a case has its own settings; give it only --kernel, --device and --repeats")
+        recording, function = options.opened(subject, operator, kernel)
+        found = _repeat(replay.examiner(recording, function, device), recording.case, repeats or _REPEATS)
+        print(*filter(None, [found.first_failure, found.tally, found.determinism]), sep="\n")
+        raise typer.Exit(options.EXIT_STATUS[found.tally.verdict])
+
+    span = _seeds(seeds)
+    keywords |= {"device": device or "cpu", "isolate": isolate}
+    planned = audit.plan([subject], kernel, options.dtypes(dtype) or ["float32"], **keywords)
+    runs = Seeds(planned, settings.chosen(examples)[0])
+    with worker.shared():
+        _each(runs.add, span)
+        _print_seeds(runs)
+        job, case = runs.typical_case()
+        found = _repeat(Examiner(job.kernel, job.conditions), case, repeats or _REPEATS_AFTER_SEEDS)
+    print(f"on {'the first failing' if runs.failing else 'the largest boundary'} case, {found.determinism}")
+    raise typer.Exit(options.EXIT_STATUS[runs.tally.verdict])
+
+
+def _print_seeds(runs: "Seeds") -> None:
+    if runs.failing:
+        print(runs.failing[0].failures[0].message)
+        print(f"failing seeds: {', '.join(str(each.seed) for each in runs.failing)}")
+    print(runs.tally, flush=True)
+
+
+def _repeat(examiner: "Examiner", case: "Case", count: int) -> "Repeats":
+    from ulpcheck.tools.flaky import Repeats
+
+    found = Repeats()
+    with examiner:
+        found.add(examiner, case)
+        _each(lambda _: found.add(examiner, case), range(count - 1))
+    return found
+
+
+def _each(trial: Callable[[T], None], items: Sequence[T]) -> None:
+    """Ctrl-C keeps the trials so far."""
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    with suppress(KeyboardInterrupt):
+        for item in track(items, "", console=console, transient=True, disable=not console.is_terminal):
+            trial(item)
+
+
+def _seeds(text: str) -> range:
+    with suppress(ValueError):
+        if (span := options.span(text)) and span.start >= 0 and span.stop < 2**63:
+            return span
+    raise ValueError(f"--seeds takes the first and the last, such as 0..19; not {text!r}")

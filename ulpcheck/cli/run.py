@@ -1,0 +1,83 @@
+"""`ulpcheck run`."""
+
+import functools
+import re
+from typing import Annotated
+
+import typer
+
+from ulpcheck import settings
+from ulpcheck.cli import options
+
+
+def run(
+    operators: Annotated[
+        list[str] | None, typer.Argument(metavar="[OP]...", help="All of them, briefly, by default.")
+    ] = None,
+    kernel: options.KernelOption = None,
+    dtype: options.DtypeOption = None,
+    device: options.DeviceOption = "cpu",
+    contract: options.ContractOption = "standard",
+    backward: options.BackwardOption = True,
+    shape: options.ShapeOption = None,
+    layouts: options.LayoutsOption = "any",
+    fixed: options.FixedOption = None,
+    vary: options.VaryOption = None,
+    mutates: options.MutatesOption = None,
+    examples: options.ExamplesOption = None,
+    seed: options.SeedOption = None,
+    isolate: options.IsolateOption = False,
+    timeout: options.TimeoutOption = 60,
+    time: Annotated[
+        str | None,
+        typer.Option("--time", metavar="DURATION", help="Search for this long, such as 90s or 10m."),
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", min=1, help="Processes. By default the cores; 2 on a GPU.")
+    ] = None,
+    shard: Annotated[
+        str | None,
+        typer.Option("--shard", metavar="I/N", help="Run part I of N, from 1; see `ulpcheck merge`."),
+    ] = None,
+    json_file: options.JsonOption = None,
+    html_file: options.HtmlOption = None,
+    long: options.LongOption = False,
+) -> None:
+    """Audit torch's own kernels, or yours."""
+    options.check_outputs(json_file, html_file)
+    (number, count), seconds, chosen_seed = _shard(shard), options.seconds(time), options.seed_from(seed)
+    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
+    keywords |= {"device": device, "isolate": isolate, "timeout": timeout}
+
+    from ulpcheck.report.environment import environment
+    from ulpcheck.report.model import Report, Shard
+    from ulpcheck.runs import audit, pool, shards
+
+    brief = not (operators or time) and examples is None and settings.current().examples is None
+    if examples is None and not time:
+        usual = int(settings.EXAMPLES) if kernel else audit.BRIEF_EXAMPLES if brief else audit.EXAMPLES
+        examples = next(each for each in (settings.current().examples, usual) if each is not None)
+    planner = functools.partial(audit.plan, operators or [], kernel, options.dtypes(dtype), brief, **keywords)
+    planned = planner()
+    if count > len(planned):
+        raise ValueError(f"this audit has {len(planned)} job(s), too few for {count} shards; use fewer")
+    positions = shards.positions(len(planned), number, count)
+    processes = jobs or pool.default_workers([planned[each] for each in positions], bool(time))
+
+    print(f"ulpcheck: seed {chosen_seed}", flush=True)
+    runs, errors = pool.run_all(planner, positions, examples, chosen_seed, processes, seconds)
+    part = Shard(number, count, shards.digest(planned, examples)) if shard else None
+    report = Report(chosen_seed, runs, environment(planned[0].conditions.device), part)
+    if report.cases or not errors:
+        options.publish(report, json_file, long, html_file)
+    if errors:
+        raise errors[0]
+    is_cut_short = any(each.interrupted for each in runs) and not report.failures
+    raise typer.Exit(options.INTERRUPTED if is_cut_short else options.EXIT_STATUS[report.verdict])
+
+
+def _shard(text: str | None) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "1/1" if text is None else text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise ValueError(f"--shard takes I/N with I from 1 to N, such as 1/4; not {text!r}")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,38 @@
+"""Versions and hardware, for reports and case files."""
+
+import os
+import platform
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import hypothesis
+import mpmath
+import numpy as np
+import torch
+
+from ulpcheck.props.kernel import devices
+from ulpcheck.version import __version__
+
+
+def environment(device: str = "cpu") -> dict[str, Any]:
+    libraries = {each.__name__: str(each.__version__) for each in (torch, np, mpmath, hypothesis)}
+    hardware = {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": _cpu_name(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+    }
+    if torch.device(device).type == "cuda":
+        hardware["gpu"] = torch.cuda.get_device_name(device)
+    versions = {"python": platform.python_version(), "ulpcheck": __version__, **libraries}
+    return {"versions": versions, "hardware": hardware, "flags": devices.flags(device)}
+
+
+@cache
+def _cpu_name() -> str:
+    details = Path("/proc/cpuinfo")
+    lines = details.read_text().splitlines() if details.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

@@ -1,0 +1,200 @@
+"""A report or a judgement as HTML: a page of its own, or a notebook's output."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element
+
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.report import markup
+from ulpcheck.report.error_maps import ErrorMap, error_maps
+from ulpcheck.report.markup import Content, tag
+from ulpcheck.report.text import by_kernel, cell, gravest, known_faults, remarks, rows_of
+
+if TYPE_CHECKING:
+    from ulpcheck.report.model import Finding, Report, Row, Run
+
+
+NO_PLOTS = "For the plots, install matplotlib: pip install matplotlib"
+# A broken device fails every run. Past these, only the pictures are left out.
+_MOST_MAPPED_FAILURES, _MOST_MAPPED_FAULTS, _MOST_PLOTTED_KERNELS = 12, 60, 80
+_FIGURES = ["error/bound", "resolution", "blind"]
+_RATIOS = "The worst error/bound by size (left) and by value family (right). Above the line is wrong."
+_GRID = "Each figure is the worst error/bound, forward and backward, leaving out known faults (*)."
+
+
+def page(report: Report) -> str:
+    """One file that needs no other, and has no script."""
+    return markup.document(f"ulpcheck: {report.verdict}", *_report(report, True), *_machine(report))
+
+
+def of_report(report: Report) -> str:
+    """A report of huge cases has no runs, and a table of its own."""
+    return markup.fragment(*(_report(report, False) if report.runs else [tag("pre", str(report))]))
+
+
+def of_judgement(judgement: Judgement) -> str:
+    rows = [
+        [
+            tag("td", name),
+            *_numbers(str(score.elements), str(score.failing)),
+            *_figures(score.ratio, score.resolution, score.blind / max(score.elements, 1)),
+        ]
+        for name, score in judgement.scores.items()
+    ]
+    return markup.fragment(
+        tag("h2", f"{judgement.case.operator.name}: ", _verdict("span", judgement.verdict)),
+        tag("pre", str(judgement)),
+        markup.table(["output", "elements", "failing", *_FIGURES], rows) if rows else None,
+        *(_maps(error_maps(judgement)) if _can_plot() else [_aside(NO_PLOTS)]),
+    )
+
+
+def _report(report: Report, is_page: bool) -> Iterator[Content]:
+    *others, summary = remarks(report)
+    yield tag("h1" if is_page else "h2", "ulpcheck: ", _verdict("span", report.verdict))
+    yield tag("p", summary.removeprefix(f"{report.verdict}: "))
+    if not _can_plot():
+        yield _aside(NO_PLOTS)
+    yield from _failures(report)
+    kernels = {name: (runs, rows_of(runs)) for name, runs in by_kernel(report).items()}
+    names = sorted(kernels, key=lambda name: _urgency(kernels[name][1]))
+    if len(names) == 1:
+        yield tag("h2", f"{names[0]}: {report.runs[0].kernel}")
+        yield from _results(*kernels[names[0]], is_plotted=True)
+    elif names:
+        yield tag("h2", "Summary")
+        yield _grid({name: kernels[name][1] for name in names}, is_page)
+        yield _aside(_GRID)
+    if others:
+        yield tag("ul", *(tag("li", each) for each in others))
+    yield from _known_faults(report)
+    if len(names) > 1:
+        yield tag("h2", "Operators")
+        for number, name in enumerate(names):
+            runs, rows = kernels[name]
+            results = tag("div", *_results(runs, rows, number < _MOST_PLOTTED_KERNELS))
+            details = tag("details", tag("summary", f"{name}: ", _verdict("span", gravest(rows))), results)
+            if is_page:  # a notebook's outputs share one document, in which ids would clash
+                results.set("id", f"kernel-{number}")
+            if gravest(rows) == "fail":
+                details.set("open", "")
+            yield details
+
+
+def _failures(report: Report) -> Iterator[Element]:
+    found = [(run, finding) for run in report.runs for finding in run.findings if not finding.known]
+    if found:
+        yield tag("h2", "Failures")
+    for number, (run, finding) in enumerate(found):
+        title = tag("h3", f"{run.operator}: {run.kernel}, {run.dtype}, {run.device}")
+        yield tag("div", title, *_finding(finding, number < _MOST_MAPPED_FAILURES), kind="finding")
+    if len(found) > _MOST_MAPPED_FAILURES and _can_plot():
+        yield _aside(f"Only the first {_MOST_MAPPED_FAILURES} failures have maps.")
+
+
+def _known_faults(report: Report) -> Iterator[Element]:
+    if faults := list(known_faults(report)):
+        yield tag("h2", "Known faults")
+    for number, (finding, seen) in enumerate(faults):
+        title = tag("summary", tag("span", finding.known, kind="known"), " ", tag("span", seen, kind="aside"))
+        yield tag("details", title, *_finding(finding, number < _MOST_MAPPED_FAULTS, most=1))
+
+
+def _finding(finding: Finding, is_mapped: bool, most: int | None = None) -> Iterator[Element]:
+    """The command has a box of its own, which one click selects."""
+    before, line, after = finding.message.rpartition(f"\n  replay: {finding.command}")
+    yield tag("pre", before if line else finding.message)
+    yield tag("pre", finding.command, kind="command")
+    if line and after.strip():
+        # Pages and notebooks are read elsewhere, where this folder's own path means nothing.
+        after = after.replace(f"saved: {os.path.join(os.getcwd(), '')}", "saved: ")
+        yield tag("pre", "\n".join(map(str.strip, after.strip().splitlines())), kind="aside")
+    if is_mapped and _can_plot():
+        yield from _maps(finding.maps[:most])
+
+
+def _maps(maps: Sequence[ErrorMap]) -> Iterator[Element]:
+    from ulpcheck.report import plots
+
+    for each in maps:
+        caption = f"Error/bound in {each.output}, of shape {tuple(each.shape)}."
+        if (len(each.cells), len(each.cells[0])) != each.folded:
+            caption += " A cell shows the worst of its elements."
+        yield markup.figure(plots.error_map(each), plots.OVERSAMPLING, caption)
+
+
+def _results(runs: list[Run], rows: list[Row], is_plotted: bool) -> Iterator[Element]:
+    cells = [
+        [
+            tag("td", row.dtype),
+            tag("td", row.direction),
+            *_numbers(str(row.cases)),
+            *_figures(row.ratio, row.resolution, row.blind),
+            _verdict("td", row.verdict),
+        ]
+        for row in rows
+    ]
+    if cells:
+        yield markup.table(["dtype", "direction", "cases", *_FIGURES, "verdict"], cells)
+    if is_plotted and _can_plot():
+        from ulpcheck.report import plots
+
+        if png := plots.ratios(runs):
+            yield markup.figure(png, plots.OVERSAMPLING, _RATIOS)
+
+
+def _grid(kernels: dict[str, list[Row]], is_linked: bool) -> Element:
+    dtypes = list(dict.fromkeys(row.dtype for rows in kernels.values() for row in rows))
+    cells = [
+        [
+            tag("td", tag("a", name, href=f"#kernel-{number}") if is_linked else name),
+            *(_cell([row for row in rows if row.dtype == dtype]) for dtype in dtypes),
+            _verdict("td", gravest(rows)),
+        ]
+        for number, (name, rows) in enumerate(kernels.items())
+    ]
+    return markup.table(["operator", *dtypes, "verdict"], cells)
+
+
+def _cell(rows: list[Row]) -> Element:
+    text = cell(rows).plain.replace(" ", "\N{NO-BREAK SPACE}")
+    return tag("td", text, kind=f"number {gravest(rows) if rows else ''}")
+
+
+def _machine(report: Report) -> Iterator[Element]:
+    yield tag("h2", "Machine")
+    for name, facts in report.environment.items():
+        if facts:
+            yield _aside(f"{name}: " + ", ".join(f"{key} {value}" for key, value in facts.items()))
+
+
+def _urgency(rows: list[Row]) -> int:
+    return {"fail": 0, "inconclusive": 1}.get(gravest(rows), 2)
+
+
+def _figures(ratio: float, resolution: float, blind: float) -> list[Element]:
+    return _numbers(f"{ratio:.3g}", f"{resolution:.1e}", f"{blind:.0%}")
+
+
+def _numbers(*texts: str) -> list[Element]:
+    return [tag("td", text, kind="number") for text in texts]
+
+
+def _verdict(name: str, verdict: str) -> Element:
+    return tag(name, verdict, kind=verdict)
+
+
+def _aside(text: str) -> Element:
+    return tag("p", text, kind="aside")
+
+
+def _can_plot() -> bool:
+    try:
+        importlib.import_module("matplotlib")
+    except ImportError:
+        return False
+    return True

@@ -1,0 +1,118 @@
+"""What a run of huge cases found."""
+
+import dataclasses
+import io
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ulpcheck.props.huge.results import Result
+from ulpcheck.report.model import FORMAT_VERSION, Finding, Report
+
+_JUDGED = ("pass", "known", "fail", "inconclusive")
+_TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."
+
+
+@dataclass(repr=False)
+class LargeReport(Report):
+    """`results` has one entry for each case and direction, those that did not fit included."""
+
+    results: list[Result] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    is_cut_short: bool = False  # by Ctrl-C
+    needs_all: bool = False  # as in a replay, where a pass of forward alone is no pass of the case
+
+    @property
+    def verdict(self) -> str:
+        """A pass needs a case that saw something for each operator that ran, and at least one that ran."""
+        ran = [each for each in self.results if each.verdict in _JUDGED]
+        seen = {each.recipe.operator for each in ran if each.verdict != "inconclusive"}
+        if any(each.verdict == "fail" for each in ran):
+            return "fail"
+        lacks = self.needs_all and any(each.verdict not in ("pass", "known") for each in self.results)
+        is_whole = not (lacks or self.is_cut_short) and all(each.recipe.operator in seen for each in ran)
+        return "pass" if ran and is_whole else "inconclusive"
+
+    @property
+    def cases(self) -> int:
+        return sum(each.verdict in _JUDGED and each.direction == "forward" for each in self.results)
+
+    @property
+    def skipped(self) -> int:
+        return sum(each.verdict not in _JUDGED and each.direction == "forward" for each in self.results)
+
+    @property
+    def ratio(self) -> float:
+        """The worst error / bound, known faults aside."""
+        ratios = [each.ratio for each in self.results if each.verdict in ("pass", "fail")]
+        return max((math.inf if math.isnan(each) else each for each in ratios), default=0.0)
+
+    @property
+    def resolution(self) -> float:
+        return max((each.resolution for each in self.results if each.verdict == "pass"), default=math.inf)
+
+    @property
+    def failures(self) -> list[Finding]:
+        return self.findings
+
+    def to_json(self) -> dict[str, Any]:
+        results = [
+            {name: str(v) if isinstance(v, float) and not math.isfinite(v) else v for name, v in each.items()}
+            for each in map(dataclasses.asdict, self.results)
+        ]
+        head = {"format": FORMAT_VERSION, "verdict": self.verdict, "seed": self.seed, **self.environment}
+        return head | {"results": results}
+
+    def __str__(self) -> str:
+        headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution")
+        rows = [_cells(each) for each in self.results if each.verdict in _JUDGED]
+        table = [text_table((*headings, "check/kernel", "verdict"), rows)] if rows else []
+        return "\n".join([*table, *self._remarks()])
+
+    def _remarks(self) -> Iterator[str]:
+        if any(each.is_tightened for each in self.results):
+            yield _TIGHTENED_NOTE
+        known = [each for each in self.results if each.verdict == "known"]
+        for line, count in Counter(line for each in known for line in each.message.splitlines()).items():
+            yield f"{line} ({count} row(s))"
+        for each in self.results:
+            if each.verdict not in ("pass", "known", "fail"):
+                yield f"{each.label}: {each.verdict}: {each.message}".replace("\n", "\n  ")
+        yield from (f"\n{each.message}" for each in self.findings)
+        counts = Counter(each.verdict for each in self.results)
+        summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+        yield f"\n{self.verdict}: {summary}{', then interrupted' * self.is_cut_short}; seed {self.seed}"
+
+
+def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    table, text = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), io.StringIO()
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
+
+
+def _cells(result: Result) -> list[str]:
+    def figure(number: float, style: str) -> str:
+        return "" if math.isnan(number) else format(number, style)
+
+    recipe = result.recipe
+    is_shared = recipe.upstream == "shared"
+    return [
+        recipe.operator,
+        str(recipe.shape),
+        result.dtype,
+        ", ".join(filter(None, [result.settings, "gradient is input" * is_shared])),
+        result.direction,
+        figure(result.ratio, ".3g") + "*" * result.is_tightened,
+        figure(result.resolution, ".1e"),
+        figure(result.check_time / max(result.kernel_time, 1e-9), ".2f"),
+        f"{result.verdict} ({result.kind})" if result.kind else result.verdict,
+    ]

@@ -1,0 +1,291 @@
+"""What a run found, as plain data that goes to JSON."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, TypeVar
+
+from ulpcheck.props.records.schema import MALFORMED
+from ulpcheck.props.search.search import Sample
+from ulpcheck.props.verdicts import judge
+from ulpcheck.report.error_maps import ErrorMap
+from ulpcheck.report.html import of_judgement, of_report
+from ulpcheck.report.text import as_text
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs")  # the others describe the machine
+
+
+class Judgement(judge.Judgement):
+    """The verdict on one case, which a notebook shows with its plots."""
+
+    __module__ = "ulpcheck"
+
+    @classmethod
+    def of(cls, judgement: judge.Judgement) -> "Judgement":
+        return cls(**vars(judgement))
+
+    def _repr_html_(self) -> str | None:
+        return of_judgement(self)
+
+
+@dataclass
+class Finding:
+    """A shrunk failure. `known` is the id of the known fault that explains it, if one does."""
+
+    message: str
+    directions: list[str]
+    token: str
+    command: str
+    path: str | None = None
+    known: str | None = None
+    cases: int = 1
+    judgement: Judgement | None = field(default=None, repr=False, compare=False)
+    maps: list[ErrorMap] = field(default_factory=list, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A judgement holds the operator's lambdas and a formula, so it stays in its process."""
+        return vars(self) | {"judgement": None}
+
+
+@dataclass(frozen=True)
+class Row:
+    """`ratio` leaves out known faults. `resolution` is the median case's, for the output that sees least."""
+
+    operator: str
+    kernel: str
+    dtype: str
+    direction: str
+    cases: int
+    ratio: float
+    resolution: float
+    blind: float  # the share of elements whose bound says nothing, averaged over the cases
+    verdict: str  # "pass", "known", "fail", "inconclusive", or "stopped" by a failure in the other direction
+
+
+@dataclass
+class Run:
+    """One kernel, for one operator and dtype."""
+
+    operator: str
+    kernel: str
+    dtype: str
+    device: str
+    contract: str
+    directions: list[str]
+    varied: list[str]
+    cases: int = 0
+    statistical: int = 0  # cases under the statistical rule
+    spot_checks: int = 0  # cases that mpmath judged again in full
+    skipped: dict[str, int] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unseen: dict[str, int] = field(default_factory=dict)  # known faults: cases that should have shown each
+    brief: bool = False  # only the short list of boundary cases was run
+    interrupted: bool = False
+    doubt: str | None = None  # why the run is no pass, whatever its cases showed
+    samples: list[Sample] = field(default_factory=list, repr=False)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [self._row(direction) for direction in self.directions]
+
+    def _row(self, direction: str) -> Row:
+        samples = [each for each in self.samples if each.direction == direction and each.elements]
+        outputs = [
+            [each for each in samples if each.output == name] for name in {each.output for each in samples}
+        ]
+        seen = [[each.resolution for each in output if each.resolution < 1] for output in outputs]
+        sees = outputs and all(any(each.sees for each in output) for output in outputs)
+        mine = [finding for finding in self.findings if direction in finding.directions]
+        if any(not finding.known for finding in self.findings):
+            verdict = "fail" if any(not finding.known for finding in mine) else "stopped"
+        elif self.interrupted or self.doubt or not sees:
+            verdict = "inconclusive"
+        else:
+            verdict = "known" if mine or any(each.excused for each in samples) else "pass"
+        return Row(
+            self.operator,
+            self.kernel,
+            self.dtype,
+            direction,
+            cases=len({each.case for each in self.samples if each.direction == direction}),
+            ratio=max((each.ratio for each in samples if not each.excused), default=0.0),
+            resolution=max((statistics.median(each) for each in seen if each), default=math.inf),
+            blind=statistics.fmean(each.blind / each.elements for each in samples) if samples else 1.0,
+            verdict=verdict,
+        )
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Part `number` of `count`, from 1. `plan` is a digest of all the shards' jobs and their settings."""
+
+    number: int
+    count: int
+    plan: str
+
+
+@dataclass(repr=False)
+class Report:
+    seed: int
+    runs: list[Run]
+    environment: dict[str, Any]
+    shard: Shard | None = None
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for run in self.runs for row in run.rows]
+
+    @property
+    def verdict(self) -> str:
+        """ "pass" (known faults aside), "fail" or "inconclusive"."""
+        verdicts = {row.verdict for row in self.rows} or {"inconclusive"}
+        return next((each for each in ("fail", "inconclusive") if each in verdicts), "pass")
+
+    @property
+    def cases(self) -> int:
+        return sum(run.cases for run in self.runs)
+
+    @property
+    def skipped(self) -> int:
+        return sum(sum(run.skipped.values()) for run in self.runs)
+
+    @property
+    def ratio(self) -> float:
+        """The worst error / bound, known faults aside."""
+        return max((row.ratio for row in self.rows), default=0.0)
+
+    @property
+    def resolution(self) -> float:
+        return max((row.resolution for row in self.rows), default=math.inf)
+
+    @property
+    def varied(self) -> list[str]:
+        return list(dict.fromkeys(name for run in self.runs for name in run.varied))
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.findings if not finding.known]
+
+    @property
+    def known(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.findings if finding.known]
+
+    def to_json(self) -> dict[str, Any]:
+        """Strict JSON, in which a number that is not finite is a string."""
+        runs = [vars(run) | {"findings": list(map(_stored, run.findings))} for run in self.runs]
+        head = {"format": FORMAT_VERSION, "verdict": self.verdict, "seed": self.seed, **self.environment}
+        if self.shard:
+            head["shard"] = vars(self.shard)
+        data: dict[str, Any] = _strict(head | {"rows": list(map(vars, self.rows)), "runs": runs})
+        return data
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Report":
+        """The inverse of `to_json`, but for the findings' judgements. Raises ValueError for anything else."""
+        version = data.get("format") if isinstance(data, Mapping) else None
+        if type(version) is int and version > FORMAT_VERSION:
+            raise ValueError(
+                f"the report has format {version}, and this ulpcheck reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        try:
+            environment = {key: dict(value) for key, value in data.items() if key not in _OWN_KEYS}
+            shard = _typed(Shard, data["shard"]) if "shard" in data else None
+            report = Report(int(data["seed"]), list(map(_read_run, data["runs"])), environment, shard)
+            is_sound = type(version) is int and report.verdict == data["verdict"]
+        except MALFORMED:
+            is_sound = False
+        if not is_sound:
+            raise ValueError(
+                "this is not a report of ulpcheck's, or it is damaged; write it again with --json"
+            )
+        return report
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.verdict}, {self.cases} cases, error/bound {self.ratio:.3g}, seed {self.seed}>"
+
+    def _repr_html_(self) -> str | None:
+        return of_report(self)
+
+
+class Failure(AssertionError):
+    """A kernel is wrong. `token` and `path` each replay the shrunk case."""
+
+    __module__ = "ulpcheck"
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        first = report.failures[0]
+        self.report, self.token, self.path = report, first.token, Path(first.path) if first.path else None
+
+    def __str__(self) -> str:
+        return "\n".join(finding.message for finding in self.report.failures)
+
+    def _repr_html_(self) -> str | None:
+        return self.report._repr_html_()
+
+
+class Inconclusive(AssertionError):
+    """The run could not have seen an error, so it is no pass."""
+
+    __module__ = "ulpcheck"
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return f"inconclusive: no error could have been seen\n{self.report}"
+
+    def _repr_html_(self) -> str | None:
+        return self.report._repr_html_()
+
+
+def _strict(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _strict(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_strict(each) for each in data]
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def _stored(finding: Finding) -> dict[str, Any]:
+    kept = {key: value for key, value in vars(finding).items() if key != "judgement"}
+    return kept | {"maps": list(map(vars, finding.maps))}
+
+
+def _read_finding(data: Mapping[str, Any]) -> Finding:
+    return _typed(Finding, {**data, "maps": list(map(ErrorMap.from_json, data.get("maps", [])))})
+
+
+def _read_run(data: Mapping[str, Any]) -> Run:
+    kinds = Sample.__annotations__.values()
+    samples = [
+        Sample(*(kind(each) for kind, each in zip(kinds, row, strict=True))) for row in data["samples"]
+    ]
+    findings = list(map(_read_finding, data["findings"]))
+    return _typed(Run, {**data, "samples": samples, "findings": findings})
+
+
+def _typed(kind: type[T], data: Mapping[str, Any]) -> T:
+    """Leaves out keys that a later version added."""
+    known = {name: each for name, each in kind.__annotations__.items() if name in data}
+    if not all(_is_a(data[name], wanted) for name, wanted in known.items()):
+        raise TypeError
+    return kind(**{name: data[name] for name in known})
+
+
+def _is_a(value: Any, wanted: Any) -> bool:
+    if not isinstance(wanted, GenericAlias):
+        return isinstance(value, wanted)
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) is wanted.__origin__ and all(isinstance(each, wanted.__args__[-1]) for each in items)

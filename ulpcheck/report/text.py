@@ -1,0 +1,167 @@
+"""A report for the terminal."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from ulpcheck.report.model import Finding, Report, Row, Run
+
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+# The gravest first.
+_STYLES = {
+    "fail": "bold red",
+    "stopped": "dim",
+    "inconclusive": "magenta",
+    "known": "yellow",
+    "pass": "green",
+}
+_MOST_ROWS = 48
+_GRID_LEGEND = (
+    "Each figure is the worst error/bound, forward and backward, leaving out known faults (*). "
+    "--long gives each dtype and direction a row."
+)
+STATISTICAL_NOTE = (
+    "Well-mixed cases use the statistical rule for long sums, whose false-alarm rate is measured, not proved."
+)
+_BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
+
+
+def show(report: Report, console: Console, long: bool = False) -> None:
+    """Known faults come first, so that the table and any failure are what stays on the screen."""
+
+    def write(lines: Iterable[str]) -> None:
+        for line in lines:  # plain text, since it quotes the user's
+            print(line, file=console.file)
+
+    write(f"{finding.message}\n  {seen}\n" for finding, seen in known_faults(report))
+    is_grid = not long and len(report.rows) > _MOST_ROWS
+    console.print(grid(report) if is_grid else table(report))
+    write([_GRID_LEGEND] * is_grid)
+    write(f"\n{each.message}" for each in report.failures)
+    write(["", *remarks(report)])
+
+
+def as_text(report: Report, long: bool = False) -> str:
+    text = io.StringIO()
+    show(report, Console(file=text, width=200, color_system=None, force_jupyter=False), long)
+    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
+
+
+def table(report: Report) -> Table:
+    """A row for each operator, kernel, dtype and direction."""
+    result = _table(["operator", "dtype", "direction"], ["cases", "error/bound", "resolution", "blind"])
+    for name, runs in by_kernel(report).items():
+        for row in rows_of(runs):
+            figures = (str(row.cases), f"{row.ratio:.3g}", f"{row.resolution:.1e}", f"{row.blind:.0%}")
+            cells = (name, row.dtype, row.direction, *figures)
+            result.add_row(*map(Text, cells), Text(row.verdict, _STYLES[row.verdict]))
+    return result
+
+
+def grid(report: Report) -> Table:
+    """A row for each operator and kernel, and a column for each dtype."""
+    dtypes = list(dict.fromkeys(run.dtype for run in report.runs))
+    result = _table(["operator"], ["cases", *(each.replace("float", "f") for each in dtypes)])
+    result.padding = 0
+    for name, runs in by_kernel(report).items():
+        rows = rows_of(runs)
+        by_dtype = _grouped(rows, lambda row: row.dtype)
+        cases = sum(max(row.cases for row in each) for each in by_dtype.values())
+        cells = [cell(by_dtype.get(dtype, [])) for dtype in dtypes]
+        result.add_row(Text(name), Text(str(cases)), *cells, Text(gravest(rows), _STYLES[gravest(rows)]))
+    return result
+
+
+def known_faults(report: Report) -> Iterator[tuple[Finding, str]]:
+    """Each once, by its shortest case, with everywhere that it showed."""
+    found = [(run, finding) for run in report.runs for finding in run.findings if finding.known]
+    for group in _grouped(found, lambda pair: pair[1].known).values():
+        _, shortest = min(group, key=lambda pair: ("= <" in pair[1].message, len(pair[1].message)))
+        count = sum(finding.cases for _, finding in group)
+        yield shortest, f"seen in {count} case(s): {_places([run for run, _ in group])}"
+
+
+def remarks(report: Report) -> Iterator[str]:
+    """Whatever a reader must know beside the table and the findings."""
+    runs = report.runs
+    for note, group in _grouped([(run, each) for run in runs for each in run.notes], lambda p: p[1]).items():
+        yield f"{_places([run for run, _ in group])}: {note}"
+    for reason, count in sum((Counter(run.skipped) for run in runs), Counter()).most_common(5):
+        yield f"{_places([run for run in runs if reason in run.skipped])}: {count} case(s) skipped: {reason}"
+    seen = {finding.known for finding in report.known}
+    for fault, count in sum((Counter(run.unseen) for run in runs), Counter()).items():
+        if fault not in seen:
+            yield f"Known fault {fault} did not reproduce, in {count} case(s) that met its condition."
+    if len({run.operator for run in runs}) == 1:
+        yield f"Varied: {', '.join(report.varied)}."
+    if any(run.statistical for run in runs):
+        yield STATISTICAL_NOTE
+    if any(run.brief for run in runs):
+        yield _BRIEF_NOTE
+    if unfinished := sum(run.interrupted for run in runs):
+        yield f"Interrupted: {unfinished} of {len(runs)} runs did not finish."
+    shard = f", shard {report.shard.number}/{report.shard.count}" if report.shard else ""
+    found = f"{len(report.failures)} failure(s), {len(seen)} known fault(s)"
+    yield f"{report.verdict}: {report.cases} cases, {found}, seed {report.seed}{shard}"
+
+
+def _table(names: list[str], figures: list[str]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in [*names, *figures, "verdict"]:
+        result.add_column(heading, justify="right" if heading in figures else "left", overflow="fold")
+    return result
+
+
+def by_kernel(report: Report) -> dict[str, list[Run]]:
+    is_mixed = len({run.kernel for run in report.runs}) > 1
+    devices = len({run.device for run in report.runs}) > 1
+
+    def label(run: Run) -> str:
+        details = [run.kernel] * (is_mixed and run.kernel != "torch") + [run.device] * devices
+        return f"{run.operator} ({', '.join(details)})" if details else run.operator
+
+    return _grouped(report.runs, label)
+
+
+def rows_of(runs: list[Run]) -> list[Row]:
+    return [row for run in runs for row in run.rows]
+
+
+def cell(rows: list[Row]) -> Text:
+    if not rows:
+        return Text()
+    verdict, ratio = gravest(rows), f"{max(row.ratio for row in rows):.2f}"
+    return Text(
+        {"fail": "FAIL ", "known": f"{ratio}*", "pass": f"{ratio} "}.get(verdict, "? "), _STYLES[verdict]
+    )
+
+
+def gravest(rows: list[Row]) -> str:
+    return min((row.verdict for row in rows), key=list(_STYLES).index)
+
+
+def _places(runs: list[Run]) -> str:
+    def listed(names: Iterable[str]) -> str:
+        distinct = list(dict.fromkeys(names))
+        return ", ".join(distinct[:6]) + (f" and {len(distinct) - 6} more" if len(distinct) > 6 else "")
+
+    return f"{listed(run.operator for run in runs)} in {listed(run.dtype for run in runs)}"
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

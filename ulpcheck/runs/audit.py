@@ -1,0 +1,71 @@
+"""The audit's plan: a job for each operator, kernel and dtype."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props import operators
+from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.kernel import devices
+from ulpcheck.runs.importing import imported, operator_named
+from ulpcheck.runs.jobs import Job, jobs
+
+# Drawn cases for each of torch's kernels. There are many kernels, and the boundary cases do most of the work.
+EXAMPLES, BRIEF_EXAMPLES = 20, 5
+
+
+def plan(
+    names: Sequence[str],
+    kernel: str | None,
+    dtypes: Sequence[str | Mapping[str, str]],
+    brief: bool = False,
+    **settings: Any,
+) -> list[Job]:
+    """`kernel` is module:function, or None for torch's own. The other keywords are `verify`'s."""
+    function = None if kernel is None else imported(kernel)  # first, since its module may define the operator
+    chosen = [operator_named(name) for name in dict.fromkeys(names)] or list(operators.built_in().values())
+    if kernel is None:
+        planned = _torchs(chosen, bool(names), list(dtypes), settings)
+    elif len(names) == 1:
+        if str(settings.get("device")).startswith("cuda"):  # one bad address there would end every later job
+            settings["isolate"] = True
+        planned = jobs(chosen[0], function, dtype=list(dtypes or FORMATS), **settings)
+        planned = [_called(job, kernel) for job in planned]
+    else:
+        raise ValueError(
+            "with --kernel, name the one operator that it computes, as in: ulpcheck run softmax --kernel ..."
+        )
+    return [replace(job, space=replace(job.space, brief=brief)) for job in planned]
+
+
+def every_dtype(operator: Operator) -> list[Any]:
+    """The four formats, and float32 parameters beside each half-precision one."""
+    parameters = {name: "float32" for name, tensor in operator.tensors.items() if tensor.parameter}
+    mixed = [{operator.required[0]: half, **parameters} for half in ("float16", "bfloat16") if parameters]
+    return [*FORMATS, *mixed]
+
+
+def _torchs(
+    chosen: list[Operator], is_named: bool, dtypes: list[Any], settings: Mapping[str, Any]
+) -> list[Job]:
+    device = devices.available(settings.get("device", "cpu")).type
+    planned = []
+    for operator in chosen:
+        references = [
+            each
+            for each in operator.references
+            if (is_named or not each.slow) and device in (each.devices or [device])
+        ]
+        if is_named and not references:
+            raise ValueError(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
+        for reference in references:
+            found = jobs(operator, reference, dtype=dtypes or every_dtype(operator), **settings)
+            planned += [job for job in found if (device, job.space.dtypes[""]) not in reference.lacks]
+    if not planned:
+        raise ValueError(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
+    return planned
+
+
+def _called(job: Job, name: str) -> Job:
+    return job if job.kernel.reference else replace(job, kernel=replace(job.kernel, name=name), source=name)

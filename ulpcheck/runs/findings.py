@@ -1,0 +1,107 @@
+"""Writing up a failure: its message, its token, its case file and the command that replays it."""
+
+import hashlib
+import shlex
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ulpcheck import settings
+from ulpcheck.props import operators
+from ulpcheck.props.records import casefiles, tokens
+from ulpcheck.props.search import diagnosis
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.search import FATAL, Discovery
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.verdicts.message import describe
+from ulpcheck.report import model
+from ulpcheck.report.environment import environment
+from ulpcheck.report.error_maps import error_maps
+from ulpcheck.report.model import Finding
+from ulpcheck.runs.importing import import_name
+from ulpcheck.runs.jobs import Job
+
+_REPEATS = 3
+
+
+def finding(
+    job: Job, examiner: Examiner, discovery: Discovery, seed: int, known: Sequence[KnownFault] = ()
+) -> Finding:
+    judgement, fault = discovery.judgement, discovery.known
+    case = judgement.case
+    assert case.recipe is not None
+    token = tokens.encode(case.recipe, job.conditions)
+    command, hint = _command(job, token)
+    lines, path = [describe(judgement, job.conditions.device)], None
+    if fault:
+        lines.append(f"known fault {fault.id}: {fault.summary}")
+    else:
+        path = _save(job, judgement, token)  # first, since the kernel may not survive another call
+        lines += _diagnosis(examiner, discovery)
+        lines += [
+            f"not known fault {each.id}: {next(each.objections(judgement, discovery.problem), 'it is more')}"
+            for each in known
+            if each not in operators.known_faults()
+        ]
+    lines += examiner.caveats
+    lines.append(f"replay: {command}{hint}")
+    if path:
+        lines.append(
+            f"saved: {path}      " + (f"seed: {seed}" if discovery.sketch else "from an earlier run")
+        )
+    subjects = [each.subject for each in judgement.problems if not fault or fault.explains(judgement, each)]
+    directions = {
+        "backward" if each == "backward" else case.direction(each)
+        for each in subjects or [discovery.problem.subject]
+    }
+    message, known_id = "\n  ".join(lines), fault.id if fault else None
+    maps = error_maps(judgement) if any(each.failing for each in judgement.scores.values()) else []
+    shown = model.Judgement.of(judgement)
+    return Finding(message, sorted(directions), token, command, path, known_id, discovery.cases, shown, maps)
+
+
+def _diagnosis(examiner: Examiner, discovery: Discovery) -> Iterator[str]:
+    judgement = discovery.judgement
+    if discovery.problem.cause not in FATAL and not all(_fails(examiner, judgement) for _ in range(_REPEATS)):
+        # Whatever else was changed would seem to be the cure.
+        yield "flaky: an identical call passed; `ulpcheck flaky` measures how often it fails"
+    elif causes := diagnosis.passes_when(examiner, judgement):
+        yield f"passes when: {'; or '.join(causes)}"
+    if verdict := diagnosis.torchs_verdict(examiner, judgement):
+        yield f"torch's own kernel: {verdict}"
+
+
+def _fails(examiner: Examiner, judgement: Judgement) -> bool:
+    outcome = examiner.run(judgement.case)
+    return bool(outcome.skipped or judge(judgement.case, outcome, judgement.contract, confirm=False).problems)
+
+
+def _command(job: Job, token: str) -> tuple[str, str]:
+    """What to run, and anything that must be said beside it."""
+    operator, names = job.space.operator, {} if job.kernel.reference else {"kernel": job.source}
+    if operator.name not in operators.built_in():
+        names["operator"] = import_name(operator)
+    if not (nameless := [key for key, name in names.items() if name is None]):
+        words = [word for key, name in names.items() for word in (f"--{key}", str(name))]
+        return shlex.join(["ulpcheck", "replay", token, *words]), ""
+    hint = f"\n    (`ulpcheck replay` cannot import this {nameless[0]})"
+    if settings.test:
+        return shlex.join(["pytest", settings.test.selector, f"--ulpcheck-replay={token}"]), hint
+    return f"ulpcheck.replay({token!r}, kernel)", hint
+
+
+def _save(job: Job, judgement: Judgement, token: str) -> str:
+    digest = hashlib.sha256(f"{job.kernel.name} {token}".encode(errors="replace")).hexdigest()[:10]
+    stem = "".join(each if each.isalnum() else "_" for each in judgement.case.operator.name)
+    name = f"{stem}-{judgement.case.storage.name}-{digest}.npz"
+    recording = casefiles.Recording(
+        judgement.case, job.conditions, judgement.outcome, job.kernel.name, environment(job.conditions.device)
+    )
+    path = settings.current().folder / name
+    try:
+        casefiles.save(path, recording)
+    except OSError:  # a read-only checkout must not cost the failure
+        path = Path(tempfile.mkdtemp(prefix="ulpcheck-"), name)
+        casefiles.save(path, recording)
+    return str(path)

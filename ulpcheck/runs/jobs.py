@@ -1,0 +1,167 @@
+"""From the user's arguments to jobs: one for each dtype, checked, with any misuse named."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ulpcheck.oracles.contracts import Contract
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.layouts import LAYOUTS
+from ulpcheck.props.cases.operator import Operator, Reference
+from ulpcheck.props.cases.plan import Space
+from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.runs.importing import import_name
+
+
+@dataclass(frozen=True)
+class Job:
+    space: Space
+    kernel: Kernel
+    conditions: Conditions
+    source: str | None = None  # what --kernel would import it by
+
+    @property
+    def dtype(self) -> str:
+        return dtypes.label({"": self.space.dtypes[""], **self.space.dtypes})
+
+
+def jobs(
+    operator: Operator,
+    kernel: Callable[..., Any] | Reference | None = None,
+    *,
+    dtype: Any = None,
+    device: str | torch.device = "cpu",
+    contract: str | Contract = "standard",
+    backward: bool | None = None,
+    layouts: str | Sequence[str] = "any",
+    shape: Any = None,
+    fixed: Mapping[str, Any] | None = None,
+    vary: Sequence[str] = (),
+    mutates: Sequence[str] = (),
+    isolate: bool = False,
+    timeout: float = 60,
+) -> list[Job]:
+    """The keywords are `verify`'s."""
+    vary, mutates = _names(vary, "vary"), _names(mutates, "mutates")
+    operator.check_names(vary, "vary")
+    operator.check_names(mutates, "mutates", [*operator.tensors, "grad_output"])
+    if backward and not operator.differentiable:
+        raise ValueError(f"{operator.name} has no gradients; leave out backward=True")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if not isinstance(fixed or {}, Mapping):
+        raise TypeError(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
+
+    bound = bind(operator, kernel, vary)
+    constants = _constants(operator, bound, {**bound.bound, **(fixed or {})})
+    if both := [name for name in vary if name in constants]:
+        raise ValueError(f"{both[0]} is both fixed and in vary; keep one of the two")
+    place = devices.available(device)
+    reference = bound.reference
+    conditions = Conditions(
+        contract=devices.resolved(Contract.named(contract), place),
+        device=str(place),
+        fixed=tuple(constants),
+        vary=vary,
+        mutates=mutates,
+        isolate=bool(isolate) or must_isolate(bound, str(place)),
+        timeout=timeout,
+        reference=reference.name if reference else "",
+    )
+    pins = _pins(operator, shape) | {
+        name: _pin(name, value.shape)
+        for name, value in constants.items()
+        if name in operator.tensors and value is not None
+    }
+    common: dict[str, Any] = {
+        "backward": operator.differentiable if backward is None else bool(backward),
+        "layouts": _layouts(layouts),
+        "pins": pins,
+        "fixed": constants,
+        "varied": [name for name in bound.arguments if name not in constants],
+        "always": bound.always,
+        "mutates": mutates,
+    }
+    source = None if reference else import_name(kernel)
+    return [
+        Job(Space(operator, each, **common), bound, conditions, source) for each in _dtypes(operator, dtype)
+    ]
+
+
+def must_isolate(kernel: Kernel, device: str) -> bool:
+    """torch's kernels that can crash. On CUDA that is any, since one bad address ruins the whole process."""
+    return bool(kernel.reference and (kernel.reference.isolate or device.startswith("cuda")))
+
+
+def _names(names: Iterable[str] | None, what: str) -> tuple[str, ...]:
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names or (), Iterable):
+        raise TypeError(f"{what} must be a list of names, not {names!r}")
+    return tuple(names or ())
+
+
+def _constants(operator: Operator, kernel: Kernel, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    operator.check_names(fixed, "fixed")
+    for name in operator.required:
+        if name not in kernel.arguments and name not in fixed:
+            raise TypeError(
+                f"the kernel has no parameter for {name}; add one, or pass fixed={{{name!r}: ...}}"
+            )
+    constants = {}
+    for name, value in fixed.items():
+        if name in operator.options:
+            constants[name] = operator.checked_option(name, value)
+        else:
+            is_absent = value is None and name in operator.optional
+            constants[name] = None if is_absent else dtypes.as_array(f"fixed {name}", value)
+    return constants
+
+
+def _dtypes(operator: Operator, dtype: Any) -> list[dict[str, str]]:
+    if isinstance(dtype, Mapping):
+        operator.check_names(dtype, "dtype", [*operator.tensors, "output"])
+        named = {name: dtypes.float_name(each) for name, each in dtype.items()}
+        return [{"": named.get(operator.required[0], "float32"), **named}]
+    if isinstance(dtype, list | tuple | set | frozenset):
+        if not dtype:
+            raise ValueError("dtype is empty, so nothing would be checked; name at least one")
+        ordered = dtype if isinstance(dtype, Sequence) else sorted(dtype, key=str)
+        return [mapping for each in ordered for mapping in _dtypes(operator, each)]
+    return [{"": dtypes.float_name("float32" if dtype is None else dtype)}]
+
+
+def _layouts(layouts: str | Sequence[str]) -> list[str]:
+    asked = [str(name).replace("-", "_") for name in _names(layouts, "layouts")]
+    if asked == ["any"]:
+        return list(LAYOUTS)
+    if not asked or not set(asked) <= set(LAYOUTS):
+        raise ValueError(f'unknown layouts {layouts!r}; use "any", or some of {", ".join(LAYOUTS)}')
+    return [name for name in LAYOUTS if name in asked]
+
+
+def _pins(operator: Operator, shape: Any) -> dict[str, Pin]:
+    shapes = shape if isinstance(shape, Mapping) else {} if shape is None else {operator.required[0]: shape}
+    operator.check_names(shapes, "shape", operator.tensors)
+    return {name: _pin(name, sizes) for name, sizes in shapes.items()}
+
+
+def _pin(name: str, sizes: Any) -> Pin:
+    remedy = (
+        f"the shape of {name} must be a tuple of sizes, ranges and Nones, as in (None, 4096); got {sizes!r}"
+    )
+    if not isinstance(sizes, list | tuple):
+        raise TypeError(remedy)
+    pin = tuple(range(size, size + 1) if type(size) is int else size for size in sizes)
+    if not all(
+        each is None or (isinstance(each, range) and each and each.start >= 0 and each.step > 0)
+        for each in pin
+    ):
+        raise ValueError(remedy)
+    return pin

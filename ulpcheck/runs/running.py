@@ -1,0 +1,103 @@
+"""Running a job."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ulpcheck import settings
+from ulpcheck.props import operators
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.search import Search
+from ulpcheck.props.verdicts.known import KnownFault, read
+from ulpcheck.report.model import Run
+from ulpcheck.runs import corpus
+from ulpcheck.runs.findings import finding
+from ulpcheck.runs.jobs import Job
+
+
+def run(
+    job: Job,
+    examples: int | None,
+    seed: int,
+    on_case: Callable[[], object] = lambda: None,
+    *,
+    first: Sequence[Case] = (),
+    seconds: float = math.inf,
+    is_interrupted: Callable[[], bool] = lambda: False,
+) -> Run:
+    """`first` and the corpus, the boundary cases, then `examples` drawn ones; or with None, for `seconds`."""
+    deadline = time.monotonic() + seconds
+    with Examiner(job.kernel, job.conditions, known(job)) as examiner:
+        search = Search(job.space, examiner, on_case, lambda: time.monotonic() > deadline, is_interrupted)
+        search.revisit([*first, *corpus.corpus(job.space)])
+        search.run(examples, seed)
+        return written_up(job, search, seed)
+
+
+def rerun(job: Job, case: Case, seed: int) -> Run:
+    """One case and no other."""
+    with Examiner(job.kernel, job.conditions, known(job)) as examiner:
+        search = Search(job.space, examiner)
+        search.revisit([case])
+        return written_up(job, search, seed)
+
+
+def known(job: Job) -> list[KnownFault]:
+    """torch's faults excuse only torch's own kernels; the user's, the kernels that they name."""
+    own = settings.current()
+    faults = [
+        *read(own.faults, own.source),
+        *operators.known_faults() * bool(job.kernel.reference),
+    ]
+    names = {job.kernel.name, job.source or job.kernel.name}
+    return [
+        fault
+        for fault in faults
+        if any(fault.applies(job.space.operator.name, name, job.conditions.device) for name in names)
+    ]
+
+
+def blank(job: Job) -> Run:
+    """The run of a job that has not begun."""
+    return Run(
+        operator=job.space.operator.name,
+        kernel=job.kernel.name,
+        dtype=job.dtype,
+        device=job.conditions.device,
+        contract=job.conditions.contract.name,
+        directions=["forward", "backward"] if job.space.backward else ["forward"],
+        varied=list(job.space.varied),
+        brief=job.space.brief,
+    )
+
+
+def written_up(job: Job, search: Search, seed: int) -> Run:
+    examiner, interrupted = search.examiner, search.is_interrupted()
+    findings = [finding(job, examiner, each, seed, examiner.known) for each in search.discoveries()]
+    result = replace(
+        blank(job),
+        cases=search.cases,
+        statistical=search.statistical,
+        spot_checks=search.spot_checks,
+        skipped=dict(search.skipped),
+        findings=findings,
+        notes=[*search.notes, *examiner.ledger.notes, *examiner.caveats],
+        interrupted=interrupted,
+        doubt=examiner.ledger.doubt,
+        samples=search.samples,
+    )
+    if not (search.failure or interrupted):
+        result.unseen = {fault.id: n for fault, n in search.exposed.items() if fault not in search.recognised}
+        if any(row.verdict == "inconclusive" for row in result.rows):
+            result.notes.append(result.doubt or _why_inconclusive(result))
+    return result
+
+
+def _why_inconclusive(run: Run) -> str:
+    if any(each.elements for each in run.samples):
+        return (
+            "the bounds of some output were too wide in every case; try a tighter contract or a smaller shape"
+        )
+    return "no case had an element to judge"

@@ -1,0 +1,98 @@
+"""Inputs and outputs that another program dumped, as .npz or .pt. Nothing in either is ever executed."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import GRADIENT
+from ulpcheck.props.cases.operator import Operator, flattened
+from ulpcheck.props.records import casefiles, schema
+
+_GROUPS = ("inputs", "outputs")
+_MEMBER = re.compile(r"(.+)\[(\d{1,6})\]")
+
+
+def read(operator: Operator, path: Path, outputs: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What `judge` takes, from a file of inputs and one of outputs, or from one that holds both."""
+    first = _load(path, operator.required[0])
+    found = (first, _load(outputs, "output")) if outputs else _split(operator, first, path)
+    inputs, results = map(_listed, found)
+    options = {name: _option(value) for name, value in inputs.items() if name in operator.options}
+    return inputs | options, results
+
+
+def _load(path: Path, lone_name: str) -> dict[str, Any]:
+    with casefiles.reading(path):
+        if path.suffix == ".npy":
+            data: Any = _floating(np.array(np.load(path, mmap_mode="r", allow_pickle=False)))
+        elif path.suffix == ".npz":
+            data = {name: _floating(array) for name, array in casefiles.read_arrays(path).items()}
+        else:
+            data = _load_torch(path)
+        data = data if isinstance(data, Mapping) else {lone_name: data}
+        named = {str(name): value for name, value in data.items()}
+        for group in [group for group in _GROUPS if isinstance(named.get(group), Mapping)]:
+            named |= {f"{group}.{name}": value for name, value in named.pop(group).items()}
+        # A view with stride 0 takes no room in the file, whatever its shape.
+        sizes = [each.numel() for each in flattened(named).values() if isinstance(each, torch.Tensor)]
+        schema.check(sum(sizes) <= casefiles.MOST_BYTES // 2, "its tensors have over 2**31 elements")
+        return named
+
+
+def _load_torch(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        casefiles.check_size(archive)
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            "it holds objects other than tensors, numbers, text, lists and dicts, and those are never loaded"
+        ) from None
+
+
+def _floating(array: Any) -> Any:
+    """numpy writes ml_dtypes' bfloat16 as two bytes of no type."""
+    if array.dtype == np.dtype("V2"):
+        return array.view(dtypes.NUMPY["bfloat16"])
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _split(operator: Operator, data: dict[str, Any], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """By prefix where there is one. Otherwise what is no argument and no upstream gradient is an output."""
+    groups: dict[str, dict[str, Any]] = {group: {} for group in _GROUPS}
+    for name, value in data.items():
+        group, _, rest = name.partition(".")
+        if group not in groups or not rest:
+            base = name.partition("[")[0]
+            is_upstream = base.startswith(GRADIENT) and base.removeprefix(GRADIENT) not in operator.tensors
+            is_input = is_upstream or base in operator.tensors or base in operator.options
+            group, rest = "inputs" if is_input else "outputs", name
+        groups[group][rest] = value
+    if not groups["outputs"]:
+        raise ValueError(
+            f"{path} holds no output of {operator.name}; call it outputs.output, or give a second file"
+        )
+    return groups["inputs"], groups["outputs"]
+
+
+def _listed(data: Mapping[str, Any]) -> dict[str, Any]:
+    """An .npz has no lists, so their members are called name[0], name[1], ..."""
+    members: dict[str, dict[int, Any]] = {}
+    for name, value in data.items():
+        if match := _MEMBER.fullmatch(name):
+            members.setdefault(match[1], {})[int(match[2])] = value
+    for name, found in members.items():
+        schema.check(max(found) < len(found), f"{name} has a gap; number its members from 0")
+    lists = {name: [found[index] for index in range(len(found))] for name, found in members.items()}
+    return {name: value for name, value in data.items() if not _MEMBER.fullmatch(name)} | lists
+
+
+def _option(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value

@@ -1,0 +1,79 @@
+"""Judging tensors that the user supplies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ulpcheck.errors import is_misuse
+from ulpcheck.oracles.contracts import STRICT, Contract
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import GRADIENT, Case, check_arguments
+from ulpcheck.props.cases.operator import Operator, base_name, flattened
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.records import schema
+from ulpcheck.props.verdicts.judge import Judgement, judge
+
+
+def judged(
+    operator: Operator,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    contract: Contract,
+    screen: bool,
+) -> Judgement:
+    case, outcome = given(operator, inputs, outputs)
+    device = next(
+        (each.device for each in outputs.values() if isinstance(each, torch.Tensor)), torch.device("cpu")
+    )
+    return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
+
+
+def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[Case, Outcome]:
+    if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping):
+        raise TypeError(
+            'inputs and outputs are dicts by name, as in judge("softmax", {"input": x}, {"output": y})'
+        )
+    known = [each.name for each in operator.arguments]
+    upstream = [name for name in inputs if str(name).startswith(GRADIENT) and name not in known]
+    operator.check_names([name for name in inputs if name not in upstream], "inputs")
+    tensors = _arrays({name: inputs.get(name) for name in [*operator.tensors, *upstream]})
+    options = schema.read_options(
+        {name: inputs[name] for name in operator.options if name in inputs}, operator
+    )
+    results = _arrays(outputs)
+    if not results:
+        raise ValueError('outputs is empty, so nothing would be judged; pass the result, as in {"output": y}')
+    for name, array in results.items():
+        if array.dtype.name not in FORMATS:
+            raise ValueError(f"{name} is {array.dtype.name}; it must be {' or '.join(FORMATS)}")
+
+    case = Case(operator, tensors, options, results.get("output", next(iter(results.values()))).dtype.name)
+    try:
+        check_arguments(case)
+    except (ValueError, IndexError) as error:
+        if is_misuse(error):
+            raise
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in tensors.items())
+        raise ValueError(f"these do not fit together as {operator.name}'s arguments: {shapes}") from error
+    expected = case.expected(STRICT)
+    for name, array in results.items():
+        if (
+            name not in expected
+            and not upstream
+            and base_name(name).removeprefix(GRADIENT) in operator.tensors
+        ):
+            raise ValueError(f'to judge {name}, add "grad_output" to the inputs')
+        operator.check_names([name], "outputs", expected)
+        if array.shape != expected[name].shape:
+            raise ValueError(f"{name} has shape {array.shape}, but these inputs give {expected[name].shape}")
+    return case, Outcome(results)
+
+
+def _arrays(values: Mapping[str, Any]) -> dict[str, Array]:
+    for name, value in flattened(values).items():
+        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_meta):
+            raise ValueError(f"{name} must be a dense tensor that holds values")
+    return {name: dtypes.as_array(name, value) for name, value in flattened(values).items()}

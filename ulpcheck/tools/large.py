@@ -1,0 +1,250 @@
+"""`large`: huge cases planned against the memory there is, and run one at a time in workers."""
+
+import hashlib
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+
+from ulpcheck import settings
+from ulpcheck.errors import fit_to_travel
+from ulpcheck.oracles.contracts import Contract
+from ulpcheck.props import operators
+from ulpcheck.props.cases.operator import Operator, Reference, plain
+from ulpcheck.props.huge import families, memory, planning, records, trial
+from ulpcheck.props.huge.case import build
+from ulpcheck.props.huge.families import Recipe
+from ulpcheck.props.huge.results import Result
+from ulpcheck.props.process.worker import Died, Worker, shared
+from ulpcheck.report.environment import environment
+from ulpcheck.report.large import LargeReport
+from ulpcheck.report.model import Failure, Finding, Inconclusive
+from ulpcheck.runs.importing import imported
+from ulpcheck.runs.jobs import Job, jobs
+from ulpcheck.runs.running import known
+
+DTYPES = ("float32", "float16", "bfloat16")
+TIMEOUT = 3600.0
+
+
+class Planned(NamedTuple):
+    job: Job
+    recipe: Recipe
+
+
+def large(
+    operator: str,
+    kernel: Callable[..., Any] | None = None,
+    *,
+    dtype: Any = DTYPES,
+    device: str | torch.device = "cpu",
+    contract: str | Contract = "standard",
+    backward: bool | None = None,
+    layouts: str | Sequence[str] = "any",
+    shape: Sequence[int] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    vary: Sequence[str] = (),
+    mutates: Sequence[str] = (),
+    max_memory: str | int | None = None,
+    seed: int = settings.SEED,
+    timeout: float = TIMEOUT,
+) -> LargeReport:
+    """Judges every element that `kernel` gives for tensors past 2^31 and 2^32 elements.
+
+    The keywords are `verify`'s, but for these.
+
+    Args:
+        shape: the first tensor's sizes, all of them, in place of the operator's own huge shapes.
+        max_memory: bytes, or a size such as "20GiB". No more is used than the device has free, either.
+        timeout: the seconds after which a call counts as hung. Every case runs in a worker.
+
+    Raises:
+        Failure: the kernel is wrong.
+        Inconclusive: no case fits in memory, or no error could have been seen.
+    """
+    __tracebackhide__ = True
+    seed = settings.chosen(seed=seed)[1]
+    keywords: dict[str, Any] = {"dtype": dtype, "device": device, "contract": contract, "timeout": timeout}
+    keywords |= {"backward": backward, "layouts": layouts, "fixed": fixed, "vary": vary, "mutates": mutates}
+    planned = plan(operator, kernel, shape, seed, **keywords)
+    report = run(planned, max_memory)
+    if report.is_cut_short:
+        raise KeyboardInterrupt(str(report))
+    if report.verdict != "pass":
+        raise Failure(report) if report.failures else Inconclusive(report)
+    return report
+
+
+def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **keywords: Any) -> list[Planned]:
+    """`wrap` is the reach of a signed offset. The other keywords are `verify`'s."""
+    operator = operators.find(name)
+    family = families.find(operator.name)
+    if shape is not None:
+        planning.check_shape(shape := plain(shape))
+    planned = []
+    for job in jobs(operator, torchs(operator) if kernel is None else kernel, **keywords):
+        elements = planning.elements_for(job.space.dtypes[""], wrap)
+        shapes = [shape] if shape else list(family.shapes(elements).values())
+        planned += [Planned(job, each) for each in planning.recipes(job.space, job.kernel, shapes, seed)]
+    if not planned:
+        raise ValueError(f"no huge case of {name} fits the kernel's signature, layouts and fixed; allow more")
+    return planned
+
+
+def plan_named(names: Sequence[str], kernel: str | None, **keywords: Any) -> list[Planned]:
+    """As the command line names them: `kernel` is module:function, and no names means every operator."""
+    if kernel is None:
+        chosen = dict.fromkeys(names or families.built_in())
+        return [each for name in chosen for each in plan(name, None, **keywords)]
+    if len(names) != 1:
+        raise ValueError("with --kernel, name the one operator that it computes, such as softmax, before it")
+    planned = plan(names[0], imported(kernel), **keywords)
+    return [
+        Planned(job if job.kernel.reference else replace(job, source=kernel), each) for job, each in planned
+    ]
+
+
+def torchs(operator: Operator) -> Reference:
+    wanted = families.find(operator.name).reference
+    return next((each for each in operator.references if each.name == wanted), operator.references[0])
+
+
+def run(
+    planned: Sequence[Planned], max_memory: str | int | None = None, may_share: bool = True
+) -> LargeReport:
+    """Whatever is refused is said before anything runs. Ctrl-C keeps the results so far."""
+    conditions, seed = planned[0].job.conditions, planned[0].recipe.seed
+    limit = sys.maxsize if max_memory is None else memory.parse_size(max_memory)
+    print(f"ulpcheck: large, seed {seed}", flush=True)
+    report = LargeReport(seed, [], environment(conditions.device))
+    budget = min(limit, memory.free(torch.device(conditions.device)))
+    fits = [
+        planning.fitted(recipe, budget, bool(job.kernel.reference), may_share and not job.conditions.mutates)
+        for job, recipe in planned
+    ]
+    report.results += [each for fit in fits for each in fit.refusals]
+    ready = [Planned(job, fit.recipe) for (job, _), fit in zip(planned, fits, strict=True) if fit.recipe]
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    for each in report.results if ready else []:  # with nothing to wait for, the report says it
+        console.print(f"refused: {each.label}: {each.message}")
+    try:
+        with shared():
+            for number, (job, recipe) in enumerate(ready, 1):
+                _run_shown(console, f"[{number}/{len(ready)}]", Planned(job, recipe), budget, report)
+    except KeyboardInterrupt:
+        report.is_cut_short = True
+    return report
+
+
+def _run_shown(console: Console, counter: str, planned: Planned, budget: int, report: LargeReport) -> None:
+    with console.status("") as status:
+
+        def show(event: trial.Stage | Result) -> None:
+            if isinstance(event, trial.Stage):
+                label = Result(planned.recipe, event.direction, "").label
+                status.update(console.render_str(f"{counter} {label}: {event.activity}"))
+                return
+            report.results.append(event)
+            if event.verdict == "fail":
+                report.findings.append(finding(planned.job, event))
+            console.print(f"{counter} {event.label}: {event.verdict}")
+
+        run_one(planned, budget, show)
+
+
+def run_one(planned: Planned, budget: int, tell: Callable[[trial.Stage | Result], object]) -> None:
+    """In a new worker, so that each case starts with all the memory, and a working device."""
+    job, recipe = planned
+    arguments = (job.kernel, recipe, job.conditions, known(job), budget)
+    try:
+        with Worker() as worker:
+            worker.call(_in_worker, *arguments, timeout=job.conditions.timeout, on_progress=tell)
+    except Died as died:
+        stage = (
+            died.progress if isinstance(died.progress, trial.Stage) else trial.Stage("forward", "starting")
+        )
+        # Only the system sends SIGKILL, and for want of memory, which is no verdict on the kernel.
+        verdict, kind = ("refused", "memory") if "SIGKILL" in str(died) else ("fail", died.cause)
+        if verdict == "fail" and stage in (("forward", "starting"), ("forward", "building")):
+            verdict = "inconclusive"  # the kernel has not been called
+        subject = "the kernel" if stage.activity == "running" else f"while {stage.activity}, the worker"
+        tell(Result(recipe, stage.direction, verdict, f"{subject} {died}", kind))
+
+
+def _in_worker(*arguments: Any) -> None:
+    try:
+        trial.run(*arguments)
+    except Exception as error:
+        raise fit_to_travel(error) from None
+
+
+def finding(job: Job, result: Result) -> Finding:
+    """Gives `result` its token and its case file."""
+    conditions = job.conditions
+    token = result.token = records.token(result.recipe, conditions)
+    command = shlex.join(["ulpcheck", "replay", token, *(["--kernel", job.source] if job.source else [])])
+    if not (job.kernel.reference or job.source):
+        command = f"ulpcheck.replay({token!r}, kernel)"
+    head = f"{result.label}      {conditions.device}, contract {conditions.contract.name}"
+    message = "\n  ".join([head, *result.message.splitlines()])
+    found = {"message": message, "kernel": job.kernel.name, **environment(conditions.device)}
+    digest = hashlib.sha256(f"{job.kernel.name} {token}".encode(errors="replace")).hexdigest()[:10]
+    path = settings.current().folder / f"{result.recipe.operator}-large-{digest}{records.SUFFIX}"
+    try:
+        records.save(path, result.recipe, conditions, found)
+    except OSError:  # a read-only checkout must not cost the failure
+        path = Path(tempfile.mkdtemp(prefix="ulpcheck-"), path.name)
+        records.save(path, result.recipe, conditions, found)
+    result.path = str(path)
+    return Finding(
+        f"{message}\n  replay: {command}\n  saved: {path}", [result.direction], token, command, str(path)
+    )
+
+
+def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
+    """A huge case again, on `kernel` or else on torch's own."""
+    recipe, conditions, _ = records.opened(token_or_path)
+    case = build(recipe)
+    own = next((each for each in case.operator.references if each.name == conditions.reference), None)
+    (job,) = jobs(
+        operators.find(recipe.operator),
+        kernel or own or torchs(case.operator),
+        device=device or conditions.device,
+        contract=conditions.contract,
+        vary=conditions.vary if kernel else (),
+        mutates=conditions.mutates,
+        timeout=conditions.timeout,
+    )
+    built_in = [*conditions.fixed, *families.find(recipe.operator).shaped(recipe.shape)]
+    if reason := job.kernel.cannot_take(replace(case, options=case.arguments), built_in):
+        raise TypeError(f"this kernel cannot replay the case: {reason}")
+    job = replace(job, conditions=replace(job.conditions, fixed=conditions.fixed))
+    report = run([Planned(job, recipe)], may_share=False)
+    report.needs_all = True
+    return report
+
+
+def describe(token_or_path: str | os.PathLike[str]) -> str:
+    """What a huge case is, and what its file says was found, with nothing run."""
+    recipe, conditions, message = records.opened(token_or_path)
+    case = build(recipe)
+    lines = [f"{recipe.operator}, a huge case      {conditions.device}, contract {conditions.contract.name}"]
+    for name, table in case.tensors.items():
+        lines.append(
+            f"{name}: {table.dtype.name}, shape {case.full(table.shape)}, strides {case.strides(name)}"
+        )
+    for line in case.lines.values():
+        lines.append(
+            f"an axis of {line.length:,} repeats every {line.period}, but for positions {line.marks}"
+        )
+    lines += [f"{name}={value!r}" for name, value in recipe.options.items()]
+    needs = planning.needs(recipe, is_torchs=False)
+    lines.append(f"it needs {memory.size_text(max(needs.values()))} or more")
+    return "\n".join(filter(None, ["\n  ".join(lines), message]))

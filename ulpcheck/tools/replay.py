@@ -1,0 +1,116 @@
+"""Running a recorded case again, perhaps with another kernel or on another device."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, Contract
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props.search.examiner import Examiner, confirmed
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.runs.jobs import must_isolate
+
+
+def replayed(
+    recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
+) -> Judgement:
+    with examiner(recording, kernel, device) as ready:
+        return confirmed(examined(ready, recording.case)[-1])
+
+
+def examiner(
+    recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
+) -> Examiner:
+    bound, conditions = kernel_for(recording, kernel), moved(recording.conditions, device)
+    try:
+        devices.available(conditions.device)
+    except ValueError as error:
+        if device is not None:
+            raise
+        raise ValueError(
+            f"the case was found on {conditions.device}, and here {str(error).rpartition('; ')[0]}. "
+            'Pass --device cpu (device="cpu") to run it on the CPU, or give its case file to '
+            "`ulpcheck judge`, which judges the saved output"
+        ) from None
+    isolate = conditions.isolate or must_isolate(bound, conditions.device)
+    return Examiner(bound, replace(conditions, isolate=isolate))
+
+
+def kernel_for(recording: Recording, kernel: Callable[..., Any] | None) -> Kernel:
+    """With no `kernel`, that one of torch's that the case was found with, or else the first."""
+    case, conditions = recording.case, recording.conditions
+    own = next((each for each in case.operator.references if each.name == conditions.reference), None)
+    bound = bind(case.operator, own) if kernel is None else _bound(recording, kernel)
+    if reason := bound.cannot_take(case, () if bound.reference else conditions.fixed):
+        raise TypeError(f"this kernel cannot replay the case: {reason}")
+    return bound
+
+
+def examined(examiner: Examiner, case: Case) -> list[Judgement]:
+    judgements = examiner.examine(case)
+    if not judgements[-1].outcome.has_gradient:
+        raise TypeError(
+            "this kernel cannot replay the case: the case has a backward pass, and the output no gradient"
+        )
+    return judgements
+
+
+def moved(conditions: Conditions, device: str | torch.device | None) -> Conditions:
+    if device is None:
+        return conditions
+    place = named_device(device)
+    is_same_kind = place.type == conditions.device.partition(":")[0]
+    contract = (
+        conditions.contract if is_same_kind else devices.resolved(_unresolved(conditions.contract), place)
+    )
+    return replace(conditions, device=str(place), contract=contract)
+
+
+def _unresolved(contract: Contract) -> Contract:
+    """Without what the old device decided. A switch that the user set shows in the contract's name."""
+    base = CONTRACTS.get(contract.name.partition("(")[0], STANDARD)
+    followers = [name for name, value in vars(base).items() if value is None and name not in contract.name]
+    return contract.replace(name=contract.name, **dict.fromkeys(followers))
+
+
+def _bound(recording: Recording, kernel: Callable[..., Any]) -> Kernel:
+    """The first kernel's `vary` is of no concern to another, which may not take those keywords."""
+    try:
+        return bind(recording.case.operator, kernel, recording.conditions.vary)
+    except TypeError:
+        return bind(recording.case.operator, kernel)
+
+
+def named_device(name: str | torch.device) -> torch.device:
+    """A device that need not be on this machine."""
+    try:
+        return torch.device(name)
+    except (RuntimeError, TypeError):
+        return devices.available(name)  # which says what is wrong with the name
+
+
+def is_here(device: str) -> bool:
+    try:
+        devices.available(device)
+    except ValueError:
+        return False
+    return True
+
+
+def rejudged(recording: Recording, contract: Contract | None = None) -> Judgement:
+    """A case file's saved output, judged with no kernel and no device."""
+    if recording.outcome is None:
+        raise ValueError("this holds no output to judge, only the inputs; use `ulpcheck replay`")
+    conditions = recording.conditions
+    if contract:  # what the device decided then, it still decides
+        switches = {
+            name: getattr(conditions.contract, name) for name, v in vars(contract).items() if v is None
+        }
+        contract = contract.replace(name=contract.name, **switches)
+    return judge(recording.case, recording.outcome, contract or conditions.contract)
