@@ -6,6 +6,7 @@ kernel that does overflow is caught. The bound is then widened to admit the othe
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles import functions
 from ulpcheck.oracles.bounded import Bounded, step, where, widen
 from ulpcheck.oracles.engine.ball import Ball
@@ -66,7 +67,7 @@ def tanh(input: Bounded) -> Bounded:
 
 def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Bounded:
     if not beta:
-        raise ValueError("softplus divides by beta, which must not be 0")
+        raise BadValue("softplus divides by beta, which must not be 0")
     scale = input.scalar(beta)
     z = input * scale
     is_linear, growth = z > input.scalar(threshold), exp(z)

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, pointwise, widen
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import Array
@@ -35,7 +36,7 @@ def adamw(
 ) -> dict[str, list[Bounded]]:
     """The parameters and moments after the step."""
     if amsgrad and max_exp_avg_sqs is None:
-        raise ValueError("amsgrad=True needs max_exp_avg_sqs, the largest second moments so far")
+        raise BadValue("amsgrad=True needs max_exp_avg_sqs, the largest second moments so far")
     lists = {"params": params, "grads": grads, "exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
     if max_exp_avg_sqs is not None:
         lists["max_exp_avg_sqs"] = max_exp_avg_sqs

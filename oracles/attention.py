@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, dot, widen
 from ulpcheck.oracles.engine import graph
@@ -34,7 +35,7 @@ def scaled_dot_product_attention(
 ) -> Bounded:
     """As torch's: a row with every key masked gives zeros, and the causal mask starts at the top left."""
     if dropout_p:
-        raise ValueError(f"dropout_p must be 0, not {dropout_p}: a random result has no oracle")
+        raise BadValue(f"dropout_p must be 0, not {dropout_p}: a random result has no oracle")
     batch = _batch(query, key, value, enable_gqa)
     query, key, value = (_shared(each, batch) for each in (query, key, value))
     scores = _scores(query, key, scale)
@@ -64,7 +65,7 @@ def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
 def _masked(scores: Bounded, mask: Bounded) -> Bounded:
     pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
     if mask.ndim > scores.ndim or any(own not in (1, wanted) for own, wanted in pairs):
-        raise ValueError(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}")
+        raise BadValue(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}")
     if isinstance(mask.node, graph.Leaf) and mask.node.array.dtype == bool:
         return scores + Bounded(graph.Leaf(mask.arithmetic, mask.node.array, _bias))
     format = _between_stages(scores.arithmetic)
@@ -230,16 +231,16 @@ def _batch(query: Bounded, key: Bounded, value: Bounded, enable_gqa: bool) -> Sh
     """The output's leading axes."""
     shapes = f"query has shape {query.shape}, key {key.shape} and value {value.shape}"
     if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
-        raise ValueError(f"{shapes}; each must be (..., {'heads, ' * enable_gqa}length, head size)")
+        raise BadValue(f"{shapes}; each must be (..., {'heads, ' * enable_gqa}length, head size)")
     if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-        raise ValueError(f"{shapes}; key needs the head size of query and the length of value")
+        raise BadValue(f"{shapes}; key needs the head size of query and the length of value")
     leading = [each.shape[:-2] for each in (query, key, value)]
     if enable_gqa:
         heads = query.shape[-3]
         if any(own != heads and (not own or heads % own) for *_, own in leading):
-            raise ValueError(f"{shapes}; the heads of key and value must divide those of query")
+            raise BadValue(f"{shapes}; the heads of key and value must divide those of query")
         leading = [(*each[:-1], heads) for each in leading]
     try:
         return np.broadcast_shapes(*leading)
     except ValueError:
-        raise ValueError(f"{shapes}; leading axes must broadcast, or heads need enable_gqa=True") from None
+        raise BadValue(f"{shapes}; leading axes must broadcast, or heads need enable_gqa=True") from None

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine import graph
@@ -26,7 +27,7 @@ Dims: TypeAlias = int | Sequence[int] | None
 Pullback: TypeAlias = Callable[["Bounded", "Bounded"], "Bounded"]
 
 
-class UnsupportedFormula(TypeError):
+class UnsupportedFormula(BadType):
     """A formula used something that has no error rule."""
 
 
@@ -90,7 +91,7 @@ class Bounded:
         dims = range(self.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
         rank = max(self.ndim, 1)
         if not all(isinstance(each, int | np.integer) and -rank <= each < rank for each in dims):
-            raise ValueError(f"dim={dim} does not fit shape {self.shape}; use {-rank} to {rank - 1}")
+            raise BadValue(f"dim={dim} does not fit shape {self.shape}; use {-rank} to {rank - 1}")
         return tuple(sorted({int(each) % rank for each in dims})) if self.ndim else ()
 
     def count(self, dim: Dims) -> int:
@@ -136,7 +137,7 @@ class Bounded:
         if min(self.ndim, other.ndim) < 2:
             raise UnsupportedFormula("@ needs two axes on each side; for a vector, write (a * b).sum(-1)")
         if self.shape[-1] != other.shape[-2]:
-            raise ValueError(f"shapes {self.shape} and {other.shape} cannot be multiplied as matrices")
+            raise BadValue(f"shapes {self.shape} and {other.shape} cannot be multiplied as matrices")
         return dot(self.unsqueeze(-1), other.unsqueeze(-3), -2, blas=blas).squeeze(-2)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -199,7 +200,7 @@ class Bounded:
 
     def unsqueeze(self, dim: int) -> "Bounded":
         if not -self.ndim - 1 <= dim <= self.ndim:
-            raise ValueError(f"unsqueeze({dim}) does not fit shape {self.shape}")
+            raise BadValue(f"unsqueeze({dim}) does not fit shape {self.shape}")
         axis = dim % (self.ndim + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
@@ -210,7 +211,7 @@ class Bounded:
     def permute(self, *dims: int) -> "Bounded":
         order = tuple(self.axes(dim)[0] for dim in dims)
         if sorted(order) != list(range(self.ndim)):
-            raise ValueError(f"permute{dims} must name each axis of shape {self.shape} once")
+            raise BadValue(f"permute{dims} must name each axis of shape {self.shape} once")
         return Bounded(
             graph.Permute(self.node, order), [(self, lambda g, _: g.permute(*np.argsort(order).tolist()))]
         )
@@ -231,7 +232,7 @@ class Bounded:
         """The slices that `index` names along `dim`, whose axes replace that one."""
         (axis,), flat = self.axes(dim), np.asarray(index, dtype=np.intp).ravel()
         if flat.size and not 0 <= flat.min() <= flat.max() < self.shape[axis]:
-            raise ValueError(f"an index is outside axis {axis} of shape {self.shape}")
+            raise BadValue(f"an index is outside axis {axis} of shape {self.shape}")
         taken = Bounded(
             graph.Take(self.node, flat, axis), [(self, lambda g, _: _scatter(g, flat, axis, self.shape))]
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles import activations, convolution, norms, pooling
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.functions import concatenate, stored
@@ -22,14 +23,14 @@ _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 
 def _slice(input: Bounded, dim: int, start: int, stop: int, step: int) -> Bounded:
     if step < 1:
-        raise ValueError(f"step={step} must be positive")
+        raise BadValue(f"step={step} must be positive")
     return input[(*[slice(None)] * input.axes(dim)[0], slice(start, stop, step))]
 
 
 def _concat(input: Bounded, dim: int, branch: str) -> Bounded:
     """The input beside an activation of it. The branch's gradient is stored before the two are added."""
     if branch not in ACTIVATIONS:
-        raise ValueError(f"branch must be one of {', '.join(ACTIVATIONS)}")
+        raise BadValue(f"branch must be one of {', '.join(ACTIVATIONS)}")
     return concatenate([input, LAYERS[branch](stored(input))], dim)
 
 
@@ -58,9 +59,7 @@ def chain(input: Bounded, stages: Sequence[Stage], parameters: Sequence[Bounded]
         try:
             x = apply(stage, stored(x) if is_layer and is_computed else x, parameters or ())
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise ValueError(
-                f"stage {number}, {spelt(stage)}, does not fit shape {x.shape}: {error}"
-            ) from None
+            raise BadValue(f"stage {number}, {spelt(stage)}, does not fit shape {x.shape}: {error}") from None
         is_computed |= is_layer
     return x
 

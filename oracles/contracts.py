@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS
 
 _FORMAT_CHOICES = ("auto", "storage", *FORMATS)
@@ -46,13 +47,13 @@ class Contract:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if expected := _expected(field, value):
-                raise ValueError(f"a contract's {field.name} must be {expected}, not {value!r}")
+                raise BadValue(f"a contract's {field.name} must be {expected}, not {value!r}")
 
     def replace(self, **changes: Any) -> "Contract":
         """A copy with some assumptions changed, named after the changes unless `name` is given."""
         known = [field.name for field in dataclasses.fields(self)]
         if unknown := sorted(set(changes) - set(known)):
-            raise TypeError(f"a contract has no {unknown[0]!r}; its fields are {', '.join(known)}")
+            raise BadType(f"a contract has no {unknown[0]!r}; its fields are {', '.join(known)}")
         summary = ", ".join(f"{key}={value}" for key, value in changes.items())
         name = f"{self.name}({summary})" if changes else self.name
         return dataclasses.replace(self, **{"name": name, **changes})
@@ -64,7 +65,7 @@ class Contract:
             return contract
         if isinstance(contract, str) and contract in CONTRACTS:
             return CONTRACTS[contract]
-        raise ValueError(f"unknown contract {contract!r}; use {', '.join(CONTRACTS)} or a ulpcheck.Contract")
+        raise BadValue(f"unknown contract {contract!r}; use {', '.join(CONTRACTS)} or a ulpcheck.Contract")
 
 
 def _expected(field: "dataclasses.Field[Any]", value: object) -> str | None:

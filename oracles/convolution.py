@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, dot, pointwise, widen
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.formats import FLOAT32, TF32, Array, Shape
@@ -13,7 +14,7 @@ from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, slid
 
 def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
-        raise ValueError(
+        raise BadValue(
             f"input has shape {input.shape} and weight {weight.shape}; they must be (..., in) and (out, in)"
         )
     _check_bias(bias, weight.shape[:-1])
@@ -57,10 +58,10 @@ def conv_transpose(
     )
     extras = per_axis("output_padding", output_padding, len(axes))
     if any(extra >= max(axis.stride, axis.dilation) for axis, extra in zip(axes, extras, strict=True)):
-        raise ValueError(f"output_padding={output_padding} must be smaller than stride or dilation")
+        raise BadValue(f"output_padding={output_padding} must be smaller than stride or dilation")
     sizes = tuple(axis.covered(n) + extra for axis, n, extra in zip(axes, counts, extras, strict=True))
     if min(sizes) < 1:
-        raise ValueError(f"padding={padding} leaves no output for an input of shape {input.shape}")
+        raise BadValue(f"padding={padding} leaves no output for an input of shape {input.shape}")
     if any(axis.before for axis in axes) and input.shape[-len(axes) - 1] == weight.shape[0]:
         filters = with_gradient(filters, (filters, lambda g, _: _or_cropped_multiplied(g, input, len(axes))))
     return _layer(input, filters, bias, sliding(sizes, axes, counts).transposed())
@@ -72,7 +73,7 @@ def slides(kernel: Shape, stride: Sizes, padding: Sizes | str, dilation: Sizes) 
     unpadded = [Slide(*each) for each in steps]
     if padding == "same":
         if any(axis.stride != 1 for axis in unpadded):
-            raise ValueError(f'padding="same" needs a stride of 1, not {stride}')
+            raise BadValue(f'padding="same" needs a stride of 1, not {stride}')
         return [axis._replace(before=(axis.span - 1) // 2, after=axis.span // 2) for axis in unpadded]
     sides = per_axis("padding", 0 if isinstance(padding, str) else padding, rank)
     return [axis._replace(before=side, after=side) for axis, side in zip(unpadded, sides, strict=True)]
@@ -80,7 +81,7 @@ def slides(kernel: Shape, stride: Sizes, padding: Sizes | str, dilation: Sizes) 
 
 def _in_groups(weight: Bounded, groups: int) -> Bounded:
     if weight.ndim < 3 or weight.shape[0] % groups or 0 in weight.shape[2:]:
-        raise ValueError(
+        raise BadValue(
             f"weight has shape {weight.shape}; it must have two channel axes, the first a multiple of "
             f"groups={groups}, and then the kernel's sizes"
         )
@@ -91,7 +92,7 @@ def _layer(input: Bounded, filters: Bounded, bias: Bounded | None, windows: Wind
     groups, outputs, inputs, _ = filters.shape
     *batch, channels = input.shape[: -len(windows.inputs)]
     if channels != groups * inputs:
-        raise ValueError(f"input has {channels} channels, but weight and groups need {groups * inputs}")
+        raise BadValue(f"input has {channels} channels, but weight and groups need {groups * inputs}")
     _check_bias(bias, (groups * outputs,))
     x = input.reshape(math.prod(batch), groups, inputs, math.prod(windows.inputs))
     return _correlate(x, filters, bias, windows).reshape(*batch, groups * outputs, *windows.outputs)
@@ -178,4 +179,4 @@ def _or_cropped_multiplied(gradient: Bounded, input: Bounded, rank: int) -> Boun
 
 def _check_bias(bias: Bounded | None, shape: Shape) -> None:
     if bias is not None and bias.shape != shape:
-        raise ValueError(f"bias has shape {bias.shape}, but weight gives {shape}")
+        raise BadValue(f"bias has shape {bias.shape}, but weight gives {shape}")

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, Operand, Pullback, pointwise, step
 from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.engine.ball import Ball, Machine
@@ -60,7 +61,7 @@ def minimum(a: Operand, b: Operand) -> Bounded:
 def concatenate(parts: Sequence[Bounded], dim: int) -> Bounded:
     (axis,) = parts[0].axes(dim)
     if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
-        raise ValueError(f"shapes {[part.shape for part in parts]} may differ only along dim {dim}")
+        raise BadValue(f"shapes {[part.shape for part in parts]} may differ only along dim {dim}")
     node = graph.Concatenate([part.node for part in parts], axis)
 
     def piece(position: int, g: Bounded, _: Bounded) -> Bounded:

@@ -7,6 +7,7 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, Dims, Pullback, where, widen
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
@@ -31,7 +32,7 @@ def nll_loss(
 ) -> Bounded:
     batch = Batch(input, target, weight, ignore_index, reduction)
     if batch.index is None:
-        raise ValueError("nll_loss takes class indices as its target; for probabilities, use cross_entropy")
+        raise BadValue("nll_loss takes class indices as its target; for probabilities, use cross_entropy")
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
         ways = [product(*scale, *batch.row_weight) for scale in batch.scales(dy)]

@@ -9,6 +9,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Pullback, widen
 from ulpcheck.oracles.engine.ball import Ball
@@ -60,9 +61,7 @@ def group_norm(
 ) -> Bounded:
     channels = _channels(input)
     if num_groups < 1 or channels % num_groups:
-        raise ValueError(
-            f"num_groups={num_groups} must divide the {channels} channels of shape {input.shape}"
-        )
+        raise BadValue(f"num_groups={num_groups} must divide the {channels} channels of shape {input.shape}")
     groups = (num_groups, channels // num_groups)
     x, axes = input.reshape(input.shape[0], *groups, math.prod(input.shape[2:])), (2, 3)
     affine = _fitted((channels,), (1, *groups, 1), weight=weight, bias=bias)
@@ -96,7 +95,7 @@ def instance_norm(
 ) -> Result:
     """With running statistics, a dict of the output and their new values."""
     if input.ndim < 3:
-        raise ValueError(f"input must have shape (batch, channels, length, ...), not {input.shape}")
+        raise BadValue(f"input must have shape (batch, channels, length, ...), not {input.shape}")
     axes = tuple(range(2, input.ndim))
     return _by_channel(input, axes, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
@@ -261,13 +260,13 @@ def _by_channel(
     if mean is None and variance is None and training:
         return normalise(x, axes, about_mean(x, axes, eps), *affine)
     if mean is None or variance is None:
-        raise ValueError("running_mean and running_var come together, and inference needs them; pass both")
+        raise BadValue("running_mean and running_var come together, and inference needs them; pass both")
     moments = about_mean(x, axes, eps) if training else Moments.given(mean, variance, eps)
     y = normalise(x, axes, moments, *affine, frozen=not training)
     if training and 0 not in x.shape:
         count = x.count(axes)
         if count == 1:
-            raise ValueError(f"a running variance needs two values or more, and shape {x.shape} gives it one")
+            raise BadValue(f"a running variance needs two values or more, and shape {x.shape} gives it one")
         assert moments.mean is not None
         mean = _moving_average(mean, moments.mean, momentum)
         variance = _moving_average(variance, moments.variance * count / (count - 1), momentum)
@@ -298,15 +297,13 @@ def _trailing(x: Bounded, normalized_shape: int | Sequence[int] | None) -> tuple
     given = x.shape[-1:] if normalized_shape is None else normalized_shape
     shape = (given,) if isinstance(given, int) else tuple(given)
     if not shape or x.shape[-len(shape) :] != shape:
-        raise ValueError(
-            f"normalized_shape={shape} must be one or more last sizes of input's shape {x.shape}"
-        )
+        raise BadValue(f"normalized_shape={shape} must be one or more last sizes of input's shape {x.shape}")
     return tuple(range(x.ndim - len(shape), x.ndim)), shape
 
 
 def _channels(x: Bounded) -> int:
     if x.ndim < 2:
-        raise ValueError(f"input must have shape (batch, channels, ...), not {x.shape}")
+        raise BadValue(f"input must have shape (batch, channels, ...), not {x.shape}")
     return x.shape[1]
 
 
@@ -314,7 +311,7 @@ def _fitted(shape: Shape, aligned: Shape, **tensors: Bounded | None) -> list[Bou
     """Tensors that must have `shape`, viewed so that they broadcast against the input."""
     for name, tensor in tensors.items():
         if tensor is not None and tensor.shape != shape:
-            raise ValueError(f"{name} has shape {tensor.shape}, but these arguments need {shape}")
+            raise BadValue(f"{name} has shape {tensor.shape}, but these arguments need {shape}")
     return [None if tensor is None else tensor.reshape(aligned) for tensor in tensors.values()]
 
 

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, where, widen
 from ulpcheck.oracles.engine.ball import Ball
@@ -75,7 +76,7 @@ def slides(
 ) -> list[Slide]:
     kernel, sides = per_axis("kernel_size", kernel_size, rank), per_axis("padding", padding, rank)
     if any(side > taps // 2 for taps, side in zip(kernel, sides, strict=True)):
-        raise ValueError(f"padding={padding} must be at most half of kernel_size={kernel_size}")
+        raise BadValue(f"padding={padding} must be at most half of kernel_size={kernel_size}")
     steps = per_axis("stride", stride or kernel, rank), per_axis("dilation", dilation, rank)
     return [Slide(*each, bool(ceil_mode)) for each in zip(kernel, *steps, sides, sides, strict=True)]
 
@@ -85,7 +86,7 @@ def adaptive_windows(shape: Shape, output_size: OutputSize, rank: int) -> Window
     sizes = spatial_sizes(shape, rank)
     wanted = output_size if isinstance(output_size, Sequence) else [output_size] * rank
     if len(wanted) != rank:
-        raise ValueError(f"output_size must be one number or {rank} of them, not {output_size!r}")
+        raise BadValue(f"output_size must be one number or {rank} of them, not {output_size!r}")
     return adaptive(sizes, tuple(size if n is None else n for size, n in zip(sizes, wanted, strict=True)))
 
 

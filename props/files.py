@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
+from ulpcheck.errors import BadValue
+
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """The file is whole or as it was, whatever interrupts."""
@@ -29,7 +31,7 @@ def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        raise BadValue(f"cannot read {path}: {error.strerror}") from None
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
     except UnicodeDecodeError:
@@ -41,14 +43,14 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a page
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
+        raise BadValue(f"{path} is not valid TOML: {error}") from None
 
 
 def check_keys(keys: Iterable[str], known: Iterable[str], where: str, kind: str = "key") -> None:
     known = list(known)
     for key in keys:
         if key not in known:
-            raise ValueError(f"{where}: unknown {kind} {key!r}; {guess(key, known)}use {', '.join(known)}")
+            raise BadValue(f"{where}: unknown {kind} {key!r}; {guess(key, known)}use {', '.join(known)}")
 
 
 def guess(word: object, known: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from ulpcheck import settings
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
@@ -117,7 +118,7 @@ def judge(
     `oracle="mpmath"` skips the screen, and takes some microseconds for each operation on each element.
     """
     if oracle not in ("auto", "mpmath"):
-        raise ValueError(f'unknown oracle {oracle!r}; use "auto" or "mpmath"')
+        raise BadValue(f'unknown oracle {oracle!r}; use "auto" or "mpmath"')
     found = judged(operators.find(operator), inputs, outputs, Contract.named(contract), oracle == "auto")
     return Judgement.of(found)
 

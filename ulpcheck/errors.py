@@ -1,23 +1,12 @@
-"""Telling misuse from a bug. Both can be a ValueError, since numpy and torch raise those too."""
-
-import dis
-import traceback
-
-_RAISE = dis.opmap["RAISE_VARARGS"]
+"""Misuse. numpy and torch raise ValueError and TypeError too, and from them those mean a bug."""
 
 
-def is_misuse(error: BaseException) -> bool:
-    """Whether a `raise` statement of ulpcheck's own made this ValueError or TypeError."""
-    if not isinstance(error, ValueError | TypeError) or not (place := error.__traceback__):
-        return False
-    while place.tb_next:
-        place = place.tb_next
-    module = place.tb_frame.f_globals.get("__name__", "")
-    return module.startswith("ulpcheck.") and place.tb_frame.f_code.co_code[place.tb_lasti] == _RAISE
+class BadValue(ValueError):
+    """ulpcheck was given a value that it cannot use. The message has the remedy."""
 
 
-def fit_to_travel(error: Exception) -> Exception:
-    """An exception loses its traceback between processes, and with it what `is_misuse` looks at."""
-    if is_misuse(error):
-        return error
-    return RuntimeError(f"in a worker:\n{''.join(traceback.format_exception(error))}")
+class BadType(TypeError):
+    """ulpcheck was given the wrong kind of thing. The message has the remedy."""
+
+
+MISUSE = (BadValue, BadType)

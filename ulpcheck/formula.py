@@ -18,6 +18,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+from ulpcheck.errors import BadType
 from ulpcheck.oracles.bounded import UnsupportedFormula
 from ulpcheck.props import operators
 from ulpcheck.props.cases import description
@@ -48,7 +49,7 @@ class _Own(Operator):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """The formula itself, for use inside another."""
         if not any(isinstance(each, Tensor) for each in [*arguments, *keywords.values()]):
-            raise TypeError(
+            raise BadType(
                 f"{self.name} is an operator, not a kernel; write ulpcheck.verify({self.name}, kernel)"
             )
         return self.function(*arguments, **keywords)
@@ -67,11 +68,11 @@ def operator(*axes: AxisRule, **arguments: object) -> Callable[[Callable[..., An
             left out keeps its default.
     """
     if not all(isinstance(each, AxisRule) for each in axes):
-        raise TypeError('describe each argument by name, as in @operator(x="... width")')
+        raise BadType('describe each argument by name, as in @operator(x="... width")')
 
     def decorate(function: Callable[..., Any]) -> _Own:
         if not inspect.isfunction(function) or not function.__name__.isidentifier():
-            raise TypeError(f"a formula must be a function made with def, which names it; got {function!r}")
+            raise BadType(f"a formula must be a function made with def, which names it; got {function!r}")
         formula = partial(over_bounded, function)
         name = operators.unclaimed(function.__name__)
         found = description.described(name, formula, inspect.signature(function), axes, arguments)

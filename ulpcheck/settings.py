@@ -9,6 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props import files
 
 FORMAT_VERSION = 1
@@ -55,7 +56,7 @@ def _number(name: str, given: Any, setting: int | None, default: int) -> int:
     if given is None or given is default:
         return int(default if setting is None else setting)
     if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < 0:
-        raise ValueError(f"{name} must be a whole number from 0, not {given!r}")
+        raise BadValue(f"{name} must be a whole number from 0, not {given!r}")
     return int(given)
 
 
@@ -74,7 +75,7 @@ def read_seed(value: object, where: str) -> int:
     if text == "random":
         return _random_seed()
     if not (text.isascii() and text.isdigit() and len(text) < 100):
-        raise ValueError(f'{where} must be a whole number from 0, or "random"; not {value!r}')
+        raise BadValue(f'{where} must be a whole number from 0, or "random"; not {value!r}')
     return int(text)
 
 
@@ -106,13 +107,13 @@ def _tool_table(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
     if str(data.get("format", FORMAT_VERSION)) != str(FORMAT_VERSION):
-        raise ValueError(
+        raise BadValue(
             f"{path} has format {data['format']!r}, and this ulpcheck reads {FORMAT_VERSION}; upgrade it"
         )
     files.check_keys(data, _KEYS, str(path))
     own = data.get("profile", {})
     if not isinstance(own, dict) or not all(isinstance(each, dict) for each in own.values()):
-        raise ValueError(f"{path}: a profile is a table, as in [profile.nightly]")
+        raise BadValue(f"{path}: a profile is a table, as in [profile.nightly]")
     profiles = {name: {"examples": examples} for name, examples in PROFILES.items()}
     for name, table in own.items():
         files.check_keys(table, _PROFILE_KEYS, f"{path}, profile {name}")
@@ -121,7 +122,7 @@ def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
 
     paths = {key: _path(data[key], key, path) for key in ("folder", "corpus") if key in data}
     if "corpus" in paths and not paths["corpus"].is_dir():
-        raise ValueError(f"{path}: the corpus {paths['corpus']} is not a folder; make it, or mend the name")
+        raise BadValue(f"{path}: the corpus {paths['corpus']} is not a folder; make it, or mend the name")
     chosen: dict[str, Any] = _numbers(data, str(path)) | profiles.get(profile or "", {}) | paths
     return Settings(faults=data.get("fault", []), source=str(path), **chosen)
 
@@ -129,13 +130,13 @@ def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
 def _numbers(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     numbers = {key: table[key] for key in _PROFILE_KEYS if key in table}
     if type(examples := numbers.get("examples", 0)) is not int or examples < 0:
-        raise ValueError(f"{where}: examples must be a whole number from 0, not {examples!r}")
+        raise BadValue(f"{where}: examples must be a whole number from 0, not {examples!r}")
     return numbers | ({"seed": read_seed(numbers["seed"], f"{where}: seed")} if "seed" in numbers else {})
 
 
 def _path(value: object, key: str, beside: Path) -> Path:
     if not isinstance(value, str) or not value:
-        raise ValueError(f"{beside}: {key} must be a folder's name in quotes, not {value!r}")
+        raise BadValue(f"{beside}: {key} must be a folder's name in quotes, not {value!r}")
     return beside.absolute().parent / Path(value.replace("\\", "/")).expanduser()
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property, partial
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, pointwise, where
 from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.engine.ball import Ball, Machine
@@ -65,7 +66,7 @@ class Batch:
 
     def or_if_all_ignored(self, loss: Bounded, convention: str) -> Bounded:
         if convention not in ("nan", "zero"):
-            raise ValueError(f"all_ignored must be 'nan' or 'zero', not {convention!r}")
+            raise BadValue(f"all_ignored must be 'nan' or 'zero', not {convention!r}")
         if self.reduction != "mean":
             return loss
         return where(self.kept.max(keepdim=False) > 0, loss, math.nan if convention == "nan" else 0)
@@ -100,26 +101,26 @@ class Batch:
     def _check(self, target: Bounded, weight: Bounded | None, ignore_index: int) -> None:
         shape, axis = self.x.shape, self.axis
         if not shape or not shape[axis]:
-            raise ValueError(f"input has shape {shape}; it must be (C,) or (N, C, ...) with C at least 1")
+            raise BadValue(f"input has shape {shape}; it must be (C,) or (N, C, ...) with C at least 1")
         if self.reduction not in ("none", "sum", "mean"):
-            raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {self.reduction!r}")
+            raise BadValue(f"reduction must be 'none', 'sum' or 'mean', not {self.reduction!r}")
         rows, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
         if weight is not None and weight.shape != (classes,):
-            raise ValueError(f"weight has shape {weight.shape}; input's classes need ({classes},)")
+            raise BadValue(f"weight has shape {weight.shape}; input's classes need ({classes},)")
 
         given = target.node.array if isinstance(target.node, graph.Leaf) else None
         is_index = target.shape != shape if given is None else given.dtype.kind in "iu"
         if target.shape != (rows if is_index else shape):
-            raise ValueError(
+            raise BadValue(
                 f"target holds {'integers' if is_index else 'floats'} of shape {target.shape}; it must be "
                 f"integers of shape {rows}, or for cross_entropy probabilities of input's shape {shape}"
             )
         if not is_index and ignore_index >= 0:
-            raise ValueError("a target of probabilities has no class to ignore; leave out ignore_index")
+            raise BadValue("a target of probabilities has no class to ignore; leave out ignore_index")
         if is_index and given is not None and (given.min(initial=0) < 0 or given.max(initial=0) >= classes):
             outside = given[((given < 0) | (given >= classes)) & (given != ignore_index)]
             if outside.size:
-                raise ValueError(
+                raise BadValue(
                     f"target {outside[0]} is neither a class from 0 to {classes - 1} nor "
                     f"ignore_index={ignore_index}; if it marks padding, pass it as ignore_index"
                 )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.engine.ball import Ball, Machine
@@ -46,10 +47,10 @@ def _check_alike(lists: Mapping[str, Sequence[Bounded]]) -> None:
     (first, models), *others = lists.items()
     for name, tensors in others:
         if len(tensors) != len(models):
-            raise ValueError(f"{name} has {len(tensors)} tensor(s), but {first} has {len(models)}")
+            raise BadValue(f"{name} has {len(tensors)} tensor(s), but {first} has {len(models)}")
         for index, (tensor, model) in enumerate(zip(tensors, models, strict=True)):
             if tensor.shape != model.shape:
-                raise ValueError(
+                raise BadValue(
                     f"{name}[{index}] has shape {tensor.shape}, but {first}[{index}] has {model.shape}"
                 )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import with_gradient
@@ -87,14 +88,14 @@ def sliding(sizes: Shape, slides: Sequence[Slide], counts: Shape | None = None) 
     counts = counts or tuple(slide.count(size) for size, slide in zip(sizes, slides, strict=True))
     if min(*counts, *sizes) < 1:
         spans = tuple(slide.span for slide in slides)
-        raise ValueError(f"no window of size {spans} fits in {sizes} with this padding")
+        raise BadValue(f"no window of size {spans} fits in {sizes} with this padding")
     return _product(sizes, [slide.positions(count) for slide, count in zip(slides, counts, strict=True)])
 
 
 def adaptive(sizes: Shape, counts: Shape) -> Windows:
     """Of n windows over s positions, the i-th runs from floor(i s / n) up to ceil((i + 1) s / n)."""
     if min(sizes) < 1:
-        raise ValueError(f"there is nothing to pool in spatial sizes {sizes}")
+        raise BadValue(f"there is nothing to pool in spatial sizes {sizes}")
     axes = []
     for size, count in zip(sizes, counts, strict=True):
         edges = np.arange(count + 1)[:, None] * size
@@ -108,15 +109,13 @@ def per_axis(name: str, value: Sizes, rank: int) -> Shape:
     """An argument that torch takes as one number, or as one for each spatial axis."""
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(values) not in (1, rank):
-        raise ValueError(f"{name} must be one number or {rank} of them, not {value!r}")
+        raise BadValue(f"{name} must be one number or {rank} of them, not {value!r}")
     return values * (rank // len(values))
 
 
 def spatial_sizes(shape: Shape, rank: int) -> Shape:
     if len(shape) - rank not in (1, 2):
-        raise ValueError(
-            f"input has shape {shape}; it must be ([batch,] channels) and {rank} spatial size(s)"
-        )
+        raise BadValue(f"input has shape {shape}; it must be ([batch,] channels) and {rank} spatial size(s)")
     return shape[-rank:]
 
 

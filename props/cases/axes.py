@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.cases.sizes import Axis
@@ -64,11 +65,11 @@ def axis(
         is_list = isinstance(numbers, list | tuple) and all(type(n) is int and n >= 0 for n in numbers)
         is_range = isinstance(numbers, range) and numbers.step == 1 and numbers.start >= 0
         if not (is_list or is_range) or not numbers:
-            raise ValueError(
+            raise BadValue(
                 f"{what} of axis {name!r} must be a list, or a range with no step; got {numbers!r}"
             )
     if role not in (None, "width", "rows"):
-        raise ValueError(f'the role of axis {name!r} must be "width" or "rows", not {role!r}')
+        raise BadValue(f'the role of axis {name!r} must be "width" or "rows", not {role!r}')
     return AxisRule(name, sizes, role, usually, sometimes, when, counts)
 
 
@@ -77,13 +78,13 @@ class Pattern:
 
     def __init__(self, text: str, broadcast: bool = False) -> None:
         if not isinstance(text, str):
-            raise TypeError(f'axes are one string, as in "... width"; got {text!r}')
+            raise BadType(f'axes are one string, as in "... width"; got {text!r}')
         self.text, self.broadcast = text, broadcast
         words = [word.split("*") for word in re.sub(r"\s*\*\s*", "*", text).split()]
         self.has_leading = bool(words) and words[0][0] == LEADING
         repeats = words.pop(0)[1:] if self.has_leading else []
         if bad := [each for word in [repeats, *words] for each in word if not _FACTOR.fullmatch(each)]:
-            raise ValueError(
+            raise BadValue(
                 f"cannot read {bad[0]!r} in the axes {text!r}; write names, numbers and products between "
                 'spaces, with any "..." first, as in "... heads 2*half"'
             )
@@ -145,9 +146,7 @@ class Shapes:
             )
             if not fits or (spare and not pattern.broadcast):
                 wanted = ", ".join(str(_size(factors, sizes) or "_") for factors in spelt[name])
-                raise ValueError(
-                    f"{name} has shape {shape}, but here its axes {pattern.text!r} are ({wanted})"
-                )
+                raise BadValue(f"{name} has shape {shape}, but here its axes {pattern.text!r} are ({wanted})")
 
     def draw(self, plan: Plan, present: Sequence[str], options: Mapping[str, object]) -> "Drawn":
         count = self._count({name: len(pin) for name, pin in plan.space.pins.items()})

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT, Contract
@@ -110,7 +111,7 @@ class Case:
         for name, array in self.upstream.items():
             if name not in outputs or array.shape != outputs[name].shape:
                 wanted = f"shape {outputs[name].shape}" if name in outputs else "no such output"
-                raise ValueError(
+                raise BadValue(
                     f"{GRADIENT}{name} has shape {array.shape}, but {self.operator.name} gives {wanted}"
                 )
             seeds.append((outputs[name], Bounded.stored(array, arithmetic)))
@@ -181,14 +182,14 @@ def check_arguments(case: Case) -> None:
     arguments = grouped(case.inputs)
     for name, spec in operator.tensors.items():
         if name not in arguments and spec.required:
-            raise ValueError(
+            raise BadValue(
                 f"{operator.name} needs {name}; its required arguments are {', '.join(operator.required)}"
             )
         if name in arguments and isinstance(arguments[name], list) != spec.many:
-            raise ValueError(f"{name} must be {'a list of tensors' if spec.many else 'one tensor'}")
+            raise BadValue(f"{name} must be {'a list of tensors' if spec.many else 'one tensor'}")
     for name, array in case.tensors.items():
         declared = operator.tensors.get(base_name(name))
         allowed = declared.dtypes if declared else tuple(FORMATS)
         if array.dtype.name not in allowed:
-            raise ValueError(f"{name} is {array.dtype.name}; it must be {' or '.join(allowed)}")
+            raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(allowed)}")
     case.expected(STRICT)

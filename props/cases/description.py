@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.formats import FORMATS, Array
@@ -111,9 +112,9 @@ def described(
     """`function` takes Bounded arrays by name. Raises TypeError or ValueError for a faulty description."""
     for each in signature.parameters.values():
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-            raise TypeError(f"{name} takes {each}; each parameter of a formula must be one that can be named")
+            raise BadType(f"{name} takes {each}; each parameter of a formula must be one that can be named")
     if unknown := [each for each in descriptions if each not in signature.parameters]:
-        raise TypeError(f"{unknown[0]!r} is described, but {name} takes {', '.join(signature.parameters)}")
+        raise BadType(f"{unknown[0]!r} is described, but {name} takes {', '.join(signature.parameters)}")
     given = {each: descriptions.get(each) for each in signature.parameters}
     rules = {
         each: tensor(rule) if isinstance(rule, str) else rule
@@ -122,11 +123,11 @@ def described(
     }
     first = next(iter(signature.parameters.values()), None)
     if not first or first.name not in rules or first.default is not first.empty or rules[first.name].below:
-        raise TypeError(
+        raise BadType(
             f'the first argument of {name} must be a required tensor, described as in x="... width"'
         )
     if "bool" in rules[first.name].dtypes:
-        raise TypeError(f"the first argument of {name} gives the output's dtype, so it cannot be a mask")
+        raise BadType(f"the first argument of {name} gives the output's dtype, so it cannot be a mask")
     candidates = {
         each: _candidates(signature.parameters[each], given[each]) for each in given if each not in rules
     }
@@ -149,7 +150,7 @@ class _Description:
     def tensor(self, parameter: inspect.Parameter) -> Tensor:
         name, rule = parameter.name, self.rules[parameter.name]
         if parameter.default not in (parameter.empty, None):
-            raise TypeError(
+            raise BadType(
                 f"{name} is described as a tensor, so its default can only be None; "
                 "an option's values go in a list"
             )
@@ -165,7 +166,7 @@ class _Description:
         for name, rule in self.rules.items():
             if (axis,) in rule.pattern.dimensions and not rule.pattern.broadcast:
                 return name, rule.pattern.dimensions.index((axis,)) - len(rule.pattern.dimensions)
-        raise ValueError(f"indices are below {axis!r}, which must be a whole axis of a tensor of {self.name}")
+        raise BadValue(f"indices are below {axis!r}, which must be a whole axis of a tensor of {self.name}")
 
     def checked(self, function: Callable[..., Any], /, **arguments: Any) -> dict[str, Bounded]:
         self.shapes.check({name: arguments[name].shape for name in self.rules if arguments[name] is not None})
@@ -173,12 +174,12 @@ class _Description:
         outputs = dict(result) if isinstance(result, Mapping) else {"output": result}
         for name, output in outputs.items() or [("output", None)]:
             if not isinstance(output, Bounded):
-                raise TypeError(
+                raise BadType(
                     f"{self.name} returned a {type(output).__name__} as its {name}; "
                     "a formula returns a tensor made from its arguments, or a dict of them"
                 )
             if not str(name).isidentifier() or name in self.rules or name.startswith(GRADIENT):
-                raise TypeError(
+                raise BadType(
                     f"{self.name} cannot call an output {name!r}; return a dict, with identifiers for names "
                     f"that no argument has and that do not start with {GRADIENT}"
                 )
@@ -247,18 +248,18 @@ def _shapes(rules: Mapping[str, TensorRule], axes: Sequence[AxisRule], options: 
     shapes = Shapes({name: rule.pattern for name, rule in rules.items()}, {each.name: each for each in axes})
     for name in [name for each in axes for name in (each.name, each.usually, each.sometimes) if name]:
         if name not in [*shapes.names, LEADING]:
-            raise ValueError(f"no tensor has an axis {name!r}; the axes are {', '.join(shapes.names)}")
+            raise BadValue(f"no tensor has an axis {name!r}; the axes are {', '.join(shapes.names)}")
     for twin in [name for each in axes for name in (each.usually, each.sometimes) if name]:
         if shapes.rule(twin).usually or shapes.rule(twin).sometimes:
-            raise ValueError(f"another axis follows {twin!r}, so that one cannot follow an axis itself")
+            raise BadValue(f"another axis follows {twin!r}, so that one cannot follow an axis itself")
     named = [each.when for each in axes] + [
         name for each in rules.values() for name in (each.ignored, each.unless)
     ]
     if unknown := [name for name in named if name and name not in options]:
-        raise ValueError(f"{unknown[0]!r} is not an option; the options are {', '.join(options) or 'none'}")
+        raise BadValue(f"{unknown[0]!r} is not an option; the options are {', '.join(options) or 'none'}")
     for factors in [each for rule in rules.values() for each in rule.pattern.spelt_out(1)]:
         if len([each for each in factors if isinstance(each, str) and not shapes.rule(each).listed]) > 1:
-            raise ValueError(
+            raise BadValue(
                 f"only one factor of a product can be drawn freely; list the sizes of the others, "
                 f"as in axis({factors[-1]!r}, [2, 1, 4])"
             )
@@ -269,13 +270,13 @@ def _candidates(parameter: inspect.Parameter, values: object) -> list[Any]:
     """An option's values, the default first. One that is not described keeps its default."""
     name, default = parameter.name, [] if parameter.default is parameter.empty else [plain(parameter.default)]
     if not (isinstance(values, list | tuple | range) and values) and (values is not None or not default):
-        raise TypeError(
+        raise BadType(
             f'describe {name}: a tensor by its axes, as in {name}="... width", '
             f"or an option by a list of values, as in {name}=[0.1, 0.5]"
         )
     found = [*default, *(plain(each) for each in values or () if plain(each) not in default)]
     if bad := [each for each in found if not _is_plain(each)]:
-        raise TypeError(f"{name} cannot be {bad[0]!r}: options are None, finite numbers, strings or tuples")
+        raise BadType(f"{name} cannot be {bad[0]!r}: options are None, finite numbers, strings or tuples")
     return found
 
 

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS, Array
 
 NUMPY: dict[str, np.dtype[Any]] = {
@@ -30,7 +31,7 @@ def float_name(dtype: object) -> str:
     """The name of a floating dtype given as torch's, numpy's or a string."""
     name = name_of(dtype)
     if (name := _ALIASES.get(name, name)) not in FORMATS:
-        raise ValueError(f"unknown dtype {name_of(dtype)!r}; use {', '.join(FORMATS)}")
+        raise BadValue(f"unknown dtype {name_of(dtype)!r}; use {', '.join(FORMATS)}")
     return name
 
 
@@ -60,9 +61,9 @@ def to_torch(array: Array) -> torch.Tensor:
 def as_array(name: str, value: object) -> Array:
     """A user's tensor or array."""
     if not isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        raise TypeError(f"{name} must be a torch tensor or a numpy array, not {type(value).__name__}")
+        raise BadType(f"{name} must be a torch tensor or a numpy array, not {type(value).__name__}")
     dtype = name_of(value.dtype)
     if dtype not in NUMPY and not dtype.startswith(("int", "uint")):
-        raise ValueError(f"{name} has dtype {dtype}; use {', '.join(NUMPY)}")
+        raise BadValue(f"{name} has dtype {dtype}; use {', '.join(NUMPY)}")
     array = to_numpy(value) if isinstance(value, torch.Tensor) else np.asarray(value)
     return array if dtype in NUMPY else array.astype(np.int64)

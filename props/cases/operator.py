@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FORMATS, Array
 
 if TYPE_CHECKING:
@@ -131,14 +132,14 @@ class Operator:
     def check_names(self, names: Iterable[str], where: str, known: Iterable[str] | None = None) -> None:
         known = [each.name for each in self.arguments] if known is None else list(known)
         if unknown := [name for name in names if name not in known]:
-            raise ValueError(f"{where} names {unknown[0]!r}, but {self.name} has only {', '.join(known)}")
+            raise BadValue(f"{where} names {unknown[0]!r}, but {self.name} has only {', '.join(known)}")
 
     def checked_option(self, name: str, value: Any) -> Any:
         value, option = plain(value), self.options[name]
         if not (
             (value is None and option.default is None and not option.required) or option.accepts.test(value)
         ):
-            raise ValueError(f"{self.name}'s {name} must be {option.accepts.description}, not {value!r}")
+            raise BadValue(f"{self.name}'s {name} must be {option.accepts.description}, not {value!r}")
         return value
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Region
@@ -37,7 +38,7 @@ class Counter:
 
     def _counted(self, node: Node) -> Node:
         if isinstance(node, graph.Reshape) and self._long(node) != self._long(node.operands[0]):
-            raise ValueError("the formula merges or splits a long axis, so a table cannot stand for it")
+            raise BadValue("the formula merges or splits a long axis, so a table cannot stand for it")
         twin = copy.copy(node)
         twin.operands = tuple(map(self, node.operands))
         if not isinstance(twin, graph.Reduction):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import operators
@@ -108,7 +109,7 @@ def built_in() -> dict[str, Family]:
 
 def find(operator: str) -> Family:
     if operator not in built_in():
-        raise ValueError(f"{operator} has no huge cases; these have: {', '.join(sorted(built_in()))}")
+        raise BadValue(f"{operator} has no huge cases; these have: {', '.join(sorted(built_in()))}")
     return built_in()[operator]
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from ulpcheck.errors import BadValue
+
 # Beside a case's tensors: a worker that has loaded torch, and the 256 MiB that checking may take.
 OVERHEAD = 512 * 2**20
 
@@ -28,7 +30,7 @@ _CGROUP_FILES = {
 def parse_size(size: str | int) -> int:
     match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *([a-z]*)", str(size).strip().lower())
     if not match or match[2] not in _UNITS or not float(match[1]):
-        raise ValueError(f"the memory limit must be a size such as 20GiB or 500MB, not {size!r}")
+        raise BadValue(f"the memory limit must be a size such as 20GiB or 500MB, not {size!r}")
     return int(float(match[1]) * _UNITS[match[2]])
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 
 LONG = 128  # a shorter axis is kept whole
@@ -115,6 +116,6 @@ def lines_for(shape: Shape, strides: Shape, short: Iterable[int] = ()) -> dict[i
         ]
         free = [line for line in candidates if line.classes not in sizes]
         if not free:
-            raise ValueError(f"shape {shape} has too many axes longer than {LONG}; use at most three")
+            raise BadValue(f"shape {shape} has too many axes longer than {LONG}; use at most three")
         lines[length] = next((line for line in free if line.period <= share), free[-1])
     return lines

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases import dtypes
@@ -38,7 +39,7 @@ def check_shape(shape: object) -> None:
         isinstance(shape, tuple) and 0 < len(shape) <= 8 and all(type(n) is int and n > 0 for n in shape)
     )
     if not (is_valid and isinstance(shape, tuple) and math.prod(shape) <= MOST_ELEMENTS):
-        raise ValueError(
+        raise BadValue(
             f"the shape must be 1 to 8 positive sizes, such as 8192,52100, within 2^40 elements; got {shape}"
         )
 
@@ -48,7 +49,7 @@ def recipes(space: Space, kernel: Kernel, shapes: list[Shape], seed: int) -> Ite
     family, seen = families.find(space.operator.name), []
     for name, value in space.fixed.items():
         if name in space.operator.tensors and value is not None:
-            raise ValueError(f"huge cases build their own tensors, so {name} can be fixed only as None")
+            raise BadValue(f"huge cases build their own tensors, so {name} can be fixed only as None")
     for shape in shapes:
         for variant in family.variants(shape):
             recipe = _recipe(space, kernel, shape, variant, seed)

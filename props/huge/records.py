@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import files, operators
 from ulpcheck.props.cases.operator import plain
@@ -50,16 +51,14 @@ def opened(token_or_path: str | os.PathLike[str]) -> tuple[Recipe, Conditions, s
         data = _unpacked(text) if content is None else json.loads(content)
         version = int(data["format"])
     except (ValueError, zlib.error, TypeError, LookupError, ArithmeticError, RecursionError):
-        raise ValueError(f"{source} is damaged, cut short or not a huge case; copy it again, whole") from None
+        raise BadValue(f"{source} is damaged, cut short or not a huge case; copy it again, whole") from None
     if version > VERSION:
-        raise ValueError(
-            f"{source} has format {version}, and this ulpcheck reads up to {VERSION}; upgrade it"
-        )
+        raise BadValue(f"{source} has format {version}, and this ulpcheck reads up to {VERSION}; upgrade it")
     try:
         message = str(data.get("found", {}).get("message", ""))
         return _recipe(data["recipe"]), schema.read_conditions(data["conditions"]), message
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
-        raise ValueError(f"{source} holds no valid huge case: {error}") from None
+        raise BadValue(f"{source} holds no valid huge case: {error}") from None
 
 
 def _data(recipe: Recipe, conditions: Conditions) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def _data(recipe: Recipe, conditions: Conditions) -> dict[str, Any]:
 def _unpacked(text: str) -> dict[str, Any]:
     match = re.fullmatch(rf"{PREFIX}(\d{{1,6}})_([\w-]*)", "".join(text.split()))  # a terminal may wrap it
     if not match:
-        raise ValueError(text)
+        raise BadValue(text)
     if int(match[1]) > VERSION:
         return {"format": match[1]}
     decompressor = zlib.decompressobj()

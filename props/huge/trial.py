@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import base_name, grouped
@@ -101,7 +102,7 @@ class Trial:
     def _backward(self) -> Result:
         case, tensors = self._case, self._tensors
         if self._handle is None:
-            raise TypeError("the kernel's output has no gradient; pass backward=False, or --no-backward")
+            raise BadType("the kernel's output has no gradient; pass backward=False, or --no-backward")
         with self._stage("backward", "building"):
             is_shared = case.source.upstream == "shared"
             tensors[UPSTREAM] = (

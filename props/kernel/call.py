@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name, flattened, grouped
@@ -173,7 +174,7 @@ def named_results(case: Case, result: Any) -> dict[str, torch.Tensor]:
         named = {"output": result}
     for name, value in named.items():
         if not isinstance(value, torch.Tensor):
-            raise TypeError(
+            raise BadType(
                 f"the kernel's {name} is a {type(value).__name__}; return a tensor, or a dict of them"
             )
     return named

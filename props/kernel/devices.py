@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
 
 
@@ -12,13 +13,13 @@ def available(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
-        raise ValueError(f"unknown device {name!r}; use a torch device such as cpu, cuda or cuda:1") from None
+        raise BadValue(f"unknown device {name!r}; use a torch device such as cpu, cuda or cuda:1") from None
     try:
         probe = torch.zeros(1, device=device)
         probe.cpu()
     except Exception as error:  # each backend has its own way to say no
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]
-        raise ValueError(f"device {str(name)!r} is not available ({reason}); use cpu") from None
+        raise BadValue(f"device {str(name)!r} is not available ({reason}); use cpu") from None
     return probe.device
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel.local import Caller
@@ -161,7 +162,7 @@ class Isolated:
             if self._worker.call(_load, self._caller, operator, timeout=_LOADING_SECONDS):
                 self._least_patience = self._timeout
         except worker.Died as death:
-            raise ValueError(f"loading the kernel {death}; check that its module can be imported") from None
+            raise BadValue(f"loading the kernel {death}; check that its module can be imported") from None
 
     def _remember(self, case: Case) -> None:
         self._history.append(case)

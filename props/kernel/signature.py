@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, Reference, base_name, plain
 
@@ -65,7 +66,7 @@ def bind(
 ) -> Kernel:
     """Decides how each argument reaches `kernel`. None is torch's own."""
     if not (kernel is None or isinstance(kernel, Reference) or callable(kernel)):
-        raise TypeError(f"the kernel must be a function, not {type(kernel).__name__}")
+        raise BadType(f"the kernel must be a function, not {type(kernel).__name__}")
     partial = kernel if isinstance(kernel, functools.partial) else None
     known = [each.name for each in operator.arguments]
     bound = {name: value for name, value in partial.keywords.items() if name in known} if partial else {}
@@ -77,7 +78,7 @@ def bind(
     positional, keywords = _routes(operator, parameters, bound)
     for name in [name for name in vary if name not in [*positional, *keywords.values()]]:
         if parameters is not None and not any(each.kind is Parameter.VAR_KEYWORD for each in parameters):
-            raise TypeError(
+            raise BadType(
                 f"vary names {name!r}, but the kernel takes no such keyword; add it to the signature"
             )
         keywords[name] = name
@@ -96,7 +97,7 @@ def bind(
 
 def _reference(operator: Operator, kernel: object) -> Reference | None:
     if kernel is None and not operator.references:
-        raise TypeError(f"torch has no kernel for {operator.name}; pass yours")
+        raise BadType(f"torch has no kernel for {operator.name}; pass yours")
     if kernel is None or isinstance(kernel, Reference):
         return kernel or operator.references[0]
     return next(
@@ -129,7 +130,7 @@ def _routes(
         elif waiting and each.kind in _POSITIONAL:
             argument = waiting.pop(0)
         elif each.default is Parameter.empty:
-            raise TypeError(
+            raise BadType(
                 f"the kernel's parameter {each.name!r} is not an argument of {operator.name}; "
                 f"give it a default or rename it. By position: {', '.join(operator.required)}. "
                 f"By name: {', '.join(operator.optional) or 'nothing'}"
@@ -145,7 +146,7 @@ def _routes(
         return (*positional, *waiting), keywords
     # A required option that the kernel has built in must be fixed; the caller checks that.
     if missing := [name for name in waiting if name in operator.tensors]:
-        raise TypeError(
+        raise BadType(
             f"the kernel has no parameter for {missing[0]}; it must take {', '.join(operator.required)}"
         )
     return tuple(positional), keywords

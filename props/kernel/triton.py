@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 
 NOTE = (
@@ -46,7 +47,7 @@ def launches() -> Iterator[list[Any]]:
 def refuse_bfloat16(case: Case) -> None:
     dtypes = {case.dtype_of("output"), *(array.dtype.name for array in case.tensors.values())}
     if "bfloat16" in dtypes:
-        raise ValueError(
+        raise BadValue(
             "Triton's interpreter truncates to bfloat16 where a GPU rounds, so a correct kernel would fail; "
             "use float16 or float32, or unset TRITON_INTERPRET and run on a GPU"
         )

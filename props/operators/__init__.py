@@ -10,6 +10,7 @@ import pkgutil
 from functools import cache
 from pathlib import Path
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.verdicts import known
@@ -41,7 +42,7 @@ def find(operator: str | Operator) -> Operator:
     if isinstance(operator, Operator):
         return operator
     if not isinstance(operator, str):
-        raise TypeError(
+        raise BadType(
             'the operator comes first: a name, as in verify("softmax", kernel), or a formula decorated with '
             f"ulpcheck.formula.operator; got {operator!r}"
         )
@@ -49,12 +50,12 @@ def find(operator: str | Operator) -> Operator:
         return built_in()[operator]
     own = _defined.get(operator, {})
     if len(own) > 1:
-        raise ValueError(f"{operator} is defined in {' and in '.join(own)}; pass the operator, not its name")
+        raise BadValue(f"{operator} is defined in {' and in '.join(own)}; pass the operator, not its name")
     if own:
         return next(iter(own.values()))
     names = sorted({*built_in(), *_defined})
     guess = "".join(f" did you mean {name}?" for name in difflib.get_close_matches(operator, names, 1))
-    raise ValueError(
+    raise BadValue(
         f"unknown operator {operator!r};{guess} The operators are {', '.join(names)}. For one of your own, "
         "import its module first, or on the command line name it as module:name (to replay, after --operator)"
     )
@@ -63,7 +64,7 @@ def find(operator: str | Operator) -> Operator:
 def recorded(name: str, given: Operator | None) -> Operator:
     """The operator that a token or a case file names, which must be the `given` one if there is one."""
     if given is not None and given.name.removeprefix(OWN) != name.removeprefix(OWN):
-        raise ValueError(f"the case is one of {name}, not of {given.name}; name that operator")
+        raise BadValue(f"the case is one of {name}, not of {given.name}; name that operator")
     return given or find(name)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 
 import cloudpickle
 
+from ulpcheck.errors import BadType
+
 _REMEDY = "define the kernel at the top level of an importable module, or leave out isolate"
 
 
@@ -42,7 +44,7 @@ def dumps(value: Any, by_value: Collection[str] = ()) -> bytes:
         try:
             _Pickler(file).dump(value)
         except Exception as error:  # pickling runs the user's code
-            raise TypeError(f"cannot send the kernel to a worker ({error}); {_REMEDY}") from None
+            raise BadType(f"cannot send the kernel to a worker ({error}); {_REMEDY}") from None
         return file.getvalue()
 
 
@@ -61,7 +63,7 @@ def missing_modules(error: Exception, tried: Collection[str]) -> set[str]:
     name = error.name if isinstance(error, ModuleNotFoundError) else None
     found = {each for each in list(sys.modules) if name and f"{each}.".startswith(f"{name}.")}
     if found <= set(tried):
-        raise TypeError(f"a worker cannot load the kernel ({type(error).__name__}: {error}); {_REMEDY}")
+        raise BadType(f"a worker cannot load the kernel ({type(error).__name__}: {error}); {_REMEDY}")
     return found
 
 

@@ -19,6 +19,7 @@ from typing import IO, Any, TypeVar
 
 import psutil
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.process import pickling, places, supervisor, torch_state
 
 T = TypeVar("T")
@@ -132,7 +133,7 @@ class Worker:
 
     def __init__(self) -> None:
         if os.name != "posix":
-            raise ValueError("worker processes need Linux or macOS; on Windows, run under WSL")
+            raise BadValue("worker processes need Linux or macOS; on Windows, run under WSL")
         self._process: _Process | None = None
         self._stack = ExitStack()
 

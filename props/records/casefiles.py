@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
@@ -77,13 +78,11 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        raise BadValue(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+        raise BadValue(f"cannot read {path}: {error}") from None
     except Exception:  # zipfile, zlib, numpy and torch each have their own ways to say so
-        raise ValueError(
-            f"cannot read {path}: it is damaged or another kind of file; copy it again"
-        ) from None
+        raise BadValue(f"cannot read {path}: it is damaged or another kind of file; copy it again") from None
 
 
 def read_arrays(path: Path, only: str | None = None) -> dict[str, Array]:

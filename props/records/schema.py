@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, STRICT, Contract
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props.cases import dtypes
@@ -76,7 +77,7 @@ def check_case(case: Case) -> None:
 
 def check(condition: bool, reason: str) -> None:
     if not condition:
-        raise ValueError(reason)
+        raise BadValue(reason)
 
 
 def is_count(value: object) -> bool:

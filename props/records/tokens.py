@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel.outcome import Conditions
@@ -44,7 +45,7 @@ def decode(token: str, find: Callable[[str], Operator]) -> tuple[Case, Condition
         schema.check_case(case)
         return case, conditions
     except schema.MALFORMED as error:
-        raise ValueError(f"the token holds no valid case: {error}") from None
+        raise BadValue(f"the token holds no valid case: {error}") from None
 
 
 def operator_name(token: str) -> str:
@@ -54,11 +55,11 @@ def operator_name(token: str) -> str:
 def _unpacked(token: str) -> tuple[str, dict[str, Any]]:
     match = PATTERN.fullmatch("".join(token.split()))  # a terminal may have wrapped it
     if not match:
-        raise ValueError(
+        raise BadValue(
             f"{token[:40]!r} is not a file, nor a token, which starts with ulp{VERSION}_; copy it whole"
         )
     if int(match[1]) > VERSION:
-        raise ValueError(
+        raise BadValue(
             f"this token has format {match[1]}, and this ulpcheck reads up to {VERSION}; upgrade it"
         )
     try:
@@ -69,7 +70,7 @@ def _unpacked(token: str) -> tuple[str, dict[str, Any]]:
             data = json.loads(text)
             return str(data["recipe"]["operator"]), data
     except (zlib.error, *schema.MALFORMED):
-        raise ValueError(
+        raise BadValue(
             "the token is damaged or cut short; copy it again, whole, or use the case file"
         ) from None
-    raise ValueError(f"the token unpacks to over {MOST_BYTES >> 20} MiB; use the case file")
+    raise BadValue(f"the token unpacks to over {MOST_BYTES >> 20} MiB; use the case file")

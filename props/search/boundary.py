@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.layouts import VARIANTS
 from ulpcheck.props.cases.plan import UPSTREAM, Sketch, Space, Theme, sketch
 from ulpcheck.props.cases.sizes import LADDER, Unfit
@@ -30,9 +31,7 @@ def boundary_sketches(space: Space) -> Iterator[Sketch]:
                 yield found
             break
     if not seen:
-        raise ValueError(
-            f"no case of {space.operator.name} fits the given shape and fixed arguments: {reason}"
-        )
+        raise BadValue(f"no case of {space.operator.name} fits the given shape and fixed arguments: {reason}")
 
 
 def _themes(space: Space) -> Iterator[Theme]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case, build
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space
@@ -141,7 +142,7 @@ class Search:
     def _require_gradient(self, judgement: Judgement) -> None:
         """A kernel may cut the graph where the gradient is zero, but not from its very first case."""
         if not (judgement.outcome.has_gradient or self._had_gradient):
-            raise ValueError(
+            raise BadValue(
                 "the kernel's output has no gradient; pass backward=False (--no-backward) to leave it out"
             )
         self._had_gradient |= bool(judgement.case.upstream)

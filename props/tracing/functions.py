@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles import bounded, functions
 from ulpcheck.oracles.bounded import Bounded, Dims, Operand, UnsupportedFormula
 from ulpcheck.oracles.engine import graph
@@ -80,7 +81,7 @@ def _einsum(equation: str, *operands: Bounded) -> Bounded:
             f"einsum({equation!r}): use two operands and '->', with no '...' or diagonal"
         )
     if [len(each) for each in terms] != [each.ndim for each in operands]:
-        raise ValueError(f"einsum({equation!r}) does not fit shapes {[each.shape for each in operands]}")
+        raise BadValue(f"einsum({equation!r}) does not fit shapes {[each.shape for each in operands]}")
     letters = list(dict.fromkeys(result + "".join(terms)))
 
     def aligned(term: str, x: Bounded) -> Bounded:
@@ -124,7 +125,7 @@ def _unflatten(input: Bounded, dim: int, sizes: Sequence[int]) -> Bounded:
 def _split(tensor: Bounded, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Bounded, ...]:
     length, sizes = tensor.count(dim), split_size_or_sections
     if not isinstance(sizes, int) and sum(sizes) != length:
-        raise ValueError(f"the sizes {sizes} do not add up to {length}")
+        raise BadValue(f"the sizes {sizes} do not add up to {length}")
     ends = range(sizes, length, max(sizes, 1)) if isinstance(sizes, int) else np.cumsum(sizes)[:-1]
     return tuple(tensor.take(part, dim) for part in np.split(np.arange(length), ends))
 

@@ -12,6 +12,7 @@ import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import base_name, plain
@@ -106,13 +107,13 @@ def _meets(fact: Any, test: Any) -> bool:
 def read(entries: Any, source: str, defaults: Mapping[str, Any] | None = None) -> list[KnownFault]:
     """The [[fault]] tables of a TOML file. Raises ValueError, naming the fault and the key."""
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
-        raise ValueError(f"{source}: start each known fault with [[fault]], in double brackets")
+        raise BadValue(f"{source}: start each known fault with [[fault]], in double brackets")
     faults = [
         _read({**(defaults or {}), **entry}, f"{source}, fault {entry.get('id', number)}")
         for number, entry in enumerate(entries, 1)
     ]
     if twice := [name for name, count in Counter(each.id for each in faults).items() if count > 1]:
-        raise ValueError(f"{source}: two faults have the id {twice[0]!r}; rename one")
+        raise BadValue(f"{source}: two faults have the id {twice[0]!r}; rename one")
     return faults
 
 
@@ -120,7 +121,7 @@ def _read(entry: dict[str, Any], where: str) -> KnownFault:
     files.check_keys(entry, [each.name for each in dataclasses.fields(KnownFault)], where)
     for key in ("id", "summary", "operators", "outputs", "kernels"):
         if not entry.get(key):
-            raise ValueError(f"{where}: add {key}, which every fault needs")
+            raise BadValue(f"{where}: add {key}, which every fault needs")
     for key, value in entry.items():
         if key in _LISTS:
             entry[key] = value = [value] if isinstance(value, str) else value
@@ -129,16 +130,16 @@ def _read(entry: dict[str, Any], where: str) -> KnownFault:
             is_valid = isinstance(value, dict if key in _TABLES else str)
         if not is_valid:
             kind = "a list of names" if key in _LISTS else "a table" if key in _TABLES else "text in quotes"
-            raise ValueError(f"{where}: {key} must be {kind}, not {value!r}")
+            raise BadValue(f"{where}: {key} must be {kind}, not {value!r}")
     fault = KnownFault(**{**entry, "when": dict(_tests(entry.get("when", {}), where))})
     try:
         SpecifierSet(fault.torch)
     except ValueError:
-        raise ValueError(f'{where}: torch must be versions such as ">=2.13,<2.15"') from None
+        raise BadValue(f'{where}: torch must be versions such as ">=2.13,<2.15"') from None
     try:
         STANDARD.replace(**fault.within or {})
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{where}, within: {error}") from None
+        raise BadValue(f"{where}, within: {error}") from None
     return fault
 
 
@@ -157,5 +158,5 @@ def _tests(when: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[tu
         if isinstance(test, dict):
             files.check_keys(test, ["min", "max"], f"{where}, {prefix}{key}")
             if not test or not all(type(each) in (int, float) for each in test.values()):
-                raise ValueError(f"{where}: the min and max of {prefix}{key} must be numbers, not {test!r}")
+                raise BadValue(f"{where}: the min and max of {prefix}{key} must be numbers, not {test!r}")
         yield prefix + key, test

@@ -11,8 +11,8 @@ from typing import Any
 
 import typer
 
+from ulpcheck import errors
 from ulpcheck.cli.options import BUG, INTERRUPTED, MISUSE
-from ulpcheck.errors import is_misuse
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -26,10 +26,10 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
             raise
         except KeyboardInterrupt:
             raise typer.Exit(INTERRUPTED) from None
-        except Exception as error:
-            if is_misuse(error):
-                print(f"ulpcheck: {error}", file=sys.stderr)
-                raise typer.Exit(MISUSE) from None
+        except errors.MISUSE as error:
+            print(f"ulpcheck: {error}", file=sys.stderr)
+            raise typer.Exit(MISUSE) from None
+        except Exception:
             traceback.print_exc()
             print("ulpcheck: this is a bug in ulpcheck or an operator, not a verdict", file=sys.stderr)
             raise typer.Exit(BUG) from None

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ulpcheck.cli import options
+from ulpcheck.errors import BadValue
 from ulpcheck.runs.importing import imported, operator_named
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def compare(
 
     places = [each.strip() for each in device.split(",")]
     if first == second and len(set(places)) == 1:
-        raise ValueError("both sides are the same; name two kernels, or two devices as in --device cpu,cuda")
+        raise BadValue("both sides are the same; name two kernels, or two devices as in --device cpu,cuda")
     functions = {name: imported(name) for name in (first, second) if ":" in name}
     found, chosen_seed = operator_named(operator), options.seed_from(seed)
     keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
@@ -53,5 +54,5 @@ def compare(
 def _torchs(operator: "Operator", name: str) -> Any:
     references: dict[str, Any] = {"torch": None} | {each.name: each for each in operator.references}
     if name not in references:
-        raise ValueError(f"unknown kernel {name!r}; use module:function, or {', '.join(references)}")
+        raise BadValue(f"unknown kernel {name!r}; use module:function, or {', '.join(references)}")
     return references[name]

@@ -8,6 +8,7 @@ import typer
 
 from ulpcheck import settings
 from ulpcheck.cli import options
+from ulpcheck.errors import BadValue
 
 if TYPE_CHECKING:
     from ulpcheck.props.cases.case import Case
@@ -53,16 +54,14 @@ def flaky(
     keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
     if seeds is None:
         if subject in operators.built_in():
-            raise ValueError(
-                f"for an operator, name the seeds, as in: ulpcheck flaky {subject} --seeds 0..19"
-            )
+            raise BadValue(f"for an operator, name the seeds, as in: ulpcheck flaky {subject} --seeds 0..19")
         if (
             dtype
             or isolate
             or examples
             or keywords != options.keywords("standard", True, [], "any", [], [], [])
         ):
-            raise ValueError("a case has its own settings; give it only --kernel, --device and --repeats")
+            raise BadValue("a case has its own settings; give it only --kernel, --device and --repeats")
         recording, function = options.opened(subject, operator, kernel)
         found = _repeat(replay.examiner(recording, function, device), recording.case, repeats or _REPEATS)
         print(*filter(None, [found.first_failure, found.tally, found.determinism]), sep="\n")
@@ -113,4 +112,4 @@ def _seeds(text: str) -> range:
     with suppress(ValueError):
         if (span := options.span(text)) and span.start >= 0 and span.stop < 2**63:
             return span
-    raise ValueError(f"--seeds takes the first and the last, such as 0..19; not {text!r}")
+    raise BadValue(f"--seeds takes the first and the last, such as 0..19; not {text!r}")

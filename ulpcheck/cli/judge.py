@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ulpcheck.cli.options import OperatorOption, assignments, conclude, contract_from, opened
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.runs.importing import operator_named
 
@@ -35,7 +36,7 @@ def judge(
     chosen = contract_from(contract) if contract else None
     if inputs is None:
         if options or not (subject.endswith(".npz") or Path(subject[:255]).is_file()):
-            raise ValueError(
+            raise BadValue(
                 "give a case file alone, or an operator and a dump: ulpcheck judge softmax dump.npz"
             )
         conclude(replay.rejudged(opened(subject, operator)[0], chosen))

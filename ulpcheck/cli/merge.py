@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ulpcheck.cli import options
+from ulpcheck.errors import BadValue
 from ulpcheck.props import files
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def merge(
     options.check_outputs(json_file, html_file)
     found = list(map(_read, reports))
     if html_file and html_file.exists() and any(map(html_file.samefile, reports)):
-        raise ValueError(f"--html would overwrite the report {html_file}; name another file")
+        raise BadValue(f"--html would overwrite the report {html_file}; name another file")
     report = found[0] if len(found) == 1 and not found[0].shard else shards.merged(found)
     options.publish(report, json_file, long, html_file)
     raise typer.Exit(options.EXIT_STATUS[report.verdict])
@@ -38,6 +39,6 @@ def _read(path: Path) -> "Report":
     try:
         return Report.from_json(json.loads(text))
     except (json.JSONDecodeError, RecursionError):
-        raise ValueError(f"cannot read {path}: it is not JSON, or is cut short; copy it again") from None
+        raise BadValue(f"cannot read {path}: it is not JSON, or is cut short; copy it again") from None
     except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+        raise BadValue(f"cannot read {path}: {error}") from None

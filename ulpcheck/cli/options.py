@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from ulpcheck import settings
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import files
 from ulpcheck.runs.importing import imported, operator_named
@@ -123,7 +124,7 @@ def seed_from(text: str | None) -> int:
 def assignments(texts: Sequence[str], option: str) -> dict[str, Any]:
     """Each value as Python would read it, or else as text."""
     if wrong := [text for text in texts if "=" not in text]:
-        raise ValueError(f"{option} takes name=value, not {wrong[0]!r}")
+        raise BadValue(f"{option} takes name=value, not {wrong[0]!r}")
     return {name.strip(): _literal(value.strip()) for name, _, value in (t.partition("=") for t in texts)}
 
 
@@ -134,7 +135,7 @@ def sizes(text: str | None) -> tuple[int | range | None, ...] | None:
     try:
         return tuple(map(_size, text.strip("()[], ").split(",")))
     except ValueError:
-        raise ValueError(f"--shape takes sizes such as 8,4096 or _,4096 or 1..8,64; not {text!r}") from None
+        raise BadValue(f"--shape takes sizes such as 8,4096 or _,4096 or 1..8,64; not {text!r}") from None
 
 
 def span(text: str) -> range:
@@ -146,7 +147,7 @@ def span(text: str) -> range:
 def seconds(text: str | None) -> float:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(s|m|min|h|)", (text or "").strip())
     if text is not None and not (match and float(match[1])):
-        raise ValueError(f"--time takes a duration such as 90, 90s, 10m or 2h; not {text!r}")
+        raise BadValue(f"--time takes a duration such as 90, 90s, 10m or 2h; not {text!r}")
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1) if match else math.inf
 
 
@@ -156,14 +157,14 @@ def check_writable(path: Path | None) -> None:
         return
     folder = next((each for each in path.absolute().parents if os.path.exists(each)), path)
     if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"cannot write {path}; name a file in a folder that you may write to")
+        raise BadValue(f"cannot write {path}; name a file in a folder that you may write to")
 
 
 def check_outputs(json_file: Path | None, html_file: Path | None) -> None:
     check_writable(json_file)
     check_writable(html_file)
     if json_file and html_file and os.path.realpath(json_file) == os.path.realpath(html_file):
-        raise ValueError(f"--json and --html both name {html_file}; give each a file of its own")
+        raise BadValue(f"--json and --html both name {html_file}; give each a file of its own")
 
 
 def publish(
@@ -203,7 +204,7 @@ def write(path: Path, text: str) -> None:
     try:
         files.write_text(path, text)
     except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from None
+        raise BadValue(f"cannot write {path}: {error.strerror}") from None
 
 
 def _listed(texts: Sequence[str]) -> list[str]:
@@ -225,5 +226,5 @@ def _shapes(texts: Sequence[str]) -> Any:
     if len(texts) == 1 and "=" not in texts[0]:
         return sizes(texts[0])
     if not all("=" in text for text in texts):
-        raise ValueError("with several shapes, name each tensor, as in --shape input=_,64 --shape weight=64")
+        raise BadValue("with several shapes, name each tensor, as in --shape input=_,64 --shape weight=64")
     return {name.strip(): sizes(value) for name, _, value in (text.partition("=") for text in texts)}

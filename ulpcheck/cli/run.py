@@ -8,6 +8,7 @@ import typer
 
 from ulpcheck import settings
 from ulpcheck.cli import options
+from ulpcheck.errors import BadValue
 
 
 def run(
@@ -60,7 +61,7 @@ def run(
     planner = functools.partial(audit.plan, operators or [], kernel, options.dtypes(dtype), brief, **keywords)
     planned = planner()
     if count > len(planned):
-        raise ValueError(f"this audit has {len(planned)} job(s), too few for {count} shards; use fewer")
+        raise BadValue(f"this audit has {len(planned)} job(s), too few for {count} shards; use fewer")
     positions = shards.positions(len(planned), number, count)
     processes = jobs or pool.default_workers([planned[each] for each in positions], bool(time))
 
@@ -79,5 +80,5 @@ def run(
 def _shard(text: str | None) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "1/1" if text is None else text.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise ValueError(f"--shard takes I/N with I from 1 to N, such as 1/4; not {text!r}")
+        raise BadValue(f"--shard takes I/N with I from 1 to N, such as 1/4; not {text!r}")
     return int(match[1]), int(match[2])

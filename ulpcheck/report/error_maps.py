@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.engine.graph import Region, cut
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
@@ -41,7 +42,7 @@ class ErrorMap:
         found = ErrorMap(str(data["output"]), data["shape"], [list(map(float, row)) for row in data["cells"]])
         is_shape = all(map(is_count, found.shape)) and 0 < math.prod(found.shape) < 2**63
         if not is_shape or np.shape(found.cells) != _grid(found.folded):
-            raise ValueError("the cells do not fit the shape")
+            raise BadValue("the cells do not fit the shape")
         return found
 
 

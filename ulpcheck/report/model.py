@@ -8,6 +8,7 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, TypeVar
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.records.schema import MALFORMED
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import judge
@@ -191,7 +192,7 @@ class Report:
         """The inverse of `to_json`, but for the findings' judgements. Raises ValueError for anything else."""
         version = data.get("format") if isinstance(data, Mapping) else None
         if type(version) is int and version > FORMAT_VERSION:
-            raise ValueError(
+            raise BadValue(
                 f"the report has format {version}, and this ulpcheck reads up to {FORMAT_VERSION}; upgrade it"
             )
         try:
@@ -202,9 +203,7 @@ class Report:
         except MALFORMED:
             is_sound = False
         if not is_sound:
-            raise ValueError(
-                "this is not a report of ulpcheck's, or it is damaged; write it again with --json"
-            )
+            raise BadValue("this is not a report of ulpcheck's, or it is damaged; write it again with --json")
         return report
 
     def __str__(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
@@ -33,7 +34,7 @@ def plan(
         planned = jobs(chosen[0], function, dtype=list(dtypes or FORMATS), **settings)
         planned = [_called(job, kernel) for job in planned]
     else:
-        raise ValueError(
+        raise BadValue(
             "with --kernel, name the one operator that it computes, as in: ulpcheck run softmax --kernel ..."
         )
     return [replace(job, space=replace(job.space, brief=brief)) for job in planned]
@@ -58,12 +59,12 @@ def _torchs(
             if (is_named or not each.slow) and device in (each.devices or [device])
         ]
         if is_named and not references:
-            raise ValueError(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
+            raise BadValue(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
         for reference in references:
             found = jobs(operator, reference, dtype=dtypes or every_dtype(operator), **settings)
             planned += [job for job in found if (device, job.space.dtypes[""]) not in reference.lacks]
     if not planned:
-        raise ValueError(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
+        raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
     return planned
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ulpcheck import settings
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
@@ -24,14 +25,14 @@ from ulpcheck.props.records.casefiles import Recording
 def is_token(text: str) -> bool:
     """Anything that cannot be a file counts, so that a damaged token is called that."""
     if is_huge(text):
-        raise ValueError("this is a huge case; only `ulpcheck replay` and `ulpcheck show` take one")
+        raise BadValue("this is a huge case; only `ulpcheck replay` and `ulpcheck show` take one")
     return not (text.endswith(".npz") or os.sep in text or os.path.exists(text))
 
 
 def opened(token_or_path: str | os.PathLike[str], operator: Operator | None = None) -> Recording:
     """A token's recording has no outcome, kernel or environment."""
     if not isinstance(token_or_path, str | os.PathLike):
-        raise TypeError(f"expected a token or the path of a case file, not {type(token_or_path).__name__}")
+        raise BadType(f"expected a token or the path of a case file, not {type(token_or_path).__name__}")
     find = partial(operators.recorded, given=operator)
     if isinstance(token_or_path, str) and is_token(token_or_path):
         return Recording(*tokens.decode(token_or_path, find), None, "", {})

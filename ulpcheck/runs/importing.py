@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ulpcheck.errors import BadValue
+
 if TYPE_CHECKING:
     from ulpcheck.props.cases.operator import Operator
 
@@ -16,12 +18,12 @@ def parts(name: str) -> tuple[Path, str, str]:
     """Of `module:attribute` or `file.py:attribute`: the folder to import from, the module, the attribute."""
     module, _, attribute = name.rpartition(":")
     if module in ("", "__main__") or not all(each.isidentifier() for each in attribute.split(".")):
-        raise ValueError(
+        raise BadValue(
             f"cannot import {name!r}: write module:function or file.py:function, "
             "for a function at the top level of a module"
         )
     if module.endswith(".py") and not os.path.isfile(module):
-        raise ValueError(f"cannot import {name!r}: there is no file {module}")
+        raise BadValue(f"cannot import {name!r}: there is no file {module}")
     return *(_located(Path(module)) if module.endswith(".py") else (Path(), module)), attribute
 
 
@@ -34,9 +36,9 @@ def imported(name: str) -> Any:
     try:
         found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (Exception, SystemExit) as error:  # importing runs the user's code
-        raise ValueError(f"cannot import {name!r}: {type(error).__name__}: {error}") from None
+        raise BadValue(f"cannot import {name!r}: {type(error).__name__}: {error}") from None
     if found is None:  # an optional import that failed, which would otherwise mean torch's own kernel
-        raise ValueError(f"{name} is None here, so there is nothing to check")
+        raise BadValue(f"{name} is None here, so there is nothing to check")
     return found
 
 

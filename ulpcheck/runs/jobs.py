@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.layouts import LAYOUTS
@@ -52,16 +53,16 @@ def jobs(
     operator.check_names(vary, "vary")
     operator.check_names(mutates, "mutates", [*operator.tensors, "grad_output"])
     if backward and not operator.differentiable:
-        raise ValueError(f"{operator.name} has no gradients; leave out backward=True")
+        raise BadValue(f"{operator.name} has no gradients; leave out backward=True")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        raise BadValue(f"timeout must be a positive number of seconds, not {timeout!r}")
     if not isinstance(fixed or {}, Mapping):
-        raise TypeError(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
+        raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
 
     bound = bind(operator, kernel, vary)
     constants = _constants(operator, bound, {**bound.bound, **(fixed or {})})
     if both := [name for name in vary if name in constants]:
-        raise ValueError(f"{both[0]} is both fixed and in vary; keep one of the two")
+        raise BadValue(f"{both[0]} is both fixed and in vary; keep one of the two")
     place = devices.available(device)
     reference = bound.reference
     conditions = Conditions(
@@ -103,7 +104,7 @@ def _names(names: Iterable[str] | None, what: str) -> tuple[str, ...]:
     if isinstance(names, str):
         return (names,)
     if not isinstance(names or (), Iterable):
-        raise TypeError(f"{what} must be a list of names, not {names!r}")
+        raise BadType(f"{what} must be a list of names, not {names!r}")
     return tuple(names or ())
 
 
@@ -111,9 +112,7 @@ def _constants(operator: Operator, kernel: Kernel, fixed: Mapping[str, Any]) -> 
     operator.check_names(fixed, "fixed")
     for name in operator.required:
         if name not in kernel.arguments and name not in fixed:
-            raise TypeError(
-                f"the kernel has no parameter for {name}; add one, or pass fixed={{{name!r}: ...}}"
-            )
+            raise BadType(f"the kernel has no parameter for {name}; add one, or pass fixed={{{name!r}: ...}}")
     constants = {}
     for name, value in fixed.items():
         if name in operator.options:
@@ -131,7 +130,7 @@ def _dtypes(operator: Operator, dtype: Any) -> list[dict[str, str]]:
         return [{"": named.get(operator.required[0], "float32"), **named}]
     if isinstance(dtype, list | tuple | set | frozenset):
         if not dtype:
-            raise ValueError("dtype is empty, so nothing would be checked; name at least one")
+            raise BadValue("dtype is empty, so nothing would be checked; name at least one")
         ordered = dtype if isinstance(dtype, Sequence) else sorted(dtype, key=str)
         return [mapping for each in ordered for mapping in _dtypes(operator, each)]
     return [{"": dtypes.float_name("float32" if dtype is None else dtype)}]
@@ -142,7 +141,7 @@ def _layouts(layouts: str | Sequence[str]) -> list[str]:
     if asked == ["any"]:
         return list(LAYOUTS)
     if not asked or not set(asked) <= set(LAYOUTS):
-        raise ValueError(f'unknown layouts {layouts!r}; use "any", or some of {", ".join(LAYOUTS)}')
+        raise BadValue(f'unknown layouts {layouts!r}; use "any", or some of {", ".join(LAYOUTS)}')
     return [name for name in LAYOUTS if name in asked]
 
 
@@ -157,11 +156,11 @@ def _pin(name: str, sizes: Any) -> Pin:
         f"the shape of {name} must be a tuple of sizes, ranges and Nones, as in (None, 4096); got {sizes!r}"
     )
     if not isinstance(sizes, list | tuple):
-        raise TypeError(remedy)
+        raise BadType(remedy)
     pin = tuple(range(size, size + 1) if type(size) is int else size for size in sizes)
     if not all(
         each is None or (isinstance(each, range) and each and each.start >= 0 and each.step > 0)
         for each in pin
     ):
-        raise ValueError(remedy)
+        raise BadValue(remedy)
     return pin

@@ -21,7 +21,6 @@ import psutil
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ulpcheck import errors
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.report.model import Run
 from ulpcheck.runs import running
@@ -140,12 +139,9 @@ _planned: list[Job] = []  # a worker serves one audit, and plans it once
 
 
 def _in_worker(planner: Planner, position: int, task: Callable[..., Run], share: float, isolate: bool) -> Run:
-    try:
-        _planned[:] = _planned or planner()
-        job = _planned[position]
-        return task(replace(job, conditions=replace(job.conditions, isolate=True)) if isolate else job, share)
-    except Exception as error:
-        raise errors.fit_to_travel(error) from None
+    _planned[:] = _planned or planner()
+    job = _planned[position]
+    return task(replace(job, conditions=replace(job.conditions, isolate=True)) if isolate else job, share)
 
 
 def _run(job: Job, seconds: float, examples: int | None, seed: int, flag: Path) -> Run:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ulpcheck.errors import BadValue
 from ulpcheck.report.model import Report, Run
 from ulpcheck.runs.jobs import Job
 
@@ -30,28 +31,26 @@ def merged(reports: Sequence[Report]) -> Report:
     first, by_number = reports[0], dict[int, Report]()
     for report in reports:
         if not report.shard or not first.shard:
-            raise ValueError("only the reports of `ulpcheck run --shard` can be merged")
+            raise BadValue("only the reports of `ulpcheck run --shard` can be merged")
         if (report.seed, report.shard.count, report.shard.plan) != (
             first.seed,
             first.shard.count,
             first.shard.plan,
         ):
-            raise ValueError("these shards are of different audits; give each the same arguments and seed")
+            raise BadValue("these shards are of different audits; give each the same arguments and seed")
         if by_number.setdefault(report.shard.number, report) is not report:
-            raise ValueError(
-                f"shard {report.shard.number}/{report.shard.count} is there twice; leave one out"
-            )
+            raise BadValue(f"shard {report.shard.number}/{report.shard.count} is there twice; leave one out")
     assert first.shard is not None
     count = first.shard.count
     if (missing := next(n for n in itertools.count(1) if n not in by_number)) <= count:
-        raise ValueError(f"shard {missing}/{count} is missing; without it the audit is not whole")
+        raise BadValue(f"shard {missing}/{count} is missing; without it the audit is not whole")
 
     total, environment = sum(len(report.runs) for report in reports), by_number[1].environment
     runs: dict[int, Run] = {}
     for number, report in by_number.items():
         note = _differences(report, by_number[1])
         if len(places := positions(total, number, count)) != len(report.runs):
-            raise ValueError(f"shard {number}/{count} has the wrong number of runs; write it again")
+            raise BadValue(f"shard {number}/{count} has the wrong number of runs; write it again")
         for position, run in zip(places, report.runs, strict=True):
             runs[position] = replace(run, notes=[*run.notes, f"ran with {note}"]) if note else run
     return Report(first.seed, [runs[position] for position in range(total)], environment)

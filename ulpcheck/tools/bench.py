@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ulpcheck.errors import fit_to_travel
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.case import Case, build
 from ulpcheck.props.cases.layouts import LAYOUTS
@@ -70,7 +70,7 @@ def plan(
     layouts = list(LAYOUTS) if list(layouts) == ["any"] else layouts
     planner: Callable[..., list[Job]] = partial(audit.plan, kernel=kernel, brief=True, **keywords)
     if kernel and len(names) != 1:
-        raise ValueError("with --kernel, name the one operator that it computes, such as softmax, before it")
+        raise BadValue("with --kernel, name the one operator that it computes, such as softmax, before it")
     for name in dict.fromkeys(names):
         for dtype in dtypes:
             varied = planner([name], dtypes=[dtype], fixed=fixed, layouts=layouts)[0].space.varied
@@ -88,7 +88,7 @@ def run(
     with Worker() as worker:
         for setting in settings:
             try:
-                rows = worker.call(_in_worker, setting, repeats, examples, seed, timeout=timeout)
+                rows = worker.call(_measured, setting, repeats, examples, seed, timeout=timeout)
             except Died as died:
                 rows = _blank(setting.timed, "fail")
                 rows[0].notes.append(f"the kernel {died}")
@@ -125,13 +125,6 @@ def as_text(rows: Sequence[Timing]) -> str:
     headings = [name for name in cells(rows[0]) if any(each[name] for each in table)] if rows else []
     notes = dict.fromkeys(f"\n{note}" for row in rows for note in row.notes)
     return "\n".join([text_table(headings, [[each[name] for name in headings] for each in table]), *notes])
-
-
-def _in_worker(setting: Setting, repeats: int, examples: int, seed: int) -> list[Timing]:
-    try:
-        return _measured(setting, repeats, examples, seed)
-    except Exception as error:
-        raise fit_to_travel(error) from None
 
 
 def _blank(job: Job, verdict: str) -> list[Timing]:
@@ -192,7 +185,7 @@ def _plain_case(job: Job, seed: int) -> Case:
             return build(job.space.operator, replace(recipe, seed=seed))
         except Unfit as unfit:
             reason = str(unfit)
-    raise ValueError(f"no case of {job.space.operator.name} fits the shape and fixed arguments: {reason}")
+    raise BadValue(f"no case of {job.space.operator.name} fits the shape and fixed arguments: {reason}")
 
 
 def _plain_verdicts(job: Job, case: Case, seed: int) -> tuple[Mapping[str, str], list[str]]:
@@ -220,7 +213,7 @@ def _huge_verdicts(job: Job, recipe: Recipe) -> tuple[Mapping[str, str], list[st
     needed = needs["backward"] + needs["forward"] // 2 if "backward" in needs else needs["forward"]
     if needed > (free := memory.free(torch.device(job.conditions.device))):
         sizes = memory.size_text(needed), memory.size_text(free)
-        raise ValueError("timing this shape needs {}, and {} is free; use a smaller one".format(*sizes))
+        raise BadValue("timing this shape needs {}, and {} is free; use a smaller one".format(*sizes))
     events: list[Any] = []
     Trial(job.kernel, recipe, job.conditions, running.known(job), events.append).run()
     results = [each for each in events if isinstance(each, Result)]

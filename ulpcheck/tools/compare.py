@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ulpcheck import settings
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
@@ -108,7 +109,7 @@ def compare(
     """
     places = tuple(device) if isinstance(device, list | tuple) else (device, device)
     if len(places) != 2:
-        raise ValueError(f'device must be one, or a pair such as ("cpu", "cuda"); not {device!r}')
+        raise BadValue(f'device must be one, or a pair such as ("cpu", "cuda"); not {device!r}')
     found = operators.find(operator)
     sides = [
         jobs(found, each, device=at, **keywords) for each, at in zip((first, second), places, strict=True)
@@ -135,13 +136,11 @@ def _shared(first: Space, second: Space) -> Space:
         for name, value in fixed.items():
             own = space.fixed.get(name, operator.options[name].default if name in operator.options else None)
             if name not in space.varied and repr(own) != repr(value):
-                raise ValueError(
-                    f"the {side} kernel has {name}={own!r}, the other {value!r}; make them agree"
-                )
+                raise BadValue(f"the {side} kernel has {name}={own!r}, the other {value!r}; make them agree")
     varied = [name for name in first.varied if name in second.varied]
     always = tuple(dict.fromkeys([*first.always, *second.always]))
     if lacking := [name for name in always if name in operator.tensors and name not in [*varied, *fixed]]:
-        raise TypeError(f"one kernel needs {lacking[0]} and the other does not take it; add it to that one")
+        raise BadType(f"one kernel needs {lacking[0]} and the other does not take it; add it to that one")
     return replace(first, fixed=fixed, varied=varied, always=always)
 
 

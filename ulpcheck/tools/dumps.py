@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import Operator, flattened
@@ -52,7 +53,7 @@ def _load_torch(path: Path) -> Any:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise ValueError(
+        raise BadValue(
             "it holds objects other than tensors, numbers, text, lists and dicts, and those are never loaded"
         ) from None
 
@@ -76,7 +77,7 @@ def _split(operator: Operator, data: dict[str, Any], path: Path) -> tuple[dict[s
             group, rest = "inputs" if is_input else "outputs", name
         groups[group][rest] = value
     if not groups["outputs"]:
-        raise ValueError(
+        raise BadValue(
             f"{path} holds no output of {operator.name}; call it outputs.output, or give a second file"
         )
     return groups["inputs"], groups["outputs"]

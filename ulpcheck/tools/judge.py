@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ulpcheck.errors import is_misuse
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import STRICT, Contract
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases import dtypes
@@ -33,7 +33,7 @@ def judged(
 
 def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[Case, Outcome]:
     if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping):
-        raise TypeError(
+        raise BadType(
             'inputs and outputs are dicts by name, as in judge("softmax", {"input": x}, {"output": y})'
         )
     known = [each.name for each in operator.arguments]
@@ -45,19 +45,19 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
     )
     results = _arrays(outputs)
     if not results:
-        raise ValueError('outputs is empty, so nothing would be judged; pass the result, as in {"output": y}')
+        raise BadValue('outputs is empty, so nothing would be judged; pass the result, as in {"output": y}')
     for name, array in results.items():
         if array.dtype.name not in FORMATS:
-            raise ValueError(f"{name} is {array.dtype.name}; it must be {' or '.join(FORMATS)}")
+            raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(FORMATS)}")
 
     case = Case(operator, tensors, options, results.get("output", next(iter(results.values()))).dtype.name)
     try:
         check_arguments(case)
+    except BadValue:
+        raise
     except (ValueError, IndexError) as error:
-        if is_misuse(error):
-            raise
         shapes = ", ".join(f"{name} {array.shape}" for name, array in tensors.items())
-        raise ValueError(f"these do not fit together as {operator.name}'s arguments: {shapes}") from error
+        raise BadValue(f"these do not fit together as {operator.name}'s arguments: {shapes}") from error
     expected = case.expected(STRICT)
     for name, array in results.items():
         if (
@@ -65,15 +65,15 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
             and not upstream
             and base_name(name).removeprefix(GRADIENT) in operator.tensors
         ):
-            raise ValueError(f'to judge {name}, add "grad_output" to the inputs')
+            raise BadValue(f'to judge {name}, add "grad_output" to the inputs')
         operator.check_names([name], "outputs", expected)
         if array.shape != expected[name].shape:
-            raise ValueError(f"{name} has shape {array.shape}, but these inputs give {expected[name].shape}")
+            raise BadValue(f"{name} has shape {array.shape}, but these inputs give {expected[name].shape}")
     return case, Outcome(results)
 
 
 def _arrays(values: Mapping[str, Any]) -> dict[str, Array]:
     for name, value in flattened(values).items():
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_meta):
-            raise ValueError(f"{name} must be a dense tensor that holds values")
+            raise BadValue(f"{name} must be a dense tensor that holds values")
     return {name: dtypes.as_array(name, value) for name, value in flattened(values).items()}

@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 
 from ulpcheck import settings
-from ulpcheck.errors import fit_to_travel
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator, Reference, plain
@@ -94,7 +94,7 @@ def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **key
         shapes = [shape] if shape else list(family.shapes(elements).values())
         planned += [Planned(job, each) for each in planning.recipes(job.space, job.kernel, shapes, seed)]
     if not planned:
-        raise ValueError(f"no huge case of {name} fits the kernel's signature, layouts and fixed; allow more")
+        raise BadValue(f"no huge case of {name} fits the kernel's signature, layouts and fixed; allow more")
     return planned
 
 
@@ -104,7 +104,7 @@ def plan_named(names: Sequence[str], kernel: str | None, **keywords: Any) -> lis
         chosen = dict.fromkeys(names or families.built_in())
         return [each for name in chosen for each in plan(name, None, **keywords)]
     if len(names) != 1:
-        raise ValueError("with --kernel, name the one operator that it computes, such as softmax, before it")
+        raise BadValue("with --kernel, name the one operator that it computes, such as softmax, before it")
     planned = plan(names[0], imported(kernel), **keywords)
     return [
         Planned(job if job.kernel.reference else replace(job, source=kernel), each) for job, each in planned
@@ -165,7 +165,7 @@ def run_one(planned: Planned, budget: int, tell: Callable[[trial.Stage | Result]
     arguments = (job.kernel, recipe, job.conditions, known(job), budget)
     try:
         with Worker() as worker:
-            worker.call(_in_worker, *arguments, timeout=job.conditions.timeout, on_progress=tell)
+            worker.call(trial.run, *arguments, timeout=job.conditions.timeout, on_progress=tell)
     except Died as died:
         stage = (
             died.progress if isinstance(died.progress, trial.Stage) else trial.Stage("forward", "starting")
@@ -176,13 +176,6 @@ def run_one(planned: Planned, budget: int, tell: Callable[[trial.Stage | Result]
             verdict = "inconclusive"  # the kernel has not been called
         subject = "the kernel" if stage.activity == "running" else f"while {stage.activity}, the worker"
         tell(Result(recipe, stage.direction, verdict, f"{subject} {died}", kind))
-
-
-def _in_worker(*arguments: Any) -> None:
-    try:
-        trial.run(*arguments)
-    except Exception as error:
-        raise fit_to_travel(error) from None
 
 
 def finding(job: Job, result: Result) -> Finding:
@@ -224,7 +217,7 @@ def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: An
     )
     built_in = [*conditions.fixed, *families.find(recipe.operator).shaped(recipe.shape)]
     if reason := job.kernel.cannot_take(replace(case, options=case.arguments), built_in):
-        raise TypeError(f"this kernel cannot replay the case: {reason}")
+        raise BadType(f"this kernel cannot replay the case: {reason}")
     job = replace(job, conditions=replace(job.conditions, fixed=conditions.fixed))
     report = run([Planned(job, recipe)], may_share=False)
     report.needs_all = True

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, Contract
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel import devices
@@ -33,7 +34,7 @@ def examiner(
     except ValueError as error:
         if device is not None:
             raise
-        raise ValueError(
+        raise BadValue(
             f"the case was found on {conditions.device}, and here {str(error).rpartition('; ')[0]}. "
             'Pass --device cpu (device="cpu") to run it on the CPU, or give its case file to '
             "`ulpcheck judge`, which judges the saved output"
@@ -48,14 +49,14 @@ def kernel_for(recording: Recording, kernel: Callable[..., Any] | None) -> Kerne
     own = next((each for each in case.operator.references if each.name == conditions.reference), None)
     bound = bind(case.operator, own) if kernel is None else _bound(recording, kernel)
     if reason := bound.cannot_take(case, () if bound.reference else conditions.fixed):
-        raise TypeError(f"this kernel cannot replay the case: {reason}")
+        raise BadType(f"this kernel cannot replay the case: {reason}")
     return bound
 
 
 def examined(examiner: Examiner, case: Case) -> list[Judgement]:
     judgements = examiner.examine(case)
     if not judgements[-1].outcome.has_gradient:
-        raise TypeError(
+        raise BadType(
             "this kernel cannot replay the case: the case has a backward pass, and the output no gradient"
         )
     return judgements
@@ -106,7 +107,7 @@ def is_here(device: str) -> bool:
 def rejudged(recording: Recording, contract: Contract | None = None) -> Judgement:
     """A case file's saved output, judged with no kernel and no device."""
     if recording.outcome is None:
-        raise ValueError("this holds no output to judge, only the inputs; use `ulpcheck replay`")
+        raise BadValue("this holds no output to judge, only the inputs; use `ulpcheck replay`")
     conditions = recording.conditions
     if contract:  # what the device decided then, it still decides
         switches = {

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
@@ -156,7 +157,7 @@ def _torchs_call(case: Case, kernel: Kernel) -> list[str]:
         with kernel.reference.context(), torch.compiler.set_stance("force_eager"), transcript:
             result = kernel(grouped(tensors) | case.options)
     except Unsupported as error:
-        raise ValueError(f"torch's kernel does not take this case ({error}); pass --kernel") from None
+        raise BadValue(f"torch's kernel does not take this case ({error}); pass --kernel") from None
     except Exception:
         if not transcript.has_raised:
             raise

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
+from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.operator import flattened
 
 _HOMES = ("torch.nn.functional", "torch", "torch._C._nn", "torch.Tensor")
@@ -52,7 +53,7 @@ class Transcript(TorchFunctionMode):
     def source(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
             if id(value) not in self._names:
-                raise ValueError("the kernel uses a tensor that a script could not make; pass --kernel")
+                raise BadValue("the kernel uses a tensor that a script could not make; pass --kernel")
             return self._names[id(value)]
         if isinstance(value, Mapping):
             return f"{{{', '.join(f'{key!r}: {self.source(each)}' for key, each in value.items())}}}"
@@ -97,4 +98,4 @@ def _public_name(function: Any) -> str:
             return f"{home}.{function.__name__}"
     if name := resolve_name(function):
         return str(name).replace("aten.", "torch.ops.aten.", name.startswith("aten."))
-    raise ValueError(f"the kernel calls {function.__name__}, which a script could not name; pass --kernel")
+    raise BadValue(f"the kernel calls {function.__name__}, which a script could not name; pass --kernel")

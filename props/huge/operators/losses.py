@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.values import portable_exp, portable_log
 from ulpcheck.props.huge import families
@@ -17,7 +18,7 @@ LOSS_SCALE = 1024.0  # as in mixed-precision training, so that a mean's gradient
 
 def _variants(shape: Shape) -> list[Variant]:
     if len(shape) != 2:
-        raise ValueError(f"a loss takes the shape N,C here, not {shape}")
+        raise BadValue(f"a loss takes the shape N,C here, not {shape}")
     weight = ("weight",) if shape[0] > 8 else ()  # beside a few rows, it would be as large as they are
     return [
         Variant({"reduction": reduction}, {"ignore_index": -100}, weight, layout)
@@ -37,7 +38,7 @@ def _targets(sketch: Sketch) -> Array:
     if ignore_index is None:  # the kernel has not claimed to ignore anything
         return targets
     if ignore_index >= 0:
-        raise ValueError("huge cases take only a negative ignore_index; leave it out of fixed")
+        raise BadValue("huge cases take only a negative ignore_index; leave it out of fixed")
     # Rounding in a very long sum would hide the marked rows, so they are the only ones to count.
     is_all = rows.length > LONG_SUM and sketch.options["reduction"] != "none"
     ignored = np.arange(min(rows.period, rows.classes - 1))[slice(None) if is_all else slice(3, None, 5)]

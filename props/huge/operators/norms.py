@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge import families
@@ -70,7 +71,7 @@ def _per_channel(shape: Shape) -> int:
 
 def _batch_variants(shape: Shape) -> list[Variant]:
     if len(shape) < 2:
-        raise ValueError(f"batch_norm takes the shape N,C or N,C,..., not {shape}")
+        raise BadValue(f"batch_norm takes the shape N,C or N,C,..., not {shape}")
     inference = Variant({"training": False}, optional=AFFINE + RUNNING, needs=RUNNING)
     if _per_channel(shape) == 1:
         return [inference._replace(optional=RUNNING)]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.huge import families
 from ulpcheck.props.huge.families import LONG_SUM, Family, Part, Recipe, Sketch, Variant
@@ -26,7 +27,7 @@ def logits(sketch: Sketch, axis: int) -> Array:
 def _axis(sketch: Sketch) -> int:
     dim, rank = sketch.options["dim"], len(sketch.shape)
     if not -rank <= dim < rank:
-        raise ValueError(f"dim={dim} does not fit shape {sketch.shape}; use {-rank} to {rank - 1}")
+        raise BadValue(f"dim={dim} does not fit shape {sketch.shape}; use {-rank} to {rank - 1}")
     return int(dim)
 
 

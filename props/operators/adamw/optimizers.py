@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ulpcheck.errors import BadType
+
 _LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs")
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "mode", "bias_correction", "maximize", "amsgrad")
 _USUAL_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -101,9 +103,9 @@ class _Stepper:
         if set(_USUAL_KEYS[:wanted]) <= set(shaped):
             moments, masters = list(_USUAL_KEYS[:wanted]), [key for key in masters if key not in _USUAL_KEYS]
         if len(moments) != wanted:
-            raise TypeError(f"the optimiser's state {list(state)} is not AdamW's {wanted} moments; {_REMEDY}")
+            raise BadType(f"the optimiser's state {list(state)} is not AdamW's {wanted} moments; {_REMEDY}")
         if not counts[0] & counts[1]:
-            raise TypeError(f"the optimiser keeps no count that rises by 1 with each step; {_REMEDY}")
+            raise BadType(f"the optimiser keeps no count that rises by 1 with each step; {_REMEDY}")
         return _Keys(moments, masters, sorted(counts[0] & counts[1]))
 
 

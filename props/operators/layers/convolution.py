@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles import convolution as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOAT16, Shape
@@ -236,7 +237,7 @@ def _operator(
 ) -> Operator:
     def formula(weight: Bounded, **arguments: Any) -> Bounded:
         if weight.ndim != rank + 2:
-            raise ValueError(f"{name}'s weight must have {rank + 2} axes, not shape {weight.shape}")
+            raise BadValue(f"{name}'s weight must have {rank + 2} axes, not shape {weight.shape}")
         return layer(weight=weight, **arguments)
 
     return Operator(

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ulpcheck.errors import BadType as BadType
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles import losses as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOAT16, FORMATS, Array
@@ -259,7 +261,7 @@ _CROSS_ENTROPY_BOUNDARY = (
 
 def _cross_entropy(target: Bounded, target_kind: str, **others: Any) -> Bounded:
     if target_kind != "auto" and target.shape != others["input"].shape:
-        raise ValueError(f"target_kind={target_kind!r} needs a target of input's shape, not {target.shape}")
+        raise BadValue(f"target_kind={target_kind!r} needs a target of input's shape, not {target.shape}")
     return oracle.cross_entropy(target=target.detach() if target_kind == "detached" else target, **others)
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ulpcheck.errors import BadType as BadType
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import Array, Shape
@@ -78,7 +80,7 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
 def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable[[Draft], Array]) -> Operator:
     def formula(grad_output: Bounded, output: Bounded, dim: int) -> Bounded:
         if grad_output.shape != output.shape:
-            raise ValueError(f"grad_output has shape {grad_output.shape}, but output has {output.shape}")
+            raise BadValue(f"grad_output has shape {grad_output.shape}, but output has {output.shape}")
         return backward(grad_output, output, dim)
 
     def reference(grad_output: torch.Tensor, output: torch.Tensor, dim: int) -> Any:
