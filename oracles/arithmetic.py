@@ -11,6 +11,8 @@ from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FORMATS, Format
 TREE_LEAF = 32
 # Independent roundings add like a random walk; this many standard deviations of it are allowed.
 STATISTICAL_SPREAD = 3
+# In random order a running maximum changes about ln(n) times; this many for each doubling of n are allowed.
+MAXIMA_PER_DOUBLING = 4
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,11 @@ class Arithmetic:
         """`depth`, or what independent roundings amount to where the statistical rule holds."""
         walk = STATISTICAL_SPREAD * math.sqrt(terms) if self.statistical else math.inf
         return min(self.depth(terms), walk)
+
+    def rescales(self, terms: int) -> float:
+        """How often an online softmax can rescale one of `terms` weights: once for each later maximum."""
+        by_chance = MAXIMA_PER_DOUBLING * math.log2(max(terms, 1)) if self.statistical else math.inf
+        return min(terms - 1, by_chance) if self.contract.online else 0
 
     def _format(self, choice: str) -> Format:
         if choice == "auto":

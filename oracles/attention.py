@@ -152,8 +152,7 @@ def _softmax_errors(arithmetic: Arithmetic, keys: int, top: Array, log_total: Ar
     """The relative errors of one weight, which normalising sees, and of a whole row, which it does not."""
     contract, unit = arithmetic.contract, arithmetic.unit
     exp = arithmetic.function_error(contract.exp_ulps)
-    # One rescale for each larger score at most; in random order the maximum changes about ln(n) times.
-    rescales = min(keys - 1, 4 * math.log2(keys) if arithmetic.statistical else math.inf) * contract.online
+    rescales = arithmetic.rescales(keys)
     summing = math.expm1(min(arithmetic.depth(keys) * arithmetic.accumulator.unit, 1))
     common = np.full_like(
         top, summing + 2 * rescales * unit + arithmetic.function_error(contract.divide_ulps)

@@ -75,8 +75,8 @@ def denominator(weights: Bounded, top: Bounded, dim: Dims) -> Bounded:
     total = weights.sum(dim)
     if weights.contract.online and count > 1:
         # A weight is rescaled at most once for each larger one: never the largest, and on average by half
-        # of the row. In random order the maximum changes about ln(n) times.
-        rescales = min(count - 1, 4 * math.log2(count) if arithmetic.statistical else math.inf)
+        # of the row.
+        rescales = arithmetic.rescales(count)
         each = arithmetic.function_error(weights.contract.exp_ulps) + arithmetic.unit
 
         def error(s: Ball, top: Ball) -> Array:
