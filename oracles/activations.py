@@ -1,14 +1,15 @@
 """Activations. docs/operators/layers.md lists the forms that each admits.
 
-Each is written in a form that cannot overflow, so that its bound stays finite over the whole range and a
-kernel that does overflow is caught. The bound is then widened to admit the other common forms.
+After its definition, each is written in a form that cannot overflow, so that its bound stays finite over the
+whole range and a kernel that does overflow is caught. Allowances then admit the other common forms.
 """
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import functions
-from ulpcheck.oracles.bounded import Bounded, step, where, widen
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, step, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import (
@@ -24,6 +25,8 @@ from ulpcheck.oracles.functions import (
     sqrt,
     with_gradient,
 )
+from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.rules.ranges import range_error
 
 # Beyond this the normal distribution's tail is below 1e-197, and its cube still fits in float16.
 SATURATED = 30
@@ -34,15 +37,41 @@ GUARD = 20
 POLYNOMIAL_SLOPE, POLYNOMIAL_ROUNDINGS = 3.5, 12
 
 
+# The definitions.
+
+
+def plain_relu(input: Bounded) -> Bounded:
+    return maximum(input, 0)
+
+
+def plain_sigmoid(input: Bounded) -> Bounded:
+    return 1 / (1 + exp(-input))
+
+
+def plain_softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Bounded:
+    z = input * input.scalar(beta)
+    return where(z > input.scalar(threshold), input, log1p(exp(z)) / input.scalar(beta))
+
+
+def plain_gelu(input: Bounded, approximate: str = "none") -> Bounded:
+    x = input
+    if approximate == "tanh":
+        return 0.5 * x * (1 + functions.tanh(sqrt(2 / pi(x)) * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + erf(x / sqrt(x.constant(2))))
+
+
+def plain_silu(input: Bounded) -> Bounded:
+    return input * plain_sigmoid(input)
+
+
+# The same, with the algorithms that are admitted. The definition of tanh is the primitive.
+
+
 def relu(input: Bounded) -> Bounded:
-    def unless_undefined(g: Ball, x: Ball) -> Array:
-        """Kernels that select and kernels that multiply by a mask differ on NaN, and on 0 times infinity."""
-        return np.where(np.isnan(x.size) | (~np.isfinite(g.size) & ~(x.value > 0)), np.inf, 0)
-
     def gradient(g: Bounded, _: Bounded) -> Bounded:
-        return g * widen(step(input, 0), unless_undefined, g, input)
+        return g * step(input, 0).admitting(selected_or_masked, g, input)
 
-    return with_gradient(maximum(input, 0), (input, gradient))
+    return with_gradient(plain_relu(input), (input, gradient))
 
 
 def sigmoid(input: Bounded) -> Bounded:
@@ -50,7 +79,7 @@ def sigmoid(input: Bounded) -> Bounded:
 
     def gradient(g: Bounded, _: Bounded) -> Bounded:
         kept = saved(y)
-        return _chain_rule(g, either(y * complement, kept * (1 - kept)))
+        return _chain_rule(g, either(y * complement, from_saved_output=kept * (1 - kept)))
 
     return with_gradient(y, (input, gradient))
 
@@ -60,7 +89,7 @@ def tanh(input: Bounded) -> Bounded:
 
     def gradient(g: Bounded, _: Bounded) -> Bounded:
         high, low = _logistic(2 * input)
-        return _chain_rule(g, either(1 - saved(y) ** 2, 4 * high * low))
+        return _chain_rule(g, either(1 - saved(y) ** 2, by_sigmoids=4 * high * low))
 
     return with_gradient(y, (input, gradient))
 
@@ -71,11 +100,11 @@ def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Boun
     scale = input.scalar(beta)
     z = input * scale
     is_linear, growth = z > input.scalar(threshold), exp(z)
-    tail = widen(z.constant(0).expand(z.shape), _beyond_guard, z)
+    tail = z.constant(0).expand(z.shape).admitting(without_a_guard, z)
     y = where(is_linear, (z + tail) / scale, log1p(growth) / scale)
 
     def gradient(g: Bounded, _: Bounded) -> Bounded:
-        slope = either(_logistic(z)[0], -expm1(-(saved(y) * scale)))
+        slope = either(_logistic(z)[0], from_saved_output=-expm1(-(saved(y) * scale)))
         through_beta = where(is_linear, 1 + tail, slope) / scale * scale
         return _chain_rule(
             g, through_beta, where(is_linear, 1, 1 + growth).exact() * max(abs(beta), 1 / abs(beta))
@@ -93,7 +122,7 @@ def gelu(input: Bounded, approximate: str = "none") -> Bounded:
         density, factor = (1 - odd * odd) * root * (1 + 3 * cubic * x * x) * x, x**3
     else:
         gaussian = exp(-0.5 * held * held)
-        odd = _or_by_polynomial(erf(held / sqrt(x.constant(2))), gaussian)
+        odd = erf(held / sqrt(x.constant(2))).admitting(erf_by_polynomial, gaussian)
         density, factor = gaussian * root * held, x
     y = 0.5 * (x * (1 + odd))
     return with_gradient(y, (x, lambda g, _: _chain_rule(g, 0.5 * (1 + odd + density), factor)))
@@ -105,55 +134,70 @@ def silu(input: Bounded) -> Bounded:
 
     def gradient(g: Bounded, _: Bounded) -> Bounded:
         kept = saved(gate)
-        return _chain_rule(g, either(gate + saved(y) * complement, kept * (1 + x * (1 - kept))), x)
+        return _chain_rule(
+            g, either(gate + saved(y) * complement, from_saved_gate=kept * (1 + x * (1 - kept))), x
+        )
 
     return with_gradient(y, (x, gradient))
 
 
 def _logistic(z: Bounded) -> tuple[Bounded, Bounded]:
-    """sigmoid(z) and sigmoid(-z). The smaller may be 0 where 1 / (1 + exp(|z|)) overflows on the way."""
+    """sigmoid(z) and sigmoid(-z)."""
     small = exp(-abs(z))
     total, negative = 1 + small, z < 0
-    low, high = widen(small / total, lambda: 1 / z.arithmetic.working.largest), 1 / total
+    low, high = (small / total).admitting(overflow_to_zero), 1 / total
     return where(negative, low, high), where(negative, high, low)
 
 
 def _tanh(z: Bounded) -> Bounded:
-    """Where a fast log need be accurate only absolutely, so need tanh: it may be 2 sigmoid(2z) - 1."""
-    arithmetic, contract = z.arithmetic, z.contract
-    if not contract.log_absolute_ulps:
-        return functions.tanh(z)
-    # sigmoid is at most 1, and passes on at most a quarter of the relative error of its exp.
-    of_exp = arithmetic.function_error(contract.exp_ulps + contract.exp_ulps_per_unit)
-    of_sigmoid = of_exp / 4 + arithmetic.unit + arithmetic.function_error(contract.divide_ulps)
-    return widen(functions.tanh(z), lambda: 2 * of_sigmoid)
-
-
-def _or_by_polynomial(odd: Bounded, gaussian: Bounded) -> Bounded:
-    """Only 1 + erf is used, so erf may be 1 - P(t) exp(-z^2) with t = 1 / (1 + pz), which cancels near 0."""
-    arithmetic, contract = odd.arithmetic, odd.contract
-    of_t = arithmetic.function_error(contract.divide_ulps) + arithmetic.unit
-    of_polynomial = POLYNOMIAL_SLOPE * of_t + POLYNOMIAL_ROUNDINGS * arithmetic.unit
-    of_method = arithmetic.function_error(contract.special_ulps)
-    return widen(odd, lambda gaussian: of_method + gaussian.error + of_polynomial * gaussian.size, gaussian)
-
-
-def _beyond_guard(z: Ball) -> Array:
-    """What softplus exceeds z by, and its slope falls short of 1 by, for a kernel that needs no guard."""
-    least = z.numbers.lower(z.value) - z.error
-    return np.where(z.numbers.lower(z.value) + z.error >= GUARD, np.exp(-least), 0)
+    """Where a fast log need be accurate only absolutely, so need tanh."""
+    y = functions.tanh(z)
+    return y.admitting(tanh_by_sigmoid) if z.contract.log_absolute_ulps else y
 
 
 def _chain_rule(g: Bounded, slope: Bounded, factor: Bounded | float = 1) -> Bounded:
-    """g * slope, where a kernel may multiply g by the parts of the slope in any order.
+    """g * slope, where a kernel may multiply g by the parts of the slope, of which `factor` is the largest."""
+    return (g * slope).admitting(slope_in_any_order, g, factor)
 
-    `factor` is the largest part. g times it can overflow, and it magnifies the underflow of the others.
-    """
-    arithmetic = g.arithmetic
 
-    def reordering(g: Ball, factor: Ball) -> Array:
-        # The constants among the parts, such as the 2 / sqrt(pi) of erf's slope, come to less than 4.
-        part = 4 * np.maximum(factor.size, 1)
-        return np.where(g.reach * part < arithmetic.working.overflow, part * arithmetic.floor, np.inf)
+@allowance
+def slope_in_any_order(arithmetic: Arithmetic, own: Ball, g: Ball, factor: Ball) -> Array:
+    """The product's own rule has what g makes of an underflow, so g counts only for overflow."""
+    # The constants among the parts, such as the 2 / sqrt(pi) of erf's slope, come to less than 4.
+    return range_error(arithmetic, [4, factor.size], 1, headroom=g.reach)
 
-    return widen(g * slope, reordering, g, g.constant(factor))
+
+@allowance
+def selected_or_masked(arithmetic: Arithmetic, slope: Ball, g: Ball, x: Ball) -> Array:
+    """Kernels that select and kernels that multiply by a mask differ on NaN, and on 0 times infinity."""
+    return np.where(np.isnan(x.size) | (~np.isfinite(g.size) & ~(x.value > 0)), np.inf, 0)
+
+
+@allowance
+def overflow_to_zero(arithmetic: Arithmetic, own: Ball) -> float:
+    """1 / (1 + exp(|z|)) is 0 where the exp overflows."""
+    return 1 / arithmetic.working.largest
+
+
+@allowance
+def tanh_by_sigmoid(arithmetic: Arithmetic, own: Ball) -> float:
+    """2 sigmoid(2z) - 1. A sigmoid is below 1, and passes on at most a quarter of its exp's error."""
+    contract = arithmetic.contract
+    of_exp = arithmetic.function_error(contract.exp_ulps + contract.exp_ulps_per_unit)
+    return 2 * (of_exp / 4 + arithmetic.unit + arithmetic.function_error(contract.divide_ulps))
+
+
+@allowance
+def erf_by_polynomial(arithmetic: Arithmetic, own: Ball, gaussian: Ball) -> Array:
+    """Only 1 + erf is used, so erf may be 1 - P(t) exp(-z^2) with t = 1 / (1 + pz), which cancels near 0."""
+    of_t = arithmetic.function_error(arithmetic.contract.divide_ulps) + arithmetic.unit
+    of_polynomial = POLYNOMIAL_SLOPE * of_t + POLYNOMIAL_ROUNDINGS * arithmetic.unit
+    of_method = arithmetic.function_error(arithmetic.contract.special_ulps)
+    return np.asarray(of_method + gaussian.error + of_polynomial * gaussian.size)
+
+
+@allowance
+def without_a_guard(arithmetic: Arithmetic, own: Ball, z: Ball) -> Array:
+    """What softplus exceeds z by, and its slope falls short of 1 by, for a kernel that needs no guard."""
+    least = z.numbers.lower(z.value) - z.error
+    return np.where(z.numbers.lower(z.value) + z.error >= GUARD, np.exp(-least), 0)

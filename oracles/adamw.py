@@ -1,18 +1,44 @@
-"""One step of AdamW on lists of tensors. notebooks/adamw.ipynb derives the rules below the formula."""
+"""One step of AdamW on lists of tensors. notebooks/adamw.ipynb derives the allowances."""
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.bounded import Bounded, pointwise, widen
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import maximum, sqrt
-from ulpcheck.oracles.parts.adamw_scalars import Average, Coefficients, Settings, coefficients
+from ulpcheck.oracles.functions import maximum, rounded, sqrt
+from ulpcheck.oracles.parts.adamw_scalars import Average, Settings, coefficients
 from ulpcheck.oracles.parts.tensor_lists import elementwise, format_of
-from ulpcheck.oracles.rules.elementwise import store
+from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.rules.ranges import range_error
+
+# The definition, in torch's form and without its options.
+
+
+def plain_adamw(
+    w: Bounded,
+    g: Bounded,
+    m: Bounded,
+    v: Bounded,
+    step: int,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+) -> tuple[Bounded, Bounded, Bounded]:
+    beta1, beta2 = betas
+    m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * (g * g)
+    direction = m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step)) + eps)
+    return w * (1 - lr * weight_decay) - lr * direction, m, v
+
+
+# The same, with the algorithms that are admitted.
 
 
 def adamw(
@@ -69,7 +95,8 @@ def _update(settings: Settings, maximize: bool, amsgrad: bool, **old: Bounded) -
         moved = _written(k.keep.times(w), w) - descent
     else:
         moved = k.keep.times(_written(w - descent, w))
-    return {"params": _unless_any_order_overflows(moved, w, m, v, denominator, k), **new}
+    moved = moved.admitting(in_any_order, w, m, v, denominator, c2=k.c2, gain=k.gain, growth=k.growth)
+    return {"params": moved, **new}
 
 
 def _unchanged(**old: Bounded) -> dict[str, Bounded]:
@@ -78,51 +105,56 @@ def _unchanged(**old: Bounded) -> dict[str, Bounded]:
 
 def moving_average(old: Bounded, new: Bounded, k: Average) -> Bounded:
     """beta*old + (1 - beta)*new, as written or as a lerp, which rounds the difference of the two."""
-
-    def rule(m: Machine, old: Ball, new: Ball) -> Ball:
-        value = old.value * k.beta.value(m.numbers) + new.value * k.rest.value(m.numbers)
-        reaches, limit = (old.reach, new.reach), m.arithmetic.working.largest
-        error = reaches[0] * k.from_old + reaches[1] * k.from_new + k.floor
-        for operand, weight in ((old, k.beta), (new, k.rest)):
-            error = error if operand.is_exact else error + operand.error * weight.nearest
-        if not reaches[0].max() + reaches[1].max() < limit:
-            # A lerp overflows sooner, and makes NaN of an infinity. A NaN stays one in every form.
-            is_nan = np.isnan(old.size) | np.isnan(new.size)
-            error = np.where(is_nan, 0, np.where(reaches[0] + reaches[1] < limit, error, np.inf))
-        return Ball(m.numbers, value, error)
-
-    return pointwise(rule, [old, new])
+    return apply(average, old, new, k=k)
 
 
-def _written(x: Bounded, tensor: Bounded) -> Bounded:
+def _averaged(m: Machine, old: Ball, new: Ball, k: Average) -> Array:
+    return np.asarray(old.value * m.numbers.number(k.beta) + new.value * m.numbers.number(1 - k.beta))
+
+
+@primitive(_averaged)
+def average(m: Machine, y: Ball, old: Ball, new: Ball, k: Average) -> Array:
+    reaches, limit = (old.reach, new.reach), m.arithmetic.working.largest
+    error = reaches[0] * k.from_old + reaches[1] * k.from_new + k.floor
+    for operand, weight in ((old, k.beta), (new, 1 - k.beta)):
+        error = error if operand.is_exact else error + operand.error * float(weight)
+    if reaches[0].max() + reaches[1].max() < limit:
+        return np.asarray(error)
+    # A lerp overflows sooner, and makes NaN of an infinity. A NaN stays one in every form.
+    is_nan = np.isnan(old.size) | np.isnan(new.size)
+    return np.where(is_nan, 0, np.where(reaches[0] + reaches[1] < limit, error, np.inf))
+
+
+def _written(x: Bounded, tensor: Bounded, **how: Any) -> Bounded:
     """`x`, which a kernel in several stages writes to `tensor` and reads again."""
-    return pointwise(partial(store, target=format_of(tensor)), [x]) if _may_round(x, tensor) else x
+    format = format_of(tensor)
+    return rounded(x, format, **how) if x.arithmetic.rounds_between_stages(format) else x
 
 
 def _reread(x: Bounded, tensor: Bounded) -> Bounded:
     """Likewise, but with no underflow: a second moment lost that way makes the step many times too long."""
-    unit = format_of(tensor).unit
-    return widen(x, lambda ball: unit * ball.reach, x) if _may_round(x, tensor) else x
+    return _written(x, tensor, scale=1, in_range=True)
 
 
-def _may_round(x: Bounded, tensor: Bounded) -> bool:
-    return x.contract.round_saved and not format_of(tensor).holds(x.arithmetic.working)
-
-
-def _unless_any_order_overflows(
-    moved: Bounded, w: Bounded, m: Bounded, v: Bounded, denominator: Bounded, k: Coefficients
-) -> Bounded:
+@allowance
+def in_any_order(
+    arithmetic: Arithmetic,
+    own: Ball,
+    w: Ball,
+    m: Ball,
+    v: Ball,
+    denominator: Ball,
+    *,
+    c2: float,
+    gain: float,
+    growth: float,
+) -> Array:
     """Other associations form m/c1, m/denominator, v/c2 or weight_decay*w, where the formula does not."""
-    limit = moved.arithmetic.working.largest / 2  # for the sum of two of them
 
-    def fits(w: Array, m: Array, v: Array, denominator: Array) -> Array:
-        direction = k.gain * m / np.minimum(denominator, 1)
-        return np.asarray((k.growth * np.maximum(w, direction) < limit) & (v < limit * k.c2))
+    def overflow(w: Array, m: Array, v: Array, denominator: Array) -> Array:
+        direction = gain * m / np.minimum(denominator, 1)
+        largest = np.maximum(growth * np.maximum(w, direction), v / c2)
+        return range_error(arithmetic, [largest], 0, headroom=2)  # for the sum of two of them
 
-    def rule(_: Machine, moved: Ball, w: Ball, m: Ball, v: Ball, denominator: Ball) -> Ball:
-        if fits(w.size.max(), m.size.max(), v.size.max(), denominator.size.min()):
-            return moved
-        is_judged = fits(w.size, m.size, v.size, denominator.size) | ~moved.numbers.is_finite(moved.value)
-        return moved.with_error(np.where(is_judged, moved.error, np.inf))
-
-    return pointwise(rule, [moved, w, m, v, denominator])
+    at_worst = overflow(w.size.max(), m.size.max(), v.size.max(), denominator.size.min())
+    return overflow(w.size, m.size, v.size, denominator.size) if at_worst else at_worst

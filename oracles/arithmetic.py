@@ -1,7 +1,7 @@
 """A contract applied to one case's formats: the numbers that the rules read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ulpcheck.oracles.contracts import Contract
@@ -24,11 +24,12 @@ class Arithmetic:
     well_mixed: bool = False
     # For tables of huge tensors: each size of an axis that stands for a longer one, with that length.
     lengths: tuple[tuple[int, int], ...] = ()
+    own_format: Format | None = None  # of one step, in place of the contract's intermediates
 
     @cached_property
     def working(self) -> Format:
         """The format that each intermediate result is rounded to."""
-        return self._format(self.contract.intermediates)
+        return self.own_format or self._format(self.contract.intermediates)
 
     @cached_property
     def accumulator(self) -> Format:
@@ -52,6 +53,21 @@ class Arithmetic:
     def statistical(self) -> bool:
         wide_enough = self.accumulator.holds(FLOAT32) and self.working.holds(FLOAT32)
         return self.well_mixed and self.contract.statistical_sums and wide_enough
+
+    def within(self, format: Format) -> "Arithmetic":
+        """That of a step whose result is held in `format`."""
+        return self if format is self.working else replace(self, own_format=format)
+
+    def rounds_between_stages(self, tensor: Format | None = None) -> bool:
+        """Whether a result that is handed on in a tensor, by default one in storage, may lose precision."""
+        return self.contract.round_saved and not (tensor or self.storage).holds(self.working)
+
+    def is_tf32(self, convolution: bool) -> bool:
+        """Whether the operands of a matrix product, or of a convolution, may be cut to TF32."""
+        contract = self.contract
+        return self.storage is FLOAT32 and bool(
+            contract.tf32_convolution if convolution else contract.tf32_matmul
+        )
 
     def length(self, size: int) -> int:
         """How many elements the kernel meets along an axis of this size."""

@@ -1,26 +1,50 @@
-"""Scaled dot-product attention. docs/operators/attention.md derives the rules below the formula.
+"""Scaled dot-product attention. notebooks/attention.ipynb derives the allowances.
 
 Two families of kernel are admitted beside the plain formula in working precision. The flash algorithm
 (`online`) rounds the operands of each matrix product to storage, and recomputes the probabilities from a
 saved logsumexp. A chain of library calls (`round_saved`) rounds the result of each call to storage.
 """
 
-import math
 from functools import partial
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, dot, widen
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.bounded import Bounded, dot, where
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array, Format, Shape
-from ulpcheck.oracles.functions import either, with_gradient
-from ulpcheck.oracles.softmax import SHIFT_ROUNDINGS, TERM_ROUNDINGS, join_error, through_shift
+from ulpcheck.oracles.functions import either, passed_on, rounded, with_gradient
+from ulpcheck.oracles.parts.inexact_logits import InexactLogits
+from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.rules.rounding import rounding_error
+from ulpcheck.oracles.softmax import (
+    Softmax,
+    plain_softmax,
+    rescale_error,
+    term_error,
+    through_shift,
+    without_masked_rows,
+)
 
 # out - sigmoid(gap) * (out - block) rounds the sum under the sigmoid's quotient, a difference and a product.
 LERP_ROUNDINGS = 3
+
+
+# The definition.
+
+
+def plain_attention(
+    query: Bounded, key: Bounded, value: Bounded, scale: float, mask: Bounded | None = None
+) -> Bounded:
+    scores = query @ key.T * query.scalar(scale)
+    scores = scores if mask is None else scores + mask
+    # The scores' errors largely cancel as they are normalised, so those have a rule of their own.
+    p = plain_softmax(with_gradient(scores.exact(), (scores, passed_on)))
+    return InexactLogits(scores, p, scores.max(-1)).carried_into(p) @ value
+
+
+# The same, with the algorithms that are admitted.
 
 
 def scaled_dot_product_attention(
@@ -52,8 +76,8 @@ def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
     factor = head**-0.5 if scale is None else scale
     scalar = query.scalar(factor)
     if scale is None:
-        scalar = either(query.constant(head) ** -0.5, scalar)
-    stage = partial(_rounded, format=_between_stages(query.arithmetic), scale=abs(factor) or 1.0)
+        scalar = either(query.constant(head) ** -0.5, given_as_a_number=scalar)
+    stage = partial(rounded, format=_between_stages(query.arithmetic), scale=abs(factor) or 1.0)
     q, k = stage(query), stage(key)
     return with_gradient(
         stage(q @ k.T) * scalar,
@@ -66,14 +90,12 @@ def _masked(scores: Bounded, mask: Bounded) -> Bounded:
     pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
     if mask.ndim > scores.ndim or any(own not in (1, wanted) for own, wanted in pairs):
         raise BadValue(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}")
-    if isinstance(mask.node, graph.Leaf) and mask.node.array.dtype == bool:
-        return scores + Bounded(graph.Leaf(mask.arithmetic, mask.node.array, _bias))
-    format = _between_stages(scores.arithmetic)
-    return scores + mask if format.holds(scores.arithmetic.working) else _rounded(scores + mask, format)
-
-
-def _bias(m: Machine, allowed: Array) -> Ball:
-    return Ball(m.numbers, m.numbers.lift(np.where(allowed, 0, -np.inf)))
+    if mask.leaf and mask.leaf.dtype == bool:
+        return scores + where(mask, 0, -np.inf).exact()
+    total, format = scores + mask, _between_stages(scores.arithmetic)
+    if format.holds(scores.arithmetic.working):
+        return total
+    return with_gradient(_rounded(total, format), (total, passed_on))
 
 
 def _causal_bias(queries: int, keys: int) -> Array:
@@ -84,110 +106,97 @@ def _causal_bias(queries: int, keys: int) -> Array:
 
 def _attend(scores: Bounded, value: Bounded) -> Bounded:
     """softmax(scores) @ value."""
-    arithmetic, keys = scores.arithmetic, scores.shape[-1]
-    operand, stage = _before_products(arithmetic), _between_stages(arithmetic)
-
-    def probabilities(recomputed: bool) -> Bounded:
-        rule = partial(_probabilities, recomputed=recomputed)
-        return _rounded(Bounded(graph.Scan(rule, scores.node, scores.ndim - 1)), operand)
-
-    def by_blocks(top: Ball, score: Ball) -> Array:
-        # A lerp takes the block's share off the output so far, which may hold any value at full weight.
-        # What later blocks leave of each share adds up to 1, so the number of blocks does not count.
-        lerp = LERP_ROUNDINGS * arithmetic.unit + arithmetic.function_error(arithmetic.contract.divide_ulps)
-        merges = arithmetic.contract.online and keys > 1
-        error = np.where(merges & (score.value != -np.inf), lerp * top.size, 0)
-        # Until the last division, every weight may be 1.
-        return np.where(keys * top.size >= arithmetic.accumulator.overflow, np.inf, error)
-
-    output = widen(probabilities(False) @ value, by_blocks, abs(value).max(-2), scores.max(-1))
-    p = probabilities(True)
-
-    def score_gradient(dy: Bounded, _: Bounded) -> Bounded:
-        # Autograd divides dy by the denominator first, where it can underflow.
-        dy = widen(dy, lambda own: np.minimum(own.size, keys * arithmetic.floor), dy)
-        weighted = _rounded(p * _rounded(dy @ value.T, stage), stage)
-        delta = either(weighted.sum(-1), dot(dy, _rounded(output, operand), -1))
-        gradient = weighted - p * delta + _shift_residue(scores, p, abs(dy), abs(value))
-        return _rounded(gradient, operand)
-
-    return with_gradient(output, (scores, score_gradient), (value, lambda dy, _: p.T @ dy))
-
-
-def _probabilities(m: Machine, scores: Ball, recomputed: bool) -> Ball:
-    """softmax along the last axis, of scores whose own errors need not be small.
-
-    Let score j be off by e, and up = p (exp(e) - 1), with U the row's sum of these. Normalised weights are
-    off by at most (up (1 - p) + p (U - up)) (1 + U), which vanishes where one key dominates. Those that
-    backward recomputes from a logsumexp, and from scores rounded another way, are off by up + (p + up) U.
-    """
-    numbers, last = m.numbers, (scores.value.ndim - 1,)
-    top = numbers.max(scores.value, last)
-    is_empty = top == -np.inf
-    top = np.where(is_empty, numbers.lift(np.zeros(1)), top)
-    weights = numbers.apply("exp", scores.value - top)
-    total = numbers.sum(weights, last) + numbers.lift(is_empty)
-    exact = Ball(numbers, weights / total)
-
-    p, below, log_total = exact.size, numbers.lower(top - scores.value), np.log(numbers.lower(total))
-    is_open = below < np.inf
-    own, common = _softmax_errors(m.arithmetic, scores.value.shape[-1], numbers.size(top), log_total)
-    slack = scores.error + own + np.where(is_open, below, 0) * _exp_growth(m.arithmetic)
-    up = np.exp(slack - below - log_total) * -np.expm1(-slack)
-    all_up = up.sum(last, keepdims=True)
-    if recomputed:
-        moved = up + (p + up) * all_up
-        if m.arithmetic.contract.round_saved:
-            common = common + m.arithmetic.storage.unit * (numbers.size(top) + log_total)
-    else:
-        absorbed = 2.0**-50 * all_up  # what the two differences can lose in float64
-        moved = np.minimum((up * (1 - p) + p * (all_up - up) + absorbed) * (1 + all_up), 1)
-    error = moved + (p + moved) * np.expm1(common) + is_open * m.arithmetic.floor
-    error = np.where((common < 1) & ~np.isnan(error), error, np.inf)
-    is_certain = np.isfinite(scores.errors).all(last, keepdims=True)
-    return exact.with_error(np.where(is_certain, np.where(np.isnan(p), 0, error), np.inf))
-
-
-def _softmax_errors(arithmetic: Arithmetic, keys: int, top: Array, log_total: Array) -> tuple[float, Array]:
-    """The relative errors of one weight, which normalising sees, and of a whole row, which it does not."""
-    contract, unit = arithmetic.contract, arithmetic.unit
-    exp = arithmetic.function_error(contract.exp_ulps)
-    rescales = arithmetic.rescales(keys)
-    summing = math.expm1(min(arithmetic.depth(keys) * arithmetic.accumulator.unit, 1))
-    common = np.full_like(
-        top, summing + 2 * rescales * unit + arithmetic.function_error(contract.divide_ulps)
+    forward, backward = (
+        _rounded(each, _before_products(scores.arithmetic)) for each in _probabilities(scores)
     )
-    if contract.shift_sensitive:
-        common += join_error(arithmetic, keys, top + log_total)
-        common += (
-            2 * SHIFT_ROUNDINGS * unit * top + 2 * contract.log_absolute_ulps * arithmetic.registers.unit
-        )
-        common += log_total * (arithmetic.function_error(contract.log_ulps) + _exp_growth(arithmetic) + unit)
-    return (1 + rescales) * exp, common
+    output = (forward @ value).admitting(
+        merged_by_blocks, abs(value).max(-2), scores.max(-1), keys=scores.shape[-1]
+    )
+    return with_gradient(
+        output,
+        (scores, lambda dy, _: _score_gradient(dy, backward, scores, value, output)),
+        (value, lambda dy, _: backward.T @ dy),
+    )
 
 
-def _exp_growth(arithmetic: Arithmetic) -> float:
-    """The error of exp(score - top) for each unit of its argument: the subtraction's, and a fast exp's."""
-    return arithmetic.unit + 2 * arithmetic.contract.exp_ulps_per_unit * arithmetic.registers.unit
+def _probabilities(scores: Bounded) -> tuple[Bounded, Bounded]:
+    """Those that forward multiplies the values by, and those that backward recomputes."""
+    logits, is_empty = without_masked_rows(scores.exact(), -1)
+    softmax = Softmax(logits, -1)
+    p = where(is_empty, 0, softmax.probabilities)
+    if scores.contract.online:
+        p = p.admitting(rescaled_with_the_output, keys=scores.shape[-1])
+    recomputed = (
+        p.admitting(saved_logsumexp, softmax.top, softmax.log_total) if scores.contract.round_saved else p
+    )
+    inexact = InexactLogits(scores, p, softmax.top)
+    return inexact.carried_into(p), inexact.carried_into(recomputed, recomputed=True)
 
 
-def _shift_residue(scores: Bounded, p: Bounded, dy: Bounded, value: Bounded) -> Bounded:
-    """Zero, with the error that autograd leaves on a row's or a tile's maximum if that is not detached.
+@allowance
+def rescaled_with_the_output(arithmetic: Arithmetic, p: Ball, *, keys: int) -> Array:
+    """Flash rescales the output so far at each new maximum, as it does the denominator.
 
-    `dy` and `value` are magnitudes. The terms of dy @ value.T may be added before normalising. Through a
-    rescale, dy is multiplied by it first, and the value magnifies what underflows there: once in
+    The largest weight is never rescaled, and every other is at most a half.
+    """
+    return np.asarray(p.reach * rescale_error(arithmetic, keys) * np.minimum(2 * (1 - p.size + p.error), 1))
+
+
+@allowance
+def merged_by_blocks(
+    arithmetic: Arithmetic, output: Ball, top_value: Ball, top_score: Ball, *, keys: int
+) -> Array:
+    """A lerp takes a block's share off the output so far, which may hold any value at full weight.
+
+    What later blocks leave of each share adds up to 1, so the number of blocks does not count.
+    """
+    lerp = LERP_ROUNDINGS * arithmetic.unit + arithmetic.function_error(arithmetic.contract.divide_ulps)
+    merges = arithmetic.contract.online and keys > 1
+    error = np.where(merges & (top_score.value != -np.inf), lerp * top_value.size, 0)
+    # Until the last division, every weight may be 1.
+    return np.where(keys * top_value.size >= arithmetic.accumulator.overflow, np.inf, error)
+
+
+@allowance
+def saved_logsumexp(arithmetic: Arithmetic, p: Ball, top: Ball, log_total: Ball) -> Array:
+    """Backward reads it from storage, whole or as its two terms. Past a factor of e, a row is open."""
+    size = top.size + log_total.size
+    exponent = rounding_error(arithmetic, arithmetic.storage, size, scale=1, in_range=True)
+    return np.where(exponent < 1, p.reach * np.expm1(exponent), np.inf)
+
+
+def _score_gradient(dy: Bounded, p: Bounded, scores: Bounded, value: Bounded, output: Bounded) -> Bounded:
+    """p * (dp - delta), where dp = dy @ value.T and delta = sum(p * dp)."""
+    operand, stage, keys = _before_products(dy.arithmetic), _between_stages(dy.arithmetic), scores.shape[-1]
+    dy = dy.admitting(divided_first, keys=keys)
+    weighted = _rounded(p * _rounded(dy @ value.T, stage), stage)
+    delta = either(weighted.sum(-1), from_the_output=dot(dy, _rounded(output, operand), -1))
+    top, widest = (abs(dy) @ abs(value).T).max(-1), abs(value).sum(-1).max(-2)
+    residue = dy.constant(0).expand(p.shape).admitting(through_a_maximum, p, top, widest, keys=keys)
+    return _rounded(weighted - p * delta + through_shift(residue, scores, -1), operand)
+
+
+@allowance
+def divided_first(arithmetic: Arithmetic, dy: Ball, *, keys: int) -> Array:
+    """Autograd divides dy by the denominator first, where it can underflow."""
+    return np.asarray(np.minimum(dy.size, keys * arithmetic.floor))
+
+
+@allowance
+def through_a_maximum(
+    arithmetic: Arithmetic, zero: Ball, p: Ball, top: Ball, widest: Ball, *, keys: int
+) -> Array:
+    """What autograd leaves on a row's or a tile's maximum if that is not detached.
+
+    The terms of dp, whose magnitudes add up to at most `top`, may be added before normalising. Through a
+    rescale, dy is multiplied by it first, and the `widest` value magnifies what underflows there: once in
     the key's own term, and once in its share of the output's.
     """
-    arithmetic, keys = scores.arithmetic, scores.shape[-1]
-    roundings = (arithmetic.effective_depth(keys) + TERM_ROUNDINGS) * arithmetic.unit
     underflow = keys * arithmetic.floor if arithmetic.contract.online else 0.0
-
-    def noise(p: Ball, top: Ball, widest: Ball) -> Array:
-        fits, term = 2 * keys * top.size < arithmetic.working.overflow, p.reach * top.size
-        return np.where(fits, roundings * term + 2 * np.fmin(term, underflow * widest.size), np.inf)
-
-    zero, widest = scores.constant(0).expand(p.shape), value.sum(-1).max(-2)
-    return through_shift(widen(zero, noise, p, (dy @ value.T).max(-1), widest), scores, -1)
+    fits, term = 2 * keys * top.size < arithmetic.working.overflow, p.reach * top.size
+    return np.where(
+        fits, term_error(arithmetic, keys) * term + 2 * np.fmin(term, underflow * widest.size), np.inf
+    )
 
 
 def _between_stages(arithmetic: Arithmetic) -> Format:
@@ -202,18 +211,9 @@ def _narrowest(arithmetic: Arithmetic) -> Format:
     return min(arithmetic.storage, arithmetic.working, key=lambda format: format.precision)
 
 
-def _rounded(x: Bounded, format: Format, scale: float = 1.0) -> Bounded:
-    """`x` rounded to `format`, perhaps as a multiple: x * scale, or a weight before it is normalised.
-
-    So the error is u |x| and not half an ulp of x, and it is in range only if x * scale is too.
-    """
-    floor, limit = x.arithmetic.underflow(format) / min(scale, 1), format.overflow / max(scale, 1)
-
-    def error(own: Ball) -> Array:
-        reach = own.reach
-        return np.where(reach < limit, format.unit * reach + np.minimum(reach, floor), np.inf)
-
-    return widen(x, error, x)
+def _rounded(x: Bounded, format: Format) -> Bounded:
+    """It may be a multiple that is rounded, such as a weight before it is normalised."""
+    return rounded(x, format, scale=1)
 
 
 def _shared(x: Bounded, batch: Shape) -> Bounded:

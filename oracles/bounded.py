@@ -6,7 +6,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, reduce
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -14,12 +14,16 @@ import numpy as np
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine import blame, printing, views
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Leaf, Node, Pointwise, Reduction
 from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
+from ulpcheck.oracles.engine.readings import Bounds, Values
+from ulpcheck.oracles.engine.regions import broadcast_shapes, whole
+from ulpcheck.oracles.engine.tables import Primitive, define
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array, Format, Shape
-from ulpcheck.oracles.rules import elementwise, selection, sums
+from ulpcheck.oracles.rules import allowances, elementwise, rounding, selection, sums
 
 Operand: TypeAlias = "Bounded | float | Array"
 Dims: TypeAlias = int | Sequence[int] | None
@@ -38,43 +42,59 @@ class Bounded:
     """
 
     __array_ufunc__ = None  # so that `ndarray * Bounded` is answered here
-    # If set, the gradients that reach this array may be added in any order, each rounded to this format.
-    gathers_in: Format | None = None
 
-    def __init__(self, node: graph.Node, sources: Sequence[tuple["Bounded", Pullback]] = ()) -> None:
-        self.node, self.sources = node, sources
+    def __init__(self, node: Node, sources: Sequence[tuple["Bounded", Pullback]] = ()) -> None:
+        """With `sources`, those get the gradient in place of the node's operands."""
+        self.node: Node = (
+            views.WithGradient(node, [(x.node, back) for x, back in sources]) if sources else node
+        )
         self.shape, self.ndim = node.shape, len(node.shape)
 
     @staticmethod
-    def stored(array: Array, arithmetic: Arithmetic) -> "Bounded":
+    def stored(array: Array, arithmetic: Arithmetic, name: str = "") -> "Bounded":
         """A tensor that the kernel reads. Integers and booleans are indices and masks, so they are exact."""
-        source = FORMATS.get(array.dtype.name)
-        rule = (
-            partial(elementwise.load, source=source)
-            if source
-            else lambda m, part: Ball(m.numbers, m.numbers.lift(part))
-        )
-        return Bounded(graph.Leaf(arithmetic, array, rule))
+        return Bounded(Leaf(rounding.load, arithmetic, array, name, source=_format_of(array.dtype)))
 
     def constant(self, value: Operand) -> "Bounded":
         """A number or array in this formula's arithmetic. A Python number is rounded as a literal is."""
-        if isinstance(value, Bounded):
-            return value
-        if not isinstance(value, int | float | np.ndarray | np.generic):
-            raise UnsupportedFormula(f"a formula cannot compute with a {type(value).__name__}")
-        array = np.asarray(value, dtype=np.float64 if isinstance(value, int) else None)
-        return Bounded.stored(array, self.arithmetic)
+        return value if isinstance(value, Bounded) else Bounded.stored(_as_array(value), self.arithmetic)
 
     def scalar(self, value: float) -> "Bounded":
         """A scalar argument such as eps, which the contract may let a kernel round to float32."""
-        return Bounded(
-            graph.Leaf(self.arithmetic, np.asarray(value, dtype=FLOAT64.name), elementwise.load_scalar)
-        )
+        return Bounded(Leaf(rounding.scalar, self.arithmetic, np.asarray(value, dtype=FLOAT64.name)))
 
-    def evaluate(self, numbers: Evaluator | None = None) -> Ball:
+    # Readings
+
+    def evaluate(self, numbers: Evaluator | None = None, reading: type[Values] = Bounds) -> Ball:
         """All of it at once, by the screen unless `numbers` says otherwise."""
-        evaluation = Evaluation(numbers or screen_for(self.arithmetic), [self.node])
-        return evaluation.balls([(self.node, graph.whole(self.shape))])[0]
+        evaluation = Evaluation(numbers or screen_for(self.arithmetic), [self.node], reading)
+        return evaluation.balls([(self.node, whole(self.shape))])[0]
+
+    def culprits(self, *position: int) -> list[blame.Culprit]:
+        """The steps that made the bound of that element wide or infinite, the greatest first."""
+        if len(position) != self.ndim or not all(
+            0 <= at < n for at, n in zip(position, self.shape, strict=True)
+        ):
+            raise BadValue(
+                f"position {list(position)} is not in shape {self.shape}; give an index for each axis"
+            )
+        return blame.culprits(self.node, position)
+
+    def __str__(self) -> str:
+        return printing.listing([self.node])
+
+    @property
+    def leaf(self) -> Leaf | None:
+        """The given array that this is, if it is not computed."""
+        return self.node.origin if isinstance(self.node.origin, Leaf) else None
+
+    @property
+    def gathers_in(self) -> Format | None:
+        return self.node.gathers_in
+
+    @gathers_in.setter
+    def gathers_in(self, format: Format | None) -> None:
+        self.node.gathers_in = format
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -101,31 +121,29 @@ class Bounded:
     # Arithmetic
 
     def __add__(self, other: Operand) -> "Bounded":
-        return pointwise(elementwise.add, [self, other], lambda g, _: g, lambda g, _: g)
+        return apply(elementwise.add, self, other)
 
     def __sub__(self, other: Operand) -> "Bounded":
-        return pointwise(elementwise.subtract, [self, other], lambda g, _: g, lambda g, _: -g)
+        return apply(elementwise.subtract, self, other)
 
     def __mul__(self, other: Operand) -> "Bounded":
-        return pointwise(elementwise.multiply, [self, other], lambda g, _: g * other, lambda g, _: g * self)
+        return apply(elementwise.multiply, self, other)
 
     def __truediv__(self, other: Operand) -> "Bounded":
-        return pointwise(
-            elementwise.divide, [self, other], lambda g, _: g / other, lambda g, q: -(g * q / other)
-        )
+        return apply(elementwise.divide, self, other)
 
     def __neg__(self) -> "Bounded":
-        return pointwise(elementwise.negate, [self], lambda g, _: -g)
+        return apply(elementwise.negate, self)
 
     def __abs__(self) -> "Bounded":
-        return pointwise(elementwise.absolute, [self], lambda g, _: g * (2 * step(self, 0) - 1))
+        return apply(elementwise.absolute, self)
 
     def __pow__(self, power: float) -> "Bounded":
         if not isinstance(power, int | float) or 2 * power % 1 or not 0 < abs(power) <= 64:
             raise UnsupportedFormula(f"x ** {power!r} is not supported; write exp(power * log(x))")
         if power < 0:
             return 1 / self**-power
-        root = [pointwise(elementwise.sqrt, [self], lambda g, root: g / (2 * root))] if power % 1 else []
+        root = [apply(elementwise.sqrt, self)] if power % 1 else []
         product: Bounded = reduce(operator.mul, [self] * int(power) + root)
         return product
 
@@ -143,18 +161,18 @@ class Bounded:
     __radd__, __rmul__ = __add__, __mul__
 
     def __rsub__(self, other: Operand) -> "Bounded":
-        return self.constant(other) - self
+        return apply(elementwise.subtract, other, self)
 
     def __rtruediv__(self, other: Operand) -> "Bounded":
-        return self.constant(other) / self
+        return apply(elementwise.divide, other, self)
 
     # A comparison is 1 or 0, with an error of 1 where rounding could turn it round.
 
     def __gt__(self, other: Operand) -> "Bounded":
-        return pointwise(partial(selection.compare, tie=0), [self, other])
+        return apply(selection.compare, self, other, tie=0)
 
     def __ge__(self, other: Operand) -> "Bounded":
-        return pointwise(partial(selection.compare, tie=1), [self, other])
+        return apply(selection.compare, self, other, tie=1)
 
     def __lt__(self, other: Operand) -> "Bounded":
         return self.constant(other) > self
@@ -166,27 +184,23 @@ class Bounded:
 
     def sum(self, dim: Dims = None, keepdim: bool = True, *, same_terms: bool = False) -> "Bounded":
         """`same_terms` promises that every algorithm adds just these terms, so small integers add exactly."""
-        axes = self.axes(dim)
-        fold = partial(sums.terms, axes=axes, same_terms=same_terms)
-        node = graph.Reduction(
-            [self.node], axes, fold, _add_terms, partial(sums.summed, count=self.count(axes))
+        axes, count = self.axes(dim), self.count(dim)
+        total = (
+            self
+            if count == 1
+            else Bounded(Reduction(sums.sum, [self.node], axes, count=count, same_terms=same_terms))
         )
-        total = Bounded(node, [(self, lambda g, _: g.expand(self.shape))]) if self.count(axes) != 1 else self
         return total if keepdim else total.squeeze(axes)
 
     def mean(self, dim: Dims = None, keepdim: bool = True) -> "Bounded":
-        # A kernel may divide each term first, and then each can underflow.
         count = self.count(dim)
-        return widen(self.sum(dim, keepdim) / count, lambda: count * self.arithmetic.floor)
+        return (self.sum(dim, keepdim) / count).admitting(
+            allowances.underflows, times=count, by="dividing first"
+        )
 
     def max(self, dim: Dims = None, keepdim: bool = True) -> "Bounded":
         axes = self.axes(dim)
-
-        def pullback(g: Bounded, top: Bounded) -> Bounded:
-            candidate = pointwise(selection.could_be, [self, top])
-            return g * pointwise(selection.share, [candidate, candidate.sum(axes)])
-
-        top = Bounded(selection.largest_node(self.node, axes), [(self, pullback)])
+        top = Bounded(Reduction(selection.largest, [self.node], axes))
         return top if keepdim else top.squeeze(axes)
 
     # Views
@@ -196,7 +210,7 @@ class Bounded:
         sizes = _reshaped(self.shape, tuple(wanted))
         if sizes == self.shape:
             return self
-        return Bounded(graph.Reshape(self.node, sizes), [(self, lambda g, _: g.reshape(self.shape))])
+        return Bounded(views.Reshape(self.node, sizes))
 
     def unsqueeze(self, dim: int) -> "Bounded":
         if not -self.ndim - 1 <= dim <= self.ndim:
@@ -212,9 +226,7 @@ class Bounded:
         order = tuple(self.axes(dim)[0] for dim in dims)
         if sorted(order) != list(range(self.ndim)):
             raise BadValue(f"permute{dims} must name each axis of shape {self.shape} once")
-        return Bounded(
-            graph.Permute(self.node, order), [(self, lambda g, _: g.permute(*np.argsort(order).tolist()))]
-        )
+        return Bounded(views.Permute(self.node, order))
 
     def transpose(self, first: int, second: int) -> "Bounded":
         order, (first,), (second,) = list(range(self.ndim)), self.axes(first), self.axes(second)
@@ -226,16 +238,18 @@ class Bounded:
         return self.transpose(-2, -1)
 
     def expand(self, shape: Shape) -> "Bounded":
-        return self if shape == self.shape else pointwise(lambda m, a: a, [self], lambda g, _: g, shape=shape)
+        return (
+            self
+            if shape == self.shape
+            else Bounded(views.Expand(_aligned([self], len(shape))[0].node, shape))
+        )
 
     def take(self, index: Array, dim: int) -> "Bounded":
         """The slices that `index` names along `dim`, whose axes replace that one."""
         (axis,), flat = self.axes(dim), np.asarray(index, dtype=np.intp).ravel()
         if flat.size and not 0 <= flat.min() <= flat.max() < self.shape[axis]:
             raise BadValue(f"an index is outside axis {axis} of shape {self.shape}")
-        taken = Bounded(
-            graph.Take(self.node, flat, axis), [(self, lambda g, _: _scatter(g, flat, axis, self.shape))]
-        )
+        taken = Bounded(views.Take(self.node, flat, axis))
         return taken.reshape(*self.shape[:axis], *np.shape(index), *self.shape[axis + 1 :])
 
     def __getitem__(self, key: Any) -> "Bounded":
@@ -257,11 +271,15 @@ class Bounded:
         return result
 
     def detach(self) -> "Bounded":
-        return Bounded(self.node)
+        return Bounded(views.WithGradient(self.node, ()))
 
     def exact(self) -> "Bounded":
         """The same values with no error and no gradient, for a quantity whose error cancels."""
-        return pointwise(lambda m, a: a.with_error(NO_ERROR), [self])
+        return apply(selection.exact, self)
+
+    def admitting(self, allowance: Primitive, *operands: Operand, **params: Any) -> "Bounded":
+        """The same values and gradient, with the bound changed by an allowance or a derived bound."""
+        return apply(allowance, self, *operands, **params)
 
     def __bool__(self) -> NoReturn:
         raise UnsupportedFormula("a formula cannot branch on a tensor's values; use where(condition, a, b)")
@@ -273,18 +291,9 @@ class Bounded:
         return f"Bounded(shape={self.shape})"
 
 
-def pointwise(
-    rule: graph.Rule, operands: Sequence[Operand], *pullbacks: Pullback | None, shape: Shape = ()
-) -> Bounded:
-    """`rule` on each element of the broadcast operands. An operand with no pullback gets no gradient."""
-    aligned = _aligned(operands, len(shape))
-    shape = _broadcast_shapes(shape, *(each.shape for each in aligned))
-    sources = [
-        (each, partial(_unbroadcast, pullback, each.shape))
-        for each, pullback in zip(aligned, pullbacks, strict=False)
-        if pullback
-    ]
-    return Bounded(graph.Pointwise(rule, [each.node for each in aligned], shape), sources)
+def apply(primitive: Primitive, *operands: Operand, format: Format | None = None, **params: Any) -> Bounded:
+    """An elementwise primitive on the broadcast operands. By default it rounds as the contract's steps do."""
+    return Bounded(Pointwise(primitive, [each.node for each in _aligned(operands)], format, **params))
 
 
 def dot(
@@ -302,59 +311,59 @@ def dot(
     `blas` says that a kernel may hand the product to a library as it stands, as a fused one cannot.
     """
     x, y, *bias = _aligned([a, b] if start is None else [a, b, start])
-    space = x.expand(_broadcast_shapes(x.shape, y.shape))
-    axes, contract, storage = space.axes(dim), x.contract, x.arithmetic.storage
-    tf32 = storage.name == "float32" and bool(
-        contract.tf32_convolution if convolution else contract.tf32_matmul
-    )
-    truncating = bool(contract.truncating_sums) and (tf32 or storage.precision < 24)
-
-    def finish(m: Machine, terms: sums.Terms, first: Ball | None = None) -> Ball:
-        return sums.dotted(m, terms, first, space.count(axes), truncating, blas)
-
-    def pullback(own: Bounded, other: Bounded, g: Bounded, _: Bounded) -> Bounded:
-        spread = _spread(own.shape, space.shape)
-        gradient = dot(g, other, spread, same_terms=same_terms, convolution=convolution, blas=blas)
-        return gradient.expand(own.shape)
-
-    fold = partial(sums.products, axes=axes, same_terms=same_terms, tf32=tf32)
-    node = graph.Reduction([x.node, y.node], axes, fold, _add_terms, finish, [each.node for each in bias])
-    sources: list[tuple[Bounded, Pullback]] = [(x, partial(pullback, x, y)), (y, partial(pullback, y, x))]
+    space = x.expand(broadcast_shapes(x.shape, y.shape))
+    kind = {"count": space.count(dim), "same_terms": same_terms, "convolution": convolution, "blas": blas}
     return Bounded(
-        node, sources + [(each, partial(_unbroadcast, lambda g, _: g, each.shape)) for each in bias]
+        Reduction(sums.dot, [x.node, y.node], space.axes(dim), [each.node for each in bias], **kind)
     )
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Bounded:
-    return pointwise(
-        selection.select,
-        [condition, a, b],
-        None,
-        lambda g, _: where(condition, g, 0),
-        lambda g, _: where(condition, 0, g),
-    )
+    return apply(selection.select, condition, a, b)
 
 
 def step(a: Operand, b: Operand) -> Bounded:
     """The slope of max(a, b) in a: 1 or 0, and anything between where they may be equal."""
-    return pointwise(partial(selection.compare, tie=0.5), [a, b])
+    return apply(selection.compare, a, b, tie=0.5)
+
+
+# For trying a rule out, as in a notebook. One that stays gets a name: see rules/allowances.py.
 
 
 def widen(x: Bounded, extra: Callable[..., Array | float], *operands: Bounded) -> Bounded:
-    """A derived rule: `x`, with `extra(*balls of operands)` added to its bound."""
-
-    def rule(m: Machine, ball: Ball, *balls: Ball) -> Ball:
-        return elementwise.widened(ball, extra(*balls))
-
-    return pointwise(rule, [x, *operands], lambda g, _: g)
+    """`x`, with `extra(*balls of operands)` added to its bound."""
+    return x.admitting(allowances.widen, *operands, extra=extra)
 
 
-_broadcast_shapes = lru_cache(1024)(np.broadcast_shapes)
+POINTWISE = define(
+    "pointwise",
+    lambda m, *balls, rule, **_: rule(m, *balls).value,
+    lambda m, y, *balls, rule, **_: rule(m, *balls).error,
+)
+
+
+def pointwise(
+    rule: Callable[..., Ball], operands: Sequence[Operand], *pullbacks: Pullback | None, shape: Shape = ()
+) -> Bounded:
+    """`rule(machine, *balls)` on the broadcast operands. An operand with no pullback gets no gradient."""
+    result = apply(POINTWISE, *operands, rule=rule, pullbacks=pullbacks)
+    return result.expand(broadcast_shapes(shape, result.shape))
 
 
 @lru_cache(1024)
 def _reshaped(shape: Shape, sizes: Shape) -> Shape:
     return np.broadcast_to(0, shape).reshape(sizes).shape
+
+
+@lru_cache
+def _format_of(dtype: "np.dtype[Any]") -> Format | None:
+    return FORMATS.get(dtype.name)  # numpy takes microseconds to spell the name
+
+
+def _as_array(value: object) -> Array:
+    if not isinstance(value, int | float | np.ndarray | np.generic):
+        raise UnsupportedFormula(f"a formula cannot compute with a {type(value).__name__}")
+    return np.asarray(value, dtype=np.float64 if isinstance(value, int) else None)
 
 
 def _aligned(operands: Sequence[Operand], rank: int = 0) -> list[Bounded]:
@@ -363,30 +372,8 @@ def _aligned(operands: Sequence[Operand], rank: int = 0) -> list[Bounded]:
         raise UnsupportedFormula(
             "one operand must be a tensor of the formula; make a number one with x.constant(2.0)"
         )
-    lifted = [first.constant(each) for each in operands]
-    rank = max(rank, *(each.ndim for each in lifted))
-    return [x if x.ndim == rank else x.reshape((1,) * (rank - x.ndim) + x.shape) for x in lifted]
-
-
-def _spread(shape: Shape, wider: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size != wider[axis]]
-
-
-def _unbroadcast(pullback: Pullback, shape: Shape, g: Bounded, result: Bounded) -> Bounded:
-    gradient = pullback(g, result)
-    return gradient.sum(_spread(shape, gradient.shape), same_terms=True)
-
-
-def _add_terms(m: Machine, first: sums.Terms, second: sums.Terms) -> sums.Terms:
-    return first.plus(second)
-
-
-def _scatter(g: Bounded, index: Array, axis: int, shape: Shape) -> Bounded:
-    """The transpose of `take`: each position sums the slices of `g` that were taken from it."""
-    if not index.size:
-        return g.constant(0).expand(shape)
-    order, counts = np.argsort(index, kind="stable"), np.bincount(index, minlength=shape[axis])
-    slots = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max())
-    used = (np.arange(counts.max()) < counts[:, None]).reshape(*slots.shape, *[1] * (len(shape) - axis - 1))
-    taken = g.take(order[np.minimum(slots, index.size - 1)], axis)
-    return (taken if used.all() else where(used, taken, 0)).sum(axis + 1, keepdim=False, same_terms=True)
+    given = [each if isinstance(each, Bounded) else _as_array(each) for each in operands]
+    rank = max(rank, *(each.ndim for each in given))
+    return [
+        first.constant(x if x.ndim == rank else x.reshape((1,) * (rank - x.ndim) + x.shape)) for x in given
+    ]

@@ -1,15 +1,35 @@
-"""Convolution, transposed convolution and linear. notebooks/layers.ipynb derives the rules."""
+"""Convolution, transposed convolution and linear. notebooks/layers.ipynb derives the allowances."""
 
 import math
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.bounded import Bounded, dot, pointwise, widen
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.formats import FLOAT32, TF32, Array, Shape
-from ulpcheck.oracles.functions import with_gradient
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, dot
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.formats import TF32, Array, Shape
+from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, sliding, spatial_sizes
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
+from ulpcheck.oracles.rules.rounding import rounding_error
+
+# The definitions.
+
+
+def plain_linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:
+    return dot(input.unsqueeze(-2), weight, -1, start=None if bias is None else bias.unsqueeze(-1)).squeeze(
+        -1
+    )
+
+
+def plain_conv(input: Bounded, weight: Bounded, bias: Bounded | None, windows: Windows) -> Bounded:
+    """Of one group, with the spatial axes flat: (batch, in, position) and (out, in, tap)."""
+    patches = windows.gather(input, 0).transpose(1, 2)  # (batch, position, in, tap)
+    return plain_linear(patches.reshape(*patches.shape[:2], -1), weight.reshape(weight.shape[0], -1), bias).T
+
+
+# The same, with the algorithms that are admitted.
 
 
 def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:
@@ -110,71 +130,72 @@ def _correlate(x: Bounded, filters: Bounded, bias: Bounded | None, windows: Wind
     start = None if bias is None else bias.reshape(1, groups, outputs, 1, 1, 1)
     weights = filters.reshape(1, groups, outputs, inputs, 1, taps)
     if has_holes:
-        weights = with_gradient(weights, (weights, lambda g, _: _or_holes_skipped(g)))
+        weights = with_gradient(weights, (weights, lambda g, _: g.admitting(holes_skipped)))
     y = dot(columns, weights, (3, 5), start=start, same_terms=True, convolution=True)
     y = _or_bias_added_later(y, start).reshape(batch, groups, outputs, positions)
 
     def input_gradient(g: Bounded, _: Bounded) -> Bounded:
         return _correlate(g, filters.transpose(1, 2), None, windows.transposed())
 
-    y = with_gradient(_or_holes_skipped(y) if has_holes else y, (y, lambda g, _: g), (x, input_gradient))
+    y = with_gradient(y.admitting(holes_skipped) if has_holes else y, (y, passed_on), (x, input_gradient))
     return _or_by_transform(y, x, filters) if y.contract.transform_ulps else y
 
 
 def _or_by_transform(y: Bounded, x: Bounded, filters: Bounded) -> Bounded:
     """Winograd's method and the FFT mix whole images with whole filters, so their error follows the norms."""
-    arithmetic, (_, groups, inputs, _), outputs = y.arithmetic, x.shape, filters.shape[1]
-    is_tf32 = arithmetic.storage is FLOAT32 and y.contract.tf32_convolution
-    rounded = TF32 if is_tf32 else arithmetic.storage
-
-    def mixed(result: Bounded, *squares: Bounded) -> Bounded:
-        def error(a: Ball, b: Ball) -> Array:
-            first, second = (each.numbers.size(each.numbers.apply("sqrt", each.value)) for each in (a, b))
-            underflow = arithmetic.underflow(rounded) * (1 + first + second)
-            return np.asarray(y.contract.transform_ulps * (2 * rounded.unit * first * second + underflow))
-
-        return widen(result, error, *squares)
+    (_, groups, inputs, _), outputs = x.shape, filters.shape[1]
 
     def in_weight_gradient(g: Bounded, _: Bounded) -> Bounded:
-        of_x, of_g = (x * x).sum((0, 3)), (g * g).sum((0, 3))
-        nothing = x.constant(0).expand(filters.shape)
-        return mixed(nothing, of_x.reshape(groups, 1, inputs, 1), of_g.reshape(groups, outputs, 1, 1))
+        of_x = (x * x).sum((0, 3)).reshape(groups, 1, inputs, 1)
+        of_g = (g * g).sum((0, 3)).reshape(groups, outputs, 1, 1)
+        return x.constant(0).expand(filters.shape).admitting(by_transform, of_x, of_g)
 
     of_filters = (filters * filters).sum((2, 3)).reshape(1, groups, outputs, 1)
-    widened = mixed(y, (x * x).sum((2, 3)), of_filters)
-    return with_gradient(widened, (y, lambda g, _: g), (filters, in_weight_gradient))
+    mixed = y.admitting(by_transform, (x * x).sum((2, 3)), of_filters)
+    return with_gradient(mixed, (y, passed_on), (filters, in_weight_gradient))
+
+
+@allowance
+def by_transform(arithmetic: Arithmetic, own: Ball, *squared_norms: Ball) -> Array:
+    format = TF32 if arithmetic.is_tf32(convolution=True) else arithmetic.storage
+    first, second = (each.numbers.size(each.numbers.apply("sqrt", each.value)) for each in squared_norms)
+    underflow = arithmetic.underflow(format) * (1 + first + second)
+    return np.asarray(arithmetic.contract.transform_ulps * (2 * format.unit * first * second + underflow))
 
 
 def _or_bias_added_later(y: Bounded, bias: Bounded | None) -> Bounded:
+    return (
+        y.admitting(bias_added_later, bias)
+        if bias is not None and y.arithmetic.rounds_between_stages()
+        else y
+    )
+
+
+@allowance
+def bias_added_later(arithmetic: Arithmetic, y: Ball, bias: Ball) -> Array:
     """A kernel may store the product and add the bias in a second pass, as torch does after cuDNN."""
-    storage = y.arithmetic.storage
-    if bias is None or not y.contract.round_saved or storage.holds(y.arithmetic.working):
-        return y
-
-    def rounding(y: Ball, bias: Ball) -> Array:
-        product = y.numbers.size(y.value - bias.value) + y.error
-        return np.where(product < storage.overflow, storage.rounding_error(product), np.inf)
-
-    return widen(y, rounding, y, bias)
+    return rounding_error(arithmetic, arithmetic.storage, y.numbers.size(y.value - bias.value) + y.error)
 
 
-def _or_holes_skipped(result: Bounded) -> Bounded:
+@derived_bound
+def holes_skipped(arithmetic: Arithmetic, own: Ball) -> Array:
     """A kernel may skip a hole or multiply its zero, which beside an infinity gives NaN. So NaN is open."""
-
-    def rule(m: Machine, ball: Ball) -> Ball:
-        is_open = np.isnan(ball.size)
-        return ball.with_error(np.where(is_open, np.inf, ball.error)) if is_open.any() else ball
-
-    return pointwise(rule, [result])
+    is_open = np.isnan(own.size)
+    return np.where(is_open, np.inf, own.error) if is_open.any() else own.error
 
 
 def _or_cropped_multiplied(gradient: Bounded, input: Bounded, rank: int) -> Bounded:
     """A transposed layer's weight gradient may multiply a cropped input by zero: NaN, if TF32 overflows."""
-    if input.arithmetic.storage is not FLOAT32 or not input.contract.tf32_convolution or 0 in input.shape:
+    if not input.arithmetic.is_tf32(convolution=True) or 0 in input.shape:
         return gradient
     others = tuple(axis for axis in range(input.ndim) if axis != input.ndim - rank - 1)
     largest = abs(input).max(others).reshape(gradient.shape[0], 1, gradient.shape[2], 1)
-    return widen(gradient, lambda x: np.where(x.size >= TF32.overflow, np.inf, 0), largest)
+    return gradient.admitting(cropped_times_zero, largest)
+
+
+@allowance
+def cropped_times_zero(arithmetic: Arithmetic, own: Ball, largest: Ball) -> Array:
+    return np.where(largest.size >= TF32.overflow, np.inf, 0)
 
 
 def _check_bias(bias: Bounded | None, shape: Shape) -> None:

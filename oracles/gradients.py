@@ -1,4 +1,4 @@
-"""Reverse mode over Bounded arrays: a gradient is one more formula, and so has a bound of its own."""
+"""Reverse mode, as a reading of the graph: a gradient is one more formula, and so has a bound of its own."""
 
 import operator
 from collections import defaultdict
@@ -7,11 +7,14 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from ulpcheck.oracles.bounded import Bounded, widen
-from ulpcheck.oracles.engine import graph
+from ulpcheck.oracles import pullbacks
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
 from ulpcheck.oracles.formats import Array, Format
 from ulpcheck.oracles.functions import either, stored, with_gradient
+from ulpcheck.oracles.rules.allowances import allowance
 
 # One part of a gradient can reach autograd's sum as several: through a norm, x has a path of its own, one
 # by the mean and one by each factor of the square. These are the additions beyond the first.
@@ -20,23 +23,25 @@ HIDDEN_PATHS = 3
 
 def gradients(seeds: Sequence[tuple[Bounded, Bounded]], inputs: Sequence[Bounded]) -> list[Bounded]:
     """The gradient in each of `inputs` of sum(result * upstream), over the (result, upstream) `seeds`."""
-    order = _sources_first([result for result, _ in seeds])
-    wanted = set(inputs)
-    for array in order:
-        if any(source in wanted for source, _ in array.sources):
-            wanted.add(array)
+    sources = _sources([result for result, _ in seeds])
+    wanted = {each.node for each in inputs}
+    for node, own in sources.items():
+        if any(source in wanted for source, _ in own):
+            wanted.add(node)
 
-    parts: defaultdict[Bounded, list[Bounded]] = defaultdict(list)
+    parts: defaultdict[Node, list[Bounded]] = defaultdict(list)
     for result, upstream in seeds:
-        parts[result].append(upstream)
+        parts[result.node].append(upstream)
     found = {}
-    for array in reversed(order):
-        if array in wanted:
-            found[array] = _gathered(parts.pop(array), array.gathers_in)
-        for source, pullback in array.sources:
+    for node in reversed(sources):
+        if node in wanted:
+            found[node] = _gathered(parts.pop(node), node.gathers_in)
+        for source, pullback in sources[node]:
             if source in wanted:
-                parts[source].append(pullback(found[array], array))
-    return [found[each] if each in found else each.constant(0).expand(each.shape) for each in inputs]
+                parts[source].append(pullback(found[node], Bounded(node)))
+    return [
+        found[each.node] if each.node in found else each.constant(0).expand(each.shape) for each in inputs
+    ]
 
 
 def _gathered(parts: list[Bounded], format: Format | None) -> Bounded:
@@ -47,12 +52,17 @@ def _gathered(parts: list[Bounded], format: Format | None) -> Bounded:
     if not format.holds(arithmetic.working):
         parts = [stored(each) for each in parts]
         roundings += (len(parts) - 2) * format.unit  # the last sum's rounding is the array's own
+    return reduce(operator.add, parts).admitting(
+        parts_in_any_order, *parts, roundings=roundings, held_in=format
+    )
 
-    def any_order(*balls: Ball) -> Array:
-        mass = np.asarray(sum(ball.reach for ball in balls))
-        return np.where(mass < format.overflow, roundings * mass, np.inf)
 
-    return widen(reduce(operator.add, parts), any_order, *parts)
+@allowance
+def parts_in_any_order(
+    arithmetic: Arithmetic, own: Ball, *parts: Ball, roundings: float, held_in: Format
+) -> Array:
+    mass = np.asarray(sum(each.reach for each in parts))
+    return np.where(mass < held_in.overflow, roundings * mass, np.inf)
 
 
 def either_with_gradients(*spellings: Bounded) -> Bounded:
@@ -60,13 +70,14 @@ def either_with_gradients(*spellings: Bounded) -> Bounded:
 
     Spellings share no intermediates in general, so each is differentiated all the way back to the inputs.
     """
-    # A stored tensor may have an alias that gathers its gradients. That comes later, and takes its place.
-    ends = {
-        each.node: each
-        for each in _sources_first(list(spellings))
-        if isinstance(each.node, graph.Leaf) and all(source.node is each.node for source, _ in each.sources)
+    # A stored tensor may stand behind an alias that gathers its gradients, which then takes its place.
+    given = {
+        node: [source for source, _ in own]
+        for node, own in _sources(spellings).items()
+        if isinstance(node.origin, Leaf) and all(source.origin is node.origin for source, _ in own)
     }
-    inputs = list(ends.values())
+    behind = {source for own in given.values() for source in own}
+    inputs = [Bounded(node) for node in given if node not in behind]
 
     @cache
     def of_each_spelling(upstream: Bounded) -> list[list[Bounded]]:
@@ -79,14 +90,8 @@ def either_with_gradients(*spellings: Bounded) -> Bounded:
     return with_gradient(either(*spellings), *sources)
 
 
-def _sources_first(results: list[Bounded]) -> list[Bounded]:
-    order: dict[Bounded, None] = {}
-    opened: set[Bounded] = set()
-    stack = list(results)
-    while stack:
-        if stack[-1] in opened:
-            order.setdefault(stack.pop())
-        else:
-            opened.add(stack[-1])
-            stack.extend([source for source, _ in stack[-1].sources])
-    return list(order)
+def _sources(results: Sequence[Bounded]) -> dict[Node, Sequence[tuple[Node, Pullback]]]:
+    """Each node that a gradient can reach, with its sources, and after them."""
+    of = cache(pullbacks.sources)
+    order = in_order([each.node for each in results], lambda node: [source for source, _ in of(node)])
+    return {node: of(node) for node in order}

@@ -7,17 +7,18 @@ derives each rule.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, pointwise, widen
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import either, saved, sqrt
+from ulpcheck.oracles.functions import either, rounded, saved, sqrt
+from ulpcheck.oracles.rules import sums
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 Axes = tuple[int, ...]
 
@@ -43,30 +44,31 @@ class Moments(NamedTuple):
 
     def as_saved(self) -> "Moments":
         """What backward reads: the mean and rstd, or the variance, or the normalised row, from storage."""
-        if saved(self.rstd) is self.rstd:
+        arithmetic, mean = self.rstd.arithmetic, self.mean
+        if not arithmetic.rounds_between_stages():
             return self
-        storage, mean = self.rstd.arithmetic.storage, self.mean
         rstd = either(
             saved(self.rstd),
-            widen(self.rstd, lambda r: storage.unit * r.reach, self.rstd),
-            1 / sqrt(saved(self.variance) + self.eps),
+            saved_in_the_normalised_row=rounded(self.rstd, arithmetic.storage, scale=1, in_range=True),
+            from_saved_variance=1 / sqrt(saved(self.variance) + self.eps),
         )
         return self._replace(mean=None if mean is None else saved(mean), rstd=rstd)
 
 
 def about_zero(x: Bounded, axes: Axes, eps: float) -> Moments:
-    """Nothing cancels in a mean of squares, so composition is enough, but for range.
-
-    An online kernel may add the squared mean to Welford's variance, which overflows sooner.
-    """
-    squares, count, arithmetic = (x * x).mean(axes), x.count(axes), x.arithmetic
-
-    def overflow(ball: Ball) -> Array:
-        return np.where(np.isfinite(ball.size) & _merge_overflows(arithmetic, count, ball.size), np.inf, 0.0)
-
-    if arithmetic.contract.online and count > 1:
-        squares = widen(squares, overflow, squares)
+    """Nothing cancels in a mean of squares, so composition is enough, but for range."""
+    squares, count = (x * x).mean(axes), x.count(axes)
+    if x.contract.online and count > 1:
+        squares = squares.admitting(squares_by_welford, count=count)
     return Moments.given(None, squares, eps)
+
+
+@allowance
+def squares_by_welford(arithmetic: Arithmetic, squares: Ball, *, count: int) -> Array:
+    """An online kernel may add the squared mean to Welford's variance, which overflows sooner."""
+    return np.where(
+        np.isfinite(squares.size) & _merge_overflows(arithmetic, count, squares.size), np.inf, 0.0
+    )
 
 
 def _merge_overflows(arithmetic: Arithmetic, count: int, mean_square: Array) -> Array:
@@ -79,38 +81,30 @@ def about_mean(x: Bounded, axes: Axes, eps: float) -> Moments:
     mean = x.mean(axes)
     deviation = x.exact() - mean.exact()
     squares = (deviation * deviation).mean(axes)
-    noise = total(x, axes, lambda ball: ball.error**2)
+    noise = total(x, axes, _squared_error)
 
     def bounded(value: Bounded, error: Callable[[_Row], Array]) -> Bounded:
-        return pointwise(partial(_with_row_error, error, count), [value, mean, squares, noise])
+        return value.admitting(two_pass_or_welford, mean, squares, noise, count=count, error=error)
 
     # The variance can rise further than it can fall, and only a fall can make rstd large.
     variance = bounded(squares, _Row.rise)
     moments = Moments.given(bounded(mean, _Row.mean_error), bounded(squares, _Row.fall), eps)
-
-    def from_the_rise(rstd: Ball, rise: Ball, fall: Ball) -> Array:
-        return np.asarray(
-            rstd.size * np.minimum(np.maximum(rise.error - fall.error, 0) * rstd.size**2 / 2, 1)
-        )
-
-    rstd = widen(moments.rstd, from_the_rise, moments.rstd, variance, moments.variance)
+    rstd = moments.rstd.admitting(rise_of_the_variance, variance, moments.variance)
     return moments._replace(variance=variance, rstd=rstd)
-
-
-class _Total(NamedTuple):
-    total: Array
 
 
 def total(x: Bounded, axes: Axes, measure: Callable[[Ball], Array]) -> Bounded:
     """The sum of a float64 measure of each element. It is for rules to read; no kernel computes it."""
+    return Bounded(Reduction(sums.total, [x.node], axes, measure=measure))
 
-    def fold(m: Machine, ball: Ball) -> _Total:
-        return _Total(np.broadcast_to(measure(ball), ball.value.shape).sum(axes, keepdims=True))
 
-    def finish(m: Machine, part: _Total) -> Ball:
-        return Ball(m.numbers, m.numbers.lift(part.total))
+def _squared_error(ball: Ball) -> Array:
+    return np.asarray(np.square(ball.error))
 
-    return Bounded(graph.Reduction([x.node], axes, fold, lambda m, a, b: _Total(a.total + b.total), finish))
+
+@allowance
+def rise_of_the_variance(arithmetic: Arithmetic, rstd: Ball, rise: Ball, fall: Ball) -> Array:
+    return np.asarray(rstd.size * np.minimum(np.maximum(rise.error - fall.error, 0) * rstd.size**2 / 2, 1))
 
 
 class _Row:
@@ -166,17 +160,19 @@ class _Row:
         return np.where(self.overflows, np.inf, error)
 
 
-def _with_row_error(
-    error: Callable[[_Row], Array],
-    count: int,
-    m: Machine,
-    value: Ball,
+@derived_bound
+def two_pass_or_welford(
+    arithmetic: Arithmetic,
+    own: Ball,
     mean: Ball,
     squares: Ball,
     noise: Ball,
-) -> Ball:
-    found = error(_Row(m.arithmetic, max(count, 1), mean, squares, noise))
-    if not np.isfinite(found).all():
-        is_required = ~m.numbers.is_finite(value.value) & np.isfinite(noise.size)
-        found = np.where(is_required, 0, np.where(np.isnan(found), np.inf, found))
-    return value.with_error(found)
+    *,
+    count: int,
+    error: Callable[[_Row], Array],
+) -> Array:
+    found = error(_Row(arithmetic, max(count, 1), mean, squares, noise))
+    if np.isfinite(found).all():
+        return found
+    is_required = ~own.numbers.is_finite(own.value) & np.isfinite(noise.size)
+    return np.where(is_required, 0, np.where(np.isnan(found), np.inf, found))

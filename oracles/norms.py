@@ -1,6 +1,6 @@
 """Layer, RMS, batch, group and instance norm: one normalisation, over different axes.
 
-notebooks/norms.ipynb and docs/operators/norms.md derive the rules below the formulas.
+notebooks/norms.ipynb and docs/operators/norms.md derive the allowances.
 """
 
 import math
@@ -11,11 +11,13 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, Pullback, widen
+from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
-from ulpcheck.oracles.functions import either, saved, with_gradient
+from ulpcheck.oracles.functions import either, saved, sqrt, with_gradient
 from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero, total
+from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged
+from ulpcheck.oracles.rules.ranges import range_error
 
 # x * scale + (bias - mean * rstd * weight) rounds five numbers of the mean's size that x - mean does not.
 SHIFT_ROUNDINGS = 5
@@ -25,6 +27,29 @@ TERM_ROUNDINGS = 8
 LERP_ROUNDINGS = 3
 
 Result = Bounded | dict[str, Bounded]
+
+
+# The definition.
+
+
+def plain_norm(
+    x: Bounded,
+    axes: Axes,
+    eps: float,
+    weight: Bounded | None = None,
+    bias: Bounded | None = None,
+    centred: bool = True,
+) -> Bounded:
+    """RMS norm is the one that is not centred."""
+    mean = x.mean(axes)
+    # The deviations sum to zero, so to first order the mean's error does not reach the variance.
+    variance = ((x - mean.exact() if centred else x) ** 2).mean(axes)
+    y = (x - mean if centred else x) / sqrt(variance + x.scalar(eps))
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+# Each norm's axes, and then the algorithms that are admitted.
 
 
 def layer_norm(
@@ -114,14 +139,12 @@ def normalise(
 
     `staged` admits Llama's form: x * rstd is stored, and the weight is a product of its own in that format.
     """
-    mean, rstd = _rounded_again(moments.mean, SHIFT_ROUNDINGS), _rounded_again(moments.rstd, 1)
-    assert rstd is not None
+    mean, rstd = moments.mean, _folded(moments.rstd, 1)
+    mean = None if mean is None else _folded(mean, SHIFT_ROUNDINGS)
     y = (x if mean is None else x - mean) * (rstd if weight is None else rstd * weight)
-    if staged and weight is not None and saved(y) is not y:
-        y = either(y, saved(x * rstd) * weight)
-    if (shift := _rounded_again(bias, 1)) is not None:
-        y = y + shift
-    y = _in_any_order(y, x, mean, rstd, weight)
+    if staged and weight is not None and x.arithmetic.rounds_between_stages():
+        y = either(y, stored_before_the_weight=saved(x * rstd) * weight)
+    y = _in_any_order(y if bias is None else y + _folded(bias, 1), x, mean, rstd, weight)
 
     backward = _Backward(x, axes, moments, weight, frozen, staged)
     sources: list[tuple[Bounded, Pullback]] = [(x, backward.frozen_input if frozen else backward.input)]
@@ -139,8 +162,6 @@ class _Backward:
         self.x, self.axes, self.moments, self.gain, self.frozen = x, axes, moments, weight, frozen
         self.count = x.count(axes)
         self.handed_on: Callable[[Bounded], Bounded] = saved if staged else lambda each: each
-        depth = x.arithmetic.effective_depth(self.count) * x.arithmetic.accumulator.unit
-        self.sum_error = depth + TERM_ROUNDINGS * x.arithmetic.unit
 
     @cached_property
     def saved(self) -> Moments:
@@ -148,26 +169,21 @@ class _Backward:
 
     @cached_property
     def z(self) -> Bounded:
-        """The normalised rows. sum(g * x) - mean * sum(g) adds two sums' errors to the mean's."""
+        """The normalised rows."""
         mean, rstd = self.saved.mean, self.saved.rstd
-        if mean is None:
-            return self.x * rstd
-        return (self.x - widen(mean, lambda mean: 2 * self.sum_error * mean.reach, mean)) * rstd
+        return (
+            self.x if mean is None else self.x - mean.admitting(centred_after_summing, count=self.count)
+        ) * rstd
 
     def input(self, dy: Bounded, _: Bounded) -> Bounded:
+        """(g - mean(g) - z * mean(g * z)) * rstd, where g = dy * weight."""
         g = dy if self.gain is None else self.handed_on(dy * self.gain)
         projection = (g * self.z).mean(self.axes)
-        across = g - self.z * widen(projection, self._term_error, projection)
+        across = g - self.z * _rearranged(projection)
         if self.moments.mean is not None:
-            # Autograd takes the mean of g - z * projection, and the mean of |z| is at most 1.
-            across = across - widen(
-                g.mean(self.axes),
-                lambda mass, projection: self.sum_error * (mass.size / max(self.count, 1) + projection.reach),
-                total(g, self.axes, lambda ball: ball.reach),
-                projection,
-            )
-        dx = across * widen(self.saved.rstd, self._term_error, self.saved.rstd)
-        return widen(dx, lambda row: row.error, self._out_of_range(dy))
+            mass = total(g, self.axes, _reach)
+            across = across - g.mean(self.axes).admitting(mean_taken_last, mass, projection, count=self.count)
+        return self._multiplied_out(across * _rearranged(self.saved.rstd), dy)
 
     def frozen_input(self, dy: Bounded, _: Bounded) -> Bounded:
         rstd = self.saved.rstd
@@ -180,61 +196,88 @@ class _Backward:
         axes = _shared_axes(self.gain, self.x)
         products = self.handed_on(dy * self.handed_on(self.z))
         terms = _in_any_order(products, self.x, self.saved.mean, self.saved.rstd, dy, self.x.count(axes))
-        return terms.sum(axes) if self.count or self.frozen else _unjudged(terms.sum(axes))
+        return terms.sum(axes) if self.count or self.frozen else _of_no_values(terms.sum(axes))
 
-    def _term_error(self, ball: Ball) -> Array:
-        return np.asarray(TERM_ROUNDINGS * self.x.arithmetic.unit * ball.reach)
-
-    def _out_of_range(self, dy: Bounded) -> Bounded:
-        """Zero, with the error of forming x * rstd^3 * sum(dy * weight * x) in any order."""
-        zero = self.x.constant(0)
-
-        def error(mean: Ball, variance: Ball, rstd: Ball, mass: Ball, gain: Ball) -> Array:
-            x = mean.reach + np.sqrt(self.count * variance.reach)
-            return _range_error(self.x.arithmetic, [x, x, *[rstd.reach] * 3, mass.size, gain.reach], 2)
-
-        return widen(
-            zero.expand(self.moments.rstd.shape),
-            error,
-            zero if self.moments.mean is None else self.moments.mean,
+    def _multiplied_out(self, dx: Bounded, dy: Bounded) -> Bounded:
+        zero, mean = self.x.constant(0), self.moments.mean
+        return dx.admitting(
+            gradient_multiplied_out,
+            zero if mean is None else mean,
             self.moments.variance,
             self.saved.rstd,
-            total(dy, self.axes, lambda ball: ball.reach),
+            total(dy, self.axes, _reach),
             zero if self.gain is None else abs(self.gain).max(self.axes),
+            count=self.count,
         )
+
+
+def _folded(x: Bounded, times: int) -> Bounded:
+    return x.admitting(more_roundings, times=times, by="folding into one scale and one shift")
+
+
+def _rearranged(x: Bounded) -> Bounded:
+    return x.admitting(more_roundings, times=TERM_ROUNDINGS, by="arranging the gradient another way")
+
+
+def _of_no_values(x: Bounded) -> Bounded:
+    return x.admitting(unjudged, because="a kernel may skip the statistics of no values, which are 0/0")
+
+
+def _reach(ball: Ball) -> Array:
+    return ball.reach
+
+
+def _sum_error(arithmetic: Arithmetic, count: int) -> float:
+    return arithmetic.effective_depth(count) * arithmetic.accumulator.unit + TERM_ROUNDINGS * arithmetic.unit
+
+
+@allowance
+def centred_after_summing(arithmetic: Arithmetic, mean: Ball, *, count: int) -> Array:
+    """sum(g * x) - mean * sum(g) adds two sums' errors to the mean's."""
+    return np.asarray(2 * _sum_error(arithmetic, count) * mean.reach)
+
+
+@allowance
+def mean_taken_last(arithmetic: Arithmetic, own: Ball, mass: Ball, projection: Ball, *, count: int) -> Array:
+    """Autograd takes the mean of g - z * projection, and the mean of |z| is at most 1."""
+    return np.asarray(_sum_error(arithmetic, count) * (mass.size / max(count, 1) + projection.reach))
+
+
+@allowance
+def gradient_multiplied_out(
+    arithmetic: Arithmetic,
+    own: Ball,
+    mean: Ball,
+    variance: Ball,
+    rstd: Ball,
+    mass: Ball,
+    gain: Ball,
+    *,
+    count: int,
+) -> Array:
+    """x * rstd^3 * sum(dy * weight * x), in any order."""
+    x = mean.reach + np.sqrt(count * variance.reach)
+    return _range_error(arithmetic, [x, x, *[rstd.reach] * 3, mass.size, gain.reach], 2)
 
 
 def _in_any_order(
     product: Bounded, x: Bounded, mean: Bounded | None, a: Bounded, b: Bounded | None, terms: int = 1
 ) -> Bounded:
     """`product` is (x - mean) * a * b. A kernel may multiply that out, and sum `terms` before it scales."""
-
     summands, factors = [x] if mean is None else [x, mean], [a] if b is None else [a, b]
+    return product.admitting(multiplied_out, *factors, *summands, factors=len(factors), terms=terms)
 
-    def error(*balls: Ball) -> Array:
-        sizes = [ball.reach for ball in balls]
-        return _range_error(
-            x.arithmetic, [*sizes[: len(factors)], reduce(np.add, sizes[len(factors) :])], terms
-        )
 
-    return widen(product, error, *factors, *summands)
+@allowance
+def multiplied_out(arithmetic: Arithmetic, own: Ball, *balls: Ball, factors: int, terms: int) -> Array:
+    sizes = [ball.reach for ball in balls]
+    return _range_error(arithmetic, [*sizes[:factors], reduce(np.add, sizes[factors:])], terms)
 
 
 def _range_error(arithmetic: Arithmetic, factors: Sequence[Array], terms: int) -> Array:
-    """No partial product exceeds that of the factors above 1, and nor does what multiplies an underflow."""
-    leverage = reduce(np.multiply, [np.maximum(factor, 1) for factor in factors])
-    limit = arithmetic.working.largest / max(terms, 1) / (1 + TERM_ROUNDINGS * arithmetic.unit)
-    error = leverage * (TERM_ROUNDINGS * arithmetic.floor)
-    return np.asarray(error if leverage.max(initial=0) < limit else np.where(leverage < limit, error, np.inf))
-
-
-def _unjudged(x: Bounded) -> Bounded:
-    """For what reads the statistics of no values. They are 0/0, which a kernel may skip, or may not."""
-    return widen(x, lambda: math.inf)
-
-
-def _rounded_again(x: Bounded | None, times: int) -> Bounded | None:
-    return None if x is None else widen(x, lambda ball: times * x.arithmetic.unit * ball.reach, x)
+    return range_error(
+        arithmetic, factors, TERM_ROUNDINGS, max(terms, 1) * (1 + TERM_ROUNDINGS * arithmetic.unit)
+    )
 
 
 def _by_channel(
@@ -271,26 +314,32 @@ def _by_channel(
         mean = _moving_average(mean, moments.mean, momentum)
         variance = _moving_average(variance, moments.variance * count / (count - 1), momentum)
     elif training:
-        mean, variance = _unjudged(mean), _unjudged(variance)
+        mean, variance = _of_no_values(mean), _of_no_values(variance)
     running = {"running_mean": mean, "running_var": variance}
     return {"output": y} | {name: each.reshape(shape).detach() for name, each in running.items()}
 
 
 def _moving_average(old: Bounded, new: Bounded, momentum: float) -> Bounded:
     """By weights or by lerp. Where `new` has a row for each instance, their mean comes before or after."""
-    share, arithmetic = old.scalar(momentum), old.arithmetic
+    share = old.scalar(momentum)
     kept = (1 - share) * old
 
-    def by_lerp(old: Ball, new: Ball) -> Array:
-        gap = old.reach + new.reach
-        return np.where(
-            gap < arithmetic.working.largest, LERP_ROUNDINGS * arithmetic.unit * abs(momentum) * gap, np.inf
-        )
-
     def moved(new: Bounded) -> Bounded:
-        return widen(kept + share * new, by_lerp, old, new)
+        return (kept + share * new).admitting(by_lerp, old, new, momentum=momentum)
 
-    return moved(new) if new.shape == old.shape else either(moved(new.mean(0)), moved(new).mean(0))
+    return (
+        moved(new)
+        if new.shape == old.shape
+        else either(moved(new.mean(0)), mean_taken_last=moved(new).mean(0))
+    )
+
+
+@allowance
+def by_lerp(arithmetic: Arithmetic, own: Ball, old: Ball, new: Ball, *, momentum: float) -> Array:
+    gap = old.reach + new.reach
+    return np.where(
+        gap < arithmetic.working.largest, LERP_ROUNDINGS * arithmetic.unit * abs(momentum) * gap, np.inf
+    )
 
 
 def _trailing(x: Bounded, normalized_shape: int | Sequence[int] | None) -> tuple[Axes, Shape]:

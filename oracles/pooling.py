@@ -1,4 +1,4 @@
-"""Max, average and adaptive pooling over `rank` spatial axes. notebooks/layers.ipynb derives the rules."""
+"""Max, average and adaptive pooling over `rank` axes. notebooks/layers.ipynb derives the allowances."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,30 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, where, widen
+from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.tiling import AT_ONCE
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import with_gradient
 from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, adaptive, per_axis, sliding, spatial_sizes
+from ulpcheck.oracles.rules.allowances import allowance
 
 OutputSize = int | Sequence[int | None]
+
+
+# The definitions, with the spatial axes flat. Padding is -inf to a maximum, so in a window of nothing else it
+# ties, and may take the gradient.
+
+
+def plain_max_pool(x: Bounded, windows: Windows) -> Bounded:
+    return windows.gather(x, -math.inf).max(-1, keepdim=False)
+
+
+def plain_avg_pool(x: Bounded, windows: Windows, divisors: Array) -> Bounded:
+    return windows.gather(x, 0).sum(-1, keepdim=False) / divisors
+
+
+# Each pooling's windows, and then the algorithms that are admitted.
 
 
 def max_pool(
@@ -105,13 +121,19 @@ def tied_totals(
         return None
     tied, paying, padded = (np.concatenate(each).reshape(*channels, -1) for each in zip(*found, strict=True))
 
-    # A share is divided out once for each axis at most, and then added to those of the other windows.
-    relative = len(windows.inputs) * _division(arithmetic) + windows.overlap * arithmetic.accumulator.unit
-    underflow = windows.table.shape[1] * 2 * arithmetic.floor
-    g = grad_output.reshape(paying.shape)
-    shared = widen(g, lambda g, padded: g.reach * (relative + padded.size) + underflow, g, g.constant(padded))
+    sizes = {"rank": len(windows.inputs), "overlap": windows.overlap, "taps": windows.table.shape[1]}
+    shared = grad_output.reshape(paying.shape).admitting(shared_among_ties, padded, **sizes)
     received = where(tied, grad_input.reshape(tied.shape), 0)
     return received.sum(-1, keepdim=False), where(paying, shared, 0).sum(-1, keepdim=False)
+
+
+@allowance
+def shared_among_ties(
+    arithmetic: Arithmetic, g: Ball, padded: Ball, *, rank: int, overlap: int, taps: int
+) -> Array:
+    """A share is divided out once for each axis at most, and then added to those of the other windows."""
+    relative = rank * _division(arithmetic) + overlap * arithmetic.accumulator.unit
+    return np.asarray(g.reach * (relative + padded.size) + taps * 2 * arithmetic.floor)
 
 
 def _ties(x: Array, windows: Windows, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
@@ -128,29 +150,25 @@ def _ties(x: Array, windows: Windows, arithmetic: Arithmetic) -> tuple[Array, Ar
 
 
 def _largest(input: Bounded, windows: Windows) -> Bounded:
-    """Padding is -inf, so in a window of nothing else it ties, and may take the gradient."""
     channels = input.shape[: -len(windows.inputs)]
     x = input.reshape(*channels, math.prod(windows.inputs))
-    return windows.gather(x, -math.inf).max(-1).reshape(channels + windows.outputs)
+    return plain_max_pool(x, windows).reshape(channels + windows.outputs)
 
 
 def _average(input: Bounded, windows: Windows, divisors: Array) -> Bounded:
-    """A kernel may divide before it adds or after, and at once or along one axis after another."""
-    arithmetic, channels = input.arithmetic, input.shape[: -len(windows.inputs)]
-    relative = len(windows.inputs) * _division(arithmetic)
-    underflow = float(np.abs(divisors).max(initial=0)) * arithmetic.floor
-
-    def divided_early(terms: Bounded, count: int) -> Bounded:
-        def error(term: Ball) -> Array:
-            fits = term.reach * count < arithmetic.accumulator.overflow
-            return np.where(fits, term.reach * relative + underflow, np.inf)
-
-        return widen(terms, error, terms)
-
-    x = divided_early(input.reshape(*channels, math.prod(windows.inputs)), 1)
-    y = windows.gather(x, 0).sum(-1, keepdim=False) / divisors
-    y = with_gradient(y, (y, lambda g, _: divided_early(g, windows.overlap)))
+    channels = input.shape[: -len(windows.inputs)]
+    sizes = {"rank": len(windows.inputs), "divisor": float(np.abs(divisors).max(initial=0))}
+    x = input.reshape(*channels, math.prod(windows.inputs)).admitting(divided_early, summed=1, **sizes)
+    y = plain_avg_pool(x, windows, divisors)
+    y = with_gradient(y, (y, lambda g, _: g.admitting(divided_early, summed=windows.overlap, **sizes)))
     return y.reshape(channels + windows.outputs)
+
+
+@allowance
+def divided_early(arithmetic: Arithmetic, term: Ball, *, summed: int, rank: int, divisor: float) -> Array:
+    """A kernel may divide before it adds or after, and at once or along one axis after another."""
+    fits = term.reach * summed < arithmetic.accumulator.overflow
+    return np.where(fits, term.reach * (rank * _division(arithmetic)) + divisor * arithmetic.floor, np.inf)
 
 
 def _division(arithmetic: Arithmetic) -> float:

@@ -1,16 +1,19 @@
-"""softmax, log_softmax and their gradients. notebooks/softmax.ipynb derives the rules below the formulas."""
+"""softmax, log_softmax and their gradients. notebooks/softmax.ipynb derives the allowances."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import TREE_LEAF, Arithmetic
-from ulpcheck.oracles.bounded import Bounded, Dims, where, widen
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.bounded import Bounded, Dims, where
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.graph import Scan
+from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, saved, with_gradient
+from ulpcheck.oracles.rules.allowances import allowance, more_roundings
 
 # Going through base 2 and back rounds a number the size of a logit up to six times. The rule below acts on
 # the numerator and on the denominator, so each gets half.
@@ -21,29 +24,50 @@ TERM_ROUNDINGS = 8
 BASE_ROUNDINGS = 4
 
 
+# The definitions. Any shift gives the same result, so an error in finding the maximum does not count.
+
+
+def plain_softmax(input: Bounded, dim: int = -1) -> Bounded:
+    weights = exp(input - input.max(dim).exact())
+    return weights / weights.sum(dim)
+
+
+def plain_log_softmax(input: Bounded, dim: int = -1) -> Bounded:
+    centred = input - input.max(dim).exact()
+    return centred - log(exp(centred).sum(dim))
+
+
+def plain_softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
+    return output * (grad_output - (output * grad_output).sum(dim))
+
+
+def log_softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
+    return grad_output - exp(output) * grad_output.sum(dim)
+
+
+# The same, with the algorithms that are admitted.
+
+
 def softmax(input: Bounded, dim: int = -1, masked_rows: str = "nan") -> Bounded:
-    x, masked = _without_masked_rows(input, dim, masked_rows)
-    top = shift(x, dim)
-    weights = exp(x - top)
-    y = weights / denominator(weights, top, dim)
+    x, masked = (input, None) if masked_rows == "nan" else without_masked_rows(input, dim)
+    y = Softmax(x, dim).probabilities
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
-        dx = through_shift(softmax_backward(dy, y, dim), x, dim)
-        return _before_normalising(_or_from_saved(dx, y, partial(softmax_backward, dy, dim=dim)), dy, y, dim)
+        backward = partial(softmax_backward, dy, dim=dim)
+        dx = either(through_shift(backward(y), x, dim), from_saved_output=_from_saved(backward, y))
+        return dx.admitting(summed_before_normalising, y, abs(dy).max(dim), count=y.count(dim))
 
     result = with_gradient(y, (x, gradient))
     return result if masked is None else where(masked, 0, result)
 
 
 def log_softmax(input: Bounded, dim: int = -1) -> Bounded:
-    top = shift(input, dim)
-    centred = input - top
-    y = through_base_two(centred - log(denominator(exp(centred), top, dim)), input)
+    y = Softmax(input, dim).log_probabilities
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
         dx = _rebased(log_softmax_backward(_rebased(dy, 1), y, dim), BASE_ROUNDINGS - 1)
-        dx = through_shift(dx, input, dim)
-        return _or_from_saved(dx, y, partial(log_softmax_backward, dy, dim=dim))
+        from_saved = _from_saved(partial(log_softmax_backward, dy, dim=dim), y)
+        return either(through_shift(dx, input, dim), from_saved_output=from_saved)
 
     return with_gradient(y, (input, gradient))
 
@@ -51,42 +75,80 @@ def log_softmax(input: Bounded, dim: int = -1) -> Bounded:
 def softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
     weighted = output * grad_output
     projection = weighted.sum(dim)
-    return either(weighted - output * projection, output * (grad_output - projection))
+    return either(weighted - output * projection, factored=output * (grad_output - projection))
 
 
-def log_softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
-    return grad_output - exp(output) * grad_output.sum(dim)
+class Softmax:
+    """What follows from each row's shift and denominator. The losses and attention build on it too."""
+
+    def __init__(self, x: Bounded, dim: int, top: Bounded | None = None) -> None:
+        self.x, self.dim, self.top = x, dim, shift(x, dim) if top is None else top
+        self.centred = x - self.top
+        self.weights = exp(self.centred)
+        self.total = denominator(self.weights, self.top, dim)
+
+    @cached_property
+    def probabilities(self) -> Bounded:
+        return self.weights / self.total
+
+    @cached_property
+    def log_total(self) -> Bounded:
+        return log(self.total)
+
+    @cached_property
+    def logsumexp(self) -> Bounded:
+        return self.top + self.log_total
+
+    @cached_property
+    def log_probabilities(self) -> Bounded:
+        return through_base_two(self.centred - self.log_total, self.x)
+
+
+def without_masked_rows(x: Bounded, dim: int) -> tuple[Bounded, Bounded]:
+    """For the convention that a row of -inf gives zeros: harmless logits for those rows, and the rows."""
+    masked = (x.max(dim).exact() <= -math.inf).exact()
+    return where(masked, 0, x), masked
+
+
+def _from_saved(backward: Callable[[Bounded], Bounded], y: Bounded) -> Bounded | None:
+    return backward(saved(y)) if y.arithmetic.rounds_between_stages() else None
+
+
+# Forward: logits that are rounded before the shift, and online algorithms.
 
 
 def shift(x: Bounded, dim: Dims) -> Bounded:
-    """The largest logit. Any shift gives the same softmax, so an error in finding it does not count.
-
-    A shift-sensitive kernel rounds numbers of this size, as x - logsumexp(x) does, and that counts.
-    """
+    """The largest logit. A shift-sensitive kernel rounds numbers of this size, as x - logsumexp(x) does."""
     top = x.max(dim).exact()
     if not x.contract.shift_sensitive:
         return top
-    return widen(top, lambda ball: SHIFT_ROUNDINGS * x.arithmetic.unit * ball.size, top)
+    return top.admitting(more_roundings, times=SHIFT_ROUNDINGS, by="rounding logits before the shift")
 
 
 def denominator(weights: Bounded, top: Bounded, dim: Dims) -> Bounded:
     """The sum of exp(x - top), as online softmax, a running logsumexp and exp(x - lse) also form it."""
-    arithmetic, count = weights.arithmetic, weights.count(dim)
-    total = weights.sum(dim)
+    total, count = weights.sum(dim), weights.count(dim)
     if weights.contract.online and count > 1:
-        # A weight is rescaled at most once for each larger one: never the largest, and on average by half
-        # of the row.
-        rescales = arithmetic.rescales(count)
-        each = arithmetic.function_error(weights.contract.exp_ulps) + arithmetic.unit
+        total = total.admitting(online_sum, top, count=count)
+    return either(total, by_logsumexp=exp(log(total)) if weights.contract.shift_sensitive else None)
 
-        def error(s: Ball, top: Ball) -> Array:
-            rescaled = rescales * each * np.clip(s.size - 1, 0, s.size / 2)
-            # A join's rounding is also no larger than what it adds, or twice that in the sum.
-            joined = s.size * join_error(arithmetic, count, top.size + np.log(np.maximum(s.size, 1)))
-            return np.asarray(np.fmax(rescaled, np.minimum(joined, 2 * (s.size - 1))))
 
-        total = widen(total, error, total, top)
-    return either(total, exp(log(total))) if weights.contract.shift_sensitive else total
+@allowance
+def online_sum(arithmetic: Arithmetic, total: Ball, top: Ball, *, count: int) -> Array:
+    s = total.size
+    # A weight is rescaled at most once for each larger one: never the largest, and on average by half of
+    # the row.
+    rescaled = rescale_error(arithmetic, count) * np.clip(s - 1, 0, s / 2)
+    # A join's rounding is also no larger than what it adds, or twice that in the sum.
+    joined = s * join_error(arithmetic, count, top.size + np.log(np.maximum(s, 1)))
+    return np.asarray(np.fmax(rescaled, np.minimum(joined, 2 * (s - 1))))
+
+
+def rescale_error(arithmetic: Arithmetic, count: int) -> float:
+    """The relative error of a weight that has met every new maximum: an exp and a product each time."""
+    return arithmetic.rescales(count) * (
+        arithmetic.function_error(arithmetic.contract.exp_ulps) + arithmetic.unit
+    )
 
 
 def join_error(arithmetic: Arithmetic, count: int, logsumexp: Array) -> Array:
@@ -96,74 +158,76 @@ def join_error(arithmetic: Arithmetic, count: int, logsumexp: Array) -> Array:
     return joins * arithmetic.unit * logsumexp
 
 
-def through_shift(dx: Bounded, x: Bounded, dim: int) -> Bounded:
-    """Admits autograd through the shift, whose gradient is the row's sum: zero, but for its rounding error.
+def through_base_two(y: Bounded, x: Bounded) -> Bounded:
+    """A log-probability `y` of the logit `x`, which may be formed in base 2."""
+    return y.admitting(base_two, x) if y.contract.shift_sensitive else y
 
-    That residue lands on whichever logit was the maximum, or a running maximum. Autograd also divides by
-    the denominator before it sums, so that each of the n terms can underflow.
-    """
+
+@allowance
+def base_two(arithmetic: Arithmetic, y: Ball, x: Ball) -> Array:
+    """It is rounded more often, and x * log2(e) can overflow."""
+    fits = np.maximum(y.size, x.size) < arithmetic.working.largest * math.log(2)
+    return np.where(fits, SHIFT_ROUNDINGS * arithmetic.unit * y.size, np.inf)
+
+
+# Backward: what autograd makes of those forward algorithms.
+
+
+def through_shift(dx: Bounded, x: Bounded, dim: int) -> Bounded:
+    """Admits autograd through the shift, whose gradient is the row's sum: zero, but for rounding."""
     if not x.ndim:
         return dx
-    (axis,) = x.axes(dim)
-    shares = Bounded(graph.Scan(partial(_running_maxima, axis=axis), x.node, axis))
-    underflow = x.count(dim) * x.arithmetic.floor
-
-    def residue(share: Ball, row: Ball) -> Array:
-        return np.where(share.size > 0, share.size * (row.error + x.count(dim) * underflow), 0) + underflow
-
-    return widen(dx, residue, shares, dx.sum(dim))
+    shares = Bounded(Scan(running_maxima, x.node, *x.axes(dim)))
+    return dx.admitting(residue_of_the_shift, shares, dx.sum(dim), count=x.count(dim))
 
 
-def _running_maxima(m: Machine, x: Ball, axis: int) -> Ball:
-    """1 at each new maximum of a row. Logits that only equal the maximum so far share 1 between them."""
+@allowance
+def residue_of_the_shift(arithmetic: Arithmetic, dx: Ball, share: Ball, row: Ball, *, count: int) -> Array:
+    """It lands on whichever logit was the maximum, or a running maximum.
+
+    Autograd also divides by the denominator before it sums, so that each of the n terms can underflow.
+    """
+    underflow = count * arithmetic.floor
+    return np.where(share.size > 0, share.size * (row.error + count * underflow), 0) + underflow
+
+
+def _shares(m: Machine, x: Ball, axis: int) -> Array:
     value = m.numbers.lower(x.value)
     so_far = np.roll(np.maximum.accumulate(value - x.error, axis), 1, axis)
     np.moveaxis(so_far, axis, 0)[0] = -np.inf
     tied = (value + x.error == so_far) & (so_far > -np.inf)
-    shares = (value + x.error > so_far) + tied / np.maximum(tied.sum(axis, keepdims=True), 1)
-    return Ball(m.numbers, m.numbers.lift(shares))
+    return m.numbers.lift((value + x.error > so_far) + tied / np.maximum(tied.sum(axis, keepdims=True), 1))
 
 
-def _before_normalising(dx: Bounded, dy: Bounded, y: Bounded, dim: int) -> Bounded:
+@primitive(_shares)
+def running_maxima(m: Machine, y: Ball, x: Ball, axis: int) -> Array:
+    """1 at each new maximum of a row. Logits that only equal the maximum so far share 1 between them."""
+    return NO_ERROR
+
+
+@allowance
+def summed_before_normalising(arithmetic: Arithmetic, dx: Ball, y: Ball, top: Ball, *, count: int) -> Array:
     """Autograd through weights * (1 / total) sums dy * weights, which can overflow where dy * y does not.
 
-    A block's own maximum, which any logit may be, gets a residue. No term there exceeds y max|dy|.
+    A block's own maximum, which any logit may be, gets a residue. No term there exceeds y times `top`, the
+    largest |dy|.
     """
-    arithmetic, count = y.arithmetic, y.count(dim)
-    roundings = (arithmetic.effective_depth(count) + TERM_ROUNDINGS) * arithmetic.unit * y.contract.online
-
-    def error(y: Ball, top: Ball) -> Array:
-        return y.size * np.where(count * top.size < arithmetic.working.overflow, roundings * top.size, np.inf)
-
-    return widen(dx, error, y, abs(dy).max(dim))
+    roundings = term_error(arithmetic, count) * arithmetic.contract.online
+    return y.size * np.where(count * top.size < arithmetic.working.overflow, roundings * top.size, np.inf)
 
 
-def _or_from_saved(dx: Bounded, y: Bounded, backward: "partial[Bounded]") -> Bounded:
-    rounded = saved(y)
-    return dx if rounded is y else either(dx, backward(rounded))
-
-
-def through_base_two(y: Bounded, x: Bounded) -> Bounded:
-    """A log-probability formed in base 2 is rounded more often, and x * log2(e) can overflow."""
-    if not y.contract.shift_sensitive:
-        return y
-    limit, roundings = y.arithmetic.working.largest * math.log(2), SHIFT_ROUNDINGS * y.arithmetic.unit
-    return widen(
-        y, lambda y, x: np.where(np.maximum(y.size, x.size) < limit, roundings * y.size, np.inf), y, x
-    )
+def term_error(arithmetic: Arithmetic, count: int) -> float:
+    """The relative error of one term of autograd's gradient, on its way through a sum to a maximum."""
+    return (arithmetic.effective_depth(count) + TERM_ROUNDINGS) * arithmetic.unit
 
 
 def _rebased(gradient: Bounded, roundings: int) -> Bounded:
-    """Autograd through base 2 multiplies by ln(2) and later by log2(e), which magnifies an underflow."""
     if not gradient.contract.shift_sensitive:
         return gradient
-    unit, floor = gradient.arithmetic.unit, gradient.arithmetic.floor / math.log(2)
-    return widen(gradient, lambda own: roundings * unit * own.size + floor, gradient)
+    return gradient.admitting(gradient_in_base_two, roundings=roundings)
 
 
-def _without_masked_rows(x: Bounded, dim: int, convention: str) -> tuple[Bounded, Bounded | None]:
-    """Under the "zero" convention: logits with each row of -inf made harmless, and those rows."""
-    if convention == "nan":
-        return x, None
-    masked = (x.max(dim).exact() <= -math.inf).exact()
-    return where(masked, 0, x), masked
+@allowance
+def gradient_in_base_two(arithmetic: Arithmetic, own: Ball, *, roundings: int) -> Array:
+    """Autograd through base 2 multiplies by ln(2) and later by log2(e), which magnifies an underflow."""
+    return np.asarray(roundings * arithmetic.unit * own.size + arithmetic.floor / math.log(2))

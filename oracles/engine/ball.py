@@ -7,7 +7,7 @@ import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.engine.numbers import Evaluator
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import Array, Shape
 
 NO_ERROR: Array = np.zeros(())
 
@@ -49,12 +49,18 @@ class Ball:
     def with_error(self, error: Array) -> "Ball":
         return Ball(self.numbers, self.value, error, self._size)
 
+    def exact(self) -> "Ball":
+        return self.with_error(NO_ERROR)
+
+    def expanded(self, shape: Shape) -> "Ball":
+        return self if self.value.shape == shape else self.rearranged(lambda a: np.broadcast_to(a, shape))
+
     def rearranged(self, move: Callable[[Array], Array]) -> "Ball":
         return Ball(self.numbers, move(self.value), NO_ERROR if self.is_exact else move(self.error))
 
 
 class Machine(NamedTuple):
-    """What every rule is given: the numbers that it computes in, and the arithmetic that it bounds."""
+    """What every rule is given: the numbers that it computes in, and its node's arithmetic."""
 
     numbers: Evaluator
     arithmetic: Arithmetic

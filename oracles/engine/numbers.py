@@ -26,6 +26,11 @@ class Evaluator:
     def lift(self, array: Array) -> Array:
         raise NotImplementedError
 
+    def number(self, exact: Any) -> Array:
+        """One of mpmath's, to this evaluator's whole precision."""
+        nearest = float(exact)
+        return np.asarray(self.lift(np.asarray(nearest)) + float(exact - nearest))
+
     def apply(self, function: str, *values: Array) -> Array:
         """The function that numpy calls `function`, with IEEE results at poles and outside its domain."""
         raise NotImplementedError
@@ -145,6 +150,9 @@ class Authority(Evaluator):
         distinct, positions = np.unique(np.asarray(array, dtype=np.float64), return_inverse=True)
         numbers = _each(lambda x: MP.make_mpf(libmp.from_float(x)), distinct)
         return np.asarray(numbers[positions.reshape(np.shape(array))], dtype=object)
+
+    def number(self, exact: Any) -> Array:
+        return np.asarray(exact, dtype=object)
 
     def apply(self, function: str, *values: Array) -> Array:
         if len(values) > 1:

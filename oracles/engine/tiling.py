@@ -5,15 +5,17 @@ import math
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.graph import Node, Reduction, Region, Scan, extent, volume, whole, with_span
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Node, Reduction, Scan, in_order
 from ulpcheck.oracles.engine.numbers import Evaluator, Screen
+from ulpcheck.oracles.engine.readings import Bounds, Values
+from ulpcheck.oracles.engine.regions import Region, extent, volume, whole, with_span
+from ulpcheck.oracles.engine.tables import Tally
 from ulpcheck.oracles.formats import Shape
 
 Request = tuple[Node, Region]
@@ -38,8 +40,8 @@ np.empty(2**24, np.uint8)
 class Evaluation:
     """Computes regions of `nodes` in one evaluator's numbers. `work` counts the operations so far."""
 
-    def __init__(self, numbers: Evaluator, nodes: Sequence[Node]) -> None:
-        self.numbers, self.nodes, self.work = numbers, nodes, 0
+    def __init__(self, numbers: Evaluator, nodes: Sequence[Node], reading: type[Values] = Bounds) -> None:
+        self.numbers, self.nodes, self.work, self._reading = numbers, nodes, 0, reading(numbers)
         self._tiled = any(node.largest > AT_ONCE for node in nodes)
         self._kept: dict[Request, Ball] = {}
         self._kept_volume, self._lock = 0, threading.Lock()
@@ -63,7 +65,7 @@ class Evaluation:
 
     def balls(self, requests: Sequence[Request]) -> list[Ball]:
         with self._lock:
-            plan = self._plan(requests)
+            plan = planned(requests, self._is_given)
             done = {request: self._kept[request] for request in plan if request in self._kept}
         uses = Counter(itertools.chain(requests, *plan.values()))
         with np.errstate(all="ignore"):
@@ -90,33 +92,19 @@ class Evaluation:
             for region in tiles(shape):
                 yield [(position, region) for position in alike]
 
-    def _plan(self, requests: Sequence[Request]) -> dict[Request, list[Request]]:
-        """Each request after those that it needs. Not recursive, since a chain of layers runs deep."""
-        plan: dict[Request, list[Request]] = {}
-        opened: dict[Request, list[Request]] = {}
-        stack = list(reversed(requests))
-        while stack:
-            request = stack[-1]
-            if request in opened:
-                plan.setdefault(request, opened[stack.pop()])
-                continue
-            node, region = request
-            is_given = request in self._kept or not volume(region) or self._is_streamed(node, region)
-            opened[request] = [] if is_given else node.needs(region)
-            stack.extend(reversed(opened[request]))
-        return plan
+    def _is_given(self, node: Node, region: Region) -> bool:
+        return (node, region) in self._kept or not volume(region) or self._is_streamed(node, region)
 
     def _compute(self, node: Node, region: Region, operands: list[Ball]) -> Ball:
-        m = Machine(self.numbers, node.arithmetic)
         if not volume(region):
             return Ball(self.numbers, self.numbers.lift(np.zeros(extent(region))))
-        self.work += volume(node.spanned(region) if isinstance(node, Reduction) else region)
+        self.work += work(node, region)
         if isinstance(node, Reduction) and self._is_streamed(node, region):
             extras = self.balls(node.needs(region)[node.folded :])
             threads = self._threads if threading.get_ident() == self._owner else 1
-            folded = self._fold(m, node, node.spanned(region), threads)
-            return self._keep((node, region), node.finish(m, folded, *extras))
-        ball = node.compute(m, region, *operands)
+            folded = self._fold(node, node.spanned(region), threads)
+            return self._keep((node, region), self._reading.finish(node, folded, *extras))
+        ball = node.read(self._reading, region, *operands)
         is_reused = self._tiled and isinstance(node, Scan) and not _is_tile(region)
         return self._keep((node, region), ball) if is_reused else ball
 
@@ -125,22 +113,22 @@ class Evaluation:
             self._tiled and isinstance(node, Reduction) and _too_large(node, node.spanned(region)) is not None
         )
 
-    def _fold(self, m: Machine, node: Reduction[Any], space: Region, threads: int) -> Any:
+    def _fold(self, node: Reduction, space: Region, threads: int) -> Tally:
         large = _too_large(node, space)
         if large is None:
-            return node.fold(m, *self.balls(node.needs_to_fold(space)))
+            return self._reading.fold(node, *self.balls(node.needs_to_fold(space)))
         axis = next(axis for axis, size in enumerate(extent(large)) if size > 1)
         start, stop = space[axis]
         middle = (start + stop) // 2
         low, high = with_span(space, axis, (start, middle)), with_span(space, axis, (middle, stop))
         if threads > 1:
             with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as pool:
-                other = pool.submit(self._fold, m, node, high, threads // 2)
-                first, second = self._fold(m, node, low, threads - threads // 2), other.result()
+                other = pool.submit(self._fold, node, high, threads // 2)
+                first, second = self._fold(node, low, threads - threads // 2), other.result()
         else:
-            first, second = self._fold(m, node, low, 1), self._fold(m, node, high, 1)
+            first, second = self._fold(node, low, 1), self._fold(node, high, 1)
         if axis in node.axes:
-            return node.merge(m, first, second)
+            return self._reading.join(node, first, second)
         return type(first)(*(np.concatenate(pair, axis) for pair in zip(first, second, strict=True)))
 
     def _keep(self, request: Request, ball: Ball) -> Ball:
@@ -151,6 +139,26 @@ class Evaluation:
             self._kept_volume += 0 if request in self._kept else ball.value.size
             self._kept[request] = ball
         return ball
+
+
+def planned(
+    requests: Sequence[Request], is_given: Callable[[Node, Region], bool]
+) -> dict[Request, list[Request]]:
+    """Each request, with those that it needs, and after them."""
+    needs: dict[Request, list[Request]] = {}
+
+    def before(request: Request) -> Iterable[Request]:
+        needs[request] = [] if is_given(*request) else request[0].needs(request[1])
+        return reversed(needs[request])
+
+    return {request: needs[request] for request in in_order(reversed(requests), before)}
+
+
+def work(node: Node, region: Region) -> int:
+    """The operations that those elements take, once their operands are known."""
+    if node.origin is not node:
+        return 0
+    return volume(node.spanned(region) if isinstance(node, Reduction) else region)
 
 
 def tiles(shape: Shape) -> Iterator[Region]:
@@ -171,7 +179,7 @@ def _is_tile(region: Region) -> bool:
     return size <= TILE or (size <= LONGEST_ROW and size == extent(region)[-1])
 
 
-def _too_large(node: Reduction[Any], space: Region) -> Region | None:
+def _too_large(node: Reduction, space: Region) -> Region | None:
     """The region of an operand that is too large to fold at once, if there is one."""
     largest = max((region for _, region in node.needs_to_fold(space)), key=volume)
     # A matrix product reuses its operands, so larger pieces repay leaving the cache.

@@ -7,14 +7,11 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, pointwise
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.numbers import MP, MPMATH, Evaluator
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array
-from ulpcheck.oracles.rules import elementwise
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.numbers import MP
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64
+from ulpcheck.oracles.functions import number
 
 # What the longest form in use (torch's capturable one) does to the step, beyond what the formula does.
 MORE_DIVISIONS, MORE_ROUNDINGS = 4, 3
@@ -36,31 +33,20 @@ class Settings(NamedTuple):
 
 
 class Coefficient(NamedTuple):
-    nearest: float
-    remainder: float
     exact: Any
     error: float = 0.0
 
-    def value(self, numbers: Evaluator) -> Array:
-        if numbers is MPMATH:
-            return np.asarray(self.exact, dtype=object)
-        return np.asarray(numbers.lift(np.asarray(self.nearest)) + self.remainder)
-
     def times(self, x: Bounded) -> Bounded:
-        return pointwise(lambda m, a: elementwise.multiply(m, a, self._ball(m)), [x])
+        return x * number(x, *self)
 
     def plus(self, x: Bounded) -> Bounded:
-        return pointwise(lambda m, a: elementwise.add(m, a, self._ball(m)), [x])
-
-    def _ball(self, m: Machine) -> Ball:
-        return Ball(m.numbers, self.value(m.numbers), np.asarray(self.error))
+        return x + number(x, *self)
 
 
 class Average(NamedTuple):
     """Its rounding error is at most from_old*|old| + from_new*|new| + floor."""
 
-    beta: Coefficient
-    rest: Coefficient  # 1 - beta
+    beta: Any  # in mpmath
     from_old: float
     from_new: float
     floor: float
@@ -131,7 +117,7 @@ def _average(beta: float, arithmetic: Arithmetic) -> Average:
         (off + max(written * weight, lerp)) * (1 + unit) + unit * weight for weight in (beta, rest)
     )
     floor = (LERP_ROUNDINGS + 1) * arithmetic.floor
-    return Average(_exactly(MP.mpf(beta)), _exactly(1 - MP.mpf(beta)), from_old, from_new, floor)
+    return Average(MP.mpf(beta), from_old, from_new, floor)
 
 
 @lru_cache(maxsize=256)
@@ -178,12 +164,8 @@ def _compounded(*relative: float) -> float:
     return math.expm1(min(sum(relative), 700))  # at least the product of the (1 + each), less 1
 
 
-def _exactly(value: Any) -> Coefficient:
-    return Coefficient(float(value), float(value - float(value)), value)
-
-
 def _coefficient(value: Any, error: float, arithmetic: Arithmetic) -> Coefficient:
     """With one more rounding, into the format that the kernel computes in."""
     reach = float(abs(value)) + error
     error += reach * arithmetic.unit + arithmetic.floor
-    return _exactly(value)._replace(error=error if reach < arithmetic.working.largest else math.inf)
+    return Coefficient(value, error if reach < arithmetic.working.largest else math.inf)

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.bounded import Bounded, pointwise, where
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.functions import either
-from ulpcheck.oracles.parts.picking import pick, put
-from ulpcheck.oracles.parts.stages import has_stages, staged
+from ulpcheck.oracles.bounded import Bounded, apply, where
+from ulpcheck.oracles.functions import either, pick, put
+from ulpcheck.oracles.parts.stages import staged
+from ulpcheck.oracles.rules import indexing
 
 Factors = list[Bounded]  # to be multiplied; a factor of 1 is left out, so that it adds no rounding
 
@@ -28,8 +26,8 @@ class Batch:
             self.kept = x.constant(1).expand((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
         else:
             given = target.unsqueeze(self.axis)
-            self.kept = pointwise(partial(_differs, float(ignore_index)), [given])
-            self.index = pointwise(_class_or_none, [given, self.kept])
+            self.kept = apply(indexing.is_kept, given, ignored=float(ignore_index))
+            self.index = apply(indexing.kept_index, given, self.kept)
         along_classes = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
         self.class_weight: Factors = [] if weight is None else [weight.reshape(along_classes)]
         self.row_weight: Factors = [] if self.index is None else list(map(self.pick, self.class_weight))
@@ -45,6 +43,18 @@ class Batch:
     def by_row(self, dy: Bounded) -> Bounded:
         """The upstream gradient of each row, before a mean divides it."""
         return self._unless_ignored(dy.unsqueeze(self.axis) if self.reduction == "none" else dy)
+
+    def weighted(self, x: Bounded) -> Bounded:
+        """Each class's element times that class's weight."""
+        return x * self.class_weight[0] if self.class_weight else x
+
+    def plainly_reduced(self, losses: Bounded) -> Bounded:
+        """A mean is over the weights of the rows that are not ignored."""
+        rows = self._unless_ignored(losses)
+        if self.reduction == "none":
+            return rows.squeeze(self.axis)
+        total = rows.sum(same_terms=not self.class_weight)
+        return (total if self.reduction == "sum" else total / self._total).reshape(())
 
     def reduced(
         self,
@@ -62,7 +72,7 @@ class Batch:
             return rows.sum(keepdim=False, same_terms=same_terms)
         divided_last = staged(rows.sum(), overflows=False) / self._stored_total
         divided_first = staged(self._unless_ignored(losses(self._share)), overflows).sum()
-        return either(divided_last, divided_first).reshape(())
+        return either(divided_last, divided_first=divided_first).reshape(())
 
     def or_if_all_ignored(self, loss: Bounded, convention: str) -> Bounded:
         if convention not in ("nan", "zero"):
@@ -75,7 +85,7 @@ class Batch:
         """The gradient of each row's loss. A mean in stages has a second way to it: one stored quotient."""
         if self.reduction != "mean":
             return [[self.by_row(dy)]]
-        if not has_stages(dy):
+        if not dy.arithmetic.rounds_between_stages():
             return [[self._share, dy]]
         return [[self._share, dy], [self._unless_ignored(staged(dy / self._stored_total))]]
 
@@ -108,8 +118,8 @@ class Batch:
         if weight is not None and weight.shape != (classes,):
             raise BadValue(f"weight has shape {weight.shape}; input's classes need ({classes},)")
 
-        given = target.node.array if isinstance(target.node, graph.Leaf) else None
-        is_index = target.shape != shape if given is None else given.dtype.kind in "iu"
+        leaf = target.leaf
+        is_index = target.shape != shape if leaf is None else leaf.dtype.kind in "iu"
         if target.shape != (rows if is_index else shape):
             raise BadValue(
                 f"target holds {'integers' if is_index else 'floats'} of shape {target.shape}; it must be "
@@ -117,18 +127,11 @@ class Batch:
             )
         if not is_index and ignore_index >= 0:
             raise BadValue("a target of probabilities has no class to ignore; leave out ignore_index")
-        if is_index and given is not None and (given.min(initial=0) < 0 or given.max(initial=0) >= classes):
+        if is_index and leaf and not leaf.is_blank:
+            given = leaf.array
             outside = given[((given < 0) | (given >= classes)) & (given != ignore_index)]
             if outside.size:
                 raise BadValue(
                     f"target {outside[0]} is neither a class from 0 to {classes - 1} nor "
                     f"ignore_index={ignore_index}; if it marks padding, pass it as ignore_index"
                 )
-
-
-def _differs(number: float, m: Machine, a: Ball) -> Ball:
-    return Ball(m.numbers, m.numbers.lift(m.numbers.lower(a.value) != number))
-
-
-def _class_or_none(m: Machine, target: Ball, kept: Ball) -> Ball:
-    return Ball(m.numbers, (target.value + 1) * kept.value - 1)

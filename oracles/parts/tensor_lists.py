@@ -7,8 +7,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.views import Piece
 from ulpcheck.oracles.formats import FORMATS, Array, Format, Shape
 
 # Small tensors are joined up to this many elements, which mpmath can still afford when it wants one of them.
@@ -39,8 +38,8 @@ def format_of(tensor: Bounded) -> Format:
 
 
 def _array(tensor: Bounded) -> Array:
-    assert isinstance(tensor.node, graph.Leaf)
-    return tensor.node.array
+    assert tensor.leaf is not None
+    return tensor.leaf.array
 
 
 def _check_alike(lists: Mapping[str, Sequence[Bounded]]) -> None:
@@ -76,18 +75,4 @@ def _joined(tensors: Sequence[Bounded]) -> Bounded:
 
 def _split(joined: Bounded, shapes: Sequence[Shape]) -> list[Bounded]:
     starts = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    return [Bounded(_Piece(joined.node, start, shape)) for start, shape in zip(starts, shapes, strict=False)]
-
-
-class _Piece(graph.Node):
-    """One tensor of a batch. Each asks for the whole batch, which is therefore computed once."""
-
-    def __init__(self, batch: graph.Node, start: int, shape: Shape) -> None:
-        super().__init__(batch.arithmetic, shape, [batch])
-        self.span = slice(start, start + math.prod(shape))
-
-    def needs(self, region: graph.Region) -> list[tuple[graph.Node, graph.Region]]:
-        return [(self.operands[0], graph.whole(self.operands[0].shape))]
-
-    def compute(self, m: Machine, region: graph.Region, *operands: Ball) -> Ball:
-        return operands[0].rearranged(lambda array: graph.cut(array[self.span].reshape(self.shape), region))
+    return [Bounded(Piece(joined.node, start, shape)) for start, shape in zip(starts, shapes, strict=False)]

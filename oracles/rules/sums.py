@@ -14,14 +14,15 @@ With S the sum of the terms' magnitudes, the rounding error of a sum is the leas
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.tables import Fold, added, primitive
 from ulpcheck.oracles.formats import FLOAT32, TF32, Array, Shape
-from ulpcheck.oracles.rules import elementwise
+from ulpcheck.oracles.rules.rounding import rounding_error, widened
 
 Axes = tuple[int, ...]
 
@@ -42,11 +43,8 @@ class Terms(NamedTuple):
     inexact: Array  # nonzero unless the terms are known to be error-free integers
     repeats: Array  # sqrt(sum of c^2), or more; infinite where the statistical rule does not hold
 
-    def plus(self, other: "Terms") -> "Terms":
-        return Terms(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
-
-def terms(m: Machine, a: Ball, axes: Axes, same_terms: bool) -> Terms:
+def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params: Any) -> Terms:
     def total(array: Array) -> Array:
         return np.asarray(array.sum(axes, keepdims=True))
 
@@ -59,7 +57,7 @@ def terms(m: Machine, a: Ball, axes: Axes, same_terms: bool) -> Terms:
         large, small = large - total(is_small), total(reach * is_small)
     mixed = m.arithmetic.statistical and count > STATISTICAL_SPREAD**2 and reach.size > 0
     return Terms(
-        m.numbers.sum(a.value, axes),
+        y.value,
         np.zeros_like(mass) if a.is_exact else total(a.error),
         mass,
         large,
@@ -69,9 +67,11 @@ def terms(m: Machine, a: Ball, axes: Axes, same_terms: bool) -> Terms:
     )
 
 
-def products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, tf32: bool) -> Terms:
+def _products(
+    m: Machine, y: Ball, a: Ball, b: Ball, axes: Axes, same_terms: bool, convolution: bool, **params: Any
+) -> Terms:
     """The terms of sum(a * b), found by matrix products and never formed one by one."""
-    if tf32:
+    if m.arithmetic.is_tf32(convolution):
         a, b = _as_tf32(a), _as_tf32(b)
     exact_mass = _contract(a.size, b.size, axes)
     carried = np.zeros_like(exact_mass)
@@ -80,7 +80,7 @@ def products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, tf32: b
     if not b.is_exact:
         carried = carried + _contract(a.size, b.error, axes)
     return Terms(
-        _contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())),
+        y.value,
         carried,
         exact_mass + carried,
         _contract((a.reach != 0) * 1.0, (b.reach != 0) * 1.0, axes),
@@ -90,40 +90,56 @@ def products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, tf32: b
     )
 
 
-def summed(m: Machine, t: Terms, count: int) -> Ball:
+@primitive(lambda m, a, axes, **_: m.numbers.sum(a.value, axes), Fold(_terms))
+def sum(m: Machine, y: Ball, t: Terms, count: int, **params: Any) -> Array:
     accumulator = m.arithmetic.accumulator
     conversion = 0 if accumulator.holds(m.arithmetic.working) else accumulator.unit
-    return _finished(m, t, count, accumulator.unit, conversion)
+    return _finished(m, y, t, count, accumulator.unit, conversion)
 
 
-def dotted(
-    m: Machine, t: Terms, start: Ball | None, count: int, truncating: bool, blas: bool = False
-) -> Ball:
+def _dot_product(m: Machine, a: Ball, b: Ball, axes: Axes, **params: Any) -> Array:
+    return np.asarray(_contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())))
+
+
+@primitive(_dot_product, Fold(_products))
+def dot(
+    m: Machine,
+    y: Ball,
+    t: Terms,
+    start: Ball | None = None,
+    *,
+    count: int,
+    convolution: bool,
+    blas: bool,
+    **params: Any,
+) -> Array:
     """`start` is a bias: one more term, since a kernel may begin its sum with it."""
     arithmetic = m.arithmetic
     if start is not None:
         inexact, reach = np.asarray(not _are_integers(start)), start.reach
-        t, count = (
-            t.plus(Terms(start.value, start.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR)),
-            count + 1,
-        )
+        t = added(t, Terms(start.value, start.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR))
+        count += 1
     # A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one.
+    on_tensor_cores = arithmetic.is_tf32(convolution) or not arithmetic.storage.holds(FLOAT32)
+    truncating = arithmetic.contract.truncating_sums and on_tensor_cores
     unit = arithmetic.accumulator.unit * (2 if truncating else 1)
-    result = _finished(m, t, count, unit, max(unit, arithmetic.unit))
+    error = _finished(m, y, t, count, unit, max(unit, arithmetic.unit))
     shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
     is_split = arithmetic.contract.reduced_precision_sums and count >= shortest
     if not is_split or arithmetic.storage.holds(FLOAT32):
-        return result
+        return error
     # Each part is rounded to storage once, and the parts' magnitudes add up to no more than S.
     storage = arithmetic.storage
-    parts = t.mass * storage.unit + t.large * storage.smallest / 2
+    parts = (
+        rounding_error(arithmetic, storage, t.mass, scale=1, in_range=True) + t.large * storage.smallest / 2
+    )
     is_exact = (t.inexact == 0) & (t.mass <= 2.0**storage.precision)
-    return elementwise.widened(
-        result, np.where(is_exact, 0, np.where(t.mass < storage.overflow, parts, np.inf))
+    return widened(
+        y.with_error(error), np.where(is_exact, 0, np.where(t.mass < storage.overflow, parts, np.inf))
     )
 
 
-def _finished(m: Machine, t: Terms, count: int, unit: float, term_rounding: float) -> Ball:
+def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_rounding: float) -> Array:
     arithmetic, accumulator = m.arithmetic, m.arithmetic.accumulator
     mass, growth = t.mass * (1 + term_rounding), np.where(t.small > 0, count, 0) * unit
     by_depth = min(max(count - 1, 0) * unit, math.expm1(min(arithmetic.depth(count) * unit, 700))) * mass
@@ -140,10 +156,28 @@ def _finished(m: Machine, t: Terms, count: int, unit: float, term_rounding: floa
 
     error = np.where(t.mass + rounding < accumulator.overflow, t.carried + rounding, np.inf)
     required = ~m.numbers.is_finite(t.total) & np.isfinite(t.carried)
-    result = Ball(m.numbers, t.total, np.where(required, 0, error))
-    return (
-        result if arithmetic.working.holds(accumulator) else elementwise.store(m, result, arithmetic.working)
-    )
+    result = y.with_error(np.where(required, 0, error))
+    if arithmetic.working.holds(accumulator):
+        return result.error
+    return widened(result, rounding_error(arithmetic, arithmetic.working, result.reach))
+
+
+class _Total(NamedTuple):
+    total: Array
+
+
+def _measured(m: Machine, *operands: Ball, axes: Axes, measure: Callable[..., Array]) -> Array:
+    shape = np.broadcast_shapes(*(each.value.shape for each in operands))
+    return np.asarray(np.broadcast_to(measure(*operands), shape).sum(axes, keepdims=True))
+
+
+@primitive(
+    lambda m, *operands, **params: m.numbers.lift(_measured(m, *operands, **params)),
+    Fold(lambda m, y, *_, **__: _Total(y.value)),
+)
+def total(m: Machine, y: Ball, t: _Total, **params: Any) -> Array:
+    """The sum of a float64 measure of each element. It is for rules to read; no kernel computes it."""
+    return NO_ERROR
 
 
 def _are_integers(a: Ball) -> bool:
@@ -156,7 +190,7 @@ def _as_tf32(a: Ball) -> Ball:
     if fits.all():
         return a
     lost = np.where(a.reach >= TF32.overflow, np.inf, TF32.spacing(a.reach))
-    return elementwise.widened(a, np.where(fits, 0, lost))
+    return a.with_error(widened(a, np.where(fits, 0, lost)))
 
 
 def _repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:

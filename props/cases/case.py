@@ -102,7 +102,7 @@ class Case:
     def expected(self, contract: Contract) -> dict[str, Bounded]:
         """Every output and gradient, as a formula not yet evaluated."""
         arithmetic = self.arithmetic(contract)
-        inputs = {name: Bounded.stored(array, arithmetic) for name, array in self.inputs.items()}
+        inputs = {name: Bounded.stored(array, arithmetic, name) for name, array in self.inputs.items()}
         absent = dict.fromkeys(self.operator.tensors)
         result = self.operator.formula(**absent | grouped(inputs), **self.options)
         outputs: dict[str, Bounded] = flattened(result if isinstance(result, Mapping) else {"output": result})
@@ -114,7 +114,7 @@ class Case:
                 raise BadValue(
                     f"{GRADIENT}{name} has shape {array.shape}, but {self.operator.name} gives {wanted}"
                 )
-            seeds.append((outputs[name], Bounded.stored(array, arithmetic)))
+            seeds.append((outputs[name], Bounded.stored(array, arithmetic, GRADIENT + name)))
         names = self.differentiated
         found = gradients(seeds, [inputs[name] for name in names])
         return outputs | {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}

@@ -7,15 +7,18 @@ import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.graph import Node, Region
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Node, Reduction
+from ulpcheck.oracles.engine.readings import Values
+from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.engine.tables import Tally, added
+from ulpcheck.oracles.engine.views import Reshape
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.rules.sums import Terms
 from ulpcheck.props.huge.periods import Lines
@@ -37,11 +40,11 @@ class Counter:
         return self._done[node]
 
     def _counted(self, node: Node) -> Node:
-        if isinstance(node, graph.Reshape) and self._long(node) != self._long(node.operands[0]):
+        if isinstance(node, Reshape) and self._long(node) != self._long(node.operands[0]):
             raise BadValue("the formula merges or splits a long axis, so a table cannot stand for it")
         twin = copy.copy(node)
         twin.operands = tuple(map(self, node.operands))
-        if not isinstance(twin, graph.Reduction):
+        if not isinstance(twin, Reduction):
             return twin
         counts = {
             axis: self._counts[size] for axis in twin.axes if (size := twin.space[axis]) in self._counts
@@ -55,8 +58,8 @@ class Counter:
 class _Counted(Node):
     """A reduction in which each element along some axes stands for several, or for none."""
 
-    def __init__(self, reduction: graph.Reduction[Any], counts: Mapping[int, Array]) -> None:
-        super().__init__(reduction.arithmetic, reduction.shape, reduction.operands)
+    def __init__(self, reduction: Reduction, counts: Mapping[int, Array]) -> None:
+        super().__init__(reduction.primitive, reduction.operands, reduction.shape, reduction.params)
         self._reduction = reduction
         self._groups = [
             [(axis, np.flatnonzero(each == count), int(count)) for count in np.unique(each) if count]
@@ -66,26 +69,26 @@ class _Counted(Node):
     def needs(self, region: Region) -> list[tuple[Node, Region]]:
         return self._reduction.needs(region)
 
-    def compute(self, m: Machine, region: Region, *operands: Ball) -> Ball:
+    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
         reduction, parts = self._reduction, []
         for group in itertools.product(*self._groups):
             balls = operands[: reduction.folded]
             for axis, members, _ in group:
                 balls = tuple(_taken(ball, members, axis) for ball in balls)
-            parts.append((reduction.fold(m, *balls), math.prod(count for *_, count in group)))
+            parts.append((reading.fold(reduction, *balls), math.prod(count for *_, count in group)))
         if isinstance(parts[0][0], Terms):
-            total = _all_terms(m, parts)
+            total = _all_terms(self.arithmetic, parts)
         else:
-            repeated = [self._repeated(m, part, count) for part, count in parts]
-            total = reduce(lambda a, b: reduction.merge(m, a, b), repeated)
-        return reduction.finish(m, total, *operands[reduction.folded :])
+            repeated = [self._repeated(reading, part, count) for part, count in parts]
+            total = reduce(partial(reading.join, reduction), repeated)
+        return reading.finish(reduction, total, *operands[reduction.folded :])
 
-    def _repeated(self, m: Machine, part: Any, count: int) -> Any:
+    def _repeated(self, reading: Values, part: Tally, count: int) -> Tally:
         total = part
         for bit in bin(count)[3:]:
-            total = self._reduction.merge(m, total, total)
+            total = reading.join(self._reduction, total, total)
             if bit == "1":
-                total = self._reduction.merge(m, total, part)
+                total = reading.join(self._reduction, total, part)
         return total
 
 
@@ -93,10 +96,10 @@ def _taken(ball: Ball, members: Array, axis: int) -> Ball:
     return ball if ball.value.shape[axis] == 1 else ball.rearranged(lambda array: array.take(members, axis))
 
 
-def _all_terms(m: Machine, parts: Sequence[tuple[Terms, int]]) -> Terms:
+def _all_terms(arithmetic: Arithmetic, parts: Sequence[tuple[Terms, int]]) -> Terms:
     """The needle rule holds for any split into large terms and small, so split against the whole sum."""
     scaled = [Terms(*(field * count for field in part)) for part, count in parts]
-    negligible = 2 * m.arithmetic.accumulator.unit * sum(part.mass for part in scaled)
+    negligible = 2 * arithmetic.accumulator.unit * sum(part.mass for part in scaled)
 
     def split(part: Terms) -> Terms:
         is_small = part.mass <= negligible * part.large
@@ -104,4 +107,4 @@ def _all_terms(m: Machine, parts: Sequence[tuple[Terms, int]]) -> Terms:
             large=np.where(is_small, 0, part.large), small=np.where(is_small, part.mass, part.small)
         )
 
-    return reduce(Terms.plus, map(split, scaled))
+    return reduce(added, map(split, scaled))

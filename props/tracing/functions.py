@@ -11,7 +11,6 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import bounded, functions
 from ulpcheck.oracles.bounded import Bounded, Dims, Operand, UnsupportedFormula
-from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import exp, log, sqrt
 from ulpcheck.oracles.gradients import either_with_gradients
@@ -46,7 +45,7 @@ def _not(input: Operand) -> Bounded:
 
 
 def _stored(input: Bounded, round: Callable[[Bounded], Bounded] = functions.stored) -> Bounded:
-    result = input if isinstance(input.node, graph.Leaf) else round(input)
+    result = input if input.leaf else round(input)
     if result is not input:
         result.gathers_in = input.arithmetic.storage
     return result

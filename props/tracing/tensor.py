@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula
-from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.oracles.functions import with_gradient
+from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.parts.regrouping import in_any_grouping
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.operator import Operator
@@ -242,11 +241,11 @@ def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Bounded)}
 
     def tensor(given: Bounded) -> Tensor:
-        assert isinstance(given.node, graph.Leaf)
-        own = with_gradient(given, (given, lambda g, _: g))
+        assert given.leaf is not None
+        own = with_gradient(given, (given, passed_on))
         # Autograd adds the gradients of a leaf's uses in the leaf's dtype.
         own.gathers_in, given.gathers_in = given.arithmetic.storage, given.arithmetic.working
-        return Tensor(own, _dtype(given.node.array))
+        return Tensor(own, _dtype(given.leaf))
 
     def output(value: Any) -> Any:
         found = _unwrapped(value)

@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, pointwise, widen
+from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.graph import cut
 from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
+from ulpcheck.oracles.engine.readings import Values
+from ulpcheck.oracles.engine.regions import cut
+from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FORMATS, Array, Format
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
+from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.kernel.outcome import Outcome, Problem
@@ -160,10 +164,7 @@ def _as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic
     """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
 
     def unrounded(array: Array) -> Bounded:
-        output, rounding = Bounded.stored(array, arithmetic), FORMATS[array.dtype.name]
-        return widen(
-            output, lambda ball: rounding.rounding_error(ball.size + rounding.spacing(ball.size)), output
-        )
+        return Bounded.stored(array, arithmetic).admitting(last_rounding, to=FORMATS[array.dtype.name])
 
     given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
     return given | {name: unrounded(array) for name, array in outputs.items()}
@@ -174,14 +175,15 @@ def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confi
     of_output = judgement.scores[invariant.output]
     if of_output.failing:
         return
-    difference = pointwise(_difference, [invariant.got, invariant.exact])
+    difference = apply(discrepancy, invariant.got, invariant.exact)
     zero = np.broadcast_to(0.0, difference.shape)
     (score,) = _scores({"": difference}, {"": zero}, numbers)[0].values()
     _settle(score, difference, zero, confirm)
     if score.failing and score.worst:
         worst, name = score.worst, invariant.output
         got, exact = (
-            float(side[worst.position].evaluate().value) for side in (invariant.got, invariant.exact)
+            float(side[worst.position].evaluate(reading=Values).value)
+            for side in (invariant.got, invariant.exact)
         )
         message = (
             f"{name}'s {invariant.quantity} {list(worst.position)} is {got:.9g}, "
@@ -190,18 +192,27 @@ def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confi
         judgement.mismatches.append(Problem("invariant", name, message))
     elif not of_output.sees:
         # What no element can show, the invariant may: it is then the measure of what was checked.
-        measured = pointwise(
-            lambda m, exact, both: exact.with_error(both.error), [invariant.exact, difference]
-        )
+        measured = invariant.exact.admitting(bound_of, difference)
         (sight,) = _scores({"": measured}, {"": zero}, numbers)[0].values()
         of_output.resolution = min(of_output.resolution, sight.resolution)
 
 
-def _difference(m: Machine, got: Ball, exact: Ball) -> Ball:
-    """Says nothing where a side is not finite: the output's own elements are held to that."""
+@allowance
+def last_rounding(arithmetic: Arithmetic, output: Ball, *, to: Format) -> Array:
+    return rounding_error(arithmetic, to, output.size + to.spacing(output.size), in_range=True)
+
+
+@derived_bound
+def bound_of(arithmetic: Arithmetic, own: Ball, other: Ball) -> Array:
+    return other.error
+
+
+def _finite_difference(m: Machine, got: Ball, exact: Ball) -> Array:
     value = got.value - exact.value
-    is_finite = m.numbers.is_finite(value)
-    zero = m.numbers.lift(np.zeros(()))
-    return Ball(
-        m.numbers, np.where(is_finite, value, zero), np.where(is_finite, got.error + exact.error, np.inf)
-    )
+    return np.where(m.numbers.is_finite(value), value, m.numbers.lift(np.zeros(())))
+
+
+@primitive(_finite_difference)
+def discrepancy(m: Machine, y: Ball, got: Ball, exact: Ball) -> Array:
+    """Says nothing where a side is not finite: the output's own elements are held to that."""
+    return np.where(m.numbers.is_finite(got.value - exact.value), got.error + exact.error, np.inf)

@@ -7,8 +7,9 @@ import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.graph import Region
+from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import FORMATS, Array, Format
+from ulpcheck.oracles.rules.rounding import rounding_error
 
 # A bound larger than its own element still says something if it is this small beside the largest one.
 _NEGLIGIBLE = 2.0**-10
@@ -96,7 +97,7 @@ def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Arra
     error = numbers.size(numbers.lift(got) - ball.value)
     bound = ball.errors
     if not output.holds(arithmetic.working):
-        bound = np.asarray(bound + output.rounding_error(ball.reach))
+        bound = np.asarray(bound + rounding_error(arithmetic, output, ball.reach, in_range=True))
     ratio = np.asarray(error / bound)
     if np.isfinite(ratio.max()) and np.isfinite(bound.max()):
         return error, bound, ratio

@@ -13,8 +13,8 @@ import ulpcheck
 from tests.helpers import bounded
 from ulpcheck.oracles.bounded import dot
 from ulpcheck.oracles.engine import tiling
-from ulpcheck.oracles.engine.graph import cut
 from ulpcheck.oracles.engine.numbers import DOUBLE, MPMATH
+from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.functions import concatenate
 from ulpcheck.oracles.gradients import gradients

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.engine.graph import Region, cut
 from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.regions import Region, cut
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.records.schema import is_count

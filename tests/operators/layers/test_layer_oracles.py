@@ -11,11 +11,14 @@ from tests.helpers import bounded, onnx_cases
 from ulpcheck.oracles import activations, convolution, pooling
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.concat import concat
-from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.ball import NO_ERROR
 from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
+from ulpcheck.oracles.engine.tables import define
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.windows import Slide, sliding
+
+AS_GIVEN = define("mpmath's own numbers", lambda m, array: array, lambda m, y, array: NO_ERROR)
 
 
 def onnx_slides(attributes, sizes, kernel):
@@ -164,9 +167,7 @@ def test_each_gradient_is_mpmaths_numerical_derivative(name):
 
         def loss(step, position=position, point=point, direction=direction):
             moved = list(inputs)
-            moved[position] = Bounded(
-                Leaf(output.arithmetic, point + direction * step, lambda m, x: Ball(MPMATH, x))
-            )
+            moved[position] = Bounded(Leaf(AS_GIVEN, output.arithmetic, point + direction * step))
             return (formula(*moved).evaluate(MPMATH).value * upstream).sum()
 
         analytic = (gradient.evaluate(MPMATH).value * direction).sum()

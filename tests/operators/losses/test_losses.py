@@ -15,8 +15,8 @@ from ulpcheck.oracles import losses
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
+from ulpcheck.oracles.functions import pick, put
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.oracles.parts.picking import pick, put
 from ulpcheck.oracles.parts.stages import product, staged
 
 INF = math.inf

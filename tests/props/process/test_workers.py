@@ -124,7 +124,7 @@ def test_workers_nest(worker):
 
 HANGS = """
 import ctypes, pathlib, signal
-from ulpcheck.props import workers
+from ulpcheck.props.process import worker as workers
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with workers.Worker() as worker:
     hang = lambda: (workers.progress(0), ctypes.PyDLL(None).sleep(600))

@@ -1,0 +1,42 @@
+"""Regions: boxes of an array's elements."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from ulpcheck.oracles.formats import Array, Shape
+
+Region = tuple[tuple[int, int], ...]  # a start and a stop for each axis
+
+# A formula's nodes share a few shapes, and in a small case working these out costs more than the rules.
+_recent = lru_cache(1024)
+broadcast_shapes = _recent(np.broadcast_shapes)
+
+
+@_recent
+def whole(shape: Shape) -> Region:
+    return tuple((0, size) for size in shape)
+
+
+@_recent
+def extent(region: Region) -> Shape:
+    return tuple(stop - start for start, stop in region)
+
+
+@_recent
+def volume(region: Region) -> int:
+    return math.prod(extent(region))
+
+
+def cut(array: Array, region: Region) -> Array:
+    return np.asarray(array[tuple(slice(*span) for span in region)])
+
+
+def with_span(region: Region, axis: int, span: tuple[int, int]) -> Region:
+    return (*region[:axis], span, *region[axis + 1 :])
+
+
+@_recent
+def broadcast_from(region: Region, shape: Shape) -> Region:
+    return tuple((0, 1) if size == 1 else span for span, size in zip(region, shape, strict=True))

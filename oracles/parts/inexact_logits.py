@@ -1,0 +1,61 @@
+"""How far a softmax moves when its logits' own errors are not small. notebooks/attention.ipynb derives it.
+
+Composition would carry each logit's error into the numerator and the denominator apart, where it does not
+cancel. Let logit j be off by e, and up = p (exp(e) - 1), with U the row's sum of these. Normalised weights
+are off by at most (up (1 - p) + p (U - up)) (1 + U), which vanishes where one logit dominates. Those that are
+recomputed from a logsumexp, and from logits rounded another way, are off by up + (p + up) U.
+"""
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Reduction
+from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.rules import sums
+from ulpcheck.oracles.rules.allowances import derived_bound
+
+
+class InexactLogits:
+    """Along the last axis. `p` is the softmax of the exact logits, and `top` their maximum."""
+
+    def __init__(self, logits: Bounded, p: Bounded, top: Bounded) -> None:
+        self._logits, self._top = logits, top
+        self._all_up = Bounded(
+            Reduction(sums.total, [p.node, logits.node, top.node], p.axes(-1), measure=_up)
+        )
+
+    def carried_into(self, p: Bounded, recomputed: bool = False) -> Bounded:
+        """`p` has the bound of a softmax's own roundings."""
+        return p.admitting(
+            moved, self._logits, self._top, self._all_up, count=p.count(-1), recomputed=recomputed
+        )
+
+
+def _up(p: Ball, logits: Ball, top: Ball) -> Array:
+    """Infinite where nothing is known of the logit, and zero where the whole row must be NaN."""
+    if logits.error.max(initial=0) < 1:
+        up = p.size * np.expm1(logits.error)
+    else:  # a probability that float64 has lost may count again
+        below = logits.numbers.lower(top.value - logits.value)
+        up = np.exp(logits.error + np.where(p.size > 0, np.log(p.size), -below)) * -np.expm1(-logits.error)
+    return np.where(np.isinf(logits.error), np.inf, np.fmax(up, 0))
+
+
+@derived_bound
+def moved(
+    arithmetic: Arithmetic, own: Ball, logits: Ball, top: Ball, row: Ball, *, count: int, recomputed: bool
+) -> Array:
+    p, up, all_up = own.size, _up(own, logits, top), row.size
+    if recomputed:
+        shift = up + (p + up) * all_up
+    else:
+        absorbed = 2.0**-50 * all_up  # what the two differences can lose in float64
+        shift = np.minimum((up * (1 - p) + p * (all_up - up) + absorbed) * (1 + all_up), 1)
+    # The roundings are those of the weights as moved, of which a sum can lose more: all that they moved by.
+    lost = np.minimum(all_up, arithmetic.depth(count) * arithmetic.accumulator.unit)
+    error = own.error + shift * (1 + own.error / (p + arithmetic.floor)) + (p + shift) * lost
+    is_masked = logits.numbers.lower(logits.value) == -np.inf
+    error = np.where(np.isnan(p), own.error, np.where(is_masked, 0, np.where(np.isnan(error), np.inf, error)))
+    return np.where(np.isinf(all_up), np.inf, error)

@@ -1,0 +1,112 @@
+"""The table of pullbacks: for each primitive, the gradient of each operand, as one more formula.
+
+An entry has a function for each operand, or None for one that gets no gradient. Each takes the result's
+gradient `g`, the result `y`, the operands and the parameters. Where the number of operands varies, the entry
+is a function from the node to those. A primitive with no entry has no gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.bounded import POINTWISE, Bounded, Pullback, apply, dot, step, where
+from ulpcheck.oracles.engine import views
+from ulpcheck.oracles.engine.graph import Node
+from ulpcheck.oracles.engine.tables import PULLBACKS
+from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.functions import exp, pi, put, rounded, sqrt
+from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
+
+
+def sources(node: Node) -> Sequence[tuple[Node, Pullback]]:
+    """The nodes that get a part of this one's gradient, each with its pullback."""
+    if isinstance(node, views.WithGradient):
+        return node.sources
+    entry = PULLBACKS.get(node.primitive, ())
+    pairs = zip(node.operands, entry(node) if callable(entry) else entry, strict=False)
+    return [(operand, partial(_applied, rule, node, operand)) for operand, rule in pairs if rule]
+
+
+def _applied(rule: Callable[..., Bounded], node: Node, operand: Node, g: Bounded, y: Bounded) -> Bounded:
+    gradient = rule(g, y, *map(Bounded, node.operands), **node.params)
+    repeated = _differing(operand.shape, gradient.shape)
+    return gradient.sum(repeated, same_terms=True) if repeated else gradient
+
+
+def _differing(shape: Sequence[int], wider: Sequence[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size != wider[axis]]
+
+
+def _same(g: Bounded, *others: Bounded, **params: Any) -> Bounded:
+    return g
+
+
+def _of_largest(g: Bounded, top: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
+    candidate = apply(selection.could_be, x, top)
+    return g * apply(selection.share, candidate, candidate.sum(axes))
+
+
+def _of_factor(g: Bounded, own: Bounded, other: Bounded, axes: object, count: int, **kind: Any) -> Bounded:
+    repeated = _differing(own.shape, np.broadcast_shapes(own.shape, other.shape))
+    return dot(g, other, repeated, **kind).expand(own.shape)
+
+
+def _of_take(g: Bounded, y: Bounded, x: Bounded, index: Array, axis: int) -> Bounded:
+    """Each position sums the slices of `g` that were taken from it."""
+    if not index.size:
+        return g.constant(0).expand(x.shape)
+    order, counts = np.argsort(index, kind="stable"), np.bincount(index, minlength=x.shape[axis])
+    slots = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max())
+    used = (np.arange(counts.max()) < counts[:, None]).reshape(*slots.shape, *[1] * (x.ndim - axis - 1))
+    taken = g.take(order[np.minimum(slots, index.size - 1)], axis)
+    return (taken if used.all() else where(used, taken, 0)).sum(axis + 1, keepdim=False, same_terms=True)
+
+
+def _of_parts(node: views.Concatenate) -> list[Callable[..., Bounded]]:
+    def part(start: int, stop: int, g: Bounded, *others: Bounded, axis: int) -> Bounded:
+        return g.take(np.arange(start, stop), axis)
+
+    return [partial(part, *span) for span in zip(node.edges, node.edges[1:], strict=False)]
+
+
+def _given(node: Node) -> list[Callable[..., Bounded] | None]:
+    return [back and (lambda g, y, *_, back=back, **__: back(g, y)) for back in node.params["pullbacks"]]
+
+
+PULLBACKS.update(
+    {
+        elementwise.add: (_same, _same),
+        elementwise.subtract: (_same, lambda g, y, a, b: -g),
+        elementwise.multiply: (lambda g, y, a, b, **_: g * b, lambda g, y, a, b, **_: g * a),
+        elementwise.divide: (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y / b)),
+        elementwise.negate: (lambda g, y, x: -g,),
+        elementwise.absolute: (lambda g, y, x: g * (2 * step(x, 0) - 1),),
+        elementwise.exp: (lambda g, y, x: g * y,),
+        elementwise.expm1: (lambda g, y, x: g * (y + 1),),
+        elementwise.log: (lambda g, y, x: g / x,),
+        elementwise.log1p: (lambda g, y, x: g / (1 + x),),
+        elementwise.sqrt: (lambda g, y, x: g / (2 * y),),
+        elementwise.tanh: (lambda g, y, x: g * (1 - y * y),),
+        elementwise.erf: (lambda g, y, x: g * (2 / sqrt(pi(x))) * exp(-(x * x)),),
+        rounding.round: (lambda g, y, x, **how: rounded(g, y.node.format, **how),),
+        selection.select: (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
+        selection.maximum: (lambda g, y, a, b: g * step(a, b), lambda g, y, a, b: g * step(b, a)),
+        selection.largest: (_of_largest,),
+        selection.either: (_same,),
+        sums.sum: (lambda g, y, x, **_: g.expand(x.shape),),
+        sums.dot: (
+            lambda g, y, a, b, *_, **params: _of_factor(g, a, b, **params),
+            lambda g, y, a, b, *_, **params: _of_factor(g, b, a, **params),
+            _same,
+        ),
+        indexing.pick: (lambda g, y, x, _, index, axes: put(g, index, axes[0], x.shape),),
+        views.EXPAND: (_same,),
+        views.RESHAPE: (lambda g, y, x: g.reshape(x.shape),),
+        views.PERMUTE: (lambda g, y, x, order: g.permute(*np.argsort(order).tolist()),),
+        views.TAKE: (_of_take,),
+        views.CONCATENATE: _of_parts,
+        POINTWISE: _given,
+    }
+)

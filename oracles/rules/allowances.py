@@ -1,0 +1,69 @@
+"""Allowances: named primitives that keep a value, and add to its bound what some other algorithm can lose.
+
+A family defines its own beside its formula, and applies them with `Bounded.admitting`. These serve several.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.tables import PULLBACKS, Primitive, define, unchanged
+from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.rules.ranges import range_error
+from ulpcheck.oracles.rules.rounding import widened
+
+# From the arithmetic, the ball whose bound changes, any others, and then parameters by keyword.
+Term = Callable[..., Array | float]
+
+
+def allowance(term: Term) -> Primitive:
+    """The primitive that adds the decorated function's result to a bound."""
+    return _defined(term, widened)
+
+
+def derived_bound(term: Term) -> Primitive:
+    """The primitive whose whole bound is the decorated function's result, where composition is not enough."""
+    return _defined(term, lambda own, error: np.asarray(error))
+
+
+def _defined(term: Term, bound: Callable[[Ball, Array | float], Array]) -> Primitive:
+    def rule(m: Machine, y: Ball, own: Ball, *others: Ball, **params: Any) -> Array:
+        return bound(own, term(m.arithmetic, own, *others, **params))
+
+    family = term.__module__.rpartition(".")[2]
+    defined = define(
+        term.__name__ if term.__module__ == __name__ else f"{family}.{term.__name__}", unchanged, rule
+    )
+    PULLBACKS[defined] = (lambda g, *_, **__: g,)
+    return defined
+
+
+@allowance
+def more_roundings(arithmetic: Arithmetic, own: Ball, *, times: float, by: str) -> Array:
+    """`by` names the algorithm that makes them."""
+    return np.asarray(times * arithmetic.unit * own.reach)
+
+
+@allowance
+def underflows(arithmetic: Arithmetic, own: Ball, *, times: float, by: str) -> float:
+    return times * arithmetic.floor
+
+
+@allowance
+def unjudged(arithmetic: Arithmetic, own: Ball, *, because: str) -> float:
+    return np.inf
+
+
+@allowance
+def factors_in_any_order(arithmetic: Arithmetic, own: Ball, *factors: Ball) -> Array:
+    return range_error(arithmetic, [each.reach for each in factors], len(factors))
+
+
+@allowance
+def widen(
+    arithmetic: Arithmetic, own: Ball, *operands: Ball, extra: Callable[..., Array | float]
+) -> Array | float:
+    return extra(*operands)
