@@ -13,7 +13,7 @@ from ulpcheck.props.search import boundary, search
 from ulpcheck.tools import compare
 
 ROOT = Path(__file__).parents[2]
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = ROOT / "tests/compatibility/release_04e6976/stored"
 KERNELS = "tests.front.kernels"
 
 

@@ -1,4 +1,4 @@
-"""Tokens, case files and reports: they round-trip, old ones stay valid, and bad ones are refused."""
+"""Tokens, case files and reports: they round-trip, and bad ones are refused."""
 
 import base64
 import copy
@@ -17,7 +17,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ulpcheck
-from tests.front import kernels
 from tests.front.conftest import SAMPLES, cli, failure, refused
 from ulpcheck.props import files, operators
 from ulpcheck.props.cases.case import build
@@ -25,10 +24,10 @@ from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
 from ulpcheck.props.records import casefiles, schema, tokens
 from ulpcheck.props.search.strategies import sketches
 from ulpcheck.runs import audit
-from ulpcheck.tools import replay
 
-STORED = json.loads((SAMPLES / "tokens.json").read_text())
-TOKEN, FILE = next(iter(STORED)), SAMPLES / "case.npz"
+SAMPLED = json.loads((SAMPLES / "tokens.json").read_text())
+STORED = [each["token"] for title, each in SAMPLED.items() if title.startswith("sample")]
+TOKEN, FILE = STORED[0], SAMPLES / "case.npz"
 
 ANYTHING = st.recursive(
     st.sampled_from(
@@ -84,29 +83,6 @@ def with_header(change):
     return Path("edited.npz")
 
 
-@pytest.mark.parametrize("token", STORED, ids=range(len(STORED)))
-def test_a_stored_token_still_gives_its_bits(token):
-    assert bits(tokens.decode(token, operators.find)[0]) == STORED[token]
-
-
-def test_the_stored_case_file_still_holds_its_failure():
-    recording = casefiles.load(FILE, operators.find)
-    assert bits(recording.case) == STORED[TOKEN]
-    assert replay.rejudged(recording).verdict == "fail"
-    assert [ulpcheck.replay(FILE, each).verdict for each in (kernels.ignores_strides, kernels.right)] == [
-        "fail",
-        "pass",
-    ]
-
-
-def test_the_stored_report_is_still_read():
-    data = json.loads((SAMPLES / "report.json").read_text())
-    report = ulpcheck.Report.from_json(data)
-    assert (report.verdict, len(report.failures), len(report.known)) == ("fail", 1, 1)
-    assert report.to_json()["rows"] == data["rows"]
-    assert cli("merge", SAMPLES / "report.json").status == 1
-
-
 def test_a_report_round_trips_through_strict_json():
     report = failure("softmax", lambda x: x * np.nan).report
     again = ulpcheck.Report.from_json(json.loads(json.dumps(report.to_json(), allow_nan=False)))
@@ -132,14 +108,14 @@ def test_any_case_round_trips(data):
 @given(st.integers(0, len(TOKEN) - 1), st.integers(0, 3), st.text("aZ09_-é ", max_size=3))
 def test_a_mistyped_token_is_refused_or_the_same(at, lost, typed):
     with suppress(ValueError):
-        assert (
-            bits(tokens.decode(TOKEN[:at] + typed + TOKEN[at + lost :], operators.find)[0]) == STORED[TOKEN]
+        assert bits(tokens.decode(TOKEN[:at] + typed + TOKEN[at + lost :], operators.find)[0]) == bits(
+            tokens.decode(TOKEN, operators.find)[0]
         )
 
 
 @given(st.data())
 def test_an_edited_token_is_refused_or_usable(data):
-    original = tokens._unpacked(data.draw(st.sampled_from(list(STORED))))[1]
+    original = tokens._unpacked(data.draw(st.sampled_from(STORED)))[1]
     assert cli("show", packed(edited(original, data.draw))).status in (0, 2)
 
 
@@ -165,7 +141,9 @@ def test_a_damaged_case_file_is_refused_or_the_same(where, flip, is_cut):
     data[at] ^= flip
     Path("damaged.npz").write_bytes(data[:at] if is_cut else data)
     with suppress(ValueError):
-        assert bits(casefiles.load(Path("damaged.npz"), operators.find).case) == STORED[TOKEN]
+        assert bits(casefiles.load(Path("damaged.npz"), operators.find).case) == bits(
+            tokens.decode(TOKEN, operators.find)[0]
+        )
 
 
 def test_a_newer_format_says_to_upgrade():

@@ -20,12 +20,8 @@ from ulpcheck.tools import large
 SHAPE = (5283, 50)
 SMALL = {"shape": SHAPE, "dtype": "float32", "layouts": "contiguous"}
 OPTIONS = ["--shape", "5283,50", "--dtype", "float32", "--layouts", "contiguous"]
-SAMPLE = Path(__file__).parents[2] / "samples" / "huge-1.json"
-TOKEN = (
-    "ulpbig1_eNpFjUGKwzAMRe-itRcloVBylVKKiJWMwbaMJQ8twXevPG2Zpf7_7-mASmsoBMsBXKiicoUFhDdN-AAH8oOjvZ6ny-zO"
-    "p5sDr89CMgAbbpFR5wm6g4hPbmrZylnD3riJ8Vw0cB7z_j0wms9ErYhWwmRI5kzjGZGH5WRLc_jwJf-MFVeTX0EUs8fqwR2g2zzd"
-    "E2pqptwwCrl3ZsAvxzYE_0VteUUNeb9LS_LJ-633F-VnWk8"
-)
+SAMPLE = Path(__file__).parents[2] / "compatibility/release_04e6976/stored/huge-1.json"
+TOKEN = json.loads(SAMPLE.with_name("huge-tokens.json").read_text())["sample"]["token"]
 
 wraps = overflowing.wrapping(overflowing.softmax, 18)
 
@@ -125,12 +121,6 @@ def test_an_output_with_no_gradient_names_the_remedy():
 def test_misuse_names_its_remedy(arguments, remedy):
     run = command("large", *arguments)
     assert (run.exit_code, remedy in run.stderr) == (2, True)
-
-
-def test_the_first_format_is_still_read():
-    recipe, conditions, message = records.opened(SAMPLE)
-    assert (recipe.shape, "indexing" in message) == (SHAPE, True)
-    assert records.opened(TOKEN)[:2] == (recipe, conditions)
 
 
 def test_damaged_tokens_and_files_are_refused(tmp_path):
