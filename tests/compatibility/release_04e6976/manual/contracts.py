@@ -1,0 +1,10 @@
+# The Python blocks of docs/contracts.md.
+
+import torch
+import ulpcheck
+
+contract = ulpcheck.Contract.named("standard").replace(exp_ulps=200)
+x = torch.randn(4, 8)
+rough = {"output": x.softmax(-1) * (1 + 2e-5)}
+assert ulpcheck.judge("softmax", {"input": x}, rough).verdict == "fail"
+assert ulpcheck.judge("softmax", {"input": x}, rough, contract=contract).verdict == "pass"
