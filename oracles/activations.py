@@ -156,7 +156,7 @@ def _tanh(z: Bounded) -> Bounded:
 
 
 def _chain_rule(g: Bounded, slope: Bounded, factor: Bounded | float = 1) -> Bounded:
-    """g * slope, where a kernel may multiply g by the parts of the slope, of which `factor` is the largest."""
+    """g * slope, where a kernel may multiply g by the slope's parts, of which `factor` is the largest."""
     return (g * slope).admitting(slope_in_any_order, g, factor)
 
 

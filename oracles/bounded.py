@@ -71,7 +71,7 @@ class Bounded:
         return evaluation.balls([(self.node, whole(self.shape))])[0]
 
     def culprits(self, *position: int) -> list[blame.Culprit]:
-        """The steps that made the bound of that element wide or infinite, the greatest first."""
+        """The steps that made the bound of that element wide, the greatest first, or infinite."""
         if len(position) != self.ndim or not all(
             0 <= at < n for at, n in zip(position, self.shape, strict=True)
         ):

@@ -69,10 +69,10 @@ def nll_loss(
         raise BadValue("nll_loss takes class indices as its target; for probabilities, use cross_entropy")
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
-        direct, *from_stored_scale = [product(*scale, *batch.row_weight) for scale in batch.scales(dy)]
-        if from_stored_scale:
+        direct, from_stored_scale = batch.scaled(dy, *batch.row_weight)
+        if from_stored_scale is not None:
             direct = _stored_before_scaling(direct, batch.by_row(dy))
-        return batch.put(-either(direct, *from_stored_scale))
+        return batch.put(-either(direct, from_stored_scale=from_stored_scale))
 
     loss = batch.reduced(partial(product, -batch.pick(input), *batch.row_weight), same_terms=weight is None)
     return with_gradient(batch.or_if_all_ignored(loss, all_ignored), (input, gradient))
@@ -208,7 +208,8 @@ def _input_gradient(softmax: Softmax, wanted: _Wanted, dy: Bounded, _: Bounded) 
 
 def _target_gradient(softmax: Softmax, wanted: _Wanted, dy: Bounded, _: Bounded) -> Bounded:
     factors = [staged(softmax.log_probabilities), *wanted.batch.class_weight, *wanted.remaining]
-    return -either(*(product(*scale, *factors) for scale in wanted.batch.scales(dy)))
+    direct, from_stored_scale = wanted.batch.scaled(dy, *factors)
+    return -either(direct, from_stored_scale=from_stored_scale)
 
 
 def _from_probabilities(

@@ -23,7 +23,7 @@ _LEAST_SHARE = 0.05
 
 
 class Culprit(NamedTuple):
-    """`share` of a finite bound goes with this step's own error. It is infinite for an infinite bound."""
+    """`share` of the bound goes with the step's own error. Where it magnifies another's, both count that."""
 
     step: str
     share: float
@@ -33,12 +33,16 @@ class Culprit(NamedTuple):
 
 
 def culprits(node: Node, position: tuple[int, ...]) -> list[Culprit]:
-    """The greatest first. Nothing for an exact element, or for one that depends on too many others."""
+    """The greatest first; or for an infinite bound, the first step to make it so.
+
+    There are none for an exact element, or for one that depends on too many others.
+    """
     element = _Element(node, tuple((index, index + 1) for index in position))
     if element.work > AFFORDABLE or not (bound := element.bound()):
         return []
     if np.isinf(bound):
-        return [Culprit(step, bound) for step in element.overflowing() if element.is_infinite_by(step)]
+        first = next(filter(element.is_infinite_by, element.overflowing()), None)
+        return [Culprit(first, bound)] if first else []
     found = [Culprit(step, 1 - element.bound_without(step) / bound) for step in element.steps]
     return sorted((each for each in found if each.share >= _LEAST_SHARE), key=lambda each: -each.share)
 

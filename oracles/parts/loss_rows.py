@@ -7,7 +7,7 @@ from functools import cached_property
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, apply, where
 from ulpcheck.oracles.functions import either, pick, put
-from ulpcheck.oracles.parts.stages import staged
+from ulpcheck.oracles.parts.stages import product, staged
 from ulpcheck.oracles.rules import indexing
 
 Factors = list[Bounded]  # to be multiplied; a factor of 1 is left out, so that it adds no rounding
@@ -88,6 +88,11 @@ class Batch:
         if not dy.arithmetic.rounds_between_stages():
             return [[self._share, dy]]
         return [[self._share, dy], [self._unless_ignored(staged(dy / self._stored_total))]]
+
+    def scaled(self, dy: Bounded, *factors: Bounded) -> tuple[Bounded, Bounded | None]:
+        """The factors times each of those."""
+        direct, *stored = [product(*scale, *factors) for scale in self.scales(dy)]
+        return direct, stored[0] if stored else None
 
     @cached_property
     def _total(self) -> Bounded:

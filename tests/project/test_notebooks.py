@@ -43,6 +43,7 @@ DERIVED = {
 }
 # These decide how the work is divided, or mark a place in a table.
 IN_NO_BOUND = [
+    "blame.AFFORDABLE",
     "tiling.AT_ONCE",
     "tiling.TILE",
     "tiling.LONGEST_ROW",
