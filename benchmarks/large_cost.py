@@ -17,10 +17,9 @@ import torch
 
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.operator import grouped
-from ulpcheck.props.huge import families
-from ulpcheck.props.huge.case import build
-from ulpcheck.props.huge.results import Result
+from ulpcheck.props.huge.case import build, rows_of
 from ulpcheck.props.huge.trial import Trial
+from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.process.worker import Worker
 from ulpcheck.report.large import text_table
 from ulpcheck.tools import large
@@ -36,10 +35,10 @@ class Cost(NamedTuple):
 
 def measured(operator: str, dtype: str, shape: Shape, is_checked: bool) -> Cost:
     ((job, recipe),) = large.plan(operator, None, shape, 0, dtype=dtype, backward=False, layouts="contiguous")
-    case, before = build(recipe), psutil.Process().memory_info().rss
+    case, before = build(job.space.operator, recipe), psutil.Process().memory_info().rss
     if is_checked:
         events: list[object] = []
-        Trial(job.kernel, recipe, job.conditions, [], events.append).run()
+        Trial(job.kernel, case, job.conditions, [], events.append).run()
         (result,) = (each for each in events if isinstance(each, Result))
         assert result.verdict == "pass", result.message
         seconds = result.check_time
@@ -58,7 +57,7 @@ def main(sizes: list[int]) -> None:
         for operator, dtype, width in CASES:
             previous = math.nan
             for elements in sizes:
-                shape, costs = families.rows_of(width, elements), []
+                shape, costs = rows_of(width, elements), []
                 for is_checked in (False, True):
                     costs.append(worker.call(measured, operator, dtype, shape, is_checked))
                     worker.close()

@@ -108,6 +108,7 @@ class Operator:
     invariants: Callable[[Case, Mapping[str, Bounded]], Iterable[Invariant]] | None = None
     # Whether a kernel may raise on the case: it spells an option in a rare way that no signature can promise.
     may_refuse: Callable[[Case], bool] = lambda case: False
+    huge: object = None  # a HugePlan, if it has huge cases; props/huge, a later step, alone reads it
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -116,6 +117,10 @@ class Operator:
     @cached_property
     def options(self) -> dict[str, Option]:
         return {each.name: each for each in self.arguments if isinstance(each, Option)}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: each.default for name, each in self.options.items()}
 
     @property
     def required(self) -> list[str]:
@@ -128,6 +133,9 @@ class Operator:
     @property
     def differentiable(self) -> bool:
         return any(each.differentiable for each in self.tensors.values())
+
+    def reference(self, name: str) -> Reference | None:
+        return next((each for each in self.references if each.name == name), None)
 
     def check_names(self, names: Iterable[str], where: str, known: Iterable[str] | None = None) -> None:
         known = [each.name for each in self.arguments] if known is None else list(known)

@@ -1,36 +1,146 @@
-"""A huge case: tables that the ordinary judge can read, and what they stand for."""
+"""A huge case: how an operator describes one, and the tables that stand for its tensors.
+
+Stored tokens depend on the tables, so their values come from a Stream by correctly rounded operations alone.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FORMATS, Array, Shape
-from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import Operator, base_name
 from ulpcheck.props.cases.values import Stream
-from ulpcheck.props.huge import families, sweeps
+from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.counting import Counter
-from ulpcheck.props.huge.families import Part, Recipe, Sketch
 from ulpcheck.props.huge.periods import Line, Lines, line_of, lines_for, table_shape
 
 UPSTREAM = GRADIENT + "output"
+# Past this many terms, a sum in any order may be off by 2**-8, and only needles keep its bound narrow.
+LONG_SUM = 2**16
+CLASS_COUNTS = {"classes": (8192, 52100), "more classes": (20480, 50000)}
+
+
+@dataclass(frozen=True)
+class HugeRecipe:
+    """All that a huge case is rebuilt from. `options` holds those that were chosen, and not the defaults."""
+
+    operator: str
+    shape: Shape  # the first tensor's
+    dtypes: Mapping[str, str]  # by argument; "" is that of the rest
+    layout: str = "contiguous"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()  # the optional tensors that are passed
+    upstream: str = "none"  # "own"; or "shared", where one buffer is both the input and the upstream gradient
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class TableDraft:
+    """What a table is filled from. `shape` is the huge tensor's, and `built` has the tables before it."""
+
+    recipe: HugeRecipe
+    options: Mapping[str, Any]
+    shape: Shape
+    lines: Lines
+    stream: Stream
+    built: Mapping[str, Array]
+
+    def noise(self) -> Array:
+        return self.stream.normal(*table_shape(self.lines, self.shape))
+
+    def line(self, axis: int) -> Line:
+        return line_of(self.lines, self.shape[axis])
+
+    def needles(self, axis: int, last: float, others: float, rest: float = 0.0) -> Array:
+        """`last` at the end of `axis`, `others` at its other marks, and `rest` elsewhere. It broadcasts."""
+        line = self.line(axis)
+        values = np.where(np.arange(line.classes) < line.period, rest, others)
+        values[-1] = last
+        return values.reshape(-1, *[1] * (len(self.shape) - axis % len(self.shape) - 1))
+
+    def longest(self, axes: Sequence[int]) -> int:
+        return max(axes, key=lambda axis: self.shape[axis])
+
+
+class Part(NamedTuple):
+    shape: Shape
+    fill: Callable[[TableDraft], Array]
+    indexes: int = 0  # for integers: the length of the axis whose classes they name, where not negative
+
+
+class Variant(NamedTuple):
+    """A kernel must take `options`, or it is not given this case. It gets `extras` if it takes them."""
+
+    options: Mapping[str, Any] = {}
+    extras: Mapping[str, Any] = {}
+    optional: tuple[str, ...] = ()
+    layout: str = "contiguous"
+    needs: tuple[str, ...] = ()  # those of `optional` that it cannot do without
+
+
+@dataclass(frozen=True)
+class HugePlan:
+    """An operator's huge cases: their shapes, and the table of each tensor. It is the `Operator.huge`."""
+
+    shapes: Callable[[int], Mapping[str, Shape]]  # by name, given a number of elements to reach
+    variants: Callable[[Shape], Sequence[Variant]]  # raises ValueError for a shape that it cannot use
+    parts: Callable[[Shape], Mapping[str, Part]]
+    upstream: Callable[[TableDraft], Array] = TableDraft.noise
+    # Options that repeat the shape, which is not the same for the kernel and for the tables.
+    shaped: Callable[[Shape], Mapping[str, Any]] = lambda shape: {}
+    # What torch holds beside arguments and results, forward and backward, in sizes of the first tensor.
+    scratch: Callable[[HugeRecipe], tuple[float, float]] = lambda recipe: (0, 0)
+    # How many elements are reduced together, given the shape and the options. Known faults ask.
+    width: Callable[[Shape, Mapping[str, Any]], int] = lambda shape, options: shape[-1]
+    # Whether the gradients still say something if the input is also the upstream gradient.
+    shares: Callable[[HugeRecipe], bool] = lambda recipe: False
+    reference: str = ""  # which of torch's kernels, if not the first
+
+
+def plan_of(operator: Operator) -> HugePlan:
+    if not isinstance(operator.huge, HugePlan):
+        raise BadValue(f"{operator.name} has no huge cases")
+    return operator.huge
+
+
+def rows_of(width: int, elements: int) -> Shape:
+    return -(-elements // width), width
+
+
+def layouts(shape: Shape) -> list[str]:
+    """torch copies a permuted tensor, which leaves no room for the largest shapes."""
+    return ["contiguous", "permuted"][
+        : 1 + (sum(size > 1 for size in shape) > 1 and math.prod(shape) < 2**31)
+    ]
+
+
+def summands(draft: TableDraft, axis: int) -> Array:
+    """Terms of a sum along `axis`, with needles that together weigh about as much as all the others.
+
+    So a lost needle shows, and so does an accumulator that stalls. The total stays within float16's range.
+    """
+    length = draft.shape[axis]
+    scale = math.ldexp(1, min(LONG_SUM.bit_length() - length.bit_length(), 0))
+    needle, noise = max(length / 32, 4), draft.noise()
+    return np.asarray(scale * (noise + draft.needles(axis, needle, needle / 4) * (1 + noise / 8)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HugeCase(Case):
     """`tensors` holds tables, and `expected` gives the tables of the huge tensors' results."""
 
-    source: Recipe
+    source: HugeRecipe
     lines: Lines
     indexes: Mapping[str, int] = field(default_factory=dict)
 
@@ -41,7 +151,7 @@ class HugeCase(Case):
     @property
     def arguments(self) -> dict[str, Any]:
         """The options as the kernel gets them."""
-        return self.options | dict(families.find(self.source.operator).shaped(self.source.shape))
+        return self.options | dict(plan_of(self.operator).shaped(self.source.shape))
 
     def arithmetic(self, contract: Contract) -> Arithmetic:
         lengths = tuple((line.classes, line.length) for line in self.lines.values())
@@ -81,22 +191,21 @@ class HugeCase(Case):
         return Case(self.operator, self.tensors, self.options, self.output_dtype, self.placements)
 
 
-def build(recipe: Recipe) -> HugeCase:
-    operator, family = operators.find(recipe.operator), families.find(recipe.operator)
+def build(operator: Operator, recipe: HugeRecipe) -> HugeCase:
+    plan = plan_of(operator)
     parts = {
         name: part
-        for name, part in family.parts(recipe.shape).items()
+        for name, part in plan.parts(recipe.shape).items()
         if base_name(name) in operator.tensors and base_name(name) in (*operator.required, *recipe.optional)
     }
     short = [size for part in parts.values() for size in part.shape]
     lines = lines_for(recipe.shape, place(recipe.layout, recipe.shape).strides, short)
     small = table_shape(lines, recipe.shape)
-    options = {name: each.default for name, each in operator.options.items()}
-    options |= {**recipe.options, **family.shaped(small)}
+    options = {**operator.defaults, **recipe.options, **plan.shaped(small)}
     tables: dict[str, Array] = {}
 
     def add(name: str, part: Part, dtype: str) -> None:
-        values = part.fill(Sketch(recipe, options, part.shape, lines, Stream(recipe.seed, name), tables))
+        values = part.fill(TableDraft(recipe, options, part.shape, lines, Stream(recipe.seed, name), tables))
         rounded = FORMATS[dtype].round(values) if dtype in FORMATS else values
         tables[name] = np.array(rounded, dtypes.NUMPY[dtype], order="C")
 
@@ -115,7 +224,7 @@ def build(recipe: Recipe) -> HugeCase:
     case.placements[case.first] = place(recipe.layout, small)
     if recipe.upstream != "none":
         shape = case.full(case.expected(STANDARD)["output"].shape)
-        add(UPSTREAM, Part(shape, family.upstream), case.output_dtype)
+        add(UPSTREAM, Part(shape, plan.upstream), case.output_dtype)
         case.tensors[UPSTREAM] = tables[UPSTREAM]
     if recipe.upstream == "shared":
         case.tensors[case.first] = tables[UPSTREAM]
@@ -125,7 +234,7 @@ def build(recipe: Recipe) -> HugeCase:
 def _with_true_sizes(case: HugeCase) -> Operator:
     """Known faults name sizes, so the facts that they read must be those of the huge tensors."""
     recipe = case.source
-    width = families.find(recipe.operator).width(recipe.shape, case.options)
+    width = plan_of(case.operator).width(recipe.shape, case.options)
     shapes = {name: case.full(table.shape) for name, table in case.tensors.items()}
     sizes: dict[str, Any] = {}
     for name, shape in reversed(shapes.items()):

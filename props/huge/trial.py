@@ -14,12 +14,11 @@ from torch import Tensor
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.cases.operator import base_name, grouped
-from ulpcheck.props.huge import memory, sweeps
-from ulpcheck.props.huge.case import UPSTREAM, build
-from ulpcheck.props.huge.families import Recipe
-from ulpcheck.props.huge.results import Result
-from ulpcheck.props.huge.verdicts import Assessor
+from ulpcheck.props.cases.operator import Operator, base_name, grouped
+from ulpcheck.props.huge import sweeps
+from ulpcheck.props.huge.budget import confine, is_exhaustion
+from ulpcheck.props.huge.case import UPSTREAM, HugeCase, HugeRecipe, build
+from ulpcheck.props.huge.verdicts import Assessor, Result
 from ulpcheck.props.kernel import allocations, call, devices
 from ulpcheck.props.kernel.call import with_leaves
 from ulpcheck.props.kernel.devices import synchronize
@@ -37,11 +36,16 @@ class Stage(NamedTuple):
 
 
 def run(
-    kernel: Kernel, recipe: Recipe, conditions: Conditions, known: Sequence[KnownFault], budget: int
+    kernel: Kernel,
+    operator: Operator,
+    recipe: HugeRecipe,
+    conditions: Conditions,
+    known: Sequence[KnownFault],
+    budget: int,
 ) -> None:
     """Reports each Stage and Result as progress, so that what is done outlives a crash."""
-    memory.confine(devices.available(conditions.device), budget)
-    Trial(kernel, recipe, conditions, known, worker.progress).run()
+    confine(devices.available(conditions.device), budget)
+    Trial(kernel, build(operator, recipe), conditions, known, worker.progress).run()
 
 
 class _Ended(Exception):
@@ -52,13 +56,13 @@ class Trial:
     def __init__(
         self,
         kernel: Kernel,
-        recipe: Recipe,
+        case: HugeCase,
         conditions: Conditions,
         known: Sequence[KnownFault],
         tell: Callable[[Stage | Result], object],
     ) -> None:
         self._kernel, self._conditions, self._tell = kernel, conditions, tell
-        self._case, self._device = build(recipe), devices.available(conditions.device)
+        self._case, self._device = case, devices.available(conditions.device)
         self._assessor = Assessor(self._case, conditions.contract, known, cache(self._control))
         self._tensors: dict[str, Tensor] = {}
         self._leaves: dict[str, Tensor] = {}
@@ -160,7 +164,7 @@ class Trial:
                     yield
                 synchronize(self._device)
         except Exception as error:
-            if memory.is_exhaustion(error):
+            if is_exhaustion(error):
                 raise _Ended("refused", "memory", f"memory ran out while {activity}; allow more") from None
             if isinstance(error, Unsupported):
                 raise _Ended("skipped", "", str(error) or "unsupported") from None

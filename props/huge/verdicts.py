@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.formats import Array
+from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge import diagnosis, reading
-from ulpcheck.props.huge.case import HugeCase
+from ulpcheck.props.huge.case import HugeCase, HugeRecipe
 from ulpcheck.props.huge.diagnosis import Diagnosis
 from ulpcheck.props.huge.reading import Exact, Reading
-from ulpcheck.props.huge.results import Result
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
@@ -27,7 +27,52 @@ BLOCKED = 2**14
 _ORDER = ("fail", "inconclusive", "known", "pass")
 
 
-class _Finding(NamedTuple):
+@dataclass
+class Result:
+    """`verdict` is "pass", "known", "fail" or "inconclusive"; or, unjudged, "refused" or "skipped".
+
+    `kind` says what went wrong: "indexing", from `offset` in the first tensor; "accuracy", lost in a long
+    sum; "any size", if a small tensor fails too; "size", if that is all that is known; or another cause,
+    such as "crash". Times are in seconds: CPU time, or the clock's for another device.
+    """
+
+    recipe: HugeRecipe
+    direction: str
+    verdict: str
+    message: str = ""
+    kind: str = ""
+    offset: int | None = None
+    elements: int = 0  # how many were judged
+    ratio: float = math.nan
+    resolution: float = math.nan
+    is_tightened: bool = False  # `ratio` and `resolution` are by a bound for sums of limited depth
+    kernel_time: float = math.nan
+    check_time: float = math.nan
+    token: str = ""
+    path: str | None = None
+
+    @property
+    def dtype(self) -> str:
+        return dtypes.label(self.recipe.dtypes)
+
+    @property
+    def settings(self) -> str:
+        """What tells this case from the others of its shape."""
+        recipe = self.recipe
+        shown = [
+            value if isinstance(value, str) else f"{name}={value}"
+            for name, value in recipe.options.items()
+            if isinstance(value, str | bool)
+        ]
+        return ", ".join([recipe.layout] * (recipe.layout != "contiguous") + shown)
+
+    @property
+    def label(self) -> str:
+        parts = [f"{self.recipe.operator} {self.recipe.shape}", self.dtype, self.settings, self.direction]
+        return ", ".join(filter(None, parts))
+
+
+class _Assessment(NamedTuple):
     verdict: str
     score: Score
     is_tightened: bool = False
@@ -57,13 +102,13 @@ class Assessor:
         wide = [name for name, score in judgement.scores.items() if _is_wide(score)]
         by_tree = self._judged(wide, self._tree).scores if wide else {}
         found = {
-            name: self._finding(judgement, name, outputs[name], readings[name], by_tree.get(name))
+            name: self._assessed(judgement, name, outputs[name], readings[name], by_tree.get(name))
             for name in outputs
         }
-        findings = sorted(
+        ranked = sorted(
             found.values(), key=lambda f: (_ORDER.index(f.verdict), f.diagnosis.kind != "indexing")
         )
-        first, lines = findings[0], [each.diagnosis.message for each in findings if each.diagnosis.message]
+        first, lines = ranked[0], [each.diagnosis.message for each in ranked if each.diagnosis.message]
         right = [name for name, each in found.items() if each.verdict == "pass"]
         if right and first.verdict in ("fail", "inconclusive"):
             lines.append(f"within bounds: {', '.join(right)}")
@@ -75,25 +120,25 @@ class Assessor:
             first.diagnosis.kind,
             first.diagnosis.offset,
             elements=sum(each.numel() for each in outputs.values()),
-            ratio=max(each.score.ratio for each in findings),
-            resolution=max(_resolution(each.score) for each in findings),
-            is_tightened=any(each.is_tightened for each in findings),
+            ratio=max(each.score.ratio for each in ranked),
+            resolution=max(_resolution(each.score) for each in ranked),
+            is_tightened=any(each.is_tightened for each in ranked),
         )
 
     def _judged(self, names: Sequence[str], contract: Contract, confirm: bool = False) -> Judgement:
         outcome = Outcome({name: self._tables[name] for name in names})
         return judge(self._case, outcome, contract, confirm=confirm, partial=True)
 
-    def _finding(
+    def _assessed(
         self, judgement: Judgement, name: str, tensor: Tensor, read: Reading, by_tree: Score | None
-    ) -> _Finding:
+    ) -> _Assessment:
         case, score = self._case, judgement.scores[name]
         is_wrong, is_tightened = bool(score.failing), by_tree is not None and self._tree is not self._contract
         tight, sharpest = (self._contract, score) if by_tree is None else (self._tree, by_tree)
         if not sharpest.failing and not is_wrong:
             if sharpest.sees:
-                return _Finding("pass", sharpest, is_tightened)
-            return _Finding(
+                return _Assessment("pass", sharpest, is_tightened)
+            return _Assessment(
                 "inconclusive", score, False, Diagnosis("", f"{name}'s bound is too wide to tell")
             )
 
@@ -104,14 +149,16 @@ class Assessor:
         if not found and not is_wrong:
             blocked = self._judged([name], self._contract.replace(sum_depth=BLOCKED)).scores[name]
             if is_tightened and not (blocked.failing or _is_wide(blocked)):
-                return _Finding("pass", blocked, is_tightened)
-            return _Finding("inconclusive", sharpest, is_tightened, self._lost_accuracy(name, sharpest))
+                return _Assessment("pass", blocked, is_tightened)
+            return _Assessment("inconclusive", sharpest, is_tightened, self._lost_accuracy(name, sharpest))
         if not found and (fault := self._explanation(judgement, name)):
-            return _Finding("known", score, False, Diagnosis("", f"known fault {fault.id}: {fault.summary}"))
+            return _Assessment(
+                "known", score, False, Diagnosis("", f"known fault {fault.id}: {fault.summary}")
+            )
 
         confirmed = self._judged([name], self._contract if is_wrong else tight, confirm=True).scores[name]
         if not confirmed.failing:
-            return _Finding("pass", confirmed, not is_wrong)
+            return _Assessment("pass", confirmed, not is_wrong)
         small = self._control().scores.get(name)
         if not found and small and small.failing:
             shape = case.tensors[case.first].shape
@@ -120,7 +167,7 @@ class Assessor:
             )
         found = found or diagnosis.otherwise(case, name, read, self._contract)
         message = f"{name} is wrong ({found.kind}): {found.message}\n{self._worst(name, confirmed)}"
-        return _Finding("fail", confirmed, not is_wrong, found._replace(message=message))
+        return _Assessment("fail", confirmed, not is_wrong, found._replace(message=message))
 
     def _explanation(self, judgement: Judgement, name: str) -> KnownFault | None:
         # A condition may ask about the forward outputs too.

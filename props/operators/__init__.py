@@ -61,6 +61,16 @@ def find(operator: str | Operator) -> Operator:
     )
 
 
+def with_huge_cases() -> list[str]:
+    return [name for name, operator in built_in().items() if operator.huge]
+
+
+def find_huge(name: str) -> Operator:
+    if name not in with_huge_cases():
+        raise BadValue(f"{name} has no huge cases; these have: {', '.join(sorted(with_huge_cases()))}")
+    return built_in()[name]
+
+
 def recorded(name: str, given: Operator | None) -> Operator:
     """The operator that a token or a case file names, which must be the `given` one if there is one."""
     if given is not None and given.name.removeprefix(OWN) != name.removeprefix(OWN):

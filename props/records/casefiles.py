@@ -104,10 +104,7 @@ def _header(path: Path) -> dict[str, Any]:
     schema.check("header" in arrays, "it is not a case file; for a dump, use `ulpcheck judge OP FILE`")
     header: dict[str, Any] = json.loads(arrays["header"].tobytes())
     schema.check(schema.is_count(header["format"]), "it has no format number")
-    schema.check(
-        header["format"] <= VERSION,
-        f"it has format {header['format']}, and this ulpcheck reads up to {VERSION}; upgrade it",
-    )
+    schema.check_format("it", header["format"], VERSION)
     return header
 
 

@@ -80,6 +80,12 @@ def check(condition: bool, reason: str) -> None:
         raise BadValue(reason)
 
 
+def check_format(subject: str, found: int, newest: int) -> None:
+    check(
+        found <= newest, f"{subject} has format {found}, and this ulpcheck reads up to {newest}; upgrade it"
+    )
+
+
 def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 

@@ -4,7 +4,8 @@ import base64
 import json
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ulpcheck.errors import BadValue
@@ -12,11 +13,6 @@ from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import schema
-
-# The version of the encoding and of the generator: values.py, layouts.py and the operators' forms.
-VERSION = 1
-MOST_BYTES = 2**24
-PATTERN = re.compile(r"ulp(\d{1,6})_([A-Za-z0-9_-]*)")
 
 # Words that most tokens hold, so that they need not. Part of the format: never edit it.
 _DICTIONARY = (
@@ -28,16 +24,62 @@ _DICTIONARY = (
 )
 
 
+@dataclass(frozen=True)
+class Envelope:
+    """One kind of token: a prefix, a version, and then a recipe and its conditions as compressed JSON."""
+
+    prefix: str
+    version: int  # of the encoding, and of the code that builds a case from its recipe
+    most_bytes: int
+    dictionary: bytes = b""
+
+    def pack(self, recipe: Mapping[str, Any], conditions: Conditions) -> str:
+        text = json.dumps(contents(recipe, conditions), separators=(",", ":"))
+        compressor = zlib.compressobj(9, zdict=self.dictionary)
+        packed = compressor.compress(text.encode()) + compressor.flush()
+        return f"{self.prefix}{self.version}_{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
+
+    def unpack(self, token: str) -> tuple[str, dict[str, Any]]:
+        """The operator's name, and the `contents`, of which nothing else has been checked."""
+        word = "".join(token.split())  # a terminal may have wrapped it
+        match = re.fullmatch(rf"{self.prefix}(\d{{1,6}})_([A-Za-z0-9_-]*)", word)
+        if not match:
+            start = f"{self.prefix}{self.version}_"
+            raise BadValue(
+                f"{token[:40]!r} is not a file, nor a token, which starts with {start}; copy it whole"
+            )
+        schema.check_format("this token", int(match[1]), self.version)
+        try:
+            decompressor = zlib.decompressobj(zdict=self.dictionary)
+            text = decompressor.decompress(base64.urlsafe_b64decode(match[2] + "=="), self.most_bytes)
+            if len(text) < self.most_bytes:
+                schema.check(decompressor.eof and not decompressor.unused_data, "its length is wrong")
+                data = json.loads(text)
+                return str(data["recipe"]["operator"]), data
+        except (zlib.error, *schema.MALFORMED):
+            raise BadValue(
+                "the token is damaged or cut short; copy it again, whole, or use the case file"
+            ) from None
+        raise BadValue(f"the token unpacks to over {self.most_bytes >> 20} MiB; use the case file")
+
+
+# The version covers cases/values.py, cases/layouts.py and the operators' forms.
+ORDINARY = Envelope("ulp", 1, 2**24, _DICTIONARY)
+# The version covers huge/periods.py, huge/case.py and the operators' tables.
+HUGE = Envelope("ulpbig", 1, 2**20)
+
+
+def contents(recipe: Mapping[str, Any], conditions: Conditions) -> dict[str, Any]:
+    return {"recipe": recipe, "conditions": schema.conditions_data(conditions)}
+
+
 def encode(recipe: Recipe, conditions: Conditions) -> str:
-    data = {"recipe": schema.recipe_data(recipe), "conditions": schema.conditions_data(conditions)}
-    compressor = zlib.compressobj(9, zdict=_DICTIONARY)
-    packed = compressor.compress(json.dumps(data, separators=(",", ":")).encode()) + compressor.flush()
-    return f"ulp{VERSION}_{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
+    return ORDINARY.pack(schema.recipe_data(recipe), conditions)
 
 
 def decode(token: str, find: Callable[[str], Operator]) -> tuple[Case, Conditions]:
     """`find` gives the operator of a name. Raises ValueError for anything but a sound token."""
-    name, data = _unpacked(token)
+    name, data = ORDINARY.unpack(token)
     operator = find(name)
     try:
         conditions = schema.read_conditions(data["conditions"])
@@ -49,28 +91,4 @@ def decode(token: str, find: Callable[[str], Operator]) -> tuple[Case, Condition
 
 
 def operator_name(token: str) -> str:
-    return _unpacked(token)[0]
-
-
-def _unpacked(token: str) -> tuple[str, dict[str, Any]]:
-    match = PATTERN.fullmatch("".join(token.split()))  # a terminal may have wrapped it
-    if not match:
-        raise BadValue(
-            f"{token[:40]!r} is not a file, nor a token, which starts with ulp{VERSION}_; copy it whole"
-        )
-    if int(match[1]) > VERSION:
-        raise BadValue(
-            f"this token has format {match[1]}, and this ulpcheck reads up to {VERSION}; upgrade it"
-        )
-    try:
-        decompressor = zlib.decompressobj(zdict=_DICTIONARY)
-        text = decompressor.decompress(base64.urlsafe_b64decode(match[2] + "=="), MOST_BYTES)
-        if len(text) < MOST_BYTES:
-            schema.check(decompressor.eof and not decompressor.unused_data, "its length is wrong")
-            data = json.loads(text)
-            return str(data["recipe"]["operator"]), data
-    except (zlib.error, *schema.MALFORMED):
-        raise BadValue(
-            "the token is damaged or cut short; copy it again, whole, or use the case file"
-        ) from None
-    raise BadValue(f"the token unpacks to over {MOST_BYTES >> 20} MiB; use the case file")
+    return ORDINARY.unpack(token)[0]

@@ -12,8 +12,7 @@ from typer.testing import CliRunner
 from ulpcheck.cli import app
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge.case import build
-from ulpcheck.props.huge.families import Recipe
+from ulpcheck.props.huge.case import HugeRecipe, build
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
 from ulpcheck.tools import stopwatch
@@ -71,7 +70,7 @@ def test_a_crash_costs_only_its_rows(tmp_path):
 
 def test_the_clock_covers_one_synchronised_call_and_skips_the_warm_up(monkeypatch):
     now, log, costs = [0.0], [], iter([900] * stopwatch.WARM_UP + [1, 50, 3])
-    case = build(Recipe("softmax", (3, 4), {"": "float32"}, upstream="own"))
+    case = build(operators.find("softmax"), HugeRecipe("softmax", (3, 4), {"": "float32"}, upstream="own"))
 
     def kernel(input):
         log.append("call")

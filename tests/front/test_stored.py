@@ -115,7 +115,7 @@ def test_a_mistyped_token_is_refused_or_the_same(at, lost, typed):
 
 @given(st.data())
 def test_an_edited_token_is_refused_or_usable(data):
-    original = tokens._unpacked(data.draw(st.sampled_from(STORED)))[1]
+    original = tokens.ORDINARY.unpack(data.draw(st.sampled_from(STORED)))[1]
     assert cli("show", packed(edited(original, data.draw))).status in (0, 2)
 
 
@@ -154,7 +154,7 @@ def test_a_newer_format_says_to_upgrade():
 
 
 def test_a_token_past_a_limit_is_refused_before_anything_is_built():
-    data = tokens._unpacked(TOKEN)[1]
+    data = tokens.ORDINARY.unpack(TOKEN)[1]
     data["recipe"]["tensors"]["input"]["shape"] = [2**20, 2**20]
     assert f"over {schema.MOST_ELEMENTS} elements" in refused("show", packed(data))
     assert "over 16 MiB" in refused("show", packed(b" " * 2**25))

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ulpcheck.props.huge.results import Result
+from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.report.model import FORMAT_VERSION, Finding, Report
 
 _JUDGED = ("pass", "known", "fail", "inconclusive")

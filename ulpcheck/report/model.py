@@ -9,7 +9,7 @@ from types import GenericAlias
 from typing import Any, TypeVar
 
 from ulpcheck.errors import BadValue
-from ulpcheck.props.records.schema import MALFORMED
+from ulpcheck.props.records.schema import MALFORMED, check_format
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import judge
 from ulpcheck.report.error_maps import ErrorMap
@@ -191,10 +191,8 @@ class Report:
     def from_json(data: Mapping[str, Any]) -> "Report":
         """The inverse of `to_json`, but for the findings' judgements. Raises ValueError for anything else."""
         version = data.get("format") if isinstance(data, Mapping) else None
-        if type(version) is int and version > FORMAT_VERSION:
-            raise BadValue(
-                f"the report has format {version}, and this ulpcheck reads up to {FORMAT_VERSION}; upgrade it"
-            )
+        if type(version) is int:
+            check_format("the report", version, FORMAT_VERSION)
         try:
             environment = {key: dict(value) for key, value in data.items() if key not in _OWN_KEYS}
             shard = _typed(Shard, data["shard"]) if "shard" in data else None

@@ -17,11 +17,11 @@ from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.cases.plan import Theme, sketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
+from ulpcheck.props.huge import budget
 from ulpcheck.props.huge import case as huge
-from ulpcheck.props.huge import memory, planning
-from ulpcheck.props.huge.families import Recipe
-from ulpcheck.props.huge.results import Result
+from ulpcheck.props.huge.case import HugeCase, HugeRecipe
 from ulpcheck.props.huge.trial import Trial
+from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Unsupported, bind
 from ulpcheck.props.process.worker import Died, Worker, progress
@@ -138,9 +138,11 @@ def _measured(setting: Setting, repeats: int, examples: int, seed: int) -> list[
     """A row's verdict is the graver of two: a search's, and that of the very case that is timed."""
     job, device = setting.timed, torch.device(setting.timed.conditions.device)
     recipe, rows = _from_tables(job, seed), _blank(job, "pass")
-    case = huge.build(recipe) if recipe else _plain_case(job, seed)
+    case = huge.build(job.space.operator, recipe) if recipe else _plain_case(job, seed)
     searched = running.run(setting.searched, examples, seed, lambda: progress(None))
-    verdicts, notes = _huge_verdicts(job, recipe) if recipe else _plain_verdicts(job, case, seed)
+    verdicts, notes = (
+        _huge_verdicts(job, case) if isinstance(case, HugeCase) else _plain_verdicts(job, case, seed)
+    )
     rows[0].notes = [each.message for each in searched.findings if not each.known] or notes
     for row, found in zip(rows, searched.rows, strict=True):
         row.shape = recipe.shape if recipe else next(iter(case.tensors.values())).shape
@@ -151,7 +153,7 @@ def _measured(setting: Setting, repeats: int, examples: int, seed: int) -> list[
 
     make: Callable[[str], torch.Tensor] = plain_tensor
     options = case.options
-    if isinstance(case, huge.HugeCase):
+    if isinstance(case, HugeCase):
         make, options = partial(case.written, device=device), case.arguments
     operator = job.space.operator
     kernels = [job.kernel, *([bind(operator, None)] if _torch_has(operator, job) else [])]
@@ -194,28 +196,28 @@ def _plain_verdicts(job: Job, case: Case, seed: int) -> tuple[Mapping[str, str],
     return {row.direction: row.verdict for row in run.rows}, notes
 
 
-def _from_tables(job: Job, seed: int) -> Recipe | None:
+def _from_tables(job: Job, seed: int) -> HugeRecipe | None:
     space = job.space
     pin = space.pins.get(space.operator.required[0], ())
     shape = tuple(sizes[0] for sizes in pin if sizes and len(sizes) == 1)
     is_large = len(shape) == len(pin) and math.prod(shape) >= TABLES_FROM
-    if not is_large or (layout := space.layouts[0]) not in planning.LAYOUTS:
+    if not is_large or (layout := space.layouts[0]) not in budget.LAYOUTS:
         return None
     with suppress(ValueError):  # the operator has no tables, or none of this rank
-        for recipe in planning.recipes(replace(space, layouts=["contiguous"]), job.kernel, [shape], seed):
+        for recipe in budget.recipes(replace(space, layouts=["contiguous"]), job.kernel, [shape], seed):
             return replace(recipe, layout=layout)
     return None
 
 
-def _huge_verdicts(job: Job, recipe: Recipe) -> tuple[Mapping[str, str], list[str]]:
+def _huge_verdicts(job: Job, case: HugeCase) -> tuple[Mapping[str, str], list[str]]:
     # Timing keeps the output while backward runs.
-    needs = planning.needs(recipe, is_torchs=True)
+    needs = budget.needs(case, is_torchs=True)
     needed = needs["backward"] + needs["forward"] // 2 if "backward" in needs else needs["forward"]
-    if needed > (free := memory.free(torch.device(job.conditions.device))):
-        sizes = memory.size_text(needed), memory.size_text(free)
+    if needed > (free := budget.free_memory(torch.device(job.conditions.device))):
+        sizes = budget.size_text(needed), budget.size_text(free)
         raise BadValue("timing this shape needs {}, and {} is free; use a smaller one".format(*sizes))
     events: list[Any] = []
-    Trial(job.kernel, recipe, job.conditions, running.known(job), events.append).run()
+    Trial(job.kernel, case, job.conditions, running.known(job), events.append).run()
     results = [each for each in events if isinstance(each, Result)]
     verdicts = {r.direction: r.verdict if r.verdict in _GRAVEST_FIRST else "inconclusive" for r in results}
     notes = [

@@ -18,10 +18,9 @@ from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator, Reference, plain
-from ulpcheck.props.huge import families, memory, planning, records, trial
-from ulpcheck.props.huge.case import build
-from ulpcheck.props.huge.families import Recipe
-from ulpcheck.props.huge.results import Result
+from ulpcheck.props.huge import budget, records, trial
+from ulpcheck.props.huge.case import HugeRecipe, plan_of
+from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.report.environment import environment
 from ulpcheck.report.large import LargeReport
@@ -36,7 +35,7 @@ TIMEOUT = 3600.0
 
 class Planned(NamedTuple):
     job: Job
-    recipe: Recipe
+    recipe: HugeRecipe
 
 
 def large(
@@ -84,15 +83,14 @@ def large(
 
 def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **keywords: Any) -> list[Planned]:
     """`wrap` is the reach of a signed offset. The other keywords are `verify`'s."""
-    operator = operators.find(name)
-    family = families.find(operator.name)
+    operator = operators.find_huge(operators.find(name).name)
     if shape is not None:
-        planning.check_shape(shape := plain(shape))
+        budget.check_shape(shape := plain(shape))
     planned = []
     for job in jobs(operator, torchs(operator) if kernel is None else kernel, **keywords):
-        elements = planning.elements_for(job.space.dtypes[""], wrap)
-        shapes = [shape] if shape else list(family.shapes(elements).values())
-        planned += [Planned(job, each) for each in planning.recipes(job.space, job.kernel, shapes, seed)]
+        elements = budget.elements_for(job.space.dtypes[""], wrap)
+        shapes = [shape] if shape else list(plan_of(operator).shapes(elements).values())
+        planned += [Planned(job, each) for each in budget.recipes(job.space, job.kernel, shapes, seed)]
     if not planned:
         raise BadValue(f"no huge case of {name} fits the kernel's signature, layouts and fixed; allow more")
     return planned
@@ -101,7 +99,7 @@ def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **key
 def plan_named(names: Sequence[str], kernel: str | None, **keywords: Any) -> list[Planned]:
     """As the command line names them: `kernel` is module:function, and no names means every operator."""
     if kernel is None:
-        chosen = dict.fromkeys(names or families.built_in())
+        chosen = dict.fromkeys(names or operators.with_huge_cases())
         return [each for name in chosen for each in plan(name, None, **keywords)]
     if len(names) != 1:
         raise BadValue("with --kernel, name the one operator that it computes, such as softmax, before it")
@@ -112,8 +110,7 @@ def plan_named(names: Sequence[str], kernel: str | None, **keywords: Any) -> lis
 
 
 def torchs(operator: Operator) -> Reference:
-    wanted = families.find(operator.name).reference
-    return next((each for each in operator.references if each.name == wanted), operator.references[0])
+    return operator.reference(plan_of(operator).reference) or operator.references[0]
 
 
 def run(
@@ -121,12 +118,18 @@ def run(
 ) -> LargeReport:
     """Whatever is refused is said before anything runs. Ctrl-C keeps the results so far."""
     conditions, seed = planned[0].job.conditions, planned[0].recipe.seed
-    limit = sys.maxsize if max_memory is None else memory.parse_size(max_memory)
+    limit = sys.maxsize if max_memory is None else budget.parse_size(max_memory)
     print(f"ulpcheck: large, seed {seed}", flush=True)
     report = LargeReport(seed, [], environment(conditions.device))
-    budget = min(limit, memory.free(torch.device(conditions.device)))
+    room = min(limit, budget.free_memory(torch.device(conditions.device)))
     fits = [
-        planning.fitted(recipe, budget, bool(job.kernel.reference), may_share and not job.conditions.mutates)
+        budget.fitted(
+            job.space.operator,
+            recipe,
+            room,
+            bool(job.kernel.reference),
+            may_share and not job.conditions.mutates,
+        )
         for job, recipe in planned
     ]
     report.results += [each for fit in fits for each in fit.refusals]
@@ -137,13 +140,13 @@ def run(
     try:
         with shared():
             for number, (job, recipe) in enumerate(ready, 1):
-                _run_shown(console, f"[{number}/{len(ready)}]", Planned(job, recipe), budget, report)
+                _run_shown(console, f"[{number}/{len(ready)}]", Planned(job, recipe), room, report)
     except KeyboardInterrupt:
         report.is_cut_short = True
     return report
 
 
-def _run_shown(console: Console, counter: str, planned: Planned, budget: int, report: LargeReport) -> None:
+def _run_shown(console: Console, counter: str, planned: Planned, room: int, report: LargeReport) -> None:
     with console.status("") as status:
 
         def show(event: trial.Stage | Result) -> None:
@@ -156,13 +159,13 @@ def _run_shown(console: Console, counter: str, planned: Planned, budget: int, re
                 report.findings.append(finding(planned.job, event))
             console.print(f"{counter} {event.label}: {event.verdict}")
 
-        run_one(planned, budget, show)
+        run_one(planned, room, show)
 
 
-def run_one(planned: Planned, budget: int, tell: Callable[[trial.Stage | Result], object]) -> None:
+def run_one(planned: Planned, room: int, tell: Callable[[trial.Stage | Result], object]) -> None:
     """In a new worker, so that each case starts with all the memory, and a working device."""
     job, recipe = planned
-    arguments = (job.kernel, recipe, job.conditions, known(job), budget)
+    arguments = (job.kernel, job.space.operator, recipe, job.conditions, known(job), room)
     try:
         with Worker() as worker:
             worker.call(trial.run, *arguments, timeout=job.conditions.timeout, on_progress=tell)
@@ -203,19 +206,18 @@ def finding(job: Job, result: Result) -> Finding:
 
 def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
     """A huge case again, on `kernel` or else on torch's own."""
-    recipe, conditions, _ = records.opened(token_or_path)
-    case = build(recipe)
-    own = next((each for each in case.operator.references if each.name == conditions.reference), None)
+    case, conditions, _ = records.opened(token_or_path, operators.find_huge)
+    recipe, operator = case.source, operators.find(case.operator.name)
     (job,) = jobs(
-        operators.find(recipe.operator),
-        kernel or own or torchs(case.operator),
+        operator,
+        kernel or operator.reference(conditions.reference) or torchs(operator),
         device=device or conditions.device,
         contract=conditions.contract,
         vary=conditions.vary if kernel else (),
         mutates=conditions.mutates,
         timeout=conditions.timeout,
     )
-    built_in = [*conditions.fixed, *families.find(recipe.operator).shaped(recipe.shape)]
+    built_in = [*conditions.fixed, *plan_of(operator).shaped(recipe.shape)]
     if reason := job.kernel.cannot_take(replace(case, options=case.arguments), built_in):
         raise BadType(f"this kernel cannot replay the case: {reason}")
     job = replace(job, conditions=replace(job.conditions, fixed=conditions.fixed))
@@ -226,8 +228,8 @@ def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: An
 
 def describe(token_or_path: str | os.PathLike[str]) -> str:
     """What a huge case is, and what its file says was found, with nothing run."""
-    recipe, conditions, message = records.opened(token_or_path)
-    case = build(recipe)
+    case, conditions, message = records.opened(token_or_path, operators.find_huge)
+    recipe = case.source
     lines = [f"{recipe.operator}, a huge case      {conditions.device}, contract {conditions.contract.name}"]
     for name, table in case.tensors.items():
         lines.append(
@@ -238,6 +240,6 @@ def describe(token_or_path: str | os.PathLike[str]) -> str:
             f"an axis of {line.length:,} repeats every {line.period}, but for positions {line.marks}"
         )
     lines += [f"{name}={value!r}" for name, value in recipe.options.items()]
-    needs = planning.needs(recipe, is_torchs=False)
-    lines.append(f"it needs {memory.size_text(max(needs.values()))} or more")
+    needs = budget.needs(case, is_torchs=False)
+    lines.append(f"it needs {budget.size_text(max(needs.values()))} or more")
     return "\n".join(filter(None, ["\n  ".join(lines), message]))

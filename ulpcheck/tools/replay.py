@@ -46,7 +46,7 @@ def examiner(
 def kernel_for(recording: Recording, kernel: Callable[..., Any] | None) -> Kernel:
     """With no `kernel`, that one of torch's that the case was found with, or else the first."""
     case, conditions = recording.case, recording.conditions
-    own = next((each for each in case.operator.references if each.name == conditions.reference), None)
+    own = case.operator.reference(conditions.reference)
     bound = bind(case.operator, own) if kernel is None else _bound(recording, kernel)
     if reason := bound.cannot_take(case, () if bound.reference else conditions.fixed):
         raise BadType(f"this kernel cannot replay the case: {reason}")

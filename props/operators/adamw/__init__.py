@@ -13,6 +13,7 @@ from ulpcheck.props.cases.case import Case, Draft, build
 from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Tensor, base_name, one_of
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import BUDGET, Axis
+from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
 
@@ -301,5 +302,6 @@ OPERATORS = (
         facts=_facts,
         sequel=_sequel,
         adapt=as_function,
+        huge=ADAMW,
     ),
 )

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ulpcheck.errors import BadType as BadType
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import losses as oracle
 from ulpcheck.oracles.bounded import Bounded
@@ -30,6 +29,7 @@ from ulpcheck.props.cases.operator import (
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
+from ulpcheck.props.operators.losses.huge import CROSS_ENTROPY, NLL_LOSS
 from ulpcheck.props.operators.softmax import LOGITS, probabilities
 
 # Targets. A form chooses the classes, and the family's masked elements are the ignored ones.
@@ -332,6 +332,7 @@ OPERATORS = (
         _LOSS_BOUNDARY,
         _loss_facts,
         may_refuse=_is_unbatched,
+        huge=NLL_LOSS,
     ),
     Operator(
         "cross_entropy",
@@ -353,6 +354,7 @@ OPERATORS = (
         (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY),
         _loss_facts,
         may_refuse=_is_unbatched,
+        huge=CROSS_ENTROPY,
     ),
     Operator(
         "logsumexp",

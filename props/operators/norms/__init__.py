@@ -17,9 +17,10 @@ from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Optio
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import WELL_MIXED, edges
+from ulpcheck.props.huge.case import HugePlan
 from ulpcheck.props.kernel.signature import Unsupported
+from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
 
-RUNNING = ("running_mean", "running_var")
 PLATEAU = "plateau"
 
 
@@ -289,22 +290,34 @@ def _corners() -> tuple[Theme, ...]:
     )
 
 
-def _operator(name: str, plan: Callable[[Plan], None], reference: Callable[..., Any], *rest: Any) -> Operator:
+def _operator(
+    name: str,
+    plan: Callable[[Plan], None],
+    reference: Callable[..., Any],
+    *rest: Any,
+    huge: HugePlan | None = None,
+) -> Operator:
     references = (Reference(reference, aliases=(getattr(F, name),)),)
-    return Operator(name, getattr(oracle, name), (INPUT, *rest), plan, references, _corners(), _facts)
+    return Operator(
+        name, getattr(oracle, name), (INPUT, *rest), plan, references, _corners(), _facts, huge=huge
+    )
 
 
-def _by_channel(name: str, reference: Callable[..., Any], mode: str, is_batch_reduced: bool) -> Operator:
+def _by_channel(
+    name: str, reference: Callable[..., Any], mode: str, is_batch_reduced: bool, huge: HugePlan | None = None
+) -> Operator:
     plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=is_batch_reduced)
     return _operator(
-        name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG, True), MOMENTUM, EPS
+        name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG, True), MOMENTUM, EPS, huge=huge
     )
 
 
 OPERATORS = (
-    _operator("layer_norm", _plan_trailing, _layer_norm, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS),
+    _operator(
+        "layer_norm", _plan_trailing, _layer_norm, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS, huge=LAYER_NORM
+    ),
     _operator("rms_norm", _plan_trailing, _rms_norm, NORMALIZED_SHAPE, WEIGHT, Option("eps", NOT_NEGATIVE)),
-    _by_channel("batch_norm", _batch_norm, "training", is_batch_reduced=True),
+    _by_channel("batch_norm", _batch_norm, "training", is_batch_reduced=True, huge=BATCH_NORM),
     _operator(
         "group_norm", _plan_groups, _group_norm, Option("num_groups", COUNT, required=True), WEIGHT, BIAS, EPS
     ),

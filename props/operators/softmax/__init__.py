@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ulpcheck.errors import BadType as BadType
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.bounded import Bounded
@@ -17,6 +16,7 @@ from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, 
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
+from ulpcheck.props.operators.softmax.huge import SOFTMAX
 
 DIM = Option("dim", INTEGER, default=-1)
 LOGITS = Tensor("input", masks=True)
@@ -74,7 +74,8 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
     reference = Reference(lambda input, dim: function(input, dim), aliases=aliases)
     # Equal logits make the largest sum that a row of that width can have.
     boundary = (Theme(66_000, 1, "constant", prefer={"rank": 1}), Theme(5, 4, "masked_rows"))
-    return Operator(name, formula, (LOGITS, DIM, *conventions), _plan_forward, (reference,), boundary, _facts)
+    arguments: tuple[Tensor | Option, ...] = (LOGITS, DIM, *conventions)
+    return Operator(name, formula, arguments, _plan_forward, (reference,), boundary, _facts, huge=SOFTMAX)
 
 
 def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable[[Draft], Array]) -> Operator:

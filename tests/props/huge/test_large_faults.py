@@ -8,9 +8,11 @@ from benchmarks import overflowing
 from benchmarks.overflowing import truncating, wrapping
 from benchmarks.zoo import CORRECT
 from tests.helpers import needs_cuda
-from ulpcheck.props.huge import families
-from ulpcheck.props.huge.results import Result
+from ulpcheck.props import operators
+from ulpcheck.props.huge.budget import elements_for
+from ulpcheck.props.huge.case import CLASS_COUNTS, build, rows_of
 from ulpcheck.props.huge.trial import Trial
+from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.runs import running
 from ulpcheck.tools import large
 
@@ -23,8 +25,9 @@ def results(operator, kernel, shape=None, **keywords):
     """In this process, and without the class counts, which do not shrink with the wrap point."""
     events, keywords = [], {"layouts": "contiguous", **keywords}
     for job, recipe in large.plan(operator, kernel, shape, 0, wrap=2**BITS, **keywords):
-        if recipe.shape not in families.CLASS_COUNTS.values():
-            Trial(job.kernel, recipe, job.conditions, running.known(job), events.append).run()
+        if recipe.shape not in CLASS_COUNTS.values():
+            case = build(job.space.operator, recipe)
+            Trial(job.kernel, case, job.conditions, running.known(job), events.append).run()
     return [each for each in events if isinstance(each, Result)]
 
 
@@ -33,7 +36,7 @@ def forward(operator, kernel, shape, **keywords):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("operator", sorted(families.built_in()))
+@pytest.mark.parametrize("operator", sorted(operators.with_huge_cases()))
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.thorough)])
 def test_torchs_kernels_pass(operator, dtype, device):
     found = results(operator, None, dtype=dtype, device=device, layouts="any")
@@ -42,7 +45,9 @@ def test_torchs_kernels_pass(operator, dtype, device):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", [n for n, each in CORRECT.items() if each.operator in families.built_in()])
+@pytest.mark.parametrize(
+    "name", [n for n, each in CORRECT.items() if each.operator in operators.with_huge_cases()]
+)
 def test_kernels_written_another_way_never_fail(name):
     entry = CORRECT[name]
     settings = {key: value for key, value in entry.settings.items() if key not in ("shape", "isolate")}
@@ -57,7 +62,7 @@ def test_kernels_written_another_way_never_fail(name):
 @pytest.mark.parametrize("operator", ["softmax", "layer_norm"])
 def test_a_wrapped_offset_is_placed(operator, dtype, bits, where, device):
     kernel = wrapping(getattr(overflowing, operator), bits, where)
-    shape = families.rows_of(50, large.planning.elements_for(dtype, 2**BITS))
+    shape = rows_of(50, elements_for(dtype, 2**BITS))
     found = forward(operator, kernel, shape, dtype=dtype, device=device)
     assert (found.verdict, found.kind) == ("fail", "indexing")
     if where == "read" or shape[0] * 50 < 1.5 * 2**bits:  # otherwise it overwrites all that was right

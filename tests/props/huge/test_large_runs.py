@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import ulpcheck
 from benchmarks import overflowing
 from ulpcheck.cli import app
+from ulpcheck.props import operators
 from ulpcheck.props.huge import records
 from ulpcheck.props.process import worker
 from ulpcheck.tools import large
@@ -30,6 +31,11 @@ wraps = overflowing.wrapping(overflowing.softmax, 18)
 def _one_import_of_torch():
     with worker.shared():
         yield
+
+
+def opened(token_or_path):
+    case, conditions, message = records.opened(token_or_path, operators.find_huge)
+    return case.source, conditions, message
 
 
 def command(*arguments):
@@ -123,18 +129,24 @@ def test_misuse_names_its_remedy(arguments, remedy):
     assert (run.exit_code, remedy in run.stderr) == (2, True)
 
 
+def test_the_same_case_has_the_same_token():
+    assert [records.token(*opened(each)[:2]) for each in (TOKEN, SAMPLE)] == [TOKEN] * 2
+
+
 def test_damaged_tokens_and_files_are_refused(tmp_path):
-    for token in (TOKEN[:-9], TOKEN + "AAAA", "ulpbig"):
+    for token in (TOKEN[:-9], TOKEN + "AAAA"):
         with pytest.raises(ValueError, match="copy it again"):
-            records.opened(token)
+            opened(token)
+    with pytest.raises(ValueError, match="starts with ulpbig1_; copy it whole"):
+        opened("ulpbig")
     with pytest.raises(ValueError, match="upgrade"):
-        records.opened("ulpbig2_x")
+        opened("ulpbig2_x")
     for change in ({"shape": [2**50]}, {"dtypes": {}}, {"layout": "broadcast"}, {"seed": "x"}, {"more": 1}):
         data = json.loads(SAMPLE.read_text())
         data["recipe"] |= change
         (tmp_path / "case.json").write_text(json.dumps(data))
         with pytest.raises(ValueError, match="no valid huge case"):
-            records.opened(tmp_path / "case.json")
+            opened(tmp_path / "case.json")
 
 
 @pytest.mark.ulpcheck_large

@@ -14,26 +14,29 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.huge import families, memory, planning, sweeps
-from ulpcheck.props.huge.case import build
-from ulpcheck.props.huge.families import Recipe
+from ulpcheck.props.huge import budget, sweeps
+from ulpcheck.props.huge.case import HugeRecipe, build, plan_of
 from ulpcheck.props.huge.periods import line_of, lines_for, table_shape
 
 CPU = torch.device("cpu")
 AFFINE, FLOAT32 = ("weight", "bias"), {"": "float32"}
 RUNNING = ("running_mean", "running_var", *AFFINE)
 RECIPES = [
-    Recipe("softmax", (150, 333), FLOAT32, upstream="own"),
-    Recipe("log_softmax", (1, 70_001), {"": "bfloat16"}, upstream="own"),
-    Recipe("nll_loss", (301, 140), FLOAT32, "permuted", {"ignore_index": -100}, ("weight",), "own"),
-    Recipe("cross_entropy", (140, 301), FLOAT32, options={"label_smoothing": 0.25}, upstream="own"),
-    Recipe("cross_entropy", (900, 9), {"": "float16"}, options={"reduction": "sum"}, upstream="own"),
-    Recipe("layer_norm", (700, 50), {"": "float16"}, optional=AFFINE, upstream="shared"),
-    Recipe("layer_norm", (3, 9001), FLOAT32, upstream="own"),
-    Recipe("batch_norm", (1, 2, 999, 5), FLOAT32, optional=RUNNING, upstream="own"),
-    Recipe("batch_norm", (131, 257), FLOAT32, optional=RUNNING, upstream="own"),
-    Recipe("adamw", (5003,), FLOAT32),
+    HugeRecipe("softmax", (150, 333), FLOAT32, upstream="own"),
+    HugeRecipe("log_softmax", (1, 70_001), {"": "bfloat16"}, upstream="own"),
+    HugeRecipe("nll_loss", (301, 140), FLOAT32, "permuted", {"ignore_index": -100}, ("weight",), "own"),
+    HugeRecipe("cross_entropy", (140, 301), FLOAT32, options={"label_smoothing": 0.25}, upstream="own"),
+    HugeRecipe("cross_entropy", (900, 9), {"": "float16"}, options={"reduction": "sum"}, upstream="own"),
+    HugeRecipe("layer_norm", (700, 50), {"": "float16"}, optional=AFFINE, upstream="shared"),
+    HugeRecipe("layer_norm", (3, 9001), FLOAT32, upstream="own"),
+    HugeRecipe("batch_norm", (1, 2, 999, 5), FLOAT32, optional=RUNNING, upstream="own"),
+    HugeRecipe("batch_norm", (131, 257), FLOAT32, optional=RUNNING, upstream="own"),
+    HugeRecipe("adamw", (5003,), FLOAT32),
 ]
+
+
+def built(recipe):
+    return build(operators.find(recipe.operator), recipe)
 
 
 def classes_along(line):
@@ -50,7 +53,7 @@ def spread(table, lines):
 def tensors(draw):
     shape = tuple(draw(st.lists(st.sampled_from([1, 3, 129, 200, 517]), min_size=1, max_size=2)))
     shape = draw(st.sampled_from([shape, (2, *shape), (draw(st.integers(129, 200_000)),)]))
-    strides = place(draw(st.sampled_from(planning.LAYOUTS)), shape).strides
+    strides = place(draw(st.sampled_from(budget.LAYOUTS)), shape).strides
     lines, dtype = lines_for(shape, strides), draw(st.sampled_from(["float32", "bfloat16", "float64"]))
     table = np.random.default_rng(0).normal(size=table_shape(lines, shape)).astype(dtypes.NUMPY[dtype])
     return table, lines, sweeps.written(table, lines, shape, strides, CPU)
@@ -93,7 +96,7 @@ def test_any_one_changed_element_is_seen_and_found(made, data, value):
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.operator}{recipe.shape}")
 @pytest.mark.parametrize("contract", [STANDARD, STRICT], ids=lambda contract: contract.name)
 def test_tables_give_the_values_and_bounds_of_the_whole_tensors(recipe, contract):
-    case = build(recipe)
+    case = built(recipe)
     tensors = {name: dtypes.to_numpy(case.written(name, CPU)) for name in case.tensors}
     whole = Case(operators.find(recipe.operator), tensors, case.arguments, case.output_dtype)
     wanted = whole.expected(contract)
@@ -107,7 +110,7 @@ def test_tables_give_the_values_and_bounds_of_the_whole_tensors(recipe, contract
 
 
 def test_mpmath_counts_classes_too():
-    case = build(Recipe("layer_norm", (1, 2**32 + 5), FLOAT32))
+    case = built(HugeRecipe("layer_norm", (1, 2**32 + 5), FLOAT32))
     formula = case.expected(STRICT)["output"]
     x, counts = case.tensors["input"][0].astype(np.longdouble), case.lines[2**32 + 5].counts
     centred = x - np.average(x, weights=counts)
@@ -115,10 +118,10 @@ def test_mpmath_counts_classes_too():
     np.testing.assert_allclose(formula.evaluate(MPMATH).value[0].astype(float), right, rtol=1e-11)
 
 
-@pytest.mark.parametrize("operator", sorted(families.built_in()))
+@pytest.mark.parametrize("operator", sorted(operators.with_huge_cases()))
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 2**31), ("float16", 2**32), ("bfloat16", 2**32)])
 def test_the_real_shapes_pass_the_limit_and_no_wrap_maps_a_table_onto_itself(operator, dtype, limit):
-    shapes = families.find(operator).shapes(planning.elements_for(dtype)).values()
+    shapes = plan_of(operators.find(operator)).shapes(budget.elements_for(dtype)).values()
     assert max(np.prod(shape) for shape in shapes) > limit
     for shape in shapes:
         strides = place("contiguous", shape).strides
@@ -131,7 +134,7 @@ def test_the_real_shapes_pass_the_limit_and_no_wrap_maps_a_table_onto_itself(ope
 def test_stored_tokens_rebuild_the_same_bits():
     digest = hashlib.sha256()
     for recipe in RECIPES:
-        case = build(recipe)
+        case = built(recipe)
         digest.update(b"".join(case.contents(name).tobytes() for name in case.tensors))
     assert digest.hexdigest()[:16] == "8e8a4c1ce6a42942"
 
@@ -149,11 +152,11 @@ def test_a_containers_limit_is_found(tmp_path, membership, files):
         path = (tmp_path / "sys/fs/cgroup" / name).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{content}\n")
-    assert list(memory.container_room(tmp_path)) == [400]
+    assert list(budget.container_room(tmp_path)) == [400]
 
 
 def test_sizes_are_read_in_either_kind_of_unit():
-    assert [memory.parse_size(each) for each in ("20GiB", "1.5 gb", "3M", 77)] == [
+    assert [budget.parse_size(each) for each in ("20GiB", "1.5 gb", "3M", 77)] == [
         20 * 2**30,
         1_500_000_000,
         3 * 2**20,
@@ -161,13 +164,14 @@ def test_sizes_are_read_in_either_kind_of_unit():
     ]
     for wrong in ("lots", "0", "-1GiB", "3 parsecs", 1e30):
         with pytest.raises(ValueError, match="such as 20GiB"):
-            memory.parse_size(wrong)
+            budget.parse_size(wrong)
 
 
 def test_backward_shares_the_inputs_buffer_before_it_is_refused():
-    recipe = Recipe("layer_norm", (2**32 // 50, 50), {"": "bfloat16"}, optional=AFFINE, upstream="own")
-    fits = [planning.fitted(recipe, gib * 2**30, True, True) for gib in (26, 18, 16)]
+    recipe = HugeRecipe("layer_norm", (2**32 // 50, 50), {"": "bfloat16"}, optional=AFFINE, upstream="own")
+    operator = operators.find("layer_norm")
+    fits = [budget.fitted(operator, recipe, gib * 2**30, True, True) for gib in (26, 18, 16)]
     assert [fit.recipe and fit.recipe.upstream for fit in fits] == ["own", "shared", None]
     assert fits[2].refusals[0].message == "it needs 17.1 GiB, and may use 16.0 GiB"
-    forward, (refusal,) = planning.fitted(recipe, 18 * 2**30, True, False)
+    forward, (refusal,) = budget.fitted(operator, recipe, 18 * 2**30, True, False)
     assert (forward.upstream, refusal.direction) == ("none", "backward")

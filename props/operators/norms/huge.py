@@ -8,39 +8,38 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge import families
-from ulpcheck.props.huge.families import Family, Part, Recipe, Sketch, Variant
+from ulpcheck.props.huge.case import HugePlan, HugeRecipe, Part, TableDraft, Variant, rows_of, summands
 from ulpcheck.props.huge.periods import LONG
 
 AFFINE, RUNNING = ("weight", "bias"), ("running_mean", "running_var")
 TALLEST = 2**12  # a needle, well within float16's range
 
 
-def _spiked(sketch: Sketch, axes: Sequence[int]) -> Array:
+def _spiked(draft: TableDraft, axes: Sequence[int]) -> Array:
     """Any stretch of a period has the same variance, so needles hold most of it: the last, about a third."""
-    axis = sketch.longest(axes)
-    needle = math.sqrt(sketch.shape[axis]) if sketch.shape[axis] > LONG else 0
+    axis = draft.longest(axes)
+    needle = math.sqrt(draft.shape[axis]) if draft.shape[axis] > LONG else 0
     scale = math.ldexp(1, min(TALLEST.bit_length() - int(needle).bit_length(), 0))
-    noise = sketch.noise()
-    return np.asarray(scale * (noise + 0.5 + sketch.needles(axis, needle, needle / 2) * (1 + noise / 16)))
+    noise = draft.noise()
+    return np.asarray(scale * (noise + 0.5 + draft.needles(axis, needle, needle / 2) * (1 + noise / 16)))
 
 
 def _parameters(size: int) -> dict[str, Part]:
     fills = {
-        "weight": lambda sketch: 1 + sketch.noise() / 8,
-        "bias": lambda sketch: sketch.noise() / 4,
-        "running_mean": lambda sketch: sketch.noise() / 4,
-        "running_var": lambda sketch: 1 + sketch.noise() / 8,
+        "weight": lambda draft: 1 + draft.noise() / 8,
+        "bias": lambda draft: draft.noise() / 4,
+        "running_mean": lambda draft: draft.noise() / 4,
+        "running_var": lambda draft: 1 + draft.noise() / 8,
     }
     return {name: Part((size,), fill) for name, fill in fills.items()}
 
 
-def _itemsize(recipe: Recipe) -> int:
+def _itemsize(recipe: HugeRecipe) -> int:
     return dtypes.NUMPY[recipe.dtypes[""]].itemsize
 
 
 def _layer_shapes(elements: int) -> dict[str, Shape]:
-    return {"many rows": families.rows_of(50, elements), "one row": (1, elements)}
+    return {"many rows": rows_of(50, elements), "one row": (1, elements)}
 
 
 def _layer_variants(shape: Shape) -> list[Variant]:
@@ -49,10 +48,10 @@ def _layer_variants(shape: Shape) -> list[Variant]:
 
 
 def _layer_parts(shape: Shape) -> dict[str, Part]:
-    return {"input": Part(shape, lambda sketch: _spiked(sketch, [-1])), **_parameters(shape[-1])}
+    return {"input": Part(shape, lambda draft: _spiked(draft, [-1])), **_parameters(shape[-1])}
 
 
-def _layer_scratch(recipe: Recipe) -> tuple[float, float]:
+def _layer_scratch(recipe: HugeRecipe) -> tuple[float, float]:
     """A mean and a deviation for each row, in float32 at most."""
     return (8 / _itemsize(recipe) / recipe.shape[-1],) * 2
 
@@ -78,45 +77,41 @@ def _batch_variants(shape: Shape) -> list[Variant]:
     return [Variant({"training": True}, optional=AFFINE + RUNNING), inference]
 
 
-def _reduced(sketch: Sketch) -> list[int]:
-    return [0, *range(2, len(sketch.shape))]
+def _reduced(draft: TableDraft) -> list[int]:
+    return [0, *range(2, len(draft.shape))]
 
 
 def _batch_parts(shape: Shape) -> dict[str, Part]:
-    return {"input": Part(shape, lambda sketch: _spiked(sketch, _reduced(sketch))), **_parameters(shape[1])}
+    return {"input": Part(shape, lambda draft: _spiked(draft, _reduced(draft))), **_parameters(shape[1])}
 
 
-def _batch_upstream(sketch: Sketch) -> Array:
+def _batch_upstream(draft: TableDraft) -> Array:
     """Scaled down by the other axes that are summed, so that the bias gradient fits float16."""
-    axis = sketch.longest(_reduced(sketch))
-    others = _per_channel(sketch.shape) // sketch.shape[axis]
-    return np.ldexp(families.summands(sketch, axis), -(others.bit_length() - 1))
+    axis = draft.longest(_reduced(draft))
+    others = _per_channel(draft.shape) // draft.shape[axis]
+    return np.ldexp(summands(draft, axis), -(others.bit_length() - 1))
 
 
-def _batch_scratch(recipe: Recipe) -> tuple[float, float]:
+def _batch_scratch(recipe: HugeRecipe) -> tuple[float, float]:
     """A scale and a shift in float32 for each channel; and in training, the sums that they come from."""
     per_channel = 24 if recipe.options.get("training", True) else 8
     return (per_channel / _itemsize(recipe) / _per_channel(recipe.shape),) * 2
 
 
-FAMILIES = (
-    Family(
-        "layer_norm",
-        _layer_shapes,
-        _layer_variants,
-        _layer_parts,
-        lambda sketch: families.summands(sketch, sketch.longest(range(len(sketch.shape)))),
-        shaped=lambda shape: {"normalized_shape": shape[-1:]},
-        scratch=_layer_scratch,
-        shares=lambda recipe: "weight" in recipe.optional,  # without one, the input's gradient cancels
-    ),
-    Family(
-        "batch_norm",
-        _batch_shapes,
-        _batch_variants,
-        _batch_parts,
-        _batch_upstream,
-        scratch=_batch_scratch,
-        width=lambda shape, _: _per_channel(shape),
-    ),
+LAYER_NORM = HugePlan(
+    _layer_shapes,
+    _layer_variants,
+    _layer_parts,
+    lambda draft: summands(draft, draft.longest(range(len(draft.shape)))),
+    shaped=lambda shape: {"normalized_shape": shape[-1:]},
+    scratch=_layer_scratch,
+    shares=lambda recipe: "weight" in recipe.optional,  # without one, the input's gradient cancels
+)
+BATCH_NORM = HugePlan(
+    _batch_shapes,
+    _batch_variants,
+    _batch_parts,
+    _batch_upstream,
+    scratch=_batch_scratch,
+    width=lambda shape, _: _per_channel(shape),
 )

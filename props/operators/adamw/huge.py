@@ -3,18 +3,18 @@
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.huge.families import Family, Part, Sketch, Variant
+from ulpcheck.props.huge.case import HugePlan, Part, TableDraft, Variant
 
 # So large that an element which missed its update, or got two, shows in bfloat16.
 _VISIBLE = {"step": 4, "lr": 0.5, "betas": (0.5, 0.75), "eps": 0.125, "weight_decay": 0.25}
 
 
-def _signed(sketch: Sketch) -> Array:
-    return sketch.noise()
+def _signed(draft: TableDraft) -> Array:
+    return draft.noise()
 
 
-def _squared(sketch: Sketch) -> Array:
-    return np.square(sketch.noise())
+def _squared(draft: TableDraft) -> Array:
+    return np.square(draft.noise())
 
 
 def _parts(shape: Shape) -> dict[str, Part]:
@@ -28,12 +28,9 @@ def _parts(shape: Shape) -> dict[str, Part]:
     }
 
 
-FAMILIES = (
-    Family(
-        "adamw",
-        lambda elements: {"one tensor": (elements,)},
-        lambda shape: [Variant(extras=_VISIBLE)],
-        _parts,
-        reference="fused",  # the others make copies
-    ),
+ADAMW = HugePlan(
+    lambda elements: {"one tensor": (elements,)},
+    lambda shape: [Variant(extras=_VISIBLE)],
+    _parts,
+    reference="fused",  # the others make copies
 )

@@ -1,1 +1,0 @@
-"""The huge cases of each operator family. Each module here lists its own in FAMILIES."""
