@@ -134,6 +134,11 @@ class Operator:
     def differentiable(self) -> bool:
         return any(each.differentiable for each in self.tensors.values())
 
+    def updates(self, tensor: str) -> bool:
+        """Whether that tensor of a case is changed in place."""
+        spec = self.tensors.get(base_name(tensor))
+        return spec is not None and spec.updated
+
     def reference(self, name: str) -> Reference | None:
         return next((each for each in self.references if each.name == name), None)
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +13,22 @@ from torch import Tensor
 
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.cases.operator import Operator, base_name, grouped
+from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.budget import confine, is_exhaustion
 from ulpcheck.props.huge.case import UPSTREAM, HugeCase, HugeRecipe, build
 from ulpcheck.props.huge.verdicts import Assessor, Result
-from ulpcheck.props.kernel import allocations, call, devices
-from ulpcheck.props.kernel.call import with_leaves
+from ulpcheck.props.kernel import allocations, devices
 from ulpcheck.props.kernel.devices import synchronize
-from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.outcome import Conditions, Problem
+from ulpcheck.props.kernel.passes import Passes, may_overwrite, recording_gradients
+from ulpcheck.props.kernel.problems import misfit, misshapen, overwritten, raised
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.verdicts.verdict import UNJUDGED
 
 
 class Stage(NamedTuple):
@@ -52,6 +53,10 @@ class _Ended(Exception):
     """Carries the verdict, kind and message of a direction whose values are not judged."""
 
 
+def _failed(problem: Problem) -> _Ended:
+    return _Ended("fail", problem.cause, problem.message)
+
+
 class Trial:
     def __init__(
         self,
@@ -65,39 +70,30 @@ class Trial:
         self._case, self._device = case, devices.available(conditions.device)
         self._assessor = Assessor(self._case, conditions.contract, known, cache(self._control))
         self._tensors: dict[str, Tensor] = {}
-        self._leaves: dict[str, Tensor] = {}
+        self._passes = Passes(case, conditions.mutates, partial(self._stage, activity="running"))
         self._handle: Tensor | None = None
         self._times: dict[str, float] = {}
 
     def run(self) -> None:
-        recipe, reference = self._case.source, self._kernel.reference
         steps = {"forward": self._forward, **({"backward": self._backward} if self._case.upstream else {})}
-        with (
-            reference.context() if reference else nullcontext(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
+        with self._kernel.context(), recording_gradients():
             for direction, step in steps.items():
                 try:
                     result = step()
                     result.kernel_time, result.check_time = self._times["running"], self._times["checking"]
                 except _Ended as ended:
                     verdict, kind, message = ended.args
-                    result = Result(recipe, direction, verdict, message, kind)
+                    result = Result(self._case.source, direction, verdict, message, kind)
                 self._tell(result)
-                if result.verdict in ("fail", "refused", "skipped"):
+                if result.verdict in ("fail", *UNJUDGED):
                     return
 
     def _forward(self) -> Result:
         case, tensors = self._case, self._tensors
         with self._stage("forward", "building"):
             tensors |= {name: case.written(name, self._device) for name in case.inputs}
-        arguments, self._leaves = with_leaves(case, tensors, self._conditions.mutates)
-        with self._stage("forward", "running"):
-            returned = self._kernel(grouped(arguments) | case.arguments)
-        updated = {n: each for n, each in tensors.items() if case.operator.tensors[base_name(n)].updated}
-        outputs = call.named_results(case, returned)
-        outputs |= {name: each for name, each in updated.items() if name not in outputs}
+        outputs = self._passes.forward(self._kernel, tensors, case.arguments)
+        outputs |= {n: each for n, each in tensors.items() if case.operator.updates(n) and n not in outputs}
         result = self._checked("forward", outputs)
         if case.upstream and outputs["output"].requires_grad:
             self._handle = _Handle.apply(outputs["output"], tensors)  # type: ignore[no-untyped-call]
@@ -112,13 +108,7 @@ class Trial:
             tensors[UPSTREAM] = (
                 tensors[case.first].detach() if is_shared else case.written(UPSTREAM, self._device)
             )
-        with self._stage("backward", "running"):
-            found = torch.autograd.grad(self._handle, list(self._leaves.values()), allow_unused=True)
-        gradients = {
-            GRADIENT + name: leaf.new_zeros(()).expand_as(leaf) if each is None else each
-            for (name, leaf), each in zip(self._leaves.items(), found, strict=True)
-        }
-        return self._checked("backward", gradients)
+        return self._checked("backward", self._passes.backward([self._handle], None))
 
     def _checked(self, direction: str, outputs: Mapping[str, Tensor]) -> Result:
         case = self._case
@@ -127,12 +117,10 @@ class Trial:
             wanted = {name: each for name, each in formulas.items() if case.direction(name) == direction}
             case.operator.check_names(outputs, "the result", wanted)
             for name, formula in wanted.items():
-                if name not in outputs:
-                    raise _Ended("fail", "missing", f"the kernel gave no {name}")
-                if (shape := tuple(outputs[name].shape)) != case.full(formula.shape):
-                    raise _Ended("fail", "shape", f"{name} has shape {shape}, not {case.full(formula.shape)}")
-                if problem := call.misfit(case, name, outputs[name], self._device):
-                    raise _Ended("fail", problem.cause, problem.message)
+                shape = tuple(outputs[name].shape) if name in outputs else None
+                problem = misshapen(name, shape, case.full(formula.shape))
+                if problem := problem or misfit(case, name, outputs[name], self._device):
+                    raise _failed(problem)
             self._check_inputs()
             return self._assessor.result(direction, outputs)
 
@@ -140,14 +128,12 @@ class Trial:
         """A write that wraps may land in another tensor."""
         case = self._case
         for name, tensor in self._tensors.items():
-            spec = case.operator.tensors.get(base_name(name))
             is_alias = name == UPSTREAM and case.source.upstream == "shared"
-            if (spec and spec.updated) or is_alias or base_name(name) in self._conditions.mutates:
+            if is_alias or may_overwrite(case, name, self._conditions.mutates):
                 continue
             before = dtypes.bits(case.contents(name))
             if not all(np.array_equal(dtypes.bits(e), before) for e in sweeps.extremes(tensor, case.lines)):
-                remedy = f"if that is meant, pass mutates=[{base_name(name)!r}]"
-                raise _Ended("fail", "input changed", f"the kernel overwrote some of {name}; {remedy}")
+                raise _failed(overwritten(name, "some"))
 
     def _control(self) -> Judgement:
         with Examiner(self._kernel, replace(self._conditions, isolate=False)) as examiner:
@@ -169,7 +155,7 @@ class Trial:
             if isinstance(error, Unsupported):
                 raise _Ended("skipped", "", str(error) or "unsupported") from None
             if is_kernel:
-                raise _Ended("fail", "exception", call.describe_exception(direction, error)) from None
+                raise _failed(raised(direction, error)) from None
             raise
         self._times[activity] = clock() - start
 

@@ -46,7 +46,7 @@ class Caller:
             return Outcome(skipped="an earlier case left the device unusable")
 
         def run(poison: Poison = Poison(), guard: bool = True) -> Outcome:  # noqa: B008
-            with self._kernel.reference.context() if self._kernel.reference else nullcontext():
+            with self._kernel.context():
                 return self._once(case, poison, guard, may_compile, begin)
 
         outcome = run()
@@ -67,7 +67,7 @@ class Caller:
         """Such a reference loads the compiler in its context."""
         if not self._kernel.reference:
             return False
-        with self._kernel.reference.context():
+        with self._kernel.context():
             return dynamo.is_loaded()
 
     def _once(

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -55,6 +56,10 @@ class Kernel:
         ]  # a list may be empty
         needed = [name for name in self.always if name in single and name not in present]
         return f"the kernel needs {needed[0]}, which the case lacks" if needed else None
+
+    def context(self) -> AbstractContextManager[Any]:
+        """To hold over both forward and backward."""
+        return self.reference.context() if self.reference else nullcontext()
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         keywords = {parameter: arguments.get(name) for parameter, name in self.keywords.items()}

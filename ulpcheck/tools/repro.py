@@ -150,11 +150,10 @@ def _number(element: Any) -> Any:
 
 def _torchs_call(case: Case, kernel: Kernel) -> list[str]:
     """Watched on contiguous CPU tensors and forward only, so that a fault does not strike here."""
-    assert kernel.reference is not None
     tensors = {name: dtypes.to_torch(np.array(array, order="C")) for name, array in case.inputs.items()}
     transcript, result = Transcript({_variable(name): each for name, each in tensors.items()}), None
     try:
-        with kernel.reference.context(), torch.compiler.set_stance("force_eager"), transcript:
+        with kernel.context(), torch.compiler.set_stance("force_eager"), transcript:
             result = kernel(grouped(tensors) | case.options)
     except Unsupported as error:
         raise BadValue(f"torch's kernel does not take this case ({error}); pass --kernel") from None
@@ -201,8 +200,7 @@ def _gradients(case: Case) -> Iterator[str]:
 
 
 def _output(case: Case, name: str) -> str:
-    spec = case.operator.tensors.get(base_name(name))
-    if spec and spec.updated:
+    if case.operator.updates(name):
         return _variable(name)
     if case.direction(name) == "backward":
         return f"{_variable(name.removeprefix(GRADIENT))}.grad"

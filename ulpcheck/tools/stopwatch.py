@@ -1,18 +1,17 @@
 """Timing kernels side by side on the same tensors."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ulpcheck.props.cases.case import GRADIENT, Case
-from ulpcheck.props.cases.operator import base_name, grouped
-from ulpcheck.props.kernel.call import named_results, with_leaves
 from ulpcheck.props.kernel.devices import synchronize
+from ulpcheck.props.kernel.passes import Passes, may_overwrite, recording_gradients
 from ulpcheck.props.kernel.signature import Kernel
 
 WARM_UP = 3  # calls that are not timed: they compile, tune and fill caches
@@ -40,28 +39,21 @@ class Stopwatch:
         ]
 
     def _once(self, kernel: Kernel) -> dict[str, float]:
-        case, tensors = self._case, self._tensors
+        case, tensors, seconds = self._case, self._tensors, dict[str, float]()
         for name in tensors:
-            spec = case.operator.tensors.get(base_name(name))
-            if base_name(name) in self._mutates or (spec and spec.updated):
+            if may_overwrite(case, name, self._mutates):
                 tensors[name] = self._make(name)
-        arguments, leaves = with_leaves(case, tensors, self._mutates)
-        keywords = grouped(arguments) | dict(self._options)
-        with kernel.reference.context() if kernel.reference else nullcontext(), torch.enable_grad():
-            returned, forward = self._timed(lambda: kernel(keywords))
-            if not case.upstream:
-                return {"forward": forward}
-            results = named_results(case, returned)
+        passes = Passes(case, self._mutates, partial(self._timed, seconds))
+        with kernel.context(), recording_gradients():
+            results = passes.forward(kernel, tensors, self._options)
             outputs = [results[name] for name in case.upstream]
-            upstream, inputs = [tensors[GRADIENT + name] for name in case.upstream], list(leaves.values())
-            _, backward = self._timed(
-                lambda: torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
-            )
-        return {"forward": forward, "backward": backward}
+            passes.backward(outputs, [tensors[GRADIENT + name] for name in case.upstream])
+        return seconds
 
-    def _timed(self, call: Callable[[], Any]) -> tuple[Any, float]:
+    @contextmanager
+    def _timed(self, seconds: dict[str, float], direction: str) -> Iterator[None]:
         synchronize(self._device)
         start = perf_counter()
-        result = call()
+        yield
         synchronize(self._device)
-        return result, perf_counter() - start
+        seconds[direction] = perf_counter() - start

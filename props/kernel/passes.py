@@ -1,0 +1,98 @@
+"""The one way to run a kernel forward and backward, whether to judge it or to time it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from ulpcheck.errors import BadType
+from ulpcheck.props.cases.case import GRADIENT, Case
+from ulpcheck.props.cases.operator import base_name, flattened, grouped
+from ulpcheck.props.kernel.signature import Kernel
+
+
+@contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Whatever mode the caller is in. Tensors for a kernel must be made within it too."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class Passes:
+    """One forward pass and its backward pass. No element is copied.
+
+    `around(direction)` is entered for the kernel's own work, and for nothing else.
+    """
+
+    def __init__(
+        self, case: Case, mutates: Sequence[str], around: Callable[[str], AbstractContextManager[Any]]
+    ) -> None:
+        self._case, self._mutates, self._around = case, mutates, around
+        self._leaves: dict[str, Tensor] = {}
+
+    def forward(
+        self, kernel: Kernel, tensors: Mapping[str, Tensor], options: Mapping[str, Any]
+    ) -> dict[str, Tensor]:
+        """What the kernel returned, by name."""
+        inputs = {name: tensors[name].detach() for name in self._case.inputs}
+        for name in self._case.differentiated:
+            tensor = inputs[name]
+            if base_name(name) in self._mutates:  # autograd lets no one write to a leaf
+                self._leaves[name] = tensor.new_zeros(()).expand_as(tensor).requires_grad_()
+                inputs[name] = _StandIn.apply(self._leaves[name], [tensor])  # type: ignore[no-untyped-call]
+            else:
+                self._leaves[name] = tensor.requires_grad_()
+        arguments = {**grouped(inputs), **options}
+        with self._around("forward"):
+            returned = kernel(arguments)
+        return _named(self._case, returned)
+
+    def backward(
+        self, outputs: Sequence[Tensor], upstream: Sequence[Tensor] | None, in_mode: bool = False
+    ) -> dict[str, Tensor]:
+        """The gradients by name; zeros where none arrives. `in_mode` if `around` is a TorchFunctionMode."""
+        found: Sequence[Tensor | None] = [None] * len(self._leaves)
+        if outputs:
+            ends: list[Any] = [outputs, list(self._leaves.values())]
+            if in_mode:  # given tensors, `grad` would itself go through the mode, and so run with it off
+                ends = [list(map(get_gradient_edge, tensors)) for tensors in ends]
+            with self._around("backward"):
+                found = torch.autograd.grad(ends[0], ends[1], upstream, allow_unused=True)
+        return {
+            GRADIENT + name: leaf.new_zeros(()).expand_as(leaf) if gradient is None else gradient
+            for (name, leaf), gradient in zip(self._leaves.items(), found, strict=True)
+        }
+
+
+def may_overwrite(case: Case, name: str, mutates: Sequence[str]) -> bool:
+    return case.operator.updates(name) or base_name(name) in mutates
+
+
+class _StandIn(torch.autograd.Function):
+    """Gives the kernel a tensor that it may overwrite, and sends that tensor's gradient to `leaf`."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor, hidden: list[Tensor]) -> Tensor:
+        return hidden[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0], None
+
+
+def _named(case: Case, result: Any) -> dict[str, Tensor]:
+    if isinstance(result, Mapping):
+        named = flattened(result)
+    elif case.operator.updates(case.operator.required[0]):
+        named = {}
+    else:
+        named = {"output": result}
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise BadType(
+                f"the kernel's {name} is a {type(value).__name__}; return a tensor, or a dict of them"
+            )
+    return named

@@ -1,0 +1,42 @@
+"""What can be wrong with a call beside its values, each in the words that the user reads."""
+
+import traceback
+
+import torch
+
+from ulpcheck.oracles.formats import Shape
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.process.places import users_place
+
+
+def misshapen(name: str, shape: Shape | None, wanted: Shape) -> Problem | None:
+    """`shape` is None for an output that is not there."""
+    if shape is None:
+        return Problem("missing", name, f"the kernel gave no {name}")
+    return None if shape == wanted else Problem("shape", name, f"{name} has shape {shape}, not {wanted}")
+
+
+def misfit(case: Case, name: str, tensor: torch.Tensor, device: torch.device) -> Problem | None:
+    dtype, wanted = dtypes.name_of(tensor.dtype), case.dtype_of(name)
+    if tensor.device != device:
+        return Problem("device", name, f"{name} is on {tensor.device}, not {device}")
+    if dtype != wanted:
+        remedy = f"; if that is meant, pass dtype={{{name!r}: {dtype!r}, ...}}" if name == "output" else ""
+        return Problem("dtype", name, f"{name} is {dtype}, not {wanted}{remedy}")
+    return None
+
+
+def overwritten(name: str, how_much: str) -> Problem:
+    remedy = f"if that is meant, pass mutates=[{base_name(name)!r}]"
+    return Problem("input changed", name, f"the kernel overwrote {how_much} of {name}; {remedy}")
+
+
+def raised(direction: str, error: BaseException) -> Problem:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    place = users_place((each.filename, each.lineno) for each in frames)
+    remedy = "; if the kernel has no gradient, pass backward=False" if "requires grad" in str(error) else ""
+    message = f"{direction} raised {type(error).__name__}: {str(error).strip()[:500]}{place}{remedy}"
+    return Problem("exception", direction, message)
