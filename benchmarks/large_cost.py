@@ -21,7 +21,7 @@ from ulpcheck.props.huge.case import build, rows_of
 from ulpcheck.props.huge.trial import Trial
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.process.worker import Worker
-from ulpcheck.report.large import text_table
+from ulpcheck.report.text import text_table
 from ulpcheck.tools import large
 
 CASES = (("layer_norm", "bfloat16", 50), ("softmax", "float32", 50_000))

@@ -18,13 +18,14 @@ from ulpcheck.props.huge.reading import Exact, Reading
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.verdicts.message import comparison
 from ulpcheck.props.verdicts.scores import Score
+from ulpcheck.props.verdicts.verdict import ACCEPTED, rank
 
 # A bound is wide if it would miss an error of this share, or says nothing of that share of the elements.
 WIDE = 1 / 16
 # A depth between a tree's and a sequence's, whose bound in float32 is still 2**-10 of the terms.
 BLOCKED = 2**14
-_ORDER = ("fail", "inconclusive", "known", "pass")
 
 
 @dataclass
@@ -105,12 +106,10 @@ class Assessor:
             name: self._assessed(judgement, name, outputs[name], readings[name], by_tree.get(name))
             for name in outputs
         }
-        ranked = sorted(
-            found.values(), key=lambda f: (_ORDER.index(f.verdict), f.diagnosis.kind != "indexing")
-        )
+        ranked = sorted(found.values(), key=lambda f: (rank(f.verdict), f.diagnosis.kind != "indexing"))
         first, lines = ranked[0], [each.diagnosis.message for each in ranked if each.diagnosis.message]
         right = [name for name, each in found.items() if each.verdict == "pass"]
-        if right and first.verdict in ("fail", "inconclusive"):
+        if right and first.verdict not in ACCEPTED:
             lines.append(f"within bounds: {', '.join(right)}")
         return Result(
             self._case.source,
@@ -189,10 +188,7 @@ class Assessor:
         index = [int(line.firsts[each]) for line, each in pairs]
         alike = math.prod(int(np.asarray(line.counts)[each]) for line, each in pairs)
         place = f"{name}{index or ''}" + (f" and the {alike - 1:,} like it" if alike > 1 else "")
-        return (
-            f"worst of {place}: got {worst.got:.9g}, exact {worst.exact:.9g} ({worst.oracle}), "
-            f"error {worst.error:.3g}, bound {worst.bound:.3g}"
-        )
+        return f"worst of {place}: {comparison(worst)}"
 
 
 def _resolution(score: Score) -> float:

@@ -11,7 +11,7 @@ from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.verdicts.scores import Score
+from ulpcheck.props.verdicts.scores import Element, Score
 
 if TYPE_CHECKING:
     from ulpcheck.props.verdicts.judge import Judgement
@@ -53,6 +53,15 @@ def headline(judgement: Judgement) -> str:
         _they(right, "is within its bound", "are within their bounds"),
     ]
     return "; ".join(filter(None, parts)) or "there was no element to judge"
+
+
+def comparison(element: Element) -> str:
+    """In enough digits to tell what the kernel gave from the exact value."""
+    digits = 17 if element.error < 1e-7 * abs(element.exact) else 9
+    return (
+        f"got {element.got:.{digits}g}, exact {element.exact:.{digits}g} ({element.oracle}), "
+        f"error {element.error:.3g}, bound {element.bound:.3g}"
+    )
 
 
 def literal(array: Array) -> str:
@@ -119,9 +128,4 @@ def _score(name: str, score: Score) -> str:
         if score.failing
         else f"resolution {score.resolution:.2g}"
     )
-    digits = 17 if worst.error < 1e-7 * abs(worst.exact) else 9
-    return (
-        f"worst {name}{list(worst.position) or ''}: got {worst.got:.{digits}g}, "
-        f"exact {worst.exact:.{digits}g} ({worst.oracle}), "
-        f"error {worst.error:.3g}, bound {worst.bound:.3g}; {count}"
-    )
+    return f"worst {name}{list(worst.position) or ''}: {comparison(worst)}; {count}"

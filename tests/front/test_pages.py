@@ -258,12 +258,10 @@ def test_only_a_failure_is_drawn_in_red(plots):
         return bool(((red > 180) & (green < 50) & (blue < 50)).any())
 
     (run,) = failure("softmax", kernels.scaled).report.runs
-    assert has_red(plots.ratios([run]))
+    assert has_red(plots.ratios([(run.dtype, e) for e in run.samples]))
     for change in ({"excused": True}, {"ratio": 1.0}):
-        assert not has_red(plots.ratios([replace(run, samples=[e._replace(**change) for e in run.samples])]))
-    assert (
-        plots.ratios([replace(run, samples=[e._replace(ratio=0, sees=False) for e in run.samples])]) is None
-    )
+        assert not has_red(plots.ratios([(run.dtype, e._replace(**change)) for e in run.samples]))
+    assert plots.ratios([(run.dtype, e._replace(ratio=0, sees=False)) for e in run.samples]) is None
 
 
 def test_a_page_that_cannot_be_written_is_refused_before_the_run_and_costs_nothing(monkeypatch):

@@ -1,12 +1,13 @@
 """`ulpcheck bench`."""
 
 import json
-import math
 from typing import Annotated
 
 import typer
 
 from ulpcheck.cli import options
+from ulpcheck.props.verdicts.verdict import overall
+from ulpcheck.report.document import document
 
 FORMAT_VERSION = 1
 
@@ -51,13 +52,9 @@ def bench(
     finally:  # whatever ends the run, the rows so far are shown
         if rows:
             print(bench.as_text(rows))
-    verdict = bench.verdict(rows)
+    verdict = overall(row.verdict for row in rows)
     print(f"\n{verdict}: medians of {repeats} calls on {device}")
     if json_file:
-        data = [
-            {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in vars(r).items()}
-            for r in rows
-        ]
-        head = {"format": FORMAT_VERSION, "verdict": verdict, "seed": chosen, **environment(device)}
-        options.write(json_file, json.dumps(head | {"rows": data}))
+        body = {**environment(device), "rows": list(map(vars, rows))}
+        options.write(json_file, json.dumps(document(FORMAT_VERSION, verdict, chosen, body, lambda _: None)))
     raise typer.Exit(options.EXIT_STATUS[verdict])

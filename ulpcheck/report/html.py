@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.verdict import overall, rank
 from ulpcheck.report import markup
 from ulpcheck.report.error_maps import ErrorMap, error_maps
 from ulpcheck.report.markup import Content, tag
-from ulpcheck.report.text import by_kernel, cell, gravest, known_faults, remarks, rows_of
+from ulpcheck.report.text import by_kernel, cell, known_faults, remarks, rows_of, verdict_of
 
 if TYPE_CHECKING:
     from ulpcheck.report.model import Finding, Report, Row, Run
@@ -77,10 +78,10 @@ def _report(report: Report, is_page: bool) -> Iterator[Content]:
         for number, name in enumerate(names):
             runs, rows = kernels[name]
             results = tag("div", *_results(runs, rows, number < _MOST_PLOTTED_KERNELS))
-            details = tag("details", tag("summary", f"{name}: ", _verdict("span", gravest(rows))), results)
+            details = tag("details", tag("summary", f"{name}: ", _verdict("span", verdict_of(rows))), results)
             if is_page:  # a notebook's outputs share one document, in which ids would clash
                 results.set("id", f"kernel-{number}")
-            if gravest(rows) == "fail":
+            if verdict_of(rows) == "fail":
                 details.set("open", "")
             yield details
 
@@ -143,7 +144,7 @@ def _results(runs: list[Run], rows: list[Row], is_plotted: bool) -> Iterator[Ele
     if is_plotted and _can_plot():
         from ulpcheck.report import plots
 
-        if png := plots.ratios(runs):
+        if png := plots.ratios([(run.dtype, each) for run in runs for each in run.samples]):
             yield markup.figure(png, plots.OVERSAMPLING, _RATIOS)
 
 
@@ -153,7 +154,7 @@ def _grid(kernels: dict[str, list[Row]], is_linked: bool) -> Element:
         [
             tag("td", tag("a", name, href=f"#kernel-{number}") if is_linked else name),
             *(_cell([row for row in rows if row.dtype == dtype]) for dtype in dtypes),
-            _verdict("td", gravest(rows)),
+            _verdict("td", verdict_of(rows)),
         ]
         for number, (name, rows) in enumerate(kernels.items())
     ]
@@ -162,7 +163,7 @@ def _grid(kernels: dict[str, list[Row]], is_linked: bool) -> Element:
 
 def _cell(rows: list[Row]) -> Element:
     text = cell(rows).plain.replace(" ", "\N{NO-BREAK SPACE}")
-    return tag("td", text, kind=f"number {gravest(rows) if rows else ''}")
+    return tag("td", text, kind=f"number {verdict_of(rows) if rows else ''}")
 
 
 def _machine(report: Report) -> Iterator[Element]:
@@ -173,7 +174,7 @@ def _machine(report: Report) -> Iterator[Element]:
 
 
 def _urgency(rows: list[Row]) -> int:
-    return {"fail": 0, "inconclusive": 1}.get(gravest(rows), 2)
+    return rank(overall(row.verdict for row in rows))
 
 
 def _figures(ratio: float, resolution: float, blind: float) -> list[Element]:

@@ -1,22 +1,18 @@
 """What a run of huge cases found."""
 
 import dataclasses
-import io
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from ulpcheck.props.huge.verdicts import Result
+from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED, overall
+from ulpcheck.report.document import document
 from ulpcheck.report.model import FORMAT_VERSION, Finding, Report
+from ulpcheck.report.text import text_table
 
-_JUDGED = ("pass", "known", "fail", "inconclusive")
 _TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."
 
 
@@ -32,21 +28,24 @@ class LargeReport(Report):
     @property
     def verdict(self) -> str:
         """A pass needs a case that saw something for each operator that ran, and at least one that ran."""
-        ran = [each for each in self.results if each.verdict in _JUDGED]
-        seen = {each.recipe.operator for each in ran if each.verdict != "inconclusive"}
-        if any(each.verdict == "fail" for each in ran):
-            return "fail"
-        lacks = self.needs_all and any(each.verdict not in ("pass", "known") for each in self.results)
-        is_whole = not (lacks or self.is_cut_short) and all(each.recipe.operator in seen for each in ran)
-        return "pass" if ran and is_whole else "inconclusive"
+        sighted = {each.recipe.operator for each in self._judged if each.verdict != "inconclusive"}
+        decisive = [
+            e for e in self._judged if e.verdict != "inconclusive" or e.recipe.operator not in sighted
+        ]
+        verdicts = [each.verdict for each in (self.results if self.needs_all else decisive)]
+        return overall(verdicts + ["inconclusive"] * self.is_cut_short)
+
+    @property
+    def _judged(self) -> list[Result]:
+        return [each for each in self.results if each.verdict not in UNJUDGED]
 
     @property
     def cases(self) -> int:
-        return sum(each.verdict in _JUDGED and each.direction == "forward" for each in self.results)
+        return sum(each.direction == "forward" for each in self._judged)
 
     @property
     def skipped(self) -> int:
-        return sum(each.verdict not in _JUDGED and each.direction == "forward" for each in self.results)
+        return sum(each.verdict in UNJUDGED and each.direction == "forward" for each in self.results)
 
     @property
     def ratio(self) -> float:
@@ -63,16 +62,12 @@ class LargeReport(Report):
         return self.findings
 
     def to_json(self) -> dict[str, Any]:
-        results = [
-            {name: str(v) if isinstance(v, float) and not math.isfinite(v) else v for name, v in each.items()}
-            for each in map(dataclasses.asdict, self.results)
-        ]
-        head = {"format": FORMAT_VERSION, "verdict": self.verdict, "seed": self.seed, **self.environment}
-        return head | {"results": results}
+        body = {**self.environment, "results": list(map(dataclasses.asdict, self.results))}
+        return document(FORMAT_VERSION, self.verdict, self.seed, body)
 
     def __str__(self) -> str:
         headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution")
-        rows = [_cells(each) for each in self.results if each.verdict in _JUDGED]
+        rows = list(map(_cells, self._judged))
         table = [text_table((*headings, "check/kernel", "verdict"), rows)] if rows else []
         return "\n".join([*table, *self._remarks()])
 
@@ -83,20 +78,12 @@ class LargeReport(Report):
         for line, count in Counter(line for each in known for line in each.message.splitlines()).items():
             yield f"{line} ({count} row(s))"
         for each in self.results:
-            if each.verdict not in ("pass", "known", "fail"):
+            if each.verdict not in ("fail", *ACCEPTED):
                 yield f"{each.label}: {each.verdict}: {each.message}".replace("\n", "\n  ")
         yield from (f"\n{each.message}" for each in self.findings)
         counts = Counter(each.verdict for each in self.results)
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         yield f"\n{self.verdict}: {summary}{', then interrupted' * self.is_cut_short}; seed {self.seed}"
-
-
-def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    table, text = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), io.StringIO()
-    for row in rows:
-        table.add_row(*map(Text, row))
-    Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
 
 
 def _cells(result: Result) -> list[str]:

@@ -12,6 +12,8 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props.records.schema import MALFORMED, check_format
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import judge
+from ulpcheck.props.verdicts.verdict import overall
+from ulpcheck.report.document import document
 from ulpcheck.report.error_maps import ErrorMap
 from ulpcheck.report.html import of_judgement, of_report
 from ulpcheck.report.text import as_text
@@ -146,8 +148,7 @@ class Report:
     @property
     def verdict(self) -> str:
         """ "pass" (known faults aside), "fail" or "inconclusive"."""
-        verdicts = {row.verdict for row in self.rows} or {"inconclusive"}
-        return next((each for each in ("fail", "inconclusive") if each in verdicts), "pass")
+        return overall(row.verdict for row in self.rows)
 
     @property
     def cases(self) -> int:
@@ -181,11 +182,9 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """Strict JSON, in which a number that is not finite is a string."""
         runs = [vars(run) | {"findings": list(map(_stored, run.findings))} for run in self.runs]
-        head = {"format": FORMAT_VERSION, "verdict": self.verdict, "seed": self.seed, **self.environment}
-        if self.shard:
-            head["shard"] = vars(self.shard)
-        data: dict[str, Any] = _strict(head | {"rows": list(map(vars, self.rows)), "runs": runs})
-        return data
+        shard = {"shard": vars(self.shard)} if self.shard else {}
+        body = {**self.environment, **shard, "rows": list(map(vars, self.rows)), "runs": runs}
+        return document(FORMAT_VERSION, self.verdict, self.seed, body)
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Report":
@@ -245,14 +244,6 @@ class Inconclusive(AssertionError):
 
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_()
-
-
-def _strict(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _strict(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_strict(each) for each in data]
-    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def _stored(finding: Finding) -> dict[str, Any]:

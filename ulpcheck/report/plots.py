@@ -1,13 +1,10 @@
 """A report's plots, as PNG files. Only this module needs matplotlib."""
 
-from __future__ import annotations
-
 import io
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 import matplotlib.style
 import numpy as np
@@ -23,10 +20,6 @@ from PIL import Image  # which matplotlib requires
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.search.search import Sample
 from ulpcheck.report.error_maps import NO_BOUND, ErrorMap, edges
-
-if TYPE_CHECKING:
-    from ulpcheck.report.model import Run
-
 
 PIXELS_PER_INCH, OVERSAMPLING = 96, 1.5
 _STYLE = {
@@ -53,9 +46,9 @@ _SHADES = [
 ]
 
 
-def ratios(runs: Sequence[Run]) -> bytes | None:
+def ratios(by_dtype: Sequence[tuple[str, Sample]]) -> bytes | None:
     """Error/bound by size and by value family, or None where no case could have shown an error."""
-    samples = [(run.dtype, each) for run in runs for each in run.samples if each.sees or each.ratio > 1]
+    samples = [(dtype, each) for dtype, each in by_dtype if each.sees or each.ratio > 1]
     if not samples:
         return None
     dtypes = list(dict.fromkeys(dtype for dtype, _ in samples))

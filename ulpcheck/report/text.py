@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import io
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from ulpcheck.props.verdicts.verdict import gravest
 
 if TYPE_CHECKING:
     from ulpcheck.report.model import Finding, Report, Row, Run
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-# The gravest first.
 _STYLES = {
     "fail": "bold red",
     "stopped": "dim",
@@ -54,14 +55,20 @@ def show(report: Report, console: Console, long: bool = False) -> None:
 
 
 def as_text(report: Report, long: bool = False) -> str:
-    text = io.StringIO()
-    show(report, Console(file=text, width=200, color_system=None, force_jupyter=False), long)
-    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
+    return _plain(lambda console: show(report, console, long), width=200)
+
+
+def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    result = _table(headings)
+    for row in rows:
+        result.add_row(*map(Text, row))
+    return _plain(lambda console: console.print(result), width=400)
 
 
 def table(report: Report) -> Table:
     """A row for each operator, kernel, dtype and direction."""
-    result = _table(["operator", "dtype", "direction"], ["cases", "error/bound", "resolution", "blind"])
+    numeric = ["cases", "error/bound", "resolution", "blind"]
+    result = _table(["operator", "dtype", "direction", *numeric, "verdict"], numeric)
     for name, runs in by_kernel(report).items():
         for row in rows_of(runs):
             figures = (str(row.cases), f"{row.ratio:.3g}", f"{row.resolution:.1e}", f"{row.blind:.0%}")
@@ -73,14 +80,17 @@ def table(report: Report) -> Table:
 def grid(report: Report) -> Table:
     """A row for each operator and kernel, and a column for each dtype."""
     dtypes = list(dict.fromkeys(run.dtype for run in report.runs))
-    result = _table(["operator"], ["cases", *(each.replace("float", "f") for each in dtypes)])
+    numeric = ["cases", *(each.replace("float", "f") for each in dtypes)]
+    result = _table(["operator", *numeric, "verdict"], numeric)
     result.padding = 0
     for name, runs in by_kernel(report).items():
         rows = rows_of(runs)
         by_dtype = _grouped(rows, lambda row: row.dtype)
         cases = sum(max(row.cases for row in each) for each in by_dtype.values())
         cells = [cell(by_dtype.get(dtype, [])) for dtype in dtypes]
-        result.add_row(Text(name), Text(str(cases)), *cells, Text(gravest(rows), _STYLES[gravest(rows)]))
+        result.add_row(
+            Text(name), Text(str(cases)), *cells, Text(verdict_of(rows), _STYLES[verdict_of(rows)])
+        )
     return result
 
 
@@ -117,11 +127,17 @@ def remarks(report: Report) -> Iterator[str]:
     yield f"{report.verdict}: {report.cases} cases, {found}, seed {report.seed}{shard}"
 
 
-def _table(names: list[str], figures: list[str]) -> Table:
+def _table(headings: Sequence[str], numeric: Sequence[str] = ()) -> Table:
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in [*names, *figures, "verdict"]:
-        result.add_column(heading, justify="right" if heading in figures else "left", overflow="fold")
+    for heading in headings:
+        result.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
     return result
+
+
+def _plain(write: Callable[[Console], object], width: int) -> str:
+    text = io.StringIO()
+    write(Console(file=text, width=width, color_system=None, force_jupyter=False))
+    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
 
 
 def by_kernel(report: Report) -> dict[str, list[Run]]:
@@ -142,14 +158,14 @@ def rows_of(runs: list[Run]) -> list[Row]:
 def cell(rows: list[Row]) -> Text:
     if not rows:
         return Text()
-    verdict, ratio = gravest(rows), f"{max(row.ratio for row in rows):.2f}"
+    verdict, ratio = verdict_of(rows), f"{max(row.ratio for row in rows):.2f}"
     return Text(
         {"fail": "FAIL ", "known": f"{ratio}*", "pass": f"{ratio} "}.get(verdict, "? "), _STYLES[verdict]
     )
 
 
-def gravest(rows: list[Row]) -> str:
-    return min((row.verdict for row in rows), key=list(_STYLES).index)
+def verdict_of(rows: list[Row]) -> str:
+    return gravest(row.verdict for row in rows)
 
 
 def _places(runs: list[Run]) -> str:

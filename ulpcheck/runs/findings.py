@@ -3,11 +3,13 @@
 import hashlib
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ulpcheck import settings
 from ulpcheck.props import operators
+from ulpcheck.props.huge import records
+from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import Examiner
@@ -32,12 +34,12 @@ def finding(
     case = judgement.case
     assert case.recipe is not None
     token = tokens.encode(case.recipe, job.conditions)
-    command, hint = _command(job, token)
+    command, hint = _command(job, token, settings.test.selector if settings.test else None)
     lines, path = [describe(judgement, job.conditions.device)], None
     if fault:
         lines.append(f"known fault {fault.id}: {fault.summary}")
     else:
-        path = _save(job, judgement, token)  # first, since the kernel may not survive another call
+        path = _save_case(job, judgement, token)  # first, since the kernel may not survive another call
         lines += _diagnosis(examiner, discovery)
         lines += [
             f"not known fault {each.id}: {next(each.objections(judgement, discovery.problem), 'it is more')}"
@@ -61,6 +63,21 @@ def finding(
     return Finding(message, sorted(directions), token, command, path, known_id, discovery.cases, shown, maps)
 
 
+def huge_finding(job: Job, result: Result) -> Finding:
+    """Gives `result` its token and its case file."""
+    recipe, conditions = result.recipe, job.conditions
+    token = result.token = records.token(recipe, conditions)
+    command, _ = _command(job, token, None)  # --ulpcheck-replay takes no huge case
+    head = f"{result.label}      {conditions.device}, contract {conditions.contract.name}"
+    message = "\n  ".join([head, *result.message.splitlines()])
+    found = {"message": message, "kernel": job.kernel.name, **environment(conditions.device)}
+    result.path = _saved(
+        job, token, "large", records.SUFFIX, lambda path: records.save(path, recipe, conditions, found)
+    )
+    message += f"\n  replay: {command}\n  saved: {result.path}"
+    return Finding(message, [result.direction], token, command, result.path)
+
+
 def _diagnosis(examiner: Examiner, discovery: Discovery) -> Iterator[str]:
     judgement = discovery.judgement
     if discovery.problem.cause not in FATAL and not all(_fails(examiner, judgement) for _ in range(_REPEATS)):
@@ -77,8 +94,8 @@ def _fails(examiner: Examiner, judgement: Judgement) -> bool:
     return bool(outcome.skipped or judge(judgement.case, outcome, judgement.contract, confirm=False).problems)
 
 
-def _command(job: Job, token: str) -> tuple[str, str]:
-    """What to run, and anything that must be said beside it."""
+def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
+    """What to run, and anything that must be said beside it. `test` selects a test that can replay it."""
     operator, names = job.space.operator, {} if job.kernel.reference else {"kernel": job.source}
     if operator.name not in operators.built_in():
         names["operator"] = import_name(operator)
@@ -86,22 +103,25 @@ def _command(job: Job, token: str) -> tuple[str, str]:
         words = [word for key, name in names.items() for word in (f"--{key}", str(name))]
         return shlex.join(["ulpcheck", "replay", token, *words]), ""
     hint = f"\n    (`ulpcheck replay` cannot import this {nameless[0]})"
-    if settings.test:
-        return shlex.join(["pytest", settings.test.selector, f"--ulpcheck-replay={token}"]), hint
+    if test is not None:
+        return shlex.join(["pytest", test, f"--ulpcheck-replay={token}"]), hint
     return f"ulpcheck.replay({token!r}, kernel)", hint
 
 
-def _save(job: Job, judgement: Judgement, token: str) -> str:
+def _save_case(job: Job, judgement: Judgement, token: str) -> str:
+    case, machine = judgement.case, environment(job.conditions.device)
+    recording = casefiles.Recording(case, job.conditions, judgement.outcome, job.kernel.name, machine)
+    return _saved(job, token, case.storage.name, ".npz", lambda path: casefiles.save(path, recording))
+
+
+def _saved(job: Job, token: str, label: str, suffix: str, save: Callable[[Path], None]) -> str:
+    """The path to which `save` wrote. The same kernel and case always get the same name."""
     digest = hashlib.sha256(f"{job.kernel.name} {token}".encode(errors="replace")).hexdigest()[:10]
-    stem = "".join(each if each.isalnum() else "_" for each in judgement.case.operator.name)
-    name = f"{stem}-{judgement.case.storage.name}-{digest}.npz"
-    recording = casefiles.Recording(
-        judgement.case, job.conditions, judgement.outcome, job.kernel.name, environment(job.conditions.device)
-    )
-    path = settings.current().folder / name
+    stem = "".join(each if each.isalnum() else "_" for each in job.space.operator.name)
+    path = settings.current().folder / f"{stem}-{label}-{digest}{suffix}"
     try:
-        casefiles.save(path, recording)
+        save(path)
     except OSError:  # a read-only checkout must not cost the failure
-        path = Path(tempfile.mkdtemp(prefix="ulpcheck-"), name)
-        casefiles.save(path, recording)
+        path = Path(tempfile.mkdtemp(prefix="ulpcheck-"), path.name)
+        save(path)
     return str(path)

@@ -25,15 +25,15 @@ from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Unsupported, bind
 from ulpcheck.props.process.worker import Died, Worker, progress
-from ulpcheck.report.large import text_table
+from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED, gravest
+from ulpcheck.report.text import text_table
 from ulpcheck.runs import audit, running
+from ulpcheck.runs.findings import huge_finding
 from ulpcheck.runs.jobs import Job
-from ulpcheck.tools import large
 from ulpcheck.tools.stopwatch import Stopwatch
 
 REDUCTIONS = ("none", "sum", "mean")
 TABLES_FROM = 2**22  # elements; a larger case is built from tables, where its operator has them
-_GRAVEST_FIRST = ("fail", "stopped", "inconclusive", "known", "pass")
 _ATTEMPTS = 40
 
 
@@ -97,11 +97,6 @@ def run(
             yield rows
 
 
-def verdict(rows: Sequence[Timing]) -> str:
-    found = {row.verdict for row in rows} or {"inconclusive"}
-    return next((each for each in ("fail", "inconclusive") if each in found), "pass")
-
-
 def as_text(rows: Sequence[Timing]) -> str:
     def figure(number: float) -> str:
         return "" if math.isnan(number) else f"{number:.3g}" if number < 100 else f"{number:.0f}"
@@ -146,7 +141,7 @@ def _measured(setting: Setting, repeats: int, examples: int, seed: int) -> list[
     rows[0].notes = [each.message for each in searched.findings if not each.known] or notes
     for row, found in zip(rows, searched.rows, strict=True):
         row.shape = recipe.shape if recipe else next(iter(case.tensors.values())).shape
-        row.verdict = min(found.verdict, verdicts.get(row.direction, "stopped"), key=_GRAVEST_FIRST.index)
+        row.verdict = gravest([found.verdict, verdicts.get(row.direction, "stopped")])
 
     def plain_tensor(name: str) -> torch.Tensor:
         return Buffer(case.tensors[name], case.placement(name), device).tensor
@@ -219,10 +214,10 @@ def _huge_verdicts(job: Job, case: HugeCase) -> tuple[Mapping[str, str], list[st
     events: list[Any] = []
     Trial(job.kernel, case, job.conditions, running.known(job), events.append).run()
     results = [each for each in events if isinstance(each, Result)]
-    verdicts = {r.direction: r.verdict if r.verdict in _GRAVEST_FIRST else "inconclusive" for r in results}
+    verdicts = {r.direction: "inconclusive" if r.verdict in UNJUDGED else r.verdict for r in results}
     notes = [
-        large.finding(job, each).message if each.verdict == "fail" else f"{each.label}: {each.message}"
+        huge_finding(job, each).message if each.verdict == "fail" else f"{each.label}: {each.message}"
         for each in results
-        if each.verdict not in ("pass", "known")
+        if each.verdict not in ACCEPTED
     ]
     return verdicts, notes

@@ -1,13 +1,9 @@
 """`large`: huge cases planned against the memory there is, and run one at a time in workers."""
 
-import hashlib
 import os
-import shlex
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +20,8 @@ from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.report.environment import environment
 from ulpcheck.report.large import LargeReport
-from ulpcheck.report.model import Failure, Finding, Inconclusive
+from ulpcheck.report.model import Failure, Inconclusive
+from ulpcheck.runs.findings import huge_finding
 from ulpcheck.runs.importing import imported
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.runs.running import known
@@ -156,7 +153,7 @@ def _run_shown(console: Console, counter: str, planned: Planned, room: int, repo
                 return
             report.results.append(event)
             if event.verdict == "fail":
-                report.findings.append(finding(planned.job, event))
+                report.findings.append(huge_finding(planned.job, event))
             console.print(f"{counter} {event.label}: {event.verdict}")
 
         run_one(planned, room, show)
@@ -179,29 +176,6 @@ def run_one(planned: Planned, room: int, tell: Callable[[trial.Stage | Result], 
             verdict = "inconclusive"  # the kernel has not been called
         subject = "the kernel" if stage.activity == "running" else f"while {stage.activity}, the worker"
         tell(Result(recipe, stage.direction, verdict, f"{subject} {died}", kind))
-
-
-def finding(job: Job, result: Result) -> Finding:
-    """Gives `result` its token and its case file."""
-    conditions = job.conditions
-    token = result.token = records.token(result.recipe, conditions)
-    command = shlex.join(["ulpcheck", "replay", token, *(["--kernel", job.source] if job.source else [])])
-    if not (job.kernel.reference or job.source):
-        command = f"ulpcheck.replay({token!r}, kernel)"
-    head = f"{result.label}      {conditions.device}, contract {conditions.contract.name}"
-    message = "\n  ".join([head, *result.message.splitlines()])
-    found = {"message": message, "kernel": job.kernel.name, **environment(conditions.device)}
-    digest = hashlib.sha256(f"{job.kernel.name} {token}".encode(errors="replace")).hexdigest()[:10]
-    path = settings.current().folder / f"{result.recipe.operator}-large-{digest}{records.SUFFIX}"
-    try:
-        records.save(path, result.recipe, conditions, found)
-    except OSError:  # a read-only checkout must not cost the failure
-        path = Path(tempfile.mkdtemp(prefix="ulpcheck-"), path.name)
-        records.save(path, result.recipe, conditions, found)
-    result.path = str(path)
-    return Finding(
-        f"{message}\n  replay: {command}\n  saved: {path}", [result.direction], token, command, str(path)
-    )
 
 
 def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
