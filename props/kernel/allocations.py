@@ -13,6 +13,7 @@ from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.kernel.guards import GUARD, LARGE, POISON, stray_write, tail
 from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import users_place
 
 _EMPTY = frozenset(
@@ -129,7 +130,7 @@ def _stack() -> Iterator[tuple[str, int]]:
 def _has_memory(tensor: Any) -> bool:
     return (
         type(tensor) is torch.Tensor
-        and torch._C._functorch.peek_interpreter_stack() is None
+        and not internals.is_transformed()
         and tensor.device.type in ("cpu", "cuda", "xpu")
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -139,7 +140,7 @@ def _has_memory(tensor: Any) -> bool:
 def _is_plain(made: Any, keywords: Mapping[str, Any]) -> bool:
     """Whether another tensor can stand in for it unnoticed."""
     return (
-        not (torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+        not internals.is_traced()
         and _has_memory(made)
         and made.numel() > 0
         and dtypes.name_of(made.dtype) in (*FORMATS, "int32", "int64")
@@ -154,15 +155,14 @@ def native_poison(device: torch.device) -> Iterator[None]:
     """Deterministic mode, in which torch fills `empty` with NaN even when compiled code calls it."""
     was_on = torch.are_deterministic_algorithms_enabled()
     warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    had_compiler = "torch._inductor.config" in sys.modules
-    # The public switch also imports and reconfigures the compiler.
-    torch._C._set_deterministic_algorithms(True, warn_only=warned_only or not was_on)
+    had_compiler = internals.is_inductor_loaded()
+    internals.use_deterministic_algorithms(True, warn_only=warned_only or not was_on)
     try:
         with nullcontext() if device.type == "cpu" else _without_determinism_warnings():
             yield
     finally:
-        torch._C._set_deterministic_algorithms(was_on, warn_only=warned_only)
-        if not had_compiler and "torch._inductor.config" in sys.modules:  # which may have copied the mode
+        internals.use_deterministic_algorithms(was_on, warn_only=warned_only)
+        if not had_compiler and internals.is_inductor_loaded():  # which may have copied the mode
             torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
 
 

@@ -6,6 +6,7 @@ import torch
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
+from ulpcheck.props.process.torch_state import SWITCHES, current
 
 
 def available(name: str | torch.device) -> torch.device:
@@ -27,16 +28,8 @@ def flags(device: str | torch.device) -> dict[str, Any]:
     """torch's settings that change what arithmetic the device does."""
     if torch.device(device).type != "cuda":
         return {}
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    return {
-        "tf32_matmul": _allows_tf32(matmul, matmul),
-        "tf32_convolution": _allows_tf32(getattr(cudnn, "conv", None), cudnn),
-        "fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
-        "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
-        "fp16_accumulation": getattr(matmul, "allow_fp16_accumulation", False),
-        "cudnn": cudnn.enabled,
-        "cudnn_benchmark": cudnn.benchmark,
-    }
+    names = [name for name, each in SWITCHES.items() if each.on_cuda]
+    return dict.fromkeys(names, False) | current(names)
 
 
 def resolved(contract: Contract, device: torch.device) -> Contract:
@@ -49,13 +42,6 @@ def resolved(contract: Contract, device: torch.device) -> Contract:
     )
     undecided = {name: each for name, each in switches.items() if getattr(contract, name) is None}
     return contract.replace(name=contract.name, **undecided)
-
-
-def _allows_tf32(precision: Any, legacy: Any) -> bool:
-    """torch 2.9 replaced allow_tf32, whose getter raises once the new setting has been used."""
-    return bool(
-        precision.fp32_precision == "tf32" if hasattr(precision, "fp32_precision") else legacy.allow_tf32
-    )
 
 
 def synchronize(device: torch.device) -> None:

@@ -12,25 +12,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
-from unittest import mock
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.process import internals
 
 LEFT_OUT = "it needed one more compiled graph than the run allows"
 
 # A run of n cases may compile _FIRST_GRAPHS + sqrt(n) times. Graphs are released as the run goes on, or its
 # first few kinds of case would take them all. Shrinking gets some more, and so does each new trait.
 _FIRST_GRAPHS, _SHRINKING_GRAPHS = 4, 12
-_NO_LIMIT = 10**6
 
 
 class Interrupted(BaseException):
     """Leaves the kernel's call. Dynamo would take an Exception for a reason to run eager."""
-
-
-def is_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
 
 
 @dataclass
@@ -50,17 +45,10 @@ class Watch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if not is_loaded():
+        if not internals.is_dynamo_loaded():
             yield
             return
-        from torch._dynamo import config, convert_frame, eval_frame
-
-        switch, compile = eval_frame._callback_from_stance, convert_frame._compile
-        with (
-            mock.patch.object(eval_frame, "_callback_from_stance", lambda it: switch(self._switching(it))),
-            mock.patch.object(convert_frame, "_compile", lambda *a, **k: self._compiling(compile, *a, **k)),
-            config.patch(cache_size_limit=_NO_LIMIT, accumulated_cache_size_limit=_NO_LIMIT),
-        ):
+        with internals.dynamo_hooked(self._switching, self._compiling):
             yield
 
     def _switching(self, callback: Any) -> Any:
@@ -68,7 +56,7 @@ class Watch:
         wrapper, *outer = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2))]
         if callback is None:
             names = (name for code in outer for name in code.co_names)
-            if self.entries and any(name.startswith("__compiled_fn") for name in names):
+            if self.entries and any(name.startswith(internals.GRAPH_PREFIX) for name in names):
                 self.entries[-1] += 1
         elif wrapper not in outer:
             self.entries.append(0)
@@ -79,8 +67,6 @@ class Watch:
     def _compiling(
         self, compile: Callable[..., Any], code: CodeType, *arguments: Any, **keywords: Any
     ) -> Any:
-        from torch._dynamo.exc import Unsupported, UserError
-
         if not self.may_compile:
             raise Interrupted
         self.compiled.append(code)
@@ -88,7 +74,7 @@ class Watch:
             return compile(code, *arguments, **keywords)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200]
-            is_graph_break = isinstance(error, Unsupported | UserError) and "limit" not in reason.lower()
+            is_graph_break = internals.is_unsupported_by_dynamo(error) and "limit" not in reason.lower()
             if not is_graph_break:
                 self.error = f"{type(error).__name__}: {reason}"
             raise
@@ -97,7 +83,7 @@ class Watch:
 def forget(codes: set[CodeType]) -> None:
     """With the limit back, a function that kept a run's graphs would run eager for every new shape."""
     for code in codes:
-        sys.modules["torch._dynamo.eval_frame"].remove_from_cache(code)
+        internals.forget_graphs(code)
 
 
 @dataclass

@@ -12,6 +12,7 @@ from ulpcheck.props.kernel.call import Call
 from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Compilation, Outcome
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.process import internals
 
 # Guarding allocations costs microseconds for each torch function. A kernel that calls more than this many
 # is a loop in Python, so cases as large as that one go without.
@@ -68,7 +69,7 @@ class Caller:
         if not self._kernel.reference:
             return False
         with self._kernel.context():
-            return dynamo.is_loaded()
+            return internals.is_dynamo_loaded()
 
     def _once(
         self, case: Case, poison: Poison, guard: bool, may_compile: bool, begin: Callable[[str], None]
@@ -118,7 +119,7 @@ class Caller:
 
 
 def _loaded() -> tuple[bool, bool]:
-    return dynamo.is_loaded(), triton.is_loaded()
+    return internals.is_dynamo_loaded(), internals.is_interpreter_loaded()
 
 
 def _raised(outcome: Outcome) -> bool:

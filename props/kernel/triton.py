@@ -3,44 +3,33 @@
 The environment variable does not tell whether a given kernel is interpreted, so its launches are counted.
 """
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.process import internals
 
 NOTE = (
     "interpreted: Triton ran this kernel in numpy, without a GPU's approximate instructions, "
     "order of summation or races"
 )
-_MODULE = "triton.runtime.interpreter"
-
-
-def is_loaded() -> bool:
-    return _MODULE in sys.modules
 
 
 @contextmanager
 def launches() -> Iterator[list[Any]]:
     """Collects the functions that the interpreter launches within the block."""
     launched: list[Any] = []
-    if not is_loaded():
-        yield launched
-        return
-    executor = sys.modules[_MODULE].GridExecutor
-    launch = executor.__call__
 
-    def watched(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        launched.append(self.fn)
+    def launching(function: Any, launch: Callable[[], Any]) -> Any:
+        launched.append(function)
         with np.errstate(all="ignore"):  # a GPU overflows in silence, and a warning may be made an error
-            return launch(self, *arguments, **keywords)
+            return launch()
 
-    with mock.patch.object(executor, "__call__", watched):
+    with internals.interpreter_hooked(launching) if internals.is_interpreter_loaded() else nullcontext():
         yield launched
 
 

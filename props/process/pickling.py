@@ -1,11 +1,10 @@
 """Sending a function to a worker."""
 
 import importlib
-import inspect
 import io
 import marshal
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from types import CodeType, ModuleType
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from ulpcheck.errors import BadType
+from ulpcheck.props.process import internals
 
 _REMEDY = "define the kernel at the top level of an importable module, or leave out isolate"
 
@@ -23,7 +23,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which messages need
             return marshal.loads, (marshal.dumps(value),)
-        if (recipe := _compilation(value)) and not _is_importable(value):
+        if (recipe := internals.compilation(value)) and not _is_importable(value):
             return recipe
         return super().reducer_override(value)
 
@@ -65,24 +65,3 @@ def missing_modules(error: Exception, tried: Collection[str]) -> set[str]:
     if found <= set(tried):
         raise BadType(f"a worker cannot load the kernel ({type(error).__name__}: {error}); {_REMEDY}")
     return found
-
-
-def _compilation(function: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
-    """How to compile `function` again in another process, if it is one that torch.compile returned."""
-    if not (inspect.isfunction(function) and hasattr(function, "get_compiler_config")):
-        return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if not {"self", "callback"} <= set(cells):  # a decorator round one, which copied its attributes
-        return None
-    context, backend = cells["self"].cell_contents, cells["callback"].cell_contents
-    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
-        while hasattr(backend, link):
-            backend = getattr(backend, link)
-    settings = {"nopython": getattr(context, "fullgraph", False), "dynamic": context._dynamic}
-    return _compile_again, (function._torchdynamo_orig_callable, backend, settings)  # type: ignore[attr-defined]
-
-
-def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any:
-    from torch._dynamo import optimize
-
-    return optimize(backend, **settings)(function)

@@ -1,39 +1,137 @@
-"""What a worker takes over from its parent, with the switches that decide which kernel torch runs."""
+"""torch's global switches, in one table; and what else a worker takes over from its parent."""
 
 import functools
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 
-# Under torch.backends. Each release has only some; fp32_precision comes last, as it overrides allow_tf32.
-_FLAGS = (
-    *(f"mkldnn.{name}" for name in ("enabled", "deterministic")),
-    *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    *(f"cuda.matmul.allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
-    "cuda.matmul.allow_fp16_accumulation",
-    "fp32_precision",
-    *(f"{name}.fp32_precision" for name in ("cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn")),
-    *(f"{name}.fp32_precision" for name in ("mkldnn", "mkldnn.matmul", "mkldnn.conv")),
+from ulpcheck.props.process import internals
+
+
+class Switch(NamedTuple):
+    """A worker inherits each one that it can `write`. Each release of torch has only some."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object] | None = None
+    line: str = ""  # that sets it in a script, with {} for the value
+    picks_kernel: bool = False  # so a script that calls torch's kernel sets it
+    on_cuda: bool = False  # it changes a GPU's arithmetic, so reports record it, under its name here
+
+
+def _under_backends(path: Iterable[str]) -> Any:
+    return functools.reduce(getattr, path, torch.backends)
+
+
+def _flag(path: str, **roles: bool) -> Switch:
+    *owners, name = path.split(".")
+    return Switch(
+        lambda: _under_backends([*owners, name]),
+        lambda value: setattr(_under_backends(owners), name, value),
+        f"torch.backends.{path} = {{}}",
+        **roles,
+    )
+
+
+def _attention(backend: str) -> Switch:
+    cuda, enable = torch.backends.cuda, f"enable_{backend}_sdp"
+    read, write = getattr(cuda, f"{backend}_sdp_enabled"), getattr(cuda, enable)
+    return Switch(read, write, f"torch.backends.cuda.{enable}({{}})", picks_kernel=True)
+
+
+def _tf32(owner: str, legacy_owner: str) -> Switch:
+    """What several switches come to. torch 2.9 replaced allow_tf32, whose getter may then raise."""
+    precision, legacy = _flag(f"{owner}.fp32_precision"), _flag(f"{legacy_owner}.allow_tf32")
+
+    def read() -> bool:
+        try:
+            return bool(precision.read() == "tf32")
+        except AttributeError:
+            return bool(legacy.read())
+
+    return Switch(read, line=legacy.line, on_cuda=True)
+
+
+_HAVE_PRECISION = (
+    "cudnn",
+    "cuda.matmul",
+    "cudnn.conv",
+    "cudnn.rnn",
+    "mkldnn",
+    "mkldnn.matmul",
+    "mkldnn.conv",
 )
+
+SWITCHES = {
+    "tf32_matmul": _tf32("cuda.matmul", "cuda.matmul"),
+    "tf32_convolution": _tf32("cudnn.conv", "cudnn"),
+    **{
+        name: _flag(f"cuda.matmul.allow_{name}", on_cuda=True)
+        for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")
+    },
+    "fp16_accumulation": _flag("cuda.matmul.allow_fp16_accumulation", on_cuda=True),
+    "threads": Switch(
+        torch.get_num_threads, torch.set_num_threads, "torch.set_num_threads({})", picks_kernel=True
+    ),
+    "mkldnn": _flag("mkldnn.enabled", picks_kernel=True),
+    "cudnn": _flag("cudnn.enabled", picks_kernel=True, on_cuda=True),
+    "cudnn_benchmark": _flag("cudnn.benchmark", on_cuda=True),
+    "nnpack": Switch(
+        internals.is_nnpack_enabled,
+        internals.enable_nnpack,
+        "torch.backends.nnpack.set_flags({})",
+        picks_kernel=True,
+    ),
+    **{f"{name}_attention": _attention(name) for name in ("flash", "mem_efficient", "cudnn", "math")},
+    "default_dtype": Switch(torch.get_default_dtype, torch.set_default_dtype),
+    "flush_denormal": Switch(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    "deterministic": Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    **{f"{name}_deterministic": _flag(f"{name}.deterministic") for name in ("mkldnn", "cudnn")},
+    # Each of these overrides those before it.
+    "matmul_precision": Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "cudnn_allow_tf32": _flag("cudnn.allow_tf32"),
+    "fp32_precision": _flag("fp32_precision"),
+    **{f"{owner}.fp32_precision": _flag(f"{owner}.fp32_precision") for owner in _HAVE_PRECISION},
+}
+
+
+def current(names: Iterable[str]) -> dict[str, Any]:
+    """The values of those that can be read."""
+    values = {}
+    for name in names:
+        with suppress(AttributeError, RuntimeError):  # not in this release, or set through a newer flag
+            values[name] = SWITCHES[name].read()
+    return values
+
+
+@contextmanager
+def switched(**values: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(_write, name, SWITCHES[name].read())
+            _write(name, value)
+        yield
+
+
+def _write(name: str, value: Any) -> None:
+    write = SWITCHES[name].write
+    assert write is not None, f"{name} follows other switches"
+    write(value)
 
 
 class Surroundings(NamedTuple):
     path: list[str]
     folder: str
     environment: dict[str, str]
-    settings: dict[str, Any]
+    switches: dict[str, Any]
 
 
 def surroundings() -> Surroundings:
-    settings = {}
-    for name, (read, _) in _settings().items():
-        with suppress(AttributeError, RuntimeError):  # not in this release, or set through a newer flag
-            settings[name] = read()
-    return Surroundings(list(sys.path), os.getcwd(), dict(os.environ), settings)
+    inherited = current(name for name, each in SWITCHES.items() if each.write)
+    return Surroundings(list(sys.path), os.getcwd(), dict(os.environ), inherited)
 
 
 def adopt(parents: Surroundings) -> None:
@@ -41,31 +139,7 @@ def adopt(parents: Surroundings) -> None:
     os.chdir(parents.folder)
     os.environ.clear()
     os.environ.update(parents.environment)
-    own, settings = surroundings().settings, _settings()
-    for name, value in parents.settings.items():
+    own = current(parents.switches)
+    for name, value in parents.switches.items():
         if own.get(name) != value:  # torch objects to a mix of old and new flags, so touch no more
-            settings[name][1](value)
-
-
-def _settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
-    def flag(path: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-        *owners, name = path.split(".")
-        return (
-            lambda: functools.reduce(getattr, [*owners, name], torch.backends),
-            lambda value: setattr(functools.reduce(getattr, owners, torch.backends), name, value),
-        )
-
-    cuda = torch.backends.cuda
-    return {
-        "threads": (torch.get_num_threads, torch.set_num_threads),
-        "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "flush denormal": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
-        "matmul precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        "nnpack": (torch._C._get_nnpack_enabled, torch._C._set_nnpack_enabled),
-        **{
-            name: (getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"))
-            for name in ("flash", "mem_efficient", "math", "cudnn")
-        },
-        **{path: flag(path) for path in _FLAGS},
-    }
+            _write(name, value)

@@ -18,22 +18,21 @@ from tests.front.conftest import KERNELS, cli, failure, refused
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import worker
+from ulpcheck.props.process.torch_state import SWITCHES, current, switched
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.runs import audit, corpus
-from ulpcheck.tools import replay, transcript
+from ulpcheck.tools import replay
 
 
 def script_status(path):
     """Runs it here, and then undoes its settings."""
-    switches = [line.format(read()) for line, read in transcript._SWITCHES.items()]
-    try:
-        runpy.run_path(str(path))
-    except SystemExit as end:
-        return end.code
-    finally:
-        exec("\n".join(switches), {"torch": torch})
+    with switched(**current(name for name, each in SWITCHES.items() if each.picks_kernel)):
+        try:
+            runpy.run_path(str(path))
+        except SystemExit as end:
+            return end.code
 
 
 @pytest.fixture

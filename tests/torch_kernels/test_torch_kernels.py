@@ -11,7 +11,7 @@ from tests.helpers import needs_cuda, setting
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.operators.layers import onednn
+from ulpcheck.props.process.internals import onednn_has_bfloat16
 from ulpcheck.props.process.worker import Died, Worker
 from ulpcheck.report.model import Report
 from ulpcheck.runs import audit, running
@@ -69,7 +69,7 @@ def faults():
 def test_known_fault_reproduces_in_plain_torch(fault):
     if not fault.applies(fault.operators[0], fault.kernels[0], fault.devices[0]):
         pytest.skip(f"recorded for torch {fault.torch}")
-    if fault.id.startswith("avx512-") and not onednn.has_bfloat16():
+    if fault.id.startswith("avx512-") and not onednn_has_bfloat16():
         pytest.skip("this CPU has no bfloat16 instructions")
     if "compile" in fault.reproduction and not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")

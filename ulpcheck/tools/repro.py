@@ -21,6 +21,7 @@ from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name, grouped
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.verdicts.scores import measure
 from ulpcheck.runs.importing import parts
@@ -113,8 +114,8 @@ def _variable(name: str) -> str:
 
 def _device_flags(conditions: Conditions) -> Iterator[str]:
     if conditions.device.startswith("cuda"):
-        yield f"torch.backends.cuda.matmul.allow_tf32 = {bool(conditions.contract.tf32_matmul)}"
-        yield f"torch.backends.cudnn.allow_tf32 = {bool(conditions.contract.tf32_convolution)}"
+        for name in ("tf32_matmul", "tf32_convolution"):
+            yield SWITCHES[name].line.format(bool(getattr(conditions.contract, name)))
 
 
 def _tensors(case: Case, placed: Collection[str]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A call of torch's kernel as lines of plain torch, written down by watching it run."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,20 +9,11 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.operator import flattened
+from ulpcheck.props.process import internals
+from ulpcheck.props.process.torch_state import SWITCHES, current
 
-_HOMES = ("torch.nn.functional", "torch", "torch._C._nn", "torch.Tensor")
-# The settings that choose among torch's kernels: how each is read, and how it is set.
-_BACKENDS: Any = torch.backends
-_SWITCHES: dict[str, Callable[[], Any]] = {
-    "torch.set_num_threads({})": torch.get_num_threads,
-    "torch.backends.mkldnn.enabled = {}": lambda: _BACKENDS.mkldnn.enabled,
-    "torch.backends.cudnn.enabled = {}": lambda: _BACKENDS.cudnn.enabled,
-    "torch.backends.nnpack.set_flags({})": torch._C._get_nnpack_enabled,
-    "torch.backends.cuda.enable_flash_sdp({})": _BACKENDS.cuda.flash_sdp_enabled,
-    "torch.backends.cuda.enable_mem_efficient_sdp({})": _BACKENDS.cuda.mem_efficient_sdp_enabled,
-    "torch.backends.cuda.enable_cudnn_sdp({})": _BACKENDS.cuda.cudnn_sdp_enabled,
-    "torch.backends.cuda.enable_math_sdp({})": _BACKENDS.cuda.math_sdp_enabled,
-}
+_HOMES = ("torch.nn.functional", "torch", internals.NATIVE_NN, "torch.Tensor")
+_PICKING = [name for name, each in SWITCHES.items() if each.picks_kernel]
 
 
 class Transcript(TorchFunctionMode):
@@ -63,7 +54,8 @@ class Transcript(TorchFunctionMode):
         return "device" if isinstance(value, torch.device) else repr(value)
 
     def _add(self, call: str, result: Any, made: list[torch.Tensor]) -> None:
-        self.switches = [line.format(read()) for line, read in _SWITCHES.items() if read() is not True]
+        values = current(_PICKING).items()
+        self.switches = [SWITCHES[name].line.format(value) for name, value in values if value is not True]
         if any(id(each) not in self._names for each in made):
             for each in made:
                 self._names.setdefault(id(each), f"t{len(self._alive)}")

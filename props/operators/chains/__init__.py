@@ -5,7 +5,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -31,6 +31,7 @@ from ulpcheck.props.operators.chains.plan import (
     plan_chain,
 )
 from ulpcheck.props.operators.layers import onednn
+from ulpcheck.props.process.torch_state import switched
 
 Parameters = Sequence[torch.Tensor] | None
 
@@ -80,16 +81,9 @@ def _sample(input: torch.Tensor, stages: Sequence[Stage], parameters: Parameters
     return _compiled()(input, stages, parameters)
 
 
-@contextmanager
-def _direct_sums() -> Iterator[None]:
+def _direct_sums() -> AbstractContextManager[None]:
     """NNPACK's transforms are not direct sums. With one thread, a buffer overrun is no race."""
-    threads, backends = torch.get_num_threads(), torch.backends
-    torch.set_num_threads(1)
-    try:
-        with backends.nnpack.flags(enabled=False):
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    return switched(threads=1, nnpack=False)
 
 
 @contextmanager

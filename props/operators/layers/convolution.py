@@ -23,6 +23,7 @@ from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.operators.layers import onednn, windows
 from ulpcheck.props.operators.layers.windows import axis_option, corner
+from ulpcheck.props.process.torch_state import switched
 
 TENSORS = (Tensor("input"), Tensor("weight"), Tensor("bias", required=False))
 GROUPS = Option("groups", Accepts("a positive integer", lambda value: type(value) is int and value > 0), 1)
@@ -171,19 +172,14 @@ def _grids() -> Iterator[Theme]:
 @contextmanager
 def _backend(libraries: bool, threads: int = 0) -> Iterator[None]:
     """With oneDNN and cuDNN, or with torch's own loops. NNPACK is off: its transforms are not direct sums."""
-    backends: Any = torch.backends
-    before = backends.mkldnn.enabled, backends.cudnn.enabled, torch.get_num_threads()
-    backends.mkldnn.enabled, backends.cudnn.enabled = (libraries and each for each in before[:2])
+    switches: dict[str, Any] = {"nnpack": False}
+    if not libraries:
+        switches |= {"mkldnn": False, "cudnn": False}
     if threads:
-        torch.set_num_threads(threads)
-    try:
-        with backends.nnpack.flags(enabled=False), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using padding='same' with even kernel")  # about its speed
-            yield
-    finally:
-        backends.mkldnn.enabled, backends.cudnn.enabled = before[:2]
-        if threads:
-            torch.set_num_threads(before[2])
+        switches["threads"] = threads
+    with switched(**switches), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using padding='same' with even kernel")  # about its speed
+        yield
 
 
 def _references(kernel: Callable[..., Any], alias: Callable[..., Any]) -> tuple[Reference, ...]:

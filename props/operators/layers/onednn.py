@@ -2,18 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.oracles.parts.windows import per_axis
+from ulpcheck.props.process.internals import onednn_has_bfloat16
 
 _WIDEST_VECTOR = 16  # channels
 
 RISKS = ("narrow_pointwise", "stride_past_width", "kernel_past_volume")
-
-
-def has_bfloat16() -> bool:
-    return torch._C._has_mkldnn and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def risks(
@@ -25,7 +20,7 @@ def risks(
     steps = per_axis("stride", stride, len(kernel))
     found = (
         set(kernel) == {1} and set(steps) != {1} and channels < _WIDEST_VECTOR,
-        has_bfloat16() and steps[-1] > image[-1],
-        has_bfloat16() and len(kernel) == 3 and (kernel[0] > image[0] or kernel[1] > image[1]),
+        onednn_has_bfloat16() and steps[-1] > image[-1],
+        onednn_has_bfloat16() and len(kernel) == 3 and (kernel[0] > image[0] or kernel[1] > image[1]),
     )
     return dict(zip(RISKS, found, strict=True))

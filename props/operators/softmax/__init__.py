@@ -17,6 +17,7 @@ from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
 from ulpcheck.props.operators.softmax.huge import SOFTMAX
+from ulpcheck.props.process import internals
 
 DIM = Option("dim", INTEGER, default=-1)
 LOGITS = Tensor("input", masks=True)
@@ -85,7 +86,7 @@ def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable
         return backward(grad_output, output, dim)
 
     def reference(grad_output: torch.Tensor, output: torch.Tensor, dim: int) -> Any:
-        return getattr(torch, f"_{name}_data")(grad_output, output, dim, output.dtype)
+        return internals.backward_kernel(name)(grad_output, output, dim, output.dtype)
 
     forms = {"forward's result": true_output, "any numbers": _as_drawn}
     arguments = (

@@ -1,0 +1,140 @@
+"""Every private name of torch and Triton that ulpcheck relies on; a test keeps them out of other modules.
+
+A release may drop any of them, so each is looked up only when it is used.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+
+# Where the native functions behind torch.nn.functional live.
+NATIVE_NN = "torch._C._nn"
+# How the name of each graph that Dynamo compiled begins, in the code that calls it.
+GRAPH_PREFIX = "__compiled_fn"
+
+_INTERPRETER = "triton.runtime.interpreter"
+_NO_LIMIT = 10**6
+
+
+# Kernels and backends
+
+
+def backward_kernel(name: str) -> Any:
+    """torch's own softmax_backward or log_softmax_backward."""
+    return getattr(torch, f"_{name}_data")
+
+
+def onednn_has_bfloat16() -> bool:
+    return torch._C._has_mkldnn and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def is_nnpack_enabled() -> bool:
+    return torch._C._get_nnpack_enabled()
+
+
+def enable_nnpack(enabled: bool) -> None:
+    torch._C._set_nnpack_enabled(enabled)
+
+
+def use_deterministic_algorithms(mode: bool, warn_only: bool) -> None:
+    """The public switch also imports and reconfigures the compiler."""
+    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+
+
+# Modes in which a tensor is not what it seems
+
+
+def is_transformed() -> bool:
+    """By vmap, grad or another of torch.func's."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_traced() -> bool:
+    """By a dispatch mode or torch.jit.trace."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+
+
+# torch.compile
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_inductor_loaded() -> bool:
+    return "torch._inductor.config" in sys.modules
+
+
+@contextmanager
+def dynamo_hooked(switching: Callable[[Any], Any], compiling: Callable[..., Any]) -> Iterator[None]:
+    """Lifts Dynamo's limits on recompiling, and wraps two of its functions.
+
+    `switching(callback)` is called as Dynamo turns itself on or off, from two frames below the wrapper that
+    does so. `compiling(compile, code, ...)` is called in place of `compile(code, ...)`.
+    """
+    from torch._dynamo import config, convert_frame, eval_frame
+
+    switch, compile = eval_frame._callback_from_stance, convert_frame._compile
+    with (
+        mock.patch.object(eval_frame, "_callback_from_stance", lambda it: switch(switching(it))),
+        mock.patch.object(convert_frame, "_compile", lambda *a, **k: compiling(compile, *a, **k)),
+        config.patch(cache_size_limit=_NO_LIMIT, accumulated_cache_size_limit=_NO_LIMIT),
+    ):
+        yield
+
+
+def is_unsupported_by_dynamo(error: Exception) -> bool:
+    from torch._dynamo.exc import Unsupported, UserError
+
+    return isinstance(error, Unsupported | UserError)
+
+
+def forget_graphs(code: CodeType) -> None:
+    sys.modules["torch._dynamo.eval_frame"].remove_from_cache(code)
+
+
+def compilation(function: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """How to compile `function` again in another process, if it is one that torch.compile returned."""
+    if not (inspect.isfunction(function) and hasattr(function, "get_compiler_config")):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if not {"self", "callback"} <= set(cells):  # a decorator round one, which copied its attributes
+        return None
+    context, backend = cells["self"].cell_contents, cells["callback"].cell_contents
+    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
+        while hasattr(backend, link):
+            backend = getattr(backend, link)
+    settings = {"nopython": getattr(context, "fullgraph", False), "dynamic": context._dynamic}
+    return _compile_again, (function._torchdynamo_orig_callable, backend, settings)  # type: ignore[attr-defined]
+
+
+def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any:
+    from torch._dynamo import optimize
+
+    return optimize(backend, **settings)(function)
+
+
+# Triton
+
+
+def is_interpreter_loaded() -> bool:
+    return _INTERPRETER in sys.modules
+
+
+@contextmanager
+def interpreter_hooked(launching: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """`launching(function, launch)` is called in place of each `launch()` of an interpreted function."""
+    executor = sys.modules[_INTERPRETER].GridExecutor
+    launch = executor.__call__
+
+    def hooked(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return launching(self.fn, lambda: launch(self, *arguments, **keywords))
+
+    with mock.patch.object(executor, "__call__", hooked):
+        yield
