@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,7 +35,10 @@ FLAG = Accepts("True or False", lambda value: value in (True, False))
 
 @dataclass(frozen=True)
 class Option:
-    """An argument that is not a tensor. Its values are None, numbers, strings, or tuples of those."""
+    """An argument that is not a tensor. Its values are None, numbers, strings, or tuples of those.
+
+    `default` and `required` come from the formula's signature, by way of `declared`.
+    """
 
     name: str
     accepts: Accepts
@@ -45,7 +49,7 @@ class Option:
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    required: bool = True
+    required: bool = True  # by the formula's signature, as for an Option
     differentiable: bool = True
     dtypes: tuple[str, ...] = tuple(FORMATS)  # drawn in the dtype under test if that is here, else the first
     many: bool = False  # a list, whose tensors are called name[0], name[1], ...
@@ -54,6 +58,19 @@ class Tensor:
     masks: bool = False  # may hold -inf
     # Ways to turn a family's numbers into valid ones, such as probabilities or class indices.
     forms: Mapping[str, Callable[[Draft], Array]] = field(default_factory=dict)
+
+
+def declared(formula: Callable[..., Any], *arguments: Tensor | Option) -> tuple[Tensor | Option, ...]:
+    """The arguments, each with the default that the formula's signature gives it."""
+    parameters = inspect.signature(formula).parameters
+    return tuple(with_default(each, parameters[each.name]) for each in arguments)
+
+
+def with_default(argument: Tensor | Option, parameter: inspect.Parameter) -> Tensor | Option:
+    required = parameter.default is parameter.empty
+    if isinstance(argument, Tensor) or required:
+        return replace(argument, required=required)
+    return replace(argument, required=False, default=plain(parameter.default))
 
 
 @dataclass(frozen=True)

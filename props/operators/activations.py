@@ -1,6 +1,7 @@
 """Activations: relu, sigmoid, tanh, softplus, gelu and silu."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,25 @@ from ulpcheck.oracles import activations as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases.case import Draft
-from ulpcheck.props.cases.operator import NUMBER, Accepts, Operator, Option, Reference, Tensor, one_of
+from ulpcheck.props.cases.operator import (
+    NUMBER,
+    Accepts,
+    Operator,
+    Option,
+    Reference,
+    Tensor,
+    declared,
+    one_of,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 
 NONZERO = Accepts("a finite number other than 0", lambda value: NUMBER.test(value) and value != 0)
-_CANDIDATES: dict[str, list[Any]] = {
-    "approximate": ["none", "tanh"],
-    "beta": [1.0, 1.0, 2.0, 0.5, 0.1, 10.0, -1.5],
-    "threshold": [20.0, 20.0, 20.0, 5.0, 1.0, 50.0],
+# How many shares of the draws an option's default has, and the values that have one each.
+_CANDIDATES: dict[str, tuple[int, list[Any]]] = {
+    "approximate": (1, ["tanh"]),
+    "beta": (2, [2.0, 0.5, 0.1, 10.0, -1.5]),
+    "threshold": (3, [5.0, 1.0, 50.0]),
 }
 
 
@@ -46,8 +57,9 @@ _FORMS = {"transitions": transitions, "every binade": every_binade}
 
 
 def _plan(plan: Plan) -> None:
-    for name in plan.space.operator.options:
-        plan.option(name, _CANDIDATES[name])
+    for name, default in plan.space.operator.defaults.items():
+        shares, others = _CANDIDATES[name]
+        plan.option(name, [default] * shares + others)
     rank = plan.rank("input", [1, 2, 2, 3, 4, 0])
     axes = [Axis(f"rows {axis}", "rows") for axis in range(rank - 1)] + [Axis("width", "width")][:rank]
     # A sweep takes the place of ordinary values only, so that the other families still have their turn.
@@ -56,9 +68,9 @@ def _plan(plan: Plan) -> None:
     plan.tensor("input", plan.shapes({"input": axes})["input"], form=form)
 
 
-def _sweeps(options: tuple[Option, ...]) -> tuple[Theme, ...]:
-    variants: list[dict[str, Any]] = [{option.name: option.default for option in options}]
-    variants += [{option.name: _CANDIDATES[option.name][-1] for option in options}] * bool(options)
+def _sweeps(defaults: dict[str, Any]) -> tuple[Theme, ...]:
+    unusual = {name: others[-1] for name, (_, others) in _CANDIDATES.items() if name in defaults}
+    variants = [defaults, unusual] if defaults else [defaults]
     sizes = {"transitions": 4099, "every binade": 2**16}
     return tuple(
         Theme(width, 1, prefer={"rank": 1, "form": form, **variant})
@@ -71,9 +83,9 @@ def _activation(formula: Callable[..., Bounded], kernel: Callable[..., Any], *op
     name = formula.__name__
     aliases = tuple(getattr(owner, name) for owner in (F, torch, torch.Tensor) if hasattr(owner, name))
     input = Tensor("input", masks=formula is oracle.relu, forms=_FORMS)
-    return Operator(
-        name, formula, (input, *options), _plan, (Reference(kernel, aliases=aliases),), _sweeps(options)
-    )
+    references = (Reference(kernel, aliases=aliases),)
+    operator = Operator(name, formula, declared(formula, input, *options), _plan, references)
+    return replace(operator, boundary=_sweeps(operator.defaults))
 
 
 OPERATORS = (
@@ -83,13 +95,13 @@ OPERATORS = (
     _activation(
         oracle.softplus,
         lambda input, beta, threshold: F.softplus(input, beta, threshold),
-        Option("beta", NONZERO, 1.0),
-        Option("threshold", NUMBER, 20.0),
+        Option("beta", NONZERO),
+        Option("threshold", NUMBER),
     ),
     _activation(
         oracle.gelu,
         lambda input, approximate: F.gelu(input, approximate=approximate),
-        Option("approximate", one_of("none", "tanh"), "none"),
+        Option("approximate", one_of("none", "tanh")),
     ),
     _activation(oracle.silu, lambda input: F.silu(input)),
 )

@@ -51,10 +51,11 @@ def torchs(
     key: torch.Tensor,
     value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
+    *,
+    dropout_p: float,
+    is_causal: bool,
     scale: float | None = None,
-    enable_gqa: bool = False,
+    enable_gqa: bool,
 ) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # a refusal comes with one for each backend

@@ -3,7 +3,7 @@
 import torch
 
 from ulpcheck.oracles.concat import concat
-from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 
@@ -44,7 +44,7 @@ OPERATORS = (
     Operator(
         "concat",
         concat,
-        (Tensor("tensors", many=True, masks=True), Option("dim", INTEGER, default=-1)),
+        declared(concat, Tensor("tensors", many=True, masks=True), Option("dim", INTEGER)),
         _plan,
         (_TORCH,),
         _CORNERS,

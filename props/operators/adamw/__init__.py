@@ -10,7 +10,17 @@ import numpy as np
 from ulpcheck.oracles import adamw as oracle
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case, Draft, build
-from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Tensor, base_name, one_of
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    NUMBER,
+    Accepts,
+    Operator,
+    Option,
+    Tensor,
+    base_name,
+    declared,
+    one_of,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.operators.adamw.huge import ADAMW
@@ -149,7 +159,7 @@ def _like_the_gradients(draft: Draft) -> Array:
     return np.asarray(draft.values * (size / (draft.recipe.options["grad_scale"] or 1)))
 
 
-def _moment(name: str, power: int, required: bool = True) -> Tensor:
+def _moment(name: str, power: int) -> Tensor:
     def raised(form: Callable[[Draft], Array]) -> Callable[[Draft], Array]:
         return form if power == 1 else lambda draft: np.square(form(draft))
 
@@ -158,7 +168,7 @@ def _moment(name: str, power: int, required: bool = True) -> Tensor:
         "like the gradients": raised(_like_the_gradients),
         "zero": lambda draft: np.zeros_like(draft.values),
     }
-    return Tensor(name, required, differentiable=False, many=True, updated=True, forms=forms)
+    return Tensor(name, differentiable=False, many=True, updated=True, forms=forms)
 
 
 def _sequel(case: Case, outputs: Mapping[str, Array]) -> Case | None:
@@ -267,7 +277,8 @@ def _are_betas(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and all(NUMBER.test(b) and 0 <= b < 1 for b in value)
 
 
-_ARGUMENTS = (
+_ARGUMENTS = declared(
+    oracle.adamw,
     Tensor(
         "params",
         differentiable=False,
@@ -278,18 +289,18 @@ _ARGUMENTS = (
     Tensor("grads", differentiable=False, many=True, forms={"any": _as_drawn, "overflowed": _overflowed}),
     _moment("exp_avgs", 1),
     _moment("exp_avg_sqs", 2),
-    Option("step", Accepts("an integer from 1", lambda value: type(value) is int and 1 <= value < 2**63), 1),
-    Option("lr", _from(0), 1e-3),
-    Option("betas", Accepts("two numbers, each from 0 and below 1", _are_betas), (0.9, 0.999)),
-    Option("eps", _from(0), 1e-8),
-    Option("weight_decay", _from(0), 1e-2),
-    Option("mode", one_of(0, 1), 0),
-    Option("bias_correction", FLAG, True),
-    Option("maximize", FLAG, False),
-    Option("amsgrad", FLAG, False),
-    _moment(PEAKS, 2, required=False),
+    Option("step", Accepts("an integer from 1", lambda value: type(value) is int and 1 <= value < 2**63)),
+    Option("lr", _from(0)),
+    Option("betas", Accepts("two numbers, each from 0 and below 1", _are_betas)),
+    Option("eps", _from(0)),
+    Option("weight_decay", _from(0)),
+    Option("mode", one_of(0, 1)),
+    Option("bias_correction", FLAG),
+    Option("maximize", FLAG),
+    Option("amsgrad", FLAG),
+    _moment(PEAKS, 2),
     Option("grad_scale", Accepts("a positive number or None", lambda v: NUMBER.test(v) and v > 0)),
-    Option("found_inf", FLAG, False),
+    Option("found_inf", FLAG),
 )
 OPERATORS = (
     Operator(

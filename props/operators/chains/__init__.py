@@ -20,7 +20,7 @@ from ulpcheck.oracles import pooling
 from ulpcheck.oracles.chains import Stage
 from ulpcheck.oracles.formats import FORMATS, Shape
 from ulpcheck.props.cases.case import GRADIENT, Case
-from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.chains.plan import (
     PATTERNS,
@@ -191,7 +191,7 @@ OPERATORS = (
     Operator(
         "chain",
         oracle.chain,
-        (Tensor("input"), Option("stages", _STAGES, required=True), Tensor("parameters", False, many=True)),
+        declared(oracle.chain, Tensor("input"), Option("stages", _STAGES), Tensor("parameters", many=True)),
         plan_chain,
         tuple(_references()),
         (_SAMPLE, *permuted_gradients(), *patterns()),

@@ -18,15 +18,15 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOAT16, Shape
 from ulpcheck.oracles.parts.windows import per_axis
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.operators.layers import onednn, windows
 from ulpcheck.props.operators.layers.windows import axis_option, corner
 from ulpcheck.props.process.torch_state import switched
 
-TENSORS = (Tensor("input"), Tensor("weight"), Tensor("bias", required=False))
-GROUPS = Option("groups", Accepts("a positive integer", lambda value: type(value) is int and value > 0), 1)
+TENSORS = (Tensor("input"), Tensor("weight"), Tensor("bias"))
+GROUPS = Option("groups", Accepts("a positive integer", lambda value: type(value) is int and value > 0))
 
 _TAPS = {1: (1, 2, 3, 3, 4, 5, 7, 17), 2: (1, 2, 3, 3, 3, 4, 5, 7), 3: (1, 2, 2, 3, 3)}
 _STRIDES, _DILATIONS, _PADDINGS = (1, 1, 1, 2, 2, 3, 4), (1, 1, 1, 1, 2, 3), (0, 0, 1, 1, 2, 3)
@@ -239,7 +239,7 @@ def _operator(
     return Operator(
         name,
         formula,
-        (*TENSORS, *options),
+        declared(layer, *TENSORS, *options),
         partial(plan, rank),
         _references(kernel, getattr(F, name)),
         tuple(_corners(rank)),
@@ -250,19 +250,19 @@ def _operator(
 
 def _conv(rank: int) -> Operator:
     name = f"conv{rank}d"
-    options = windows.stride(rank, 1), windows.padding(rank, "same", "valid"), windows.dilation(rank), GROUPS
+    options = windows.stride(rank), windows.padding(rank, "same", "valid"), windows.dilation(rank), GROUPS
 
-    def kernel(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):  # type: ignore[no-untyped-def]
+    def kernel(input, weight, bias=None, *, stride, padding, dilation, groups):  # type: ignore[no-untyped-def]
         return getattr(F, name)(input, weight, bias, stride, padding, dilation, groups)
 
     return _operator(name, rank, oracle.conv, options, _plan_conv, kernel)
 
 
 def _conv_transpose(rank: int) -> Operator:
-    name, extra = f"conv_transpose{rank}d", Option("output_padding", windows.sizes(rank, 0), 0)
-    options = windows.stride(rank, 1), windows.padding(rank), extra, GROUPS, windows.dilation(rank)
+    name, extra = f"conv_transpose{rank}d", Option("output_padding", windows.sizes(rank, 0))
+    options = windows.stride(rank), windows.padding(rank), extra, GROUPS, windows.dilation(rank)
 
-    def kernel(input, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):  # type: ignore[no-untyped-def]
+    def kernel(input, weight, bias=None, *, stride, padding, output_padding, groups, dilation):  # type: ignore[no-untyped-def]
         return getattr(F, name)(input, weight, bias, stride, padding, output_padding, groups, dilation)
 
     return _operator(name, rank, oracle.conv_transpose, options, _plan_transposed, kernel)
@@ -280,5 +280,7 @@ _LINEAR = (
 OPERATORS = (
     *map(_conv, windows.RANKS),
     *map(_conv_transpose, windows.RANKS),
-    Operator("linear", oracle.linear, TENSORS, _plan_linear, _LINEAR, tuple(_grids())),
+    Operator(
+        "linear", oracle.linear, declared(oracle.linear, *TENSORS), _plan_linear, _LINEAR, tuple(_grids())
+    ),
 )

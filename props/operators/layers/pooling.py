@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 import torch.nn.functional as F
@@ -13,16 +13,25 @@ from ulpcheck.oracles import pooling as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.parts.windows import Slide, Windows, per_axis, sliding
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.operator import FLAG, Accepts, Invariant, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    Accepts,
+    Invariant,
+    Operator,
+    Option,
+    Reference,
+    Tensor,
+    declared,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axes, Axis, Unfit
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.operators.layers import windows
 from ulpcheck.props.operators.layers.windows import axis_option, corner
 
-CEIL_MODE = Option("ceil_mode", FLAG, False)
+CEIL_MODE = Option("ceil_mode", FLAG)
 NONZERO = Accepts("an integer other than 0", lambda value: type(value) is int and 0 < abs(value) < 2**31)
-DIVISORS = (Option("count_include_pad", FLAG, True), Option("divisor_override", NONZERO))
+DIVISORS = (Option("count_include_pad", FLAG), Option("divisor_override", NONZERO))
 
 # The last of each has more than 256 taps: too many for a byte's index, or for a bfloat16 count.
 _TAPS = {1: (1, *[2, 3] * 3, 4, 5, 7, 16, 300), 2: (1, *[2, 3] * 4, 4, 5, 7, 17), 3: (1, *[2, 3] * 5, 4, 7)}
@@ -128,18 +137,17 @@ def _facts(rank: int, case: Case) -> dict[str, Any]:
     return {"overlapping": found.overlap > 1, "taps": found.table.shape[1], "padded": padded}
 
 
-def _reference(name: str, options: Sequence[Option]) -> Reference:
+def _reference(
+    name: str, formula: Callable[..., Bounded], declarations: Sequence[Tensor | Option]
+) -> Reference:
     """torch's function, whose own signature cannot be read, with the operator's."""
     function = getattr(F, name)
 
     def kernel(*arguments: Any) -> Any:
         return function(*arguments)
 
-    defaults = {each.name: Parameter.empty if each.required else each.default for each in options}
-    parameters = [
-        Parameter(each, Parameter.POSITIONAL_ONLY, default=default)
-        for each, default in {"input": Parameter.empty, **defaults}.items()
-    ]
+    own = signature(formula).parameters
+    parameters = [own[each.name].replace(kind=Parameter.POSITIONAL_ONLY) for each in declarations]
     kernel.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     lacks = (("cpu", "float16"), ("cpu", "bfloat16")) if function is F.avg_pool3d else ()
     return Reference(kernel, aliases=(function,), lacks=lacks)
@@ -151,9 +159,9 @@ def _has_blank(case: Case) -> bool:
 
 
 def _operators(rank: int) -> Iterator[Operator]:
-    kernel_size = Option("kernel_size", windows.sizes(rank, 1), required=True)
-    window = (kernel_size, windows.stride(rank, None), windows.padding(rank))
-    output_size = Option("output_size", windows.sizes(rank, 0, blanks=True), required=True)
+    kernel_size = Option("kernel_size", windows.sizes(rank, 1))
+    window = (kernel_size, windows.stride(rank), windows.padding(rank))
+    output_size = Option("output_size", windows.sizes(rank, 0, blanks=True))
     kinds: list[tuple[Callable[..., Bounded], tuple[Option, ...], bool]] = [
         (oracle.max_pool, (*window, windows.dilation(rank), CEIL_MODE), True),
         (oracle.avg_pool, (*window, CEIL_MODE, *DIVISORS[: 1 if rank == 1 else 2]), False),
@@ -162,12 +170,13 @@ def _operators(rank: int) -> Iterator[Operator]:
     ]
     for formula, options, is_max in kinds:
         name = f"{formula.__name__}{rank}d"
+        arguments = declared(formula, Tensor("input", masks=is_max), *options)
         yield Operator(
             name,
             partial(formula, rank=rank),
-            (Tensor("input", masks=is_max), *options),
+            arguments,
             partial(_plan_adaptive if output_size in options else _plan_sliding, rank),
-            (_reference(name, options),),
+            (_reference(name, formula, arguments),),
             tuple(_corners(rank, is_max)),
             partial(_facts, rank),
             invariants=partial(_conserved, rank) if is_max else None,

@@ -34,16 +34,16 @@ def sizes(rank: int, least: int, *words: str, blanks: bool = False) -> Accepts:
     return Accepts(f"an integer from {least} up, or a tuple of {rank} of them{others}", test)
 
 
-def stride(rank: int, default: int | None) -> Option:
-    return Option("stride", sizes(rank, 1), default)
+def stride(rank: int) -> Option:
+    return Option("stride", sizes(rank, 1))
 
 
 def padding(rank: int, *words: str) -> Option:
-    return Option("padding", sizes(rank, 0, *words), 0)
+    return Option("padding", sizes(rank, 0, *words))
 
 
 def dilation(rank: int) -> Option:
-    return Option("dilation", sizes(rank, 1), 1)
+    return Option("dilation", sizes(rank, 1))
 
 
 def each_axis(plan: Plan, name: str, candidates: Sequence[Sequence[Any]]) -> Any:

@@ -24,6 +24,7 @@ from ulpcheck.props.cases.operator import (
     Option,
     Reference,
     Tensor,
+    declared,
     one_of,
 )
 from ulpcheck.props.cases.plan import Plan, Theme
@@ -142,7 +143,8 @@ def _plan_loss(plan: Plan, soft: bool = False) -> None:
 
     plan.tensor("input", shapes["input"], axis)
     if soft:
-        plan.require(plan.option("ignore_index", [-100]) < 0, "probabilities have no class to ignore")
+        ignore_index = plan.option("ignore_index", [plan.space.operator.defaults["ignore_index"]])
+        plan.require(ignore_index < 0, "probabilities have no class to ignore")
         families = ["normal", WELL_MIXED, "confident", "needle", "masked", "constant"]
         plan.tensor("target", shapes["target"], axis, families=families, form="probabilities")
     else:
@@ -165,9 +167,9 @@ def _plan_indices(plan: Plan, shape: tuple[int, ...], classes: int, needs_a_row:
 
 
 def _plan_cross_entropy(plan: Plan) -> None:
-    space = plan.space
-    kind = plan.option("target_kind", ["auto"] * 5 + ["probabilities"])
-    plan.option("label_smoothing", [0.0] * 6 + [0.1, 0.1, 0.5, 0.001, 1.0])
+    space, defaults = plan.space, plan.space.operator.defaults
+    kind = plan.option("target_kind", [defaults["target_kind"]] * 5 + ["probabilities"])
+    plan.option("label_smoothing", [defaults["label_smoothing"]] * 6 + [0.1, 0.1, 0.5, 0.001, 1.0])
     is_given = "target" in space.fixed and space.fixed["target"].dtype.name in FORMATS
     _plan_loss(plan, soft=kind != "auto" or "target" in space.dtypes or is_given)
 
@@ -259,7 +261,7 @@ _CROSS_ENTROPY_BOUNDARY = (
 # Operators
 
 
-def _cross_entropy(target: Bounded, target_kind: str, **others: Any) -> Bounded:
+def _cross_entropy(target: Bounded, target_kind: str = "auto", **others: Any) -> Bounded:
     if target_kind != "auto" and target.shape != others["input"].shape:
         raise BadValue(f"target_kind={target_kind!r} needs a target of input's shape, not {target.shape}")
     return oracle.cross_entropy(target=target.detach() if target_kind == "detached" else target, **others)
@@ -302,14 +304,13 @@ def _loss_facts(case: Case) -> dict[str, Any]:
 
 _WEIGHT = Tensor(
     "weight",
-    required=False,
     differentiable=False,
     forms={"positive": _weights, "with zeros": partial(_weights, zeros=0.3)},
 )
 _OPTIONS = (
-    Option("ignore_index", INTEGER, default=-100),
-    Option("reduction", one_of(*_REDUCTIONS), default="mean"),
-    Option("all_ignored", one_of("nan", "zero"), default="nan"),
+    Option("ignore_index", INTEGER),
+    Option("reduction", one_of(*_REDUCTIONS)),
+    Option("all_ignored", one_of("nan", "zero")),
 )
 _FRACTION = Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)
 _DIMS = Accepts(
@@ -321,7 +322,8 @@ OPERATORS = (
     Operator(
         "nll_loss",
         oracle.nll_loss,
-        (
+        declared(
+            oracle.nll_loss,
             LOGITS,
             Tensor("target", differentiable=False, dtypes=("int64",), forms=_index_forms(np.abs)),
             _WEIGHT,
@@ -337,7 +339,8 @@ OPERATORS = (
     Operator(
         "cross_entropy",
         _cross_entropy,
-        (
+        declared(
+            oracle.cross_entropy,
             LOGITS,
             Tensor(
                 "target",
@@ -346,9 +349,9 @@ OPERATORS = (
             ),
             _WEIGHT,
             *_OPTIONS,
-            Option("label_smoothing", _FRACTION, default=0.0),
-            Option("target_kind", one_of("auto", "probabilities", "detached"), default="auto"),
-        ),
+            Option("label_smoothing", _FRACTION),
+        )
+        + declared(_cross_entropy, Option("target_kind", one_of("auto", "probabilities", "detached"))),
         _plan_cross_entropy,
         (Reference(_torch_cross_entropy, aliases=(F.cross_entropy,)),),
         (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY),
@@ -359,7 +362,7 @@ OPERATORS = (
     Operator(
         "logsumexp",
         oracle.logsumexp,
-        (LOGITS, Option("dim", _DIMS, default=-1), Option("keepdim", FLAG, default=False)),
+        declared(oracle.logsumexp, LOGITS, Option("dim", _DIMS), Option("keepdim", FLAG)),
         _plan_logsumexp,
         (
             Reference(

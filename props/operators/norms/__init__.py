@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from ulpcheck.oracles import norms as oracle
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FORMATS, Array, Shape
 from ulpcheck.props.cases.case import Case, Draft
-from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import WELL_MIXED, edges
@@ -44,8 +44,8 @@ def _is_size(value: Any) -> bool:
 
 
 INPUT = Tensor("input", forms={PLATEAU: _plateau})
-WEIGHT, BIAS = (Tensor(name, required=False, parameter=True) for name in ("weight", "bias"))
-_statistic = partial(Tensor, required=False, differentiable=False, updated=True, parameter=True)
+WEIGHT, BIAS = (Tensor(name, parameter=True) for name in ("weight", "bias"))
+_statistic = partial(Tensor, differentiable=False, updated=True, parameter=True)
 STATISTICS = (
     _statistic("running_mean"),
     _statistic("running_var", forms={"magnitudes": lambda draft: np.abs(draft.values)}),
@@ -56,8 +56,8 @@ SIZES = Accepts(
     lambda value: all(map(_is_size, value)) and len(value) > 0 if type(value) is tuple else _is_size(value),
 )
 COUNT = Accepts("a positive integer", lambda value: _is_size(value) and value > 0)
-EPS = Option("eps", NOT_NEGATIVE, default=1e-5)
-MOMENTUM = Option("momentum", NUMBER, default=0.1)
+EPS = Option("eps", NOT_NEGATIVE)
+MOMENTUM = Option("momentum", NUMBER)
 NORMALIZED_SHAPE = Option("normalized_shape", SIZES)
 
 
@@ -122,7 +122,8 @@ def _plan_by_channel(plan: Plan, mode: str, is_batch_reduced: bool) -> None:
     tracks = plan.choose("tracks", [True] if must_track or not training else [False, can_track, can_track])
     for name in RUNNING:
         plan.choose(f"has {name}", [tracks])
-    plan.option("momentum", [0.1, 0.1, 0.9, 0.01, 1.0, 0.0] if tracks and training else [0.1])
+    usual = space.operator.defaults["momentum"]
+    plan.option("momentum", [usual, usual, 0.9, 0.01, 1.0, 0.0] if tracks and training else [usual])
 
     spatial = _spatial(plan, [2, 2, 3, 4, 4, 5] if is_batch_reduced else [3, 3, 4, 4, 5])
     batch = Axis("batch", "width") if is_batch_reduced else _instances(plan)
@@ -168,7 +169,7 @@ def _shape(input: torch.Tensor, normalized_shape: Any) -> Any:
 
 
 def _layer_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, *, eps: float
 ) -> Any:
     return _torch(F.layer_norm, input, _shape(input, normalized_shape), weight, bias, eps)
 
@@ -179,7 +180,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
         return _torch(F.rms_norm, input, _shape(input, normalized_shape), weight, eps)
 
 
-def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
+def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, *, eps: float) -> Any:
     return _torch(F.group_norm, input, num_groups, weight, bias, eps)
 
 
@@ -189,9 +190,10 @@ def _batch_norm(
     running_var: Any = None,
     weight: Any = None,
     bias: Any = None,
-    training: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    *,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> Any:
     return _torch(F.batch_norm, input, running_mean, running_var, weight, bias, training, momentum, eps)
 
@@ -202,9 +204,10 @@ def _instance_norm(
     running_var: Any = None,
     weight: Any = None,
     bias: Any = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    *,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
 ) -> Any:
     return _torch(
         F.instance_norm, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
@@ -297,10 +300,9 @@ def _operator(
     *rest: Any,
     huge: HugePlan | None = None,
 ) -> Operator:
-    references = (Reference(reference, aliases=(getattr(F, name),)),)
-    return Operator(
-        name, getattr(oracle, name), (INPUT, *rest), plan, references, _corners(), _facts, huge=huge
-    )
+    formula, references = getattr(oracle, name), (Reference(reference, aliases=(getattr(F, name),)),)
+    arguments = declared(formula, INPUT, *rest)
+    return Operator(name, formula, arguments, plan, references, _corners(), _facts, huge=huge)
 
 
 def _by_channel(
@@ -308,7 +310,7 @@ def _by_channel(
 ) -> Operator:
     plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=is_batch_reduced)
     return _operator(
-        name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG, True), MOMENTUM, EPS, huge=huge
+        name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG), MOMENTUM, EPS, huge=huge
     )
 
 
@@ -316,10 +318,8 @@ OPERATORS = (
     _operator(
         "layer_norm", _plan_trailing, _layer_norm, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS, huge=LAYER_NORM
     ),
-    _operator("rms_norm", _plan_trailing, _rms_norm, NORMALIZED_SHAPE, WEIGHT, Option("eps", NOT_NEGATIVE)),
+    _operator("rms_norm", _plan_trailing, _rms_norm, NORMALIZED_SHAPE, WEIGHT, EPS),
     _by_channel("batch_norm", _batch_norm, "training", is_batch_reduced=True, huge=BATCH_NORM),
-    _operator(
-        "group_norm", _plan_groups, _group_norm, Option("num_groups", COUNT, required=True), WEIGHT, BIAS, EPS
-    ),
+    _operator("group_norm", _plan_groups, _group_norm, Option("num_groups", COUNT), WEIGHT, BIAS, EPS),
     _by_channel("instance_norm", _instance_norm, "use_input_stats", is_batch_reduced=False),
 )

@@ -12,14 +12,14 @@ from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case, Draft
-from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor, one_of
+from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor, declared, one_of
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
 from ulpcheck.props.operators.softmax.huge import SOFTMAX
 from ulpcheck.props.process import internals
 
-DIM = Option("dim", INTEGER, default=-1)
+DIM = Option("dim", INTEGER)
 LOGITS = Tensor("input", masks=True)
 
 
@@ -75,7 +75,7 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
     reference = Reference(lambda input, dim: function(input, dim), aliases=aliases)
     # Equal logits make the largest sum that a row of that width can have.
     boundary = (Theme(66_000, 1, "constant", prefer={"rank": 1}), Theme(5, 4, "masked_rows"))
-    arguments: tuple[Tensor | Option, ...] = (LOGITS, DIM, *conventions)
+    arguments = declared(formula, LOGITS, DIM, *conventions)
     return Operator(name, formula, arguments, _plan_forward, (reference,), boundary, _facts, huge=SOFTMAX)
 
 
@@ -89,7 +89,8 @@ def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable
         return internals.backward_kernel(name)(grad_output, output, dim, output.dtype)
 
     forms = {"forward's result": true_output, "any numbers": _as_drawn}
-    arguments = (
+    arguments = declared(
+        backward,
         Tensor("grad_output", differentiable=False),
         Tensor("output", differentiable=False, masks=True, forms=forms),
         DIM,
@@ -98,7 +99,7 @@ def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable
 
 
 OPERATORS = (
-    _forward("softmax", oracle.softmax, Option("masked_rows", one_of("nan", "zero"), default="nan")),
+    _forward("softmax", oracle.softmax, Option("masked_rows", one_of("nan", "zero"))),
     _forward("log_softmax", oracle.log_softmax),
     _backward("softmax_backward", oracle.softmax_backward, probabilities),
     _backward("log_softmax_backward", oracle.log_softmax_backward, log_probabilities),
