@@ -1,4 +1,4 @@
-"""The far side of workers.py: an idle process that forks workers and ends them, and a worker's own loop.
+"""The far side of worker.py: an idle process that forks workers and ends them, and a worker's own loop.
 
 Forking is unsafe once torch has used threads or a GPU, so the supervisor is spawned and computes nothing.
 It runs no kernel either, so it can always end a worker, even one that hangs with the interpreter's lock.
