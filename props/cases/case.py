@@ -94,7 +94,8 @@ class Case:
 
     def direction(self, output: str) -> str:
         is_gradient = output.startswith(GRADIENT) and output.removeprefix(GRADIENT) in self.tensors
-        return "backward" if is_gradient else "forward"
+        is_argument = output in self.operator.tensors  # as softmax_backward's grad_output is
+        return "backward" if is_gradient and not is_argument else "forward"
 
     def arithmetic(self, contract: Contract) -> Arithmetic:
         return Arithmetic(contract, self.storage, self.well_mixed)
