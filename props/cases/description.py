@@ -15,7 +15,17 @@ from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.axes import LEAD_CHOICE, LEADING, AxisRule, Pattern, Shapes
 from ulpcheck.props.cases.case import GRADIENT, Case, Draft
-from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Tensor, one_of, plain
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    NUMBER,
+    Accepts,
+    Operator,
+    Option,
+    Tensor,
+    one_of,
+    plain,
+    with_default,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
@@ -133,7 +143,9 @@ def described(
     }
     description = _Description(name, rules, candidates, _shapes(rules, axes, candidates))
     arguments = tuple(
-        description.tensor(each) if each.name in rules else _option(each, candidates[each.name])
+        with_default(
+            description.tensor(each) if each.name in rules else _option(each, candidates[each.name]), each
+        )
         for each in signature.parameters.values()
     )
     formula = partial(description.checked, function)
@@ -159,8 +171,7 @@ class _Description:
             forms = {"indices": partial(_positions, *self._home_of(rule.below), None)}
             if rule.ignored:
                 forms["indices, some ignored"] = partial(_positions, *self._home_of(rule.below), rule.ignored)
-        required = parameter.default is parameter.empty
-        return Tensor(name, required, rule.gradient, rule.dtypes, masks=rule.masks, forms=forms)
+        return Tensor(name, differentiable=rule.gradient, dtypes=rule.dtypes, masks=rule.masks, forms=forms)
 
     def _home_of(self, axis: str) -> tuple[str, int]:
         for name, rule in self.rules.items():
@@ -299,5 +310,4 @@ def _option(parameter: inspect.Parameter, candidates: Sequence[Any]) -> Option:
     else:
         kind = Accepts("a finite number, a string or a tuple of those", _is_plain)
     accepts = Accepts(kind.description, lambda value: value in candidates or kind.test(value))
-    is_required = parameter.default is parameter.empty
-    return Option(parameter.name, accepts, None if is_required else candidates[0], is_required)
+    return Option(parameter.name, accepts)

@@ -20,6 +20,7 @@ from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.kernel.outcome import Outcome, Problem
+from ulpcheck.props.kernel.problems import misshapen
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.scores import Element, Score
 
@@ -109,14 +110,11 @@ def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
     comparable = {}
     for name, formula in formulas.items():
         got = outcome.outputs.get(name)
-        if got is not None and got.shape == formula.shape:
+        problem = misshapen(name, None if got is None else got.shape, formula.shape)
+        if not problem:
             comparable[name] = formula
-        elif got is not None:
-            judgement.mismatches.append(
-                Problem("shape", name, f"{name} has shape {got.shape}, not {formula.shape}")
-            )
-        elif not (partial or outcome.problems or judgement.mismatches):
-            judgement.mismatches.append(Problem("missing", name, f"the kernel gave no {name}"))
+        elif got is not None or not (partial or outcome.problems or judgement.mismatches):
+            judgement.mismatches.append(problem)
     return comparable
 
 

@@ -23,6 +23,7 @@ from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import FATAL, Search
 from ulpcheck.props.search.strategies import explore
 from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Report, Run
 from ulpcheck.runs import running
@@ -63,7 +64,7 @@ class Comparison:
         """As a Report's: "pass" (known faults aside), "fail" or "inconclusive"."""
         verdicts = [self.first.verdict, self.second.verdict]
         verdicts += ["inconclusive"] * (self.counts.total() == self.counts["undecided"])
-        return next((each for each in ("fail", "inconclusive") if each in verdicts), "pass")
+        return overall(verdicts)
 
     @property
     def conclusion(self) -> str:

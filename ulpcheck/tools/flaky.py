@@ -10,6 +10,7 @@ from ulpcheck.props.cases.case import Case, build
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
@@ -27,7 +28,7 @@ class Tally:
 
     @property
     def verdict(self) -> str:
-        return next((each for each in ("fail", "pass") if self.verdicts[each]), "inconclusive")
+        return overall(each for each in self.verdicts.elements() if each != "inconclusive")
 
     @property
     def trials(self) -> int:
