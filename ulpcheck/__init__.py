@@ -12,7 +12,7 @@ from ulpcheck.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ulpcheck import formula
-    from ulpcheck.api import judge, replay, verify
+    from ulpcheck.api import cases, judge, replay, verify
     from ulpcheck.oracles.contracts import Contract
     from ulpcheck.props.kernel.signature import Unsupported
     from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
@@ -27,6 +27,7 @@ __all__ = [
     "Judgement",
     "Report",
     "Unsupported",
+    "cases",
     "compare",
     "formula",
     "judge",
@@ -43,6 +44,7 @@ _HOMES = {
     "Judgement": "report.model",
     "Report": "report.model",
     "Unsupported": "props.kernel.signature",
+    "cases": "api",
     "compare": "tools.compare",
     "judge": "api",
     "large": "tools.large",

@@ -1,10 +1,11 @@
-"""verify, judge and replay."""
+"""verify, cases, judge and replay."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
+from hypothesis.strategies import SearchStrategy
 
 from ulpcheck import settings
 from ulpcheck.errors import BadValue
@@ -15,7 +16,8 @@ from ulpcheck.props.huge.records import is_huge
 from ulpcheck.props.process import worker
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
-from ulpcheck.runs import corpus, running
+from ulpcheck.runs import corpus, drawing, running
+from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.settings import EXAMPLES, SEED
 from ulpcheck.tools import large
@@ -102,6 +104,19 @@ def _runs(job: Job, examples: int, seed: int) -> list[Run]:
     return [
         running.run(job, examples, seed, first=corpus.still_fitting(job.space, test.saved if test else []))
     ]
+
+
+def cases(operator: str | Operator, **keywords: Any) -> SearchStrategy[DrawnCase]:
+    """A Hypothesis strategy for the cases that `verify` draws: their sizes, values, options and layouts.
+
+        @hypothesis.given(ulpcheck.cases("softmax", dtype="bfloat16"))
+        def test_softmax(case):
+            case.check(my_softmax)
+
+    The keywords are `verify`'s, but for `examples` and `seed`. An optional argument keeps its default unless
+    `vary` or `fixed` names it. A case has its `arguments` by name, and `check` raises `Failure`.
+    """
+    return drawing.strategy(operators.find(operator), keywords)
 
 
 def judge(

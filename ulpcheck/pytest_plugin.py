@@ -29,7 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--ulpcheck-replay",
         metavar="TOKEN_OR_FILE",
-        help="Run this case alone, in each verify() that it fits.",
+        help="Run this case alone, in each test that it fits.",
     )
     add("--ulpcheck-large", action="store_true", help="Run the tests marked ulpcheck_large.")
 
@@ -99,7 +99,8 @@ class _Plugin:
         outer = settings.test
         settings.test = settings.RunningTest(_selector(item), self.saved.get(item.nodeid, []), self.replay)
         try:
-            return (yield)
+            with settings.test.cleanup:
+                return (yield)
         finally:
             settings.test = outer
 
@@ -113,15 +114,15 @@ class _Plugin:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report, test = (yield), settings.test
+        causes = _reports_in(call.excinfo.value) if call.excinfo else []
         if test and test.reports and call.when == "call":
-            last = test.reports[-1]
-            is_the_cause = call.excinfo and getattr(call.excinfo.value, "report", None) is last
             failures = [
-                {"token": each.token, "command": each.command, "seed": str(last.seed), "path": each.path}
+                {"token": each.token, "command": each.command, "seed": str(cause.seed), "path": each.path}
                 | {"headline": each.message.partition("\n")[0], "test": test.selector}
                 | {"file": _packed(each.path) if self.is_worker else None}
-                for each in last.failures
-                if is_the_cause
+                for cause in causes
+                if any(cause is own for own in test.reports)
+                for each in cause.failures
             ]
             report.ulpcheck = {"failures": failures, "ran": any(each.runs for each in test.reports)}
         return report
@@ -183,6 +184,13 @@ class _Plugin:
             files.write_text(
                 self.index, json.dumps({"format": FORMAT_VERSION, "tests": self.saved}, indent=1)
             )
+
+
+def _reports_in(error: BaseException) -> list[Any]:
+    """Hypothesis raises a group for several failures, and for one that does not recur."""
+    if isinstance(error, BaseExceptionGroup):
+        return [report for each in error.exceptions for report in _reports_in(each)]
+    return [getattr(error, "report", None)]
 
 
 def _selector(item: pytest.Item) -> str:

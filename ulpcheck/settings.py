@@ -3,6 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
 from numbers import Integral
@@ -148,6 +149,7 @@ class RunningTest:
     saved: list[str] = field(default_factory=list)  # the tokens with which it failed last time
     replay: str | None = None  # the only case to run, if there is one
     reports: list[Any] = field(default_factory=list)
+    cleanup: ExitStack = field(default_factory=ExitStack)
 
 
 test: RunningTest | None = None

@@ -14,7 +14,7 @@ from ulpcheck.props.cases.plan import Sketch, Space, Theme, sketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED, Stream
 from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.strategies import explore
+from ulpcheck.props.search.exploring import explore
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.settings import EXAMPLES
 

@@ -19,11 +19,12 @@ from ulpcheck.props.cases import dtypes, sizes
 from ulpcheck.props.cases.case import GRADIENT, Case, Recipe, TensorRecipe
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
-from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pin, Unfit
+from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pick, Pin, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_values
 
 T = TypeVar("T")
 UPSTREAM = -1
+SEEDS = range(2**16)
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Theme:
     only: int | None = None  # which tensor gets `layout`, counted from 0, or UPSTREAM; None is all
     variant: int | None = None  # of `layout`
     unusual: bool = False  # every optional tensor is there, and no option has its default
-    plants: bool = False
+    plants: bool | None = False
     thin: bool = False  # the first axis has size 1
     prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
 
@@ -68,27 +69,41 @@ class Choice(NamedTuple):
     candidates: Sequence[Any]  # the simplest first
 
 
-class Sketch(NamedTuple):
+@dataclass(frozen=True)
+class Sketch:
     recipe: Recipe
     choices: dict[str, Choice]
+    implied: dict[str, Any]  # for an option left at None, the only value that it could have been given
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.recipe.tensors.values())
 
 
-def sketch(space: Space, theme: Theme, index: Callable[[int], int]) -> Sketch:
-    """`index(n)` picks one of n. Raises Unfit where the picks make no valid case."""
-    return Plan(space, theme, index, None).finish()
+def sketch(space: Space, theme: Theme, index: Callable[[int], int], pick: Pick | None = None) -> Sketch:
+    """`index(n)` picks one of n, and by default the minor sizes too. Raises Unfit if that makes no case."""
+    return Plan(space, theme, index, pick).finish()
 
 
 def resketch(space: Space, values: Mapping[str, Any]) -> Sketch:
     """The recipe for the given choices. One that is missing or no longer allowed becomes the simplest."""
-    return Plan(space, Theme(1, 1, others=None, layout=None, plants=True), lambda count: 0, values).finish()
+    theme = Theme(1, 1, others=None, layout=None, plants=None)
+    return Plan(space, theme, lambda count: 0, given=values).finish()
 
 
 class Plan:
     def __init__(
-        self, space: Space, theme: Theme, index: Callable[[int], int], given: Mapping[str, Any] | None
+        self,
+        space: Space,
+        theme: Theme,
+        index: Callable[[int], int],
+        pick: Pick | None = None,
+        given: Mapping[str, Any] | None = None,
     ):
         self.space, self.theme, self._index, self._given = space, theme, index, given
+        self._pick: Pick = pick or (lambda sizes: sizes[index(len(sizes))])
         self._choices: dict[str, Choice] = {}
+        self._implied: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
         self._tensors: dict[str, TensorRecipe] = {}
         self._slots: dict[str, int] = {}  # each argument's number, in the order that they were added
@@ -128,6 +143,8 @@ class Plan:
         others = [each for each in candidates if each != default] if self.theme.unusual else []
         preferred = others[self._index(len(others))] if others else None
         self._options[name] = self.choose(name, candidates, preferred) if self.varies(name) else unvaried
+        if self._options[name] is None and len(candidates) == 1:
+            self._implied[name] = candidates[0]
         return self._options[name]
 
     def has(self, tensor: str, preferred: bool | None = None) -> bool:
@@ -189,8 +206,9 @@ class Plan:
         output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
         if space.backward:
             self._add_upstream(options, output_dtype)
-        seed = self.choose("seed", range(2**16))
-        return Sketch(Recipe(operator.name, self._tensors, options, output_dtype, seed), self._choices)
+        seed = self.choose("seed", SEEDS)
+        recipe = Recipe(operator.name, self._tensors, options, output_dtype, seed)
+        return Sketch(recipe, self._choices, self._implied)
 
     def _wished_sizes(
         self,
@@ -207,16 +225,16 @@ class Plan:
         for role, total in (("width", theme.width), ("rows", theme.rows)):
             if free := [axis for axis in axes if axis.role == role and axis not in wished]:
                 settled = math.prod(size for axis, size in wished.items() if axis.role == role)
-                wished |= sizes.spread(-(-total // max(settled, 1)), free, self._index)
+                wished |= sizes.spread(-(-total // max(settled, 1)), free, self._pick)
         for axis in axes:
             if axis not in wished:
-                wished[axis] = axis.among[self._index(len(axis.among))]
+                wished[axis] = self._pick(axis.among)
             if axis in pinned and wished[axis] not in pinned[axis]:
                 near = [size for size in sizes.LADDER if size in pinned[axis]] + [
                     pinned[axis][0],
                     pinned[axis][-1],
                 ]
-                wished[axis] = near[self._index(len(near))]
+                wished[axis] = self._pick(near)
         budget = min(max(4 * theme.width * theme.rows, least_budget), BUDGET)
         return sizes.within_budget(
             wished, shapes, floors, budget, "width" if theme.width >= theme.rows else "rows"
@@ -246,7 +264,8 @@ class Plan:
         variant = 0
         if layout != "contiguous":
             variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.theme.variant)
-        plants = self._plants(spec.name, shape, dtype) if self.theme.plants and dtype in FORMATS else ()
+        may_plant = self.theme.plants is not False and dtype in FORMATS
+        plants = self._plants(spec.name, shape, dtype) if may_plant else ()
         self._tensors[name] = TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, plants)
 
     def _family(self, spec: Tensor, families: Sequence[str] | None) -> tuple[str, int]:
@@ -276,7 +295,9 @@ class Plan:
 
     def _plants(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
         size, values = math.prod(shape), planted_values(FORMATS[dtype])
-        count = self.choose(f"plants {name}", (0, 0, 1, 2, 3), None if self._tensors else 2)
+        count = self.choose(
+            f"plants {name}", (0, 0, 1, 2, 3), 2 if self.theme.plants and not self._tensors else None
+        )
         plants = []
         for plant in range(count if size else 0):
             edge = self.choose(f"plant {name} {plant} at", range(8))

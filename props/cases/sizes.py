@@ -45,6 +45,7 @@ class Axis:
 
 Axes = Sequence[Axis | int]
 Sizes = dict[Axis, int]
+Pick = Callable[[Sequence[int]], int]
 
 
 def shape_of(axes: Axes, sizes: Sizes) -> tuple[int, ...]:
@@ -72,23 +73,23 @@ def allowed_sizes(shapes: Mapping[str, Axes], pins: Mapping[str, Pin]) -> dict[A
     return allowed
 
 
-def spread(total: int, axes: Sequence[Axis], index: Callable[[int], int]) -> Sizes:
+def spread(total: int, axes: Sequence[Axis], pick: Pick) -> Sizes:
     """Sizes whose product is about `total`: one axis carries it, and the others stay small."""
-    lead = index(len(axes))
+    lead = pick(range(len(axes)))
     first, *others = [*axes[lead:], *axes[:lead]]
-    sizes = {axis: 1 if total == 1 else (2, 3, 2, 4, 1, 5)[index(6)] for axis in others}
+    sizes = {axis: 1 if total == 1 else pick((2, 3, 2, 4, 1, 5)) for axis in others}
     rest = math.prod(sizes.values())
     if total * rest <= 512:
         sizes[first] = total
-    elif total <= first.most and index(3):  # keeps a size that lies on a block edge
+    elif total <= first.most and pick(range(3)):  # keeps a size that lies on a block edge
         sizes = dict.fromkeys(others, 1) | {first: total}
     else:
         sizes[first] = -(-total // rest)
     if sizes[first] > first.most:
         below = [size for size in LADDER if size <= first.most][-6:]
-        sizes[first] = max(below[index(len(below))], 1)
+        sizes[first] = max(pick(below), 1)
         if others:
-            sizes |= spread(-(-total // sizes[first]), others, index)
+            sizes |= spread(-(-total // sizes[first]), others, pick)
     return {axis: min(max(size, axis.least), axis.most) for axis, size in sizes.items()}
 
 

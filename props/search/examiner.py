@@ -10,11 +10,13 @@ from ulpcheck.props.kernel import triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
-from ulpcheck.props.kernel.outcome import Conditions, Outcome
+from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
+
+FATAL = ("crash", "hang")
 
 
 class Examiner:
@@ -56,6 +58,9 @@ class Examiner:
             if following and not self._can_follow(case, following):
                 break
         return judgements
+
+    def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
+        return next((fault for fault in self.known if fault.explains(judgement, problem)), None)
 
     def _can_follow(self, case: Case, sequel: Case) -> bool:
         """A sequel may change only options that the kernel takes and the user has not fixed."""

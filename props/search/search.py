@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,18 +14,16 @@ from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner, confirmed
-from ulpcheck.props.search.shrinker import shrink
-from ulpcheck.props.search.strategies import explore
+from ulpcheck.props.search.exploring import explore
+from ulpcheck.props.search.shrinker import Shrinker
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
 # As a check on the screen, mpmath judges a whole case again this often, if it takes so few operations.
 _SPOT_CHECKS, _SPOT_INTERVAL, _SPOT_WORK = 4, 40, 3000
-# A known fault is only an illustration, so it gets few operations: for its shrinking, in which each attempt
-# counts as some and a crash as many, and for mpmath. Operations, not seconds, so that reports repeat.
-_KNOWN_SHRINKING, _ATTEMPT, _CRASH, _KNOWN_CONFIRMING = 32_000_000, 400_000, 2_000_000, 20_000
+# A known fault is only an illustration, so mpmath confirms it only if that takes so few operations.
+_KNOWN_CONFIRMING = 20_000
 _ROUND = 2000  # cases drawn at a time, when there is no end to them
-FATAL = ("crash", "hang")
 
 
 class Sample(NamedTuple):
@@ -56,10 +53,6 @@ class Discovery:
     cases: int = 1
 
 
-class _Enough(Exception):
-    """Leaves the shrinker early."""
-
-
 @dataclass
 class Search:
     space: Space
@@ -77,7 +70,7 @@ class Search:
     recognised: dict[KnownFault, Discovery] = field(default_factory=dict)
     exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
     notes: list[str] = field(default_factory=list)
-    _had_gradient: bool = False
+    had_gradient: bool = False
 
     def run(self, examples: int | None, seed: int) -> None:
         """Stops at the first failure that no known fault explains. With no `examples`, draws until late."""
@@ -119,7 +112,7 @@ class Search:
             fault for fault in self.examiner.known if fault not in self.recognised and fault.could_show(last)
         )
 
-        explanations = {problem: self._explanation(last, problem) for problem in last.problems}
+        explanations = {problem: self.examiner.explanation(last, problem) for problem in last.problems}
         if unexplained := [problem for problem, fault in explanations.items() if fault is None]:
             self.failure = self._settled(Discovery(last, unexplained[0], sketch))
             judgements[-1] = last if self.failure else confirmed(last)
@@ -141,11 +134,11 @@ class Search:
 
     def _require_gradient(self, judgement: Judgement) -> None:
         """A kernel may cut the graph where the gradient is zero, but not from its very first case."""
-        if not (judgement.outcome.has_gradient or self._had_gradient):
+        if not (judgement.outcome.has_gradient or self.had_gradient):
             raise BadValue(
                 "the kernel's output has no gradient; pass backward=False (--no-backward) to leave it out"
             )
-        self._had_gradient |= bool(judgement.case.upstream)
+        self.had_gradient |= bool(judgement.case.upstream)
 
     def _spot_checked(self, judgement: Judgement) -> Judgement:
         is_due = self.spot_checks < _SPOT_CHECKS and self.cases >= self.spot_checks * _SPOT_INTERVAL
@@ -158,9 +151,6 @@ class Search:
                 f"the screen found error/bound {judgement.ratio:.3g} where mpmath found {exact.ratio:.3g}"
             )
         return exact
-
-    def _explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
-        return next((fault for fault in self.examiner.known if fault.explains(judgement, problem)), None)
 
     def _recognise(self, fault: KnownFault, found: Discovery) -> None:
         earlier = self.recognised.get(fault)
@@ -178,26 +168,20 @@ class Search:
         return None
 
     def _shrunk(self, found: Discovery) -> Judgement:
-        best, allowance = found.judgement, _KNOWN_SHRINKING if found.known else math.inf
-
         def recurs(other: Judgement) -> bool:
-            nonlocal best, allowance
-            is_same = any(
+            return any(
                 (each.cause, base_name(each.subject))
                 == (found.problem.cause, base_name(found.problem.subject))
-                and self._explanation(other, each) is found.known
+                and self.examiner.explanation(other, each) is found.known
                 for each in other.problems
             )
-            best = other if is_same else best
-            allowance -= other.work + (_CRASH if any(e.cause in FATAL for e in other.problems) else _ATTEMPT)
-            if allowance < 0 or self.is_interrupted():
-                raise _Enough
-            return is_same
 
-        if found.sketch and not self.is_interrupted():
-            with suppress(_Enough):
-                return shrink(self.space, self.examiner, found.sketch, found.judgement, recurs)
-        return best
+        if not found.sketch:
+            return found.judgement
+        is_known = bool(found.known)
+        return Shrinker(
+            self.space, self.examiner, found.sketch, found.judgement, recurs, is_known, self.is_interrupted
+        ).run()
 
     def _sample(self, judgement: Judgement, excused: Sequence[str]) -> None:
         case = judgement.case

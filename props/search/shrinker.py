@@ -1,103 +1,121 @@
-"""Making a failing case small and plain.
+"""Making a failing case small and plain, within a budget.
 
-Hypothesis shrinks only what it drew, and calls a failure that does not recur an error. Failures here also
-come from the boundary recipes and from flaky kernels, so the named choices are shrunk directly.
+Hypothesis shrinks a new failure that it drew. It cannot start from a boundary recipe, and takes more attempts
+than a known fault is allowed, so for those the named choices are lowered directly.
 """
 
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from ulpcheck.props.cases.case import build
-from ulpcheck.props.cases.plan import Choice, Sketch, Space, resketch
+from ulpcheck.props.cases.plan import Sketch, Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
-from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.examiner import FATAL, Examiner
+from ulpcheck.props.search.exploring import Drawn
 from ulpcheck.props.verdicts.judge import Judgement
 
-_ATTEMPTS = 600
-_SECONDS = 30
+_ATTEMPTS, _SECONDS = 600, 30
+# A known fault is only an illustration, so it gets few operations, in which each attempt counts as some and a
+# crash as many. Operations, not seconds, so that reports repeat.
+_KNOWN_WORK, _ATTEMPT, _CRASH = 32_000_000, 400_000, 2_000_000
 # Other sizes draw other numbers, so a cheap candidate gets more than one chance to fail.
 _SEEDS, _CHEAP = 3, 64
 
 
-def shrink(
-    space: Space, examiner: Examiner, found: Sketch, judgement: Judgement, recurs: Callable[[Judgement], bool]
-) -> Judgement:
-    """The judgement of the simplest case found for which `recurs` holds. At worst that is the one given."""
-    shrinker = _Shrinker(space, examiner, found, judgement, recurs)
-    while shrinker.improve():
-        pass
-    return shrinker.judgement
+class _Spent(Exception):
+    """The budget is used up, or the user has interrupted."""
 
 
-class _Shrinker:
-    def __init__(
-        self,
-        space: Space,
-        examiner: Examiner,
-        best: Sketch,
-        judgement: Judgement,
-        recurs: Callable[[Judgement], bool],
-    ):
-        self.space, self.examiner, self.recurs = space, examiner, recurs
-        self.best, self.judgement = best, judgement
-        self.tried = {repr(best.recipe)}
-        self.deadline = time.monotonic() + _SECONDS
+@dataclass
+class Shrinker:
+    """`best` and its `judgement` are the simplest case so far for which `recurs` holds."""
 
-    def improve(self) -> bool:
+    space: Space
+    examiner: Examiner
+    best: Sketch
+    judgement: Judgement
+    recurs: Callable[[Judgement], bool]
+    is_known: bool
+    is_interrupted: Callable[[], bool]
+
+    _passing: set[str] = field(default_factory=set)
+    _attempts: int = 0
+    _work: int = 0
+    _seconds: float = 0
+
+    def run(self) -> Judgement:
+        with suppress(_Spent):
+            if isinstance(self.best, Drawn) and not self.is_known:
+                self.best.shrink(self._fails, self.is_interrupted)
+            else:
+                while self._improve():
+                    pass
+        return self.judgement
+
+    def _fails(self, candidate: Sketch) -> bool:
+        if candidate.recipe != self.best.recipe:
+            if (key := repr(candidate.recipe)) in self._passing:
+                return False
+            if not self.recurs(judgement := self._attempt(candidate)):
+                self._passing.add(key)
+                return False
+            self.judgement = judgement
+        self.best = candidate
+        return True
+
+    def _attempt(self, candidate: Sketch) -> Judgement:
+        is_spent = self._attempts >= _ATTEMPTS or self._seconds > _SECONDS
+        if is_spent or (self.is_known and self._work > _KNOWN_WORK) or self.is_interrupted():
+            raise _Spent
+        start = time.monotonic()
+        judgement = self.examiner.examine(build(self.space.operator, candidate.recipe))[-1]
+        is_fatal = any(each.cause in FATAL for each in judgement.problems)
+        self._attempts += 1
+        self._work += judgement.work + (_CRASH if is_fatal else _ATTEMPT)
+        self._seconds += time.monotonic() - start
+        return judgement
+
+    def _improve(self) -> bool:
         """One pass over the choices, sizes first, since they make every later attempt cheaper."""
-        before = self.best
+        before = self.best.recipe
         for name in sorted(self.best.choices, key=lambda name: not name.startswith("size ")):
             if name == "seed" or name not in self.best.choices:
                 continue
+            value, candidates = self.best.choices[name]
             if name.startswith("size "):
                 self._lower(name)
             else:
-                any(self._accepts({name: value}) for value in _simpler(self.best.choices[name]))
-        return self.best is not before
+                simpler = list(dict.fromkeys(candidates[: candidates.index(value)]))
+                any(self._accepts({name: each}) for each in simpler[:3])
+        return self.best.recipe != before
 
     def _lower(self, name: str) -> None:
         """The first few sizes, then a bisection, for a threshold such as the first width to overflow."""
         value, sizes = self.best.choices[name]
         low, high = int(sizes[0] == 0), sizes.index(value)
-        for position in range(low, min(low + 3, high)):
-            if self._accepts({name: sizes[position]}):
-                return
+        if any(self._accepts({name: size}) for size in sizes[low : min(low + 3, high)]):
+            return
         low += 2
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self._accepts({name: sizes[middle]}) else (middle, high)
 
     def _accepts(self, change: dict[str, Any]) -> bool:
-        values = {name: choice.value for name, choice in self.best.choices.items()} | change
+        best = self.best
+        values = {name: choice.value for name, choice in best.choices.items()} | change
         for seed in [values["seed"], *range(_SEEDS)]:
-            if len(self.tried) > _ATTEMPTS or time.monotonic() > self.deadline:
-                return False
             try:
                 candidate = resketch(self.space, values | {"seed": seed})
             except Unfit:
                 return False
             # Dropping a part, such as a chain's slice, is progress even if a tensor grows for now.
-            if _elements(candidate) > _elements(self.best) and len(candidate.choices) >= len(
-                self.best.choices
-            ):
+            if candidate.elements > best.elements and len(candidate.choices) >= len(best.choices):
                 return False
-            if (key := repr(candidate.recipe)) not in self.tried:
-                self.tried.add(key)
-                judgement = self.examiner.examine(build(self.space.operator, candidate.recipe))[-1]
-                if self.recurs(judgement):
-                    self.best, self.judgement = candidate, judgement
-                    return True
-            if _elements(candidate) > _CHEAP:
+            if candidate.recipe != best.recipe and self._fails(candidate):
+                return True
+            if candidate.elements > _CHEAP:
                 break
         return False
-
-
-def _simpler(choice: Choice) -> Iterator[Any]:
-    earlier = choice.candidates[: choice.candidates.index(choice.value)]
-    yield from list(dict.fromkeys(earlier))[:3]
-
-
-def _elements(found: Sketch) -> int:
-    return sum(math.prod(tensor.shape) for tensor in found.recipe.tensors.values())

@@ -1,119 +1,126 @@
-"""The search's random half: Hypothesis draws themes and choices, and steers towards large errors."""
+"""The strategy that `ulpcheck.cases` and `verify` both draw from.
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+Each choice is one draw, and its simplest value is the lowest. Hypothesis shrinks by position, so the theme
+takes the same number of draws whatever they are, and lowering one leaves the meaning of the others alone.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+from functools import partial
+from random import Random
+from typing import TypeVar
 
 import hypothesis
-import numpy as np
 from hypothesis import strategies as st
 
-from ulpcheck.props.cases.plan import Sketch, Space, Theme, sketch
+from ulpcheck.props.cases.plan import SEEDS, Sketch, Space, Theme, sketch
 from ulpcheck.props.cases.sizes import LADDER, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
-# Hypothesis mixes integers that it finds in imported source code into its draws, so a seed's cases would
-# depend on which other tests were collected. No source has constants this far out.
-_ORIGIN = 0x5DEECE66D1B7A000
-# Steering trades breadth for depth, which pays only in a long run.
-_STEER_FROM = 1000
+T = TypeVar("T")
 
-_SHORT = [size for size in LADDER if 0 < size <= 130]
-_MEDIUM = [size for size in LADDER if 130 < size <= 5000]
-_LONG = [size for size in LADDER if size > 5000]
-_FEW = [1, 2, 2, 3, 4, 5, 8, 17]
-# Widths and rows, repeated for weight: small cases are cheap and find most faults.
-_SCALES = [(_SHORT, _FEW)] * 24 + [(_FEW, _SHORT)] * 5 + [(_SHORT, _SHORT)] * 2 + [(_MEDIUM, _FEW)] * 5
-_SCALES += [(_FEW, _MEDIUM)] * 2 + [(_LONG, [1, 1, 2]), ([1, 2, 3], _LONG)]
-_VALUES = ["normal", "normal", WELL_MIXED, *FAMILIES]
+# Hypothesis mixes integers that it finds in imported source code into its draws, so a seed's cases would
+# depend on which other tests were collected. It leaves out those below 100, and no source has any this far
+# out. It draws both kinds of range evenly, up to 24 bits.
+_SMALL, FAR, _QUANTILES = 100, 0x5DEECE66D1B7A000, 2**24 - 1
+# The shrinker tries to move some of a draw's value into each of the next few. From so large a range it would
+# spend all its steps on that, so draws with only one value follow.
+_FENCE = 4
+_ATTEMPTS = 8
+_SPLITS, _SPLIT_STEPS = 8, 60
+
+_FEW = (1, 2, 2, 3, 4, 5, 8, 17)
+_SHORT = tuple(size for size in LADDER if 0 < size <= 129)
+_MEDIUM = tuple(size for size in LADDER if 129 < size <= 5000)
+_LONG = tuple(size for size in LADDER if size > 5000)
+_PAST_BLOCKS = (4097, 4097, 5000, 8191, 8192, 8193)  # the cheapest rows that a kernel takes in several blocks
+# Bands of sizes, with their weights: small cases are cheap and find most faults.
+_WIDTHS = {_FEW: 13, _SHORT: 58, _MEDIUM: 14, _PAST_BLOCKS: 13, _LONG: 2}
+_ROWS = {_FEW: 75, _SHORT: 17, _MEDIUM: 6, _LONG: 2}
+_ANY = 1 / 4  # of a band's weight goes to every size in its range, since a kernel may block by any number
+_CEILINGS = (1, *(2**power + 1 for power in range(17)))
+_VALUES = ("normal", "normal", WELL_MIXED, *FAMILIES)
 
 
 @st.composite
 def sketches(draw: st.DrawFn, space: Space) -> Sketch:
-    # Each call is a choice of Hypothesis's. With a strategy for each, it would spend half the cases on
-    # near copies of the one before, made by copying one choice over another.
+    # With a strategy for each choice, Hypothesis would spend half the cases on near copies of the one
+    # before, made by copying one choice over another.
     chooser = draw(st.randoms(use_true_random=False))
-
-    def index(count: int) -> int:
-        return chooser.randint(_ORIGIN, _ORIGIN + count - 1) - _ORIGIN
-
-    def pick(candidates: list[Any]) -> Any:
-        return candidates[index(len(candidates))]
-
-    def size(candidates: list[int]) -> int:
-        """Now and then any size in their range, since a kernel may block by a number that is not listed."""
-        return (
-            int(pick(candidates)) if index(4) else candidates[0] + index(candidates[-1] - candidates[0] + 1)
-        )
-
-    widths, rows = pick(_SCALES)
-    values = pick(_VALUES)
-    theme = Theme(
-        size(widths),
-        size(rows),
-        values,
-        others=pick(["normal", None, None, values]),
-        layout=pick(["contiguous", None, None]),
-        plants=values != WELL_MIXED and not index(5),
-        thin=not index(10),
-    )
-    for _ in range(8):
+    theme = _theme(chooser)
+    splits = [_index(chooser, _SPLIT_STEPS) for _ in range(_SPLITS)]
+    for _ in range(_ATTEMPTS):
         try:
-            return sketch(space, theme, index)
+            return sketch(space, theme, partial(_index, chooser), _splitter(chooser, splits))
         except Unfit:
             continue
     return hypothesis.reject()
 
 
-class _Stop(BaseException):
-    """Leaves Hypothesis's loop at once. It would replay and shrink an Exception."""
-
-
-def explore(space: Space, examples: int, seed: int, visit: Callable[[Sketch], float | None]) -> None:
-    """Calls `visit` on drawn sketches until it returns None. Otherwise it returns a score to maximise."""
-    steers = examples >= _STEER_FROM
-    outside = [random.getstate(), np.random.get_state()]
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        hypothesis.settings.get_profile("default"),
-        max_examples=max(examples, 1),
-        database=None,
-        deadline=None,
-        derandomize=False,
-        phases=[hypothesis.Phase.generate, *[hypothesis.Phase.target] * steers],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
+def _theme(chooser: Random) -> Theme:
+    width, rows = _affordable(_size(chooser, _WIDTHS), _size(chooser, _ROWS))
+    values = _pick(chooser, _VALUES)
+    plants = _pick(chooser, [False] * 3 + [None] * 2)
+    return Theme(
+        width,
+        rows,
+        values,
+        level=_pick(chooser, FAMILIES[values].levels),
+        others=_pick(chooser, ["normal", values, None, None]),
+        layout=_pick(chooser, ["contiguous", None, None]),
+        plants=False if values == WELL_MIXED else plants,
+        thin=_pick(chooser, [False] * 9 + [True]),
+        prefer={"seed": _index(chooser, len(SEEDS))},
     )
-    @hypothesis.given(sketches(space))
-    def search(drawn: Sketch) -> None:
-        try:
-            with _random_state(outside):
-                score = visit(drawn)
-        except Exception as error:
-            raise _Stop(error) from error
-        if score is None:
-            raise _Stop(None)
-        if steers:
-            hypothesis.target(score)
-
-    try:
-        if examples:
-            search()
-    except hypothesis.errors.Unsatisfiable:
-        pass  # the boundary recipes have run, and the report counts the cases
-    except _Stop as stop:
-        if stop.args[0]:
-            raise stop.args[0] from None
 
 
-@contextmanager
-def _random_state(states: list[Any]) -> Iterator[None]:
-    """Hypothesis reseeds the global generators for each example, which would hide a flaky kernel."""
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    try:
-        yield
-    finally:
-        states[:] = random.getstate(), np.random.get_state()
+def _size(chooser: Random, bands: dict[tuple[int, ...], int]) -> int:
+    """Rises with one draw, which reaches every size.
+
+    Hypothesis lowers that draw only through sizes that all fail. The ceiling, which most cases lack, lets it
+    leap to a smaller one past a block's edge.
+    """
+    ceilings = _CEILINGS[_index(chooser, _SMALL) :]
+    share = (chooser.randint(FAR, FAR + _QUANTILES - 1) - FAR + 0.5) / _QUANTILES
+    for _ in range(_FENCE):
+        _index(chooser, 1)
+    size = bisect.bisect(range(LADDER[-1]), share, key=partial(_share_up_to, bands))
+    return min([size, *ceilings])
+
+
+def _share_up_to(bands: dict[tuple[int, ...], int], size: int) -> float:
+    def within(band: tuple[int, ...]) -> float:
+        listed = bisect.bisect(band, size) / len(band)
+        below = LADDER[LADDER.index(band[0]) - 1]
+        spanned = min(max(size - below, 0) / (band[-1] - below), 1)
+        return (1 - _ANY) * listed + _ANY * spanned
+
+    return sum(weight * within(band) for band, weight in bands.items()) / sum(bands.values())
+
+
+def _affordable(width: int, rows: int) -> tuple[int, int]:
+    """The longer side keeps its size."""
+    shorter, longer = sorted([width, rows])
+    shorter = min(shorter, 2**15 // longer) if longer <= 4096 else 1 + (shorter > 3)
+    return (longer, shorter) if width >= rows else (shorter, longer)
+
+
+def _splitter(chooser: Random, splits: list[int]) -> Callable[[Sequence[int]], int]:
+    """Picks the sizes of the minor axes. How many picks that takes depends on the width and the rows."""
+
+    def pick(sizes: Sequence[int]) -> int:
+        if not splits or len(sizes) > _SPLIT_STEPS:
+            return _pick(chooser, sorted(sizes))
+        return sorted(sizes)[splits.pop(0) * len(sizes) // _SPLIT_STEPS]
+
+    return pick
+
+
+def _pick(chooser: Random, candidates: Sequence[T]) -> T:
+    return candidates[_index(chooser, len(candidates))]
+
+
+def _index(chooser: Random, count: int) -> int:
+    if count <= _SMALL:
+        return chooser.randint(0, count - 1)
+    return (_index(chooser, -(-count // 64)) * 64 + _index(chooser, 64)) % count

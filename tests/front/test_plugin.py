@@ -109,6 +109,39 @@ def test_the_summarys_command_replays_a_lambdas_case_alone(project):
     assert (elsewhere.ret, "fits no verify()" in str(elsewhere.stdout)) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
+DRAWN = """
+import os, hypothesis, ulpcheck
+from tests.front import kernels
+
+def drawn(dtype):
+    return hypothesis.given(ulpcheck.cases("softmax", dtype=dtype, shape=(1, range(1, 9)), backward=False))
+
+few = hypothesis.settings(max_examples=5, deadline=None, database=None)
+
+@few
+@drawn("float32")
+def test_wrong(case):
+    case.check(lambda x: kernels.right(x) * (1 if os.path.exists("mended") else 2))
+
+@few
+@drawn("float64")
+def test_right(case):
+    case.check(kernels.right)
+"""
+
+
+def test_a_failure_under_given_is_summed_up_and_replayed_as_one_of_verify(project):
+    ulpcheck.cases("softmax")  # as in `project`
+    project.makepyfile(test_mine=DRAWN)
+    whole = project.runpytest()
+    whole.assert_outcomes(passed=1, failed=1)
+    assert list(Path(".ulpcheck").absolute().glob("*.npz")) == [Path(line(whole, "saved"))]
+    _, test, option = shlex.split(line(whole, "replay"))
+    project.runpytest(test, option).assert_outcomes(failed=1)
+    Path("mended").touch()
+    project.runpytest(option).assert_outcomes(passed=1, skipped=1)
+
+
 def test_the_command_selects_a_method_from_a_folder_below_the_root(project, monkeypatch):
     project.makeini("[pytest]")
     method = "import ulpcheck\nclass TestIt:\n def test(self): ulpcheck.verify('softmax', lambda x: x.exp())"

@@ -12,8 +12,8 @@ from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.search import diagnosis
-from ulpcheck.props.search.examiner import Examiner
-from ulpcheck.props.search.search import FATAL, Discovery
+from ulpcheck.props.search.examiner import FATAL, Examiner
+from ulpcheck.props.search.search import Discovery
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.message import describe
@@ -28,7 +28,7 @@ _REPEATS = 3
 
 
 def finding(
-    job: Job, examiner: Examiner, discovery: Discovery, seed: int, known: Sequence[KnownFault] = ()
+    job: Job, examiner: Examiner, discovery: Discovery, seed: int | None, known: Sequence[KnownFault] = ()
 ) -> Finding:
     judgement, fault = discovery.judgement, discovery.known
     case = judgement.case
@@ -49,9 +49,8 @@ def finding(
     lines += examiner.caveats
     lines.append(f"replay: {command}{hint}")
     if path:
-        lines.append(
-            f"saved: {path}      " + (f"seed: {seed}" if discovery.sketch else "from an earlier run")
-        )
+        origin = f"seed: {seed}" if discovery.sketch else "from an earlier run"
+        lines.append(f"saved: {path}" + ("" if seed is None else f"      {origin}"))
     subjects = [each.subject for each in judgement.problems if not fault or fault.explains(judgement, each)]
     directions = {
         "backward" if each == "backward" else case.direction(each)

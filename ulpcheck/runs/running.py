@@ -73,7 +73,8 @@ def blank(job: Job) -> Run:
     )
 
 
-def written_up(job: Job, search: Search, seed: int) -> Run:
+def written_up(job: Job, search: Search, seed: int | None) -> Run:
+    """`seed` is None if the case came from the user's own run of Hypothesis."""
     examiner, interrupted = search.examiner, search.is_interrupted()
     findings = [finding(job, examiner, each, seed, examiner.known) for each in search.discoveries()]
     result = replace(

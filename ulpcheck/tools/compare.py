@@ -19,9 +19,9 @@ from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.examiner import Examiner
-from ulpcheck.props.search.search import FATAL, Search
-from ulpcheck.props.search.strategies import explore
+from ulpcheck.props.search.examiner import FATAL, Examiner
+from ulpcheck.props.search.exploring import explore
+from ulpcheck.props.search.search import Search
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.environment import environment

@@ -100,9 +100,8 @@ class Seeds:
                     if finding.judgement and not finding.known:
                         return job, finding.judgement.case
         job = self.planned[0]
-        recipes = [each.recipe for each in boundary_sketches(job.space)]
-        largest = max(recipes, key=lambda each: sum(math.prod(t.shape) for t in each.tensors.values()))
-        return job, build(job.space.operator, largest)
+        largest = max(boundary_sketches(job.space), key=lambda each: each.elements)
+        return job, build(job.space.operator, largest.recipe)
 
 
 def interval(failures: int, trials: int) -> tuple[float, float]:

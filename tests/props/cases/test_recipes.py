@@ -19,7 +19,7 @@ from ulpcheck.props.cases.plan import resketch
 from ulpcheck.props.cases.sizes import BUDGET
 from ulpcheck.props.cases.values import FAMILIES, edges, portable_exp, portable_log
 from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.strategies import explore
+from ulpcheck.props.search.exploring import explore
 from ulpcheck.runs.jobs import jobs
 
 

@@ -1,50 +1,16 @@
-"""The property runs: each of torch's kernels is within its bounds, known faults aside."""
+"""Each known fault of torch's still shows, in its plain torch reproduction."""
 
 import shutil
-from contextlib import ExitStack
-from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.helpers import needs_cuda, setting
+from tests.torch_kernels.conftest import IS_AUDITED_CPU, ON_CUDA
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import onednn_has_bfloat16
 from ulpcheck.props.process.worker import Died, Worker
-from ulpcheck.report.model import Report
-from ulpcheck.runs import audit, running
-
-QUICK_DTYPES = ("float32", "bfloat16")
-# oneDNN picks its code by the CPU's model. On this kind of CPU, all of its faults are recorded and repeat.
-IS_AUDITED_CPU = torch.backends.cpu.get_cpu_capability() == "AVX2" and not any(
-    getattr(torch.ops.mkldnn, f"_is_mkldnn_{half}_supported")() for half in ("bf16", "fp16")
-)
-
-
-def runs(device, *marks):
-    for job in audit.plan([], None, [], device=device):
-        slow = [] if job.dtype in QUICK_DTYPES else [pytest.mark.thorough]
-        name = f"{job.space.operator.name}-{job.kernel.name}-{job.dtype}-{device}"
-        yield pytest.param(job, id=name, marks=[*slow, *marks])
-
-
-def cuda_runs():
-    if not torch.cuda.is_available():
-        return [pytest.param(None, id="cuda", marks=[needs_cuda, pytest.mark.cuda])]
-    return list(runs("cuda", pytest.mark.cuda))
-
-
-@pytest.mark.parametrize("job", [*runs("cpu"), *cuda_runs()])
-def test_torch_is_within_its_bounds(job, examples):
-    is_quick = examples < 100
-    with ExitStack() as stack:
-        if is_quick and not IS_AUDITED_CPU:
-            stack.enter_context(setting(torch.backends.mkldnn, "enabled", False))
-        run = running.run(replace(job, space=replace(job.space, brief=is_quick)), examples, seed=0)
-    report = Report(0, [run], {})
-    assert report.verdict == "pass", str(report)
 
 
 def is_beyond_rounding(reproduction):
@@ -61,7 +27,7 @@ def is_beyond_rounding(reproduction):
 
 def faults():
     for fault in operators.known_faults():
-        marks = [needs_cuda, pytest.mark.cuda] if fault.devices[0] == "cuda" else []
+        marks = ON_CUDA if fault.devices[0] == "cuda" else []
         yield pytest.param(fault, id=fault.id, marks=marks)
 
 

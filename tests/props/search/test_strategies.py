@@ -1,0 +1,110 @@
+"""The drawn cases: what they reach, what decides them, and how `verify` has Hypothesis shrink one."""
+
+import math
+import random
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.front import kernels
+from ulpcheck.props import operators
+from ulpcheck.props.cases.layouts import LAYOUTS
+from ulpcheck.props.cases.sizes import LADDER
+from ulpcheck.props.cases.values import FAMILIES
+from ulpcheck.props.search import search, shrinker, strategies
+from ulpcheck.props.search.exploring import explore
+from ulpcheck.runs import running
+from ulpcheck.runs.jobs import jobs
+
+
+def drawn(examples=200, seed=0):
+    (job,) = jobs(operators.find("softmax"), backward=False)
+    recipes = []
+    explore(job.space, examples, seed, lambda sketch: recipes.append(sketch.recipe) or 0.0)
+    return recipes
+
+
+@pytest.mark.parametrize("bands", [strategies._WIDTHS, strategies._ROWS], ids=["widths", "rows"])
+def test_some_draw_gives_each_size(bands):
+    sizes = [*range(1, 600), *range(600, LADDER[-1], 997), LADDER[-1]]
+    shares = [strategies._share_up_to(bands, n) - strategies._share_up_to(bands, n - 1) for n in sizes]
+    assert min(shares) * strategies._QUANTILES >= 1
+
+
+def test_drawn_cases_reach_every_family_layout_and_scale():
+    inputs = [each.tensors["input"] for each in drawn(600)]
+    assert {each.family for each in inputs} == set(FAMILIES) - {"masked_rows"}
+    assert {each.layout for each in inputs} == set(LAYOUTS)
+    widths = [each.shape[each.along[0]] for each in inputs]
+    scales = Counter(sum(width > edge for edge in (130, 4096, 20_000)) for width in widths)
+    assert scales[0] > 400
+    assert min(scales[1], scales[2]) > 30
+    assert scales[3]
+    assert max(math.prod(each.shape) // width for each, width in zip(inputs, widths, strict=True)) > 4096
+
+
+def test_drawn_cases_differ_in_more_than_their_numbers():
+    assert len({repr(replace(each, seed=0)) for each in drawn()}) > 180
+
+
+def test_constants_in_the_users_source_do_not_change_a_seeds_cases(tmp_path, monkeypatch):
+    before = drawn()
+    (tmp_path / "many_constants.py").write_text(f"SIZES = {[*range(600), 4097, 65535, 2**23]}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "many_constants", __import__("many_constants"))
+    assert drawn() == before
+
+
+@pytest.fixture
+def shrunk(monkeypatch):
+    """The failing input of a run that has no boundary cases, and no shrinker but Hypothesis's."""
+    monkeypatch.setattr(search, "boundary_sketches", lambda space: [])
+    monkeypatch.delattr(shrinker.Shrinker, "_improve")
+
+    def run(kernel, examples=200, **keywords):
+        (job,) = jobs(operators.find("softmax"), kernel, backward=False)
+        (finding,) = running.run(job, examples, 0, **keywords).findings
+        return finding.judgement.case.recipe.tensors["input"]
+
+    return run
+
+
+def wrong_above(width, widths):
+    return lambda x: widths.append(x.shape[-1]) or kernels.right(x) * (1.5 if x.shape[-1] > width else 1)
+
+
+@pytest.mark.parametrize("examples", [200, 1000], ids=["unsteered", "steered"])
+def test_hypothesis_shrinks_a_drawn_failure(shrunk, examples):
+    tensor = shrunk(wrong_above(300, []), examples)
+    assert (tensor.shape, tensor.family, tensor.layout) == ((301,), "normal", "contiguous")
+
+
+def test_shrinking_leaps_over_sizes_that_pass(shrunk):
+    tensor = shrunk(lambda x: kernels.right(x) * (1.5 if x.shape[-1] > 64 and x.shape[-1] % 32 == 1 else 1))
+    assert tensor.shape == (65,)
+
+
+def test_an_interrupt_ends_the_shrinking_and_keeps_the_failure(shrunk):
+    widths = []
+    tensor = shrunk(wrong_above(300, widths), is_interrupted=lambda: max(widths, default=0) > 300)
+    assert {width for width in widths if width > 300} == {tensor.shape[-1]}
+
+
+def test_a_spent_budget_ends_the_shrinking_and_keeps_the_failure(shrunk, monkeypatch):
+    monkeypatch.setattr(shrinker, "_ATTEMPTS", 0)
+    widths = []
+    tensor = shrunk(wrong_above(300, widths))
+    assert {width for width in widths if width > 300} == {tensor.shape[-1]}
+
+
+def test_hypothesis_does_not_reseed_a_flaky_kernel(shrunk):
+    numbers = []
+
+    def flaky(x):
+        numbers.append(random.random())
+        return kernels.right(x) * (1.5 if len(numbers) == 40 else 1)
+
+    shrunk(flaky)
+    assert len(set(numbers[:40])) == 40

@@ -1,0 +1,145 @@
+"""`case.check`: one kernel on one case, inside a test that Hypothesis may run a thousand times."""
+
+import atexit
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from ulpcheck import settings
+from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.kernel.dynamo import Ledger
+from ulpcheck.props.process import worker
+from ulpcheck.props.records import tokens
+from ulpcheck.props.search import hosting
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.examiner import Examiner, confirmed
+from ulpcheck.props.search.search import Search
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.message import describe
+from ulpcheck.report.environment import environment
+from ulpcheck.report.model import Failure, Report
+from ulpcheck.runs import running
+from ulpcheck.runs.jobs import Job
+
+
+def check(job: Job, case: Case, example: hosting.Example, suspects: set[str]) -> None:
+    """`suspects` names the kernels that mpmath has found wrong, and that Hypothesis is now shrinking."""
+    __tracebackhide__ = True
+    name, test = job.kernel.name, settings.test
+    work = partial(_examined, job, case, name in suspects)
+    is_watched = example.is_early and not suspects  # a failure ends the health checks
+    judgements, is_wrong = work() if is_watched else example.untimed(work, f"check {name}")
+    _tell_hypothesis(name, judgements)
+    if is_wrong and not hosting.is_reported(f"ulpcheck rejects {name}"):
+        suspects.add(name)
+        raise _Unwritten(job, judgements)
+    if is_wrong or (test and test.replay):
+        suspects.discard(name)
+        if (report := _written_up(job, judgements)).failures:
+            raise Failure(report)
+
+
+def rehearse(job: Job) -> None:
+    _examined(job, _first_case(job), is_suspect=False)
+
+
+def _examined(job: Job, case: Case, is_suspect: bool) -> tuple[list[Judgement], bool]:
+    """Also whether no known fault explains some problem. As in `verify`, shrinking trusts the screen."""
+    with _examiner(job) as examiner:
+        judgements = examiner.examine(case)
+        last = judgements[-1]
+        if all(examiner.explanation(last, problem) for problem in last.problems):
+            return judgements, False
+        if not last.outcome.has_gradient:  # misuse, if it has none in an ordinary case either
+            Search(job.space, examiner).revisit([_first_case(job)])
+        if last.outcome.retry or not is_suspect:
+            judgements[-1] = confirmed(last)
+        return judgements, bool(judgements[-1].problems)
+
+
+def _first_case(job: Job) -> Case:
+    return build(job.space.operator, next(boundary_sketches(job.space)).recipe)
+
+
+def _tell_hypothesis(name: str, judgements: list[Judgement]) -> None:
+    if reason := judgements[0].outcome.skipped:
+        hosting.count(f"ulpcheck skipped: {reason}")
+    elif not judgements[-1].problems:
+        hosting.steer(min(max(each.ratio for each in judgements), 1.0), f"error/bound of {name}")
+
+
+def _written_up(job: Job, judgements: list[Judgement]) -> Report:
+    with _examiner(job) as examiner:
+        search = Search(job.space, examiner, had_gradient=True)
+        search.consider(judgements, None)
+        run = running.written_up(job, search, None)
+    _KEPT.release()
+    report = Report(settings.chosen()[1], [run], environment(job.conditions.device))
+    if settings.test:
+        settings.test.reports.append(report)
+    return report
+
+
+class _Unwritten(Failure):
+    """A failure on the way to the smallest. It is diagnosed and saved only if its report is asked for."""
+
+    def __init__(self, job: Job, judgements: list[Judgement]) -> None:
+        assert judgements[-1].case.recipe is not None
+        self._job, self._judgements = job, judgements
+        self.token = tokens.encode(judgements[-1].case.recipe, job.conditions)
+        self.args = (self.token,)
+
+    @cached_property
+    def report(self) -> Report:  # type: ignore[override]
+        return _written_up(self._job, self._judgements)
+
+    @cached_property
+    def path(self) -> Path | None:  # type: ignore[override]
+        return Failure(self.report).path if self.report.failures else None
+
+    def __str__(self) -> str:
+        return f"{describe(self._judgements[-1], self._job.conditions.device)}\n  token: {self.token}"
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Report]]:
+        return Failure, (self.report,)
+
+
+@contextmanager
+def _examiner(job: Job) -> Iterator[Examiner]:
+    """In this process a fresh one, so that no verdict depends on the examples before it."""
+    if job.conditions.isolate:
+        yield _KEPT.examiner(job)
+    else:
+        with Examiner(job.kernel, job.conditions, running.known(job)) as examiner:
+            yield examiner
+
+
+class _Kept:
+    """The last isolated kernel's worker, which is too slow to start for each example."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._examiner: Examiner | None = None
+        self._serves: tuple[object, ...] = ()
+        atexit.register(self.release)
+
+    def examiner(self, job: Job) -> Examiner:
+        kept, wanted = self._examiner, (job.kernel.function, job.space.operator, job.conditions)
+        if not kept or self._serves != wanted:
+            self._serves = wanted
+            with worker.shared():
+                self.release()
+                kept = self._examiner = self._stack.enter_context(Examiner(job.kernel, job.conditions))
+            if settings.test:
+                settings.test.cleanup.callback(self.release)
+        kept.known, kept.ledger = running.known(job), Ledger()  # an old ledger would leave cases out
+        return kept
+
+    def release(self) -> None:
+        self._examiner = None
+        self._stack.close()
+
+
+_KEPT = _Kept()

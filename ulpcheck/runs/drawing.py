@@ -1,0 +1,180 @@
+"""`ulpcheck.cases`: the strategy, and the cases that it hands to a test."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+from hypothesis import strategies as st
+
+from ulpcheck import settings
+from ulpcheck.errors import BadType
+from ulpcheck.props import operators
+from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, build
+from ulpcheck.props.cases.operator import Operator, Reference, grouped
+from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.guards import Buffer
+from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.hosting import Clock, Example
+from ulpcheck.props.search.strategies import sketches
+from ulpcheck.report.model import Report
+from ulpcheck.runs import checking, corpus
+from ulpcheck.runs.jobs import Job, jobs
+
+_KEYWORDS = tuple(inspect.signature(jobs).parameters)[2:]
+_REMEDIES = {
+    "examples": "Hypothesis decides that: use @hypothesis.settings(max_examples=...)",
+    "seed": "Hypothesis decides that: use @hypothesis.seed(...)",
+    "kernel": "pass it to case.check",
+}
+_MOST_SHOWN, _LONGEST_SHOWN = 6, 80  # in a case's repr: tensors, and characters of an option
+
+
+def strategy(operator: Operator, keywords: Mapping[str, Any]) -> st.SearchStrategy["DrawnCase"]:
+    for name in [name for name in keywords if name not in _KEYWORDS]:
+        remedy = _REMEDIES.get(name, f"its keywords are {', '.join(_KEYWORDS)}")
+        raise BadType(f"cases takes no {name}=; {remedy}")
+    planned = jobs(operator, _names_nothing, **keywords)
+    sources = [_Source(job, keywords, number) for number, job in enumerate(planned)]
+    clock = Clock()
+    _warm_up()
+
+    @st.composite
+    def cases(draw: st.DrawFn) -> DrawnCase:
+        for source in sources:
+            for case in source.replayed():
+                assert case.recipe is not None
+                return DrawnCase(source, Sketch(case.recipe, {}, {}), Example(draw(st.data()), False), case)
+        source = draw(st.sampled_from(sources))
+        return DrawnCase(source, *clock.draw(draw, sketches(source.job.space)))
+
+    return cases()
+
+
+def _names_nothing(*arguments: Any, **keywords: Any) -> None:
+    """Stands for the kernel, which `cases` cannot see."""
+
+
+@cache
+def _warm_up() -> None:
+    """The first check loads parts of torch, which takes longer than Hypothesis allows an example."""
+    (job,) = jobs(operators.find("relu"), lambda x: x.relu())
+    checking.rehearse(job)
+
+
+@dataclass(eq=False)
+class _Source:
+    """One dtype of one call of `cases`."""
+
+    job: Job
+    keywords: Mapping[str, Any]
+    number: int
+    suspects: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._implied = next(boundary_sketches(self.job.space)).implied  # raises if no case fits
+
+    def job_for(self, kernel: Callable[..., Any] | Reference | None) -> Job:
+        job = jobs(self.job.space.operator, kernel, **self.keywords)[self.number]
+        return replace(job, space=self.job.space)
+
+    def replayed(self) -> list[Case]:
+        """The case given to --ulpcheck-replay, if it is one of these."""
+        space, test = self.job.space, settings.test
+        wider = replace(space, varied=[*space.varied, *self._implied])
+        return corpus.fitting(wider, [test.replay]) if test and test.replay else []
+
+
+class DrawnCase:
+    """One call of an operator, as `ulpcheck.cases` draws it. Its tensors are built when first needed."""
+
+    def __init__(self, source: _Source, sketch: Sketch, example: Example, saved: Case | None = None) -> None:
+        self._source, self._sketch, self._example, self._saved = source, sketch, example, saved
+        self._space = source.job.space
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """The tensors and options by name, as torch's function takes them. They are copies."""
+        case, space = self._case([*self._sketch.implied]), self._space
+        device = devices.available(self._source.job.conditions.device)
+        tensors = {name: Buffer(x, case.placement(name), device).tensor for name, x in case.inputs.items()}
+        values, unstated = grouped(tensors) | case.options, _conventions(space.operator) - _stated(space)
+        names = [each.name for each in space.operator.arguments]
+        return {name: values.get(name) for name in names if name not in unstated}
+
+    def check(self, kernel: Callable[..., Any] | Reference | None = None) -> None:
+        """Judges `kernel`, or else torch's own, on this case.
+
+        Raises:
+            Failure: the kernel is wrong.
+            TypeError: it cannot take one of the case's arguments, or needs one that the case lacks.
+        """
+        __tracebackhide__ = True
+        job, test = self._source.job_for(kernel), settings.test
+        if test and test.replay and not self._saved:
+            test.reports.append(Report(0, [], {}))  # so that pytest skips the test
+            return
+        case = self._case([name for name in self._sketch.implied if name in job.kernel.always])
+        if reason := _misfit(job.kernel, case, self._space):
+            raise BadType(
+                f"{reason}; make the kernel's signature agree with vary= and fixed= in ulpcheck.cases, "
+                "which cannot see it"
+            )
+        checking.check(job, case, self._example, self._source.suspects)
+
+    def _case(self, spelt_out: list[str]) -> Case:
+        recipe = self._sketch.recipe
+        options = recipe.options | {name: self._sketch.implied[name] for name in spelt_out}
+        return self._saved or build(self._space.operator, replace(recipe, options=options))
+
+    def __repr__(self) -> str:
+        return f"<{self._space.operator.name}: {_summary(self._sketch.recipe, _stated(self._space))}>"
+
+
+def _stated(space: Space) -> set[str]:
+    return {*space.varied, *space.fixed}
+
+
+@cache
+def _conventions(operator: Operator) -> frozenset[str]:
+    """Options that torch's function does not have, such as masked_rows. Kernels have those built in."""
+    if not operator.references:
+        return frozenset()
+    taken = set(bind(operator, None).arguments)
+    for alias in filter(inspect.isfunction, operator.references[0].aliases[:1]):
+        if set(operator.required) <= (named := set(inspect.signature(alias).parameters)):
+            taken &= named
+    return frozenset(operator.options) - taken
+
+
+def _misfit(kernel: Kernel, case: Case, space: Space) -> str | None:
+    """As in `verify`, only a parameter that defaults to None is given None unasked."""
+    for name in [] if kernel.reference else kernel.always:
+        if name in case.options and case.options[name] is None and name not in space.fixed:
+            return f"the kernel needs {name}, which the case lacks"
+    built_in = (
+        [] if kernel.reference else [name for name in space.fixed if name in _conventions(case.operator)]
+    )
+    return kernel.cannot_take(case, built_in)
+
+
+def _summary(recipe: Recipe, stated: set[str]) -> str:
+    tensors = [f"{name} {_traits(each)}" for name, each in recipe.tensors.items()]
+    more = [f"{len(tensors) - _MOST_SHOWN} more tensors"] * (len(tensors) > _MOST_SHOWN)
+    options = [
+        f"{name}={textwrap.shorten(repr(value), _LONGEST_SHOWN)}"
+        for name, value in recipe.options.items()
+        if name in stated
+    ]
+    dtype = next(iter(recipe.tensors.values())).dtype
+    return "; ".join([dtype, *tensors[:_MOST_SHOWN], *more, *options])
+
+
+def _traits(tensor: TensorRecipe) -> str:
+    """The shape, and whatever is not plain."""
+    unusual = [each for each in (tensor.family, tensor.layout) if each not in ("normal", "contiguous")]
+    return " ".join([str(tensor.shape), *unusual, *["planted"] * bool(tensor.plants)])
