@@ -11,10 +11,13 @@ import torch
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
+from ulpcheck.oracles.engine.ball import NO_ERROR
+from ulpcheck.oracles.engine.tables import define
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.verdicts.scores import measure
 
+AS_GIVEN = define("mpmath's own numbers", lambda m, array: array, lambda m, y, array: NO_ERROR)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -9,7 +9,6 @@ import ulpcheck
 from benchmarks.running import verify
 from benchmarks.zoo import Entry
 from ulpcheck.props import operators
-from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.plan import Sketch, Space, Theme, sketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED, Stream
@@ -71,7 +70,7 @@ class _Jury:
 
     def hear(self, drawn: Sketch) -> float | None:
         """None once every check has rejected the kernel."""
-        trial = Trial(self.job, build(self.job.space.operator, drawn.recipe))
+        trial = Trial(self.job, drawn.build(self.job.space.operator))
         if trial.exact and not trial.outcome.skipped:
             for name in self.checks.keys() - self.rejecting:
                 if trial.is_malformed or not self.checks[name](trial):

@@ -7,8 +7,9 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.views import Piece
-from ulpcheck.oracles.formats import FORMATS, Array, Format, Shape
+from ulpcheck.oracles.formats import FORMATS, Format, Shape
 
 # Small tensors are joined up to this many elements, which mpmath can still afford when it wants one of them.
 BATCH = 1024
@@ -34,12 +35,12 @@ def elementwise(
 
 def format_of(tensor: Bounded) -> Format:
     """The format that a kernel's input is stored in."""
-    return FORMATS[_array(tensor).dtype.name]
+    return FORMATS[_leaf(tensor).dtype.name]
 
 
-def _array(tensor: Bounded) -> Array:
+def _leaf(tensor: Bounded) -> Leaf:
     assert tensor.leaf is not None
-    return tensor.leaf.array
+    return tensor.leaf
 
 
 def _check_alike(lists: Mapping[str, Sequence[Bounded]]) -> None:
@@ -59,18 +60,19 @@ def _batches(rows: Sequence[dict[str, Bounded]]) -> Iterator[list[dict[str, Boun
     batch: list[dict[str, Bounded]] = []
     held, held_dtypes = 0, None
     for row in rows:
-        arrays = [_array(tensor) for tensor in row.values()]
-        dtypes = [array.dtype for array in arrays]
-        if batch and (held + arrays[0].size > BATCH or dtypes != held_dtypes):
+        size, dtypes = math.prod(next(iter(row.values())).shape), [_leaf(each).dtype for each in row.values()]
+        if batch and (held + size > BATCH or dtypes != held_dtypes):
             yield batch
             batch, held = [], 0
         batch.append(row)
-        held, held_dtypes = held + arrays[0].size, dtypes
+        held, held_dtypes = held + size, dtypes
     yield batch
 
 
 def _joined(tensors: Sequence[Bounded]) -> Bounded:
-    return Bounded.stored(np.concatenate([_array(each).ravel() for each in tensors]), tensors[0].arithmetic)
+    return Bounded.stored(
+        np.concatenate([_leaf(each).array.ravel() for each in tensors]), tensors[0].arithmetic
+    )
 
 
 def _split(joined: Bounded, shapes: Sequence[Shape]) -> list[Bounded]:

@@ -1,9 +1,10 @@
 """A case: one call's arguments, bit for bit; the recipe that they are built from; and their exact results."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT, Contract
+from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.formats import FLOAT32, FORMATS, Array, Format, Shape
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.cases import dtypes
@@ -102,11 +104,11 @@ class Case:
 
     def expected(self, contract: Contract) -> dict[str, Bounded]:
         """Every output and gradient, as a formula not yet evaluated."""
-        arithmetic = self.arithmetic(contract)
-        inputs = {name: Bounded.stored(array, arithmetic, name) for name, array in self.inputs.items()}
-        absent = dict.fromkeys(self.operator.tensors)
-        result = self.operator.formula(**absent | grouped(inputs), **self.options)
-        outputs: dict[str, Bounded] = flattened(result if isinstance(result, Mapping) else {"output": result})
+        arithmetic, planned = self.arithmetic(contract), _PLANNED.pop(self, None)
+        if planned and planned.arithmetic == arithmetic:
+            inputs, outputs = planned.filled(self.inputs)
+        else:
+            inputs, outputs = _traced(self, arithmetic)
 
         seeds = []
         for name, array in self.upstream.items():
@@ -121,6 +123,44 @@ class Case:
         return outputs | {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}
 
 
+class Graph(NamedTuple):
+    """A case's formula. Built on blank inputs, it gives the outputs' shapes before any number is drawn."""
+
+    inputs: dict[str, Bounded]
+    outputs: dict[str, Bounded]
+
+    @staticmethod
+    def of_blanks(case: Case, arithmetic: Arithmetic) -> "Graph":
+        return _traced(case, arithmetic, are_blank=True)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return next(iter(self.inputs.values())).arithmetic
+
+    @property
+    def leaves(self) -> dict[str, Leaf]:
+        return {name: each.leaf for name, each in self.inputs.items() if each.leaf}
+
+    def filled(self, arrays: Mapping[str, Array]) -> "Graph":
+        for name, leaf in self.leaves.items():
+            leaf.fill(arrays[name])
+        return self
+
+
+def _traced(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> Graph:
+    graph = Graph({name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}, {})
+    for leaf in graph.leaves.values():
+        leaf.is_blank = are_blank
+    result = case.operator.formula(
+        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options
+    )
+    return Graph(graph.inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
+
+
+# Beside the cases and not in them, since a case is copied, sent to workers, and kept long after it is judged.
+_PLANNED: WeakKeyDictionary[Case, Graph] = WeakKeyDictionary()
+
+
 @dataclass(frozen=True)
 class Draft:
     """What a form works on: the family's numbers as (rows, width), and the tensors built so far."""
@@ -132,15 +172,22 @@ class Draft:
     built: Mapping[str, Array]
 
 
-def build(operator: Operator, recipe: Recipe) -> Case:
+def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
+    return all(each.family == WELL_MIXED and not each.plants for each in tensors if each.dtype in FORMATS)
+
+
+def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
+    """`planned` is the graph that was built on blanks. It serves again, unless a blank decided its form."""
     tensors: dict[str, Array] = {}
     placements = {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
     with np.errstate(all="ignore"):
         for name in recipe.tensors:
             tensors[name] = _repeated(_filled(operator, recipe, name, tensors), placements[name])
-    floating = [each for each in recipe.tensors.values() if each.dtype in FORMATS]
-    well_mixed = all(each.family == WELL_MIXED and not each.plants for each in floating)
-    return Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)
+    well_mixed = is_well_mixed(recipe.tensors.values())
+    case = Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)
+    if planned and not any(leaf.was_read_blank for leaf in planned.leaves.values()):
+        _PLANNED[case] = planned
+    return case
 
 
 def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array]) -> Array:

@@ -10,11 +10,9 @@ import numpy as np
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.formats import FORMATS, Array
-from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.axes import LEAD_CHOICE, LEADING, AxisRule, Pattern, Shapes
-from ulpcheck.props.cases.case import GRADIENT, Case, Draft
+from ulpcheck.props.cases.case import GRADIENT, Draft
 from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
@@ -27,7 +25,6 @@ from ulpcheck.props.cases.operator import (
     with_default,
 )
 from ulpcheck.props.cases.plan import Plan, Theme
-from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
 _MASKING = ("masked", "masked_block", "masked_rows")
@@ -206,8 +203,6 @@ class _Description:
                 self._add_mask(plan, name, shape)
             else:
                 plan.tensor(name, shape, drawn.along[name], families=["normal"] if rule.below else None)
-        if not plan.space.backward:  # otherwise the plan tries the formula itself, to shape the gradients
-            self._try(plan, {name: drawn.shapes[name] for name in present}, options)
 
     def _is_present(self, plan: Plan, name: str, options: Mapping[str, Any]) -> bool:
         option, space = self.rules[name].unless, plan.space
@@ -224,16 +219,6 @@ class _Description:
             plan.tensor(name, shape, families=rule.hiding, dtype="bool")
         else:
             plan.tensor(name, shape, families=[*_BIASES, *list(rule.hiding) * 2], form="")
-
-    def _try(self, plan: Plan, shapes: Mapping[str, tuple[int, ...]], options: dict[str, Any]) -> None:
-        blank = {
-            name: np.broadcast_to(np.zeros((), dtypes.NUMPY[self.rules[name].dtypes[0]]), shape)
-            for name, shape in shapes.items()
-        }
-        try:
-            Case(plan.space.operator, blank, options, "float64").expected(STRICT)
-        except ValueError as error:
-            raise Unfit(str(error)) from error
 
     def boundary(self) -> Iterator[Theme]:
         """What every operator's themes give only to one axis, or only to the first tensor."""

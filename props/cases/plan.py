@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ulpcheck.oracles.contracts import STRICT
+from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes, sizes
-from ulpcheck.props.cases.case import GRADIENT, Case, Recipe, TensorRecipe
+from ulpcheck.props.cases.case import GRADIENT, Case, Graph, Recipe, TensorRecipe, build, is_well_mixed
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
 from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pick, Pin, Unfit
@@ -41,6 +41,7 @@ class Space:
     always: Sequence[str] = ()  # optional arguments that the kernel cannot take None for
     mutates: Sequence[str] = ()
     brief: bool = False  # one boundary recipe of each kind, for a sweep over hundreds of kernels
+    contract: Contract = STANDARD  # that the cases will be judged by
 
     def dtype(self, name: str) -> str:
         return self.dtypes.get(base_name(name), self.dtypes[""])
@@ -74,6 +75,10 @@ class Sketch:
     recipe: Recipe
     choices: dict[str, Choice]
     implied: dict[str, Any]  # for an option left at None, the only value that it could have been given
+    graphs: list[Graph] = field(default_factory=list, compare=False, repr=False)  # until it is built
+
+    def build(self, operator: Operator) -> Case:
+        return build(operator, self.recipe, self.graphs.pop() if self.graphs else None)
 
     @property
     def elements(self) -> int:
@@ -204,11 +209,14 @@ class Plan:
         options = {name: space.fixed.get(name, each.default) for name, each in operator.options.items()}
         options |= self._options
         output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
+        # Lists of tensors are joined before they are traced, which takes their numbers.
+        has_lists = any(each.many for each in operator.tensors.values())
+        graphs = [] if has_lists and not space.backward else [self._graph(options, output_dtype)]
         if space.backward:
-            self._add_upstream(options, output_dtype)
+            self._add_upstream(graphs[0], output_dtype)
         seed = self.choose("seed", SEEDS)
         recipe = Recipe(operator.name, self._tensors, options, output_dtype, seed)
-        return Sketch(recipe, self._choices, self._implied)
+        return Sketch(recipe, self._choices, self._implied, graphs)
 
     def _wished_sizes(
         self,
@@ -306,16 +314,20 @@ class Plan:
             )
         return tuple(plants)
 
-    def _add_upstream(self, options: dict[str, Any], output_dtype: str) -> None:
-        first = next(iter(self._tensors.values()))
-        blank = {
-            n: np.broadcast_to(np.zeros((), dtypes.NUMPY[t.dtype]), t.shape) for n, t in self._tensors.items()
-        }
+    def _graph(self, options: dict[str, Any], output_dtype: str) -> Graph:
+        tensors = self._tensors
+        blank = {n: np.broadcast_to(np.zeros((), dtypes.NUMPY[t.dtype]), t.shape) for n, t in tensors.items()}
+        case = Case(
+            self.space.operator, blank, options, output_dtype, well_mixed=is_well_mixed(tensors.values())
+        )
         try:
-            outputs = Case(self.space.operator, blank, options, output_dtype).expected(STRICT)
+            return Graph.of_blanks(case, case.arithmetic(self.space.contract))
         except ValueError as error:
             raise Unfit(str(error)) from error
-        for output, result in outputs.items():
+
+    def _add_upstream(self, graph: Graph, output_dtype: str) -> None:
+        first = next(iter(self._tensors.values()))
+        for output, result in graph.outputs.items():
             if base_name(output) not in self.space.operator.tensors:
                 name, axes = GRADIENT + output, range(result.ndim)
                 along: Sequence[int] = first.along if result.ndim == len(first.shape) else axes

@@ -41,7 +41,7 @@ def explore(space: Space, examples: int, seed: int, visit: Callable[[Sketch], fl
         run.execute(step)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Drawn(Sketch):
     run: "_Run"
     number: int

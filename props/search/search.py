@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulpcheck.errors import BadValue
-from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.kernel.outcome import Problem
@@ -95,7 +95,7 @@ class Search:
         """None once the search is over; otherwise how near the case came to failing."""
         if self._is_over():
             return None
-        nearness = self.consider(self.examiner.examine(build(self.space.operator, sketch.recipe)), sketch)
+        nearness = self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
         return None if self.failure else nearness
 
     def consider(self, judgements: list[Judgement], sketch: Sketch | None) -> float:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.plan import Sketch, Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.search.examiner import FATAL, Examiner
@@ -71,7 +70,7 @@ class Shrinker:
         if is_spent or (self.is_known and self._work > _KNOWN_WORK) or self.is_interrupted():
             raise _Spent
         start = time.monotonic()
-        judgement = self.examiner.examine(build(self.space.operator, candidate.recipe))[-1]
+        judgement = self.examiner.examine(candidate.build(self.space.operator))[-1]
         is_fatal = any(each.cause in FATAL for each in judgement.problems)
         self._attempts += 1
         self._work += judgement.work + (_CRASH if is_fatal else _ATTEMPT)

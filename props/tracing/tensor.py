@@ -261,7 +261,8 @@ def _built_in(operator: Operator, arguments: Mapping[str, Any]) -> Any:
     def tensor(value: Any) -> Any:
         if value is None or isinstance(value, list | tuple):
             return value and [tensor(each) for each in value]
-        return _unwrapped(like).constant(_unwrapped(value, as_index=_dtype(value) is not STORAGE))
+        is_computed = not (isinstance(value, Tensor) and value._bounded.leaf)
+        return _unwrapped(like).constant(_unwrapped(value, is_computed and _dtype(value) is not STORAGE))
 
     return operator.formula(
         **{

@@ -113,6 +113,13 @@ def test_a_report_loses_nothing(path):
     assert attributes([*report.failures, *report.known], findings) == findings
 
 
+@pytest.mark.parametrize("path", frozen("stored/false-pass.json"), ids=label)
+def test_a_report_that_passed_beside_a_failure_opens_as_a_failure(path):
+    data = json.loads(path.read_text())
+    report = ulpcheck.Report.from_json(data)
+    assert (data["verdict"], report.verdict, len(report.failures)) == ("pass", "fail", 1)
+
+
 @pytest.mark.parametrize("names", [["report.json"], ["report-shard-1.json", "report-shard-2.json"]], ids=len)
 def test_reports_are_merged_and_shown_again(names):
     shown = cli("merge", *(STORED / name for name in names), "--json", "all.json", status=1)

@@ -148,7 +148,7 @@ class Report:
     @property
     def verdict(self) -> str:
         """ "pass" (known faults aside), "fail" or "inconclusive"."""
-        return overall(row.verdict for row in self.rows)
+        return "fail" if self.failures else overall(row.verdict for row in self.rows)
 
     @property
     def cases(self) -> int:
@@ -196,7 +196,9 @@ class Report:
             environment = {key: dict(value) for key, value in data.items() if key not in _OWN_KEYS}
             shard = _typed(Shard, data["shard"]) if "shard" in data else None
             report = Report(int(data["seed"]), list(map(_read_run, data["runs"])), environment, shard)
-            is_sound = type(version) is int and report.verdict == data["verdict"]
+            # Version 1 could write "pass" for a failure in a direction that has no row.
+            by_rows = overall("pass" if row.verdict == "stopped" else row.verdict for row in report.rows)
+            is_sound = type(version) is int and data["verdict"] in (report.verdict, by_rows)
         except MALFORMED:
             is_sound = False
         if not is_sound:

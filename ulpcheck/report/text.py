@@ -34,7 +34,7 @@ _GRID_LEGEND = (
     "--long gives each dtype and direction a row."
 )
 STATISTICAL_NOTE = (
-    "Well-mixed cases use the statistical rule for long sums, whose false-alarm rate is measured, not proved."
+    "Well-mixed cases use the statistical rules, whose false-alarm rate is measured, not proved."
 )
 _BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ulpcheck import settings
-from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.process import worker
 from ulpcheck.props.records import tokens
@@ -60,7 +60,7 @@ def _examined(job: Job, case: Case, is_suspect: bool) -> tuple[list[Judgement], 
 
 
 def _first_case(job: Job) -> Case:
-    return build(job.space.operator, next(boundary_sketches(job.space)).recipe)
+    return next(boundary_sketches(job.space)).build(job.space.operator)
 
 
 def _tell_hypothesis(name: str, judgements: list[Judgement]) -> None:

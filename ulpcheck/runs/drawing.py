@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ulpcheck import settings
 from ulpcheck.errors import BadType
 from ulpcheck.props import operators
-from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, build
+from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe
 from ulpcheck.props.cases.operator import Operator, Reference, grouped
 from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.kernel import devices
@@ -129,7 +129,12 @@ class DrawnCase:
     def _case(self, spelt_out: list[str]) -> Case:
         recipe = self._sketch.recipe
         options = recipe.options | {name: self._sketch.implied[name] for name in spelt_out}
-        return self._saved or build(self._space.operator, replace(recipe, options=options))
+        sketch = (
+            replace(self._sketch, recipe=replace(recipe, options=options), graphs=[])
+            if spelt_out
+            else self._sketch
+        )
+        return self._saved or sketch.build(self._space.operator)
 
     def __repr__(self) -> str:
         return f"<{self._space.operator.name}: {_summary(self._sketch.recipe, _stated(self._space))}>"

@@ -88,6 +88,7 @@ def jobs(
         "varied": [name for name in bound.arguments if name not in constants],
         "always": bound.always,
         "mutates": mutates,
+        "contract": conditions.contract,
     }
     source = None if reference else import_name(kernel)
     return [

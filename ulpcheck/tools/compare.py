@@ -14,7 +14,6 @@ from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.process import worker
@@ -155,7 +154,7 @@ def _contest(pair: Sequence[Job], examples: int, seed: int, comparison: Comparis
         searches = [Search(space, each) for each in examiners]
 
         def visit(sketch: Sketch) -> float | None:
-            case = build(space.operator, sketch.recipe)
+            case = sketch.build(space.operator)
             results = [examiner.examine(case) for examiner in examiners]
             for search, judgements in zip(searches, results, strict=True):
                 if not search.failure:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.cases.case import Case
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.verdicts.judge import Judgement
@@ -101,7 +101,7 @@ class Seeds:
                         return job, finding.judgement.case
         job = self.planned[0]
         largest = max(boundary_sketches(job.space), key=lambda each: each.elements)
-        return job, build(job.space.operator, largest.recipe)
+        return job, largest.build(job.space.operator)
 
 
 def interval(failures: int, trials: int) -> tuple[float, float]:

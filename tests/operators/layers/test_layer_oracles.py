@@ -7,18 +7,14 @@ import pytest
 import torch
 
 import ulpcheck
-from tests.helpers import bounded, onnx_cases
+from tests.helpers import AS_GIVEN, bounded, onnx_cases
 from ulpcheck.oracles import activations, convolution, pooling
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.concat import concat
-from ulpcheck.oracles.engine.ball import NO_ERROR
 from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
-from ulpcheck.oracles.engine.tables import define
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.windows import Slide, sliding
-
-AS_GIVEN = define("mpmath's own numbers", lambda m, array: array, lambda m, y, array: NO_ERROR)
 
 
 def onnx_slides(attributes, sizes, kernel):

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.zoo.parts import normal
-from tests.helpers import bounded
+from tests.helpers import AS_GIVEN, bounded
 from ulpcheck import formula
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine import graph
-from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.operators import built_in
@@ -163,7 +162,7 @@ def test_reverse_mode_is_mpmaths_numerical_derivative(name):
 
     def moved(start, direction, step):
         value = start.evaluate(MPMATH).value + step * direction
-        return Bounded(graph.Leaf(start.arithmetic, value, lambda m, part: Ball(m.numbers, part)))
+        return Bounded(graph.Leaf(AS_GIVEN, start.arithmetic, value))
 
     def loss(step):
         there = over_bounded(function, x=moved(x, directions[0], step), y=moved(y, directions[1], step))

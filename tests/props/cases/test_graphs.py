@@ -1,0 +1,52 @@
+"""The graph that gives a case its shapes is the one that judges it."""
+
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from ulpcheck import formula
+from ulpcheck.oracles.contracts import LOOSE
+from ulpcheck.props import operators
+from ulpcheck.props.cases.case import build
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.runs.jobs import jobs
+
+
+@formula.operator(table="entries width", index=formula.indices("count", below="entries"))
+def looked_up(table, index):
+    return table[index]
+
+
+def space_of(operator, **keywords):
+    return jobs(operator, lambda *tensors: None, **keywords)[0].space
+
+
+def assert_alike(first, second):
+    assert list(first) == list(second)
+    for one, other in zip(first.values(), second.values(), strict=True):
+        one, other = one.evaluate(), other.evaluate()
+        np.testing.assert_array_equal(one.value, other.value)
+        np.testing.assert_array_equal(one.errors, other.errors)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "layer_norm", "scaled_dot_product_attention"])
+def test_a_case_builds_its_graph_once(name, backward):
+    operator, calls = operators.find(name), []
+    counted = replace(operator, formula=lambda **arguments: calls.append(1) or operator.formula(**arguments))
+    space = space_of(counted, backward=backward, contract="loose")
+    for sketch in islice(boundary_sketches(space), 12):
+        planned = len(calls)
+        expected = sketch.build(counted).expected(LOOSE)
+        assert len(calls) == planned > 0
+        assert_alike(expected, build(operator, sketch.recipe).expected(LOOSE))
+
+
+def test_a_graph_is_built_again_for_another_contract_or_if_the_numbers_decide_its_form():
+    for operator, contract in [(operators.find("softmax"), "strict"), (looked_up, "loose")]:
+        for sketch in islice(boundary_sketches(space_of(operator, contract=contract, dtype="half")), 6):
+            assert_alike(
+                sketch.build(operator).expected(LOOSE), build(operator, sketch.recipe).expected(LOOSE)
+            )
