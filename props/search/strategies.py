@@ -75,7 +75,7 @@ def _theme(chooser: Random) -> Theme:
 
 
 def _size(chooser: Random, bands: dict[tuple[int, ...], int]) -> int:
-    """Rises with one draw, which reaches every size.
+    """Rises with one draw, which reaches every size, or among the longest every other one.
 
     Hypothesis lowers that draw only through sizes that all fail. The ceiling, which most cases lack, lets it
     leap to a smaller one past a block's edge.

@@ -39,9 +39,9 @@ def test_a_case_builds_its_graph_once(name, backward):
     space = space_of(counted, backward=backward, contract="loose")
     for sketch in islice(boundary_sketches(space), 12):
         planned = len(calls)
-        expected = sketch.build(counted).expected(LOOSE)
+        expected = sketch.build(counted).expected(space.contract)
         assert len(calls) == planned > 0
-        assert_alike(expected, build(operator, sketch.recipe).expected(LOOSE))
+        assert_alike(expected, build(operator, sketch.recipe).expected(space.contract))
 
 
 def test_a_graph_is_built_again_for_another_contract_or_if_the_numbers_decide_its_form():

@@ -68,7 +68,7 @@ def test_a_fault_above_some_width_shrinks_to_the_next(seed, width):
         (
             lambda x, dim: not x.is_contiguous(),
             {"layouts": ["contiguous", "sliced"]},
-            "float32; input (2,) sliced",
+            "float32; input (2,[ 1]*) sliced",
         ),
         (lambda x, dim: (x.abs() > 500).any() and x.isfinite().all(), {}, r"float32; input (1,) \w+"),
         (lambda x, dim: dim == 0, {"vary": ["dim"]}, "float32; input (1,); dim=0"),
@@ -110,7 +110,11 @@ def test_a_failure_caught_inside_a_test_is_saved_only_if_that_is_asked_for():
 def test_a_failure_replays_first_from_hypothesiss_database():
     seen = []
 
-    @hypothesis.settings(database=InMemoryExampleDatabase(), derandomize=False, max_examples=200)
+    phases = [Phase.reuse, Phase.generate, Phase.shrink]
+
+    @hypothesis.settings(
+        database=InMemoryExampleDatabase(), derandomize=False, max_examples=200, phases=phases
+    )
     @given(ulpcheck.cases("softmax", backward=False))
     def test(case):
         seen.append(repr(case))

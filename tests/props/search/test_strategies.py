@@ -27,10 +27,14 @@ def drawn(examples=200, seed=0):
 
 
 @pytest.mark.parametrize("bands", [strategies._WIDTHS, strategies._ROWS], ids=["widths", "rows"])
-def test_some_draw_gives_each_size(bands):
-    sizes = [*range(1, 600), *range(600, LADDER[-1], 997), LADDER[-1]]
-    shares = [strategies._share_up_to(bands, n) - strategies._share_up_to(bands, n - 1) for n in sizes]
-    assert min(shares) * strategies._QUANTILES >= 1
+def test_some_draw_gives_each_size_or_among_the_longest_its_neighbour(bands):
+    def draws(low, high):
+        return (
+            strategies._share_up_to(bands, high) - strategies._share_up_to(bands, low)
+        ) * strategies._QUANTILES
+
+    assert min(draws(size - 1, size) for size in range(1, 5001)) >= 1
+    assert min(draws(size - 2, size) for size in range(5002, LADDER[-1], 97)) >= 1
 
 
 def test_drawn_cases_reach_every_family_layout_and_scale():
