@@ -25,6 +25,7 @@ class Arithmetic:
     # For tables of huge tensors: each size of an axis that stands for a longer one, with that length.
     lengths: tuple[tuple[int, int], ...] = ()
     own_format: Format | None = None  # of one step, in place of the contract's intermediates
+    simulated: bool = False  # the graph is for simulated runs, whose allowances are typical and not worst
 
     @cached_property
     def working(self) -> Format:
@@ -52,7 +53,7 @@ class Arithmetic:
     @cached_property
     def statistical(self) -> bool:
         wide_enough = self.accumulator.holds(FLOAT32) and self.working.holds(FLOAT32)
-        return self.well_mixed and self.contract.statistical_sums and wide_enough
+        return self.simulated or (self.well_mixed and self.contract.statistical_sums and wide_enough)
 
     def within(self, format: Format) -> "Arithmetic":
         """That of a step whose result is held in `format`."""

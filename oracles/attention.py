@@ -13,6 +13,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, dot, where
 from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Format, Shape
 from ulpcheck.oracles.functions import either, passed_on, rounded, with_gradient
 from ulpcheck.oracles.parts.inexact_logits import InexactLogits
@@ -163,6 +164,13 @@ def saved_logsumexp(arithmetic: Arithmetic, p: Ball, top: Ball, log_total: Ball)
     size = top.size + log_total.size
     exponent = rounding_error(arithmetic, arithmetic.storage, size, scale=1, in_range=True)
     return np.where(exponent < 1, p.reach * np.expm1(exponent), np.inf)
+
+
+@noise_of(saved_logsumexp)
+def _one_rounding_of_each_row(step: Step, p: Ball, top: Ball, log_total: Ball) -> Array:
+    most = step.m.arithmetic.storage.unit * (top.size + log_total.size)
+    error = step.chance.rounding(moved(top) + moved(log_total), most)
+    return step.plus(np.where(most < 1, p.size * np.expm1(error), np.nan))
 
 
 def _score_gradient(dy: Bounded, p: Bounded, scores: Bounded, value: Bounded, output: Bounded) -> Bounded:

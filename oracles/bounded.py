@@ -23,7 +23,7 @@ from ulpcheck.oracles.engine.regions import broadcast_shapes, whole
 from ulpcheck.oracles.engine.tables import Primitive, define
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array, Format, Shape
-from ulpcheck.oracles.rules import allowances, elementwise, rounding, selection, sums
+from ulpcheck.oracles.rules import allowances, elementwise, noise, rounding, selection, sum_noise, sums  # noqa: F401
 
 Operand: TypeAlias = "Bounded | float | Array"
 Dims: TypeAlias = int | Sequence[int] | None

@@ -8,6 +8,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import TF32, Array, Shape
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, sliding, spatial_sizes
@@ -175,6 +176,11 @@ def _or_bias_added_later(y: Bounded, bias: Bounded | None) -> Bounded:
 def bias_added_later(arithmetic: Arithmetic, y: Ball, bias: Ball) -> Array:
     """A kernel may store the product and add the bias in a second pass, as torch does after cuDNN."""
     return rounding_error(arithmetic, arithmetic.storage, y.numbers.size(y.value - bias.value) + y.error)
+
+
+@noise_of(bias_added_later)
+def _rounding_of_the_product(step: Step, y: Ball, bias: Ball) -> Array:
+    return step.plus(step.chance.rounding(moved(y) - moved(bias), step.own_bound()))
 
 
 @derived_bound

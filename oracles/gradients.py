@@ -1,9 +1,11 @@
 """Reverse mode, as a reading of the graph: a gradient is one more formula, and so has a bound of its own."""
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
+from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Format
 from ulpcheck.oracles.functions import either, stored, with_gradient
 from ulpcheck.oracles.rules.allowances import allowance
@@ -63,6 +66,11 @@ def parts_in_any_order(
 ) -> Array:
     mass = np.asarray(sum(each.reach for each in parts))
     return np.where(mass < held_in.overflow, roundings * mass, np.inf)
+
+
+@noise_of(parts_in_any_order)
+def _roundings_of_partial_sums(step: Step, own: Ball, *parts: Ball, **params: Any) -> Array:
+    return step.plus(step.chance.scattered(moved(own), step.own_bound() / math.sqrt(len(parts))))
 
 
 def either_with_gradients(*spellings: Bounded) -> Bounded:

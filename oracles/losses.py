@@ -11,6 +11,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Dims, Pullback, where
 from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, rounded, with_gradient
 from ulpcheck.oracles.parts.loss_rows import Batch, Factors
@@ -253,6 +254,14 @@ def _recomputed(p: Bounded, softmax: Softmax) -> Bounded:
 def saved_logarithms(arithmetic: Arithmetic, p: Ball, y: Ball, logsumexp: Ball) -> Array:
     size = np.fmax(np.fmin(y.reach, VANISHES), logsumexp.reach)
     return np.asarray(p.reach * np.expm1(rounding_error(arithmetic, arithmetic.storage, size, in_range=True)))
+
+
+@noise_of(saved_logarithms)
+def _roundings_of_both(step: Step, p: Ball, y: Ball, logsumexp: Ball) -> Array:
+    half_ulp, chance = step.m.arithmetic.storage.rounding_error, step.chance
+    of_own = chance.rounding(np.maximum(moved(y), -VANISHES), half_ulp(np.fmin(y.size, VANISHES)))
+    of_row = chance.again().rounding(moved(logsumexp), half_ulp(logsumexp.size))
+    return step.plus(p.size * np.expm1(of_own + of_row))
 
 
 def _stored_before_scaling(dx: Bounded, dy: Bounded) -> Bounded:

@@ -10,6 +10,7 @@ from ulpcheck.oracles.arithmetic import TREE_LEAF, Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Dims, where
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Scan
+from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, saved, with_gradient
@@ -83,9 +84,11 @@ class Softmax:
 
     def __init__(self, x: Bounded, dim: int, top: Bounded | None = None) -> None:
         self.x, self.dim, self.top = x, dim, shift(x, dim) if top is None else top
-        self.centred = x - self.top
+        self.centred = _before_the_shift(x - self.top, self.top)
         self.weights = exp(self.centred)
         self.total = denominator(self.weights, self.top, dim)
+        if x.arithmetic.simulated and x.contract.shift_sensitive:
+            self.total = self.total.admitting(rounded_logsumexp, self.top)
 
     @cached_property
     def probabilities(self) -> Bounded:
@@ -123,6 +126,27 @@ def shift(x: Bounded, dim: Dims) -> Bounded:
     if not x.contract.shift_sensitive:
         return top
     return top.admitting(more_roundings, times=SHIFT_ROUNDINGS, by="rounding logits before the shift")
+
+
+def _before_the_shift(centred: Bounded, top: Bounded) -> Bounded:
+    """The bound has those roundings in the shift's. A simulation needs them apart, since a shift cancels."""
+    is_apart = top.arithmetic.simulated and top.contract.shift_sensitive
+    return centred.admitting(rounded_logits, top) if is_apart else centred
+
+
+@allowance
+def rounded_logits(arithmetic: Arithmetic, centred: Ball, top: Ball) -> Array:
+    return np.asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size)
+
+
+@allowance
+def rounded_logsumexp(arithmetic: Arithmetic, total: Ball, top: Ball) -> Array:
+    return np.asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size * total.size)
+
+
+@noise_of(rounded_logits, rounded_logsumexp)
+def _roundings_beside_the_shift(step: Step, own: Ball, top: Ball) -> Array:
+    return step.plus(step.chance.scattered(moved(own), step.own_bound() / math.sqrt(SHIFT_ROUNDINGS)))
 
 
 def denominator(weights: Bounded, top: Bounded, dim: Dims) -> Bounded:
@@ -189,6 +213,11 @@ def residue_of_the_shift(arithmetic: Arithmetic, dx: Ball, share: Ball, row: Bal
     """
     underflow = count * arithmetic.floor
     return np.where(share.size > 0, share.size * (row.error + count * underflow), 0) + underflow
+
+
+@noise_of(residue_of_the_shift)
+def _the_rows_error(step: Step, dx: Ball, share: Ball, row: Ball, *, count: int) -> Array:
+    return step.plus(np.where(share.size > 0, -share.size * row.error, 0) + step.allowed(step.own_bound()))
 
 
 def _shares(m: Machine, x: Ball, axis: int) -> Array:

@@ -55,6 +55,7 @@ class Node:
         self.arithmetic: Arithmetic = arithmetic or operands[0].arithmetic
         self.format: Format = format or self.arithmetic.working
         self.largest: int = max([math.prod(shape), *(operand.largest for operand in operands)])
+        self.longest_sum: int = max([1, *(operand.longest_sum for operand in operands)])
 
     @property
     def origin(self) -> Node:
@@ -133,6 +134,7 @@ class Reduction(Node):
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.space))
         super().__init__(primitive, [*terms, *start], shape, {"axes": axes, **params})
         self.axes, self.folded = axes, len(terms)
+        self.longest_sum = max(self.longest_sum, params.get("count", 1))
 
     def spanned(self, region: Region) -> Region:
         return tuple((0, self.space[axis]) if axis in self.axes else span for axis, span in enumerate(region))

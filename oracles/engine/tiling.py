@@ -40,7 +40,9 @@ np.empty(2**24, np.uint8)
 class Evaluation:
     """Computes regions of `nodes` in one evaluator's numbers. `work` counts the operations so far."""
 
-    def __init__(self, numbers: Evaluator, nodes: Sequence[Node], reading: type[Values] = Bounds) -> None:
+    def __init__(
+        self, numbers: Evaluator, nodes: Sequence[Node], reading: Callable[[Evaluator], Values] = Bounds
+    ) -> None:
         self.numbers, self.nodes, self.work, self._reading = numbers, nodes, 0, reading(numbers)
         self._tiled = any(node.largest > AT_ONCE for node in nodes)
         self._kept: dict[Request, Ball] = {}

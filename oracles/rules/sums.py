@@ -62,8 +62,8 @@ def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params:
         mass,
         large,
         small,
-        np.full_like(mass, not (same_terms and _are_integers(a))),
-        _repeats(m.arithmetic, a.size, axes).reshape(mass.shape) if mixed else np.full_like(mass, np.inf),
+        np.full_like(mass, not (same_terms and are_integers(a))),
+        repeats(m.arithmetic, a.size, axes).reshape(mass.shape) if mixed else np.full_like(mass, np.inf),
     )
 
 
@@ -73,19 +73,19 @@ def _products(
     """The terms of sum(a * b), found by matrix products and never formed one by one."""
     if m.arithmetic.is_tf32(convolution):
         a, b = _as_tf32(a), _as_tf32(b)
-    exact_mass = _contract(a.size, b.size, axes)
+    exact_mass = contract(a.size, b.size, axes)
     carried = np.zeros_like(exact_mass)
     if not a.is_exact:
-        carried = carried + _contract(a.error, b.reach, axes)
+        carried = carried + contract(a.error, b.reach, axes)
     if not b.is_exact:
-        carried = carried + _contract(a.size, b.error, axes)
+        carried = carried + contract(a.size, b.error, axes)
     return Terms(
         y.value,
         carried,
         exact_mass + carried,
-        _contract((a.reach != 0) * 1.0, (b.reach != 0) * 1.0, axes),
+        contract((a.reach != 0) * 1.0, (b.reach != 0) * 1.0, axes),
         np.zeros_like(carried),
-        np.full_like(carried, not (same_terms and _are_integers(a) and _are_integers(b))),
+        np.full_like(carried, not (same_terms and are_integers(a) and are_integers(b))),
         np.full_like(carried, np.inf),
     )
 
@@ -98,7 +98,7 @@ def sum(m: Machine, y: Ball, t: Terms, count: int, **params: Any) -> Array:
 
 
 def _dot_product(m: Machine, a: Ball, b: Ball, axes: Axes, **params: Any) -> Array:
-    return np.asarray(_contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())))
+    return np.asarray(contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())))
 
 
 @primitive(_dot_product, Fold(_products))
@@ -116,17 +116,12 @@ def dot(
     """`start` is a bias: one more term, since a kernel may begin its sum with it."""
     arithmetic = m.arithmetic
     if start is not None:
-        inexact, reach = np.asarray(not _are_integers(start)), start.reach
+        inexact, reach = np.asarray(not are_integers(start)), start.reach
         t = added(t, Terms(start.value, start.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR))
         count += 1
-    # A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one.
-    on_tensor_cores = arithmetic.is_tf32(convolution) or not arithmetic.storage.holds(FLOAT32)
-    truncating = arithmetic.contract.truncating_sums and on_tensor_cores
-    unit = arithmetic.accumulator.unit * (2 if truncating else 1)
+    unit = arithmetic.accumulator.unit * (2 if truncates(arithmetic, convolution) else 1)
     error = _finished(m, y, t, count, unit, max(unit, arithmetic.unit))
-    shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
-    is_split = arithmetic.contract.reduced_precision_sums and count >= shortest
-    if not is_split or arithmetic.storage.holds(FLOAT32):
+    if not is_split(arithmetic, count, blas):
         return error
     # Each part is rounded to storage once, and the parts' magnitudes add up to no more than S.
     storage = arithmetic.storage
@@ -137,6 +132,19 @@ def dot(
     return widened(
         y.with_error(error), np.where(is_exact, 0, np.where(t.mass < storage.overflow, parts, np.inf))
     )
+
+
+def truncates(arithmetic: Arithmetic, convolution: bool) -> bool:
+    """A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one."""
+    on_tensor_cores = arithmetic.is_tf32(convolution) or not arithmetic.storage.holds(FLOAT32)
+    return bool(arithmetic.contract.truncating_sums) and on_tensor_cores
+
+
+def is_split(arithmetic: Arithmetic, count: int, blas: bool) -> bool:
+    """Whether a product may be summed in parts, each of which is rounded to a narrow storage format."""
+    shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
+    is_narrow = not arithmetic.storage.holds(FLOAT32)
+    return bool(arithmetic.contract.reduced_precision_sums) and is_narrow and count >= shortest
 
 
 def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_rounding: float) -> Array:
@@ -180,7 +188,7 @@ def total(m: Machine, y: Ball, t: _Total, **params: Any) -> Array:
     return NO_ERROR
 
 
-def _are_integers(a: Ball) -> bool:
+def are_integers(a: Ball) -> bool:
     return not a.error.any() and bool((a.size == np.rint(a.size)).all())
 
 
@@ -193,7 +201,7 @@ def _as_tf32(a: Ball) -> Ball:
     return a.with_error(widened(a, np.where(fits, 0, lost)))
 
 
-def _repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
+def repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
     """sqrt(sum of c^2) for each sum, where c counts the terms that are equal in the accumulator."""
     rows = np.moveaxis(size, axes, range(-len(axes), 0)).reshape(
         -1, math.prod(size.shape[axis] for axis in axes)
@@ -206,7 +214,7 @@ def _repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
     return np.sqrt(np.bincount(starts // rows.shape[1], copies**2.0, len(rows)))
 
 
-def _contract(a: Array, b: Array, axes: Axes) -> Array:
+def contract(a: Array, b: Array, axes: Axes) -> Array:
     """(a * b).sum(axes, keepdims=True), as one batched matrix product."""
     return _contraction(a.shape, b.shape, axes)(a, b)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -102,9 +102,10 @@ class Case:
     def arithmetic(self, contract: Contract) -> Arithmetic:
         return Arithmetic(contract, self.storage, self.well_mixed)
 
-    def expected(self, contract: Contract) -> dict[str, Bounded]:
+    def expected(self, contract: Contract, simulated: bool = False) -> dict[str, Bounded]:
         """Every output and gradient, as a formula not yet evaluated."""
-        arithmetic, planned = self.arithmetic(contract), _PLANNED.pop(self, None)
+        arithmetic = replace(self.arithmetic(contract), simulated=simulated)
+        planned = _PLANNED.pop(self, None)
         if planned and planned.arithmetic == arithmetic:
             inputs, outputs = planned.filled(self.inputs)
         else:

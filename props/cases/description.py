@@ -238,6 +238,9 @@ class _Description:
                     prefer = {f"{key} {name}": value for key, value in wishes.items()}
                     whole = {f"repeat {name} {index}": False for index in range(8)}
                     yield Theme(width, 6, prefer=prefer | whole | {rule.unless or "": False})
+        for axis in self.shapes.widths if len(self.shapes.widths) > 1 else []:
+            others = {f"size {each}": 16 for each in self.shapes.widths if each != axis}
+            yield Theme(8192, 16, WELL_MIXED, prefer={LEAD_CHOICE: axis} | others)
 
 
 def _shapes(rules: Mapping[str, TensorRule], axes: Sequence[AxisRule], options: Mapping[str, Any]) -> Shapes:

@@ -157,9 +157,11 @@ class HugeCase(Case):
         lengths = tuple((line.classes, line.length) for line in self.lines.values())
         return replace(super().arithmetic(contract), lengths=lengths)
 
-    def expected(self, contract: Contract) -> dict[str, Bounded]:
+    def expected(self, contract: Contract, simulated: bool = False) -> dict[str, Bounded]:
         counter = Counter(self.lines)
-        return {name: Bounded(counter(each.node)) for name, each in super().expected(contract).items()}
+        return {
+            name: Bounded(counter(each.node)) for name, each in super().expected(contract, simulated).items()
+        }
 
     def lines_of(self, table: Shape) -> list[Line]:
         by_size = {line.classes: line for line in self.lines.values()}

@@ -192,8 +192,8 @@ class Assessor:
 
 
 def _resolution(score: Score) -> float:
-    """An output that must be exact shows any error."""
-    return 0.0 if score.sees and score.resolution == math.inf else score.resolution
+    """An output that must be exact shows any error. An entry of a table may stand for one element or most."""
+    return 0.0 if score.sees and score.finest == math.inf else score.finest
 
 
 def _is_wide(score: Score) -> bool:

@@ -117,6 +117,8 @@ def _themes() -> list[Theme]:
         Theme(
             2, 16385, "constant", 0, prefer=plain | {"values grad_output": "constant", "level grad_output": 1}
         ),
+        # As deep as in training, with enough queries for the typical-error test to pool.
+        Theme(2048, 32, WELL_MIXED, prefer=plain | {"size head": 32, "size ...0": 1, "size ...1": 1}),
     ]
 
 

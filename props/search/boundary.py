@@ -11,12 +11,15 @@ from ulpcheck.props.cases.sizes import LADDER, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Family, Stream
 
 _ATTEMPTS = 40
+# Sums as long as those of training, with enough results for the typical-error test to pool.
+_DEEP = [Theme(8192, 8, WELL_MIXED), Theme(64, 2048, WELL_MIXED)]
 
 
 def boundary_sketches(space: Space) -> Iterator[Sketch]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
     seen, reason = set(), ""
-    for number, theme in enumerate([*(_brief if space.brief else _themes)(space), *space.operator.boundary]):
+    themes = [*(_brief if space.brief else _themes)(space), *space.operator.boundary]
+    for number, theme in enumerate(themes + _DEEP * (not space.brief)):
         stream = Stream(number, "boundary")
         for attempt in range(_ATTEMPTS):
             try:

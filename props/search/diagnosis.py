@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.contracts import STANDARD
+from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
@@ -16,6 +16,8 @@ from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts.judge import Judgement, judge
+
+_AS_NOISY = 1 / 5
 
 
 def passes_when(examiner: Examiner, judgement: Judgement) -> list[str]:
@@ -133,6 +135,9 @@ def _passes_with(judgement: Judgement, option: str, value: Any) -> bool:
 def _assumptions(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     if any(problem.cause != "value" for problem in judgement.problems):
         return
+    atypical = {name: s.typical for name, s in judgement.scores.items() if s.typical and s.typical.fails}
+    if any(each.is_of_scale or each.whole.ratio <= 1 for each in atypical.values()):
+        return  # other arithmetic scatters its errors, and over all the elements
     contract, storage = judgement.contract, judgement.case.storage.name
     narrow = {"float64": "float32", "float32": "float16"}.get(storage, storage)
     fast = ("exp_ulps_per_unit", "log_absolute_ulps", "divide_ulps")
@@ -153,12 +158,16 @@ def _assumptions(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     may_be_autograd = directions == {"backward"} and not examiner.kernel.reference
     for meaning, changes in relaxations.items():
         relaxed = contract.replace(name=contract.name, **changes)
-        if (
-            relaxed != contract
-            and judge(judgement.case, judgement.outcome, relaxed, confirm=False).verdict == "pass"
-        ):
+        if relaxed != contract and _explains(relaxed, judgement, list(atypical)):
             setting = ", ".join(f"{name}={value!r}" for name, value in changes.items())
             if storage in changes.values() and may_be_autograd:
                 meaning += ", as autograd does if an input is upcast more than once"
             yield f"the contract has {setting} (behaves as if {meaning})"
             return
+
+
+def _explains(contract: Contract, judgement: Judgement, atypical: list[str]) -> bool:
+    """Arithmetic that would be far noisier than the kernel covers its error, but is not its cause."""
+    other = judge(judgement.case, judgement.outcome, contract, confirm=False)
+    found = [other.scores[name].typical for name in atypical]
+    return other.verdict == "pass" and all(each.whole.found > _AS_NOISY for each in found if each)

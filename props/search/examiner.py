@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.case import Case, build
 from ulpcheck.props.kernel import triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
@@ -17,6 +18,7 @@ from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
 FATAL = ("crash", "hang")
+_FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
 
 
 class Examiner:
@@ -77,9 +79,26 @@ class Examiner:
                 return self._judged(case)
         elif self._isolated and self._risked_corruption(judgement):
             self._isolated.retire()
+        self._unless_by_chance(judgement)
         self.ledger.enter(case, outcome)
         self.ledger.has_failed |= bool(judgement.problems)
         return judgement
+
+    def _unless_by_chance(self, judgement: Judgement) -> None:
+        """A failure of the typical-error test stands only if it recurs on fresh values."""
+        case, doubted = (
+            judgement.case,
+            {name for name, score in judgement.scores.items() if score.is_atypical},
+        )
+        for attempt in range(1, _FRESH + 1):
+            if not doubted or not case.recipe:
+                return
+            fresh = build(case.operator, replace(case.recipe, seed=case.recipe.seed + attempt))
+            again = judge(fresh, self.run(fresh), judgement.contract, confirm=False)
+            doubted -= {problem.subject for problem in again.problems}
+        for name in doubted:
+            judgement.scores[name].typical = None
+            judgement.scores[name].aside = "it failed once, but not on fresh values"
 
     def _noted(self, case: Case, outcome: Outcome) -> Outcome:
         if outcome.interpreted:
@@ -111,4 +130,6 @@ class Examiner:
 def confirmed(judgement: Judgement) -> Judgement:
     """With mpmath's word on a wrong value, and the whole timeout for a hang."""
     outcome = judgement.outcome
+    if judgement.is_only_atypical:  # figures that are pooled in float64, far from its own error
+        return judgement
     return judge(judgement.case, outcome.retry() if outcome.retry else outcome, judgement.contract)

@@ -16,6 +16,7 @@ from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.props.search.shrinker import Shrinker
+from ulpcheck.props.search.sight import Survey
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
@@ -71,6 +72,8 @@ class Search:
     exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
     notes: list[str] = field(default_factory=list)
     had_gradient: bool = False
+    survey: Survey = field(default_factory=Survey)
+    typical: int = 0  # cases that reached the typical-error test
 
     def run(self, examples: int | None, seed: int) -> None:
         """Stops at the first failure that no known fault explains. With no `examples`, draws until late."""
@@ -85,6 +88,10 @@ class Search:
                 explore(self.space, _ROUND, seed + (number << 64), self.visit)
                 if self._is_over() or self.cases == before:
                     break
+        for sketch in self.survey.closer_looks(self.space):
+            if self.failure or self.is_interrupted():
+                break
+            self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
 
     def revisit(self, cases: Iterable[Case]) -> None:
         for case in cases:
@@ -101,6 +108,7 @@ class Search:
     def consider(self, judgements: list[Judgement], sketch: Sketch | None) -> float:
         """Takes in the screen's judgements of one case and its sequels."""
         self.on_case()
+        self.survey.enter(judgements[0], sketch)
         if reason := judgements[0].outcome.skipped:
             self.skipped[reason] += 1
             return 0.0
@@ -108,6 +116,7 @@ class Search:
         last = judgements[-1] = self._spot_checked(judgements[-1])
         self.cases += 1
         self.statistical += last.case.well_mixed and last.contract.statistical_sums
+        self.typical += any(score.typical for score in judgements[0].scores.values())
         self.exposed.update(
             fault for fault in self.examiner.known if fault not in self.recognised and fault.could_show(last)
         )
@@ -176,7 +185,8 @@ class Search:
                 for each in other.problems
             )
 
-        if not found.sketch:
+        # Pooled figures need their many elements, and a smaller case would only be a less certain one.
+        if not found.sketch or found.judgement.is_only_atypical:
             return found.judgement
         is_known = bool(found.known)
         return Shrinker(
@@ -199,7 +209,7 @@ class Search:
                 int(score.elements),
                 int(score.blind),
                 bool(score.sees),
-                bool(name in excused and score.failing > 0),
+                bool(name in excused and score.is_wrong),
             )
             for name, score in judgement.scores.items()
         ]

@@ -19,14 +19,20 @@ from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
+from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.problems import misshapen
 from ulpcheck.props.verdicts.message import describe
+from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
 from ulpcheck.props.verdicts.scores import Element, Score
+from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
 
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
+# The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
+# of this share of the value. With fewer elements than this, its figures are noisy.
+SHARP, NARROW, LEAST_ELEMENTS = 1.25, 2.0**-10, 64
 
 
 @dataclass(eq=False)
@@ -43,9 +49,17 @@ class Judgement:
     @property
     def problems(self) -> list[Problem]:
         wrong = [
-            Problem("value", name, f"{name} is wrong") for name, score in self.scores.items() if score.failing
+            Problem("value", name, f"{name} is wrong")
+            for name, score in self.scores.items()
+            if score.is_wrong
         ]
         return [*self.outcome.problems, *self.mismatches, *wrong]
+
+    @property
+    def is_only_atypical(self) -> bool:
+        """It fails by the typical-error test, and in no other way."""
+        atypical = sum(score.is_atypical for score in self.scores.values())
+        return 0 < atypical == len(self.problems)
 
     @property
     def verdict(self) -> str:
@@ -100,7 +114,44 @@ def judge(
         values = _as_bounded(case, {name: outcome.outputs[name] for name in formulas}, arithmetic)
         for invariant in case.operator.invariants(case, values):
             _check(invariant, judgement, numbers, confirm)
+    if formulas:
+        _by_typical_error(judgement, arithmetic)
     return judgement
+
+
+def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
+    """The second test, of the outputs that passed the first and in which it could see more."""
+    case, scores, outputs = judgement.case, judgement.scores, judgement.outcome.outputs
+    hostile, wanted = why_not_ordinary(case), []
+    for name, score in scores.items():
+        score.is_ordinary = not hostile
+        if score.failing or not score.relative_bounds or _is_sharp(score, outputs[name], arithmetic):
+            continue
+        score.aside = hostile or _why_unsuited(score, case, arithmetic)
+        wanted += [] if score.aside else [name]
+    if wanted:
+        formulas = case.expected(judgement.contract, simulated=True)
+        found, work = typical_errors(case, {name: formulas[name] for name in wanted}, outputs)
+        judgement.work += work
+        for name, typical in found.items():
+            scores[name].typical = typical
+
+
+def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:
+    """The bound is little more than the last rounding; or it is narrow, and the error too slight to fail."""
+    is_slight = score.squared_error <= shared_error(arithmetic) ** 2 * score.squared_value
+    return score.by_bounds <= max(SHARP * FORMATS[got.dtype.name].unit, NARROW * is_slight)
+
+
+def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
+    if case.recipe and not case.well_mixed:
+        return f"of the drawn cases, it takes only those of the {WELL_MIXED} family"
+    if screen_for(arithmetic) is MPMATH:
+        return "this platform has no extended precision"
+    if not score.resolution < GROSS:  # its thresholds allow for what follows, and nothing else could see
+        return ""
+    few = f"there are fewer than {LEAST_ELEMENTS} elements" * (score.elements < LEAST_ELEMENTS)
+    return few or why_unmixed(case) or ""
 
 
 def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
@@ -121,7 +172,8 @@ def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
 def _scores(
     formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], numbers: Evaluator
 ) -> tuple[dict[str, Score], int]:
-    names, scores = list(formulas), {name: Score() for name in formulas}
+    names = list(formulas)
+    scores = {name: Score(depth=formula.node.longest_sum) for name, formula in formulas.items()}
     evaluation = Evaluation(numbers, [formula.node for formula in formulas.values()])
     for position, region, ball in evaluation.pieces():
         name = names[position]
@@ -188,11 +240,11 @@ def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confi
             f"not {exact:.9g} within {worst.bound:.3g} ({worst.oracle})"
         )
         judgement.mismatches.append(Problem("invariant", name, message))
-    elif not of_output.sees:
+    elif not of_output.by_bounds < GROSS:
         # What no element can show, the invariant may: it is then the measure of what was checked.
         measured = invariant.exact.admitting(bound_of, difference)
         (sight,) = _scores({"": measured}, {"": zero}, numbers)[0].values()
-        of_output.resolution = min(of_output.resolution, sight.resolution)
+        of_output.by_invariant = min(of_output.by_invariant, sight.by_bounds)
 
 
 @allowance

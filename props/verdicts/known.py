@@ -77,7 +77,7 @@ class KnownFault:
                 yield f"{key} is {found[key]!r}"
         if self.within is not None and problem.cause == "value":
             looser = _rejudged(judgement, judgement.contract.replace(**self.within))
-            if looser.scores[problem.subject].failing:
+            if looser.scores[problem.subject].is_wrong:
                 yield f"{problem.subject} exceeds the looser bound too"
 
 
@@ -88,7 +88,7 @@ _REJUDGED: WeakKeyDictionary[Judgement, dict[Contract, Judgement]] = WeakKeyDict
 def _rejudged(judgement: Judgement, contract: Contract) -> Judgement:
     known = _REJUDGED.setdefault(judgement, {})
     if contract not in known:
-        wrong = {name: judgement.outcome.outputs[name] for name, s in judgement.scores.items() if s.failing}
+        wrong = {name: judgement.outcome.outputs[name] for name, s in judgement.scores.items() if s.is_wrong}
         outcome = dataclasses.replace(judgement.outcome, outputs=wrong)
         known[contract] = judge(judgement.case, outcome, contract, confirm=False, partial=True)
     return known[contract]

@@ -15,6 +15,7 @@ from ulpcheck.props.verdicts.scores import Element, Score
 
 if TYPE_CHECKING:
     from ulpcheck.props.verdicts.judge import Judgement
+    from ulpcheck.props.verdicts.typical import Typical
 
 _MOST_ELEMENTS = 16
 _MOST_LINES = 10
@@ -26,10 +27,14 @@ def describe(judgement: Judgement, setting: str = "") -> str:
     context = ", ".join(
         filter(None, [dtypes.label(floating), setting, f"contract {judgement.contract.name}"])
     )
-    failing = {name: score for name, score in judgement.scores.items() if score.failing}
+    failing = {name: score for name, score in judgement.scores.items() if score.is_wrong}
     shown = failing if judgement.problems else judgement.scores
     scores = [_score(name, score) for name, score in shown.items() if score.worst]
-    lines = [*_arguments(case), *_at_most(scores)]
+    asides = {} if judgement.problems else {name: score.aside for name, score in shown.items() if score.aside}
+    lines = [*_arguments(case), *_at_most(scores)] + [
+        f"the typical-error test stepped aside for {_listed([n for n in asides if asides[n] == why])}: {why}"
+        for why in dict.fromkeys(asides.values())
+    ]
     return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
 
 
@@ -37,7 +42,7 @@ def headline(judgement: Judgement) -> str:
     if judgement.outcome.skipped:
         return f"the case was skipped: {judgement.outcome.skipped}"
     others = [problem.message for problem in judgement.problems if problem.cause != "value"]
-    wrong = [name for name, score in judgement.scores.items() if score.failing]
+    wrong = [name for name, score in judgement.scores.items() if score.is_wrong]
     blind = [
         name
         for name, score in judgement.scores.items()
@@ -78,8 +83,11 @@ def literal(array: Array) -> str:
 
 
 def _they(names: list[str], one: str, several: str) -> str:
-    listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-    return f"{listed} {several if len(names) > 1 else one}" if names else ""
+    return f"{_listed(names)} {several if len(names) > 1 else one}" if names else ""
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _at_most(lines: list[str]) -> list[str]:
@@ -120,12 +128,30 @@ def _tensor(case: Case, name: str) -> str:
     return f"{values}      {details}"
 
 
+def percent(share: float) -> str:
+    """Never 0% or 100% unless it is so."""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{100 * share:.3g}%"
+
+
 def _score(name: str, score: Score) -> str:
-    worst = score.worst
+    worst, typical = score.worst, score.typical
     assert worst is not None
-    count = (
-        f"{score.failing} of {score.elements} elements fail"
-        if score.failing
-        else f"resolution {score.resolution:.2g}"
-    )
-    return f"worst {name}{list(worst.position) or ''}: {comparison(worst)}; {count}"
+    if typical and typical.fails:
+        return f"{name} is within its bound, but fails the typical-error test: {_atypical(name, typical)}"
+    found = f"{score.failing} of {score.elements} elements fail"
+    if not score.failing:
+        by = " by typical error" * (score.by_typical_error == score.resolution < math.inf)
+        found = f"resolution {score.resolution:.2g}{by}, {percent(score.blind / score.elements)} unjudged"
+    return f"worst {name}{list(worst.position) or ''}: {comparison(worst)}; {found}"
+
+
+def _atypical(name: str, typical: Typical) -> str:
+    kind, subscript, found, limit, _ = typical.evidence
+    if kind == "slope":
+        return f"it is {1 + found:.6g} times the exact value, where rounding explains 1 +- {limit:.2g}"
+    where = f"in the {kind} {name}{subscript}, " if subscript else ""
+    overall = f" ({typical.whole.found:.2g} times over all of it)" if subscript else ""
+    if math.isinf(found):
+        return f"{where}it is NaN or infinite, as no simulated correct kernel is"
+    beside = f"{found:.3g} times that of a simulated correct kernel{overall}"
+    return f"{where}its rms error is {beside}, where the limit is {limit:.2g}"

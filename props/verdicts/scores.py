@@ -10,10 +10,14 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import FORMATS, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error
+from ulpcheck.props.verdicts.ordinary import spread_over
+from ulpcheck.props.verdicts.typical import GROSS, Typical
 
 # A bound larger than its own element still says something if it is this small beside the largest one.
 _NEGLIGIBLE = 2.0**-10
 _CLOSE_CALLS = 8
+# Of each tile, about this many bounds stand for them all.
+_SAMPLE = 512
 
 
 class Element(NamedTuple):
@@ -28,23 +32,67 @@ class Element(NamedTuple):
 
 @dataclass
 class Score:
-    """`resolution` is the least relative error, made in every element alike, that would have shown."""
+    """What both tests found in one output. `typical` is None where that test stepped aside."""
 
     elements: int = 0
-    failing: int = 0
-    blind: int = 0  # elements whose bound says nothing
-    resolution: float = np.inf
+    failing: int = 0  # elements outside their bounds
+    unbounded: int = 0  # elements whose bound says nothing
+    finest: float = np.inf  # the least relative error that some element would have shown
     worst: Element | None = None
     close_calls: list[Element] = field(default_factory=list)  # too near their bound for the screen
+    depth: int = 1  # the terms of its longest sum
+    is_ordinary: bool = False
+    typical: Typical | None = None
+    aside: str = ""  # why the typical-error test did not suit it
+    by_invariant: float = np.inf  # the resolution of a sum that it must conserve
+    relative_bounds: list[Array] = field(default_factory=list, repr=False)  # a sample, of those that count
+    squared_error: float = 0
+    squared_value: float = 0
+
+    @property
+    def is_atypical(self) -> bool:
+        return bool(self.typical and self.typical.fails)
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.failing) or self.is_atypical
 
     @property
     def ratio(self) -> float:
+        """Error over bound, or where only the typical error fails, that figure over its limit."""
+        if self.typical and self.typical.fails:
+            return self.typical.evidence.ratio
         return self.worst.ratio if self.worst else 0.0
 
     @property
+    def by_bounds(self) -> float:
+        """The least relative error that the typical element would have shown."""
+        sample = np.concatenate([np.zeros(0), *self.relative_bounds])
+        return float(np.partition(sample, sample.size // 2)[sample.size // 2]) if sample.size else np.inf
+
+    @property
+    def by_typical_error(self) -> float:
+        is_of_most = self.typical and 2 * self.typical.left_out <= self.elements
+        return self.typical.resolution if self.typical and is_of_most else np.inf
+
+    @property
+    def resolution(self) -> float:
+        """The least relative error, made in every element alike, that would have shown in a typical one."""
+        return min(self.by_bounds, self.by_typical_error, self.by_invariant)
+
+    @property
+    def blind(self) -> int:
+        """How many elements neither test judged."""
+        if self.typical and self.by_typical_error < GROSS:
+            return min(self.unbounded, self.typical.left_out)
+        return self.unbounded
+
+    @property
     def sees(self) -> bool:
-        """Whether a wrong result could have been told from a right one."""
-        return self.elements > 0 and (self.resolution < 1 or not self.blind)
+        """Whether a gross error would have shown. With one test alone, it is enough that any element can."""
+        if self.is_ordinary and self.relative_bounds and not self.aside:
+            return self.resolution < GROSS
+        return self.elements > 0 and (min(self.finest, self.by_invariant) < 1 or not self.unbounded)
 
     def consider(self, element: Element) -> None:
         if self.worst is None or element.ratio > self.worst.ratio:
@@ -57,6 +105,8 @@ class Score:
         with np.errstate(all="ignore"):
             error, bound, ratio = measure(got, ball, arithmetic)
             self._add_sight(ball.size, bound, FORMATS[got.dtype.name])
+            self.squared_error += float(np.vdot(error, error))
+            self.squared_value += float(np.vdot(ball.size, ball.size))
 
             def element(flat: int) -> Element:
                 index = np.unravel_index(flat, got.shape)
@@ -84,11 +134,17 @@ class Score:
         finest = float(np.fmin.reduce(relative, None, initial=np.inf))
         if finest == 0:  # as it also is beside an infinite value, which has no relative error
             finest = float(np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf))
-        self.resolution = min(self.resolution, max(finest, output.unit / 2))
-        if not relative.max() < 1:
+        self.finest = min(self.finest, max(finest, output.unit / 2))
+        counted = relative
+        if not relative.max() < GROSS or not finest > 0:
             peak = float(size.max(initial=0, where=np.isfinite(size))) or 1.0
-            is_wide = (bound >= size) & (bound > max(_NEGLIGIBLE * peak, output.smallest))
-            self.blind += int((is_wide | np.isinf(bound)).sum())  # also where the exact value is NaN
+            is_large, is_open = bound > max(_NEGLIGIBLE * peak, output.smallest), np.isinf(bound)
+            self.unbounded += int(((bound >= size) & is_large | is_open).sum())  # also where the exact is NaN
+            counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
+            counted = np.where(is_open, np.inf, relative)[counts | is_open]
+        if counted.size:
+            sample = counted.flat[spread_over(counted.size, _SAMPLE)]
+            self.relative_bounds.append(np.maximum(sample, output.unit / 2))
 
 
 def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:

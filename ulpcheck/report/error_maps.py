@@ -49,7 +49,7 @@ class ErrorMap:
 def error_maps(judgement: Judgement) -> list[ErrorMap]:
     """Of the outputs that are wrong, or if none is, of any. The worst come first."""
     scores = {name: score for name, score in judgement.scores.items() if score.elements}
-    names = [name for name, score in scores.items() if score.failing] or list(scores)
+    names = [name for name, score in scores.items() if score.is_wrong] or list(scores)
     names = sorted(names, key=lambda name: -scores[name].ratio)[:MOST_MAPS]
     if not names:
         return []

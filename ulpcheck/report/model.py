@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import GenericAlias
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ulpcheck.errors import BadValue
 from ulpcheck.props.records.schema import MALFORMED, check_format
 from ulpcheck.props.search.search import Sample
+from ulpcheck.props.search.sight import Sight
 from ulpcheck.props.verdicts import judge
 from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.document import document
@@ -20,7 +21,7 @@ from ulpcheck.report.text import as_text
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs")  # the others describe the machine
 
 
@@ -58,7 +59,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Row:
-    """`ratio` leaves out known faults. `resolution` is the median case's, for the output that sees least."""
+    """`ratio` leaves out known faults. `resolution` is that of the output and band of sizes seen least."""
 
     operator: str
     kernel: str
@@ -67,7 +68,7 @@ class Row:
     cases: int
     ratio: float
     resolution: float
-    blind: float  # the share of elements whose bound says nothing, averaged over the cases
+    blind: float  # the share of elements that neither test judged, averaged over the cases
     verdict: str  # "pass", "known", "fail", "inconclusive", or "stopped" by a failure in the other direction
 
 
@@ -93,6 +94,14 @@ class Run:
     interrupted: bool = False
     doubt: str | None = None  # why the run is no pass, whatever its cases showed
     samples: list[Sample] = field(default_factory=list, repr=False)
+    typical: int = 0  # cases that reached the typical-error test
+    sights: list[Sight] = field(default_factory=list, repr=False)
+
+    @property
+    def blind_spots(self) -> list[Sight]:
+        """Where a gross error could not have been seen, unless the chosen contract admits one just there."""
+        seen = {each.output for each in self.sights if not each.is_blind}
+        return [each for each in self.sights if each.is_blind and not (each.sharper and each.output in seen)]
 
     @property
     def rows(self) -> list[Row]:
@@ -103,8 +112,11 @@ class Run:
         outputs = [
             [each for each in samples if each.output == name] for name in {each.output for each in samples}
         ]
+        # Without an ordinary case, as in a replay or a report of version 1, the median case stands for all.
         seen = [[each.resolution for each in output if each.resolution < 1] for output in outputs]
-        sees = outputs and all(any(each.sees for each in output) for output in outputs)
+        resolutions = [each.resolution for each in self.sights if each.direction == direction]
+        sees = bool(outputs) and all(any(each.sees for each in output) for output in outputs)
+        sees &= not any(each.direction == direction for each in self.blind_spots)
         mine = [finding for finding in self.findings if direction in finding.directions]
         if any(not finding.known for finding in self.findings):
             verdict = "fail" if any(not finding.known for finding in mine) else "stopped"
@@ -119,7 +131,9 @@ class Run:
             direction,
             cases=len({each.case for each in self.samples if each.direction == direction}),
             ratio=max((each.ratio for each in samples if not each.excused), default=0.0),
-            resolution=max((statistics.median(each) for each in seen if each), default=math.inf),
+            resolution=max(
+                resolutions or [statistics.median(each) for each in seen if each], default=math.inf
+            ),
             blind=statistics.fmean(each.blind / each.elements for each in samples) if samples else 1.0,
             verdict=verdict,
         )
@@ -258,12 +272,13 @@ def _read_finding(data: Mapping[str, Any]) -> Finding:
 
 
 def _read_run(data: Mapping[str, Any]) -> Run:
-    kinds = Sample.__annotations__.values()
-    samples = [
-        Sample(*(kind(each) for kind, each in zip(kinds, row, strict=True))) for row in data["samples"]
-    ]
-    findings = list(map(_read_finding, data["findings"]))
-    return _typed(Run, {**data, "samples": samples, "findings": findings})
+    tables = {"samples": _tuples(Sample, data["samples"]), "sights": _tuples(Sight, data.get("sights", []))}
+    return _typed(Run, {**data, **tables, "findings": list(map(_read_finding, data["findings"]))})
+
+
+def _tuples(kind: type[T], rows: Iterable[Iterable[Any]]) -> list[T]:
+    kinds = kind.__annotations__.values()
+    return [kind(*(made(each) for made, each in zip(kinds, row, strict=True))) for row in rows]
 
 
 def _typed(kind: type[T], data: Mapping[str, Any]) -> T:

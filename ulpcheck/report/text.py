@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import gravest
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ _GRID_LEGEND = (
 STATISTICAL_NOTE = (
     "Well-mixed cases use the statistical rules, whose false-alarm rate is measured, not proved."
 )
+_TYPICAL_NOTE = (
+    "The typical-error test (~) judged {} case(s). It skips hostile or few values, and sharp bounds."
+)
+_MOST_SIGHTED = 4
 _BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
 
 
@@ -71,7 +76,7 @@ def table(report: Report) -> Table:
     result = _table(["operator", "dtype", "direction", *numeric, "verdict"], numeric)
     for name, runs in by_kernel(report).items():
         for row in rows_of(runs):
-            figures = (str(row.cases), f"{row.ratio:.3g}", f"{row.resolution:.1e}", f"{row.blind:.0%}")
+            figures = (str(row.cases), f"{row.ratio:.3g}", f"{row.resolution:.1e}", percent(row.blind))
             cells = (name, row.dtype, row.direction, *figures)
             result.add_row(*map(Text, cells), Text(row.verdict, _STYLES[row.verdict]))
     return result
@@ -116,6 +121,10 @@ def remarks(report: Report) -> Iterator[str]:
             yield f"Known fault {fault} did not reproduce, in {count} case(s) that met its condition."
     if len({run.operator for run in runs}) == 1:
         yield f"Varied: {', '.join(report.varied)}."
+    if len(runs) <= _MOST_SIGHTED:
+        yield from (line for run in runs for line in _sights(run, f"{run.dtype} " * (len(runs) > 1)))
+    if any(run.sights for run in runs):
+        yield _TYPICAL_NOTE.format(sum(run.typical for run in runs))
     if any(run.statistical for run in runs):
         yield STATISTICAL_NOTE
     if any(run.brief for run in runs):
@@ -125,6 +134,12 @@ def remarks(report: Report) -> Iterator[str]:
     shard = f", shard {report.shard.number}/{report.shard.count}" if report.shard else ""
     found = f"{len(report.failures)} failure(s), {len(seen)} known fault(s)"
     yield f"{report.verdict}: {report.cases} cases, {found}, seed {report.seed}{shard}"
+
+
+def _sights(run: Run, label: str) -> Iterator[str]:
+    for output, bands in _grouped(run.sights, lambda each: each.output).items():
+        figures = [f"{'~' * each.by_typical_error}{each.resolution:.1e} to {each.most:,}" for each in bands]
+        yield f"Resolution of {label}{output}, by the terms of its longest sum: {'; '.join(figures)}."
 
 
 def _table(headings: Sequence[str], numeric: Sequence[str] = ()) -> Table:

@@ -10,6 +10,7 @@ from ulpcheck import settings
 from ulpcheck.props import operators
 from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
+from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import FATAL, Examiner
@@ -57,7 +58,7 @@ def finding(
         for each in subjects or [discovery.problem.subject]
     }
     message, known_id = "\n  ".join(lines), fault.id if fault else None
-    maps = error_maps(judgement) if any(each.failing for each in judgement.scores.values()) else []
+    maps = error_maps(judgement) if any(each.is_wrong for each in judgement.scores.values()) else []
     shown = model.Judgement.of(judgement)
     return Finding(message, sorted(directions), token, command, path, known_id, discovery.cases, shown, maps)
 
@@ -90,7 +91,14 @@ def _diagnosis(examiner: Examiner, discovery: Discovery) -> Iterator[str]:
 
 def _fails(examiner: Examiner, judgement: Judgement) -> bool:
     outcome = examiner.run(judgement.case)
+    if judgement.is_only_atypical and _is_same(outcome, judgement.outcome):  # spares many simulated runs
+        return True
     return bool(outcome.skipped or judge(judgement.case, outcome, judgement.contract, confirm=False).problems)
+
+
+def _is_same(first: Outcome, second: Outcome) -> bool:
+    bits = [{name: each.tobytes() for name, each in outcome.outputs.items()} for outcome in (first, second)]
+    return bits[0] == bits[1]
 
 
 def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ulpcheck import settings
@@ -10,11 +10,15 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
+from ulpcheck.props.search.sight import Survey
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.report.model import Run
 from ulpcheck.runs import corpus
 from ulpcheck.runs.findings import finding
 from ulpcheck.runs.jobs import Job
+
+_ONLY_TRIVIAL = "the kernel refused every case wider than 1; pass a shape= that it takes"
+_REMEDY = "pass a shape= without such sums, a wider dtype=, or a formula for fewer steps"
 
 
 def run(
@@ -86,14 +90,31 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         findings=findings,
         notes=[*search.notes, *examiner.ledger.notes, *examiner.caveats],
         interrupted=interrupted,
-        doubt=examiner.ledger.doubt,
+        doubt=examiner.ledger.doubt or (_ONLY_TRIVIAL if search.survey.skips_left_nothing else None),
         samples=search.samples,
+        typical=search.typical,
+        # One case, as of a replay, is no survey; and a failure needs none.
+        sights=search.survey.sights() if search.cases > 1 and not search.failure else [],
     )
     if not (search.failure or interrupted):
         result.unseen = {fault.id: n for fault, n in search.exposed.items() if fault not in search.recognised}
-        if any(row.verdict == "inconclusive" for row in result.rows):
-            result.notes.append(result.doubt or _why_inconclusive(result))
+        result.notes += _of_blindness(result, search.survey)
     return result
+
+
+def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
+    blind = [each for each in run.sights if each.is_blind]
+    for output in dict.fromkeys(each.output for each in blind):
+        first, *others = (each for each in blind if each.output == output)
+        sums = first._replace(most=max(each.most for each in [first, *others])).sums
+        where = f"a gross error in {output} would not have been seen where its longest sum has {sums} terms"
+        if first.sharper:
+            warning = "" if first in run.blind_spots else "warning: "
+            yield f"{warning}{where}: contract {run.contract} admits one, and {first.sharper} does not"
+        else:
+            yield f"{where}: {survey.why_blind(first)}; {_REMEDY}"
+    if any(row.verdict == "inconclusive" for row in run.rows) and (run.doubt or not run.blind_spots):
+        yield run.doubt or _why_inconclusive(run)
 
 
 def _why_inconclusive(run: Run) -> str:

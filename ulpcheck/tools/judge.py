@@ -1,6 +1,7 @@
 """Judging tensors that the user supplies."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import schema
 from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
 
 def judged(
@@ -25,6 +27,9 @@ def judged(
     screen: bool,
 ) -> Judgement:
     case, outcome = given(operator, inputs, outputs)
+    # The upstream gradient of a loss is one factor of everything, and no term of a sum.
+    many = {name: each for name, each in case.tensors.items() if name in case.inputs or each.size > 1}
+    case = replace(case, well_mixed=looks_well_mixed(many.items()))
     device = next(
         (each.device for each in outputs.values() if isinstance(each, torch.Tensor)), torch.device("cpu")
     )

@@ -21,6 +21,7 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axes, Axis
+from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.layers import onednn, windows
 from ulpcheck.props.operators.layers.windows import axis_option, corner
 from ulpcheck.props.process.torch_state import switched
@@ -167,6 +168,8 @@ def _grids() -> Iterator[Theme]:
     ]:
         prefer = {"rank": 2, "long axis": "in", "size in": inputs, "size out": outputs, "size rows 0": rows}
         yield Theme(inputs, rows, "exact", others="exact", prefer=prefer)
+    # As deep as in training, with enough results for the typical-error test to pool.
+    yield Theme(8192, 24, WELL_MIXED, prefer=prefer | {"size in": 8192, "size out": 24, "size rows 0": 24})
 
 
 @contextmanager

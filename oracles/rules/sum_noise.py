@@ -1,0 +1,131 @@
+"""The simulated error of sums and dot products. notebooks/typical_error.ipynb derives it.
+
+Each of n additions rounds a partial sum of size P. Independent roundings come to about u P sqrt(n). Terms
+that are alike round alike, and add u P n sqrt(q), where q is the chance that two terms are alike. Terms that
+are too small to move the sum are lost whole. The last two go the same way in every sum.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved
+from ulpcheck.oracles.formats import TF32, Array
+from ulpcheck.oracles.rules import sums
+from ulpcheck.oracles.rules.sums import Axes
+
+# With T the total and S the sum of the magnitudes, P is the larger of these shares of them. The first fits a
+# sum in sequence. The second is within the margin of one whose terms are sorted by sign.
+OF_THE_TOTAL, OF_THE_MASS = 1 / 3, 1 / 8
+# Uniform errors have this root mean square for each unit of the `most` that sizes their grid, at the least.
+_RMS_OF_A_GRID = 1 / 3
+
+
+class Measures(NamedTuple):
+    mass: Array  # S
+    squares: Array  # the terms' sum of squares, where it is needed
+    alike: Array  # n q
+    lost: Array  # the mass of the terms that are too small
+    inexact: Array  # nonzero unless the terms are known to be error-free integers
+
+
+def _of_terms(m: Machine, a: Ball, axes: Axes, same_terms: bool, **params: Any) -> Measures:
+    mass = a.size.sum(axes, keepdims=True)
+    alike, lost = _likeness(m, a.size, axes)
+    inexact = np.asarray(not (same_terms and sums.are_integers(a)), float)
+    return Measures(mass, np.zeros(()), alike * _count(a.size, axes), lost * mass, inexact)
+
+
+def _of_products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, **params: Any) -> Measures:
+    """Two products are alike only if both factors are, and one is too small if either is."""
+    mass = sums.contract(a.size, b.size, axes)
+    space = np.broadcast_shapes(a.size.shape, b.size.shape)
+    (alike_a, lost_a), (alike_b, lost_b) = (_likeness(m, each.size, axes) for each in (a, b))
+    squares = sums.contract(a.size**2, b.size**2, axes) if _unit_of_terms(m, **params) else np.zeros(())
+    inexact = np.asarray(not (same_terms and sums.are_integers(a) and sums.are_integers(b)), float)
+    alike = np.minimum(alike_a, alike_b) * math.prod(space[axis] for axis in axes)
+    return Measures(mass, squares, alike, (lost_a + lost_b) * mass, inexact)
+
+
+def _count(size: Array, axes: Axes) -> int:
+    return math.prod(size.shape[axis] for axis in axes)
+
+
+def _likeness(m: Machine, size: Array, axes: Axes) -> tuple[Array, Array]:
+    """For each sum, q, and the share of its mass that is in terms too small."""
+    count, mass = _count(size, axes), size.sum(axes, keepdims=True)
+    if count < 2:  # a factor that all the products share
+        return np.ones_like(mass), np.zeros_like(mass)
+    # In half ulps of a partial sum. Terms that round to the same number of them are alike, or else too small.
+    scaled = size * np.where(mass > 0, 2 / (m.arithmetic.accumulator.unit * mass), 0)
+    steps = np.rint(scaled)
+    pairs = sums.repeats(m.arithmetic, steps, axes).reshape(mass.shape) ** 2
+    pairs -= np.count_nonzero(steps, axes, keepdims=True)
+    lost = np.sum(scaled, axes, keepdims=True, where=steps == 0) * (m.arithmetic.accumulator.unit / 2)
+    return np.maximum(pairs, 0) / (count * (count - 1)), lost
+
+
+def _unit_of_terms(m: Machine, count: int, convolution: bool, blas: bool) -> float:
+    """The relative error of each product or part, where that is more than the accumulator's."""
+    arithmetic = m.arithmetic
+    return math.hypot(
+        arithmetic.unit * (arithmetic.unit > arithmetic.accumulator.unit),
+        2 * TF32.unit * arithmetic.is_tf32(convolution),
+        arithmetic.storage.unit * sums.is_split(arithmetic, count, blas),
+    )
+
+
+def _of_sum(step: Step, totals: Array, *, count: int, **params: Any) -> Array:
+    return _accumulated(step, Measures(*totals), count, 0.0, 0.0)
+
+
+def _of_dot(step: Step, totals: Array, *, count: int, convolution: bool, blas: bool, **params: Any) -> Array:
+    arithmetic, t, total = step.m.arithmetic, Measures(*totals), step.y.size
+    for start in step.operands:
+        t = t._replace(mass=t.mass + start.size, inexact=t.inexact + (not sums.are_integers(start)))
+    unit = _unit_of_terms(step.m, count, convolution, blas)
+    # A part of a split sum holds its share of the total, and equal terms round alike.
+    scattered = unit * (np.sqrt(t.squares) + total * np.sqrt(t.alike / max(count, 1)))
+    if sums.is_split(arithmetic, count, blas):
+        scattered = scattered + arithmetic.storage.unit * total / 2
+    # Cutting off errs towards zero: once in each operand of TF32, and in a tensor core at each addition.
+    shared = TF32.unit * total * arithmetic.is_tf32(convolution)
+    if sums.truncates(arithmetic, convolution):
+        drift = np.maximum(total, t.mass / math.sqrt(max(count, 1))) / 2
+        shared = shared + arithmetic.depth(count) * arithmetic.accumulator.unit * drift
+    error = _accumulated(step, t, count + len(step.operands), scattered, shared, is_rounded=bool(unit))
+    fits = t.mass < arithmetic.storage.overflow if sums.is_split(arithmetic, count, blas) else True
+    return np.where(fits, error, np.nan)
+
+
+def _accumulated(
+    step: Step,
+    t: Measures,
+    count: int,
+    scattered: Array | float,
+    shared: Array | float,
+    is_rounded: bool = False,
+) -> Array:
+    arithmetic, chance, value = step.m.arithmetic, step.chance, moved(step.y)
+    accumulator, depth = arithmetic.accumulator, arithmetic.depth(count) + 1
+    each = accumulator.unit * np.maximum(OF_THE_TOTAL * step.y.size, OF_THE_MASS * t.mass)
+    underflow = np.where(t.mass > 0, count * max(arithmetic.underflow(accumulator), arithmetic.floor), 0)
+    rms = each * math.sqrt(depth) + scattered + underflow / math.sqrt(max(count, 1))
+    # Like errors vary between the sums as the terms' values do, so half of their worst case is ample.
+    alike = (each * depth * np.sqrt(t.alike / max(count, 1)) + t.lost * depth / max(count, 1)) / 2
+    is_exact = (t.inexact == 0) & (t.mass <= 2.0**accumulator.precision) & (not is_rounded)
+    error = chance.scattered(value, np.where(is_exact, 0, rms / _RMS_OF_A_GRID * (3 / 4)))
+    error = error + chance.shared(
+        value, np.where(is_exact, 0, alike + shared + np.minimum(underflow, t.mass) / 2)
+    )
+    if not arithmetic.working.holds(accumulator):
+        error = error + chance.again().rounding(
+            value + error, arithmetic.unit * step.y.size + arithmetic.floor
+        )
+    fits = (t.mass < accumulator.overflow) & (step.y.size < arithmetic.working.largest / 2)
+    return np.where(fits, step.plus(error), np.nan)
+
+
+SUM_NOISES.update({sums.sum: SumNoise(_of_terms, _of_sum), sums.dot: SumNoise(_of_products, _of_dot)})

@@ -1,0 +1,152 @@
+"""What a run could see: for each output, in each band of sizes, on ordinary values."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.plan import Sketch, Space, resketch
+from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.values import WELL_MIXED
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.scores import Score
+from ulpcheck.props.verdicts.typical import GROSS
+
+# The longest sums of one band of sizes are within this factor of each other.
+BAND = 8
+# A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
+FINE = 2.0**-8
+
+Place = tuple[str, int]  # an output, and a band
+
+
+class Sight(NamedTuple):
+    """The best that any ordinary case saw of one output, among those whose longest sums were so long."""
+
+    output: str
+    direction: str
+    least: int
+    most: int
+    resolution: float
+    by_typical_error: bool
+    sharper: str  # if the contract is what made it blind, one that would not
+
+    @property
+    def is_blind(self) -> bool:
+        return not self.resolution < GROSS
+
+    @property
+    def sums(self) -> str:
+        return f"{self.least:,}" + f" to {self.most:,}" * (self.most > self.least)
+
+
+@dataclass
+class _Band:
+    least: int
+    most: int
+    sketch: Sketch | None = None  # the largest that reached it, of any values
+    has_had_mixed: bool = False
+    best: Score | None = None
+    blind: tuple[Judgement, str] | None = None  # the case of `best` and its output, while that is blind
+    direction: str = ""
+
+
+@dataclass
+class Survey:
+    """Takes in a run's cases."""
+
+    _bands: dict[Place, _Band] = field(default_factory=dict)
+    _widest: int = 0
+    _widest_skipped: int = 0
+
+    def enter(self, judgement: Judgement, sketch: Sketch | None) -> None:
+        case = judgement.case
+        assert case.recipe is not None
+        first = next(iter(case.recipe.tensors.values()))
+        width = math.prod(first.shape[axis] for axis in first.along) if math.prod(first.shape) else 0
+        if judgement.outcome.skipped:
+            self._widest_skipped = max(self._widest_skipped, width)
+            return
+        self._widest = max(self._widest, width)
+        for name, score in judgement.scores.items():
+            if score.elements:
+                place = base_name(name), math.ceil(math.log(max(score.depth, 2), BAND) - 1e-9)
+                band = self._bands.setdefault(place, _Band(score.depth, score.depth))
+                band.direction = case.direction(name)
+                _enter(band, judgement, name, sketch)
+
+    def closer_looks(self, space: Space) -> Iterator[Sketch]:
+        """For each band that has had none and needs one, a case of well-mixed values. Enter each in turn."""
+        for band in list(self._bands.values()):
+            if band.sketch and not band.has_had_mixed and not (band.best and band.best.resolution < FINE):
+                try:
+                    yield resketch(space, _well_mixed(band.sketch))
+                except Unfit:
+                    continue
+
+    @property
+    def skips_left_nothing(self) -> bool:
+        return self._widest <= 1 < self._widest_skipped
+
+    def sights(self) -> list[Sight]:
+        """A band in which every ordinary element was zero or negligible has none."""
+        return [
+            Sight(
+                output,
+                band.direction,
+                band.least,
+                band.most,
+                float(band.best.resolution),
+                bool(band.best.by_typical_error < band.best.by_bounds),
+                _sharper(*band.blind) if band.blind else "",
+            )
+            for (output, _), band in sorted(self._bands.items(), key=lambda item: item[0][1])
+            if band.best
+        ]
+
+    def why_blind(self, sight: Sight) -> str:
+        bands = [each for (output, _), each in self._bands.items() if output == sight.output and each.blind]
+        band = next(each for each in bands if each.least == sight.least)
+        assert band.blind is not None
+        judgement, name = band.blind
+        formula = judgement.case.expected(judgement.contract)[name]
+        found = formula.culprits(*(size // 2 for size in formula.shape))
+        if judgement.scores[name].by_bounds < math.inf:
+            return f"its bound is {', '.join(map(str, found[:2]))}" if found else "rounding can do as much"
+        return "its bound is infinite" + (f" from {found[0]}" if found and math.isinf(found[0].share) else "")
+
+
+def _enter(band: _Band, judgement: Judgement, name: str, sketch: Sketch | None) -> None:
+    score = judgement.scores[name]
+    band.least, band.most = min(band.least, score.depth), max(band.most, score.depth)
+    if sketch and (not band.sketch or sketch.elements > band.sketch.elements):
+        band.sketch = sketch
+    if not score.is_ordinary or not score.relative_bounds:
+        return
+    band.has_had_mixed |= bool(score.typical)
+    if not band.best or score.resolution < band.best.resolution:
+        band.best, band.blind = score, None if score.resolution < GROSS else (judgement, name)
+
+
+def _well_mixed(sketch: Sketch) -> dict[str, object]:
+    """Its sizes and options, with everything else at its plainest."""
+    plainest = ("level ", "layout ", "variant ", "plant")
+    kept = {name: each.value for name, each in sketch.choices.items() if not name.startswith(plainest)}
+    return {name: WELL_MIXED if name.startswith("values ") else value for name, value in kept.items()}
+
+
+def _sharper(judgement: Judgement, name: str) -> str:
+    """Each is tried on the case, so that none is offered that would be as blind."""
+    for contract in _narrower(judgement.contract):
+        if judge(judgement.case, judgement.outcome, contract, confirm=False).scores[name].resolution < GROSS:
+            return contract.name
+    return ""
+
+
+def _narrower(contract: Contract) -> Iterable[Contract]:
+    """What the device and torch's flags decided stays as it is."""
+    switches = {name: getattr(contract, name) for name, value in vars(STANDARD).items() if value is None}
+    candidates = [contract.replace(accumulator="auto"), STANDARD.replace(name=STANDARD.name, **switches)]
+    return [each for each in candidates if each.replace(name=contract.name) != contract]

@@ -1,0 +1,83 @@
+"""Sums of squared errors over a whole output, and over each of its rows, columns, tiles and channels."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.formats import Array, Shape
+
+# A smaller part has too few errors to pool.
+LEAST_PART = 16
+_TILE = 16
+
+
+class Partition(NamedTuple):
+    """Equal boxes that cover an output of `shape`."""
+
+    name: str
+    box: Shape
+    shape: Shape
+
+    @property
+    def cells(self) -> Shape:
+        return tuple(-(-size // side) for size, side in zip(self.shape, self.box, strict=True))
+
+    def add(self, totals: Array, values: Array, region: Region) -> None:
+        """Adds the `values` in a region of the output to the `totals` of their cells."""
+        for axis in sorted(range(len(region)), key=lambda axis: -self.box[axis]):
+            (start, stop), side = region[axis], self.box[axis]
+            if start // side == (stop - 1) // side:
+                values = values.sum(axis, keepdims=True)
+            elif side > 1:
+                edges = np.arange(start // side * side, stop, side)
+                values = np.add.reduceat(values, np.maximum(edges - start, 0), axis)
+        spans = zip(region, self.box, strict=True)
+        totals[tuple(slice(start // side, -(-stop // side)) for (start, stop), side in spans)] += values
+
+    def subscript(self, cell: int) -> str:
+        """Of one cell, as in `[3, :]`. Nothing for the whole."""
+
+        def span(index: int, side: int, size: int) -> str:
+            if side == 1:
+                return str(index)
+            return ":" if side >= size else f"{index * side}:{min((index + 1) * side, size)}"
+
+        spans = map(span, map(int, np.unravel_index(cell, self.cells)), self.box, self.shape)
+        return f"[{', '.join(spans)}]" if self.box != self.shape else ""
+
+
+@lru_cache(256)
+def partitions(shape: Shape) -> list[Partition]:
+    """The whole output first."""
+    ones = (1,) * len(shape)
+    side = _TILE if math.prod(shape[-2:-1]) >= _TILE else _TILE**2 // math.prod(shape[-2:-1])
+    boxes = {
+        "row": (*ones[:-1], *shape[-1:]),
+        "column": (*shape[:-1], *ones[-1:]),
+        "tile": tuple(map(min, (*ones, _TILE, side)[2:], shape)),
+        "channel": (*shape[:1], *ones[1:2], *shape[2:]),
+    }
+    found = {shape: "whole"}
+    for name, box in boxes.items():
+        if math.prod(box) >= LEAST_PART:
+            found.setdefault(box, name)
+    return [Partition(name, box, shape) for box, name in found.items()]
+
+
+class Pool:
+    """`totals` has an array of cells for each partition."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.partitions = partitions(shape)
+        self.totals = [np.zeros(each.cells) for each in self.partitions]
+
+    def add(self, values: Array, region: Region) -> None:
+        for partition, totals in zip(self.partitions, self.totals, strict=True):
+            partition.add(totals, values, region)
+
+    @property
+    def whole(self) -> float:
+        return float(self.totals[0].sum())

@@ -1,0 +1,176 @@
+"""The typical-error test: a kernel's pooled error beside that of simulated correct kernels.
+
+notebooks/typical_error.ipynb derives the thresholds, and checks them by experiment.
+"""
+
+import bisect
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.simulation import MARGIN
+from ulpcheck.oracles.formats import Array
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.verdicts.runs import Errors, Runs
+
+# The least of the gross errors, which are a wrong sign, a zero and a factor of 2 either way.
+GROSS = 0.5
+# For one output of one case: half for its slope, and half for all its root mean squares together.
+FALSE_ALARMS = 1e-6
+# The figures are looked at after so many runs. An output may pass at any look, and fail at the last four.
+LOOKS = (2, 4, 8, 16, 32, 64)
+FAILING_LOOKS = LOOKS[2:]
+# Where the slope is no more of the simulated error than this, the rest of a kernel's error says how noisy
+# that kernel is. A quiet one is held to a narrower slope, down to this share of the limit.
+MOSTLY_SCATTER, QUIETEST = 1 / 20, 1 / 2
+
+
+class Figure(NamedTuple):
+    """The slope of the error against the exact value, or a part's rms error over the simulated one."""
+
+    kind: str  # "slope", or the name of a partition
+    subscript: str
+    found: float
+    limit: float
+    resolution: float  # the least error of scale that would reach the limit
+
+    @property
+    def ratio(self) -> float:
+        ratio = abs(self.found) / self.limit
+        return 0.0 if math.isnan(ratio) else ratio
+
+
+class Typical(NamedTuple):
+    slope: Figure
+    whole: Figure
+    parts: list[Figure]  # the worst of each partition
+    is_of_scale: bool  # the slope accounts for nearly all of the kernel's error
+    left_out: int  # elements that the simulation knows nothing of
+    runs: int
+
+    @property
+    def fails(self) -> bool:
+        return self.evidence.ratio > 1
+
+    @property
+    def resolution(self) -> float:
+        figures = [self.slope, self.whole, *self.parts]
+        return float(np.fmin.reduce([each.resolution for each in figures], initial=np.inf))
+
+    @property
+    def evidence(self) -> Figure:
+        """The figure that says most of what is wrong, or else the nearest to its limit."""
+        if self.slope.ratio > 1 and self.is_of_scale:
+            return self.slope
+        return max([self.whole, *self.parts, self.slope], key=lambda each: each.ratio)
+
+
+def typical_errors(
+    case: Case, formulas: Mapping[str, Bounded], outputs: Mapping[str, Array]
+) -> tuple[dict[str, Typical], int]:
+    """Of each of the `formulas`, which are built for simulation; and the operations that it took."""
+    runs, found = Runs(case, formulas), dict[str, Typical]()
+    undecided = {name: Errors(outputs[name], formula.arithmetic) for name, formula in formulas.items()}
+    for look in LOOKS:
+        while undecided and runs.count < look:
+            runs.run(undecided)
+        with np.errstate(all="ignore"):
+            found |= {name: typical for name, each in undecided.items() if (typical := _decided(each))}
+        undecided = {name: each for name, each in undecided.items() if name not in found}
+    return found, runs.work
+
+
+def shared_error(arithmetic: Arithmetic) -> float:
+    """Each function's allowance may be wholly systematic, so together they count at their worst."""
+    c = arithmetic.contract
+    ulps = c.exp_ulps + c.log_ulps + c.sqrt_ulps + c.divide_ulps + c.special_ulps
+    return 2 * ulps * arithmetic.registers.unit
+
+
+def _decided(errors: Errors) -> Typical | None:
+    """None while more runs could change the verdict."""
+    runs, last = errors.runs, LOOKS[-1]
+    if runs in FAILING_LOOKS and (now := _figures(errors, runs)).fails:
+        return now
+    # Few runs give a rough scale, so an early pass needs room to spare, and so does its claim to have seen.
+    found, room = _figures(errors, last), 1 - runs**-0.5
+    is_clear = not found.fails and found.slope.ratio <= room
+    is_clear &= runs in FAILING_LOOKS or all(each.found <= MARGIN for each in [found.whole, *found.parts])
+    is_clear &= runs > FAILING_LOOKS[0] or not room / 2 < found.resolution / GROSS < 2 / room
+    return found if is_clear or runs == last else None
+
+
+def _figures(errors: Errors, look: int) -> Typical:
+    """With the limits of that look. Later looks know more, and get more of the false alarms."""
+    chance = FALSE_ALARMS / 2 * look**2 / sum(each**2 for each in FAILING_LOOKS)
+    count = len(errors.kernel.partitions)
+    whole = _spread(errors, 0, look, chance / count, 1)
+    # A kernel that is noisier throughout has noisier parts too.
+    level = float(np.clip(np.nan_to_num(whole.found), 1, MARGIN))
+    parts = [_spread(errors, index, look, chance / count, level) for index in range(1, count)]
+    of_scale = np.nan_to_num(np.float64(errors.along_exact) ** 2 / errors.exact.whole / errors.kernel.whole)
+    slope = _slope(errors, student(look, chance), whole.found * math.sqrt(max(1 - of_scale, 0)))
+    left_out = sum(int(each.sum()) for each in errors.left_out.values())
+    return Typical(slope, whole, parts, bool(of_scale > 0.9), left_out, errors.runs)
+
+
+def _spread(errors: Errors, index: int, look: int, chance: float, level: float) -> Figure:
+    """Of the worst part in one partition."""
+    partition, exact, runs = errors.kernel.partitions[index], errors.exact.totals[index], errors.runs
+    mean, mean_square = errors.first_moment.totals[index] / runs, errors.second_moment.totals[index] / runs
+    typical = (
+        mean + errors.last_rounding.totals[index] + (shared_error(errors.arithmetic) / MARGIN) ** 2 * exact
+    )
+    # 1 where one Gaussian error makes all of a part's, and near 0 where many independent ones do.
+    scatter = np.minimum(np.sqrt(np.maximum(mean_square - mean**2, 0) * runs / (runs - 1) / 2) / typical, 1)
+    limit = level * np.sqrt(np.maximum(MARGIN**2, 1 + (student(look, chance / mean.size) ** 2 - 1) * scatter))
+    found = np.sqrt(errors.kernel.totals[index] / typical)
+    least = np.nan_to_num(limit * np.sqrt(typical / exact), nan=np.inf, posinf=np.inf)[exact > 0]
+    resolution = float(np.median(least)) * _caution(runs) if least.size else np.inf
+    cell = int(np.nan_to_num(found / limit).argmax())
+    return Figure(
+        partition.name,
+        partition.subscript(cell),
+        float(found.flat[cell]),
+        float(limit.flat[cell]),
+        resolution,
+    )
+
+
+def _slope(errors: Errors, t: float, scatter: float) -> Figure:
+    """`scatter` is the kernel's rms error apart from its slope, over the simulated one."""
+    exact, along = np.float64(errors.exact.whole), np.mean(np.square(errors.simulated_along))
+    is_telling = along / exact < MOSTLY_SCATTER * errors.first_moment.whole / errors.runs
+    noisiness = np.fmax(scatter, np.clip(2 * scatter, QUIETEST, 1) if is_telling else 1)
+
+    def limit(caution: float) -> float:
+        # Half a rounding of storage is left for a small shared error that is not simulated.
+        by_chance = t * caution * noisiness * np.sqrt(along) / exact
+        return shared_error(errors.arithmetic) + float(
+            np.hypot(errors.arithmetic.storage.unit / 2, by_chance)
+        )
+
+    return Figure("slope", "", float(errors.along_exact / exact), limit(1), limit(_caution(errors.runs)))
+
+
+def _caution(runs: int) -> float:
+    """So few runs may have found too small a spread, which must not pass for a fine resolution."""
+    return 1 + 2 / runs
+
+
+@cache
+def student(freedom: int, chance: float) -> float:
+    """The size that Student's t exceeds with that chance, rounded up by at most 0.1%. `freedom` is even."""
+
+    def is_rarer(step: int) -> bool:
+        # With even degrees of freedom the chance is the tail of a series in cos^2 of an angle.
+        cosine = freedom / (freedom + 1.001 ** (2 * step))
+        terms = np.cumprod(cosine * (1 - 0.5 / np.arange(1, 1000)))
+        return bool(math.sqrt(1 - cosine) * terms[freedom // 2 - 1 :].sum() <= chance)
+
+    return float(1.001 ** bisect.bisect(range(20_000), False, lo=600, key=is_rarer))
