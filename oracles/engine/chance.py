@@ -1,6 +1,6 @@
 """The random errors of one node in one simulated run.
 
-An error is a function of the number that is rounded, and not of its position. So equal numbers round alike,
+A rounding error is a function of the number that is rounded, and not of its position. So equal numbers round alike,
 as they do in a kernel, and an element gets the same error in whichever tile it is computed.
 """
 
@@ -37,6 +37,11 @@ class Chance(NamedTuple):
     def scattered(self, value: Array, most: Array | float) -> Array:
         """Likewise, but as large for a value of zero as for any other."""
         return self._to_grid(value, most, self.phase)
+
+    def by_position(self, size: Array) -> Array:
+        """Up to `size`, and different even for equal numbers, as where a sum's order follows its place."""
+        seed = int(self.stretch * 2**53)
+        return np.asarray(size * np.random.default_rng(seed).uniform(-1, 1, size.shape))
 
     def shared(self, value: Array, size: Array | float) -> Array:
         """The same way in every element: up or down, or else towards zero or away from it."""

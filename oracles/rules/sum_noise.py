@@ -19,8 +19,6 @@ from ulpcheck.oracles.rules.sums import Axes
 # With T the total and S the sum of the magnitudes, P is the larger of these shares of them. The first fits a
 # sum in sequence. The second is within the margin of one whose terms are sorted by sign.
 OF_THE_TOTAL, OF_THE_MASS = 1 / 3, 1 / 8
-# Uniform errors have this root mean square for each unit of the `most` that sizes their grid, at the least.
-_RMS_OF_A_GRID = 1 / 3
 
 
 class Measures(NamedTuple):
@@ -101,29 +99,25 @@ def _of_dot(step: Step, totals: Array, *, count: int, convolution: bool, blas: b
 
 
 def _accumulated(
-    step: Step,
-    t: Measures,
-    count: int,
-    scattered: Array | float,
-    shared: Array | float,
-    is_rounded: bool = False,
+    step: Step, t: Measures, count: int, rms: Array | float, shared: Array | float, is_rounded: bool = False
 ) -> Array:
+    """With the `rms` and the `shared` error that its terms have of their own."""
     arithmetic, chance, value = step.m.arithmetic, step.chance, moved(step.y)
-    accumulator, depth = arithmetic.accumulator, arithmetic.depth(count) + 1
+    accumulator, depth, count = arithmetic.accumulator, arithmetic.depth(count) + 1, max(count, 1)
     each = accumulator.unit * np.maximum(OF_THE_TOTAL * step.y.size, OF_THE_MASS * t.mass)
-    underflow = np.where(t.mass > 0, count * max(arithmetic.underflow(accumulator), arithmetic.floor), 0)
-    rms = each * math.sqrt(depth) + scattered + underflow / math.sqrt(max(count, 1))
-    # Like errors vary between the sums as the terms' values do, so half of their worst case is ample.
-    alike = (each * depth * np.sqrt(t.alike / max(count, 1)) + t.lost * depth / max(count, 1)) / 2
-    is_exact = (t.inexact == 0) & (t.mass <= 2.0**accumulator.precision) & (not is_rounded)
-    error = chance.scattered(value, np.where(is_exact, 0, rms / _RMS_OF_A_GRID * (3 / 4)))
-    error = error + chance.shared(
-        value, np.where(is_exact, 0, alike + shared + np.minimum(underflow, t.mass) / 2)
-    )
+    underflow = np.where(t.mass > 0, max(arithmetic.underflow(accumulator), arithmetic.floor), 0)
+    rms = rms + each * math.sqrt(depth) + underflow * math.sqrt(count)
+    # These three are worst cases, which the margin more than restores.
+    alike, lost = each * depth * np.sqrt(t.alike / count), t.lost * depth / count
+    shared = shared + (alike + lost + np.minimum(underflow * count, t.mass)) / 2
+
+    can_err = (t.inexact > 0) | (t.mass > 2.0**accumulator.precision) | is_rounded
+    rms, shared = np.where(can_err, rms, 0), np.where(can_err, shared, 0)
+    # Equal sums may err alike or not, so there is some of each: two thirds of the variance, and one third.
+    error = chance.scattered(value, 1.75 * rms) + chance.by_position(rms) + chance.shared(value, shared)
     if not arithmetic.working.holds(accumulator):
-        error = error + chance.again().rounding(
-            value + error, arithmetic.unit * step.y.size + arithmetic.floor
-        )
+        most = arithmetic.unit * step.y.size + arithmetic.floor
+        error = error + chance.again().rounding(value + error, most)
     fits = (t.mass < accumulator.overflow) & (step.y.size < arithmetic.working.largest / 2)
     return np.where(fits, step.plus(error), np.nan)
 

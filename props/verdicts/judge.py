@@ -131,10 +131,13 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
         wanted += [] if score.aside else [name]
     if wanted:
         formulas = case.expected(judgement.contract, simulated=True)
-        found, work = typical_errors(case, {name: formulas[name] for name in wanted}, outputs)
+        found, work = typical_errors(
+            case, {name: formulas[name] for name in wanted}, outputs, bool(judgement.problems)
+        )
         judgement.work += work
-        for name, typical in found.items():
-            scores[name].typical = typical
+        for name in wanted:
+            scores[name].typical = found.get(name)
+            scores[name].aside = "" if name in found else "it was still in doubt when the case failed"
 
 
 def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:

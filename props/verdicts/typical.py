@@ -28,6 +28,9 @@ FAILING_LOOKS = LOOKS[2:]
 # Where the slope is no more of the simulated error than this, the rest of a kernel's error says how noisy
 # that kernel is. A quiet one is held to a narrower slope, down to this share of the limit.
 MOSTLY_SCATTER, QUIETEST = 1 / 20, 1 / 2
+# Errors that are alike can cancel in one part by chance, and need not in another algorithm. So no part is
+# held to less than this share of the usual one's error.
+QUIETEST_PART = 1 / 8
 
 
 class Figure(NamedTuple):
@@ -71,9 +74,12 @@ class Typical(NamedTuple):
 
 
 def typical_errors(
-    case: Case, formulas: Mapping[str, Bounded], outputs: Mapping[str, Array]
+    case: Case, formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], has_failed: bool
 ) -> tuple[dict[str, Typical], int]:
-    """Of each of the `formulas`, which are built for simulation; and the operations that it took."""
+    """Of each of the `formulas`, which are built for simulation; and the operations that it took.
+
+    Once the case has failed, whether here or before, an output that is still in doubt gets no more runs.
+    """
     runs, found = Runs(case, formulas), dict[str, Typical]()
     undecided = {name: Errors(outputs[name], formula.arithmetic) for name, formula in formulas.items()}
     for look in LOOKS:
@@ -82,6 +88,8 @@ def typical_errors(
         with np.errstate(all="ignore"):
             found |= {name: typical for name, each in undecided.items() if (typical := _decided(each))}
         undecided = {name: each for name, each in undecided.items() if name not in found}
+        if look in FAILING_LOOKS and (has_failed or any(each.fails for each in found.values())):
+            break
     return found, runs.work
 
 
@@ -123,9 +131,10 @@ def _spread(errors: Errors, index: int, look: int, chance: float, level: float) 
     """Of the worst part in one partition."""
     partition, exact, runs = errors.kernel.partitions[index], errors.exact.totals[index], errors.runs
     mean, mean_square = errors.first_moment.totals[index] / runs, errors.second_moment.totals[index] / runs
-    typical = (
-        mean + errors.last_rounding.totals[index] + (shared_error(errors.arithmetic) / MARGIN) ** 2 * exact
-    )
+    shared = (shared_error(errors.arithmetic) / MARGIN) ** 2 * exact
+    typical = mean + errors.last_rounding.totals[index] + shared
+    if (usual := typical[typical > 0]).size > 1:
+        typical = np.maximum(typical, QUIETEST_PART**2 * np.median(usual))
     # 1 where one Gaussian error makes all of a part's, and near 0 where many independent ones do.
     scatter = np.minimum(np.sqrt(np.maximum(mean_square - mean**2, 0) * runs / (runs - 1) / 2) / typical, 1)
     limit = level * np.sqrt(np.maximum(MARGIN**2, 1 + (student(look, chance / mean.size) ** 2 - 1) * scatter))
