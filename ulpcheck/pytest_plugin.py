@@ -1,7 +1,11 @@
 """pytest's options, header and summary, and the failures that run first next time. It loads no torch.
 
 Under xdist the controller chooses the seed, and the workers send their failures back on the tests' reports.
+
+pytest loads this wherever ulpcheck is installed, so it uses nothing newer than pytest 7.0 and pluggy 1.0.
 """
+
+from __future__ import annotations
 
 import base64
 import json
@@ -36,6 +40,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ulpcheck_large: needs many GiB; skipped without --ulpcheck-large")
+    if not hasattr(pytest, "version_tuple"):  # before 7.0, `verify` works as it does outside pytest
+        return
     outer = dict(settings.overrides)
     config.add_cleanup(lambda: _override(outer))
     try:
@@ -86,36 +92,36 @@ class _Plugin:
         return f"ulpcheck: seed {self.settings.seed or 0}{profile}"
 
     def pytest_sessionstart(self) -> None:
-        if self.config.get_verbosity() < 0:  # there is no header
+        if self.config.getoption("verbose", 0) < 0:  # there is no header
             self._say_seed()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logstart(self) -> None:
-        if self.config.get_verbosity() > 0:
+        if self.config.getoption("verbose", 0) > 0:
             self._say_seed()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, None]:
         outer = settings.test
         settings.test = settings.RunningTest(_selector(item), self.saved.get(item.nodeid, []), self.replay)
         try:
             with settings.test.cleanup:
-                return (yield)
+                yield
         finally:
             settings.test = outer
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self) -> None:
+        """After the test itself, unless that raised."""
         test = settings.test
-        yield
         if test and test.reports and not any(each.runs for each in test.reports):
             pytest.skip("the case given to --ulpcheck-replay is not of this test")
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        report, test = (yield), settings.test
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        made, test = (yield), settings.test
         causes = _reports_in(call.excinfo.value) if call.excinfo else []
-        if test and test.reports and call.when == "call":
+        if test and test.reports and call.when == "call" and not made.excinfo:
             failures = [
                 {"token": each.token, "command": each.command, "seed": str(cause.seed), "path": each.path}
                 | {"headline": each.message.partition("\n")[0], "test": test.selector}
@@ -124,8 +130,7 @@ class _Plugin:
                 if any(cause is own for own in test.reports)
                 for each in cause.failures
             ]
-            report.ulpcheck = {"failures": failures, "ran": any(each.runs for each in test.reports)}
-        return report
+            made.get_result().ulpcheck = {"failures": failures, "ran": any(r.runs for r in test.reports)}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.is_worker or not (found := getattr(report, "ulpcheck", None)):

@@ -2,7 +2,6 @@
 
 import math
 import re
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -184,6 +183,8 @@ def confine(device: torch.device, budget: int) -> None:
         torch.cuda.set_per_process_memory_fraction(min(budget / total, 1.0), device)
     if sys.platform != "linux":
         return
+    import resource  # Windows has none
+
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     if device.type == "cpu":

@@ -7,6 +7,7 @@ import torch
 
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
+from ulpcheck.props.kernel import parameters
 from ulpcheck.props.kernel.allocations import Allocations
 from ulpcheck.props.kernel.guards import Buffer, Poison, stray_write
 from ulpcheck.props.kernel.outcome import Outcome, Problem
@@ -47,6 +48,7 @@ class Call:
                 begin("forward")
                 self._collect("forward", passes.forward(kernel, tensors, case.options))
                 if self._can_go_back():
+                    self._outcome.parameters = parameters.behind(self._results.values(), kernel.function)
                     begin("backward")
                     self._backward(passes, tensors)
         except _KernelRaised as blamed:

@@ -28,6 +28,7 @@ class Outcome:
     problems: list[Problem] = field(default_factory=list)
     skipped: str | None = None  # why the case says nothing about the kernel
     has_gradient: bool = True
+    parameters: tuple[str, ...] = ()  # the kernel's own, which get a gradient that nothing judges
     broke_device: bool = False  # nothing more can run on it in that process
     compilation: Compilation | None = None  # if the kernel went through torch.compile
     interpreted: bool = False  # it launched a kernel in Triton's interpreter

@@ -29,6 +29,7 @@ _START = (
     "import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop());"
     "from ulpcheck.props.process.supervisor import supervise; supervise(*rest)"
 )
+IS_AVAILABLE = os.name == "posix"
 _MOST_OUTPUT = 2**20  # bytes passed on from one call
 
 
@@ -132,7 +133,7 @@ class Worker:
     """Use it in a `with` block. It starts at the first call, and again after it has died or been closed."""
 
     def __init__(self) -> None:
-        if os.name != "posix":
+        if not IS_AVAILABLE:
             raise BadValue("worker processes need Linux or macOS; on Windows, run under WSL")
         self._process: _Process | None = None
         self._stack = ExitStack()

@@ -14,6 +14,7 @@ from ulpcheck.props.cases.plan import Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.process import worker
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts.judge import Judgement, judge
 
@@ -47,6 +48,8 @@ def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
     can_crash = examiner.conditions.device.startswith("cuda") or any(
         each.isolate for each in case.operator.references
     )
+    if can_crash and not worker.IS_AVAILABLE:
+        return None
     timeout = max(examiner.conditions.timeout, Conditions.timeout)
     conditions = replace(
         examiner.conditions, isolate=examiner.conditions.isolate or can_crash, timeout=timeout

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ulpcheck.props.cases.case import Case, build
-from ulpcheck.props.kernel import triton
+from ulpcheck.props.kernel import parameters, triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
@@ -34,6 +34,7 @@ class Examiner:
         self._runner = self._isolated or caller()
         self.ledger = Ledger()
         self.caveats: list[str] = []  # what must be said beside any verdict
+        self._has_parameters = False
         self._stack = ExitStack()
 
     def __enter__(self) -> "Examiner":
@@ -103,7 +104,10 @@ class Examiner:
     def _noted(self, case: Case, outcome: Outcome) -> Outcome:
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
-            self.caveats = [triton.NOTE]
+            self.caveats += [triton.NOTE] * (triton.NOTE not in self.caveats)
+        if outcome.parameters and not self._has_parameters:
+            self._has_parameters = True
+            self.caveats.append(parameters.warning(outcome.parameters))
         return outcome
 
     def _suggests_corruption(self, judgement: Judgement) -> bool:

@@ -41,6 +41,10 @@ def test_nothing_to_see_is_inconclusive():
         ({"input": X}, {}, "nothing would be judged"),
         ({"input": X}, {"result": Y}, "has only output"),
         ({"input": X}, {"grad_input": Y}, 'add "grad_output"'),
+        ({"input": X, "grad_output": X}, {"output": Y, "grad_input": None}, "grad_input is None, as when"),
+        ({"input": X, "grad_output": X}, {"grad_input": None}, "grad_input is None"),
+        ({"input": X, "grad_output": X}, {"output": None, "grad_input": Y}, "output is None; pass a tensor"),
+        ({"input": X}, {"output": Y, "grad_input": None}, "grad_input is None"),
         ({"input": X, "grad_output": X[0]}, {"grad_input": Y}, "grad_output has shape"),
         ({"logits": X}, {"output": Y}, "has only input"),
         ({}, {"output": Y}, "needs input"),
@@ -53,6 +57,13 @@ def test_nothing_to_see_is_inconclusive():
 def test_misuse_names_its_remedy(inputs, outputs, remedy):
     with pytest.raises((ValueError, TypeError), match=remedy):
         ulpcheck.judge("softmax", inputs, outputs)
+
+
+def test_none_is_right_for_a_gradient_that_does_not_exist():
+    target = torch.tensor([0, 2])
+    inputs = {"input": X, "target": target, "weight": None, "grad_output": torch.tensor(1.0)}
+    outputs = {"output": F.cross_entropy(X, target), "grad_target": None, "grad_weight": None}
+    assert ulpcheck.judge("cross_entropy", inputs, outputs).verdict == "pass"
 
 
 DUMPS = {
@@ -127,6 +138,7 @@ def test_nothing_in_a_dump_is_executed(tmp_path):
     [
         ({"input": X, "output": Y.t()}, "output has shape (3, 2)"),
         ({"input": X}, "holds no output"),
+        ({"input": X, "grad_output": X, "output": Y, "grad_input": None}, "grad_input is None"),
         ({"input": torch.zeros(1).expand(2**20, 2**20), "output": Y}, "2**31 elements"),
         ({"input": X.to_sparse(), "output": Y}, "dense"),
         ([X, Y], "holds no output"),

@@ -49,6 +49,9 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
         {name: inputs[name] for name in operator.options if name in inputs}, operator
     )
     results = _arrays(outputs)
+    absent = [name for name, value in outputs.items() if value is None]
+    if not results and absent:
+        raise _is_none(absent[0])
     if not results:
         raise BadValue('outputs is empty, so nothing would be judged; pass the result, as in {"output": y}')
     for name, array in results.items():
@@ -64,6 +67,13 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
         shapes = ", ".join(f"{name} {array.shape}" for name, array in tensors.items())
         raise BadValue(f"these do not fit together as {operator.name}'s arguments: {shapes}") from error
     expected = case.expected(STRICT)
+    # None is right for what does not exist, such as the gradient of a bias that was not given.
+    owed = set(map(base_name, expected))
+    if not upstream:
+        floating = {base_name(name) for name, array in tensors.items() if array.dtype.name in FORMATS}
+        owed |= {GRADIENT + name for name in floating if operator.tensors[name].differentiable}
+    if lost := [name for name in absent if name in owed]:
+        raise _is_none(lost[0])
     for name, array in results.items():
         if (
             name not in expected
@@ -75,6 +85,11 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
         if array.shape != expected[name].shape:
             raise BadValue(f"{name} has shape {array.shape}, but these inputs give {expected[name].shape}")
     return case, Outcome(results)
+
+
+def _is_none(name: str) -> BadValue:
+    cause = ", as when the graph is cut or its input needs no gradient" if name.startswith(GRADIENT) else ""
+    return BadValue(f"{name} is None{cause}; pass a tensor, or leave {name} out to judge only the rest")
 
 
 def _arrays(values: Mapping[str, Any]) -> dict[str, Array]:

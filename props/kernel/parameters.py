@@ -1,0 +1,33 @@
+"""A kernel's own parameters, which no case draws, so that the report can say that they went unchecked."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ulpcheck.oracles.engine.graph import in_order
+
+_MOST_NAMED = 4
+
+
+def behind(outputs: Iterable[torch.Tensor], kernel: object) -> tuple[str, ...]:
+    """Those that backward would reach. Autograd's graph has them even if the kernel only wraps a module."""
+
+    def earlier(node: Any) -> list[Any]:
+        return [each for each, _ in node.next_functions if each is not None]
+
+    nodes = in_order([each.grad_fn for each in outputs if each.grad_fn is not None], earlier)
+    reached = [each for node in nodes if isinstance(each := getattr(node, "variable", 0), torch.nn.Parameter)]
+    module = getattr(kernel, "__self__", kernel)
+    named = module.named_parameters() if reached and isinstance(module, torch.nn.Module) else []
+    names = {id(each): name for name, each in named}
+    return tuple(sorted(names.get(id(each), f"one of shape {tuple(each.shape)}") for each in reached))
+
+
+def warning(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return (
+        f"warning: the kernel's own parameters ({', '.join(names[:_MOST_NAMED])}{more}) were not checked: "
+        "they kept their values, and their gradients were not judged; to check them, make each an argument "
+        "of the kernel, as with torch.func.functional_call"
+    )
