@@ -14,7 +14,7 @@ here. `dir(formula)` lists them, and every built-in operator is among them. docs
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from ulpcheck.props.cases.axes import AxisRule, axis
 from ulpcheck.props.cases.description import indices, mask, tensor
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.tracing import names
+from ulpcheck.props.tracing.invariants import conserved
 from ulpcheck.props.tracing.tensor import Tensor, call, over_bounded
 
 __all__ = [
@@ -76,6 +77,7 @@ def operator(*axes: AxisRule, **arguments: object) -> Callable[[Callable[..., An
         formula = partial(over_bounded, function)
         name = operators.unclaimed(function.__name__)
         found = description.described(name, formula, inspect.signature(function), axes, arguments)
+        found = replace(found, invariants=conserved)
         own = _Own(**{each.name: getattr(found, each.name) for each in fields(found)}, function=function)
         vars(own).update(__module__=function.__module__, __doc__=function.__doc__)  # where to import it from
         operators.define(own, function.__module__)

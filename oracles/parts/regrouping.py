@@ -1,20 +1,52 @@
-"""Admitting a kernel that groups a formula's products another way.
+"""Admitting a kernel that groups a formula's products another way, at the ends of the range.
 
-A built-in oracle knows its factors. For any other formula, they are taken to be its arguments.
+A built-in oracle knows its factors. For any other formula there are two accounts, and the smaller counts.
+
+* By the arguments: no partial product exceeds that of the arguments' largest magnitudes. This costs nothing,
+  and serves alone where it is negligible.
+* By the graph: each element has a leverage, the product of those of its own factors that exceed 1. Every step
+  that could be regrouped gets the range error of its leverage, and the later steps carry that as any other.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial, reduce
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.bounded import Bounded, apply
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction
+from ulpcheck.oracles.engine.tables import VALUES, primitive, unchanged
+from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
+from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened, with_operands
+from ulpcheck.oracles.rules import elementwise, rounding, selection, sums
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.ranges import range_error
+
+# A leverage below this root of the largest number is not worth tracing: in float32 it admits 5e-29 at most.
+_NEGLIGIBLE_ROOT = 4
+
+_REGROUPED = (
+    elementwise.add,
+    elementwise.subtract,
+    elementwise.multiply,
+    elementwise.divide,
+    sums.sum,
+    sums.dot,
+)
+_CHOOSING = (
+    elementwise.negate,
+    elementwise.absolute,
+    selection.select,
+    selection.either,
+    selection.maximum,
+    selection.largest,
+)
 
 
 def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
@@ -23,21 +55,122 @@ def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
 
     @cache
     def largest_arguments() -> list[float]:
-        return [_factor(np.abs(leaf.array[np.isfinite(leaf.array)])) for leaf in floating.values()]
+        return [_largest(leaf.array) for leaf in floating.values()]
 
-    def in_gradient(argument: Bounded, g: Bounded, _: Bounded) -> Bounded:
-        upstream = abs(g).max().reshape(())
-        return g.constant(0).admitting(any_grouping, upstream, of=largest_arguments).expand(argument.shape)
+    @cache
+    def of_gradients(g: Bounded) -> list[Array]:
+        factors = [*largest_arguments(), _largest(screened([g])[0][0])]
+        return _losses(g.arithmetic, factors, len(floating), lambda: gradients([(result, g)], [*floating]))
 
-    sources = [(each, partial(in_gradient, each)) for each in floating]
-    return with_gradient(result.admitting(any_grouping, of=largest_arguments), (result, passed_on), *sources)
+    def in_gradient(position: int, argument: Bounded, g: Bounded, _: Bounded) -> Bounded:
+        return _admitting(g.constant(0).expand(argument.shape), lambda: of_gradients(g)[position])
+
+    widened = _admitting(
+        result, lambda: _losses(result.arithmetic, largest_arguments(), 1, lambda: [result])[0]
+    )
+    sources = [(each, partial(in_gradient, position, each)) for position, each in enumerate(floating)]
+    return with_gradient(widened, (result, passed_on), *sources)
+
+
+def _largest(array: Array) -> float:
+    """At least 2, so that the product of two factors covers their sum as well."""
+    return float(np.abs(array[np.isfinite(array)]).max(initial=2))
+
+
+def _losses(
+    arithmetic: Arithmetic, factors: Sequence[float], count: int, results: Callable[[], list[Bounded]]
+) -> list[Array]:
+    """What regrouping adds to the bound of each of `count` results. `factors` has the arguments' account."""
+    with np.errstate(all="ignore"):
+        by_arguments = range_error(arithmetic, [1, *factors], 1)
+        if math.prod(factors) <= arithmetic.working.largest ** (1 / _NEGLIGIBLE_ROOT):
+            return [by_arguments] * count
+        plain = results()
+        _, bounds = screened([*plain, *_regrouped(plain)])
+        pairs = zip(bounds[:count], bounds[count:], strict=True)
+        return [np.fmin(by_arguments, np.maximum(wide - own, 0)) for own, wide in pairs]
+
+
+class _Loss(Leaf):
+    """Found when first read, since a graph may be built before its arguments have values."""
+
+    def __init__(self, of: Bounded, find: Callable[[], Array]) -> None:
+        blank = np.broadcast_to(0.0, of.shape)
+        super().__init__(rounding.load, of.arithmetic, blank, "regrouping", source=None)
+        self._find = find
+
+    @cached_property
+    def array(self) -> Array:
+        return np.broadcast_to(self._find(), self.shape)
+
+
+def _admitting(result: Bounded, loss: Callable[[], Array]) -> Bounded:
+    return result.admitting(any_grouping, Bounded(_Loss(result, loss)))
 
 
 @allowance
-def any_grouping(arithmetic: Arithmetic, own: Ball, *upstream: Ball, of: Callable[[], list[float]]) -> Array:
-    return range_error(arithmetic, [1, *of(), *(_factor(each.size) for each in upstream)], 1)
+def any_grouping(arithmetic: Arithmetic, own: Ball, loss: Ball) -> Array:
+    return loss.size
 
 
-def _factor(sizes: Array) -> float:
-    """At least 2, so that the product of two factors covers their sum as well."""
-    return max(float(sizes.max()) if sizes.size else 0.0, 2.0)
+def _regrouped(results: Sequence[Bounded]) -> list[Bounded]:
+    """The same graph, in which each step that could be regrouped has the range error of its leverage."""
+    nodes = nodes_of(results)
+    longest_sum = max(node.params.get("count", 1) if isinstance(node, Reduction) else 1 for node in nodes)
+    terms = max(longest_sum, 1) * (1 + sum(node.primitive in _REGROUPED for node in nodes))
+    leverages: dict[Node, Bounded] = {}
+
+    def change(node: Node, twin: Node) -> Node:
+        leverages[node] = _leverage(node, [leverages[each] for each in node.operands])
+        if node.primitive not in _REGROUPED:
+            return twin
+        return Bounded(twin).admitting(partial_products, leverages[node], terms=terms).node
+
+    return rewritten(results, change)
+
+
+@allowance
+def partial_products(arithmetic: Arithmetic, own: Ball, its_leverage: Ball, *, terms: int) -> Array:
+    """A factor may move into a sum or out of it, so each of the `terms` may underflow, or all add up first."""
+    return range_error(arithmetic, [its_leverage.size], terms, headroom=terms)
+
+
+def _leverage(node: Node, operands: list[Bounded]) -> Bounded:
+    """From those of its operands. A number, or the result of a function such as exp, is one factor."""
+    if isinstance(node, View):
+        return Bounded(with_operands(node, [each.node for each in operands]))
+    kind = node.primitive
+    if kind == elementwise.divide:
+        return apply(leverage, Bounded(node.operands[1]), *operands, by=_of_quotient)
+    if kind not in (*_REGROUPED, *_CHOOSING):
+        operands = operands[:1] if VALUES.get(kind) is unchanged else []
+    elif isinstance(node, Reduction):
+        operands = [each.max(node.axes) for each in operands[: node.folded]] + operands[node.folded :]
+    is_product = kind in (elementwise.multiply, sums.dot)
+    return apply(leverage, Bounded(node), *operands, by=_of_product if is_product else _greatest)
+
+
+@primitive(lambda m, *operands, by: m.numbers.lift(by(*(each.size for each in operands))))
+def leverage(m: Machine, y: Ball, *operands: Ball, by: Callable[..., Array]) -> Array:
+    """A function of magnitudes, for `partial_products` to read; no kernel computes it."""
+    return NO_ERROR
+
+
+def _factor(size: Array) -> Array:
+    return np.where(np.isfinite(size), np.maximum(size, 1), 1)
+
+
+def _greatest(size: Array, *leverages: Array) -> Array:
+    return reduce(np.maximum, leverages, _factor(size))
+
+
+def _of_product(size: Array, first: Array, second: Array, *start: Array) -> Array:
+    return _greatest(size, first * second, *start)
+
+
+def _of_quotient(size: Array, dividend: Array, divisor: Array) -> Array:
+    """A divisor's factors may meet either way up, and twice each, as in autograd's gradient of a / (b * c).
+
+    Those below 1 multiply to its `size` over its leverage.
+    """
+    return np.asarray(dividend * (divisor * np.fmax(divisor / size, 1)) ** 2)

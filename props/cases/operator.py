@@ -121,8 +121,11 @@ class Operator:
     beginnings: Callable[[Case], Iterable[tuple[str, Case]]] = lambda case: ()
     # Makes a function of whatever else a user may pass as a kernel, such as an optimiser class.
     adapt: Callable[[Any], Any] = lambda kernel: kernel
-    # Given the case's tensors and the kernel's outputs by name. An output's bound is its last rounding.
-    invariants: Callable[[Case, Mapping[str, Bounded]], Iterable[Invariant]] | None = None
+    # Given by name the case's tensors and the kernel's outputs, whose bound is their last rounding; and then
+    # those outputs' formulas.
+    invariants: Callable[[Case, Mapping[str, Bounded], Mapping[str, Bounded]], Iterable[Invariant]] | None = (
+        None
+    )
     # Whether a kernel may raise on the case: it spells an option in a rare way that no signature can promise.
     may_refuse: Callable[[Case], bool] = lambda case: False
     huge: object = None  # a HugePlan, if it has huge cases; props/huge, a later step, alone reads it

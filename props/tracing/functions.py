@@ -29,7 +29,11 @@ def _pow(input: Operand, exponent: Operand) -> Bounded:
 
 def _clamp(input: Bounded, min: "Operand | None" = None, max: "Operand | None" = None) -> Bounded:
     above = input if min is None else functions.maximum(input, min)
-    return above if max is None else functions.minimum(above, max)
+    if min is None or not isinstance(max, Bounded):
+        return above if max is None else functions.minimum(above, max)
+    # Where the two limits are equal torch gives neither a gradient, so their shares are not tied together.
+    sides = [functions.minimum(above, max.detach()), functions.minimum(above.detach(), max)]
+    return functions.with_gradient(sides[0], *((each, functions.passed_on) for each in sides))
 
 
 def _full_like(input: Bounded, fill_value: float) -> Bounded:

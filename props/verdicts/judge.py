@@ -112,7 +112,7 @@ def judge(
         _settle(score, formulas[name], outcome.outputs[name], confirm)
     if formulas and case.operator.invariants:
         values = _as_bounded(case, {name: outcome.outputs[name] for name in formulas}, arithmetic)
-        for invariant in case.operator.invariants(case, values):
+        for invariant in case.operator.invariants(case, values, formulas):
             _check(invariant, judgement, numbers, confirm)
     if formulas:
         _by_typical_error(judgement, arithmetic)

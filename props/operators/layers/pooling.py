@@ -124,7 +124,7 @@ def _windows(rank: int, case: Case) -> Windows:
     return sliding(shape[-rank:], oracle.slides(rank, **geometry))
 
 
-def _conserved(rank: int, case: Case, values: Mapping[str, Bounded]) -> Iterator[Invariant]:
+def _conserved(rank: int, case: Case, values: Mapping[str, Bounded], _: object) -> Iterator[Invariant]:
     if "grad_input" in values:
         gradients = values["grad_output"], values["grad_input"]
         if totals := oracle.tied_totals(case.tensors["input"], *gradients, _windows(rank, case)):

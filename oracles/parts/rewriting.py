@@ -1,0 +1,45 @@
+"""Copies of a graph with some nodes changed, to ask what its results would be then."""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.graph import Node, in_order
+from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.formats import Array
+
+
+def nodes_of(results: Sequence[Bounded]) -> list[Node]:
+    """Each after its operands."""
+    return in_order([each.node for each in results], lambda node: node.operands)
+
+
+def with_operands(node: Node, operands: Sequence[Node]) -> Node:
+    """The same step on other operands of the same shapes."""
+    if tuple(operands) == node.operands:
+        return node
+    twin = copy.copy(node)
+    twin.operands = tuple(operands)
+    return twin
+
+
+def rewritten(results: Sequence[Bounded], change: Callable[[Node, Node], Node]) -> list[Bounded]:
+    """`change` is given each node and its copy on the changed operands, and gives what takes its place."""
+    done: dict[Node, Node] = {}
+    for node in nodes_of(results):
+        done[node] = change(node, with_operands(node, [done[each] for each in node.operands]))
+    return [Bounded(done[each.node]) for each in results]
+
+
+def screened(results: Sequence[Bounded]) -> tuple[list[Array], list[Array]]:
+    """Their values in float64, and their bounds. What they share is computed once."""
+    values, bounds = ([np.empty(each.shape) for each in results] for _ in range(2))
+    evaluation = Evaluation(screen_for(results[0].arithmetic), [each.node for each in results])
+    with np.errstate(all="ignore"):
+        for position, region, ball in evaluation.pieces():
+            box = tuple(slice(*span) for span in region)
+            values[position][box], bounds[position][box] = ball.numbers.lower(ball.value), ball.error
+    return values, bounds
