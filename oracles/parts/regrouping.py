@@ -131,7 +131,7 @@ def _regrouped(results: Sequence[Bounded]) -> list[Bounded]:
 
 @allowance
 def partial_products(arithmetic: Arithmetic, own: Ball, its_leverage: Ball, *, terms: int) -> Array:
-    """A factor may move into a sum or out of it, so each of the `terms` may underflow, or all add up first."""
+    """A factor may move into a sum or out of it, so each of `terms` may underflow, or all add up first."""
     return range_error(arithmetic, [its_leverage.size], terms, headroom=terms)
 
 

@@ -1,8 +1,8 @@
 """The sums of a formula's gradients that are the same however a kernel shares a maximum's among its ties.
 
 One element's bound admits any share from 0 to 1, so it cannot tell that the shares add up to 1. The gradients
-are polynomials in the shares. So a weighted sum of elements that is equal for two random valid sharings is equal
-for all, and can be held to that value. Likely sums are proposed, and only those that pass this test are kept.
+are polynomials in the shares. So a weighted sum of elements that is equal for two random valid sharings is
+equal for all, and can be held to that value. Likely sums are proposed, and those that pass this test are kept.
 """
 
 import itertools

@@ -58,7 +58,7 @@ def test_one_large_element_does_not_widen_the_others(function, large):
     [
         lambda *terms: sum(terms),
         lambda *terms: sum(a * b for a, b in zip(terms[::2], terms[1::2], strict=True)),
-        lambda *terms: functools.reduce(lambda y, x: y.tanh() * x / 20, terms[:4]) + sum(terms[4:]),
+        lambda *terms: functools.reduce(lambda y, x: y.sqrt() * x / 20, terms[:4]) + sum(terms[4:]),
     ],
 )
 def test_many_harmless_arguments(function):
