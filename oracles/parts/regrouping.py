@@ -115,9 +115,8 @@ def any_grouping(arithmetic: Arithmetic, own: Ball, loss: Ball) -> Array:
 
 def _regrouped(results: Sequence[Bounded]) -> list[Bounded]:
     """The same graph, in which each step that could be regrouped has the range error of its leverage."""
-    nodes = nodes_of(results)
-    longest_sum = max(node.params.get("count", 1) if isinstance(node, Reduction) else 1 for node in nodes)
-    terms = max(longest_sum, 1) * (1 + sum(node.primitive in _REGROUPED for node in nodes))
+    steps = sum(node.primitive in _REGROUPED for node in nodes_of(results))
+    terms = max(each.node.longest_sum for each in results) * (1 + steps)
     leverages: dict[Node, Bounded] = {}
 
     def change(node: Node, twin: Node) -> Node:

@@ -85,5 +85,6 @@ def known_faults() -> tuple[KnownFault, ...]:
     for path in sorted(Path(__path__[0]).glob("faults/*/*.toml"), key=lambda each: (each.name, each)):
         data = files.read_toml(path)
         files.check_keys(data, ["format", "fault"], str(path))
-        faults += known.read(data.get("fault", []), str(path), {"kernels": ["torch"], "devices": ["cpu"]})
+        defaults = {"kernels": ["torch"], "devices": ["cpu"]}
+        faults += known.read(data.get("fault", []), str(path), defaults, known.FORMAT_VERSION)
     return tuple(faults)

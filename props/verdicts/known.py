@@ -19,10 +19,14 @@ from ulpcheck.props.cases.operator import base_name, plain
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.facts import RESULT_FACTS, facts
 from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.typical import GROSS
+from ulpcheck.props.verdicts.unseen import KINDS, Errors, as_a_whole
 
-FORMAT_VERSION = 1
-_LISTS = ("operators", "outputs", "kernels", "causes", "devices")
+# Of the files that ship with ulpcheck. 2 added `unseen`, which a project's settings cannot have.
+FORMAT_VERSION = 2
+_LISTS = ("operators", "outputs", "kernels", "causes", "devices", "unseen")
 _TABLES = ("when", "within")
+_FEW = 8  # elements, which may all cancel to zero by chance
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,7 @@ class KnownFault:
     when: Mapping[str, Any] = field(default_factory=dict)
     within: Mapping[str, Any] | None = None  # changes to the contract under which the output must still pass
     reproduction: str = ""  # plain torch that sets `got` and `right`; for people and tests, never run here
+    unseen: Sequence[str] = ()  # the kinds of error that it makes where no bound would see a gross one
 
     def applies(self, operator: str, kernel: str, device: str) -> bool:
         return (
@@ -75,10 +80,22 @@ class KnownFault:
                 yield f"the case has no fact {key!r}"
             elif not _meets(found[key], test):
                 yield f"{key} is {found[key]!r}"
-        if self.within is not None and problem.cause == "value":
-            looser = _rejudged(judgement, judgement.contract.replace(**self.within))
-            if looser.scores[problem.subject].is_wrong:
-                yield f"{problem.subject} exceeds the looser bound too"
+        if self.within is not None and problem.cause in ("value", "invariant"):
+            yield from self._beyond(judgement, problem, judgement.contract.replace(**self.within))
+        elif self.unseen and problem.cause == "value":
+            yield from as_a_whole(judgement, problem.subject, self.unseen)
+
+    def _beyond(self, judgement: Judgement, problem: Problem, contract: Contract) -> Iterator[str]:
+        """A looser bound excuses only what it admits, and only where it would have seen a gross error."""
+        name, looser = problem.subject, _rejudged(judgement, contract)
+        score = looser.scores[name]
+        if score.is_wrong or any(each.subject == name for each in looser.mismatches):
+            yield f"{name} exceeds the looser bound too"
+        elif problem.cause == "invariant":
+            if score.elements > _FEW and not judgement.outcome.outputs[name].any():
+                yield f"{name} is all zeros"
+        elif not (score.by_typical_error < GROSS and score.typical and not score.typical.left_out):
+            yield from Errors(judgement, name, contract).objections(self.unseen)
 
 
 # Kept while the judgement lives, since a list of tensors can have thousands of problems to explain.
@@ -88,7 +105,8 @@ _REJUDGED: WeakKeyDictionary[Judgement, dict[Contract, Judgement]] = WeakKeyDict
 def _rejudged(judgement: Judgement, contract: Contract) -> Judgement:
     known = _REJUDGED.setdefault(judgement, {})
     if contract not in known:
-        wrong = {name: judgement.outcome.outputs[name] for name, s in judgement.scores.items() if s.is_wrong}
+        names = [each.subject for each in judgement.problems if each.subject in judgement.scores]
+        wrong = {name: judgement.outcome.outputs[name] for name in names}
         outcome = dataclasses.replace(judgement.outcome, outputs=wrong)
         known[contract] = judge(judgement.case, outcome, contract, confirm=False, partial=True)
     return known[contract]
@@ -104,12 +122,14 @@ def _meets(fact: Any, test: Any) -> bool:
     return bool(fact == plain(test) or (isinstance(test, list) and fact in plain(test)))
 
 
-def read(entries: Any, source: str, defaults: Mapping[str, Any] | None = None) -> list[KnownFault]:
+def read(
+    entries: Any, source: str, defaults: Mapping[str, Any] | None = None, version: int = 1
+) -> list[KnownFault]:
     """The [[fault]] tables of a TOML file. Raises ValueError, naming the fault and the key."""
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
         raise BadValue(f"{source}: start each known fault with [[fault]], in double brackets")
     faults = [
-        _read({**(defaults or {}), **entry}, f"{source}, fault {entry.get('id', number)}")
+        _read({**(defaults or {}), **entry}, f"{source}, fault {entry.get('id', number)}", version)
         for number, entry in enumerate(entries, 1)
     ]
     if twice := [name for name, count in Counter(each.id for each in faults).items() if count > 1]:
@@ -117,8 +137,9 @@ def read(entries: Any, source: str, defaults: Mapping[str, Any] | None = None) -
     return faults
 
 
-def _read(entry: dict[str, Any], where: str) -> KnownFault:
-    files.check_keys(entry, [each.name for each in dataclasses.fields(KnownFault)], where)
+def _read(entry: dict[str, Any], where: str, version: int) -> KnownFault:
+    keys = [each.name for each in dataclasses.fields(KnownFault) if each.name != "unseen" or version > 1]
+    files.check_keys(entry, keys, where)
     for key in ("id", "summary", "operators", "outputs", "kernels"):
         if not entry.get(key):
             raise BadValue(f"{where}: add {key}, which every fault needs")
@@ -132,6 +153,7 @@ def _read(entry: dict[str, Any], where: str) -> KnownFault:
             kind = "a list of names" if key in _LISTS else "a table" if key in _TABLES else "text in quotes"
             raise BadValue(f"{where}: {key} must be {kind}, not {value!r}")
     fault = KnownFault(**{**entry, "when": dict(_tests(entry.get("when", {}), where))})
+    files.check_keys(fault.unseen, KINDS, f"{where}, unseen", "kind")
     try:
         SpecifierSet(fault.torch)
     except ValueError:
