@@ -56,8 +56,10 @@ def verify(
         layouts: "any", "contiguous", or a list of layout names.
         shape: the first tensor's sizes, each a number, a range or None; or a mapping from tensor names.
         fixed: arguments and conventions that do not vary.
-        vary: optional arguments to pass by keyword, for a signature that cannot name them.
-        mutates: inputs that the kernel may overwrite.
+        vary: optional arguments to pass by keyword, for a signature that cannot name them. "out" is a
+            buffer for the output, in any layout or aliasing an input.
+        mutates: inputs that the kernel may overwrite; "output" if backward may overwrite that; "workspace"
+            if it serves one call at a time, with one backward.
         examples: how many cases to draw, after the boundary cases that every run has.
         seed: decides the drawn cases. Where this or `examples` is left out, the project's settings,
             ULPCHECK_SEED and pytest's options may change the default.

@@ -12,10 +12,9 @@ from benchmarks.zoo.references import reference
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.kernel.call import Call
-from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.kernel.training import perform
 from ulpcheck.runs.jobs import Job
 
 Results = Mapping[str, Tensor]
@@ -72,8 +71,7 @@ class Trial:
         return {} if outcome.problems else _tensors(outcome)
 
     def _called(self, kernel: Kernel, case: Case) -> Outcome:
-        call = Call(case, torch.device("cpu"), self.job.conditions.mutates, Poison(), None)
-        return call.make(kernel, lambda direction: None)
+        return perform(kernel, case, torch.device("cpu"), self.job.conditions.mutates)
 
 
 def _tensors(outcome: Outcome) -> Results:

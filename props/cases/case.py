@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
+from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
 
 
@@ -43,6 +45,8 @@ class Recipe:
     options: dict[str, Any]
     output_dtype: str
     seed: int = 0
+    state: State = USUAL
+    tentative: bool = False  # it has a size that the user did not ask for, and that many kernels refuse
 
 
 GRADIENT = "grad_"
@@ -74,8 +78,52 @@ class Case:
         }
 
     @property
+    def state(self) -> State:
+        return self.recipe.state if self.recipe else USUAL
+
+    @property
+    def is_tentative(self) -> bool:
+        """Whether a kernel may refuse it by any means, so that only a silent fault fails."""
+        return self.recipe is not None and (self.recipe.tentative or self.state != USUAL)
+
+    def in_state(self, state: State) -> "Case":
+        assert self.recipe is not None
+        return self if state == self.state else replace(self, recipe=replace(self.recipe, state=state))
+
+    def other(self) -> "Case":
+        """The call that the state sets beside this one."""
+        assert self.recipe is not None
+        state, alone = self.state, State(self.state.mode, self.state.frozen)
+        if state.other:
+            return build(self.operator, replace(state.other, state=alone))
+        recipe = replace(self.recipe, seed=self.recipe.seed + 1, state=alone)
+        kept = {name: each for name, each in self.inputs.items() if base_name(name) not in state.differing}
+        return replace(self, tensors=_tensors(self.operator, recipe, kept), recipe=recipe)
+
+    @property
+    def circumstantial(self) -> dict[str, Any]:
+        """What the state adds to the options, for the formula and for the kernel."""
+        name = self.state.circumstance
+        return dict(self.operator.circumstances[name].keywords) if name else {}
+
+    @cached_property
+    def output_shapes(self) -> dict[str, Shape]:
+        if self.upstream:
+            return {name: each.shape for name, each in self.upstream.items()}
+        return {name: each.shape for name, each in self.expected(STRICT).items()}
+
+    @property
+    def tracked(self) -> list[str]:
+        """The inputs that are given with requires_grad."""
+        return [name for name in self.differentiable if name not in self.state.frozen]
+
+    @property
     def differentiated(self) -> list[str]:
         """The inputs whose gradients are judged."""
+        return [] if self.state.mode else self.tracked
+
+    @property
+    def differentiable(self) -> list[str]:
         specs = self.operator.tensors
         floating = [name for name, each in self.inputs.items() if each.dtype.name in FORMATS]
         return [name for name in floating if specs[base_name(name)].differentiable] if self.upstream else []
@@ -153,7 +201,7 @@ def _traced(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> Grap
     for leaf in graph.leaves.values():
         leaf.is_blank = are_blank
     result = case.operator.formula(
-        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options
+        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options, **case.circumstantial
     )
     return Graph(graph.inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
 
@@ -179,16 +227,26 @@ def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
 
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
     """`planned` is the graph that was built on blanks. It serves again, unless a blank decided its form."""
-    tensors: dict[str, Array] = {}
+    tensors = _tensors(operator, recipe, {})
     placements = {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
-    with np.errstate(all="ignore"):
-        for name in recipe.tensors:
-            tensors[name] = _repeated(_filled(operator, recipe, name, tensors), placements[name])
     well_mixed = is_well_mixed(recipe.tensors.values())
     case = Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)
     if planned and not any(leaf.was_read_blank for leaf in planned.leaves.values()):
         _PLANNED[case] = planned
     return case
+
+
+def _tensors(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> dict[str, Array]:
+    tensors: dict[str, Array] = {}
+    with np.errstate(all="ignore"):
+        for name, each in recipe.tensors.items():
+            placement = place(each.layout, each.shape, each.variant)
+            tensors[name] = (
+                given[name]
+                if name in given
+                else _repeated(_filled(operator, recipe, name, tensors), placement)
+            )
+    return tensors
 
 
 def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array]) -> Array:

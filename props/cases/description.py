@@ -1,6 +1,7 @@
 """An operator from a formula and a short description of its arguments."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,9 +11,11 @@ import numpy as np
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.graph import Reduction, in_order
 from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.rules.selection import largest
 from ulpcheck.props.cases.axes import LEAD_CHOICE, LEADING, AxisRule, Pattern, Shapes
-from ulpcheck.props.cases.case import GRADIENT, Draft
+from ulpcheck.props.cases.case import GRADIENT, Draft, Graph
 from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
@@ -25,10 +28,13 @@ from ulpcheck.props.cases.operator import (
     with_default,
 )
 from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.sizes import BUDGET
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
 _MASKING = ("masked", "masked_block", "masked_rows")
 _BIASES = ("normal", WELL_MIXED, "ramp", "needle", "confident", "large_mean", "constant")
+_MANY_TIES = 66_000  # more than the largest float16
+_MOST_TIED_AXES = 12
 
 
 @dataclass(frozen=True)
@@ -226,6 +232,7 @@ class _Description:
             lead = {LEAD_CHOICE: axis}
             yield from (Theme(width, 3, WELL_MIXED, prefer=lead) for width in (65, 1025))
             yield from (Theme(4099, 2, others="needle", prefer=lead), Theme(257, 5, "exact", prefer=lead))
+        yield from self._ties()
         for name, rule in list(self.rules.items())[1:]:
             for family in (rule.hiding or _MASKING[:-1]) if rule.masks else ():
                 for level, width, kind in zip(
@@ -241,6 +248,27 @@ class _Description:
         for axis in self.shapes.widths if len(self.shapes.widths) > 1 else []:
             others = {f"size {each}": 16 for each in self.shapes.widths if each != axis}
             yield Theme(8192, 16, WELL_MIXED, prefer={LEAD_CHOICE: axis} | others)
+
+    def _ties(self) -> Iterator[Theme]:
+        """Equal numbers along each axis in turn, in case the formula takes a maximum along that one."""
+        leading = [f"{LEADING}{index}" for index in range(2)]
+        axes = [*self.shapes.names, *leading * any(each.pattern.has_leading for each in self.rules.values())]
+        plain = {f"size {each}": 1 for each in axes} | {f"values {name}": "constant" for name in self.rules}
+        first = next(iter(self.rules.values())).pattern
+        for axis in axes[:_MOST_TIED_AXES]:
+            rank = len(first.dimensions) + (leading.index(axis) + 1 if axis in leading else 1)
+            prefer = plain | {f"size {axis}": _MANY_TIES, LEAD_CHOICE: axis, "rank": rank}
+            yield Theme(1, 1, "constant", 10, "constant", prefer=prefer, only_if=_has_many_ties)
+
+
+def _has_many_ties(graph: Graph) -> bool:
+    results = [each.node for each in graph.outputs.values()]
+    return max(each.largest for each in results) <= BUDGET and any(
+        isinstance(node, Reduction)
+        and node.primitive is largest
+        and math.prod(node.space[axis] for axis in node.axes) >= _MANY_TIES
+        for node in in_order(results, lambda node: node.operands)
+    )
 
 
 def _shapes(rules: Mapping[str, TensorRule], axes: Sequence[AxisRule], options: Mapping[str, Any]) -> Shapes:

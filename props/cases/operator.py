@@ -100,6 +100,15 @@ class Invariant(NamedTuple):
     exact: Bounded
 
 
+class Circumstance(NamedTuple):
+    """A state of training that one operator alone has. It is tried on kernels that name its `keywords`."""
+
+    words: str
+    keywords: Mapping[str, Any]  # for the formula and the kernel, beside the options
+    suits: Callable[[Case], bool]
+    varies: tuple[str, ...] = ()  # options that it departs from, which the user must not have fixed
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
     """`formula` takes the arguments by name, tensors as Bounded, and returns a Bounded or a dict of them.
@@ -125,6 +134,7 @@ class Operator:
     invariants: Callable[[Case, Mapping[str, Bounded]], Iterable[Invariant]] | None = None
     # Whether a kernel may raise on the case: it spells an option in a rare way that no signature can promise.
     may_refuse: Callable[[Case], bool] = lambda case: False
+    circumstances: Mapping[str, Circumstance] = field(default_factory=dict)  # stored tokens hold the names
     huge: object = None  # a HugePlan, if it has huge cases; props/huge, a later step, alone reads it
 
     @cached_property

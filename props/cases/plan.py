@@ -63,6 +63,8 @@ class Theme:
     plants: bool | None = False
     thin: bool = False  # the first axis has size 1
     prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
+    # The case is run only if its formula meets this, and a kernel may then refuse it.
+    only_if: Callable[[Graph], bool] | None = None
 
 
 class Choice(NamedTuple):
@@ -107,6 +109,7 @@ class Plan:
     ):
         self.space, self.theme, self._index, self._given = space, theme, index, given
         self._pick: Pick = pick or (lambda sizes: sizes[index(len(sizes))])
+        self.is_tentative = theme.only_if is not None
         self._choices: dict[str, Choice] = {}
         self._implied: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
@@ -135,6 +138,10 @@ class Plan:
     def rank(self, tensor: str, ranks: Sequence[int]) -> int:
         """The tensor's pinned rank, or else one of `ranks`."""
         return len(self.space.pins[tensor]) if tensor in self.space.pins else self.choose("rank", ranks)
+
+    def shape(self, tensor: str) -> Shape:
+        """Of one that has been added."""
+        return self._tensors[tensor].shape
 
     def varies(self, name: str) -> bool:
         return name in self.space.varied
@@ -215,7 +222,9 @@ class Plan:
         if space.backward:
             self._add_upstream(graphs[0], output_dtype)
         seed = self.choose("seed", SEEDS)
-        recipe = Recipe(operator.name, self._tensors, options, output_dtype, seed)
+        recipe = Recipe(
+            operator.name, self._tensors, options, output_dtype, seed, tentative=self.is_tentative
+        )
         return Sketch(recipe, self._choices, self._implied, graphs)
 
     def _wished_sizes(

@@ -1,94 +1,156 @@
-"""Calling a kernel on a case in this process, forward and backward, with the checks beside the values."""
+"""One call of a kernel in this process, forward and backward, with the checks beside the values."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
 
+from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
+from ulpcheck.props.cases.layouts import Placement, place
+from ulpcheck.props.cases.states import OUT, OUTPUT, USUAL
+from ulpcheck.props.kernel import handed
 from ulpcheck.props.kernel.allocations import Allocations
-from ulpcheck.props.kernel.guards import Buffer, Poison, stray_write
+from ulpcheck.props.kernel.guards import LARGE, Buffer, Poison, stray_write
 from ulpcheck.props.kernel.outcome import Outcome, Problem
-from ulpcheck.props.kernel.passes import Passes, may_overwrite, recording_gradients
-from ulpcheck.props.kernel.problems import misfit, overwritten, raised
+from ulpcheck.props.kernel.passes import Passes, kept_inputs, may_overwrite
+from ulpcheck.props.kernel.problems import misfit, overwritten, overwritten_output, raised
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 
 
-class _KernelRaised(Exception):
+class KernelRaised(Exception):
     """Carries the direction in which the kernel raised, and what it raised."""
 
 
+@dataclass(eq=False)
 class Call:
-    """One call on fresh copies of the case's tensors. `allocations` guards those that the kernel makes."""
+    """A call on fresh copies of the case's tensors. `training.perform` takes it through its steps."""
 
-    def __init__(
-        self,
-        case: Case,
-        device: torch.device,
-        mutates: Sequence[str],
-        poison: Poison,
-        allocations: Allocations | None,
-    ) -> None:
-        self._case, self._device, self._mutates, self._allocations = case, device, mutates, allocations
-        self._buffers = {
-            name: Buffer(array, case.placement(name), device, name in poison.around)
-            for name, array in case.tensors.items()
-        }
+    kernel: Kernel
+    case: Case
+    device: torch.device
+    mutates: Sequence[str]
+    poison: Poison
+    allocations: Allocations | None
+    begin: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._buffers = {name: self._buffer(self.case, name) for name in self.case.tensors}
+        self._start()
+
+    def _start(self) -> None:
+        self._passes = Passes(self.case, self.mutates, self._running)
         self._outcome = Outcome()
         self._results: dict[str, torch.Tensor] = {}
 
-    def make(self, kernel: Kernel, begin: Callable[[str], None]) -> Outcome:
-        """`begin` is told of each direction before it runs."""
-        case, passes = self._case, Passes(self._case, self._mutates, self._running)
+    def _buffer(self, case: Case, name: str) -> Buffer:
+        """What needs no gradient under inference_mode is, as a rule, made within it."""
+        is_inference = case.state.mode == "inference_mode" and name not in case.tracked
+        with torch.inference_mode() if is_inference else nullcontext():
+            return Buffer(case.tensors[name], case.placement(name), self.device, name in self.poison.around)
+
+    def beside(self, case: Case) -> "Call":
+        """Another call, which shares the inputs that do not differ, as two uses of a layer share weights."""
+        other = replace(self, case=case)
+        if not self.case.state.other:
+            other._buffers |= {name: self._buffers[name] for name in kept_inputs(self.case, self.mutates)}
+        return other
+
+    def rehearse(self, earlier: Case) -> None:
+        """A whole call on the numbers of `earlier`, after which the same tensors get the case's own."""
+        changing = self._buffers.keys() - kept_inputs(self.case, self.mutates)
+        for name in changing:
+            self._buffers[name].refill(earlier.tensors[name])
+        self.forward()
+        self.backward()
+        with _blamed("forward"):  # it may have resized one
+            for name in changing:
+                self._buffers[name].refill(self.case.tensors[name])
+        torch.clear_autocast_cache()  # torch's own stale copy, if the whole run is under autocast
+        self._start()
+
+    def forward(self) -> None:
+        case, out = self.case, self._out()
         tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
-        try:
-            with recording_gradients():
-                begin("forward")
-                self._collect("forward", passes.forward(kernel, tensors, case.options))
-                if self._can_go_back():
-                    begin("backward")
-                    self._backward(passes, tensors)
-        except _KernelRaised as blamed:
-            return self._refusal(*blamed.args)
-        self._inspect_memory()
-        return self._outcome
+        options = case.options | case.circumstantial | ({} if out is None else {OUT: out})
+        written = {"output": out.detach()} if out is not None and case.state.has_out else {}
+        self.begin("forward")
+        returned = self._passes.forward(self.kernel, tensors, options, as_given=True)
+        self._collect("forward", written or returned)
+
+    def _out(self) -> torch.Tensor | None:
+        case, state = self.case, self.case.state
+        if not (state.has_out or self.kernel.needs_out):
+            return None
+        if not state.alias:
+            array, placement = out_buffer(case, LARGE if self.poison.fresh else np.nan)
+            self._buffers[OUT] = Buffer(array, placement, self.device, self.poison.fresh)
+        return self._buffers[state.alias or OUT].tensor
+
+    def backward(self) -> None:
+        if self._can_go_back():
+            self._collect("backward", self._gradients(self._buffers))
+
+    def retaining_backward(self, other: Case) -> None:
+        """With the upstream gradients of `other`, and no look at what comes of it."""
+        if self._can_go_back():
+            names = [GRADIENT + name for name in other.upstream]
+            self._gradients({name: self._buffer(other, name) for name in names}, retain=True)
+
+    def _gradients(self, upstream: Mapping[str, Buffer], retain: bool = False) -> dict[str, torch.Tensor]:
+        self.begin("backward")
+        connected = [name for name in self.case.upstream if self._results[name].requires_grad]
+        # In another state a cut graph is no misuse: the gradient is then zero, and is judged.
+        self._outcome.has_gradient = bool(connected) or self.case.state != USUAL
+        outputs = [self._results[name] for name in connected]
+        seeds = [upstream[GRADIENT + name].tensor for name in connected]
+        return self._passes.backward(outputs, seeds, bool(self.allocations), retain)
 
     @contextmanager
     def _running(self, direction: str) -> Iterator[None]:
-        if self._allocations:
-            self._allocations.direction = direction
-        with _blamed(direction), self._allocations or nullcontext():
+        if self.allocations:
+            self.allocations.direction = direction
+        with _blamed(direction), _mode(self.case.state.mode), self.allocations or nullcontext():
             yield
 
     def _can_go_back(self) -> bool:
         """Judging reports an output that is missing or has the wrong shape."""
-        upstream, results = self._case.upstream, self._results
+        upstream, results = self.case.upstream, self._results
         fits = all(name in results and results[name].shape == each.shape for name, each in upstream.items())
-        return bool(upstream) and fits and not self._outcome.problems
-
-    def _backward(self, passes: Passes, tensors: Mapping[str, torch.Tensor]) -> None:
-        connected = [name for name in self._case.upstream if self._results[name].requires_grad]
-        self._outcome.has_gradient = bool(connected)
-        outputs = [self._results[name] for name in connected]
-        upstream = [tensors[GRADIENT + name] for name in connected]
-        self._collect("backward", passes.backward(outputs, upstream, in_mode=bool(self._allocations)))
+        return bool(self.case.differentiated) and fits and not self._outcome.problems
 
     def _collect(self, direction: str, results: Mapping[str, torch.Tensor]) -> None:
         self._results |= results
         with _blamed(direction):  # a device reports its errors when it is next waited for
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
             for name, tensor in results.items():
-                if problem := misfit(self._case, name, tensor, self._device):
+                if problem := misfit(self.case, name, tensor, self.device):
                     self._outcome.problems.append(problem)
-                else:  # a copy, since backward may reuse the output's memory
+                else:  # a copy, since a later pass may reuse its memory
                     dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
                     self._outcome.outputs[name] = dtypes.to_numpy(dense).copy()
 
-    def _refusal(self, direction: str, error: BaseException) -> Outcome:
-        case, outcome, problem = self._case, self._outcome, raised(direction, error)
-        if not _responds(self._device):
+    def changed_results(self, direction: str) -> list[str]:
+        """Those that no longer hold what they held when that pass returned."""
+        return [
+            name
+            for name, copy in self._outcome.outputs.items()
+            if name in self._results
+            and self.case.direction(name) == direction
+            and handed.has_changed(self._results[name], copy)
+        ]
+
+    def shares_results(self, other: "Call") -> bool:
+        return any(handed.share_memory(a, b) for a in self._results.values() for b in other._results.values())
+
+    def refusal(self, direction: str, error: BaseException) -> Outcome:
+        case, outcome, problem = self.case, self._outcome, raised(direction, error)
+        if not _responds(self.device):
             outcome.broke_device = True
             remark = "; that left the device unusable, so only isolate=True can shrink the case"
             problem = problem._replace(message=problem.message + remark)
@@ -97,18 +159,46 @@ class Call:
         outcome.problems.append(problem)
         return outcome
 
-    def _inspect_memory(self) -> None:
-        problems = self._outcome.problems
+    def finish(self) -> Outcome:
+        """With whatever the kernel did to memory."""
+        case, problems = self.case, self._outcome.problems
+        if case.differentiated and OUTPUT not in self.mutates:
+            changed = self.changed_results("forward")
+            problems += [overwritten_output(name) for name in changed if not self._lies_in_an_input(name)]
         for name, buffer in self._buffers.items():
-            array, changed, strays = buffer.read()
-            if self._case.operator.updates(name):
+            array, count, strays = buffer.read()
+            if case.operator.updates(name):
                 self._outcome.outputs.setdefault(name, array.copy())
-            if changed and not may_overwrite(self._case, name, self._mutates):
-                problems.append(overwritten(name, f"{changed} of {array.size} elements"))
+            is_out = name not in case.tensors or name == case.state.alias
+            if count and not (is_out or may_overwrite(case, name, self.mutates)):
+                problems.append(overwritten(name, f"{count} of {array.size} elements"))
             if strays:
                 problems.append(Problem("stray write", name, stray_write(name, strays)))
-        if self._allocations:
-            problems += self._allocations.strays(self._results)
+        if self.allocations:
+            problems += self.allocations.strays(self._results)
+        return self._outcome
+
+    def _lies_in_an_input(self, output: str) -> bool:
+        """Then `mutates` decides by that input's name. So too for the dense copy of one that it names."""
+        result = self._results[output]
+        for name in self.case.inputs:
+            tensor = self._buffers[name].tensor
+            is_copied = tensor.shape == result.shape and not tensor.is_contiguous()
+            if handed.share_memory(tensor, result) or (
+                is_copied and may_overwrite(self.case, name, self.mutates)
+            ):
+                return True
+        return False
+
+
+def out_buffer(case: Case, filler: float = np.nan) -> tuple[Array, Placement]:
+    shape, state = case.output_shapes[OUTPUT], case.state
+    array = np.full(shape, filler, dtypes.NUMPY[case.output_dtype])
+    return array, place(state.out or "contiguous", shape, state.variant)
+
+
+def _mode(name: str) -> AbstractContextManager[Any]:
+    return getattr(torch, name)() if name else nullcontext()
 
 
 def _responds(device: torch.device) -> bool:
@@ -125,7 +215,7 @@ def _blamed(direction: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise _KernelRaised(direction, error) from error
+        raise KernelRaised(direction, error) from error
 
 
 def _reduces_nothing(case: Case) -> bool:

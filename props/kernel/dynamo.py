@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.process import internals
 
@@ -22,6 +23,8 @@ LEFT_OUT = "it needed one more compiled graph than the run allows"
 # A run of n cases may compile _FIRST_GRAPHS + sqrt(n) times. Graphs are released as the run goes on, or its
 # first few kinds of case would take them all. Shrinking gets some more, and so does each new trait.
 _FIRST_GRAPHS, _SHRINKING_GRAPHS = 4, 12
+# So many other states of training get a graph each. The rest run only where they fit one.
+_STATE_GRAPHS = 5
 
 
 class Interrupted(BaseException):
@@ -97,12 +100,22 @@ class Ledger:
     traits: set[tuple[str, Any]] = field(default_factory=set)  # of the cases that were not left out
     eager: list[str] = field(default_factory=list)
     has_failed: bool = False
+    states: set[State] = field(default_factory=set)  # that got a graph
+    states_left_out: int = 0
 
     def may_compile(self, case: Case) -> bool:
         allowed = _FIRST_GRAPHS + math.isqrt(self.cases) + _SHRINKING_GRAPHS * self.has_failed
-        return self.graphs < allowed or not _traits(case) <= self.traits
+        if case.state != USUAL and not self.has_failed:
+            return len(self.states) < _STATE_GRAPHS and _guarded(case.state) not in self.states
+        return self.graphs - len(self.states) < allowed or not _traits(case) <= self.traits
 
     def enter(self, case: Case, outcome: Outcome) -> None:
+        if case.state != USUAL:  # a kernel may run eager there on purpose
+            self.states_left_out += outcome.skipped == LEFT_OUT
+            if outcome.compilation and outcome.compilation.is_new:
+                self.graphs += 1
+                self.states |= set() if self.has_failed else {_guarded(case.state)}
+            return
         self.cases += 1
         self.left_out += outcome.skipped == LEFT_OUT
         if outcome.compilation:
@@ -121,7 +134,10 @@ class Ledger:
             f"torch.compile: compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
         )
         rest = "; to leave out fewer cases, raise examples, or narrow shape, layouts and fixed"
-        return [proof + rest * bool(self.left_out)] if self.compiled else []
+        states = f"torch.compile: {self.states_left_out} call(s) in other states of training were left out"
+        return [proof + rest * bool(self.left_out)] * bool(self.compiled) + [states] * bool(
+            self.states_left_out
+        )
 
     @property
     def doubt(self) -> str | None:
@@ -131,6 +147,11 @@ class Ledger:
             f"torch.compile fell back to eager in {len(self.eager)} case(s) ({self.eager[0]}), which say "
             "nothing of compiled code; call torch.compiler.reset() first, and compile with fullgraph=True"
         )
+
+
+def _guarded(state: State) -> State:
+    """As much of a state as a graph depends on."""
+    return State(state.mode, state.frozen, out="contiguous" * state.has_out)
 
 
 def _traits(case: Case) -> set[tuple[str, Any]]:

@@ -56,6 +56,14 @@ class Buffer:
             array.shape, placement.strides, GUARD + placement.offset
         ).detach()
 
+    def refill(self, array: Array) -> None:
+        """In place, as an optimiser changes a weight: the tensor is the same object, in a new version."""
+        self._view(self._before)[...] = array
+        self._memory.copy_(dtypes.to_torch(self._before))
+        # Through the tensor as well, since a kernel may have given it other `.data`.
+        distinct = tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride())
+        self.tensor.detach()[distinct].copy_(dtypes.to_torch(np.array(array))[distinct])
+
     def read(self) -> tuple[Array, int, list[int]]:
         """The tensor now; how many of its elements changed; and the offsets from it of other changes."""
         after = dtypes.to_numpy(self._memory)[: len(self._before)]
@@ -114,7 +122,7 @@ def _causes(
         if name in by_fresh and (untouched := by_fresh[name] & (fresh[name] == LARGE)).any():
             yield Problem("unwritten", name, f"the kernel left {_elements(name, untouched)} unwritten")
         elif name in by_fresh:
-            memory = "memory that it allocated and never wrote"
+            memory = f"memory that it allocated{', or out,' * case.state.has_out} and never wrote"
             yield Problem(
                 "unwritten", name, f"the kernel read {memory}, which reached {_elements(name, where)}"
             )

@@ -6,12 +6,13 @@ from contextlib import nullcontext
 from types import CodeType
 
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.states import USUAL
 from ulpcheck.props.kernel import devices, dynamo, guards, triton
 from ulpcheck.props.kernel.allocations import Allocations, native_poison
-from ulpcheck.props.kernel.call import Call
 from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Compilation, Outcome
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.kernel.training import perform
 from ulpcheck.props.process import internals
 
 # Guarding allocations costs microseconds for each torch function. A kernel that calls more than this many
@@ -55,7 +56,7 @@ class Caller:
             # A guarded tensor cannot grow in C++, for instance. A kernel that raises by chance still fails.
             plain = run(guard=False)
             return plain if not _raised(plain) and _raised(run()) else outcome
-        if self._should_probe(outcome):
+        if self._should_probe(case, outcome):
             misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
             outcome.problems += misreads
             self._has_misread |= bool(misreads)
@@ -80,14 +81,13 @@ class Caller:
         allocations = Allocations(poison.fresh) if guard and self._guards(case) else None
         watch, loaded = dynamo.Watch(self._is_compiled, may_compile), _loaded()
         is_native = not poison.fresh and self._is_deterministic(case)
-        call = Call(case, self._device, self._mutates, poison, allocations)
         try:
             with (
                 watch.watching(),
                 triton.launches() as launched,
                 native_poison(self._device) if is_native else nullcontext(),
             ):
-                outcome = call.make(self._kernel, begin)
+                outcome = perform(self._kernel, case, self._device, self._mutates, poison, allocations, begin)
         except dynamo.Interrupted:
             if self._is_compiled:
                 return Outcome(skipped=dynamo.LEFT_OUT)
@@ -111,11 +111,11 @@ class Caller:
         is_chosen = case.recipe is not None and case.recipe.seed % _DETERMINISTIC_INTERVAL == 1
         return not self._is_compiled and (self._device.type == "cpu" or is_chosen)
 
-    def _should_probe(self, outcome: Outcome) -> bool:
+    def _should_probe(self, case: Case, outcome: Outcome) -> bool:
         if self._kernel.reference or not outcome.outputs or _raised(outcome):
             return False
-        is_due = self._has_misread or self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
-        return is_due or guards.has_nan(outcome.outputs)
+        is_due = self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
+        return (is_due and case.state == USUAL) or self._has_misread or guards.has_nan(outcome.outputs)
 
 
 def _loaded() -> tuple[bool, bool]:

@@ -1,12 +1,15 @@
 """How a kernel was called on one case, and what came of it."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case
+
+Digests = dict[str, tuple[Shape, int]]
 
 
 class Problem(NamedTuple):
@@ -27,12 +30,17 @@ class Outcome:
     outputs: dict[str, Array] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     skipped: str | None = None  # why the case says nothing about the kernel
+    warning: str | None = None  # of something that the kernel may do on purpose
     has_gradient: bool = True
     broke_device: bool = False  # nothing more can run on it in that process
     compilation: Compilation | None = None  # if the kernel went through torch.compile
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker
     retry: "Callable[[], Outcome] | None" = None  # for a hang that was not given the whole timeout
+
+    def digests(self) -> Digests:
+        """Outputs with other bits get the same once in 2^32 times."""
+        return {name: (each.shape, zlib.crc32(each.tobytes())) for name, each in self.outputs.items()}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one way to run a kernel forward and backward, whether to judge it or to time it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name, flattened, grouped
+from ulpcheck.props.cases.states import OUT
 from ulpcheck.props.kernel.signature import Kernel
 
 
@@ -34,11 +35,20 @@ class Passes:
         self._leaves: dict[str, Tensor] = {}
 
     def forward(
-        self, kernel: Kernel, tensors: Mapping[str, Tensor], options: Mapping[str, Any]
+        self,
+        kernel: Kernel,
+        tensors: Mapping[str, Tensor],
+        options: Mapping[str, Any],
+        as_given: bool = False,
     ) -> dict[str, Tensor]:
-        """What the kernel returned, by name."""
-        inputs = {name: tensors[name].detach() for name in self._case.inputs}
-        for name in self._case.differentiated:
+        """What the kernel returned, by name. `as_given` hands over the very objects, which it may know."""
+        inputs = {
+            name: tensors[name]
+            if as_given and base_name(name) not in self._mutates
+            else tensors[name].detach()
+            for name in self._case.inputs
+        }
+        for name in self._case.tracked:
             tensor = inputs[name]
             if base_name(name) in self._mutates:  # autograd lets no one write to a leaf
                 self._leaves[name] = tensor.new_zeros(()).expand_as(tensor).requires_grad_()
@@ -48,10 +58,15 @@ class Passes:
         arguments = {**grouped(inputs), **options}
         with self._around("forward"):
             returned = kernel(arguments)
-        return _named(self._case, returned)
+        is_written = options.get(OUT) is not None and kernel.takes_out and not isinstance(returned, Tensor)
+        return _named(self._case, options[OUT] if is_written else returned)
 
     def backward(
-        self, outputs: Sequence[Tensor], upstream: Sequence[Tensor] | None, in_mode: bool = False
+        self,
+        outputs: Sequence[Tensor],
+        upstream: Sequence[Tensor] | None,
+        in_mode: bool = False,
+        retain: bool = False,
     ) -> dict[str, Tensor]:
         """The gradients by name; zeros where none arrives. `in_mode` if `around` is a TorchFunctionMode."""
         found: Sequence[Tensor | None] = [None] * len(self._leaves)
@@ -60,15 +75,23 @@ class Passes:
             if in_mode:  # given tensors, `grad` would itself go through the mode, and so run with it off
                 ends = [list(map(get_gradient_edge, tensors)) for tensors in ends]
             with self._around("backward"):
-                found = torch.autograd.grad(ends[0], ends[1], upstream, allow_unused=True)
+                found = torch.autograd.grad(
+                    ends[0], ends[1], upstream, retain_graph=retain, allow_unused=True
+                )
         return {
             GRADIENT + name: leaf.new_zeros(()).expand_as(leaf) if gradient is None else gradient
             for (name, leaf), gradient in zip(self._leaves.items(), found, strict=True)
         }
 
 
-def may_overwrite(case: Case, name: str, mutates: Sequence[str]) -> bool:
+def may_overwrite(case: Case, name: str, mutates: Collection[str]) -> bool:
     return case.operator.updates(name) or base_name(name) in mutates
+
+
+def kept_inputs(case: Case, mutates: Collection[str]) -> list[str]:
+    """Those that the other call of the case's state has in common with it."""
+    same = [name for name in case.inputs if base_name(name) not in case.state.differing]
+    return [name for name in same if not may_overwrite(case, name, mutates)]
 
 
 class _StandIn(torch.autograd.Function):

@@ -8,8 +8,18 @@ from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.states import OUTPUT, WORKSPACE
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process.places import users_place
+
+ONE_AT_A_TIME = f"if the kernel serves one call at a time, pass mutates=[{WORKSPACE!r}]"
+ONE_BACKWARD = f"if backward may use up what forward saved, pass mutates=[{WORKSPACE!r}]"
+REUSED = "the kernel reuses its output buffer"
+REUSED_OUTPUT = (
+    "warning: a call overwrote the output of the one before, so two calls at once were not judged; "
+    + ONE_AT_A_TIME
+)
+REUSED_GRADIENT = f"warning: a backward overwrote the gradient that the one before returned; {ONE_AT_A_TIME}"
 
 
 def misshapen(name: str, shape: Shape | None, wanted: Shape) -> Problem | None:
@@ -32,6 +42,11 @@ def misfit(case: Case, name: str, tensor: torch.Tensor, device: torch.device) ->
 def overwritten(name: str, how_much: str) -> Problem:
     remedy = f"if that is meant, pass mutates=[{base_name(name)!r}]"
     return Problem("input changed", name, f"the kernel overwrote {how_much} of {name}; {remedy}")
+
+
+def overwritten_output(name: str) -> Problem:
+    remedy = f"if that is meant, pass mutates=[{OUTPUT!r}]"
+    return Problem("output changed", "backward", f"backward overwrote the forward's {name}; {remedy}")
 
 
 def raised(direction: str, error: BaseException) -> Problem:

@@ -13,6 +13,7 @@ import torch
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, Reference, base_name, plain
+from ulpcheck.props.cases.states import OUT, in_words
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -31,6 +32,9 @@ class Kernel:
     always: tuple[str, ...]  # optional arguments that it cannot take None for
     bound: Mapping[str, Any]  # arguments that functools.partial fixed
     reference: Reference | None  # set for torch's own kernels
+    takes_out: bool = False  # `vary` names a buffer for the output
+    needs_out: bool = False  # and the kernel cannot take None for it
+    told: tuple[str, ...] = ()  # keywords of the operator's circumstances that it names
 
     @property
     def arguments(self) -> list[str]:
@@ -38,6 +42,10 @@ class Kernel:
 
     def cannot_take(self, case: Case, built_in: Sequence[str] = ()) -> str | None:
         """Why a call on `case` would not compute `case`. The kernel is trusted with what is `built_in`."""
+        if case.state.has_out and not self.takes_out:
+            return f"the case has {OUT}, which the kernel does not take"
+        if not set(case.circumstantial) <= set(self.told):
+            return f"the case is a call {in_words(case)}, which the kernel cannot be told"
         given = {
             name: value
             for name, value in case.options.items()
@@ -63,6 +71,7 @@ class Kernel:
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         keywords = {parameter: arguments.get(name) for parameter, name in self.keywords.items()}
+        keywords |= {name: arguments[name] for name in self.told if name in arguments}
         return self.function(*(arguments.get(name) for name in self.positional), **keywords)
 
 
@@ -77,10 +86,15 @@ def bind(
     bound = {name: value for name, value in partial.keywords.items() if name in known} if partial else {}
     is_plain_partial = partial and not partial.args and len(bound) == len(partial.keywords)
     reference = _reference(operator, partial.func if partial and is_plain_partial else kernel)
+    takes_out = OUT in vary and OUT not in known
+    if takes_out and reference:
+        if kernel is None or kernel is reference:
+            raise BadType(f"vary names {OUT!r}, which torch's {operator.name} is not given; pass a function")
+        reference = None  # such as torch.sigmoid, which takes one itself
     function: Any = reference.function if reference else operator.adapt(kernel)
 
     parameters = _parameters(function)
-    positional, keywords = _routes(operator, parameters, bound)
+    positional, keywords = _routes(operator, parameters, bound, [*operator.optional, *[OUT] * takes_out])
     for name in [name for name in vary if name not in [*positional, *keywords.values()]]:
         if parameters is not None and not any(each.kind is Parameter.VAR_KEYWORD for each in parameters):
             raise BadType(
@@ -89,6 +103,7 @@ def bind(
         keywords[name] = name
     needy = [each.name for each in parameters or [] if each.default is not None]
     always = tuple(name for name in needy if name in operator.optional)
+    circumstantial = {name for each in operator.circumstances.values() for name in each.keywords}
     return Kernel(
         function,
         reference.name if reference else _name(kernel),
@@ -97,6 +112,9 @@ def bind(
         always,
         bound,
         reference,
+        takes_out,
+        takes_out and OUT in needy,
+        tuple(each.name for each in parameters or [] if each.name in circumstantial),
     )
 
 
@@ -119,7 +137,7 @@ def _parameters(function: Callable[..., Any]) -> list[Parameter] | None:
 
 
 def _routes(
-    operator: Operator, parameters: list[Parameter] | None, bound: Mapping[str, Any]
+    operator: Operator, parameters: list[Parameter] | None, bound: Mapping[str, Any], optional: Sequence[str]
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """Required arguments fill the leading parameters, whatever those are called. The rest go by name."""
     named = [each for each in parameters or [] if each.kind not in _VARIADIC]
@@ -129,7 +147,7 @@ def _routes(
     keywords: dict[str, str] = {}
     in_order = True
     for each in named:
-        if each.name in operator.optional or (each.name in by_keyword and each.name in operator.required):
+        if each.name in optional or (each.name in by_keyword and each.name in operator.required):
             argument = each.name
             in_order = in_order and each.kind is Parameter.POSITIONAL_ONLY
         elif waiting and each.kind in _POSITIONAL:
@@ -139,6 +157,8 @@ def _routes(
                 f"the kernel's parameter {each.name!r} is not an argument of {operator.name}; "
                 f"give it a default or rename it. By position: {', '.join(operator.required)}. "
                 f"By name: {', '.join(operator.optional) or 'nothing'}"
+                + f". For a buffer to write to, pass vary=[{OUT!r}]"
+                * (OUT not in optional and any(one.name == OUT for one in named))
             )
         else:
             in_order = False

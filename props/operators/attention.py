@@ -16,20 +16,22 @@ from ulpcheck.props.cases.axes import axis
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.description import described, mask
 from ulpcheck.props.cases.operator import Reference
-from ulpcheck.props.cases.plan import Theme
+from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.signature import Unsupported
 
 # Mostly multiples of 8, which every CUDA backend takes.
 HEAD_SIZES = (8, 8, 8, 16, 16, 32, 64, 40, 128, 3, 4, 1, 20, 72)
+# Many kernels refuse these, and may, unless the user has pinned a head.
+LARGE_HEADS = (192, 256)
 
 AXES = (
     axis("...", (1, 2, 2, 3), counts=[2]),  # batch and heads
     axis("group", (1, 2, 2, 3, 4), when="enable_gqa"),
     axis("queries", range(1, 16386), sometimes="keys"),
     axis("keys", range(1, 4100)),
-    axis("head", HEAD_SIZES),
-    axis("value_head", HEAD_SIZES, usually="head"),
+    axis("head", HEAD_SIZES + LARGE_HEADS),
+    axis("value_head", HEAD_SIZES + LARGE_HEADS, usually="head"),
 )
 ARGUMENTS = {
     "query": "...*group queries head",
@@ -104,6 +106,13 @@ def _themes() -> list[Theme]:
         Theme(17, 17, prefer=causal | grouped),
         # Heads that a kernel pads, to a vector or to a power of two.
         *(Theme(9, 5, WELL_MIXED, prefer=plain | {"size head": head}) for head in (3, 20, 40, 72, 128)),
+        *(theme for head in LARGE_HEADS for theme in _large_head(head, plain, causal | grouped)),
+        Theme(
+            9,
+            5,
+            WELL_MIXED,
+            prefer=plain | {"size head": 192, "value_head is head": False, "size value_head": 128},
+        ),
         # Small scores keep a half-precision bound narrow, so that one lost or extra key shows.
         *(Theme(keys, 3, level=-3, others="uniform", prefer=plain) for keys in (33, 65, 130, 513)),
         # A maximum that rises with every tile, and scores far below the zero of a padded key.
@@ -122,6 +131,27 @@ def _themes() -> list[Theme]:
     ]
 
 
+def _large_head(head: int, plain: dict[str, Any], causal: dict[str, Any]) -> list[Theme]:
+    """So long a product widens a half-precision bound, unless the scores are small."""
+    sizes = {"size head": head, "size ...0": 1}
+    return [
+        Theme(3, 3, level=-3, prefer=plain | sizes),
+        Theme(9, 5, WELL_MIXED, prefer=causal | sizes),
+        Theme(65, 33, level=-3, prefer=plain | sizes | {"size ...1": 1, "enable_gqa": False}),
+        Theme(5, 4, level=-3, unusual=True, layout=None, prefer=sizes | {"value_head is head": True}),
+    ]
+
+
+def _plan(plan: Plan) -> None:
+    _DESCRIBED.plan(plan)
+    names = ("query", "key", "value")
+    pinned = [pin[-1] for name, pin in plan.space.pins.items() if name in names and pin and pin[-1]]
+    plan.is_tentative = any(
+        size in LARGE_HEADS and not any(size in each for each in pinned)
+        for size in (plan.shape(name)[-1] for name in names)
+    )
+
+
 def _facts(case: Case) -> dict[str, Any]:
     query, key = case.tensors["query"].shape, case.tensors["key"].shape
     return {"queries": query[-2], "keys": key[-2], "head": query[-1], "grouped": query[:-2] != key[:-2]}
@@ -133,8 +163,9 @@ OPERATORS = (
     replace(
         _DESCRIBED,
         formula=oracle,  # which checks shapes itself, since given ones may broadcast as drawn ones do not
+        plan=_plan,
         references=REFERENCES,
-        boundary=(*_DESCRIBED.boundary, *_themes()),
+        boundary=(*(each for each in _DESCRIBED.boundary if not each.only_if), *_themes()),
         facts=_facts,
     ),
 )

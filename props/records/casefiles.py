@@ -21,7 +21,7 @@ from ulpcheck.props.files import write_atomically
 from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
 from ulpcheck.props.records import schema
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**32
 
 
@@ -37,7 +37,7 @@ class Recording:
 def save(path: Path, recording: Recording) -> None:
     case, outcome = recording.case, recording.outcome or Outcome()
     header = {
-        "format": VERSION,
+        "format": schema.format_of(case.recipe),
         "operator": case.operator.name,
         "tensors": {name: [array.dtype.name, *case.placement(name)] for name, array in case.tensors.items()},
         "options": case.options,

@@ -12,6 +12,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
+from ulpcheck.props.cases.states import MODES, ORDERS, OVERLAPPING, USUAL, State, fits
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.kernel.outcome import Conditions
 
@@ -22,7 +23,16 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
-    return vars(recipe) | {"tensors": {name: _changed(each) for name, each in recipe.tensors.items()}}
+    data = {name: value for name, value in vars(recipe).items() if name not in ("state", "tentative")}
+    data["tensors"] = {name: _changed(each) for name, each in recipe.tensors.items()}
+    if state := _changed(recipe.state):
+        data["state"] = state | ({"other": recipe_data(recipe.state.other)} if recipe.state.other else {})
+    return data | ({"tentative": True} if recipe.tentative else {})
+
+
+def format_of(recipe: Recipe | None) -> int:
+    """The oldest that holds it, so that an earlier release opens whatever it can run."""
+    return 2 if recipe and (recipe.tentative or recipe.state != USUAL) else 1
 
 
 def conditions_data(conditions: Conditions) -> dict[str, Any]:
@@ -40,8 +50,29 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
         f"it has over {MOST_ELEMENTS} elements",
     )
     check(is_count(data["seed"]) and data["output_dtype"] in FORMATS, "its seed or dtype is not valid")
-    return Recipe(
-        data["operator"], tensors, read_options(data["options"], operator), data["output_dtype"], data["seed"]
+    options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
+    is_tentative = bool(data.get("tentative"))
+    return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], state, is_tentative)
+
+
+def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
+    state = State(**{key: plain(value) for key, value in data.items() if key != "other"})
+    is_known = (
+        state.mode in MODES
+        and state.order in ORDERS
+        and state.out in ["", *LAYOUTS]
+        and state.circumstance in ["", *operator.circumstances]
+    )
+    check(is_known, "it has a state of training that this version does not know; upgrade ulpcheck")
+    is_valid = (
+        type(state.frozen) is type(state.differing) is tuple
+        and all(type(each) is str for each in (*state.frozen, *state.differing, state.alias))
+        and is_count(state.variant)
+        and ("other" not in data or (state.order in OVERLAPPING and "state" not in data["other"]))
+    )
+    check(is_valid, "its state of training is not valid")
+    return (
+        dataclasses.replace(state, other=read_recipe(data["other"], operator)) if "other" in data else state
     )
 
 
@@ -73,6 +104,9 @@ def check_case(case: Case) -> None:
     check_arguments(case)
     sizes = (math.prod(each.shape) for each in case.expected(STRICT).values())
     check(sum(sizes) <= MOST_ELEMENTS, f"its results have over {MOST_ELEMENTS} elements")
+    check(fits(case), "its state of training does not fit its tensors")
+    if case.state.other:
+        check_case(case.other())
 
 
 def check(condition: bool, reason: str) -> None:

@@ -29,22 +29,22 @@ class Envelope:
     """One kind of token: a prefix, a version, and then a recipe and its conditions as compressed JSON."""
 
     prefix: str
-    version: int  # of the encoding, and of the code that builds a case from its recipe
+    version: int  # the newest: of the encoding, and of the code that builds a case from its recipe
     most_bytes: int
     dictionary: bytes = b""
 
-    def pack(self, recipe: Mapping[str, Any], conditions: Conditions) -> str:
+    def pack(self, recipe: Mapping[str, Any], conditions: Conditions, version: int = 1) -> str:
         text = json.dumps(contents(recipe, conditions), separators=(",", ":"))
         compressor = zlib.compressobj(9, zdict=self.dictionary)
         packed = compressor.compress(text.encode()) + compressor.flush()
-        return f"{self.prefix}{self.version}_{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
+        return f"{self.prefix}{version}_{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
 
     def unpack(self, token: str) -> tuple[str, dict[str, Any]]:
         """The operator's name, and the `contents`, of which nothing else has been checked."""
         word = "".join(token.split())  # a terminal may have wrapped it
         match = re.fullmatch(rf"{self.prefix}(\d{{1,6}})_([A-Za-z0-9_-]*)", word)
         if not match:
-            start = f"{self.prefix}{self.version}_"
+            start = " or ".join(f"{self.prefix}{each + 1}_" for each in range(self.version))
             raise BadValue(
                 f"{token[:40]!r} is not a file, nor a token, which starts with {start}; copy it whole"
             )
@@ -63,8 +63,8 @@ class Envelope:
         raise BadValue(f"the token unpacks to over {self.most_bytes >> 20} MiB; use the case file")
 
 
-# The version covers cases/values.py, cases/layouts.py and the operators' forms.
-ORDINARY = Envelope("ulp", 1, 2**24, _DICTIONARY)
+# The version covers cases/values.py, cases/layouts.py, cases/states.py and the operators' forms.
+ORDINARY = Envelope("ulp", 2, 2**24, _DICTIONARY)
 # The version covers huge/periods.py, huge/case.py and the operators' tables.
 HUGE = Envelope("ulpbig", 1, 2**20)
 
@@ -74,7 +74,7 @@ def contents(recipe: Mapping[str, Any], conditions: Conditions) -> dict[str, Any
 
 
 def encode(recipe: Recipe, conditions: Conditions) -> str:
-    return ORDINARY.pack(schema.recipe_data(recipe), conditions)
+    return ORDINARY.pack(schema.recipe_data(recipe), conditions, schema.format_of(recipe))
 
 
 def decode(token: str, find: Callable[[str], Operator]) -> tuple[Case, Conditions]:

@@ -29,7 +29,8 @@ def boundary_sketches(space: Space) -> Iterator[Sketch]:
             except Unfit as unfit:
                 reason = str(unfit)
                 continue
-            if (key := repr(replace(found.recipe, seed=0))) not in seen:
+            is_wanted = not theme.only_if or all(map(theme.only_if, found.graphs))
+            if is_wanted and (key := repr(replace(found.recipe, seed=0))) not in seen:
                 seen.add(key)
                 yield found
             break

@@ -12,7 +12,9 @@ from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.states import OVERLAPPING, USUAL
 from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts.judge import Judgement, judge
@@ -21,6 +23,8 @@ _AS_NOISY = 1 / 5
 
 
 def passes_when(examiner: Examiner, judgement: Judgement) -> list[str]:
+    if judgement.case.state != USUAL:
+        return [*_state(examiner, judgement), *_layouts(examiner, judgement)]
     causes = [
         *_stages(examiner, judgement),
         *_layouts(examiner, judgement),
@@ -54,6 +58,13 @@ def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
     with Examiner(kernel, conditions) as torchs:
         verdict = judge(case, torchs.run(case), judgement.contract, confirm=False).verdict
     return {"pass": "passes", "fail": "fails too"}.get(verdict)
+
+
+def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
+    usual, order = judgement.case.in_state(USUAL), judgement.case.state.order
+    if judge(usual, examiner.run(usual), judgement.contract, confirm=False).verdict == "pass":
+        remedy = ONE_AT_A_TIME if order in OVERLAPPING else ONE_BACKWARD if order == "again" else None
+        yield "it is called in the usual way" + (f" ({remedy})" if remedy else "")
 
 
 def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:

@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.cases.case import GRADIENT, Case, build
+from ulpcheck.props.cases.states import OUTPUT, OVERLAPPING, USUAL, WORKSPACE, State, in_words
 from ulpcheck.props.kernel import triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
-from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
+from ulpcheck.props.kernel.outcome import Conditions, Digests, Outcome, Problem
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.verdicts.judge import Judgement, judge
@@ -45,7 +46,7 @@ class Examiner:
 
     def run(self, case: Case) -> Outcome:
         """One call, outside the run's account of compiled graphs."""
-        return self._noted(case, self._runner(case))
+        return self._called(case)
 
     def examine(self, case: Case) -> list[Judgement]:
         """The screen's judgements of `case` and its sequels, up to the first that fails."""
@@ -54,12 +55,23 @@ class Examiner:
         while following:
             judgement = self._judged(following)
             judgements.append(judgement)
-            if judgement.problems or judgement.outcome.skipped:
+            if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
                 break
             following = case.operator.sequel(following, judgement.outcome.outputs)
             if following and not self._can_follow(case, following):
                 break
         return judgements
+
+    def reexamine(self, case: Case, usual: Digests) -> Judgement:
+        """A case in another state. It has no scores if its results have the bits of the `usual` ones."""
+        return self._judged(case, usual)
+
+    def rules_out(self, state: State) -> bool:
+        """Whether `mutates` lets the kernel overwrite what a call in that state would need."""
+        mutates = set(self.conditions.mutates)
+        if state.order == "again":  # forward may have saved any of these; each backward gets its own upstream
+            return bool(mutates - {GRADIENT + OUTPUT})
+        return state.order in OVERLAPPING and WORKSPACE in mutates
 
     def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
         return next((fault for fault in self.known if fault.explains(judgement, problem)), None)
@@ -69,14 +81,17 @@ class Examiner:
         free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
         return all(name in free or value == case.options[name] for name, value in sequel.options.items())
 
-    def _judged(self, case: Case) -> Judgement:
-        outcome = self._noted(case, self._runner(case, self.ledger.may_compile(case)))
-        judgement = judge(outcome.culprit or case, outcome, self.conditions.contract, confirm=False)
+    def _judged(self, case: Case, usual: Digests | None = None) -> Judgement:
+        outcome, contract = self._called(case, self.ledger.may_compile(case)), self.conditions.contract
+        if usual and not (outcome.problems or outcome.skipped) and _is_settled(case, outcome, usual):
+            judgement = Judgement(case, contract, outcome)
+        else:
+            judgement = judge(outcome.culprit or case, outcome, contract, confirm=False)
         if self._isolated and self._suggests_corruption(judgement):
             was_used = self._isolated.survived > 1
             self._isolated.retire()
             if was_used:  # the damage may be an earlier call's, whose own results were right
-                return self._judged(case)
+                return self._judged(case, usual)
         elif self._isolated and self._risked_corruption(judgement):
             self._isolated.retire()
         self._unless_by_chance(judgement)
@@ -100,11 +115,30 @@ class Examiner:
             judgement.scores[name].typical = None
             judgement.scores[name].aside = "it failed once, but not on fresh values"
 
-    def _noted(self, case: Case, outcome: Outcome) -> Outcome:
+    def _called(self, case: Case, may_compile: bool = True) -> Outcome:
+        if self.rules_out(case.state):
+            return Outcome(skipped=f"mutates rules out a call {in_words(case)}")
+        if not set(case.circumstantial) <= set(self.kernel.told):  # a saved case of another kernel's
+            return Outcome(skipped=f"the kernel cannot be called {in_words(case)}")
+        outcome = self._runner(case, may_compile)
+        if (outcome.culprit or case).is_tentative:
+            outcome = self._excused(outcome.culprit or case, outcome)
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
-            self.caveats = [triton.NOTE]
+        remarks = [triton.NOTE * outcome.interpreted, outcome.warning]
+        self.caveats += [each for each in remarks if each and each not in self.caveats]
         return outcome
+
+    def _excused(self, case: Case, outcome: Outcome) -> Outcome:
+        """What no user could miss is a skip, unless it leaves this process unable to go on."""
+        loud = next((each for each in outcome.problems if each.cause in ("exception", *FATAL)), None)
+        if not loud or (outcome.broke_device and not self._isolated):
+            return outcome
+        reason = loud.message.partition("\n")[0]
+        warning = f"warning: {in_words(case) or 'at an unusual size'}, {reason}"
+        return Outcome(
+            skipped=reason, warning=warning if loud.cause in FATAL else None, compilation=outcome.compilation
+        )
 
     def _suggests_corruption(self, judgement: Judgement) -> bool:
         """The search goes on past torch's known faults, and what they damage must not fail a later case.
@@ -125,6 +159,19 @@ class Examiner:
 
     def _save(self, path: Path, case: Case) -> None:
         casefiles.save(path, casefiles.Recording(case, self.conditions, None, self.kernel.name, {}))
+
+
+def _is_settled(case: Case, outcome: Outcome, usual: Digests) -> bool:
+    """A kernel may return more or fewer things without gradients. No user could miss that: it is a skip."""
+    wanted = {
+        name
+        for name in usual
+        if case.direction(name) == "forward" or name.removeprefix(GRADIENT) in case.differentiated
+    }
+    found = outcome.digests()
+    if {name for name in wanted ^ found.keys() if case.direction(name) == "forward"}:
+        outcome.skipped = f"the kernel returned {', '.join(found) or 'nothing'}"
+    return bool(outcome.skipped) or found == {name: usual[name] for name in wanted}
 
 
 def confirmed(judgement: Judgement) -> Judgement:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ulpcheck.errors import BadValue
@@ -17,6 +18,7 @@ from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.props.search.shrinker import Shrinker
 from ulpcheck.props.search.sight import Survey
+from ulpcheck.props.search.tour import Tour
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
@@ -75,6 +77,15 @@ class Search:
     survey: Survey = field(default_factory=Survey)
     typical: int = 0  # cases that reached the typical-error test
 
+    @cached_property
+    def tour(self) -> Tour:
+        return Tour(self.space, self.examiner)
+
+    def try_states(self) -> None:
+        """The cases so far, in the other states of training."""
+        for judgement, sketch in self.tour.run(self._is_over):
+            self.consider([judgement], sketch)
+
     def run(self, examples: int | None, seed: int) -> None:
         """Stops at the first failure that no known fault explains. With no `examples`, draws until late."""
         if not all(self.visit(sketch) is not None for sketch in boundary_sketches(self.space)):
@@ -84,6 +95,9 @@ class Search:
             explore(self.space, examples, seed, self.visit)
         else:
             for number in itertools.count():
+                self.try_states()
+                if not number and self.is_late() and not self.failure:
+                    self.notes.append("the time ran out before the last state of training; allow more")
                 before = self.cases
                 explore(self.space, _ROUND, seed + (number << 64), self.visit)
                 if self._is_over() or self.cases == before:
@@ -92,6 +106,7 @@ class Search:
             if self.failure or self.is_interrupted():
                 break
             self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
+        self.try_states()
 
     def revisit(self, cases: Iterable[Case]) -> None:
         for case in cases:
@@ -128,6 +143,7 @@ class Search:
         else:
             for fault, problem in {fault: each for each, fault in explanations.items() if fault}.items():
                 self._recognise(fault, Discovery(last, problem, sketch, fault))
+        self.tour.add(judgements[0], sketch)
         for judgement in judgements:
             self._sample(judgement, [problem.subject for problem, fault in explanations.items() if fault])
         return 0.0 if explanations else min(max(each.ratio for each in judgements), 1.0)

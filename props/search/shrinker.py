@@ -12,6 +12,7 @@ from typing import Any
 
 from ulpcheck.props.cases.plan import Sketch, Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.states import State, fits
 from ulpcheck.props.search.examiner import FATAL, Examiner
 from ulpcheck.props.search.exploring import Drawn
 from ulpcheck.props.verdicts.judge import Judgement
@@ -47,6 +48,8 @@ class Shrinker:
 
     def run(self) -> Judgement:
         with suppress(_Spent):
+            while any(self._fails(self.best, each) for each in self._state.simpler()):
+                pass
             if isinstance(self.best, Drawn) and not self.is_known:
                 self.best.shrink(self._fails, self.is_interrupted)
             else:
@@ -54,23 +57,31 @@ class Shrinker:
                     pass
         return self.judgement
 
-    def _fails(self, candidate: Sketch) -> bool:
-        if candidate.recipe != self.best.recipe:
-            if (key := repr(candidate.recipe)) in self._passing:
+    @property
+    def _state(self) -> State:
+        """Every candidate is called in it."""
+        return self.judgement.case.state
+
+    def _fails(self, candidate: Sketch, state: State | None = None) -> bool:
+        if state or candidate.recipe != self.best.recipe:
+            state = state or self._state
+            if (key := repr((candidate.recipe, state))) in self._passing:
                 return False
-            if not self.recurs(judgement := self._attempt(candidate)):
+            if not (judgement := self._attempt(candidate, state)) or not self.recurs(judgement):
                 self._passing.add(key)
                 return False
             self.judgement = judgement
         self.best = candidate
         return True
 
-    def _attempt(self, candidate: Sketch) -> Judgement:
+    def _attempt(self, candidate: Sketch, state: State) -> Judgement | None:
         is_spent = self._attempts >= _ATTEMPTS or self._seconds > _SECONDS
         if is_spent or (self.is_known and self._work > _KNOWN_WORK) or self.is_interrupted():
             raise _Spent
         start = time.monotonic()
-        judgement = self.examiner.examine(candidate.build(self.space.operator))[-1]
+        if not fits(case := candidate.build(self.space.operator).in_state(state)):
+            return None
+        judgement = self.examiner.examine(case)[-1]
         is_fatal = any(each.cause in FATAL for each in judgement.problems)
         self._attempts += 1
         self._work += judgement.work + (_CRASH if is_fatal else _ATTEMPT)

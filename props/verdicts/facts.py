@@ -12,6 +12,7 @@ from ulpcheck.props.verdicts.judge import Judgement
 
 # `name.finite` of each output; and of a wrong one, its worst element ("finite", "inf" or "nan") and ratio.
 RESULT_FACTS = ("finite", "got", "ratio")
+STATE_FACTS = ("mode", "frozen", "order", "out", "alias", "circumstance")
 
 # What takes a pass over every tensor is found once, since a long list can have thousands of problems.
 _Overall = tuple[list[str], dict[str, bool], dict[str, Any]]
@@ -25,6 +26,7 @@ def facts(judgement: Judgement, problem: Problem | None = None) -> dict[str, Any
     """
     case = judgement.case
     found: dict[str, Any] = {"dtype": next(iter(case.tensors.values())).dtype.name, **case.options}
+    found = {f"state.{key}": getattr(case.state, key) for key in STATE_FACTS} | found
     member = problem.subject.removeprefix(base_name(problem.subject)) if problem else ""
     if judgement not in _OVERALL:
         _OVERALL[judgement] = _overall(judgement)

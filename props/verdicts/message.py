@@ -11,6 +11,7 @@ from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
+from ulpcheck.props.cases.states import in_words
 from ulpcheck.props.verdicts.scores import Element, Score
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def describe(judgement: Judgement, setting: str = "") -> str:
         f"the typical-error test stepped aside for {_listed([n for n in asides if asides[n] == why])}: {why}"
         for why in dict.fromkeys(asides.values())
     ]
+    lines[:0] = [f"called {state}"] if (state := in_words(case)) else []
     return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
 
 

@@ -200,10 +200,10 @@ def clock(monkeypatch):
 
 def test_a_time_budget_is_shared_and_used(clock):
     words = ("softmax", "--kernel", f"{KERNELS}:right", "--shape", "1..3,2..6", "--jobs", 1)
-    result, report = run(*words, "--time", "2m")
+    result, report = run(*words, "--time", "6m")
     assert result.status == 0
-    assert 120 <= clock.now <= 125
-    assert all(10 < each["cases"] <= 31 for each in report["runs"])
+    assert 360 <= clock.now <= 365
+    assert all(20 < each["cases"] <= 91 for each in report["runs"])
     result, report = run(*words, "--time", "2")
     assert result.status == 3
     assert "before the last boundary case" in result.out

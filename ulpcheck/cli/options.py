@@ -72,7 +72,10 @@ VaryOption = Annotated[
     Names, _setting("--vary", metavar="NAME", help="An argument that the signature cannot name.")
 ]
 MutatesOption = Annotated[
-    Names, _setting("--mutates", metavar="NAME", help="An input that the kernel may overwrite.")
+    Names,
+    _setting(
+        "--mutates", metavar="NAME", help="What the kernel may overwrite: an input, output or workspace."
+    ),
 ]
 IsolateOption = Annotated[
     bool, _option("--isolate", help="Call the kernel in a worker that may crash or hang.")

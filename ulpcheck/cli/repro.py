@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from ulpcheck.cli import options
-from ulpcheck.errors import BadValue
 
 
 def repro(
@@ -29,8 +28,6 @@ def repro(
     options.check_writable(output)
     recording, function = options.opened(case, operator, kernel)
     bound = replay.kernel_for(recording, function)
-    if not bound.reference and bound.function is not function:
-        raise BadValue(f"a script can call only a function, and {kernel} is not one; wrap it in one")
     recording = replace(recording, conditions=replay.moved(recording.conditions, device))
     remark = f"{recording.case.operator.name}, {bound.name}"
     if not recording.outcome and replay.is_here(recording.conditions.device):

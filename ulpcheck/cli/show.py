@@ -35,10 +35,13 @@ def show(
 
 
 def _setting(recording: "Recording") -> Iterator[str]:
+    from ulpcheck.props.cases.states import in_words
+
     case, conditions = recording.case, recording.conditions
     entries = {
         "operator": f"{case.operator.name}, forward{' and backward' * bool(case.upstream)}",
         "options": ", ".join(f"{name}={value!r}" for name, value in case.options.items()),
+        "state": in_words(case),
         "kernel": recording.kernel or conditions.reference or "not one of torch's; a token does not name it",
         "device": conditions.device,
         "contract": conditions.contract.name,

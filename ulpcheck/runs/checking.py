@@ -16,6 +16,7 @@ from ulpcheck.props.search import hosting
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
+from ulpcheck.props.search.tour import Tour
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.report.environment import environment
@@ -49,14 +50,34 @@ def _examined(job: Job, case: Case, is_suspect: bool) -> tuple[list[Judgement], 
     """Also whether no known fault explains some problem. As in `verify`, shrinking trusts the screen."""
     with _examiner(job) as examiner:
         judgements = examiner.examine(case)
+        if _is_excused(examiner, judgements[-1]):
+            if not (wrong := _wrong_in_a_state(job, examiner, judgements[0])):
+                return judgements, False
+            judgements = [wrong]
         last = judgements[-1]
-        if all(examiner.explanation(last, problem) for problem in last.problems):
-            return judgements, False
         if not last.outcome.has_gradient:  # misuse, if it has none in an ordinary case either
             Search(job.space, examiner).revisit([_first_case(job)])
         if last.outcome.retry or not is_suspect:
             judgements[-1] = confirmed(last)
         return judgements, bool(judgements[-1].problems)
+
+
+def _is_excused(examiner: Examiner, judgement: Judgement) -> bool:
+    return all(examiner.explanation(judgement, problem) for problem in judgement.problems)
+
+
+def _wrong_in_a_state(job: Job, examiner: Examiner, usual: Judgement) -> Judgement | None:
+    """One state of each kind. The case's seed picks them, so they stay the same while it shrinks."""
+    tour = Tour(job.space, examiner)
+    tour.add(usual, None)
+    for judgement, _ in tour.run():
+        if reason := judgement.outcome.skipped:
+            hosting.count(f"ulpcheck skipped: {reason}")
+        elif not _is_excused(examiner, judgement):
+            return judgement
+    for caveat in examiner.caveats:
+        hosting.count(f"ulpcheck: {caveat}")
+    return None
 
 
 def _first_case(job: Job) -> Case:

@@ -17,7 +17,9 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, base_name
 from ulpcheck.props.cases.plan import Space
+from ulpcheck.props.cases.states import OUT
 from ulpcheck.props.huge.records import is_huge
+from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.records.casefiles import Recording
 
@@ -72,6 +74,8 @@ def admits(space: Space, recording: Recording) -> bool:
     case, operator = recording.case, space.operator
     if case.recipe is None or not set(recording.conditions.fixed) <= {*space.fixed, *space.varied}:
         return False
+    if not _admits_state(space, case):
+        return False
     present = set(map(base_name, case.inputs))
     needed = [name for name in space.always if name not in space.fixed]
     return (
@@ -88,6 +92,13 @@ def admits(space: Space, recording: Recording) -> bool:
         )
         and all(_admits_tensor(space, case, name) for name in _narrowed(space, case).tensors)
     )
+
+
+def _admits_state(space: Space, case: Case) -> bool:
+    state = case.state
+    other = Recording(case.other(), Conditions(), None, "", {}) if state.other else None
+    takes_out = OUT in space.varied and state.out in ["", "contiguous", *space.layouts]
+    return (takes_out or not state.has_out) and (other is None or admits(space, other))
 
 
 def _admits_tensor(space: Space, case: Case, name: str) -> bool:

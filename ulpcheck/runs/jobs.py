@@ -14,9 +14,11 @@ from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.cases.states import OUT, OUTPUT, WORKSPACE
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.runs.importing import import_name
 
 
@@ -50,8 +52,10 @@ def jobs(
 ) -> list[Job]:
     """The keywords are `verify`'s."""
     vary, mutates = _names(vary, "vary"), _names(mutates, "mutates")
-    operator.check_names(vary, "vary")
-    operator.check_names(mutates, "mutates", [*operator.tensors, "grad_output"])
+    operator.check_names([name for name in vary if name != OUT], "vary")
+    operator.check_names(
+        mutates, "mutates", dict.fromkeys([*operator.tensors, "grad_output", OUTPUT, WORKSPACE])
+    )
     if backward and not operator.differentiable:
         raise BadValue(f"{operator.name} has no gradients; leave out backward=True")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
@@ -91,9 +95,12 @@ def jobs(
         "contract": conditions.contract,
     }
     source = None if reference else import_name(kernel)
-    return [
-        Job(Space(operator, each, **common), bound, conditions, source) for each in _dtypes(operator, dtype)
-    ]
+    spaces = [Space(operator, each, **common) for each in _dtypes(operator, dtype)]
+    if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
+        raise BadValue(
+            f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"
+        )
+    return [Job(space, bound, conditions, source) for space in spaces]
 
 
 def must_isolate(kernel: Kernel, device: str) -> bool:

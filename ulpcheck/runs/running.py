@@ -90,7 +90,9 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         findings=findings,
         notes=[*search.notes, *examiner.ledger.notes, *examiner.caveats],
         interrupted=interrupted,
-        doubt=examiner.ledger.doubt or (_ONLY_TRIVIAL if search.survey.skips_left_nothing else None),
+        doubt=examiner.ledger.doubt
+        or search.tour.doubt
+        or (_ONLY_TRIVIAL if search.survey.skips_left_nothing else None),
         samples=search.samples,
         typical=search.typical,
         # One case, as of a replay, is no survey; and a failure needs none.

@@ -165,6 +165,8 @@ def _contest(pair: Sequence[Job], examples: int, seed: int, comparison: Comparis
 
         if all(visit(sketch) is not None for sketch in boundary_sketches(space)):
             explore(space, examples, seed, visit)
+        for search in searches:
+            search.try_states()
         return [running.written_up(job, search, seed) for job, search in zip(pair, searches, strict=True)]
 
 

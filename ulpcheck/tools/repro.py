@@ -1,33 +1,24 @@
 """A case as a script that needs only torch: its bits and strides, the call, the exact results and bounds."""
 
-import base64
-import re
 import textwrap
-import zlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
-import torch
 
-from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array
+from ulpcheck.oracles.formats import FLOAT64, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
-from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import base_name, grouped
+from ulpcheck.props.cases.states import in_words
 from ulpcheck.props.kernel.outcome import Conditions
-from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.verdicts.scores import measure
-from ulpcheck.runs.importing import parts
-from ulpcheck.tools.transcript import Transcript
-
-_MOST_LITERAL = 128  # elements
+from ulpcheck.tools.spelling import values, variable
+from ulpcheck.tools.staging import Stage, member
 
 # Each goes into a script that calls it.
 _HELPERS = {
@@ -50,6 +41,12 @@ def placed(values, strides, offset):
     memory = memory.to(device)
     guards.append((memory, torch.ones(span + 256, dtype=torch.bool).index_fill(0, inside.flatten(), False)))
     return memory.as_strided(*layout).detach()
+''',
+    "refill(": '''
+def refill(tensor, values):
+    """In place, as an optimiser changes a weight."""
+    distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    tensor.detach()[distinct].copy_(values[distinct])
 ''',
     "check(": '''
 def check(name, got, dtype, exact, bound):
@@ -79,24 +76,20 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
     case, conditions = recording.case, recording.conditions
     problems = recording.outcome.problems if recording.outcome else []
     changed = [each.subject for each in problems if each.cause == "input changed"]
-    call = (
-        _torchs_call(case, kernel) if kernel.reference else _users_call(case, conditions, kernel, str(source))
+    causes = {each.cause for each in problems}
+    copies_outputs = bool(conditions.mutates) and "output changed" not in causes
+    stage = Stage(
+        kernel, source, conditions.mutates, bool({"stray read", "stray write"} & causes), copies_outputs
     )
-    strayed = [each.subject for each in problems if each.cause.startswith("stray")]
-    placed = [
-        name
-        for name, array in case.tensors.items()
-        if case.placement(name) != place("contiguous", array.shape) or strayed
-    ]
+    calls = [[f"device = {conditions.device!r}", *_device_flags(conditions)], *stage.sections(case)]
+    has_guards = any("placed(" in line for section in calls for line in section)
     sections = [
-        [f"device = {conditions.device!r}", *_device_flags(conditions)],
-        _tensors(case, placed),
-        call,
-        _gradients(case),
-        ["passed = [", *_checks(case, conditions.contract, changed), "]" + _GUARDS * bool(placed)],
+        *calls,
+        ["passed = [", *_checks(case, conditions.contract, changed), "]" + _GUARDS * has_guards],
         ["sys.exit(0 if all(passed) else 1)"],
     ]
     body = "\n\n".join(filter(None, map("\n".join, sections)))
+    remark += f"; called {state}" if (state := in_words(case)) else ""
     printable = "".join(each if each.isprintable() else " " for each in remark)
     head = ["# A case found by ulpcheck. Exit status: 0 if the result is right, 1 if it is wrong.", "#"]
     head += textwrap.wrap(printable, 110, initial_indent="# ", subsequent_indent="# ")
@@ -105,117 +98,28 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
     return "\n".join([*head, "\nimport torch\n", *helpers, "", body, ""])
 
 
-def _variable(name: str) -> str:
-    """With a mark where the name is one that the script uses for itself."""
-    word = re.sub(r"\W", "_", name.removesuffix("]"), flags=re.ASCII)
-    taken = "device|result|outputs|kernel|passed|guards|placed|check|unpack|torch|sys|zlib|inf|nan|t[0-9]+"
-    return f"{word}_" if re.fullmatch(taken, word) else word
-
-
 def _device_flags(conditions: Conditions) -> Iterator[str]:
     if conditions.device.startswith("cuda"):
         for name in ("tf32_matmul", "tf32_convolution"):
             yield SWITCHES[name].line.format(bool(getattr(conditions.contract, name)))
 
 
-def _tensors(case: Case, placed: Collection[str]) -> Iterator[str]:
-    for name, array in case.tensors.items():
-        strides, offset = case.placement(name)
-        values = _values(array)
-        made = f"placed({values}, {strides}, {offset})" if name in placed else f"{values}.to(device)"
-        yield f"{_variable(name)} = {made}" + ".requires_grad_()" * (name in case.differentiated)
-
-
-def _values(array: Array) -> str:
-    dtype, flat = f"torch.{array.dtype.name}", np.ascontiguousarray(array).reshape(-1)
-    if not array.size:
-        return f"torch.empty({array.shape}, dtype={dtype})"
-    if array.size > 4 and (dtypes.bits(flat) == dtypes.bits(flat)[0]).all():
-        return f"torch.full({array.shape}, {_number(flat[0])!r}, dtype={dtype})"
-    if array.size <= _MOST_LITERAL:
-        nested = np.array([_number(each) for each in flat], object).reshape(array.shape).tolist()
-        return f"torch.tensor({nested!r}, dtype={dtype})"
-    text = base64.encodebytes(zlib.compress(flat.tobytes(), 9)).decode()
-    return f'unpack({dtype}, {array.shape}, """\n{text}""")'
-
-
-def _number(element: Any) -> Any:
-    """In the fewest digits that torch reads as the same number."""
-    if element.dtype.name not in FORMATS:
-        return element.item()
-    value, dtype = float(element), getattr(torch, element.dtype.name)
-    spellings = (float(f"{value:.{digits}g}") for digits in range(1, 18))
-    fitting = (each for each in spellings if abs(each) <= torch.finfo(dtype).max)  # torch.full refuses more
-    return next((each for each in fitting if torch.tensor(each, dtype=dtype).item() == value), value)
-
-
-def _torchs_call(case: Case, kernel: Kernel) -> list[str]:
-    """Watched on contiguous CPU tensors and forward only, so that a fault does not strike here."""
-    tensors = {name: dtypes.to_torch(np.array(array, order="C")) for name, array in case.inputs.items()}
-    transcript, result = Transcript({_variable(name): each for name, each in tensors.items()}), None
-    try:
-        with kernel.context(), torch.compiler.set_stance("force_eager"), transcript:
-            result = kernel(grouped(tensors) | case.options)
-    except Unsupported as error:
-        raise BadValue(f"torch's kernel does not take this case ({error}); pass --kernel") from None
-    except Exception:
-        if not transcript.has_raised:
-            raise
-    named = result if isinstance(result, Mapping) or result is None else {"output": result}
-    lines = [*transcript.lines, f"return {transcript.source(named)}"]
-    names = ", ".join(map(_variable, tensors))
-    function = (
-        "torch.compile(kernel, fullgraph=True, dynamic=False)" if "compile" in kernel.name else "kernel"
-    )
-    definition = [f"\n\ndef kernel({names}):", *(f"    {line}" for line in lines)]
-    return [*transcript.switches, *definition, f"\n\noutputs = {function}({names})"]
-
-
-def _users_call(case: Case, conditions: Conditions, kernel: Kernel, source: str) -> list[str]:
-    def argument(name: str) -> str:
-        members = [each for each in case.inputs if base_name(each) == name]
-        if not members:
-            return repr(case.options.get(name))
-        copy = ".clone()" * bool(name in conditions.mutates and case.upstream)  # no one may write to a leaf
-        listed = ", ".join(_variable(each) + copy for each in members)
-        return listed if name in members else f"[{listed}]"
-
-    folder, module, attribute = parts(source)
-    words = [
-        *map(argument, kernel.positional),
-        *(f"{key}={argument(each)}" for key, each in kernel.keywords.items()),
-    ]
-    return [
-        f"sys.path[:0] = {list(dict.fromkeys([str(folder), '.']))}",
-        f"kernel = __import__({module!r}, fromlist=['*']).{attribute}",
-        f"result = kernel({', '.join(words)})",
-        'outputs = result if isinstance(result, dict) else {"output": result}',
-    ]
-
-
-def _gradients(case: Case) -> Iterator[str]:
-    if case.upstream:
-        outputs = ", ".join(_output(case, name) for name in case.upstream)
-        upstream = ", ".join(_variable(GRADIENT + name) for name in case.upstream)
-        yield f"torch.autograd.backward([{outputs}], [{upstream}])"
-
-
 def _output(case: Case, name: str) -> str:
     if case.operator.updates(name):
-        return _variable(name)
+        return variable(name)
     if case.direction(name) == "backward":
-        return f"{_variable(name.removeprefix(GRADIENT))}.grad"
-    return f"outputs[{base_name(name)!r}]{name.removeprefix(base_name(name))}"
+        return f"{variable(name.removeprefix(GRADIENT))}.grad"
+    return member("outputs", name)
 
 
 def _checks(case: Case, contract: Contract, changed: Collection[str]) -> Iterator[str]:
     checks = {name: (_output(case, name), *each) for name, each in _exact(case, contract).items()}
     for name in [name for name in changed if name in case.tensors]:
         before = case.tensors[name].astype(np.float64)
-        checks[f"{name}, which should not change"] = _variable(name), before, np.zeros(before.shape)
+        checks[f"{name}, which should not change"] = variable(name), before, np.zeros(before.shape)
     for name, (got, exact, bound) in checks.items():
         yield f"    check(\n        {name!r}, {got}, torch.{case.dtype_of(name.partition(',')[0])},"
-        yield f"        exact={_values(exact)},\n        bound={_values(_short(bound))},\n    ),"
+        yield f"        exact={values(exact)},\n        bound={values(_short(bound))},\n    ),"
 
 
 def _short(bound: Array) -> Array:

@@ -26,6 +26,7 @@ from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
+from ulpcheck.props.operators.adamw.uneven import CIRCUMSTANCES, formula
 
 PEAKS = "max_exp_avg_sqs"
 MOMENTS = ("exp_avgs", "exp_avg_sqs", PEAKS)
@@ -305,7 +306,7 @@ _ARGUMENTS = declared(
 OPERATORS = (
     Operator(
         "adamw",
-        oracle.adamw,
+        formula,
         _ARGUMENTS,
         _plan,
         REFERENCES,
@@ -313,6 +314,7 @@ OPERATORS = (
         facts=_facts,
         sequel=_sequel,
         adapt=as_function,
+        circumstances=CIRCUMSTANCES,
         huge=ADAMW,
     ),
 )

@@ -1,9 +1,13 @@
-"""A torch.optim.Optimizer class as a function of its parameters, gradients and moments."""
+"""A torch.optim.Optimizer class as a function of its parameters, gradients and moments.
+
+`ulpcheck repro` copies this file into its script, so it imports nothing of ulpcheck's but BadType.
+"""
 
 import functools
 import inspect
 from collections.abc import Callable, MutableMapping, Sequence
 from inspect import Parameter
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +22,14 @@ _USUAL_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 # Settings under which two steps leave every moment different from the others, in any format.
 _TELLING = {"lr": 0.125, "betas": (0.5, 0.75), "eps": 0.125, "maximize": False}
 _REMEDY = "pass a function of (params, grads, exp_avgs, exp_avg_sqs) instead"
+
+# For each tensor in turn, how many earlier steps it missed; None if it misses this one.
+Missed = Sequence[int | None]
+
+
+def own_steps(step: int, missed: Missed, count: int) -> list[int | None]:
+    """The step that each tensor takes."""
+    return [None if each is None else step - each for each in islice(cycle(missed or [0]), count)]
 
 
 def as_function(kernel: Any) -> Any:
@@ -47,6 +59,7 @@ class _Stepper:
                 *(Parameter(name, Parameter.POSITIONAL_ONLY) for name in _LISTS),
                 *(Parameter(name, Parameter.KEYWORD_ONLY) for name in named),
                 *[Parameter("max_exp_avg_sqs", Parameter.KEYWORD_ONLY, default=None)] * ("amsgrad" in own),
+                Parameter("missed_steps", Parameter.KEYWORD_ONLY, default=()),
                 *(each for each in own.values() if each.kind is Parameter.VAR_KEYWORD),
             ]
         )
@@ -58,6 +71,7 @@ class _Stepper:
         *moments: list[Tensor],
         step: int,
         max_exp_avg_sqs: list[Tensor] | None = None,
+        missed_steps: Missed = (),
         **settings: Any,
     ) -> None:
         amsgrad = bool(settings.get("amsgrad"))
@@ -69,16 +83,15 @@ class _Stepper:
         state = dict(zip(keys.moments, [*moments, max_exp_avg_sqs or []], strict=False))
         weights = [torch.nn.Parameter(each) for each in params]
         optimizer = self.make(weights, **settings)
+        steps = own_steps(step, missed_steps, len(weights))
         # On a true first step the optimiser's own way of starting is under test too.
         if step > 1 or any(each.any() for tensors in state.values() for each in tensors):
-            _create_state(optimizer, weights, grads)
+            _create_state(optimizer, keys, weights, grads, [each or step for each in steps])
             given = state | dict.fromkeys(keys.masters, params)
             for index, weight in enumerate(weights):
                 for key in given.keys() & optimizer.state[weight].keys():
                     optimizer.state[weight][key].detach().copy_(given[key][index])
-                for space, name in keys.counters:
-                    _set(_namespaces(optimizer, weight)[space], name, step - 1)
-        _step(optimizer, weights, grads)
+        _step(optimizer, weights, [grad if own else None for grad, own in zip(grads, steps, strict=True)])
         for index, weight in enumerate(weights):
             if weight.data_ptr() != params[index].data_ptr():  # it assigned to `.data`
                 params[index].copy_(weight.detach())
@@ -109,21 +122,38 @@ class _Stepper:
         return _Keys(moments, masters, sorted(counts[0] & counts[1]))
 
 
-def _create_state(optimizer: Optimizer, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-    """A step on zeros, which leaves nothing behind in whatever else the optimiser keeps."""
+def _create_state(
+    optimizer: Optimizer,
+    keys: _Keys,
+    weights: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    steps: Sequence[int],
+) -> None:
+    """Steps on zeros, which leave nothing behind in whatever else the optimiser keeps.
+
+    Only the count that all tensors have reached is set. The optimiser itself must count the rest of `steps`.
+    """
     before = [each.detach().clone() for each in weights]
     for weight in weights:
         weight.detach().zero_()
-    _step(
-        optimizer, weights, [torch.zeros_like(w, dtype=g.dtype) for w, g in zip(weights, grads, strict=True)]
-    )
+    zeros = [torch.zeros_like(w, dtype=g.dtype) for w, g in zip(weights, grads, strict=True)]
+    _step(optimizer, weights, zeros)
+    for weight in weights:
+        for space, name in keys.counters:
+            _set(_namespaces(optimizer, weight)[space], name, min(steps) - 1)
+    for taken in range(min(steps), max(steps)):
+        _step(
+            optimizer,
+            weights,
+            [zero if taken < own else None for zero, own in zip(zeros, steps, strict=True)],
+        )
     for weight, values in zip(weights, before, strict=True):
         weight.detach().copy_(values)
 
 
-def _step(optimizer: Optimizer, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+def _step(optimizer: Optimizer, weights: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
     for weight, grad in zip(weights, grads, strict=True):
-        if grad.dtype != weight.dtype:
+        if grad is not None and grad.dtype != weight.dtype:
             weight.grad_dtype = grad.dtype
         weight.grad = grad
     optimizer.step()

@@ -40,7 +40,7 @@ def test_every_case_runs_a_graph_past_the_recompile_limit():
     kernel = torch.compile(softmax, backend=counting(calls), dynamic=False)
     report = ulpcheck.verify("softmax", lambda x: kernel(x), shape=(range(1, 9), range(1, 40)), **NARROW)
     (run,) = report.runs
-    assert 8 < len(calls) <= 5 + math.isqrt(run.cases + report.skipped)
+    assert 8 < len(calls) <= 5 + math.isqrt(run.cases + report.skipped) + dynamo._STATE_GRAPHS
     assert sum(calls) >= run.cases
     assert list(run.skipped) == [dynamo.LEFT_OUT]
     assert f"compiled code ran in {run.cases} case(s), from {len(calls)} compilation(s)" in str(report)
@@ -115,7 +115,7 @@ def test_the_checks_do_not_change_what_is_compiled():
         return graph
 
     ulpcheck.verify("softmax", torch.compile(softmax, backend=backend), shape=(2, 3), **NARROW)
-    assert modes == [False]
+    assert set(modes) == {False}
 
 
 @pytest.mark.thorough

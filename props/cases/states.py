@@ -1,0 +1,112 @@
+"""The states of training: what goes on around a call, beside its arguments. Stored tokens hold these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from ulpcheck.props.cases.operator import base_name
+
+if TYPE_CHECKING:
+    from ulpcheck.props.cases.case import Case, Recipe
+
+OUT = "out"  # in `vary`: the buffer that a kernel may be given for its output
+# In `mutates`: every output, and whatever a kernel keeps for itself from one pass to the next.
+OUTPUT, WORKSPACE = "output", "workspace"
+
+MODES = ("", "no_grad", "inference_mode")
+# Where the case's own two passes come among others, whose results are not judged.
+ORDERS = {
+    "": "",
+    "nested": "with two calls alive at once (another call runs between this one's forward and backward)",
+    "staggered": "with two calls alive at once (an earlier call's backward runs between this one's passes)",
+    "changed": "after {differing} changed in place since an earlier call",
+    "again": "in a second backward, after retain_graph=True",
+}
+OVERLAPPING = ("nested", "staggered")
+
+
+@dataclass(frozen=True)
+class State:
+    """By default one call alone, in which every input that can have a gradient needs one."""
+
+    mode: str = ""  # of MODES
+    frozen: tuple[str, ...] = ()  # inputs that need no gradient
+    order: str = ""  # of ORDERS
+    # The other call is of this recipe, or else of the case's own with other numbers in these arguments.
+    other: Recipe | None = field(default=None, hash=False)
+    differing: tuple[str, ...] = ()
+    out: str = ""  # the layout of a buffer for the output
+    variant: int = 0  # of that layout
+    alias: str = ""  # or the input that is that buffer
+    circumstance: str = ""  # one of the operator's own
+
+    @property
+    def has_out(self) -> bool:
+        return bool(self.out or self.alias)
+
+    def simpler(self) -> Iterator[State]:
+        """With one part left out, the largest part first."""
+        candidates = [
+            replace(self, mode=""),
+            replace(self, frozen=()),
+            replace(self, order="", other=None, differing=()),
+            replace(self, out="", variant=0, alias=""),
+            replace(self, mode="no_grad") if self.mode else self,
+            replace(self, out="contiguous", variant=0, alias="") if self.has_out else self,
+            *(replace(self, frozen=_without(self.frozen, name)) for name in self.frozen),
+            *(replace(self, differing=(name,)) for name in self.differing),
+        ]
+        return (each for each in candidates if each != self)
+
+
+USUAL = State()
+
+
+def fits(case: Case) -> bool:
+    """Whether a call of the case can be made in its state."""
+    state = case.state
+    if state.has_out and (list(case.output_shapes) != ["output"] or case.tracked or state.out == "broadcast"):
+        return False
+    if state.alias and not _can_hold_output(case, state.alias):
+        return False
+    if state.order and case.recipe:
+        shapes = {name: each.shape for name, each in case.recipe.tensors.items()}
+        if shapes != {name: each.shape for name, each in case.tensors.items()}:
+            return False
+    return not state.circumstance or case.operator.circumstances[state.circumstance].suits(case)
+
+
+def _can_hold_output(case: Case, name: str) -> bool:
+    array = case.inputs.get(name)
+    return (
+        array is not None
+        and (array.shape, array.dtype.name) == (case.output_shapes["output"], case.output_dtype)
+        and 0 not in case.placement(name).strides
+    )
+
+
+def in_words(case: Case) -> str:
+    """Such as "under torch.no_grad()". Nothing for the usual state."""
+    state = case.state
+    differing = _listed([name for name in state.differing if name in map(base_name, case.inputs)])
+    needy = f"only {_listed(case.tracked)}" if case.tracked else "no input"
+    parts: list[object] = [
+        state.mode and f"under torch.{state.mode}()",
+        case.tracked != case.differentiable and not state.has_out and f"with {needy} needing a gradient",
+        ORDERS[state.order].format(differing=differing),
+        state.out and f"with out= a buffer in the {state.out} layout",
+        state.alias and f"with out= the same tensor as {state.alias}",
+        state.circumstance and case.operator.circumstances[state.circumstance].words,
+    ]
+    return ", ".join(str(each) for each in parts if each)
+
+
+def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
+    return tuple(each for each in names if each != name)
+
+
+def _listed(names: list[str]) -> str:
+    shown = names if len(names) <= 4 else [*names[:3], f"{len(names) - 3} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

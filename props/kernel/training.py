@@ -1,0 +1,74 @@
+"""A case in its state of training: its own two passes, and those of any other call around them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import torch
+
+from ulpcheck.errors import BadType
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.states import OVERLAPPING, USUAL
+from ulpcheck.props.kernel.allocations import Allocations
+from ulpcheck.props.kernel.call import Call, KernelRaised
+from ulpcheck.props.kernel.guards import Poison
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.kernel.passes import recording_gradients
+from ulpcheck.props.kernel.problems import REUSED, REUSED_GRADIENT, REUSED_OUTPUT
+from ulpcheck.props.kernel.signature import Kernel
+
+
+def perform(
+    kernel: Kernel,
+    case: Case,
+    device: torch.device,
+    mutates: Sequence[str] = (),
+    poison: Poison = Poison(),  # noqa: B008
+    allocations: Allocations | None = None,
+    begin: Callable[[str], None] = lambda direction: None,
+) -> Outcome:
+    """`allocations` guards the tensors that the kernel makes. `begin` is told of each direction."""
+    with recording_gradients():
+        own = Call(kernel, case, device, mutates, poison, allocations, begin)
+        try:
+            return _in_order(own, case)
+        except KernelRaised as blamed:
+            return own.refusal(*blamed.args)
+        except BadType as misuse:
+            if case.state == USUAL:
+                raise
+            return Outcome(skipped=str(misuse).partition(";")[0])
+
+
+def _in_order(own: Call, case: Case) -> Outcome:
+    order = case.state.order
+    if order in OVERLAPPING:
+        return _overlapping(own, own.beside(case.other()), is_first=order == "nested")
+    if order == "changed":
+        own.rehearse(case.other())
+    own.forward()
+    if order == "again":
+        own.retaining_backward(case.other())
+    own.backward()
+    return own.finish()
+
+
+def _overlapping(own: Call, other: Call, is_first: bool) -> Outcome:
+    """A kernel that hands out one buffer twice serves one call at a time, as a CUDA graph does."""
+    first, second = (own, other) if is_first else (other, own)
+    first.forward()
+    try:
+        second.forward()
+    except KernelRaised:
+        with suppress(KernelRaised):  # one that refuses a second call must be left ready for the next
+            first.backward()
+        raise
+    if (is_reused := bool(first.changed_results("forward"))) or first.shares_results(second):
+        with suppress(KernelRaised):
+            other.backward()
+            own.backward()
+        return Outcome(warning=REUSED_OUTPUT if is_reused else None, skipped=REUSED)
+    other.backward()
+    own.backward()
+    outcome = own.finish()
+    outcome.warning = REUSED_GRADIENT if other.changed_results("backward") else None
+    return outcome

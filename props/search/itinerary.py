@@ -1,0 +1,182 @@
+"""Which states of training are tried on which case.
+
+Trying each on every case would take many times as long. So a kind of state gets the first case with each
+trait, and others by chance; and each of its variants gets an ordinary case, on which a fault would show.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ulpcheck.props.cases.case import Case, Recipe
+from ulpcheck.props.cases.layouts import VARIANTS
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.plan import Space
+from ulpcheck.props.cases.states import OVERLAPPING, State, fits
+from ulpcheck.props.cases.values import WELL_MIXED, Stream
+from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.verdicts.judge import Judgement
+
+Names = tuple[str, ...]
+
+_EVERY_SUBSET_UP_TO = 4  # inputs
+_MOST_TENSORS = 600  # a longer list costs as much as all the other calls together
+_SMALL = 4096  # elements of a case
+# Kernels take another path from some size on. These many doublings make one band of sizes.
+_BAND = 4
+
+
+class Kind(NamedTuple):
+    name: str
+    one_in: int  # cases get it by chance
+    follows_traits: bool = True
+    is_tried_whole: bool = False  # a small case gets every variant
+
+
+# Without gradients a kernel often takes a path of its own, and such a call is cheap.
+NO_GRADIENT = Kind("no gradient", 4)
+MODE = Kind("mode", 32, follows_traits=False)
+SUBSET = Kind("subset", 16)
+TWO_CALLS = Kind("two calls", 64)
+CHANGED = Kind("changed", 64)
+AGAIN = Kind("second backward", 64)
+CIRCUMSTANCE = Kind("circumstance", 1, is_tried_whole=True)  # few cases suit one
+OUT_BUFFER, OUT_ALIAS = (
+    Kind("out buffer", 1),
+    Kind("out alias", 1, is_tried_whole=True),
+)  # `vary` asks for these
+
+# Stand for the two orders with an earlier case as the other call, whose shapes and options differ.
+_BESIDE_EARLIER = [State(order=order) for order in OVERLAPPING]
+
+
+@dataclass
+class Itinerary:
+    """It follows from the cases alone, so a seed repeats it. A brief run leaves it all to chance."""
+
+    space: Space
+    kernel: Kernel
+    _traits: dict[Kind, set[Any]] = field(default_factory=dict)
+    _tried: defaultdict[Any, set[State]] = field(default_factory=lambda: defaultdict(set))
+    _earlier: Recipe | None = None
+
+    def states(self, judgement: Judgement) -> list[tuple[Kind, State]]:
+        """For a case that has had its usual call."""
+        case, chosen = judgement.case, list[tuple[Kind, State]]()
+        assert case.recipe is not None
+        if len(case.tensors) > _MOST_TENSORS:
+            return []
+        stream, is_telling = Stream(case.recipe.seed, "states"), _is_telling(judgement)
+        is_small = sum(each.size for each in case.tensors.values()) <= _SMALL
+        arguments, every, traits = _arguments(case), tuple(case.differentiable), _traits(judgement)
+        for kind, variants in self._variants(case, arguments, every).items():
+            is_lucky, start = not stream.index(kind.one_in), stream.index(2**16)
+            tried = self._tried[kind, arguments, len(every)]
+            untried = [each for each in variants if each not in tried] if is_telling else []
+            is_new = kind not in self._traits or (kind.follows_traits and not traits <= self._traits[kind])
+            if variants and (is_lucky or ((untried or is_new) and not self.space.brief)):
+                pool = untried or variants
+                picked = variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]
+                self._traits.setdefault(kind, set()).update(traits)
+                tried.update(picked * is_telling)
+                chosen += [
+                    (kind, replace(each, other=self._earlier) if each in _BESIDE_EARLIER else each)
+                    for each in picked
+                ]
+        if is_telling and (is_small or not self._earlier):
+            self._earlier = case.recipe
+        # What a kernel first caches under inference_mode it can never use in training.
+        if any(state.mode == "inference_mode" for _, state in chosen) and chosen[0][0] != NO_GRADIENT:
+            chosen.insert(0, (NO_GRADIENT, State("no_grad", every)))
+        return chosen
+
+    def _variants(self, case: Case, arguments: Names, every: Names) -> dict[Kind, list[State]]:
+        variants = dict(_of_any_operator(arguments, every))
+        variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER * bool(self._earlier)
+        variants[CIRCUMSTANCE] = [
+            State(circumstance=name)
+            for name, each in case.operator.circumstances.items()
+            if set(each.keywords) <= set(self.kernel.told)
+            and not set(each.varies) & set(self.space.fixed)
+            and each.suits(case)
+        ]
+        if self.kernel.takes_out:
+            layouts = [each for each in self.space.layouts if each != "broadcast"] or ["contiguous"]
+            variants[OUT_BUFFER] = [
+                State(frozen=every, out=layout, variant=variant)
+                for layout in layouts
+                for variant in range(1 if layout == "contiguous" else VARIANTS)
+            ]
+            aliases = [State(frozen=every, alias=name) for name in case.inputs]
+            variants[OUT_ALIAS] = [each for each in aliases if fits(case.in_state(each))]
+        return variants
+
+
+@lru_cache(maxsize=256)
+def _of_any_operator(arguments: Names, every: Names) -> Mapping[Kind, list[State]]:
+    """`every` input that can have a gradient."""
+    inference = [State("inference_mode", every), State("inference_mode")]
+    return {
+        NO_GRADIENT: [State("no_grad", every)],
+        MODE: inference + [State("no_grad"), State(frozen=every)] * bool(every),
+        SUBSET: [State(frozen=each) for each in _proper_subsets(every)],
+        TWO_CALLS: [
+            State(order=order, differing=each) for order in OVERLAPPING for each in (arguments, arguments[:1])
+        ],
+        CHANGED: [each for names in [arguments, *zip(arguments)] for each in _after_changing(names, every)],
+        AGAIN: [State(order="again")] * bool(every),
+    }
+
+
+def _proper_subsets(names: Names) -> list[Names]:
+    count = len(names)
+    sizes = range(1, count) if count <= _EVERY_SUBSET_UP_TO else (1, count - 1)
+    return [each for size in sizes for each in itertools.combinations(names, size)]
+
+
+def _after_changing(arguments: Names, differentiable: Names) -> Iterator[State]:
+    """A kernel may cache always, only what needs no gradient, or only when none is recorded."""
+    changed = State(order="changed", differing=arguments)
+    yield changed
+    yield replace(changed, frozen=tuple(name for name in differentiable if base_name(name) in arguments))
+    yield replace(changed, mode="no_grad")
+
+
+def _arguments(case: Case) -> Names:
+    return tuple(dict.fromkeys(map(base_name, case.inputs)))
+
+
+def _traits(judgement: Judgement) -> set[Any]:
+    """What may decide a kernel's path. Constants have none: another call would get the same numbers."""
+    case = judgement.case
+    assert case.recipe is not None
+    first = next(iter(case.recipe.tensors.values()))
+    if first.family == "constant" and not first.plants:
+        return set()
+    width = math.prod(first.shape[axis] for axis in first.along)
+    sizes = {"width": width, "rows": math.prod(first.shape) // max(width, 1)}
+    defaults = case.operator.defaults
+    return {
+        first.layout,
+        _arguments(case),
+        any(score.typical for score in judgement.scores.values()),  # only that test sees a slight error
+        *((name, size.bit_length() // _BAND) for name, size in sizes.items()),
+        *((n, v if isinstance(v, bool | str) else v == defaults[n]) for n, v in case.options.items()),
+    }
+
+
+def _is_telling(judgement: Judgement) -> bool:
+    """Ordinary numbers, bounds that see, and no result that is all zeros."""
+    case, outputs = judgement.case, judgement.outcome.outputs.values()
+    assert case.recipe is not None
+    first, *others = case.recipe.tensors.values()
+    return (
+        first.family in ("normal", WELL_MIXED)
+        and not any(each.family == "constant" and not each.plants for each in others)
+        and judgement.verdict != "inconclusive"
+        and all(each.any() for each in outputs if each.size)
+    )

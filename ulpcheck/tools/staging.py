@@ -1,0 +1,191 @@
+"""A case's calls as lines of a script: its tensors, and each pass in the order of its state of training."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles.formats import Array
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import GRADIENT, Case
+from ulpcheck.props.cases.layouts import Placement, place
+from ulpcheck.props.cases.operator import base_name, grouped
+from ulpcheck.props.cases.states import OUT
+from ulpcheck.props.kernel.call import out_buffer
+from ulpcheck.props.kernel.passes import kept_inputs
+from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.runs.importing import parts
+from ulpcheck.tools.spelling import values, variable
+from ulpcheck.tools.transcript import Transcript
+
+_OTHER = "other_"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`source` is what imports a user's kernel. The lines leave the case's own results in `outputs`."""
+
+    kernel: Kernel
+    source: str | None
+    mutates: Collection[str]
+    guards_all: bool  # contiguous tensors too
+    copies_outputs: bool  # before backward, which may overwrite them
+
+    def sections(self, case: Case) -> Iterator[list[str]]:
+        order = case.state.order
+        yield self._tensors(case, case.tensors)
+        if not self.kernel.reference:
+            yield self._import(case)
+        forward = self._forward(case) + ["outputs = {n: each.clone() for n, each in outputs.items()}"] * (
+            self.copies_outputs and bool(case.differentiated)
+        )
+        if order == "changed":
+            yield from self._rehearsal(case)
+        if order in ("nested", "staggered"):
+            yield from self._overlapping(case, forward)
+        else:
+            yield forward
+        if order == "again":
+            yield self._tensors(case.other(), [GRADIENT + name for name in case.upstream], _OTHER)
+            yield _unseen_backward(case, "outputs", variable, _OTHER, ", retain_graph=True")
+        if case.differentiated:
+            yield [f"torch.autograd.backward({_ends(case, 'outputs')}, {_upstream(case)})"]
+
+    def _rehearsal(self, case: Case) -> Iterator[list[str]]:
+        kept = kept_inputs(case, self.mutates)
+        changing = {variable(name): each for name, each in case.other().tensors.items() if name not in kept}
+        yield [
+            "# An earlier call, on other numbers in the same tensors",
+            *(f"own_{name} = {name}.detach().clone()" for name in changing),
+            *(f"refill({name}, {values(array)})" for name, array in changing.items()),
+            *self._forward(case),
+            *_unseen_backward(case, "outputs", variable, ""),
+        ]
+        yield [f"refill({name}, own_{name})" for name in changing]
+
+    def _overlapping(self, case: Case, forward: list[str]) -> Iterator[list[str]]:
+        other, shared = case.other(), [] if case.state.other else kept_inputs(case, self.mutates)
+
+        def named(name: str) -> str:
+            return variable(name) if name in shared else _OTHER + variable(name)
+
+        call = [
+            "# Another call, which is alive at the same time",
+            *self._tensors(other, [name for name in other.tensors if name not in shared], _OTHER),
+            *self._forward(other, named, f"{_OTHER}outputs"),
+        ]
+        yield from (forward, call) if case.state.order == "nested" else (call, forward)
+        yield _unseen_backward(other, f"{_OTHER}outputs", named, _OTHER)
+
+    def _tensors(self, case: Case, names: Iterable[str], prefix: str = "") -> list[str]:
+        lines = []
+        for name in names:
+            line = f"{prefix}{variable(name)} = {self._made(case.tensors[name], case.placement(name))}"
+            if name in case.tracked:
+                lines.append(f"{line}.requires_grad_()")
+            else:
+                lines += _within("inference_mode" * (case.state.mode == "inference_mode"), line)
+        return lines
+
+    def _made(self, array: Array, placement: Placement) -> str:
+        if placement == place("contiguous", array.shape) and not self.guards_all:
+            return f"{values(array)}.to(device)"
+        return f"placed({values(array)}, {placement.strides}, {placement.offset})"
+
+    def _import(self, case: Case) -> list[str]:
+        folder, module, attribute = parts(str(self.source))
+        lines = [
+            f"sys.path[:0] = {list(dict.fromkeys([str(folder), '.']))}",
+            f"kernel = __import__({module!r}, fromlist=['*']).{attribute}",
+        ]
+        adapter = inspect.getmodule(case.operator.adapt)
+        if adapter is None or type(self.kernel.function).__module__ != adapter.__name__:
+            return lines
+        text = inspect.getsource(adapter).replace(
+            "from ulpcheck.errors import BadType", "BadType = TypeError"
+        )
+        return [text, "", *lines, f"kernel = {case.operator.adapt.__name__}(kernel)"]
+
+    def _forward(self, case: Case, named: Callable[[str], str] = variable, to: str = "outputs") -> list[str]:
+        state = case.state
+        if self.kernel.reference:
+            definition, function = _transcribed(case, self.kernel)
+            return [
+                *definition,
+                *_within(state.mode, f"{to} = {function}({', '.join(map(named, case.inputs))})"),
+            ]
+        has_out = state.has_out or self.kernel.needs_out
+        lines, result = [], 'result if isinstance(result, dict) else {"output": result}'
+        if has_out:
+            lines = [f"{OUT} = {named(state.alias) if state.alias else self._made(*out_buffer(case))}"]
+            result = (
+                f'{{"output": {OUT}}}'
+                if state.has_out
+                else f'{{"output": {OUT} if result is None else result}}'
+            )
+
+        def argument(name: str) -> str:
+            members = [each for each in case.inputs if base_name(each) == name]
+            if not members:
+                return OUT if has_out and name == OUT else repr(case.options.get(name))
+            is_copied = name in self.mutates  # no one may write to a leaf
+            listed = ", ".join(
+                named(each) + ".clone()" * (is_copied and each in case.tracked) for each in members
+            )
+            return listed if name in members else f"[{listed}]"
+
+        words = [
+            *map(argument, self.kernel.positional),
+            *(f"{key}={argument(each)}" for key, each in self.kernel.keywords.items()),
+            *(f"{key}={each!r}" for key, each in case.circumstantial.items()),
+        ]
+        return [*lines, *_within(state.mode, f"result = kernel({', '.join(words)})"), f"{to} = {result}"]
+
+
+def _within(mode: str, line: str) -> list[str]:
+    return [f"with torch.{mode}():", f"    {line}"] if mode else [line]
+
+
+def _ends(case: Case, outputs: str) -> str:
+    return f"[{', '.join(member(outputs, name) for name in case.upstream)}]"
+
+
+def member(outputs: str, name: str) -> str:
+    return f"{outputs}[{base_name(name)!r}]{name.removeprefix(base_name(name))}"
+
+
+def _upstream(case: Case, prefix: str = "") -> str:
+    return f"[{', '.join(prefix + variable(GRADIENT + name) for name in case.upstream)}]"
+
+
+def _unseen_backward(
+    case: Case, outputs: str, named: Callable[[str], str], prefix: str, more: str = ""
+) -> list[str]:
+    """One that leaves every `.grad` alone."""
+    words = [_ends(case, outputs), f"[{', '.join(map(named, case.tracked))}]", _upstream(case, prefix)]
+    return [f"torch.autograd.grad({', '.join(words)}, allow_unused=True{more})"] * bool(case.differentiated)
+
+
+def _transcribed(case: Case, kernel: Kernel) -> tuple[list[str], str]:
+    """Watched on contiguous CPU tensors and forward only, so that a fault does not strike here."""
+    tensors = {name: dtypes.to_torch(np.array(array, order="C")) for name, array in case.inputs.items()}
+    transcript, result = Transcript({variable(name): each for name, each in tensors.items()}), None
+    try:
+        with kernel.context(), torch.compiler.set_stance("force_eager"), transcript:
+            result = kernel(grouped(tensors) | case.options | case.circumstantial)
+    except Unsupported as error:
+        raise BadValue(f"torch's kernel does not take this case ({error}); pass --kernel") from None
+    except Exception:
+        if not transcript.has_raised:
+            raise
+    named = result if isinstance(result, Mapping) or result is None else {"output": result}
+    lines = [*transcript.lines, f"return {transcript.source(named)}"]
+    names = ", ".join(map(variable, tensors))
+    function = (
+        "torch.compile(kernel, fullgraph=True, dynamic=False)" if "compile" in kernel.name else "kernel"
+    )
+    definition = [f"\n\ndef kernel({names}):", *(f"    {line}" for line in lines)]
+    return [*transcript.switches, *definition, "\n"], function
