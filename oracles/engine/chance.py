@@ -1,7 +1,7 @@
 """The random errors of one node in one simulated run.
 
-A rounding error is a function of the number that is rounded, and not of its position. So equal numbers round alike,
-as they do in a kernel, and an element gets the same error in whichever tile it is computed.
+A rounding error is a function of the number that is rounded, and not of its position. So equal numbers round
+alike, as they do in a kernel, and an element gets the same error in whichever tile it is computed.
 """
 
 from typing import NamedTuple

@@ -2,7 +2,7 @@
 
 One element's bound admits any share from 0 to 1, so it cannot tell that the shares add up to 1. The gradients
 are polynomials in the shares. So a weighted sum of elements that is equal for two random valid sharings is
-equal for all, and can be held to that value. Likely sums are proposed, and those that pass this test are kept.
+equal for all, and can be held to that value. Likely sums are proposed, and those that pass this are kept.
 """
 
 import itertools

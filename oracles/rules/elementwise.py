@@ -51,7 +51,7 @@ def divide(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     carried = y.size * slope if a.is_exact else y.size * slope + a.error / least
     relative = m.arithmetic.function_error(m.arithmetic.contract.divide_ulps)
     if not b.size.all():  # the sign of x/0 is that of a zero, which mpmath does not keep
-        b = b.with_error(np.where((b.value == 0) & (a.value != 0), np.inf, b.error))
+        b = b.expanded(y.value.shape).with_error(np.where((b.value == 0) & (a.value != 0), np.inf, b.error))
     return _rounded(m, y, carried, (a, b), relative, True, lambda: b.value == 0)
 
 

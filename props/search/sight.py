@@ -102,7 +102,7 @@ class Survey:
                 bool(band.best.by_typical_error < band.best.by_bounds),
                 _sharper(*band.blind) if band.blind else "",
             )
-            for (output, _), band in sorted(self._bands.items(), key=lambda item: item[0][1])
+            for (output, _), band in sorted(self._bands.items(), key=_forward_first)
             if band.best
         ]
 
@@ -116,6 +116,11 @@ class Survey:
         if judgement.scores[name].by_bounds < math.inf:
             return f"its bound is {', '.join(map(str, found[:2]))}" if found else "rounding can do as much"
         return "its bound is infinite" + (f" from {found[0]}" if found and math.isinf(found[0].share) else "")
+
+
+def _forward_first(item: tuple[Place, _Band]) -> tuple[bool, Place]:
+    place, band = item
+    return band.direction != "forward", place
 
 
 def _enter(band: _Band, judgement: Judgement, name: str, sketch: Sketch | None) -> None:
@@ -132,7 +137,7 @@ def _enter(band: _Band, judgement: Judgement, name: str, sketch: Sketch | None) 
 
 def _well_mixed(sketch: Sketch) -> dict[str, object]:
     """Its sizes and options, with everything else at its plainest."""
-    plainest = ("level ", "layout ", "variant ", "plant")
+    plainest = ("level ", "form ", "layout ", "variant ", "plant")
     kept = {name: each.value for name, each in sketch.choices.items() if not name.startswith(plainest)}
     return {name: WELL_MIXED if name.startswith("values ") else value for name, value in kept.items()}
 

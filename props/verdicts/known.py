@@ -19,6 +19,7 @@ from ulpcheck.props.cases.operator import base_name, plain
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.facts import RESULT_FACTS, facts
 from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.ordinary import is_random
 from ulpcheck.props.verdicts.typical import GROSS
 from ulpcheck.props.verdicts.unseen import KINDS, Errors, as_a_whole
 
@@ -95,6 +96,8 @@ class KnownFault:
             if score.elements > _FEW and not judgement.outcome.outputs[name].any():
                 yield f"{name} is all zeros"
         elif not (score.by_typical_error < GROSS and score.typical and not score.typical.left_out):
+            if is_random(judgement.case):  # hostile values cancel or underflow to nothing in earnest
+                yield from as_a_whole(judgement, name, self.unseen)
             yield from Errors(judgement, name, contract).objections(self.unseen)
 
 

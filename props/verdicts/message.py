@@ -132,7 +132,7 @@ def _tensor(case: Case, name: str) -> str:
 
 def percent(share: float) -> str:
     """Never 0% or 100% unless it is so."""
-    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{100 * share:.3g}%"
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{round(100 * share, 1):g}%"
 
 
 def _score(name: str, score: Score) -> str:
@@ -148,7 +148,7 @@ def _score(name: str, score: Score) -> str:
 
 
 def _atypical(name: str, typical: Typical) -> str:
-    kind, subscript, found, limit, _ = typical.evidence
+    kind, subscript, found, limit, *_ = typical.evidence
     if kind == "slope":
         return f"it is {1 + found:.6g} times the exact value, where rounding explains 1 +- {limit:.2g}"
     where = f"in the {kind} {name}{subscript}, " if subscript else ""

@@ -1,6 +1,7 @@
 """Whether a case's numbers are ordinary: those on which sight is counted, and typical error is judged."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,11 +23,18 @@ def why_not_ordinary(case: Case) -> str | None:
     if case.position or case.arithmetic(STRICT).lengths:
         return "its values are not drawn at random"
     if case.recipe:
-        drawn = {name: each for name, each in case.recipe.tensors.items() if each.dtype in FORMATS}
-        if odd := next((name for name, each in drawn.items() if not _is_plain(each)), None):
-            return f"the values of {odd} are hostile by design"
-        return None
+        drawn = case.recipe.tensors.items()
+        odd = next((name for name, each in drawn if not _is_plain(each)), None)
+        return odd and f"the values of {odd} are hostile by design"
     return next(filter(None, (_extreme(name, array) for name, array in _floating(case))), None)
+
+
+def is_random(case: Case) -> bool:
+    """Its values are ordinary, but for a moderate scale."""
+    if not case.recipe:
+        return not why_not_ordinary(case)
+    drawn = case.recipe.tensors.values()
+    return not case.position and all(_is_plain(replace(each, level=0)) for each in drawn)
 
 
 def why_unmixed(case: Case) -> str | None:
@@ -52,7 +60,8 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
 
 
 def _is_plain(tensor: TensorRecipe) -> bool:
-    return tensor.family in (WELL_MIXED, "normal") and not tensor.level and not tensor.plants
+    is_normal = tensor.family in (WELL_MIXED, "normal") and not tensor.level and not tensor.plants
+    return is_normal or tensor.dtype not in FORMATS
 
 
 def _extreme(name: str, array: Array) -> str | None:

@@ -26,8 +26,9 @@ class Errors:
     An element of which the first run knows nothing is left out of both. In a later run it is infinite.
     """
 
-    def __init__(self, got: Array, arithmetic: Arithmetic) -> None:
+    def __init__(self, got: Array, arithmetic: Arithmetic, shared: float) -> None:
         self.got, self.arithmetic, self.format = got, arithmetic, FORMATS[got.dtype.name]
+        self.shared = shared  # a relative error that every element may have
         self.exact, self.kernel, self.last_rounding = Pool(got.shape), Pool(got.shape), Pool(got.shape)
         self.along_exact = 0.0  # the sum of the kernel's error times the exact value
         self.left_out: dict[Region, Array] = {}

@@ -89,9 +89,9 @@ class Score:
 
     @property
     def sees(self) -> bool:
-        """Whether a gross error would have shown. With one test alone, it is enough that any element can."""
+        """Whether a gross error in all of it would have shown, if only in a few elements."""
         if self.is_ordinary and self.relative_bounds and not self.aside:
-            return self.resolution < GROSS
+            return min(self.resolution, self.finest) < GROSS
         return self.elements > 0 and (min(self.finest, self.by_invariant) < 1 or not self.unbounded)
 
     def consider(self, element: Element) -> None:

@@ -16,6 +16,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.simulation import MARGIN
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.verdicts.ordinary import why_unmixed
 from ulpcheck.props.verdicts.runs import Errors, Runs
 
 # The least of the gross errors, which are a wrong sign, a zero and a factor of 2 either way.
@@ -30,7 +31,9 @@ FAILING_LOOKS = LOOKS[2:]
 MOSTLY_SCATTER, QUIETEST = 1 / 20, 1 / 2
 # Errors that are alike can cancel in one part by chance, and need not in another algorithm. So no part is
 # held to less than this share of the usual one's error.
-QUIETEST_PART = 1 / 8
+QUIETEST_PART = 1 / 4
+# Unmixed data is tested only where nothing else could see a gross error, and no smaller error fails there.
+COARSE = 1 / 8
 
 
 class Figure(NamedTuple):
@@ -41,6 +44,7 @@ class Figure(NamedTuple):
     found: float
     limit: float
     resolution: float  # the least error of scale that would reach the limit
+    unit: float = 1  # of `found` and `limit`: for a part, the norm of its simulated errors
 
     @property
     def ratio(self) -> float:
@@ -81,7 +85,11 @@ def typical_errors(
     Once the case has failed, whether here or before, an output that is still in doubt gets no more runs.
     """
     runs, found = Runs(case, formulas), dict[str, Typical]()
-    undecided = {name: Errors(outputs[name], formula.arithmetic) for name, formula in formulas.items()}
+    least = COARSE if not case.recipe and why_unmixed(case) else 0
+    undecided = {
+        name: Errors(outputs[name], each.arithmetic, max(shared_error(each.arithmetic), least))
+        for name, each in formulas.items()
+    }
     for look in LOOKS:
         while undecided and runs.count < look:
             runs.run(undecided)
@@ -131,7 +139,7 @@ def _spread(errors: Errors, index: int, look: int, chance: float, level: float) 
     """Of the worst part in one partition."""
     partition, exact, runs = errors.kernel.partitions[index], errors.exact.totals[index], errors.runs
     mean, mean_square = errors.first_moment.totals[index] / runs, errors.second_moment.totals[index] / runs
-    shared = (shared_error(errors.arithmetic) / MARGIN) ** 2 * exact
+    shared = (errors.shared / MARGIN) ** 2 * exact
     typical = mean + errors.last_rounding.totals[index] + shared
     if (usual := typical[typical > 0]).size > 1:
         typical = np.maximum(typical, QUIETEST_PART**2 * np.median(usual))
@@ -148,6 +156,7 @@ def _spread(errors: Errors, index: int, look: int, chance: float, level: float) 
         float(found.flat[cell]),
         float(limit.flat[cell]),
         resolution,
+        math.sqrt(typical.flat[cell]),
     )
 
 
@@ -160,9 +169,7 @@ def _slope(errors: Errors, t: float, scatter: float) -> Figure:
     def limit(caution: float) -> float:
         # Half a rounding of storage is left for a small shared error that is not simulated.
         by_chance = t * caution * noisiness * np.sqrt(along) / exact
-        return shared_error(errors.arithmetic) + float(
-            np.hypot(errors.arithmetic.storage.unit / 2, by_chance)
-        )
+        return errors.shared + float(np.hypot(errors.arithmetic.storage.unit / 2, by_chance))
 
     return Figure("slope", "", float(errors.along_exact / exact), limit(1), limit(_caution(errors.runs)))
 

@@ -21,14 +21,16 @@ from ulpcheck.props.verdicts.ordinary import why_not_ordinary
 from ulpcheck.props.verdicts.scores import measure
 from ulpcheck.props.verdicts.typical import GROSS
 
-# n terms of either sign, added in sequence, lose about 0.3 u n in rms. That is half a rounding of each term, so
-# a bound for this depth, with the terms' own rounding, leaves six standard deviations.
+# n terms of either sign, added in sequence, lose about 0.3 u n in rms. That is half a rounding of each term,
+# so a bound for this depth, with the terms' own rounding, leaves six standard deviations.
 _SHORT_SUM = 2
 # A term just over half an ulp adds a whole one. Only the last binade can double so, and the rest adds less.
 _MOST_OVERSHOOT = 1.6
 # A sum has not cancelled much if a few roundings of each term cost no more than this share of it.
 _UNCANCELLED = 1 / 16
 _DRIFT = 1 / 8
+# Two roundings of bfloat16. However wide the bound is, so small an error is no gross one in hiding.
+_SLIGHT = 2.0**-7
 # So many different values are not all one multiple of the exact ones by chance.
 _TELLING = 4
 _MULTIPLES = {0.0: "zero", -1.0: "negated", 2.0: "doubled", 0.5: "halved"}
@@ -59,8 +61,10 @@ class Errors:
     def objections(self, kinds: Sequence[str]) -> Iterator[str]:
         """Why an error that is within the looser bound is still not excused."""
         with np.errstate(all="ignore"):
-            unseen = ~(self.bound < GROSS * self.scale)
-            if unseen.mean() <= 1 / 2:  # the typical element sees, and the others are no further off
+            unseen = ~(self.bound < GROSS * self.scale) & ~(self.error <= _SLIGHT * np.abs(self.exact))
+            if (
+                self.bound < GROSS * self.scale
+            ).mean() >= 1 / 2:  # the typical element sees, and the others are no further off
                 unseen &= ~(self.error < GROSS * self.scale)
             left = unseen
             for kind in kinds:
@@ -117,7 +121,7 @@ class Errors:
 
 
 def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterator[str]:
-    """For a fault with no bound, such as misread memory: two results that are some other fault's."""
+    """Two results that are some other fault's, whatever the bound: all zeros, and the exact one negated."""
     exact, _, bound, _ = _measured(judgement, judgement.contract)[name]
     got = np.asarray(judgement.outcome.outputs[name], np.float64).ravel()
     with np.errstate(all="ignore"):

@@ -94,7 +94,7 @@ def test_each_subset_of_inputs_or_each_alone_and_each_left_out(count, subsets):
 
     def concat(tensors):
         seen.add(tuple(each.requires_grad for each in tensors))
-        return torch.stack(tensors).sum(0)
+        return torch.stack(tensors).double().sum(0).float()
 
     @formula.operator(**dict.fromkeys("abcdef", "width"))
     def total(a, b, c, d, e=None, f=None):

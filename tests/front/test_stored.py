@@ -149,7 +149,7 @@ def test_a_damaged_case_file_is_refused_or_the_same(where, flip, is_cut):
 def test_a_newer_format_says_to_upgrade():
     assert "upgrade" in refused("replay", TOKEN.replace("ulp1", "ulp3"))
     assert "upgrade" in refused("replay", with_header(lambda header: header | {"format": 3}))
-    Path("newer.json").write_text('{"format": 2}')
+    Path("newer.json").write_text('{"format": 3}')
     assert "upgrade" in refused("merge", "newer.json")
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import overall, rank
 from ulpcheck.report import markup
 from ulpcheck.report.error_maps import ErrorMap, error_maps
@@ -178,7 +179,7 @@ def _urgency(rows: list[Row]) -> int:
 
 
 def _figures(ratio: float, resolution: float, blind: float) -> list[Element]:
-    return _numbers(f"{ratio:.3g}", f"{resolution:.1e}", f"{blind:.0%}")
+    return _numbers(f"{ratio:.3g}", f"{resolution:.1e}", percent(blind))
 
 
 def _numbers(*texts: str) -> list[Element]:

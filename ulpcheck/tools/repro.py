@@ -1,7 +1,7 @@
 """A case as a script that needs only torch: its bits and strides, the call, the exact results and bounds."""
 
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props.verdicts.judge import judge
 from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.typical import Figure
 from ulpcheck.tools.spelling import values, variable
 from ulpcheck.tools.staging import Stage, member
 
@@ -63,6 +65,14 @@ def check(name, got, dtype, exact, bound):
     print(f"{name}: {(~right).sum()} of {right.numel()} elements are wrong")
     return bool(right.all())
 ''',
+    "check_typical(": '''
+def check_typical(name, got, exact, slope=inf, norm=inf):
+    """Whether the errors, taken together, are as small as those of correct kernels."""
+    error, exact = (got.detach().cpu().double() - exact)[exact.isfinite()], exact[exact.isfinite()]
+    along = (error @ exact / (exact @ exact)).nan_to_num()
+    print(f"{name}: error of norm {error.norm():.3g} (limit {norm:g}), slope {along:.3g} (limit {slope:g})")
+    return bool(error.norm() <= norm and along.abs() <= slope)
+''',
 }
 _GUARDS = """
 for memory, outside in guards:
@@ -85,7 +95,11 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
     has_guards = any("placed(" in line for section in calls for line in section)
     sections = [
         *calls,
-        ["passed = [", *_checks(case, conditions.contract, changed), "]" + _GUARDS * has_guards],
+        [
+            "passed = [",
+            *_checks(case, conditions.contract, changed, _atypical(recording)),
+            "]" + _GUARDS * has_guards,
+        ],
         ["sys.exit(0 if all(passed) else 1)"],
     ]
     body = "\n\n".join(filter(None, map("\n".join, sections)))
@@ -112,12 +126,30 @@ def _output(case: Case, name: str) -> str:
     return member("outputs", name)
 
 
-def _checks(case: Case, contract: Contract, changed: Collection[str]) -> Iterator[str]:
+def _atypical(recording: Recording) -> dict[str, Figure]:
+    """The figure by which each output failed the typical-error test."""
+    if not recording.outcome:
+        return {}
+    scores = judge(recording.case, recording.outcome, recording.conditions.contract, confirm=False).scores
+    return {
+        name: each.typical.evidence for name, each in scores.items() if each.typical and each.typical.fails
+    }
+
+
+def _checks(
+    case: Case, contract: Contract, changed: Collection[str], atypical: Mapping[str, Figure]
+) -> Iterator[str]:
     checks = {name: (_output(case, name), *each) for name, each in _exact(case, contract).items()}
     for name in [name for name in changed if name in case.tensors]:
         before = case.tensors[name].astype(np.float64)
         checks[f"{name}, which should not change"] = variable(name), before, np.zeros(before.shape)
     for name, (got, exact, bound) in checks.items():
+        if figure := atypical.get(name):
+            limit = f"{'slope' if figure.kind == 'slope' else 'norm'}={figure.limit * figure.unit:.6g}"
+            part = figure.subscript
+            yield f"    check_typical(\n        {name + part!r}, {got}{part},"
+            yield f"        exact={values(exact)}{part},\n        {limit},\n    ),"
+            continue
         yield f"    check(\n        {name!r}, {got}, torch.{case.dtype_of(name.partition(',')[0])},"
         yield f"        exact={values(exact)},\n        bound={values(_short(bound))},\n    ),"
 
