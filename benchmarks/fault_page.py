@@ -14,8 +14,23 @@ A reproduction needs only `import torch` and `import torch.nn.functional as F`, 
 The tests run each one where its device is. Run one that can crash in its own process.
 
 The audit shows these as known and goes on past them. They never excuse your own kernel, even one that calls
-torch. Where a looser contract is given, the result must still meet it. The full conditions are in
-`props/operators/faults/`, from which `python -m benchmarks.fault_page` writes this page.
+torch. The full conditions are in `props/operators/faults/`, from which `python -m benchmarks.fault_page` writes
+this page.
+
+Where a looser contract is given, the result must still meet it. If that bound is too wide to see a gross error,
+it excuses nothing by itself, and the error must be of a kind that the fault lists under `unseen`:
+
+| Kind | The result is |
+|---|---|
+| `rounding` | within the looser bound for short sums |
+| `drift` | off by less than 1/8, on values that are alike |
+| `stall` | a sum that stopped growing, and kept its sign |
+| `overflow` | infinite or NaN, where a step can overflow |
+| `instability` | finite, where a step can overflow or divide by zero |
+| `zero` | zero |
+| `any` | anything else, as where a fault misreads memory or its outputs were not kept |
+
+No kind but `zero` excuses a whole result of zeros on normal values, and none a negated one.
 """
 
 

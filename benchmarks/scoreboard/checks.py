@@ -18,10 +18,13 @@ GRADCHECK_UP_TO = 400
 
 
 def assert_close(trial: Trial) -> bool:
+    return all(is_within_defaults(trial.got[name], exact) for name, exact in trial.exact.items())
+
+
+def is_within_defaults(got: Tensor, exact: Tensor) -> bool:
     """Default tolerances, against float64."""
     try:
-        for name, exact in trial.exact.items():
-            torch.testing.assert_close(trial.got[name], exact.to(trial.got[name].dtype), equal_nan=True)
+        torch.testing.assert_close(got, exact.to(got.dtype), equal_nan=True)
     except AssertionError:
         return False
     return True
@@ -38,14 +41,14 @@ def kernelbench(trial: Trial) -> bool:
 
 
 def flash_attention(trial: Trial) -> bool:
+    return all(is_within_twice(trial.got[name], trial.torchs[name], x) for name, x in trial.exact.items())
+
+
+def is_within_twice(got: Tensor, torchs: Tensor, exact: Tensor) -> bool:
     """The largest error is at most twice torch's own, plus twice the rounding of adding 0.3."""
-
-    def is_close(got: Tensor, torchs: Tensor, exact: Tensor) -> bool:
-        rounded = exact.to(got.dtype)
-        floor = _largest_error(rounded + 0.3 - 0.3, rounded)
-        return _largest_error(got, rounded) <= 2 * _largest_error(torchs, rounded) + 2 * floor
-
-    return all(is_close(trial.got[name], trial.torchs[name], exact) for name, exact in trial.exact.items())
+    rounded = exact.to(got.dtype)
+    floor = _largest_error(rounded + 0.3 - 0.3, rounded)
+    return _largest_error(got, rounded) <= 2 * _largest_error(torchs, rounded) + 2 * floor
 
 
 def gradcheck(trial: Trial) -> bool:

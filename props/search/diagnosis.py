@@ -182,6 +182,9 @@ def _assumptions(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
 
 def _explains(contract: Contract, judgement: Judgement, atypical: list[str]) -> bool:
     """Arithmetic that would be far noisier than the kernel covers its error, but is not its cause."""
-    other = judge(judgement.case, judgement.outcome, contract, confirm=False)
+    outcome = judgement.outcome
+    if atypical and judgement.is_only_atypical:  # the others would cost simulated runs too
+        outcome = replace(outcome, outputs={name: outcome.outputs[name] for name in atypical})
+    other = judge(judgement.case, outcome, contract, confirm=False, partial=bool(atypical))
     found = [other.scores[name].typical for name in atypical]
     return other.verdict == "pass" and all(each.whole.found > _AS_NOISY for each in found if each)

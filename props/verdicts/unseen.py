@@ -125,7 +125,7 @@ def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterato
     exact, _, bound, _ = _measured(judgement, judgement.contract)[name]
     got = np.asarray(judgement.outcome.outputs[name], np.float64).ravel()
     with np.errstate(all="ignore"):
-        is_judged = np.abs(exact) > 2 * bound
+        is_judged = np.abs(exact) > bound
         if len(np.unique(exact[is_judged])) < _TELLING:
             return
         is_negated = (np.abs(got + exact) <= bound)[is_judged].all()

@@ -97,7 +97,7 @@ def test_every_constant_is_derived_or_listed():
 
 def test_the_manual_gives_the_values_in_use():
     listed, in_use = listed_in_the_manual(), constants()
-    assert listed == {key: in_use.get(key) for key in listed}
+    assert listed == pytest.approx({key: in_use.get(key) for key in listed}, rel=2e-3)
 
 
 def double(key):

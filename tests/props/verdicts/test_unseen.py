@@ -107,6 +107,6 @@ def test_a_users_fault_is_narrowed_only_if_it_has_a_looser_bound():
     negated = ulpcheck.judge("logsumexp", {"input": x}, {"output": -x.logsumexp(-1)})
     assert is_excused(read([entry], "mine"), negated)
     assert not is_excused(looser, negated)
-    short = torch.tensor([[0, -4, -5]]).bfloat16()
+    short = torch.tensor([[0, -1, -2]]).bfloat16()
     rounded = (short.float().logsumexp(-1) + 2**-8).bfloat16()
     assert is_excused(looser, ulpcheck.judge("logsumexp", {"input": short}, {"output": rounded}))
