@@ -14,11 +14,11 @@ A reproduction needs only `import torch` and `import torch.nn.functional as F`, 
 The tests run each one where its device is. Run one that can crash in its own process.
 
 The audit shows these as known and goes on past them. They never excuse your own kernel, even one that calls
-torch. The full conditions are in `props/operators/faults/`, from which `python -m benchmarks.fault_page` writes
-this page.
+torch. The full conditions are in `props/operators/faults/`, from which `python -m benchmarks.fault_page`
+writes this page.
 
-Where a looser contract is given, the result must still meet it. If that bound is too wide to see a gross error,
-it excuses nothing by itself, and the error must be of a kind that the fault lists under `unseen`:
+Where a looser contract is given, the result must still meet it. If that bound is too wide to see a gross
+error, it excuses nothing by itself, and the error must be of a kind that the fault lists under `unseen`:
 
 | Kind | The result is |
 |---|---|
