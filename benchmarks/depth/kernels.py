@@ -32,7 +32,9 @@ def online_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Each block's weights are rounded for the second product, as on a tensor core."""
     scaled, top = query.float() * query.shape[-1] ** -0.5, torch.full((), -torch.inf)
     total = output = torch.zeros(())
-    for keys, values in zip(key.float().split(_BLOCK, -2), value.float().split(_BLOCK, -2), strict=True):
+    for keys, values in zip(
+        torch.split(key.float(), _BLOCK, -2), torch.split(value.float(), _BLOCK, -2), strict=True
+    ):
         scores = scaled @ keys.mT
         higher = torch.maximum(top, scores.amax(-1, keepdim=True)).detach()
         weights, kept, top = (scores - higher).exp(), (top - higher).exp(), higher
@@ -47,7 +49,9 @@ def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 def blocked_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     wide = x.float()
-    blocks = zip(gate.split(_BLOCK, 1), up.split(_BLOCK, 1), down.split(_BLOCK), strict=True)
+    blocks = zip(
+        torch.split(gate, _BLOCK, 1), torch.split(up, _BLOCK, 1), torch.split(down, _BLOCK), strict=True
+    )
     parts = [
         (F.silu(wide @ g.float()) * (wide @ u.float())).to(x.dtype).float() @ d.float() for g, u, d in blocks
     ]
@@ -62,7 +66,7 @@ def cross_entropy(input: Tensor, target: Tensor) -> Tensor:
 
 def online_cross_entropy(input: Tensor, target: Tensor) -> Tensor:
     running = torch.full(input.shape[:1], -torch.inf)
-    for block in input.split(16 * _BLOCK, -1):
+    for block in torch.split(input, 16 * _BLOCK, -1):
         running = torch.logaddexp(running, block.logsumexp(-1))
     return (running - input.gather(1, target[:, None])[:, 0]).mean()
 
@@ -75,11 +79,13 @@ def rms_norm(input: Tensor, weight: Tensor) -> Tensor:
 
 def blocked_rms_norm(input: Tensor, weight: Tensor) -> Tensor:
     """The weight's gradient is added up a few rows at a time."""
-    return torch.cat([rms_norm(rows, weight) for rows in input.split(_BLOCK // 8)])
+    return torch.cat([rms_norm(rows, weight) for rows in torch.split(input, _BLOCK // 8)])
 
 
 def blocked_linear(input: Tensor, weight: Tensor) -> Tensor:
-    parts = [x @ w.T for x, w in zip(input.split(_BLOCK, 1), weight.split(_BLOCK, 1), strict=True)]
+    parts = [
+        x @ w.T for x, w in zip(torch.split(input, _BLOCK, 1), torch.split(weight, _BLOCK, 1), strict=True)
+    ]
     return sum(parts[1:], parts[0])
 
 

@@ -13,18 +13,18 @@ from ulpcheck import formula
 
 Tensors = dict[str, Tensor]
 Kernel = Callable[..., Tensor]
+stored: Callable[[Any], Any] = formula.stored
 
 
 @formula.operator(x="rows width", gate="width hidden", up="width hidden", down="hidden width")
 def deep_mlp(x: Any, gate: Any, up: Any, down: Any) -> Any:
-    stored = formula.stored
     return stored(stored(formula.silu(stored(x @ gate))) * stored(x @ up)) @ down
 
 
 @formula.operator(x="rows width")
 def orthogonalised(x: Any) -> Any:
     """Five Newton-Schulz steps, as in Muon, with every result stored."""
-    stored, (a, b, c) = formula.stored, kernels.QUINTIC
+    a, b, c = kernels.QUINTIC
     x = stored(x / stored((x * x).sum().sqrt()))
     for _ in range(5):
         gram = stored(x @ x.transpose(-2, -1))

@@ -156,8 +156,7 @@ class _Tied:
         sharings: list[Callable[[_Maximum], Array | float]] = [lambda each: 0.0, lambda each: 1.0]
         sharings += [lambda each: each.at_random(generator)] * 2
         sharings += [
-            lambda each, one=one: each.numbers() if each is one else 1.0  # type: ignore[misc]
-            for one in maxima[:_MOST_MAXIMA]
+            lambda each, one=one: each.numbers() if each is one else 1.0 for one in maxima[:_MOST_MAXIMA]
         ]
         results = [each for shares in sharings for each in _sharing(gradients, maxima, shares)]
         values, bounds = (_flat(arrays).reshape(len(sharings), -1) for arrays in screened(results))
