@@ -18,7 +18,7 @@ def some_of(entries, every):
     ]
 
 
-@pytest.mark.parametrize("entry", some_of(CORRECT, 40))
+@pytest.mark.parametrize("entry", some_of(CORRECT, 60))
 def test_a_correct_kernel_passes(entry, examples):
     dtypes = entry.dtypes if examples > 100 else entry.dtypes[:1]
     assert verified(entry, dtypes, examples=examples).ratio <= 1

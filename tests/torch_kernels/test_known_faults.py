@@ -28,7 +28,8 @@ def is_beyond_rounding(reproduction):
 def faults():
     for fault in operators.known_faults():
         marks = ON_CUDA if fault.devices[0] == "cuda" else []
-        yield pytest.param(fault, id=fault.id, marks=marks)
+        slow = [pytest.mark.thorough] * ("compile" in fault.reproduction)
+        yield pytest.param(fault, id=fault.id, marks=[*slow, *marks])
 
 
 @pytest.mark.parametrize("fault", list(faults()))

@@ -106,7 +106,10 @@ def every_kernel_and_dtype():
     has_cuda = torch.cuda.is_available()
     for device, marks in [("cpu", []), *[("cuda", ON_CUDA)] * has_cuda]:
         for job in audit.plan([], None, [], device=device):
-            slow = [] if job.dtype in DTYPES else [pytest.mark.thorough]
+            # Shrinking the many known faults of half-precision layers takes most of the time.
+            is_layer = job.space.operator.name.startswith(("conv_", "conv1", "conv3", "chain"))
+            is_quick = job.dtype in DTYPES[: 1 if is_layer else None] and "compiled" not in job.kernel.name
+            slow = [] if is_quick else [pytest.mark.thorough]
             name = f"{job.space.operator.name}-{job.kernel.name}-{job.dtype}-{device}"
             yield pytest.param(job, id=name, marks=[*slow, *marks])
     if not has_cuda:
