@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+import ulpcheck
 from tests.torch_kernels.conftest import IS_AUDITED_CPU, ON_CUDA
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
@@ -53,3 +54,15 @@ def test_known_fault_reproduces_in_plain_torch(fault):
     if not reproduces and not IS_AUDITED_CPU and fault.devices[0] == "cpu":
         pytest.skip("recorded on another kind of CPU")
     assert reproduces
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("operator", "dtype", "fault"),
+    [
+        ("logsumexp", "bfloat16", "logsumexp-rounds-every-step"),
+        ("cross_entropy", "float16", "cross-entropy-smooths-in-half"),
+    ],
+)
+def test_a_fault_is_still_known_where_its_looser_bound_is_infinite(operator, dtype, fault):
+    assert fault in str(ulpcheck.verify(operator, dtype=dtype, seed=0))
