@@ -66,3 +66,35 @@ def test_known_fault_reproduces_in_plain_torch(fault):
 )
 def test_a_fault_is_still_known_where_its_looser_bound_is_infinite(operator, dtype, fault):
     assert fault in str(ulpcheck.verify(operator, dtype=dtype, seed=0))
+
+
+# What each fault's own reproduction does not show: how far its condition and its unseen kinds have to reach.
+REACHES = {
+    "attention-sums-gradients-in-half": """
+q, k = torch.zeros(1, 1, 33, 8, dtype=torch.float16), torch.zeros(1, 1, 8, 8, dtype=torch.float16)
+v, dy = torch.ones_like(k, requires_grad=True), torch.zeros_like(q)
+dy[0, 0, 0], dy[0, 0, 1], dy[0, 0, -1] = 2048, 1, -2048
+(got,), right = torch.autograd.grad(F.scaled_dot_product_attention(q, k, v), v, dy), 1 / 8
+""",
+    "logsumexp-rounds-every-step": """
+x = torch.tensor([140, 139], dtype=torch.bfloat16, requires_grad=True)
+(got,), right = torch.autograd.grad(x.logsumexp(0), x), x.double().softmax(0)
+""",
+    "cross-entropy-smooths-in-half": """
+x, target = torch.full((1, 65537), -30.0), torch.tensor([0])
+x[0, 0] = 0
+half, double = x.half().requires_grad_(), x.double().requires_grad_()
+for each in (half, double):
+    weight = torch.full_like(each[0], 30)
+    F.cross_entropy(each, target, weight, reduction="sum", label_smoothing=1e-3).backward()
+got, right = half.grad, double.grad
+""",
+}
+
+
+@pytest.mark.parametrize("fault", REACHES)
+def test_a_fault_reaches_as_far_as_it_is_recorded(fault):
+    reproduces = is_beyond_rounding(REACHES[fault])
+    if not reproduces and not IS_AUDITED_CPU:
+        pytest.skip("recorded on another kind of CPU")
+    assert reproduces
