@@ -26,6 +26,7 @@ error, it excuses nothing by itself, and the error must be of a kind that the fa
 | `drift` | off by less than 1/8, on values that are alike |
 | `stall` | a sum that stopped growing, and kept its sign |
 | `overflow` | infinite or NaN, where a step can overflow |
+| `underflow` | off by half a subnormal step for each term, times the largest argument |
 | `instability` | finite, where a step can overflow or divide by zero |
 | `zero` | zero |
 | `any` | anything else, as where a fault misreads memory or its outputs were not kept |
@@ -37,8 +38,7 @@ No kind but `zero` excuses a whole result of zeros on normal values, and none a 
 _DEVICES = {
     "cpu": (
         "On the CPU",
-        "Recorded on torch 2.13.0 and 2.14.1, on x86-64. Those named `avx512-` need that instruction set\n"
-        "with its bfloat16 extension.",
+        "Recorded on torch 2.13.0 and 2.14.1, on x86-64. Those named `avx512-` need that instruction set.",
     ),
     "cuda": (
         "On CUDA",

@@ -15,7 +15,7 @@ from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary
 from ulpcheck.props.verdicts.scores import measure
@@ -29,6 +29,7 @@ _MOST_OVERSHOOT = 1.6
 # A sum has not cancelled much if a few roundings of each term cost no more than this share of it.
 _UNCANCELLED = 1 / 16
 _DRIFT = 1 / 8
+_UNDERFLOWS = 8  # outside that sum
 # Two roundings of bfloat16. However wide the bound is, so small an error is no gross one in hiding.
 _SLIGHT = 2.0**-7
 # So many different values are not all one multiple of the exact ones by chance.
@@ -99,6 +100,15 @@ class Errors:
         case = self._judgement.case
         return bool(why_not_ordinary(case)) or any(0 in each.strides for each in case.placements.values())
 
+    @cached_property
+    def by_underflow(self) -> float:
+        """Half the format's least step in each term of the longest sum, which an argument may multiply."""
+        case = self._judgement.case
+        floating = [np.abs(each) for each in case.tensors.values() if each.dtype.name in FORMATS]
+        largest = max(float(each[np.isfinite(each)].max(initial=1)) for each in floating)
+        terms = self._judgement.scores[self._name].depth + _UNDERFLOWS
+        return terms * case.storage.smallest / 2 * largest
+
     def _bound(self, contract: Contract) -> Array:
         return np.asarray(_measured(self._judgement, contract)[self._name].bound[self._wrong])
 
@@ -161,6 +171,7 @@ KINDS: dict[str, Callable[[Errors], Array]] = {
     "drift": _drift,
     "stall": _stall,
     "overflow": _overflow,
+    "underflow": lambda errors: np.asarray(errors.error <= errors.by_underflow),
     "instability": lambda errors: np.isinf(errors.in_short_sums) & np.isfinite(errors.got),
     "zero": lambda errors: np.asarray(errors.got == 0),
     "any": lambda errors: np.ones(errors.got.shape, bool),

@@ -295,8 +295,11 @@ def _loss_facts(case: Case) -> dict[str, Any]:
     shape, target = case.tensors["input"].shape, case.tensors["target"]
     classes, is_soft = shape[min(len(shape) - 1, 1)], target.shape == shape
     kept = np.zeros(0, np.int64) if is_soft else target[target != case.options["ignore_index"]]
+    logits, axis = case.tensors["input"].astype(np.float32), min(len(shape) - 1, 1)
+    denominators = np.exp(logits - logits.max(axis, keepdims=True, initial=-np.inf)).sum(axis)
     return {
         "classes": classes,
+        "denominator": float(np.fmax.reduce(denominators, None, initial=0)),
         "total_weight": float(case.tensors.get("weight", np.ones(classes))[kept].astype(np.float64).sum()),
         "one_hot": not is_soft and not case.options.get("label_smoothing"),
     }

@@ -110,3 +110,13 @@ def test_a_users_fault_is_narrowed_only_if_it_has_a_looser_bound():
     short = torch.tensor([[0, -1, -2]]).bfloat16()
     rounded = (short.float().logsumexp(-1) + 2**-8).bfloat16()
     assert is_excused(looser, ulpcheck.judge("logsumexp", {"input": short}, {"output": rounded}))
+
+
+@pytest.mark.parametrize("factor", [1.5, 3])
+def test_a_scaled_gradient_over_many_classes_is_not_torchs_underflow(factor):
+    x, target = normal(2, 128_256).half(), torch.tensor([0, 7])
+    wide = x.float().requires_grad_()
+    F.cross_entropy(wide, target, label_smoothing=0.1).backward()
+    inputs = {"input": x, "target": target, "label_smoothing": 0.1, "grad_output": torch.ones(()).half()}
+    scaled = ulpcheck.judge("cross_entropy", inputs, {"grad_input": (wide.grad * factor).half()})
+    assert not is_excused(shipped("cross_entropy"), scaled)
