@@ -25,6 +25,7 @@ class Arithmetic:
     # For tables of huge tensors: each size of an axis that stands for a longer one, with that length.
     lengths: tuple[tuple[int, int], ...] = ()
     own_format: Format | None = None  # of one step, in place of the contract's intermediates
+    nonfinite: bool = False  # a NaN or an infinity among the inputs may come out as either
     simulated: bool = False  # the graph is for simulated runs, whose allowances are typical and not worst
 
     @cached_property
@@ -65,10 +66,9 @@ class Arithmetic:
 
     def is_tf32(self, convolution: bool) -> bool:
         """Whether the operands of a matrix product, or of a convolution, may be cut to TF32."""
-        contract = self.contract
-        return self.storage is FLOAT32 and bool(
-            contract.tf32_convolution if convolution else contract.tf32_matmul
-        )
+        if convolution:  # its operands are all in storage
+            return self.storage is FLOAT32 and bool(self.contract.tf32_convolution)
+        return self.storage is not FLOAT64 and bool(self.contract.tf32_matmul)
 
     def length(self, size: int) -> int:
         """How many elements the kernel meets along an axis of this size."""

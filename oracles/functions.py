@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.bounded import Bounded, Operand, Pullback, apply
+from ulpcheck.oracles.bounded import Bounded, Dims, Operand, Pullback, apply, where
 from ulpcheck.oracles.engine import views
-from ulpcheck.oracles.engine.graph import Leaf, Positions, Reduction
+from ulpcheck.oracles.engine.graph import Leaf, Positions, Reduction, Scan
 from ulpcheck.oracles.engine.numbers import MP
-from ulpcheck.oracles.formats import Format, Shape
-from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection
+from ulpcheck.oracles.formats import Array, Format, Shape
+from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
+
+_MOST_PADDING = 8
 
 
 def exp(x: Bounded) -> Bounded:
@@ -40,6 +42,60 @@ def tanh(x: Bounded) -> Bounded:
 
 def erf(x: Bounded) -> Bounded:
     return apply(elementwise.erf, x)
+
+
+def sin(x: Bounded) -> Bounded:
+    return apply(elementwise.sin, x)
+
+
+def cos(x: Bounded) -> Bounded:
+    return apply(elementwise.cos, x)
+
+
+def arctan2(a: Operand, b: Operand) -> Bounded:
+    return apply(elementwise.arctan2, a, b)
+
+
+def floor(x: Bounded) -> Bounded:
+    return apply(elementwise.floor, x)
+
+
+def cumsum(x: Bounded, dim: int) -> Bounded:
+    for axis in x.axes(dim):
+        x = Bounded(Scan(sums.running_sum, x.node, axis))
+        x.node.longest_sum = max(x.node.longest_sum, x.shape[axis])
+    return x
+
+
+def flip(x: Bounded, dim: Dims) -> Bounded:
+    for axis in x.axes(dim):
+        x = x.take(np.arange(x.shape[axis])[::-1], axis)
+    return x
+
+
+def scattered(values: Bounded, index: Array, size: int, axis: int) -> Bounded:
+    """The transpose of `take`: each of `size` positions sums the slices of `values` that name it."""
+    if not index.size:
+        return values.constant(0).expand((*values.shape[:axis], size, *values.shape[axis + 1 :]))
+    order, counts = np.argsort(index, kind="stable"), np.bincount(index, minlength=size)
+    starts = np.cumsum(counts) - counts
+
+    def sums_at(positions: Array) -> Bounded:
+        turns = np.arange(max(counts[positions].max(), 1))
+        used = (turns < counts[positions, None]).reshape(-1, len(turns), *[1] * (values.ndim - axis - 1))
+        taken = values.take(order[np.minimum(starts[positions, None] + turns, index.size - 1)], axis)
+        return (taken if used.all() else where(used, taken, 0)).sum(axis + 1, keepdim=False, same_terms=True)
+
+    if size * counts.max() <= _MOST_PADDING * (size + index.size):
+        return sums_at(np.arange(size))
+    # One frequent index would pad every position to its count, so like counts are summed together.
+    binades = np.frexp(counts)[1]
+    groups = [np.flatnonzero(binades == each) for each in np.unique(binades)]
+    return concatenate(list(map(sums_at, groups)), axis).take(np.argsort(np.concatenate(groups)), axis)
+
+
+def undefined(x: Bounded, at: Operand, because: str) -> Bounded:
+    return apply(selection.undefined, x, at, because=because)
 
 
 def number(like: Bounded, exact: Any, error: float) -> Bounded:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -15,6 +15,7 @@ from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
+from ulpcheck.oracles.engine.views import Held
 from ulpcheck.oracles.formats import Array, Format
 from ulpcheck.oracles.functions import either, stored, with_gradient
 from ulpcheck.oracles.rules.allowances import allowance
@@ -38,7 +39,7 @@ def gradients(seeds: Sequence[tuple[Bounded, Bounded]], inputs: Sequence[Bounded
     found = {}
     for node in reversed(sources):
         if node in wanted:
-            found[node] = _gathered(parts.pop(node), node.gathers_in)
+            found[node] = _gathered(parts.pop(node), node)
         for source, pullback in sources[node]:
             if source in wanted:
                 parts[source].append(pullback(found[node], Bounded(node)))
@@ -47,25 +48,31 @@ def gradients(seeds: Sequence[tuple[Bounded, Bounded]], inputs: Sequence[Bounded
     ]
 
 
-def _gathered(parts: list[Bounded], format: Format | None) -> Bounded:
+def _gathered(parts: list[Bounded], node: Node) -> Bounded:
+    format = node.gathers_in
     if format is None or len(parts) == 1:
         return reduce(operator.add, parts)
     arithmetic = parts[0].arithmetic
-    roundings = (len(parts) + HIDDEN_PATHS) * arithmetic.unit
+    roundings, each = (len(parts) + HIDDEN_PATHS) * arithmetic.unit, 0.0
     if not format.holds(arithmetic.working):
-        parts = [stored(each) for each in parts]
-        roundings += (len(parts) - 2) * format.unit  # the last sum's rounding is the array's own
+        if isinstance(node, Held):
+            each = format.unit
+        else:
+            parts = [stored(part) for part in parts]
+            roundings += (len(parts) - 2) * format.unit  # the last sum's rounding is the array's own
     return reduce(operator.add, parts).admitting(
-        parts_in_any_order, *parts, roundings=roundings, held_in=format
+        parts_in_any_order, *parts, roundings=roundings, held_in=format, each=each or None
     )
 
 
 @allowance
 def parts_in_any_order(
-    arithmetic: Arithmetic, own: Ball, *parts: Ball, roundings: float, held_in: Format
+    arithmetic: Arithmetic, own: Ball, *parts: Ball, roundings: float, held_in: Format, each: float | None
 ) -> Array:
-    mass = np.asarray(sum(each.reach for each in parts))
-    return np.where(mass < held_in.overflow, roundings * mass, np.inf)
+    """`each` is lost by every addition but that of a zero, which is all that most slices add."""
+    mass = np.asarray(sum(part.reach for part in parts))
+    additions = np.maximum(sum(part.reach > held_in.smallest for part in parts) - 1, 0) if each else 0
+    return np.where(mass < held_in.overflow, (roundings + additions * (each or 0)) * mass, np.inf)
 
 
 @noise_of(parts_in_any_order)
@@ -74,28 +81,38 @@ def _roundings_of_partial_sums(step: Step, own: Ball, *parts: Ball, **params: An
 
 
 def either_with_gradients(*spellings: Bounded) -> Bounded:
-    """`either`, whose gradient may also be that of any spelling.
+    """`either`, whose gradient in the stored tensors may also be that of any spelling."""
+    leaves = [Bounded(node) for node in _sources(spellings) if isinstance(node, Leaf)]
+    return with_gradients_of(either(*spellings), spellings, leaves)
+
+
+def with_gradients_of(
+    result: Bounded,
+    spellings: Sequence[Bounded],
+    inputs: Sequence[Bounded],
+    combine: Callable[..., Bounded] = either,
+) -> Bounded:
+    """`result`, whose gradient in each input is the spellings' gradients combined.
 
     Spellings share no intermediates in general, so each is differentiated all the way back to the inputs.
     """
-    # A stored tensor may stand behind an alias that gathers its gradients, which then takes its place.
-    given = {
-        node: [source for source, _ in own]
-        for node, own in _sources(spellings).items()
-        if isinstance(node.origin, Leaf) and all(source.origin is node.origin for source, _ in own)
-    }
-    behind = {source for own in given.values() for source in own}
-    inputs = [Bounded(node) for node in given if node not in behind]
 
     @cache
     def of_each_spelling(upstream: Bounded) -> list[list[Bounded]]:
         return [gradients([(spelling, upstream)], inputs) for spelling in spellings]
 
     def pullback(position: int, upstream: Bounded, _: Bounded) -> Bounded:
-        return either(*(found[position] for found in of_each_spelling(upstream)))
+        return combine(*(found[position] for found in of_each_spelling(upstream)))
 
-    sources = [(each, partial(pullback, position)) for position, each in enumerate(inputs)]
-    return with_gradient(either(*spellings), *sources)
+    reached = _sources(spellings)
+    return with_gradient(
+        result, *[(each, partial(pullback, at)) for at, each in enumerate(inputs) if each.node in reached]
+    )
+
+
+def depends_on(result: Bounded, inputs: Sequence[Bounded]) -> bool:
+    """Whether a gradient would reach any of them."""
+    return not _sources([result]).keys().isdisjoint(each.node for each in inputs)
 
 
 def _sources(results: Sequence[Bounded]) -> dict[Node, Sequence[tuple[Node, Pullback]]]:

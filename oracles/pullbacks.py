@@ -15,8 +15,7 @@ from ulpcheck.oracles.bounded import POINTWISE, Bounded, Pullback, apply, dot, s
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.tables import PULLBACKS
-from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import exp, pi, put, rounded, sqrt
+from ulpcheck.oracles.functions import cos, cumsum, exp, flip, log, pi, put, rounded, scattered, sin, sqrt
 from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
 
 
@@ -53,15 +52,13 @@ def _of_factor(g: Bounded, own: Bounded, other: Bounded, axes: object, count: in
     return dot(g, other, repeated, **kind).expand(own.shape)
 
 
-def _of_take(g: Bounded, y: Bounded, x: Bounded, index: Array, axis: int) -> Bounded:
-    """Each position sums the slices of `g` that were taken from it."""
-    if not index.size:
-        return g.constant(0).expand(x.shape)
-    order, counts = np.argsort(index, kind="stable"), np.bincount(index, minlength=x.shape[axis])
-    slots = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max())
-    used = (np.arange(counts.max()) < counts[:, None]).reshape(*slots.shape, *[1] * (x.ndim - axis - 1))
-    taken = g.take(order[np.minimum(slots, index.size - 1)], axis)
-    return (taken if used.all() else where(used, taken, 0)).sum(axis + 1, keepdim=False, same_terms=True)
+def _of_base(g: Bounded, y: Bounded, a: Bounded, b: Bounded) -> Bounded:
+    return where(abs(b) > 0, g * (b * apply(elementwise.power, a, b - 1)), 0)
+
+
+def _of_exponent(g: Bounded, y: Bounded, a: Bounded, b: Bounded) -> Bounded:
+    """A power of zero does not change with its exponent."""
+    return g * where(where(a > 0, 0, b >= 0), 0, y * log(a))
 
 
 def _of_parts(node: views.Concatenate) -> list[Callable[..., Bounded]]:
@@ -90,6 +87,15 @@ PULLBACKS.update(
         elementwise.sqrt: (lambda g, y, x: g / (2 * y),),
         elementwise.tanh: (lambda g, y, x: g * (1 - y * y),),
         elementwise.erf: (lambda g, y, x: g * (2 / sqrt(pi(x))) * exp(-(x * x)),),
+        elementwise.sin: (lambda g, y, x: g * cos(x),),
+        elementwise.cos: (lambda g, y, x: -(g * sin(x)),),
+        elementwise.arctan2: (
+            lambda g, y, a, b: g * b / (a * a + b * b),
+            lambda g, y, a, b: -(g * a / (a * a + b * b)),
+        ),
+        elementwise.power: (_of_base, _of_exponent),
+        sums.running_sum: (lambda g, y, x, axis: flip(cumsum(flip(g, axis), axis), axis),),
+        selection.undefined: (_same,),
         rounding.round: (lambda g, y, x, **how: rounded(g, y.node.format, **how),),
         selection.select: (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
         selection.maximum: (lambda g, y, a, b: g * step(a, b), lambda g, y, a, b: g * step(b, a)),
@@ -105,7 +111,7 @@ PULLBACKS.update(
         views.EXPAND: (_same,),
         views.RESHAPE: (lambda g, y, x: g.reshape(x.shape),),
         views.PERMUTE: (lambda g, y, x, order: g.permute(*np.argsort(order).tolist()),),
-        views.TAKE: (_of_take,),
+        views.TAKE: (lambda g, y, x, index, axis: scattered(g, index, x.shape[axis], axis),),
         views.CONCATENATE: _of_parts,
         POINTWISE: _given,
     }

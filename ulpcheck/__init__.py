@@ -1,6 +1,6 @@
 """Test training kernels on adversarial inputs, against exact oracles with derived error bounds.
 
-    ulpcheck.verify("softmax", my_softmax)
+    ulpcheck.verify(reference, kernel, example=(x, weight))
 
 Names load on first use, so that `ulpcheck --help`, the pytest plugin and the oracles do not load torch.
 """
@@ -12,7 +12,7 @@ from ulpcheck.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ulpcheck import formula
-    from ulpcheck.api import cases, judge, replay, verify
+    from ulpcheck.api import cases, either, judge, replay, verify
     from ulpcheck.oracles.contracts import Contract
     from ulpcheck.props.kernel.signature import Unsupported
     from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
@@ -29,6 +29,7 @@ __all__ = [
     "Unsupported",
     "cases",
     "compare",
+    "either",
     "formula",
     "judge",
     "large",
@@ -46,6 +47,7 @@ _HOMES = {
     "Unsupported": "props.kernel.signature",
     "cases": "api",
     "compare": "tools.compare",
+    "either": "api",
     "judge": "api",
     "large": "tools.large",
     "replay": "api",

@@ -10,10 +10,11 @@ from hypothesis.strategies import SearchStrategy
 from ulpcheck import settings
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.props import operators
+from ulpcheck.props import references
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge.records import is_huge
 from ulpcheck.props.process import worker
+from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
 from ulpcheck.runs import corpus, drawing, running
@@ -24,17 +25,23 @@ from ulpcheck.tools import large
 from ulpcheck.tools.judge import judged
 from ulpcheck.tools.replay import replayed
 
+Subject = str | Operator | Callable[..., Any]  # an operator's name, a formula, or a reference
+Sizes = Sequence[int | range | None] | str
+
 
 def verify(
-    operator: str | Operator,
+    operator: Subject,
     kernel: Callable[..., Any] | None = None,
     *,
-    dtype: Any = torch.float32,
-    device: str | torch.device = "cpu",
+    example: Any = None,
+    dtype: Any = None,
+    device: str | torch.device | None = None,
     contract: str | Contract = "standard",
     backward: bool | None = None,
     layouts: str | Sequence[str] = "any",
-    shape: Sequence[int | range | None] | Mapping[str, Sequence[int | range | None]] | None = None,
+    shape: Sizes | Mapping[str, Sizes] | None = None,
+    values: Mapping[str, tuple[float | None, float | None] | str] | None = None,
+    nonfinite: bool | None = None,
     fixed: Mapping[str, Any] | None = None,
     vary: Sequence[str] = (),
     mutates: Sequence[str] = (),
@@ -46,15 +53,19 @@ def verify(
     """Searches for an input on which `kernel` is further from the exact result than rounding explains.
 
     Args:
-        operator: a name such as "softmax".
-        kernel: takes the required arguments by position. An optional one is passed and varied only if the
-            signature names it. None checks torch's own.
-        dtype: one, several, or a mapping from argument and output names.
-        device: any torch device.
+        operator: a reference, which is any PyTorch function or module; or a name such as "softmax".
+        kernel: is called as a reference is. For a named operator it takes the required arguments by position,
+            and an optional one is passed and varied only if its signature names it. None checks torch's own.
+        example: a reference's arguments, as a tuple or as a dict by name.
+        dtype: one, several, or a mapping from argument and output names. By default the example's, or float32.
+        device: any torch device. By default the example's, or the CPU.
         contract: "strict", "standard", "loose", or a Contract.
         backward: whether to judge gradients too. By default, if the operator has any.
         layouts: "any", "contiguous", or a list of layout names.
         shape: the first tensor's sizes, each a number, a range or None; or a mapping from tensor names.
+            "example" keeps the example's.
+        values: for an argument, a closed range such as (0, 1) or (None, 0); or "example" to keep its values.
+        nonfinite: also draws NaN and infinities, which must not vanish. By default, if the example holds one.
         fixed: arguments and conventions that do not vary.
         vary: optional arguments to pass by keyword, for a signature that cannot name them. "out" is a
             buffer for the output, in any layout or aliasing an input.
@@ -71,16 +82,20 @@ def verify(
         Inconclusive: no error could have been seen.
     """
     __tracebackhide__ = True
+    is_default = examples is EXAMPLES and settings.current().examples is None
     examples, seed = settings.chosen(examples, seed)
     planned = jobs(
-        operators.find(operator),
+        references.find(operator),
         kernel,
+        example=example,
         dtype=dtype,
         device=device,
         contract=contract,
         backward=backward,
         layouts=layouts,
         shape=shape,
+        values=values,
+        nonfinite=nonfinite,
         fixed=fixed,
         vary=vary,
         mutates=mutates,
@@ -89,7 +104,11 @@ def verify(
     )
     print(f"ulpcheck: {planned[0].space.operator.name}, seed {seed}", flush=True)  # first, to outlive a crash
     with worker.shared():
-        runs = [run for job in planned for run in _runs(job, examples, seed)]
+        runs = [
+            run
+            for job in planned
+            for run in _runs(job, examples // (job.space.stride if is_default else 1), seed)
+        ]
     report = Report(seed, runs, environment(planned[0].conditions.device))
     if settings.test:
         settings.test.reports.append(report)
@@ -108,7 +127,17 @@ def _runs(job: Job, examples: int, seed: int) -> list[Run]:
     ]
 
 
-def cases(operator: str | Operator, **keywords: Any) -> SearchStrategy[DrawnCase]:
+def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:
+    """A reference that also admits the rounding errors of other algorithms for the same result.
+
+        ulpcheck.verify(ulpcheck.either(recurrence, in_chunks), kernel, example=(q, k, v))
+
+    Each is a plain function that takes the reference's arguments. Calling the result calls `reference`.
+    """
+    return Either(reference, *algorithms)
+
+
+def cases(operator: Subject, **keywords: Any) -> SearchStrategy[DrawnCase]:
     """A Hypothesis strategy for the cases that `verify` draws: their sizes, values, options and layouts.
 
         @hypothesis.given(ulpcheck.cases("softmax", dtype="bfloat16"))
@@ -118,11 +147,11 @@ def cases(operator: str | Operator, **keywords: Any) -> SearchStrategy[DrawnCase
     The keywords are `verify`'s, but for `examples` and `seed`. An optional argument keeps its default unless
     `vary` or `fixed` names it. A case has its `arguments` by name, and `check` raises `Failure`.
     """
-    return drawing.strategy(operators.find(operator), keywords)
+    return drawing.strategy(references.find(operator), keywords)
 
 
 def judge(
-    operator: str | Operator,
+    operator: Subject,
     inputs: Mapping[str, Any],
     outputs: Mapping[str, Any],
     *,
@@ -136,7 +165,7 @@ def judge(
     """
     if oracle not in ("auto", "mpmath"):
         raise BadValue(f'unknown oracle {oracle!r}; use "auto" or "mpmath"')
-    found = judged(operators.find(operator), inputs, outputs, Contract.named(contract), oracle == "auto")
+    found = judged(references.find(operator), inputs, outputs, Contract.named(contract), oracle == "auto")
     return Judgement.of(found)
 
 
@@ -145,13 +174,14 @@ def replay(
     kernel: Callable[..., Any] | None = None,
     *,
     device: str | torch.device | None = None,
-    operator: str | Operator | None = None,
+    operator: Subject | None = None,
 ) -> Judgement:
     """Runs a failure's case again, on `kernel` or else on torch's own, under the contract that it had.
 
-    `device` takes the place of the one on which the case was found. `operator` is for a case of your own.
+    `device` takes the place of the one on which the case was found. `operator` is for a case of a reference
+    or a formula, unless this process has checked it.
     """
     if is_huge(token_or_path):
         return cast(Judgement, large.replay(token_or_path, kernel, device))  # it has a verdict and a ratio
-    recording = corpus.opened(token_or_path, None if operator is None else operators.find(operator))
+    recording = corpus.opened(token_or_path, None if operator is None else references.find(operator))
     return Judgement.of(replayed(recording, kernel, device))

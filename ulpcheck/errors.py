@@ -10,3 +10,7 @@ class BadType(TypeError):
 
 
 MISUSE = (BadValue, BadType)
+
+
+class OutsideDomain(BadValue):
+    """A case that says nothing of a kernel, since the formula has no one result for it."""

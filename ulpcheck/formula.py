@@ -9,7 +9,7 @@
     ulpcheck.verify(swiglu, my_kernel)
 
 A formula is written as for torch: with operators, tensor methods, torch's own functions, or their namesakes
-here. `dir(formula)` lists them, and every built-in operator is among them. docs/own-operator.md has more.
+here, among which is every built-in operator. docs/own-operator.md has more.
 """
 
 import inspect
@@ -109,7 +109,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     known = names.known(name, f"formula.{name}")
     function: Any = partial(call, known)
-    function.__signature__ = names.signature_of(known)
+    if known in operators.built_in():
+        function.__signature__ = names.signature_of(known)
     return function
 
 

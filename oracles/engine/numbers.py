@@ -115,15 +115,36 @@ def _maximum(a: Any, b: Any) -> Any:
     return a if a >= b or MP.isnan(a) else b
 
 
+def _power(a: Any, b: Any) -> Any:
+    """Of a base that is not negative."""
+    if a > 0 and MP.isfinite(a) and MP.isfinite(b):
+        return MP.exp(b * MP.log(a))
+    return MP.mpf(float(np.power(float(a), float(b))))
+
+
+def _periodic(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Reducing an argument that no format holds would take as many bits as it has."""
+    return lambda x: function(x) if MP.mag(x) < 2048 else MP.zero
+
+
+_OWN: dict[str, Callable[..., Any]] = {
+    "divide": lambda a, b: a / b,
+    "maximum": _maximum,
+    "power": _power,
+    "arctan2": MP.atan2,
+    "sin": _periodic(MP.sin),
+    "cos": _periodic(MP.cos),
+}
+
+
 def _real(function: str) -> Callable[..., Any]:
     """mpmath's function, except that where it raises or turns complex the answer is IEEE's."""
-    own: dict[str, Callable[..., Any]] = {"divide": lambda a, b: a / b, "maximum": _maximum}
-    exact = own.get(function) or getattr(MP, function)
+    exact = _OWN.get(function) or getattr(MP, function)
     ieee = math.erf if function == "erf" else getattr(np, function)
 
     def real(*values: Any) -> Any:
         try:
-            if all(map(MP.isfinite, values)) or function == "maximum":
+            if all(map(MP.isfinite, values)) or function in ("maximum", "power"):
                 result = exact(*values)
                 if type(result) is MP.mpf:
                     return result

@@ -12,7 +12,7 @@ from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import Region, broadcast_shapes, cut, extent, volume, whole, with_span
 from ulpcheck.oracles.engine.tables import Primitive
-from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.oracles.formats import Array, Format, Shape
 
 WITH_GRADIENT, EXPAND, PIECE = Primitive("with_gradient"), Primitive("expand"), Primitive("piece")
 PERMUTE, TAKE = Primitive("permute"), Primitive("take")
@@ -37,6 +37,14 @@ class WithGradient(View):
 
     def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
         return operands[0]
+
+
+class Held(WithGradient):
+    """A tensor of torch's. Each part of its gradient is in `format` already, and each sum of them is rounded."""
+
+    def __init__(self, operand: Node, sources: Sequence[tuple[Node, Any]], format: Format) -> None:
+        super().__init__(operand, sources)
+        self.gathers_in = format
 
 
 class Expand(View):

@@ -10,21 +10,21 @@ A built-in oracle knows its factors. For any other formula there are two account
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction
+from ulpcheck.oracles.engine.graph import Node, Reduction
 from ulpcheck.oracles.engine.tables import VALUES, primitive, unchanged
 from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened, with_operands
-from ulpcheck.oracles.rules import elementwise, rounding, selection, sums
+from ulpcheck.oracles.parts.rewriting import found_later, nodes_of, rewritten, screened, with_operands
+from ulpcheck.oracles.rules import elementwise, selection, sums
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.ranges import range_error
 
@@ -91,21 +91,8 @@ def _losses(
         return [np.fmin(by_arguments, np.maximum(wide - own, 0)) for own, wide in pairs]
 
 
-class _Loss(Leaf):
-    """Found when first read, since a graph may be built before its arguments have values."""
-
-    def __init__(self, of: Bounded, find: Callable[[], Array]) -> None:
-        blank = np.broadcast_to(0.0, of.shape)
-        super().__init__(rounding.load, of.arithmetic, blank, "regrouping", source=None)
-        self._find = find
-
-    @cached_property
-    def array(self) -> Array:
-        return np.broadcast_to(self._find(), self.shape)
-
-
 def _admitting(result: Bounded, loss: Callable[[], Array]) -> Bounded:
-    return result.admitting(any_grouping, Bounded(_Loss(result, loss)))
+    return result.admitting(any_grouping, found_later(result, "regrouping", loss))
 
 
 @allowance

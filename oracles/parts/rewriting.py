@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.graph import Node, in_order
+from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.rules import rounding
 
 
 def nodes_of(results: Sequence[Bounded]) -> list[Node]:
@@ -43,3 +45,18 @@ def screened(results: Sequence[Bounded]) -> tuple[list[Array], list[Array]]:
             box = tuple(slice(*span) for span in region)
             values[position][box], bounds[position][box] = ball.numbers.lower(ball.value), ball.error
     return values, bounds
+
+
+class _Later(Leaf):
+    def __init__(self, like: Bounded, name: str, find: Callable[[], Array]) -> None:
+        super().__init__(rounding.load, like.arithmetic, np.broadcast_to(0.0, like.shape), name, source=None)
+        self._find = find
+
+    @cached_property
+    def array(self) -> Array:
+        return np.broadcast_to(self._find(), self.shape)
+
+
+def found_later(like: Bounded, name: str, find: Callable[[], Array]) -> Bounded:
+    """Exact numbers that are found when first read, since a graph may be built before it has values."""
+    return Bounded(_Later(like, name, find))

@@ -110,6 +110,64 @@ def erf(m: Machine, y: Ball, a: Ball) -> Array:
     return _special(m, y, a, a.error * (2 / np.sqrt(np.pi)) * np.exp(-(nearest_zero**2)) + absolute)
 
 
+@primitive(_function("sin"))
+def sin(m: Machine, y: Ball, a: Ball) -> Array:
+    return _wave(m, y, a)
+
+
+@primitive(_function("cos"))
+def cos(m: Machine, y: Ball, a: Ball) -> Array:
+    return _wave(m, y, a)
+
+
+def _wave(m: Machine, y: Ball, a: Ball) -> Array:
+    """A fast one is accurate only absolutely, as a fast log is, and rounds x / 2 pi, as a fast exp does."""
+    contract, ulp = m.arithmetic.contract, 2 * m.arithmetic.registers.unit
+    shift = a.error + a.size * (contract.exp_ulps_per_unit * ulp)
+    slope = np.sqrt(np.maximum(1 - y.size**2, 0) + 2.0**-50)
+    moved = np.where(np.isinf(shift), np.inf, np.minimum(shift * (slope + shift / 2), 2))
+    absolute = (contract.log_absolute_ulps + contract.special_ulps) * ulp * bool(contract.log_absolute_ulps)
+    return _special(m, y, a, moved + absolute)
+
+
+@primitive(_function("arctan2"))
+def arctan2(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
+    """A point that moves by d turns by asin(d / r) at most, unless it may cross the cut or reach zero."""
+    turned = np.arcsin(np.minimum((a.error + b.error) / np.hypot(a.size, b.size), 1))
+    across = (a.error * (b.size + b.error) + b.error * a.size) / np.maximum(b.size - b.error, 0) ** 2
+    may_jump = (a.size <= a.error) & (m.numbers.lower(b.value) <= b.error)
+    carried = np.where(may_jump | ~(turned < 1), 2 * np.pi, np.fmin(turned, across))
+    carried = np.where(np.isinf(a.error + b.error), np.inf, carried)
+    return _rounded(m, y, carried, (a, b), m.arithmetic.function_error(m.arithmetic.contract.special_ulps))
+
+
+@primitive(_function("power"))
+def power(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
+    """Of a base that is not negative. It may be exp(b log(a)), with each function's own error."""
+    arithmetic, contract = m.arithmetic, m.arithmetic.contract
+    ulp, exponent = 2 * arithmetic.registers.unit, m.numbers.lower(b.value)
+    logarithm, moved = np.abs(np.log(a.size)), _log_error(a.error, a.size)
+    of_log = logarithm * (contract.log_ulps + contract.exp_ulps_per_unit + 1) + contract.log_absolute_ulps
+    shift = b.reach * (moved + of_log * ulp) + b.error * logarithm
+    lowest = exponent - b.error
+    from_zero = np.where(lowest > 0, 2 * np.maximum(a.reach**lowest, a.reach**b.reach), np.inf)
+    carried = np.where(a.size > 2 * a.error, y.size * np.expm1(shift), from_zero)
+    carried = np.where(b.reach == 0, 0, np.where(np.isnan(carried), np.inf, carried))
+    is_pole = (a.reach == 0) & (exponent < 0)
+    relative = arithmetic.function_error(contract.exp_ulps)
+    return _rounded(m, y, carried, (a, b), relative, singular=lambda: is_pole)
+
+
+@primitive(_function("floor"))
+def floor(m: Machine, y: Ball, a: Ball) -> Array:
+    """It does not round, but an error in `a` can carry it over a step."""
+    if a.is_exact:
+        return NO_ERROR
+    fraction = m.numbers.lower(a.value - y.value)
+    steps = np.maximum(np.floor(fraction + a.error), -np.floor(fraction - a.error))
+    return np.where(np.isnan(steps), a.error, steps)
+
+
 @primitive(lambda m, a: -a.value)
 def negate(m: Machine, y: Ball, a: Ball) -> Array:
     return a.error

@@ -40,6 +40,10 @@ def to_a_format(step: Step, a: Ball, sharp: bool = False, **how: Any) -> Array:
     elementwise.sqrt,
     elementwise.tanh,
     elementwise.erf,
+    elementwise.sin,
+    elementwise.cos,
+    elementwise.arctan2,
+    elementwise.power,
 )
 def function(step: Step, *operands: Ball) -> Array:
     """An approximation in registers, and then a rounding if the result is held in a narrower format."""
@@ -79,6 +83,12 @@ def noisiest(step: Step, *algorithms: Ball, **params: Any) -> Array:
     return reduce(
         lambda a, b: np.where((np.abs(a) >= np.abs(b)) | np.isnan(a), a, b), (x.error for x in algorithms)
     )
+
+
+@noise_of(elementwise.floor)
+def over_a_step(step: Step, a: Ball) -> Array:
+    """As a comparison is turned round."""
+    return step.m.numbers.lower(np.floor(a.value + NEAR_TIE * step.chance.sign * a.error) - step.y.value)
 
 
 @noise_of(selection.compare, selection.could_be, selection.share)

@@ -1,5 +1,6 @@
 """The rules of primitives that choose and do not round: comparisons, selection and maxima."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -26,6 +27,18 @@ def select(m: Machine, y: Ball, condition: Ball, a: Ball, b: Ball) -> Array:
         return error
     other = _gap(m, a, b) + np.where(chosen, b.error, a.error)
     return np.where(condition.error > 0, np.maximum(error, np.where(np.isnan(other), np.inf, other)), error)
+
+
+@primitive(lambda m, a, test: m.numbers.lift(test(np.where(m.numbers.is_finite(a.value), 0, a.size))))
+def is_special(m: Machine, y: Ball, a: Ball, test: Callable[[Array], Array]) -> Array:
+    """`test` is numpy's isnan or isinf. Only a number that may have overflowed is in doubt."""
+    return np.isinf(a.error) * 1.0 if np.isinf(a.error).any() else NO_ERROR
+
+
+@primitive(lambda m, a, where, because: np.where(where.size > 0, m.numbers.lift(np.array(np.nan)), a.value))
+def undefined(m: Machine, y: Ball, a: Ball, where: Ball, because: str) -> Array:
+    """The formula gives these elements no one value, so they are neither judged nor missed."""
+    return np.where(where.size > 0, np.inf, a.error)
 
 
 @primitive(unchanged)

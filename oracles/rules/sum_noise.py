@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved
+from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved, noise_of
 from ulpcheck.oracles.formats import TF32, Array
 from ulpcheck.oracles.rules import sums
 from ulpcheck.oracles.rules.sums import Axes
@@ -120,6 +120,15 @@ def _accumulated(
         error = error + chance.again().rounding(value + error, most)
     fits = (t.mass < accumulator.overflow) & (step.y.size < arithmetic.working.largest / 2)
     return np.where(fits, step.plus(error), np.nan)
+
+
+@noise_of(sums.running_sum)
+def _of_running_sum(step: Step, a: Ball, axis: int) -> Array:
+    """A random walk, of which neighbours share most; and in a parallel scan, one of each result's own."""
+    if not step.m.arithmetic.well_mixed:
+        return step.plus(step.allowed(step.own_bound()))
+    rms = step.own_bound() / np.sqrt(np.cumsum(np.ones(a.size.shape), axis)) * OF_THE_TOTAL
+    return step.plus(step.chance.by_position(2 * rms) + step.chance.shared(moved(step.y), rms))
 
 
 SUM_NOISES.update({sums.sum: SumNoise(_of_terms, _of_sum), sums.dot: SumNoise(_of_products, _of_dot)})

@@ -170,6 +170,25 @@ def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_round
     return widened(result, rounding_error(arithmetic, arithmetic.working, result.reach))
 
 
+@primitive(lambda m, a, axis: np.cumsum(a.value, axis))
+def running_sum(m: Machine, y: Ball, a: Ball, axis: int) -> Array:
+    """Each result is a sum of its own, in any order."""
+    arithmetic, length = m.arithmetic, a.value.shape[axis]
+    unit, mass, carried = arithmetic.accumulator.unit, np.cumsum(a.reach, axis), np.cumsum(a.errors, axis)
+    terms = np.cumsum(a.reach != 0, axis)
+    additions = np.minimum(
+        np.maximum(terms - 1, 0), math.expm1(min(arithmetic.depth(length) * unit, 700)) / unit
+    )
+    conversion = not arithmetic.accumulator.holds(arithmetic.working)
+    rounding = (additions + conversion) * unit * mass
+    rounding = rounding + additions * max(arithmetic.underflow(arithmetic.accumulator), arithmetic.floor)
+    error = np.where(mass + rounding < arithmetic.accumulator.overflow, carried + rounding, np.inf)
+    result = y.with_error(np.where(~m.numbers.is_finite(y.value) & np.isfinite(carried), 0, error))
+    if arithmetic.working.holds(arithmetic.accumulator):
+        return result.error
+    return widened(result, rounding_error(arithmetic, arithmetic.working, result.reach))
+
+
 class _Total(NamedTuple):
     total: Array
 

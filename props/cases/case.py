@@ -16,8 +16,9 @@ from ulpcheck.oracles.contracts import STRICT, Contract
 from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.formats import FLOAT32, FORMATS, Array, Format, Shape
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.layouts import Placement, place
+from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
 from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
@@ -34,6 +35,10 @@ class TensorRecipe:
     layout: str = "contiguous"
     variant: int = 0
     plants: tuple[tuple[int, float], ...] = ()  # a row-major position, and the value to put there
+    scale: int = 0  # the power of two by which the family's numbers are multiplied
+    limits: Limits | tuple[()] = ()
+    nonfinite: bool = False  # a planted infinity stays one
+    kept: bool = False  # its values are the user's own
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Recipe:
     seed: int = 0
     state: State = USUAL
     tentative: bool = False  # it has a size that the user did not ask for, and that many kernels refuse
+    outputs: dict[str, str] = field(default_factory=dict)  # the dtypes of those that lack `output_dtype`
+    call: Mapping[str, Any] | None = None  # the operator's
 
 
 GRADIENT = "grad_"
@@ -131,7 +138,10 @@ class Case:
     @property
     def storage(self) -> Format:
         """The narrowest format of any tensor."""
-        names = {each.dtype.name for each in self.tensors.values()} | {self.output_dtype}
+        names = {each.dtype.name for each in self.tensors.values()} | {
+            self.output_dtype,
+            self.operator.narrowest,
+        }
         return min((FORMATS[name] for name in names if name in FORMATS), key=lambda each: each.precision)
 
     def placement(self, name: str) -> Placement:
@@ -140,7 +150,16 @@ class Case:
     def dtype_of(self, output: str) -> str:
         """An updated tensor keeps its dtype, and a gradient has that of its input."""
         source = self.tensors.get(output, self.tensors.get(output.removeprefix(GRADIENT)))
-        return self.output_dtype if source is None else source.dtype.name
+        if source is not None:
+            return source.dtype.name
+        return self.recipe.outputs.get(output, self.output_dtype) if self.recipe else self.output_dtype
+
+    @cached_property
+    def has_nonfinite(self) -> bool:
+        """Whether `nonfinite=` drew a NaN or an infinity, or a reference is given one."""
+        if self.operator.call:
+            return not all(np.isfinite(each).all() for each in self.tensors.values())
+        return self.recipe is not None and any(each.nonfinite for each in self.recipe.tensors.values())
 
     def direction(self, output: str) -> str:
         is_gradient = output.startswith(GRADIENT) and output.removeprefix(GRADIENT) in self.tensors
@@ -148,7 +167,7 @@ class Case:
         return "backward" if is_gradient and not is_argument else "forward"
 
     def arithmetic(self, contract: Contract) -> Arithmetic:
-        return Arithmetic(contract, self.storage, self.well_mixed)
+        return Arithmetic(contract, self.storage, self.well_mixed, nonfinite=self.has_nonfinite)
 
     def expected(self, contract: Contract, simulated: bool = False) -> dict[str, Bounded]:
         """Every output and gradient, as a formula not yet evaluated."""
@@ -169,7 +188,16 @@ class Case:
             seeds.append((outputs[name], Bounded.stored(array, arithmetic, GRADIENT + name)))
         names = self.differentiated
         found = gradients(seeds, [inputs[name] for name in names])
-        return outputs | {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}
+        backward = {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}
+        return self.operator.finish(self, outputs | backward)
+
+
+class Typed(Bounded):
+    """An output that says what dtype it has, and whether it carries a gradient."""
+
+    def __init__(self, result: Bounded, dtype: str, has_gradient: bool) -> None:
+        super().__init__(result.node)
+        self.dtype, self.has_gradient = dtype, has_gradient
 
 
 class Graph(NamedTuple):
@@ -179,8 +207,8 @@ class Graph(NamedTuple):
     outputs: dict[str, Bounded]
 
     @staticmethod
-    def of_blanks(case: Case, arithmetic: Arithmetic) -> "Graph":
-        return _traced(case, arithmetic, are_blank=True)
+    def of(case: Case, arithmetic: Arithmetic, are_blank: bool) -> "Graph":
+        return _traced(case, arithmetic, are_blank)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -222,7 +250,8 @@ class Draft:
 
 
 def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
-    return all(each.family == WELL_MIXED and not each.plants for each in tensors if each.dtype in FORMATS)
+    drawn = [each for each in tensors if each.dtype in FORMATS and not each.kept]
+    return all(each.family == WELL_MIXED and not each.plants for each in drawn)
 
 
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
@@ -263,8 +292,14 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
         return rows.reshape([tensor.shape[axis] for axis in order]).transpose(np.argsort(order))
 
     values = np.ascontiguousarray(FAMILIES[tensor.family].fill(grid))
-    for position, value in tensor.plants:
-        unfolded(values).flat[position] = value
+    if tensor.limits and tensor.dtype not in FORMATS and not tensor.form:
+        values = limits.integers(stream, values.shape, tensor.limits)
+    elif tensor.scale and FAMILIES[tensor.family].scales:
+        values = np.ldexp(values, tensor.scale)
+    if tensor.plants:
+        positions, planted = zip(*tensor.plants, strict=True)
+        unfolded(values).flat[list(positions)] = planted
+    special = np.where(np.isfinite(values), 0, values) if tensor.nonfinite else None
     if tensor.form:
         values = operator.tensors[base_name(name)].forms[tensor.form](
             Draft(values, stream, tensor, recipe, built)
@@ -272,6 +307,12 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
     if tensor.dtype in FORMATS:
         largest = grid.format.largest
         values = grid.format.round(np.where(values == -np.inf, values, np.clip(values, -largest, largest)))
+    if tensor.limits and (tensor.dtype in FORMATS or tensor.form):
+        values = limits.within(
+            values, tensor.limits, FORMATS.get(tensor.dtype), FAMILIES[tensor.family].is_spread
+        )
+    if special is not None:
+        values = np.where(special == 0, values, special)
     return np.array(unfolded(values), dtypes.NUMPY[tensor.dtype], order="C")
 
 

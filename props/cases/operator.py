@@ -56,6 +56,7 @@ class Tensor:
     updated: bool = False  # changed in place, and judged as an output of the same name
     parameter: bool = False  # often kept in float32 beside half-precision inputs
     masks: bool = False  # may hold -inf
+    is_dense: bool = False  # always contiguous, as a module's own tensors are
     # Ways to turn a family's numbers into valid ones, such as probabilities or class indices.
     forms: Mapping[str, Callable[[Draft], Array]] = field(default_factory=dict)
 
@@ -139,6 +140,11 @@ class Operator:
     may_refuse: Callable[[Case], bool] = lambda case: False
     circumstances: Mapping[str, Circumstance] = field(default_factory=dict)  # stored tokens hold the names
     huge: object = None  # a HugePlan, if it has huge cases; props/huge, a later step, alone reads it
+    # Of a user's reference: how it is called, as plain data that its tokens hold; and its narrowest dtype.
+    call: Mapping[str, Any] | None = None
+    narrowest: str = "float64"
+    # Changes the outputs' and gradients' formulas, once they are all there.
+    finish: Callable[[Case, dict[str, Bounded]], dict[str, Bounded]] = lambda case, formulas: formulas
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

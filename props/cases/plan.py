@@ -7,17 +7,21 @@ edits them; so one `plan` serves all three, and each of them respects the user's
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FORMATS, Array, Shape
-from ulpcheck.props.cases import dtypes, sizes
-from ulpcheck.props.cases.case import GRADIENT, Case, Graph, Recipe, TensorRecipe, build, is_well_mixed
+from ulpcheck.props.cases import dtypes, limits, sizes
+from ulpcheck.props.cases.case import GRADIENT, Case, Graph, Recipe, TensorRecipe, Typed, build, is_well_mixed
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
+from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
 from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pick, Pin, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_values
@@ -25,6 +29,7 @@ from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_val
 T = TypeVar("T")
 UPSTREAM = -1
 SEEDS = range(2**16)
+NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,9 @@ class Space:
     mutates: Sequence[str] = ()
     brief: bool = False  # one boundary recipe of each kind, for a sweep over hundreds of kernels
     contract: Contract = STANDARD  # that the cases will be judged by
+    limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
+    nonfinite: bool = False
+    stride: int = 1  # where every case is dear, only one boundary recipe in so many is run
 
     def dtype(self, name: str) -> str:
         return self.dtypes.get(base_name(name), self.dtypes[""])
@@ -150,6 +158,8 @@ class Plan:
         """One of `candidates` if the kernel lets it vary; otherwise the fixed value, or the default."""
         default = self.space.operator.options[name].default
         unvaried = self.space.fixed.get(name, default)
+        if name in self.space.limits:
+            candidates = limits.among(candidates, self.space.limits[name], self.space.operator.options[name])
         if name in self.space.always:
             candidates = [each for each in candidates if each is not None] or candidates
         others = [each for each in candidates if each != default] if self.theme.unusual else []
@@ -200,15 +210,31 @@ class Plan:
         families: Sequence[str] | None = None,
         form: str | None = None,
         dtype: str | None = None,
+        **traits: Any,
     ) -> None:
-        """Adds a tensor, unless it is optional and absent. `along` is what the operator reduces over."""
+        """Adds a tensor, unless it is optional and absent. `along` is what the operator reduces over.
+
+        `traits` are further fields of its recipe.
+        """
         if self.has(base_name(name)):
             spec = self.space.operator.tensors[base_name(name)]
             dtype = dtype or next(
                 each for each in (self.space.dtype(name), *spec.dtypes) if each in spec.dtypes
             )
             form = self.choose(f"form {spec.name}", list(spec.forms) or [""]) if form is None else form
-            self._add(name, spec, shape, [along] if isinstance(along, int) else along, families, form, dtype)
+            self._add(
+                name,
+                spec,
+                shape,
+                [along] if isinstance(along, int) else along,
+                families,
+                form,
+                dtype,
+                **traits,
+            )
+
+    def keep(self, name: str, recipe: TensorRecipe) -> None:
+        self._tensors[name] = recipe
 
     def finish(self) -> Sketch:
         operator, space = self.space.operator, self.space
@@ -218,13 +244,21 @@ class Plan:
         output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
         # Lists of tensors are joined before they are traced, which takes their numbers.
         has_lists = any(each.many for each in operator.tensors.values())
-        graphs = [] if has_lists and not space.backward else [self._graph(options, output_dtype)]
-        if space.backward:
-            self._add_upstream(graphs[0], output_dtype)
-        seed = self.choose("seed", SEEDS)
         recipe = Recipe(
-            operator.name, self._tensors, options, output_dtype, seed, tentative=self.is_tentative
+            operator.name,
+            self._tensors,
+            options,
+            output_dtype,
+            tentative=self.is_tentative,
+            call=operator.call,
         )
+        graphs = [] if has_lists and not space.backward else [self._graph(recipe)]
+        typed = {n: each for graph in graphs for n, each in graph.outputs.items() if isinstance(each, Typed)}
+        found = {name: space.dtypes.get(name, each.dtype) for name, each in typed.items()}
+        if space.backward:
+            self._add_upstream(graphs[0], defaultdict(lambda: output_dtype, found))
+        others = {name: each for name, each in found.items() if each != output_dtype}
+        recipe = replace(recipe, seed=self.choose("seed", SEEDS), outputs=others)
         return Sketch(recipe, self._choices, self._implied, graphs)
 
     def _wished_sizes(
@@ -266,6 +300,7 @@ class Plan:
         families: Sequence[str] | None,
         form: str,
         dtype: str,
+        **traits: Any,
     ) -> None:
         pin = self.space.pins.get(spec.name, (None,) * len(shape))
         fits = len(pin) == len(shape) and all(
@@ -274,7 +309,7 @@ class Plan:
         self.require(fits, f"{name} would have shape {shape}")
         axes = tuple(sorted({axis % len(shape) for axis in along})) if shape else ()
         if (given := self.space.fixed.get(name)) is not None:
-            self._tensors[name] = _spelt_out(given)
+            self._tensors[name] = spelt_out(given)
             return
         family, level = self._family(spec, families)
         layout = self._layout(name, spec)
@@ -283,7 +318,26 @@ class Plan:
             variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.theme.variant)
         may_plant = self.theme.plants is not False and dtype in FORMATS
         plants = self._plants(spec.name, shape, dtype) if may_plant else ()
-        self._tensors[name] = TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, plants)
+        if special := self._nonfinite(spec.name, shape, dtype):
+            plants, traits = (*plants, *special), traits | {"nonfinite": True}
+        if spec.name in self.space.limits:
+            traits["limits"] = self.space.limits[spec.name]
+        self._tensors[name] = replace(
+            TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, plants), **traits
+        )
+
+    def _nonfinite(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
+        if not (self.space.nonfinite and dtype in FORMATS and math.prod(shape)):
+            return ()
+        kind = self.choose(
+            f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.theme.plants is False else None
+        )
+        places = edges(math.prod(shape))
+        return (
+            ((places[self.choose(f"nonfinite {name} at", range(8)) % len(places)], NONFINITE[kind]),)
+            if kind
+            else ()
+        )
 
     def _family(self, spec: Tensor, families: Sequence[str] | None) -> tuple[str, int]:
         theme, is_first = self.theme, not self._tensors
@@ -299,6 +353,8 @@ class Plan:
         return family, self.choose(f"level {spec.name}", levels, level)
 
     def _layout(self, name: str, spec: Tensor) -> str:
+        if spec.is_dense:
+            return "contiguous"
         written = spec.updated or spec.name in self.space.mutates
         allowed = [each for each in self.space.layouts if not (written and each == "broadcast")] or [
             "contiguous"
@@ -323,34 +379,42 @@ class Plan:
             )
         return tuple(plants)
 
-    def _graph(self, options: dict[str, Any], output_dtype: str) -> Graph:
-        tensors = self._tensors
-        blank = {n: np.broadcast_to(np.zeros((), dtypes.NUMPY[t.dtype]), t.shape) for n, t in tensors.items()}
-        case = Case(
-            self.space.operator, blank, options, output_dtype, well_mixed=is_well_mixed(tensors.values())
-        )
+    def _graph(self, recipe: Recipe) -> Graph:
+        """On blank inputs where those will do. A reference's always has values, which may decide its calls."""
+        operator, tensors = self.space.operator, self._tensors
         try:
-            return Graph.of_blanks(case, case.arithmetic(self.space.contract))
+            if not operator.call:
+                zeros = {
+                    n: np.broadcast_to(np.zeros((), dtypes.NUMPY[t.dtype]), t.shape)
+                    for n, t in tensors.items()
+                }
+                is_mixed = is_well_mixed(tensors.values())
+                blank = Case(operator, zeros, recipe.options, recipe.output_dtype, well_mixed=is_mixed)
+                with suppress(OutsideDomain):
+                    return Graph.of(blank, blank.arithmetic(self.space.contract), are_blank=True)
+            case = build(operator, replace(recipe, seed=self.choose("seed", SEEDS)))
+            return Graph.of(case, case.arithmetic(self.space.contract), are_blank=False)
         except ValueError as error:
             raise Unfit(str(error)) from error
 
-    def _add_upstream(self, graph: Graph, output_dtype: str) -> None:
+    def _add_upstream(self, graph: Graph, dtype_of: Mapping[str, str]) -> None:
         first = next(iter(self._tensors.values()))
         for output, result in graph.outputs.items():
-            if base_name(output) not in self.space.operator.tensors:
+            has_gradient = not isinstance(result, Typed) or result.has_gradient
+            if has_gradient and base_name(output) not in self.space.operator.tensors:
                 name, axes = GRADIENT + output, range(result.ndim)
                 along: Sequence[int] = first.along if result.ndim == len(first.shape) else axes
                 # Sums over the batch need their needles too.
                 if self.choose(f"across {name}", [False, True], self.theme.rows > max(self.theme.width, 64)):
                     along = [axis for axis in axes if axis not in along] or axes
-                self._add(name, Tensor(name), result.shape, along, None, "", output_dtype)
+                self._add(name, Tensor(name), result.shape, along, None, "", dtype_of[output])
 
 
 def _nearest(allowed: Sequence[int], size: int) -> int:
     return size if size in allowed else allowed[max(bisect.bisect(allowed, size) - 1, 0)]
 
 
-def _spelt_out(array: Array) -> TensorRecipe:
+def spelt_out(array: Array) -> TensorRecipe:
     """A tensor that the user fixed, with every element planted, so that its token still rebuilds it."""
     plants = tuple(enumerate(array.astype(np.float64).ravel().tolist()))
     return TensorRecipe(array.shape, array.dtype.name, family="constant", plants=plants)

@@ -174,28 +174,30 @@ class Family(NamedTuple):
     fill: Callable[[Grid], Array]
     levels: tuple[int, ...]  # the plainest first
     masks: bool = False
+    scales: bool = True  # or else its sizes are set by the format
+    is_spread: bool = False  # it stays so within narrow limits, where the others gather at the ends
 
 
 # The only family that the statistical rule for long sums may judge.
 WELL_MIXED = "mixed"
 
 FAMILIES = {
-    "normal": Family(_normal, (0, 2, 4, 6, -3, -8)),
+    "normal": Family(_normal, (0, 2, 4, 6, -3, -8), is_spread=True),
     "constant": Family(_constant, (10, 0, 1, -37, 10000)),
-    WELL_MIXED: Family(_normal, (0,)),
-    "uniform": Family(_uniform, (0, 4)),
-    "exact": Family(_exact, (8, 64)),
+    WELL_MIXED: Family(_normal, (0,), is_spread=True),
+    "uniform": Family(_uniform, (0, 4), is_spread=True),
+    "exact": Family(_exact, (8, 64), scales=False),
     "ties": Family(_ties, (2, 3, 8)),
     "needle": Family(_needle, (48, 120, 1000)),
     "confident": Family(_confident, (6, 12, 20, 100)),
-    "ramp": Family(_ramp, (16, -16, 1, 300)),
+    "ramp": Family(_ramp, (16, -16, 1, 300), is_spread=True),
     "large_mean": Family(_large_mean, (4, 7, 10, 13, 16, 20, 27)),
     "wide": Family(_wide, (4, 10, 30)),
     "cancelling": Family(_cancelling, (6, 12)),
-    "near_zero": Family(_near_zero, (-12, -20, -30, -70)),
-    "subnormal": Family(_subnormal, (2, 4)),
-    "near_overflow": Family(_near_overflow, (4, 2, 1)),
-    "masked": Family(_masked, (3, 9, -5), masks=True),
+    "near_zero": Family(_near_zero, (-12, -20, -30, -70), scales=False),
+    "subnormal": Family(_subnormal, (2, 4), scales=False),
+    "near_overflow": Family(_near_overflow, (4, 2, 1), scales=False),
+    "masked": Family(_masked, (3, 9, -5), masks=True, scales=False),
     "masked_block": Family(_masked_block, (1, -1), masks=True),
     "masked_rows": Family(_masked_rows, (3,), masks=True),
 }

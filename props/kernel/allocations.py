@@ -1,6 +1,5 @@
 """Poison in, and guard bands around, the tensors that a kernel allocates for itself."""
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -14,7 +13,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.kernel.guards import GUARD, LARGE, POISON, stray_write, tail
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process import internals
-from ulpcheck.props.process.places import users_place
+from ulpcheck.props.process.places import stack, users_place
 
 _EMPTY = frozenset(
     [
@@ -102,7 +101,7 @@ class Allocations(TorchFunctionMode):
         if not (is_empty and dtype in FORMATS):
             tensor.copy_(made.detach())
         self._bytes += span * size
-        self.guarded.append(_Guarded(bits, span, poison, self.direction, users_place(_stack())))
+        self.guarded.append(_Guarded(bits, span, poison, self.direction, users_place(stack())))
         return tensor.requires_grad_(made.requires_grad)
 
 
@@ -119,12 +118,6 @@ def _letting_grow(target: Any, func: Callable[..., Any], args: Any, kwargs: dict
     with torch.no_grad():
         target.set_(storage.clone(), *layout)
     return func(*args, **kwargs)
-
-
-def _stack() -> Iterator[tuple[str, int]]:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        yield frame.f_code.co_filename, frame.f_lineno
 
 
 def _has_memory(tensor: Any) -> bool:

@@ -44,7 +44,7 @@ class Call:
 
     def _start(self) -> None:
         self._passes = Passes(self.case, self.mutates, self._running)
-        self._outcome = Outcome()
+        self._outcome = Outcome(device=str(self.device))
         self._results: dict[str, torch.Tensor] = {}
 
     def _buffer(self, case: Case, name: str) -> Buffer:

@@ -33,6 +33,7 @@ class Outcome:
     warning: str | None = None  # of something that the kernel may do on purpose
     has_gradient: bool = True
     parameters: tuple[str, ...] = ()  # the kernel's own, which get a gradient that nothing judges
+    device: str = "cpu"
     broke_device: bool = False  # nothing more can run on it in that process
     compilation: Compilation | None = None  # if the kernel went through torch.compile
     interpreted: bool = False  # it launched a kernel in Triton's interpreter

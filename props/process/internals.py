@@ -6,12 +6,13 @@ A release may drop any of them, so each is looked up only when it is used.
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # Where the native functions behind torch.nn.functional live.
 NATIVE_NN = "torch._C._nn"
@@ -58,6 +59,62 @@ def is_transformed() -> bool:
 def is_traced() -> bool:
     """By a dispatch mode or torch.jit.trace."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+
+
+# ATen calls
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Hiding from the compiler would load it."""
+        return False
+
+
+def below_autograd() -> AbstractContextManager[Any]:
+    """Here a dispatch mode meets calls such as layer_norm whole, before autograd takes them apart."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return,attr-defined]
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        yield
+
+
+def schema_of(function: Any) -> Any:
+    return function._schema
+
+
+def is_composite(function: Any) -> bool:
+    """Whether torch itself runs it as other calls."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(function.name(), "CompositeImplicitAutograd"))
+
+
+def as_composite(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+
+
+def decomposition(function: Any) -> Callable[..., Any] | None:
+    """One of the compiler's; or for one of its primitives, the ATen call that it stands for."""
+    from torch._decomp import decomposition_table
+
+    found: Callable[..., Any] | None = getattr(function, "impl_aten", None)
+    return found or decomposition_table.get(function)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def custom_functions_hooked(applying: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """`applying(apply, cls, ...)` is called in place of each autograd.Function's `apply(...)`."""
+    owner: Any = torch.autograd.function._SingleLevelFunction
+
+    def hooked(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+        return applying(super(owner, cls).apply, cls, *arguments, **keywords)
+
+    return mock.patch.object(owner, "apply", classmethod(hooked))
 
 
 # torch.compile

@@ -60,11 +60,12 @@ def save(path: Path, recording: Recording) -> None:
     write_atomically(path, lambda file: write(file, **arrays))
 
 
-def load(path: Path, find: Callable[[str], Operator]) -> Recording:
+def load(path: Path, find: Callable[..., Operator]) -> Recording:
     """`find` gives the operator of a name. Raises ValueError for anything but a sound file."""
     with reading(path):
         header = _header(path)
-        return _recording(header, read_arrays(path), find(str(header["operator"])))
+        operator = schema.operator_of(header["recipe"], str(header["operator"]), find)
+        return _recording(header, read_arrays(path), operator)
 
 
 def operator_name(path: Path) -> str:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, STRICT, Contract
 from ulpcheck.oracles.formats import FORMATS
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
@@ -20,19 +20,29 @@ MOST_ELEMENTS = 2**28
 MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_OF_FORMAT_2 = ("tentative", "outputs", "call")
+_OF_TENSORS_IN_FORMAT_2 = ("scale", "limits", "nonfinite", "kept")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
-    data = {name: value for name, value in vars(recipe).items() if name not in ("state", "tentative")}
+    data = {name: value for name, value in vars(recipe).items() if name not in ("state", *_OF_FORMAT_2)}
     data["tensors"] = {name: _changed(each) for name, each in recipe.tensors.items()}
     if state := _changed(recipe.state):
         data["state"] = state | ({"other": recipe_data(recipe.state.other)} if recipe.state.other else {})
-    return data | ({"tentative": True} if recipe.tentative else {})
+    return data | {name: value for name in _OF_FORMAT_2 if (value := getattr(recipe, name))}
 
 
 def format_of(recipe: Recipe | None) -> int:
     """The oldest that holds it, so that an earlier release opens whatever it can run."""
-    return 2 if recipe and (recipe.tentative or recipe.state != USUAL) else 1
+    if recipe is None:
+        return 1
+    newer = [getattr(each, name) for each in recipe.tensors.values() for name in _OF_TENSORS_IN_FORMAT_2]
+    return 2 if recipe.state != USUAL or any(newer) or any(getattr(recipe, n) for n in _OF_FORMAT_2) else 1
+
+
+def operator_of(recipe: Mapping[str, Any] | None, name: str, find: Callable[..., Operator]) -> Operator:
+    """`find` gives the operator of a name; and of a reference's name and how it is called."""
+    return find(name, recipe["call"]) if recipe and recipe.get("call") else find(name)
 
 
 def conditions_data(conditions: Conditions) -> dict[str, Any]:
@@ -51,8 +61,10 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     )
     check(is_count(data["seed"]) and data["output_dtype"] in FORMATS, "its seed or dtype is not valid")
     options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
-    is_tentative = bool(data.get("tentative"))
-    return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], state, is_tentative)
+    outputs = dict(data.get("outputs", {}))
+    check(set(outputs.values()) <= set(FORMATS), "its outputs' dtypes are not valid")
+    more = state, bool(data.get("tentative")), outputs, operator.call
+    return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], *more)
 
 
 def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
@@ -135,8 +147,8 @@ def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> Tens
     is_valid = (
         tensor.along == tuple(axis for axis in range(rank) if axis in tensor.along)
         and all(map(is_count, (*tensor.along, tensor.variant)))
-        and type(tensor.level) is int
-        and abs(tensor.level) < 2**30
+        and all(type(each) is int and abs(each) < 2**30 for each in (tensor.level, tensor.scale))
+        and (tensor.limits == () or limits.are_valid(tensor.limits))
         and all(is_count(at) and at < size and type(value) is float for at, value in tensor.plants)
     )
     check(is_valid, f"{name}'s recipe is not valid")

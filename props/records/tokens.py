@@ -77,10 +77,10 @@ def encode(recipe: Recipe, conditions: Conditions) -> str:
     return ORDINARY.pack(schema.recipe_data(recipe), conditions, schema.format_of(recipe))
 
 
-def decode(token: str, find: Callable[[str], Operator]) -> tuple[Case, Conditions]:
+def decode(token: str, find: Callable[..., Operator]) -> tuple[Case, Conditions]:
     """`find` gives the operator of a name. Raises ValueError for anything but a sound token."""
     name, data = ORDINARY.unpack(token)
-    operator = find(name)
+    operator = schema.operator_of(data["recipe"], name, find)
     try:
         conditions = schema.read_conditions(data["conditions"])
         case = build(operator, schema.read_recipe(data["recipe"], operator))

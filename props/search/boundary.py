@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 from ulpcheck.errors import BadValue
+from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.layouts import VARIANTS
-from ulpcheck.props.cases.plan import UPSTREAM, Sketch, Space, Theme, sketch
+from ulpcheck.props.cases.plan import NONFINITE, UPSTREAM, Sketch, Space, Theme, sketch
 from ulpcheck.props.cases.sizes import LADDER, Unfit
+from ulpcheck.props.cases.states import OUTPUT
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Family, Stream
 
 _ATTEMPTS = 40
@@ -18,7 +20,7 @@ _DEEP = [Theme(8192, 8, WELL_MIXED), Theme(64, 2048, WELL_MIXED)]
 def boundary_sketches(space: Space) -> Iterator[Sketch]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
     seen, reason = set(), ""
-    themes = [*(_brief if space.brief else _themes)(space), *space.operator.boundary]
+    themes = [*_affordable(space), *space.operator.boundary, *_nonfinite(space)]
     for number, theme in enumerate(themes + _DEEP * (not space.brief)):
         stream = Stream(number, "boundary")
         for attempt in range(_ATTEMPTS):
@@ -36,6 +38,24 @@ def boundary_sketches(space: Space) -> Iterator[Sketch]:
             break
     if not seen:
         raise BadValue(f"no case of {space.operator.name} fits the given shape and fixed arguments: {reason}")
+
+
+def _affordable(space: Space) -> list[Theme]:
+    """Thinned, they still have one of each kind for as long as those fit."""
+    every, brief = list(_themes(space)), list(_brief(space))
+    if space.brief or space.stride == 1:
+        return brief if space.brief else every
+    share = len(every) // space.stride
+    if share <= len(brief):
+        return brief[:: -(-len(brief) // max(share, 1))]
+    return brief + every[:: -(-len(every) // (share - len(brief)))]
+
+
+def _nonfinite(space: Space) -> Iterator[Theme]:
+    names = [*space.operator.tensors, *[GRADIENT + OUTPUT] * space.backward] if space.nonfinite else []
+    sizes = cycle([(5, 3), (67, 2), (1, 2), (1025, 2)])
+    for name, kind in [*product(names, [*NONFINITE, "nan"])][:: space.stride]:
+        yield Theme(*next(sizes), prefer={f"nonfinite {name}": kind})
 
 
 def _themes(space: Space) -> Iterator[Theme]:
@@ -90,7 +110,10 @@ def _values(space: Space) -> Iterator[Theme]:
 
 def _layouts(space: Space) -> Iterator[Theme]:
     """Each layout on all the tensors, and on each of them alone."""
-    slots = [*range(len(space.operator.tensors)), *[UPSTREAM] * space.backward]
+    slots = [
+        *range(sum(not each.is_dense for each in space.operator.tensors.values())),
+        *[UPSTREAM] * space.backward,
+    ]
     for layout in _strided(space):
         for only in [None, *slots]:
             yield Theme(

@@ -42,7 +42,7 @@ def passes_when(examiner: Examiner, judgement: Judgement) -> list[str]:
 def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
     """How torch's own kernel does on the case, if there is one that takes it."""
     case = judgement.case
-    if examiner.kernel.reference or not case.operator.references:
+    if examiner.kernel.reference or case.operator.call or not case.operator.references:
         return None
     kernel = bind(case.operator, None)
     if kernel.cannot_take(case):
@@ -110,7 +110,7 @@ def _masks(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
 
 def _built_in(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     """An option that the kernel does not take is judged at its default, which may not be the kernel's own."""
-    if judgement.outcome.problems or examiner.kernel.reference:
+    if judgement.outcome.problems or examiner.kernel.reference or judgement.case.operator.call:
         return
     stated = {*examiner.kernel.arguments, *examiner.kernel.bound, *examiner.conditions.fixed}
     for name in [name for name in judgement.case.options if name not in stated]:

@@ -76,6 +76,8 @@ class Search:
     had_gradient: bool = False
     survey: Survey = field(default_factory=Survey)
     typical: int = 0  # cases that reached the typical-error test
+    excused: Counter[str] = field(default_factory=Counter)  # elements on which the reference is no better
+    first_excused: Judgement | None = None
 
     @cached_property
     def tour(self) -> Tour:
@@ -124,6 +126,9 @@ class Search:
         """Takes in the screen's judgements of one case and its sequels."""
         self.on_case()
         self.survey.enter(judgements[0], sketch)
+        self.excused.update(judgements[-1].excused)
+        if judgements[-1].excused and not self.first_excused:
+            self.first_excused = judgements[-1]
         if reason := judgements[0].outcome.skipped:
             self.skipped[reason] += 1
             return 0.0

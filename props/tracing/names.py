@@ -1,8 +1,8 @@
-"""From a call in a user's formula, however torch or numpy spells it, to a function and its arguments."""
+"""The names that a formula can call, and the ways in which it may spell a call more freely than torch."""
 
 import difflib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,40 +10,84 @@ import torch
 import torch.nn.functional as F
 
 from ulpcheck.oracles.bounded import UnsupportedFormula
-from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.operators import built_in
-from ulpcheck.props.tracing.functions import PRIMITIVES, SYNONYMS
 
-WIDE = (torch.float32, torch.float64)  # a cast to these changes nothing in a formula
+_HOMES = (torch, F, torch.special, torch.Tensor)
 _KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
+_SYNONYMS = {"power": "pow"}
+# Their methods take the sizes one by one too, or need no dim.
+_AS_METHODS = ("reshape", "permute", "amax", "amin", "unflatten")
+
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class UnsupportedName(UnsupportedFormula, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
 
+@cache
 def names() -> list[str]:
-    """Every function of a formula: the primitives, and each built-in operator."""
-    return sorted({*PRIMITIVES, *built_in()})
+    """torch's functions and methods, and each built-in operator."""
+    public = [(name, getattr(home, name)) for home in _HOMES for name in vars(home)]
+    found = {name for name, each in public if inspect.isroutine(each)} | set(dir(torch.Tensor))
+    return sorted({*(name for name in found if not name.startswith("_")), *_SYNONYMS, *built_in()})
 
 
 def known(name: str, spelt: str) -> str:
     """The function that `name` stands for."""
-    name = SYNONYMS.get(name, name)
-    if name in PRIMITIVES or name in built_in():
-        return name
+    if name in names() or name in ("either", "stored", "saved"):
+        return _SYNONYMS.get(name, name)
     guess = "".join(f" did you mean {each}?" for each in difflib.get_close_matches(name, names(), 1, 0.8))
-    raise UnsupportedName(
-        f"{spelt} is not supported in a formula;{guess} Write it with the functions in dir(ulpcheck.formula)"
+    raise UnsupportedName(f"{spelt} is not supported in a formula;{guess} Write it with torch's functions")
+
+
+def torchs(name: str) -> Callable[..., Any]:
+    homes = [torch.Tensor] if name in _AS_METHODS else _HOMES
+    found = next(each for home in homes if inspect.isroutine(each := getattr(home, name, None)))
+    return lambda *arguments, **keywords: (
+        found(keywords.pop("input"), **keywords)
+        if "input" in keywords and not arguments
+        else found(*arguments, **keywords)
     )
+
+
+def in_torchs_words(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {_KEYWORD_SYNONYMS.get(key, key): value for key, value in keywords.items()}
+
+
+def _with_numbers_as_tensors(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
+    def tensor(value: Any) -> Any:
+        return torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value
+
+    return [*map(tensor, arguments)], {key: tensor(each) for key, each in keywords.items()}
+
+
+def _with_masks_as_numbers(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
+    def floating(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [floating(each) for each in value]
+        return value.double() if isinstance(value, torch.Tensor) else value
+
+    return floating(arguments), keywords
+
+
+def _with_a_number_as_the_mask(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
+    first, *others = arguments
+    return [first > 0.5 if len(others) == 2 and isinstance(first, torch.Tensor) else first, *others], keywords
+
+
+# Tried in turn: as it is written; maximum(x, 0); 1 - mask; and where(x, a, b).
+SPELLINGS: tuple[Callable[[Sequence[Any], Mapping[str, Any]], Arguments], ...] = (
+    lambda arguments, keywords: (arguments, keywords),
+    _with_numbers_as_tensors,
+    _with_masks_as_numbers,
+    _with_a_number_as_the_mask,
+)
 
 
 @cache
 def signature_of(name: str) -> inspect.Signature:
-    if name in PRIMITIVES:
-        signature = inspect.signature(PRIMITIVES[name])
-        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-        return inspect.Signature(bare)
+    """Of a built-in operator."""
     parameter = partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
     arguments = built_in()[name].arguments
     last = max(position for position, each in enumerate(arguments) if each.required)
@@ -57,23 +101,31 @@ def signature_of(name: str) -> inspect.Signature:
     )
 
 
-def is_spelling_of(operator: Operator, function: Any) -> bool:
-    aliases = [alias for reference in operator.references for alias in reference.aliases]
-    return not hasattr(F, operator.name) or any(
-        function is each for each in [getattr(F, operator.name), *aliases]
-    )
+def takes(name: str, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether that call of torch's `function` is one of the built-in operator, argument for argument."""
+    aliases = [alias for reference in built_in()[name].references for alias in reference.aliases]
+    if hasattr(F, name) and not any(function is each for each in [getattr(F, name), *aliases]):
+        return False
+    try:
+        bind(name, arguments, keywords)
+    except UnsupportedFormula:
+        return False
+    return True
 
 
 def _is_idle(keyword: str, value: Any) -> bool:
     """Whether a keyword that torch's own wrappers pass along leaves the result as it is."""
     is_off = value is None or (value is False and keyword in ("inplace", "return_indices"))
-    return is_off or keyword.startswith("_") or (keyword == "dtype" and value in WIDE)
+    return (
+        is_off or keyword.startswith("_") or (keyword == "dtype" and value in (torch.float32, torch.float64))
+    )
 
 
 def bind(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> inspect.BoundArguments:
     signature = signature_of(name)
-    keywords = {_KEYWORD_SYNONYMS.get(key, key): value for key, value in keywords.items()}
-    keywords = {k: v for k, v in keywords.items() if k in signature.parameters or not _is_idle(k, v)}
+    keywords = {
+        k: v for k, v in in_torchs_words(keywords).items() if k in signature.parameters or not _is_idle(k, v)
+    }
     try:
         return signature.bind(*arguments, **keywords)
     except TypeError as error:

@@ -1,10 +1,12 @@
 """Judging a kernel's outputs: the screen first, and mpmath for whatever matters."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.contracts import Contract
@@ -22,6 +24,7 @@ from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.problems import misshapen
+from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
 from ulpcheck.props.verdicts.scores import Element, Score
@@ -45,6 +48,7 @@ class Judgement:
     scores: dict[str, Score] = field(default_factory=dict)
     mismatches: list[Problem] = field(default_factory=list)
     work: int = 0
+    excused: dict[str, int] = field(default_factory=dict)  # elements on which the reference is no better
 
     @property
     def problems(self) -> list[Problem]:
@@ -100,6 +104,19 @@ def judge(
     partial: bool = False,
 ) -> Judgement:
     """With `confirm`, mpmath has checked any failure. With `partial`, outputs may be left out."""
+    how = functools.partial(_judged, case, contract=contract, screen=screen, confirm=confirm, partial=partial)
+    try:
+        judgement = how(outcome)
+        return (
+            beside_the_reference(judgement, how) if case.operator.call and judgement.problems else judgement
+        )
+    except OutsideDomain as error:
+        return Judgement(case, contract, Outcome(skipped=str(error).partition("\n")[0]))
+
+
+def _judged(
+    case: Case, outcome: Outcome, *, contract: Contract, screen: bool, confirm: bool, partial: bool
+) -> Judgement:
     judgement = Judgement(case, contract, outcome)
     if outcome.skipped:
         return judgement

@@ -36,6 +36,10 @@ def describe(judgement: Judgement, setting: str = "") -> str:
         f"the typical-error test stepped aside for {_listed([n for n in asides if asides[n] == why])}: {why}"
         for why in dict.fromkeys(asides.values())
     ]
+    lines += [
+        f"{name}: {count:,} element(s) are excused, on which the reference itself is no nearer"
+        for name, count in judgement.excused.items()
+    ]
     lines[:0] = [f"called {state}"] if (state := in_words(case)) else []
     return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
 

@@ -61,7 +61,7 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
 
 def _is_plain(tensor: TensorRecipe) -> bool:
     is_normal = tensor.family in (WELL_MIXED, "normal") and not tensor.level and not tensor.plants
-    return is_normal or tensor.dtype not in FORMATS
+    return is_normal or tensor.kept or tensor.dtype not in FORMATS
 
 
 def _extreme(name: str, array: Array) -> str | None:

@@ -141,7 +141,7 @@ class Score:
             is_large, is_open = bound > max(_NEGLIGIBLE * peak, output.smallest), np.isinf(bound)
             self.unbounded += int(((bound >= size) & is_large | is_open).sum())  # also where the exact is NaN
             counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
-            counted = np.where(is_open, np.inf, relative)[counts | is_open]
+            counted = np.where(is_open, np.inf, relative)[counts | (is_open & np.isfinite(size))]
         if counted.size:
             sample = counted.flat[spread_over(counted.size, _SAMPLE)]
             self.relative_bounds.append(np.maximum(sample, output.unit / 2))
@@ -167,6 +167,7 @@ def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Arra
     threshold = output.overflow if output.precision < 53 else output.largest
     error = np.where(np.isinf(given), np.maximum(threshold - np.sign(given) * exact, 0), error)
     matches = (given == exact) | (np.isnan(given) & np.isnan(exact))
+    matches |= arithmetic.nonfinite & ~np.isfinite(given)
     error = np.where(special, np.where(matches, 0, np.inf), np.where(np.isnan(error), np.inf, error))
     bound = np.where(special | np.isinf(given), ball.error, bound)
     return error, bound, np.where((error == 0) | np.isinf(bound), 0, error / bound)

@@ -12,8 +12,8 @@ import numpy as np
 from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS
-from ulpcheck.props import operators
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props import references
+from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, base_name
 from ulpcheck.props.cases.plan import Space
@@ -22,6 +22,7 @@ from ulpcheck.props.huge.records import is_huge
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props.references import Unbound
 
 
 def is_token(text: str) -> bool:
@@ -31,11 +32,11 @@ def is_token(text: str) -> bool:
     return not (text.endswith(".npz") or os.sep in text or os.path.exists(text))
 
 
-def opened(token_or_path: str | os.PathLike[str], operator: Operator | None = None) -> Recording:
+def opened(token_or_path: str | os.PathLike[str], operator: Operator | Unbound | None = None) -> Recording:
     """A token's recording has no outcome, kernel or environment."""
     if not isinstance(token_or_path, str | os.PathLike):
         raise BadType(f"expected a token or the path of a case file, not {type(token_or_path).__name__}")
-    find = partial(operators.recorded, given=operator)
+    find = partial(references.recorded, given=operator)
     if isinstance(token_or_path, str) and is_token(token_or_path):
         return Recording(*tokens.decode(token_or_path, find), None, "", {})
     return casefiles.load(Path(token_or_path), find)
@@ -74,7 +75,15 @@ def admits(space: Space, recording: Recording) -> bool:
     case, operator = recording.case, space.operator
     if case.recipe is None or not set(recording.conditions.fixed) <= {*space.fixed, *space.varied}:
         return False
-    if not _admits_state(space, case):
+    if case.operator is not operator or not _admits_state(space, case):
+        return False
+    values = {**case.options, **{name: each[np.isfinite(each)] for name, each in case.inputs.items()}}
+    if any(
+        base_name(n) in space.limits and not limits.holds(space.limits[base_name(n)], x)
+        for n, x in values.items()
+    ):
+        return False
+    if not space.nonfinite and any(each.nonfinite and not each.kept for each in case.recipe.tensors.values()):
         return False
     present = set(map(base_name, case.inputs))
     needed = [name for name in space.always if name not in space.fixed]

@@ -18,6 +18,7 @@ from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.references import Unbound
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.hosting import Clock, Example
 from ulpcheck.props.search.strategies import sketches
@@ -34,12 +35,12 @@ _REMEDIES = {
 _MOST_SHOWN, _LONGEST_SHOWN = 6, 80  # in a case's repr: tensors, and characters of an option
 
 
-def strategy(operator: Operator, keywords: Mapping[str, Any]) -> st.SearchStrategy["DrawnCase"]:
+def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.SearchStrategy["DrawnCase"]:
     for name in [name for name in keywords if name not in _KEYWORDS]:
         remedy = _REMEDIES.get(name, f"its keywords are {', '.join(_KEYWORDS)}")
         raise BadType(f"cases takes no {name}=; {remedy}")
     planned = jobs(operator, _names_nothing, **keywords)
-    sources = [_Source(job, keywords, number) for number, job in enumerate(planned)]
+    sources = [_Source(operator, job, keywords, number) for number, job in enumerate(planned)]
     clock = Clock()
     _warm_up()
 
@@ -70,6 +71,7 @@ def _warm_up() -> None:
 class _Source:
     """One dtype of one call of `cases`."""
 
+    subject: Operator | Unbound
     job: Job
     keywords: Mapping[str, Any]
     number: int
@@ -79,7 +81,7 @@ class _Source:
         self._implied = next(boundary_sketches(self.job.space)).implied  # raises if no case fits
 
     def job_for(self, kernel: Callable[..., Any] | Reference | None) -> Job:
-        job = jobs(self.job.space.operator, kernel, **self.keywords)[self.number]
+        job = jobs(self.subject, kernel, **self.keywords)[self.number]
         return replace(job, space=self.job.space)
 
     def replayed(self) -> list[Case]:

@@ -12,6 +12,7 @@ from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import casefiles, tokens
+from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import FATAL, Examiner
 from ulpcheck.props.search.search import Discovery
@@ -104,7 +105,10 @@ def _is_same(first: Outcome, second: Outcome) -> bool:
 def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
     """What to run, and anything that must be said beside it. `test` selects a test that can replay it."""
     operator, names = job.space.operator, {} if job.kernel.reference else {"kernel": job.source}
-    if operator.name not in operators.built_in():
+    if isinstance(operator, OfReference):
+        found = operator.import_name or import_name(operator.reference_function)
+        names["operator"] = None if operator.objects else found
+    elif operator.name not in operators.built_in():
         names["operator"] = import_name(operator)
     if not (nameless := [key for key, name in names.items() if name is None]):
         words = [word for key, name in names.items() for word in (f"--{key}", str(name))]
@@ -112,7 +116,7 @@ def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
     hint = f"\n    (`ulpcheck replay` cannot import this {nameless[0]})"
     if test is not None:
         return shlex.join(["pytest", test, f"--ulpcheck-replay={token}"]), hint
-    return f"ulpcheck.replay({token!r}, kernel)", hint
+    return f"ulpcheck.replay({token!r}, kernel{', operator=reference' * bool(operator.call)})", hint
 
 
 def _save_case(job: Job, judgement: Judgement, token: str) -> str:

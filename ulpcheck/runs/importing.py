@@ -12,6 +12,7 @@ from ulpcheck.errors import BadValue
 
 if TYPE_CHECKING:
     from ulpcheck.props.cases.operator import Operator
+    from ulpcheck.props.references import Unbound
 
 
 def parts(name: str) -> tuple[Path, str, str]:
@@ -42,11 +43,11 @@ def imported(name: str) -> Any:
     return found
 
 
-def operator_named(text: str) -> "Operator":
-    """On the command line: a name, or module:name for a user's own."""
-    from ulpcheck.props import operators
+def operator_named(text: str) -> "Operator | Unbound":
+    """On the command line: a name, or module:name for a formula or a reference."""
+    from ulpcheck.props import references
 
-    return operators.find(imported(text) if ":" in text else text)
+    return references.find(imported(text) if ":" in text else text, text)
 
 
 def import_name(kernel: Any) -> str | None:

@@ -2,22 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.props.cases import dtypes
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.layouts import LAYOUTS
-from ulpcheck.props.cases.operator import Operator, Reference
+from ulpcheck.props.cases.limits import Limits
+from ulpcheck.props.cases.operator import Operator, Reference, plain
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.cases.states import OUT, OUTPUT, WORKSPACE
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.references import Unbound, binding
+from ulpcheck.props.references.binding import EXAMPLE
+from ulpcheck.props.references.operator import OWN_KERNEL
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.runs.importing import import_name
 
@@ -35,15 +41,18 @@ class Job:
 
 
 def jobs(
-    operator: Operator,
+    operator: Operator | Unbound,
     kernel: Callable[..., Any] | Reference | None = None,
     *,
+    example: Any = None,
     dtype: Any = None,
-    device: str | torch.device = "cpu",
+    device: str | torch.device | None = None,
     contract: str | Contract = "standard",
     backward: bool | None = None,
     layouts: str | Sequence[str] = "any",
     shape: Any = None,
+    values: Mapping[str, Any] | None = None,
+    nonfinite: bool | None = None,
     fixed: Mapping[str, Any] | None = None,
     vary: Sequence[str] = (),
     mutates: Sequence[str] = (),
@@ -51,6 +60,57 @@ def jobs(
     timeout: float = 60,
 ) -> list[Job]:
     """The keywords are `verify`'s."""
+    if not isinstance(fixed or {}, Mapping):
+        raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
+    if not isinstance(values or {}, Mapping):
+        raise BadType(f"values must map argument names to ranges, as in {{'p': (0, 1)}}; got {values!r}")
+    common = {"contract": contract, "backward": backward, "layouts": layouts, "fixed": fixed, "vary": vary}
+    plan = partial(_jobs, kernel=kernel, isolate=isolate, timeout=timeout, **common)
+    if not isinstance(operator, Unbound):
+        if example is not None or (isinstance(shape, str) and shape == EXAMPLE):
+            raise BadType(
+                f"an example is for a reference, and {operator.name} draws its own arguments; use shape="
+            )
+        return plan(
+            operator, dtype, device or "cpu", _pins(operator, shape), values or {}, bool(nonfinite), mutates
+        )
+    planned = []
+    for each in _listed(dtype):
+        found = binding.bound(operator, example, each, shape, values or {}, fixed or {}, _pin)
+        assert found.operator.call is not None
+        found.operator.check_names(found.pins, "shape", found.operator.tensors)
+        found.operator.check_names(values or {}, "values")
+        (job,) = plan(
+            found.operator,
+            found.dtype,
+            device or found.device,
+            found.pins,
+            {name: span for name, span in (values or {}).items() if span != EXAMPLE},
+            found.has_nonfinite if nonfinite is None else nonfinite,
+            [*dict.fromkeys([*_names(mutates, "mutates"), *found.operator.call["overwrites"]])],
+        )
+        planned.append(replace(job, space=replace(job.space, stride=found.stride)))
+    return planned
+
+
+def _jobs(
+    operator: Operator,
+    dtype: Any,
+    device: str | torch.device,
+    pins: Mapping[str, Pin],
+    values: Mapping[str, Any],
+    nonfinite: bool,
+    mutates: Sequence[str],
+    *,
+    kernel: Callable[..., Any] | Reference | None,
+    contract: str | Contract,
+    backward: bool | None,
+    layouts: str | Sequence[str],
+    fixed: Mapping[str, Any] | None,
+    vary: Sequence[str],
+    isolate: bool,
+    timeout: float,
+) -> list[Job]:
     vary, mutates = _names(vary, "vary"), _names(mutates, "mutates")
     operator.check_names([name for name in vary if name != OUT], "vary")
     operator.check_names(
@@ -60,8 +120,6 @@ def jobs(
         raise BadValue(f"{operator.name} has no gradients; leave out backward=True")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise BadValue(f"timeout must be a positive number of seconds, not {timeout!r}")
-    if not isinstance(fixed or {}, Mapping):
-        raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
 
     bound = bind(operator, kernel, vary)
     constants = _constants(operator, bound, {**bound.bound, **(fixed or {})})
@@ -79,7 +137,7 @@ def jobs(
         timeout=timeout,
         reference=reference.name if reference else "",
     )
-    pins = _pins(operator, shape) | {
+    pins = dict(pins) | {
         name: _pin(name, value.shape)
         for name, value in constants.items()
         if name in operator.tensors and value is not None
@@ -93,9 +151,17 @@ def jobs(
         "always": bound.always,
         "mutates": mutates,
         "contract": conditions.contract,
+        "limits": _limits(operator, bound, values, constants),
+        "nonfinite": nonfinite,
     }
     source = None if reference else import_name(kernel)
-    spaces = [Space(operator, each, **common) for each in _dtypes(operator, dtype)]
+    spaces = [Space(operator, _dtypes(operator, each), **common) for each in _listed(dtype)]
+    for name, span in common["limits"].items():
+        for space in (
+            spaces if name in operator.tensors and FORMATS.keys() & operator.tensors[name].dtypes else ()
+        ):
+            if (ends := limits.inner_ends(span, FORMATS[space.dtype(name)]))[0] > ends[1]:
+                raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
     if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(
             f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"
@@ -105,7 +171,8 @@ def jobs(
 
 def must_isolate(kernel: Kernel, device: str) -> bool:
     """torch's kernels that can crash. On CUDA that is any, since one bad address ruins the whole process."""
-    return bool(kernel.reference and (kernel.reference.isolate or device.startswith("cuda")))
+    is_torchs = kernel.reference is not None and kernel.reference.name != OWN_KERNEL
+    return bool(is_torchs and kernel.reference and (kernel.reference.isolate or device.startswith("cuda")))
 
 
 def _names(names: Iterable[str] | None, what: str) -> tuple[str, ...]:
@@ -131,17 +198,44 @@ def _constants(operator: Operator, kernel: Kernel, fixed: Mapping[str, Any]) -> 
     return constants
 
 
-def _dtypes(operator: Operator, dtype: Any) -> list[dict[str, str]]:
-    if isinstance(dtype, Mapping):
-        operator.check_names(dtype, "dtype", [*operator.tensors, "output"])
-        named = {name: dtypes.float_name(each) for name, each in dtype.items()}
-        return [{"": named.get(operator.required[0], "float32"), **named}]
-    if isinstance(dtype, list | tuple | set | frozenset):
-        if not dtype:
-            raise BadValue("dtype is empty, so nothing would be checked; name at least one")
-        ordered = dtype if isinstance(dtype, Sequence) else sorted(dtype, key=str)
-        return [mapping for each in ordered for mapping in _dtypes(operator, each)]
-    return [{"": dtypes.float_name("float32" if dtype is None else dtype)}]
+def _limits(
+    operator: Operator, kernel: Kernel, values: Mapping[str, Any], constants: Mapping[str, Any]
+) -> dict[str, Limits]:
+    operator.check_names(values, "values")
+    found = {name: plain(span) for name, span in values.items()}
+    for name, span in found.items():
+        if not limits.are_valid(span):
+            remedy = f', or "{EXAMPLE}"' if operator.call else "; for one value, use fixed="
+            raise BadValue(
+                f"the values of {name} must be a range such as (0, 1) or (None, 0){remedy}; got {span!r}"
+            )
+        if name in constants:
+            raise BadValue(f"{name} is both fixed and in values; keep one of the two")
+        if name not in kernel.arguments:
+            raise BadType(
+                f"values names {name}, which the kernel does not take; add it to the signature, or to vary"
+            )
+    return found
+
+
+def _listed(dtype: Any) -> list[Any]:
+    if not isinstance(dtype, list | tuple | set | frozenset):
+        return [dtype]
+    if not dtype:
+        raise BadValue("dtype is empty, so nothing would be checked; name at least one")
+    return [
+        one
+        for each in (dtype if isinstance(dtype, Sequence) else sorted(dtype, key=str))
+        for one in _listed(each)
+    ]
+
+
+def _dtypes(operator: Operator, dtype: Any) -> dict[str, str]:
+    if not isinstance(dtype, Mapping):
+        return {"": dtypes.float_name("float32" if dtype is None else dtype)}
+    operator.check_names(dtype, "dtype", [*operator.tensors, "output"])
+    named = {name: dtypes.float_name(each) for name, each in dtype.items()}
+    return {"": named.get(operator.required[0], "float32"), **named}
 
 
 def _layouts(layouts: str | Sequence[str]) -> list[str]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from ulpcheck import settings
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.references.blame import faults_behind
+from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.sight import Survey
@@ -88,7 +90,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         spot_checks=search.spot_checks,
         skipped=dict(search.skipped),
         findings=findings,
-        notes=[*search.notes, *examiner.ledger.notes, *examiner.caveats],
+        notes=[*_of_the_reference(job, search), *search.notes, *examiner.ledger.notes, *examiner.caveats],
         interrupted=interrupted,
         doubt=examiner.ledger.doubt
         or search.tour.doubt
@@ -102,6 +104,23 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         result.unseen = {fault.id: n for fault, n in search.exposed.items() if fault not in search.recognised}
         result.notes += _of_blindness(result, search.survey)
     return result
+
+
+def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
+    if not isinstance(operator := job.space.operator, OfReference):
+        return
+    yield from operator.notes
+    if job.space.stride > 1:
+        yield f"even its smallest case is dear, so one in {job.space.stride} of the usual cases ran"
+    if search.first_excused:
+        counts = ", ".join(f"{count:,} of {name}" for name, count in search.excused.items())
+        names = faults_behind(search.first_excused, job.conditions)
+        cause = (
+            f"by torch's known fault {', '.join(names)}"
+            if names
+            else "by a fault of torch's or of ulpcheck's"
+        )
+        yield f"the reference is outside its own bounds, {cause}; elements excused as no further off: {counts}"
 
 
 def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:

@@ -15,17 +15,22 @@ from ulpcheck.props.cases.operator import Operator, base_name, flattened
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import schema
+from ulpcheck.props.references import Unbound
+from ulpcheck.props.references.binding import for_judging
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
 
 def judged(
-    operator: Operator,
+    operator: Operator | Unbound,
     inputs: Mapping[str, Any],
     outputs: Mapping[str, Any],
     contract: Contract,
     screen: bool,
 ) -> Judgement:
+    _check_both_are_dicts(inputs, outputs)
+    if isinstance(operator, Unbound):
+        operator, inputs, outputs = for_judging(operator, inputs, outputs)
     case, outcome = given(operator, inputs, outputs)
     # The upstream gradient of a loss is one factor of everything, and no term of a sum.
     many = {name: each for name, each in case.tensors.items() if name in case.inputs or each.size > 1}
@@ -33,14 +38,18 @@ def judged(
     device = next(
         (each.device for each in outputs.values() if isinstance(each, torch.Tensor)), torch.device("cpu")
     )
+    outcome.device = str(device)
     return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
 
 
-def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[Case, Outcome]:
+def _check_both_are_dicts(inputs: Any, outputs: Any) -> None:
     if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping):
         raise BadType(
             'inputs and outputs are dicts by name, as in judge("softmax", {"input": x}, {"output": y})'
         )
+
+
+def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[Case, Outcome]:
     known = [each.name for each in operator.arguments]
     upstream = [name for name in inputs if str(name).startswith(GRADIENT) and name not in known]
     operator.check_names([name for name in inputs if name not in upstream], "inputs")

@@ -1,0 +1,143 @@
+"""A reference with `verify`'s keywords, or with `judge`'s inputs, as an operator and the keywords left for it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import BadType, BadValue
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import GRADIENT
+from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.references import Unbound, remember
+from ulpcheck.props.references.calling import flat, signature_of
+from ulpcheck.props.references.drawing import Drawing
+from ulpcheck.props.references.example import Example, defaults_of, owner_of
+from ulpcheck.props.references.operator import OfReference, operator_of
+from ulpcheck.props.references.rehearsal import Rehearsal
+
+EXAMPLE = "example"  # as a shape, or among the values
+
+
+class Bound(NamedTuple):
+    operator: OfReference
+    dtype: dict[str, str]
+    pins: dict[str, Pin]
+    device: torch.device
+    has_nonfinite: bool
+    stride: int
+
+
+def bound(
+    reference: Unbound,
+    example: Any,
+    dtype: Any,
+    shape: Any,
+    values: Mapping[str, Any],
+    fixed: Mapping[str, Any],
+    read_pin: Callable[[str, Any], Pin],
+) -> Bound:
+    """For one dtype: None, a name, or a mapping."""
+    if (key := repr(dtype)) in reference.bound:
+        found: Bound = reference.bound[key]
+        return found
+    defaults = defaults_of(reference.function)
+    more = {name: fixed.get(name, defaults[name]) for name in [*values, *fixed] if name in defaults}
+    given = Example.of(
+        reference.function, _from_shapes(reference, shape) if example is None else example, more
+    )
+    floating = [name for name, each in given.tensors.items() if each.is_floating_point()]
+    named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
+    casts = {name: dtypes.float_name(each) for name, each in named.items()}
+    rehearsal = Rehearsal(reference.function, given, {n: casts[n] for n in floating if n in casts}, [*values])
+    arrays = rehearsal.arrays
+
+    if isinstance(shape, str) and shape == EXAMPLE:
+        shape = {name: each.shape for name, each in arrays.items()}
+    shapes = (
+        shape if isinstance(shape, Mapping) else {} if shape is None else {next(iter(given.tensors)): shape}
+    )
+    pins = {
+        name: read_pin(name, arrays[name].shape if sizes == EXAMPLE and name in arrays else sizes)
+        for name, sizes in shapes.items()
+    }
+    for name in [name for name in pins if name in arrays and len(pins[name]) != arrays[name].ndim]:
+        raise BadValue(f"the shape of {name} must have {arrays[name].ndim} axes, as in the example")
+    kept = [name for name, each in values.items() if each == EXAMPLE] + list(fixed)
+    drawing = rehearsal.drawing(kept, [name for name in values if name not in kept], pins)
+    if not drawing.scales:
+        raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
+    operator = _operator(reference, rehearsal, drawing)
+    operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
+    own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FORMATS}
+    reference.bound[key] = found = Bound(
+        remember(operator),
+        own | {name: each for name, each in casts.items() if name not in floating},
+        pins,
+        next(iter(given.tensors.values())).device,
+        not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
+        drawing.stride(pins),
+    )
+    return found
+
+
+def _operator(reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None) -> OfReference:
+    objects = rehearsal.example.objects
+    call = rehearsal.call | {"fingerprint": reference.fingerprint, "objects": len(objects)}
+    if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
+        first = next(iter(drawing.scales))
+        call["names"] = [first, *(name for name in call["names"] if name != first)]
+        drawing = replace(drawing, arrays={first: drawing.arrays[first], **drawing.arrays})
+    return operator_of(reference.name, reference.function, call, objects, drawing, reference.import_name)
+
+
+def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
+    """With no example, `shape` may give the sizes of required arguments that are all tensors."""
+    signature = signature_of(reference.function)
+    parameters = signature.parameters.values() if signature else ()
+    names = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD] or [
+        "input"
+    ]
+    shapes = [shape.get(name) if isinstance(shape, Mapping) else shape for name in names]
+    if not all(isinstance(each, tuple | list) and all(type(size) is int for size in each) for each in shapes):
+        raise BadType(
+            f"{reference.name} is taken for a reference, which needs example=, as in verify(reference, kernel, "
+            "example=(x, weight)) or --example module:name. For a built-in operator, its name comes first, as in "
+            'verify("softmax", kernel)'
+        )
+    generator = torch.Generator().manual_seed(0)
+    return tuple(torch.rand(each, generator=generator) for each in shapes)
+
+
+def for_judging(
+    reference: Unbound, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+) -> tuple[Operator, dict[str, Any], dict[str, Any]]:
+    """The operator, and the inputs and outputs under its flat names."""
+    signature, owner = signature_of(reference.function), owner_of(reference.function)
+    own = {*(dict(owner.named_parameters()) | dict(owner.named_buffers()))} if owner is not None else set()
+    taken = set(signature.parameters) if signature else set()
+    inputs = {name: _as_tensor(each) for name, each in inputs.items()}
+    upstream = {n: x for n, x in inputs.items() if n.startswith(GRADIENT) and n not in taken}
+    arguments = {n: x for n, x in inputs.items() if n not in upstream and (n in taken or n not in own)}
+    example = Example.of(reference.function, arguments, {})
+    example.tensors.update({n: x for n, x in inputs.items() if n in own - taken})
+    rehearsal = Rehearsal(reference.function, example, wanted=list(inputs))
+    operator = _operator(reference, rehearsal, None)
+
+    def flattened(given: Mapping[str, Any]) -> dict[str, Any]:
+        found = {n.replace("[", ".").replace("]", ""): x for n, x in flat("", given).items()}
+        return {
+            n: x.double() if isinstance(x, torch.Tensor) and not x.is_floating_point() else x
+            for n, x in found.items()
+        }
+
+    results = {name: _as_tensor(each) for name, each in flat("", outputs).items()}
+    return operator, rehearsal.arrays | example.options | flattened(upstream), flattened(results)
+
+
+def _as_tensor(value: Any) -> Any:
+    return dtypes.to_torch(np.array(value)) if isinstance(value, np.ndarray) else value

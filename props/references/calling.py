@@ -1,0 +1,271 @@
+"""Calling a reference, or a kernel in its place, on a case's flat list of tensors and options.
+
+`call` is plain data, which says where each of them goes. A script from `ulpcheck repro` holds this file, so
+it needs only torch.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ulpcheck.errors import BadType
+
+_COMPILED = "_orig_mod."
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Called:
+    """`objects` are the arguments that are no plain data, and `owner` the reference if it is a module."""
+
+    def __init__(
+        self, function: Any, call: Mapping[str, Any], objects: Sequence[Any] = (), owner: Any = None
+    ) -> None:
+        self.function, self._call, self._objects = function, call, objects
+        modules = modules_of(function)
+        self._modules = [*modules, *[owner] * (owner is not None and owner not in modules)]
+        self._buffers = dict(owner.named_buffers()) if owner is not None else {}
+        self._own = [] if owner is None else _matched(owner, call["parameters"])
+        self._appended: list[str] = []
+        self._named: dict[str, str] = {}
+        others = [each for each in modules if each is not owner and list(each.parameters())]
+        if call["parameters"] and others:
+            self._own += _first_match(others, call["parameters"])
+        elif call["parameters"] and owner not in modules:
+            self._route_parameters()
+        self._is_blind = bool(call["parameters"]) and not (modules or self._appended or self._named)
+        self._check_signature()
+
+    def __call__(self, *values: Any, **keywords: Any) -> dict[str, torch.Tensor]:
+        """Integers and masks come back in float64, which holds them."""
+        found = self.results(dict(zip(self._call["names"], values, strict=True)), keywords)
+        return {name: each if each.is_floating_point() else each.double() for name, each in found.items()}
+
+    def results(self, given: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        call = self._call
+        given = {
+            **given,
+            **{name: given[name].to(getattr(torch, each)) for name, each in call["integers"].items()},
+        }
+        device = next(each.device for each in given.values() if isinstance(each, torch.Tensor))
+        arguments, named = (self._filled(call[part], given, device) for part in ("positional", "named"))
+        with ExitStack() as stack:
+            for module in self._modules:
+                stack.enter_context(self._holding(module, given, device))
+            returned = self.function(
+                *arguments,
+                *(given[name] for name in self._appended),
+                **named,
+                **{key: given[name] for key, name in self._named.items()},
+                **keywords,
+            )
+        returned = keywords.get("out") if returned is None else returned
+        found = {
+            name: torch.as_tensor(each, dtype=torch.float64, device=device)
+            if isinstance(each, int | float)
+            else each
+            for name, each in flat_results(returned, call["names"]).items()
+        }
+        if self._is_blind:
+            _check_reach(list(found.values()), [given[name] for name in call["parameters"]])
+        return self._expected(found, returned)
+
+    def _expected(self, found: dict[str, Any], returned: Any) -> dict[str, torch.Tensor]:
+        wanted = self._call.get("results")
+        if wanted is None or set(found) == set(wanted):
+            return found
+        if not wanted:  # the reference works in place, and a kernel may return what it likes
+            return {}
+        raise BadType(
+            f"the kernel returns {', '.join(found) or repr(returned)[:60]}, but the reference returns "
+            f"{', '.join(wanted)}; wrap one of the two so that they return the same"
+        )
+
+    def _filled(self, tree: Sequence[Any], given: Mapping[str, Any], device: torch.device) -> Any:
+        kind, content = tree
+        if kind in ("tuple", "list"):
+            items = [self._filled(each, given, device) for each in content]
+            return items if kind == "list" else tuple(items)
+        if kind == "dict":
+            return {key: self._filled(each, given, device) for key, each in content.items()}
+        if kind == "named tuple":
+            return self._objects[content[0]](*self._filled(content[1], given, device))
+        if kind == "object":  # a copy, since a call may change it, as it does a cache
+            found = self._objects[content]
+            return found if callable(found) else copy.deepcopy(found)
+        plain = {"given": given.get, "dtype": functools.partial(getattr, torch), "device": lambda _: device}
+        return plain[kind](content) if kind in plain else content
+
+    @contextmanager
+    def _holding(
+        self, root: torch.nn.Module, given: Mapping[str, Any], device: torch.device
+    ) -> Iterator[None]:
+        """The case's tensors stand in for the module's own, and whatever the call changes is put back."""
+        drawn = {id(tensor): given[name] for name, tensor in self._own}
+        before = [
+            (module, dict(vars(module)), dict(module._parameters), dict(module._buffers))
+            for module in root.modules()
+        ]
+        updated = []
+        for path, module in root.named_modules():
+            module._parameters.update(
+                {key: drawn[id(x)] for key, x in module._parameters.items() if id(x) in drawn}
+            )
+            for key, buffer in module._buffers.items():
+                name = f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
+                if name in self._call["buffers"]:
+                    module._buffers[key] = given[name]
+                    updated.append((module, key, given[name]))
+                elif buffer is not None:
+                    module._buffers[key] = self._buffer(name, buffer, device)
+        try:
+            yield
+            with torch.no_grad():
+                for module, key, tensor in updated:
+                    if module._buffers[key] is not tensor:
+                        tensor.copy_(module._buffers[key])
+        finally:
+            for module, attributes, parameters, buffers in before:
+                for now, then in [
+                    (module._parameters, parameters),
+                    (module._buffers, buffers),
+                    (vars(module), attributes),
+                ]:
+                    now.clear()
+                    now.update(then)
+
+    def _buffer(self, name: str, own: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """The reference's, where it has one of that name. It is cast as the example's tensors were."""
+        buffer = self._buffers.get(name, own)
+        buffer = buffer if buffer.shape == own.shape else own
+        dtype = self._call["casts"].get(str(own.dtype).removeprefix("torch."))
+        return buffer.to(device, getattr(torch, dtype) if dtype else own.dtype, copy=True)
+
+    def _route_parameters(self) -> None:
+        """To a function that takes them after the example's arguments, by name or else in order."""
+        signature = signature_of(self.function)
+        if signature is None:
+            return
+        taken = list(signature.parameters.values())[len(self._call["positional"][1]) :]
+        free = [each for each in taken if each.name not in self._call["named"][1]]
+        names = {name.replace(".", "_"): name for name in self._call["parameters"]}
+        required = [each for each in free if each.default is each.empty and each.kind in _POSITIONAL]
+        if set(names) <= {each.name for each in free}:
+            self._named = names
+        elif len(required) == len(names) and not self._call["named"][1]:
+            self._appended = list(names.values())
+
+    def _check_signature(self) -> None:
+        signature, call = signature_of(self.function), self._call
+        count, keys = len(call["positional"][1]) + len(self._appended), [*call["named"][1], *self._named]
+        try:
+            if signature and "out" not in signature.parameters:
+                signature.bind(*[None] * count, **dict.fromkeys(keys))
+        except TypeError as error:
+            raise BadType(
+                f"a function of {signature} cannot be called with the example's arguments ({error}); "
+                "the kernel is called as the reference is, so wrap one of the two"
+            ) from None
+
+
+def signature_of(function: Any) -> inspect.Signature | None:
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, torch.nn.Module))
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except (TypeError, ValueError):
+        return None
+
+
+def flat_results(returned: Any, taken: Sequence[str]) -> dict[str, Any]:
+    """One tensor is `output`, and those of a tuple `output.0` and so on. A dict's have their keys."""
+    found = flat("", returned) if isinstance(returned, Mapping) else flat("output", returned)
+
+    def free(name: str) -> str:
+        return (
+            free(name + "_")
+            if name in taken or f"grad_{name}" in taken or (name[5:] in taken and name.startswith("grad_"))
+            else name
+        )
+
+    return {free(name): each for name, each in found.items() if isinstance(each, torch.Tensor | int | float)}
+
+
+def flat(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, list | tuple | Mapping):
+        return {name: value}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    return {key: leaf for at, each in items for key, leaf in flat(f"{name}.{at}".lstrip("."), each).items()}
+
+
+def modules_of(function: Any) -> list[torch.nn.Module]:
+    """Itself, the one whose method it is, or those that it names."""
+    if isinstance(function, torch.nn.Module):
+        return [function]
+    if isinstance(function, functools.partial):
+        held = [function.func, *function.args, *function.keywords.values()]
+    elif hasattr(function, "__wrapped__") or hasattr(function, "__self__"):
+        return modules_of(getattr(function, "__self__", None) or getattr(function, "__wrapped__", None))
+    elif inspect.isfunction(function):
+        seen = inspect.getclosurevars(function)
+        held = [
+            each
+            for each in (*seen.nonlocals.values(), *seen.globals.values())
+            if isinstance(each, torch.nn.Module)
+        ]
+    else:
+        return []
+    return list(dict.fromkeys(module for each in held for module in modules_of(each)))
+
+
+def _first_match(
+    modules: Sequence[torch.nn.Module], shapes: Mapping[str, Sequence[int]]
+) -> list[tuple[str, Any]]:
+    errors = []
+    for module in modules:
+        try:
+            return _matched(module, shapes)
+        except BadType as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _matched(module: torch.nn.Module, shapes: Mapping[str, Sequence[int]]) -> list[tuple[str, Any]]:
+    """The module's parameters, each with the reference's of the same name, or else the next in order."""
+    own = {name.replace(_COMPILED, ""): each for name, each in module.named_parameters()}
+    names = {name.removeprefix("self."): name for name in shapes}
+    rest = iter(each for name, each in own.items() if name not in names)
+    pairs = [(name, own[plain] if plain in own else next(rest, None)) for plain, name in names.items()]
+    if len(own) != len(shapes) or any(
+        each is None or list(each.shape) != list(shapes[n]) for n, each in pairs
+    ):
+        mine, theirs = (
+            ", ".join(f"{name} {tuple(shape)}" for name, shape in each)
+            for each in ([(name, x.shape) for name, x in own.items()], shapes.items())
+        )
+        raise BadType(
+            f"the kernel's parameters ({mine}) do not match the reference's ({theirs}), by name or by order; "
+            "pass as the kernel a function that takes the reference's after its other arguments"
+        )
+    return pairs
+
+
+def _check_reach(results: Sequence[torch.Tensor], parameters: Sequence[torch.Tensor]) -> None:
+    """A function that names no module may still call the reference's, but not one with weights of its own."""
+    wanted, seen = {id(each) for each in parameters if each.requires_grad}, set()
+    nodes = [each.grad_fn for each in results if each.grad_fn is not None]
+    if len(wanted) < len(parameters) or not nodes:
+        return
+    while nodes:
+        node: Any = nodes.pop()
+        if id(getattr(node, "variable", None)) in wanted:
+            return
+        seen.add(node)
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in seen]
+    raise BadType(
+        "the reference's parameters cannot be given to this kernel; pass a module, or a function that takes "
+        "them after its other arguments"
+    )

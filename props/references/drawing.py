@@ -1,0 +1,199 @@
+"""The cases of a reference: its example's tensors, at the sizes and values that it takes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.props.cases.axes import LEAD_CHOICE
+from ulpcheck.props.cases.case import TensorRecipe
+from ulpcheck.props.cases.limits import Limits
+from ulpcheck.props.cases.plan import Plan, Theme, spelt_out
+from ulpcheck.props.cases.sizes import Axes, Axis
+from ulpcheck.props.cases.values import WELL_MIXED, edges
+from ulpcheck.props.references.axes import Tie
+from ulpcheck.props.references.survey import Survey
+
+AS_IN_THE_EXAMPLE, MASK = "the example's", "a mask"
+# A token spells out a tensor that is kept, up to this size. For a larger one it needs the example.
+_MOST_SPELT = 2**13
+_MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
+# The work of a case, in elements: a call costs as much as so many, and a usual run has this much for each case.
+_CALL, _AFFORDABLE = 2000, 2**17
+
+
+@dataclass(frozen=True)
+class Drawing:
+    arrays: Mapping[str, Array]  # the example's
+    survey: Survey
+    ties: Sequence[Tie]
+    kept: Sequence[str]
+    scales: Mapping[str, int]  # of the floating-point tensors that are drawn
+    domains: Mapping[str, Limits]
+
+    @cached_property
+    def _free(self) -> list[Tie]:
+        return [each for each in self.ties if not each.pinned]
+
+    def plan(self, plan: Plan) -> None:
+        for name, option in plan.space.operator.options.items():
+            plan.option(name, [option.default])
+        first = next(iter(self.arrays))
+        batch = [
+            t for t in self._free if any((first, at) in t.places for at in range(self.arrays[first].ndim - 1))
+        ]
+        widths = [each for each in self._free if each not in batch]
+        # A batch axis may be one that the reference reduces along, as attention does its tokens.
+        turns = [each.name for each in widths * 3 + batch[::-1]]
+        lead = plan.choose(LEAD_CHOICE, turns or [""])
+        axes = {
+            each: _axis(each, "width" if each.name == lead else "rows" if each in batch else "free")
+            for each in self._free
+        }
+        by_place: dict[Any, Axis | int] = {
+            place: axes.get(t, t.size) for t in self.ties for place in t.places
+        }
+        tensors = {
+            name: [by_place[name, at] for at in range(each.ndim)] for name, each in self.arrays.items()
+        }
+        shapes = plan.shapes(tensors, self._work(axes))
+
+        may_leave = bool(self.domains.keys() - plan.space.limits.keys())
+        is_outside = may_leave and plan.choose(
+            "outside", [False] * 7 + [True], None if plan.theme.values != WELL_MIXED else False
+        )
+        plan.is_tentative |= is_outside or any(0 in each for each in shapes.values())
+        for name, shape in shapes.items():
+            along = next(
+                (at for at, each in enumerate(tensors[name]) if isinstance(each, Axis) and each.name == lead),
+                -1,
+            )
+            if name in plan.space.fixed:
+                plan.tensor(name, shape, form="")
+            elif name in self.kept:
+                plan.require(
+                    shape == self.arrays[name].shape and _fits(plan, name, shape), f"{name} keeps its shape"
+                )
+                plan.keep(name, _kept(self.arrays[name]))
+            elif name in self.scales:
+                domain = () if is_outside else self.domains.get(name, ())
+                plan.tensor(name, shape, along, form="", scale=self.scales[name], limits=domain)
+            elif self.arrays[name].dtype == bool:
+                plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
+            else:
+                plan.tensor(name, shape, families=["normal"], form="", **self._indices(name, shapes))
+
+    def _indices(self, name: str, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        uses = [each for each in self.survey.uses[name] if each]
+        along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
+        below = min(along or [each.below for each in uses] or [1])
+        ignored = [
+            each.ignored for each in uses if each.ignored is not None and each.ignored in self.arrays[name]
+        ]
+        places = edges(math.prod(shapes[name]))[1::2]
+        return {
+            "limits": (0, max(below - 1, 0)),
+            "plants": tuple((at, float(ignored[0])) for at in places if ignored),
+        }
+
+    def _work(self, axes: Mapping[Tie, Axis]) -> list[Axes]:
+        """For each way in which an intermediate grows, the largest."""
+        largest: dict[tuple[Axis, ...], int] = {}
+        for at, (_, elements) in enumerate(self.survey.sizes):
+            factors = [tie for tie in axes for _ in range(tie.powers[at] if tie.powers else 1)]
+            key, constant = (
+                tuple(axes[each] for each in factors),
+                elements / math.prod(each.size for each in factors),
+            )
+            largest[key] = max(largest.get(key, 1), round(constant))
+        return [[constant, *key] for key, constant in largest.items()]
+
+    def themes(self) -> Iterator[Theme]:
+        """The example's own sizes, and then each axis long in turn."""
+        own = {f"size {each.name}": each.size // each.step for each in self._free} | {"outside": False}
+        yield from (Theme(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
+        for tie in self._free:
+            yield from (Theme(width, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name}) for width in (65, 1025))
+        if self.domains:
+            yield from (
+                Theme(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")
+            )
+
+    def stride(self, pins: Mapping[str, Any]) -> int:
+        """By how much a run is thinned, since even its smallest case is dear."""
+        least = {tie: _least(tie, pins) for tie in self._free}
+        shrunk = {place: size / tie.size for tie, size in least.items() for place in tie.places}
+        elements = sum(
+            x.size * math.prod(shrunk.get((n, at), 1) for at in range(x.ndim)) for n, x in self.arrays.items()
+        )
+        for at, (_, size) in enumerate(self.survey.sizes):
+            elements += _CALL + size * math.prod(
+                (n / t.size) ** (t.powers[at] if t.powers else 1) for t, n in least.items()
+            )
+        return max(int(elements // _AFFORDABLE), 1)
+
+    def notes(self) -> Iterator[str]:
+        free = [f"{t.name}{f' in steps of {t.step}' * (t.step > 1)}" for t in self._free]
+        pinned = [f"{_short(each)} at {each.size} ({each.pinned})" for each in self.ties if each.pinned]
+        yield "; ".join(
+            [f"axes that vary: {', '.join(free) or 'none'}", *[f"pinned: {', '.join(pinned)}"] * bool(pinned)]
+        )
+        if self.kept:
+            yield f"kept as in the example: {', '.join(self.kept)}"
+        for name, (low, high) in self.domains.items():
+            span = (
+                f"at least {low}"
+                if high is None
+                else f"at most {high}"
+                if low is None
+                else f"from {low} to {high}"
+            )
+            yield f"{name} is mostly drawn {span}, where the reference is finite; values= sets its range"
+
+
+def _short(tie: Tie) -> str:
+    more = len(tie.places) - 3
+    return replace(tie, places=tie.places[:3]).name + f" and {more} more" * (more > 0)
+
+
+def _least(tie: Tie, pins: Mapping[str, Any]) -> int:
+    given = [pins[name][at] for name, at in tie.places if at < len(pins.get(name, ()))]
+    return max([tie.least, *(each[0] for each in given if each is not None)])
+
+
+def _axis(tie: Tie, role: Any) -> Axis:
+    least, most = tie.least // tie.step, tie.most // tie.step
+    among = [each for each in _MINOR_SIZES if least <= each <= most] or [least]
+    return Axis(
+        tie.name,
+        role,
+        0 if role == "rows" and least == 1 else least,
+        max(most, tie.size // tie.step),
+        among,
+        tie.step,
+    )
+
+
+def _fits(plan: Plan, name: str, shape: Shape) -> bool:
+    pin = plan.space.pins.get(name, (None,) * len(shape))
+    return len(pin) == len(shape) and all(
+        each is None or size in each for each, size in zip(pin, shape, strict=True)
+    )
+
+
+def _kept(array: Array) -> TensorRecipe:
+    if array.size > _MOST_SPELT:
+        return TensorRecipe(
+            array.shape,
+            array.dtype.name,
+            (*range(array.ndim),),
+            "constant",
+            form=AS_IN_THE_EXAMPLE,
+            kept=True,
+        )
+    is_odd = array.dtype.name in FORMATS and not np.isfinite(array).all()
+    return replace(spelt_out(array), kept=True, nonfinite=is_odd)

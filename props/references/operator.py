@@ -1,0 +1,95 @@
+"""An operator from a user's reference and how it is called."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.cases.case import Draft
+from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.plan import Plan
+from ulpcheck.props.references.calling import Called
+from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing
+from ulpcheck.props.references.example import owner_of
+from ulpcheck.props.references.survey import holding_to
+from ulpcheck.props.references.traced import Traced, within_the_domain
+from ulpcheck.props.tracing.invariants import conserved
+
+OWN_KERNEL = "reference"
+_PLAIN = Accepts(
+    "a finite number, a string, True or False",
+    lambda value: isinstance(value, str) or (isinstance(value, int | float) and math.isfinite(value)),
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class OfReference(Operator):
+    reference_function: Any
+    objects: Sequence[Any]
+    import_name: str | None = None  # by which the command line was given it
+    notes: Sequence[str] = field(default_factory=tuple)
+
+
+def operator_of(
+    name: str,
+    reference: Any,
+    call: Mapping[str, Any],
+    objects: Sequence[Any],
+    drawing: Drawing | None = None,
+    import_name: str | None = None,
+) -> OfReference:
+    """Without a `drawing` it judges and replays cases, and draws none."""
+    adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference))
+    formula = Traced(called := adapt(reference), call)
+    if drawing:
+        formula.watch = partial(holding_to, drawing.survey.pattern)
+    return OfReference(
+        name,
+        formula,
+        tuple(_argument(each, call, drawing) for each in call["names"]),
+        drawing.plan if drawing else _draws_nothing,
+        references=(Reference(called, OWN_KERNEL),),
+        boundary=tuple(drawing.themes()) if drawing else (),
+        adapt=adapt,
+        invariants=conserved,
+        call=call,
+        narrowest=call["narrowest"],
+        finish=within_the_domain,
+        reference_function=reference,
+        objects=objects,
+        import_name=import_name,
+        notes=tuple(drawing.notes()) if drawing else (),
+    )
+
+
+def _argument(name: str, call: Mapping[str, Any], drawing: Drawing | None) -> Tensor | Option:
+    if name in call["options"]:
+        return Option(name, _PLAIN, call["options"][name], required=True)
+    return Tensor(
+        name,
+        differentiable=name in call["gradients"],
+        dtypes=(call["discrete"][name],) if name in call["discrete"] else tuple(FORMATS),
+        updated=name in call["updated"],
+        masks=name in call["masks"],
+        is_dense=name in call["parameters"] or name in call["buffers"],
+        forms={MASK: _allowed, AS_IN_THE_EXAMPLE: partial(_as_given, name, drawing and drawing.arrays[name])},
+    )
+
+
+def _allowed(draft: Draft) -> Array:
+    return np.asarray(draft.values > -FORMATS["float32"].largest)
+
+
+def _as_given(name: str, array: Any, draft: Draft) -> Array:
+    if array is None or array.shape != draft.tensor.shape:
+        raise BadValue(f"it lacks the example's {name}, which is too large for a token; replay the case file")
+    return np.asarray(array, np.float64).reshape(draft.values.shape)
+
+
+def _draws_nothing(plan: Plan) -> None:
+    plan.require(False, "it has no example")

@@ -1,0 +1,174 @@
+"""Running a reference on its example, to learn what its signature cannot say."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import BadValue, OutsideDomain
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.contracts import STANDARD
+from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Typed
+from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.kernel.passes import recording_gradients
+from ulpcheck.props.references import values
+from ulpcheck.props.references.axes import Explorer
+from ulpcheck.props.references.calling import Called
+from ulpcheck.props.references.drawing import Drawing
+from ulpcheck.props.references.example import Example, owner_of
+from ulpcheck.props.references.survey import Survey
+from ulpcheck.props.references.traced import Traced
+
+_STATISTICS = ("running_mean", "running_var")
+
+
+@dataclass
+class Rehearsal:
+    """It completes the example's `call`. `casts` has the dtype of each tensor that is to have another."""
+
+    reference: Any
+    example: Example
+    casts: Mapping[str, str] = field(default_factory=dict)
+    wanted: Sequence[str] = ()  # buffers that the user has named
+
+    def __post_init__(self) -> None:
+        tensors, call = self.example.tensors, dict(self.example.call)
+        cast = {n: x.to(getattr(torch, self.casts[n])) if n in self.casts else x for n, x in tensors.items()}
+        self.arrays = {name: dtypes.as_array(name, each) for name, each in cast.items()}
+        self.call = call | {"options": self.example.options, "gradients": [], "updated": [], "overwrites": []}
+        first = next(name for name, each in tensors.items() if each.is_floating_point())
+        self.call["casts"] = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
+        self._name_the_arguments()
+        try:
+            self.survey, _ = self._surveyed(self.arrays)
+            self._keep_to_the_buffers_that_change()
+            self._find_what_changes_and_what_has_a_gradient()
+        except OutsideDomain as error:
+            given = ", ".join(dict.fromkeys(each.dtype.name for each in self.arrays.values()))
+            raise BadValue(
+                f"on the example ({given}), {error}; pass an example that it takes"
+            ) from error.__cause__
+
+    def _name_the_arguments(self) -> None:
+        """Floating-point tensors come first, since the first one is what a case is mainly about."""
+        self.arrays = dict(sorted(self.arrays.items(), key=lambda item: item[1].dtype.name not in FORMATS))
+        self.call |= {
+            "names": [*self.arrays, *self.example.options],
+            "discrete": {n: x.dtype.name for n, x in self.arrays.items() if x.dtype.name not in FORMATS},
+            "masks": [n for n, x in self.arrays.items() if x.dtype.name in FORMATS and values.is_masking(x)],
+        }
+
+    def _keep_to_the_buffers_that_change(self) -> None:
+        """The others are constants, such as a rotary embedding's frequencies."""
+        drawn = [*self.survey.written, *self.wanted]
+        constant = [
+            each for each in self.call["buffers"] if each not in drawn and not each.endswith(_STATISTICS)
+        ]
+        self.call["buffers"] = [each for each in self.call["buffers"] if each not in constant]
+        self.arrays = {name: each for name, each in self.arrays.items() if name not in constant}
+        self._name_the_arguments()
+
+    def _find_what_changes_and_what_has_a_gradient(self) -> None:
+        call, written = self.call, self.survey.written
+        floating = [
+            name for name in self.arrays if name not in call["discrete"] and name not in call["buffers"]
+        ]
+        if self._natively(self.arrays, floating) is None:  # as for a loss's class weights
+            floating = [name for name in floating if self._natively(self.arrays, [name]) is not None]
+        given: dict[str, Any] = {}
+        returned = self._natively(self.arrays, [], given) or {}
+        handed_back = {name for name in written for each in returned.values() if each.is_set_to(given[name])}
+        call["updated"] = [name for name in self.arrays if name in written - handed_back]
+        call["overwrites"] = [
+            name for name in self.arrays if name in written and (name in floating or name in handed_back)
+        ]
+        call["gradients"] = floating
+        self.survey, results = self._surveyed(self.arrays)
+        if not results:
+            raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
+        call["results"] = [name for name in results if name not in call["updated"]]
+        if not any(results[name].has_gradient for name in call["results"]):
+            call["gradients"], call["overwrites"] = [], sorted(handed_back)
+        found = self.survey.dtypes | {each.dtype for each in results.values()}
+        call["narrowest"] = min(found, key=lambda name: FORMATS[name].precision)
+
+    def _called(self) -> Called:
+        return Called(self.reference, self.call, self.example.objects, owner_of(self.reference))
+
+    def _surveyed(self, arrays: Mapping[str, Array]) -> tuple[Survey, dict[str, Typed]]:
+        formats = [FORMATS[each.dtype.name] for each in arrays.values() if each.dtype.name in FORMATS]
+        arithmetic, survey = Arithmetic(STANDARD, min(formats, key=lambda each: each.precision)), Survey()
+        stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
+        results: Any = Traced(self._called(), self.call, survey.watch)(**stored, **self.example.options)
+        survey.finish()
+        return survey, results
+
+    def _natively(
+        self, arrays: Mapping[str, Array], tracked: Sequence[str] = (), given: dict[str, Any] | None = None
+    ) -> dict[str, torch.Tensor] | None:
+        """Its results, or None if it raises. `given` gets the tensors that it was called with."""
+        given = {} if given is None else given
+        device = next(iter(self.example.tensors.values())).device
+        with suppress(Exception), recording_gradients(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name, array in arrays.items():
+                tensor = (
+                    dtypes.to_torch(np.array(array, order="C")).to(device).requires_grad_(name in tracked)
+                )
+                given[name] = tensor.clone() if name in self.survey.written else tensor
+            return self._called().results(given | self.example.options, {})
+        return None
+
+    def drawing(self, kept: Sequence[str], ranged: Sequence[str], pins: Mapping[str, Pin]) -> Drawing:
+        """`kept` tensors keep their values, and `ranged` ones are drawn whatever they are."""
+        arrays, call, uses = self.arrays, self.call, self.survey.uses
+        undrawn = [
+            name for name in uses if name not in ranged and not values.can_be_drawn(arrays[name], uses[name])
+        ]
+        kept = [name for name in arrays if name in kept or name in undrawn]
+        scales = {
+            name: values.scale_of(x) for name, x in arrays.items() if name not in kept and name not in uses
+        }
+        domains = values.domains(arrays, {n: x for n, x in scales.items() if n not in ranged}, self._failures)
+        fixed = dict.fromkeys(kept, "a kept tensor's") | dict.fromkeys(
+            [*call["parameters"], *call["buffers"]], "the module's"
+        )
+        largest = [int(arrays[name].max(initial=0)) for name in kept if call["discrete"].get(name) == "int64"]
+        shapes = {name: each.shape for name, each in arrays.items()}
+        ties = Explorer(shapes, self.survey, self._probe, fixed, largest, pins).ties()
+        return Drawing(arrays, self.survey, ties, kept, scales, domains)
+
+    def _failures(self, arrays: Mapping[str, Array]) -> float:
+        given: dict[str, Any] = {}
+        if (results := self._natively(arrays, given=given)) is None:
+            return np.inf
+        return sum(
+            int((~each.isfinite()).sum())
+            for each in [*results.values(), *map(given.__getitem__, self.call["updated"])]
+        )
+
+    def _probe(self, shapes: Mapping[str, Shape]) -> Survey | None:
+        arrays = {
+            name: _resized(each, shapes[name], self.survey.uses.get(name))
+            for name, each in self.arrays.items()
+        }
+        try:
+            survey, _ = self._surveyed(arrays)
+        except (BadValue, TypeError):
+            return None
+        usual = self.survey.pattern
+        return survey if all(each <= usual.get(site, each) for site, each in survey.pattern.items()) else None
+
+
+def _resized(array: Array, shape: Shape, uses: Any) -> Array:
+    """The example's values, repeated; but for indices, which may not fit the new sizes, zeros."""
+    if array.dtype == np.int64 and values.can_be_drawn(array, uses):
+        return np.zeros(shape, np.int64)
+    return array if shape == array.shape else np.resize(array, shape)

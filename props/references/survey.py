@@ -1,0 +1,143 @@
+"""What one traced call shows of a reference: its broadcasts, its sizes, and what it does with integers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ulpcheck.errors import OutsideDomain
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.process.internals import storage_key
+from ulpcheck.props.process.places import stack, users_place
+from ulpcheck.props.tracing.overloads import tensors_in
+from ulpcheck.props.tracing.table import Rule
+from ulpcheck.props.tracing.trace import Trace
+
+# For calls that index: the position of the indices, and from the arguments the size that they are below.
+_INDEXING = {
+    "embedding": (1, lambda a: a[0].shape[0]),
+    "index_select": (2, lambda a: a[0].shape[a[1]]),
+    "gather": (2, lambda a: a[0].shape[a[1]]),
+    "index_add": (2, lambda a: a[0].shape[a[1]]),
+    "scatter_add": (2, lambda a: a[0].shape[a[1]]),
+    "cross_entropy_loss": (1, lambda a: a[0].shape[min(a[0].ndim - 1, 1)]),
+    "nll_loss_nd": (1, lambda a: a[0].shape[min(a[0].ndim - 1, 1)]),
+}
+# Any indices will do for these. A kernel of the others may count on an example that is in order.
+_LOOKUPS = ("embedding", "cross_entropy_loss", "nll_loss_nd")
+_COPIES = ("clone", "_to_copy", "constant_pad_nd", "repeat", "flip", "roll", "cat")
+_SLICES = ("slice", "select", "split", "split_with_sizes", "index_select", "gather", "index_add")
+
+Broadcast = tuple[int, int]  # an operand, and an axis from the right
+Pattern = dict[tuple[str, str], set[Broadcast]]  # by call and by the user's line
+
+
+class Use(NamedTuple):
+    below: int
+    ignored: int | None
+    is_lookup: bool
+
+
+def broadcasts(name: str, rule: Rule | None, arguments: Sequence[Any], result: Any) -> set[Broadcast] | None:
+    """None for a call that never broadcasts. An axis that `squeeze` drops changes the later ones' meaning."""
+    if name == "squeeze":
+        return {(0, arguments[0].ndim - result.ndim)} - {(0, 0)}
+    if name != "expand" and not (rule and rule.is_elementwise):
+        return None
+    return {
+        (at, axis)
+        for at, each in enumerate(tensors_in(arguments))
+        for axis in range(-each.ndim, 0)
+        if each.shape[axis] != result.shape[axis]
+    }
+
+
+def holding_to(pattern: Pattern, trace: Trace, given: Mapping[str, Any]) -> None:
+    """At other sizes, a size of 1 can make a call broadcast that is not meant to."""
+
+    def observe(name: str, rule: Rule | None, arguments: Sequence[Any], result: Any) -> None:
+        if (found := broadcasts(name, rule, arguments, result)) and not found <= pattern.get(
+            _site(name), found
+        ):
+            raise OutsideDomain(f"{name} broadcasts as it does not in the example{users_place(stack())}")
+
+    trace.observe = observe
+
+
+def _site(name: str) -> tuple[str, str]:
+    return name, users_place(stack())
+
+
+@dataclass
+class Survey:
+    pattern: Pattern = field(default_factory=dict)
+    sizes: list[tuple[str, int]] = field(default_factory=list)  # each call that computes, and its elements
+    dtypes: set[str] = field(default_factory=set)  # that calls round to
+    uses: dict[str, list[Use | None]] = field(default_factory=dict)  # of integer inputs; None is any other
+    indexed: list[Any] = field(default_factory=list)  # the sizes that integers may be held against
+    written: set[str] = field(default_factory=set)
+
+    def watch(self, trace: Trace, given: Mapping[str, Any]) -> None:
+        self._origins = {storage_key(x): name for name, x in given.items() if not x.is_floating_point()}
+        self._given, self._trace, self._alive = given, trace, list[Any]()
+        self._before = {
+            name: trace.tensors.read(x).node for name, x in given.items() if x.is_floating_point()
+        }
+        self.uses = {name: [] for name in self._origins.values()}
+        trace.observe, trace.is_rehearsal = self._observe, True
+
+    def finish(self) -> None:
+        """Also lets go of the trace."""
+        read = self._trace.tensors.read
+        self.written = {
+            name for name, node in self._before.items() if read(self._given[name]).node is not node
+        }
+        del self._given, self._trace, self._alive, self._before
+
+    def _observe(self, name: str, rule: Rule | None, arguments: Sequence[Any], result: Any) -> None:
+        if (found := broadcasts(name, rule, arguments, result)) is not None:
+            self.pattern.setdefault(_site(name), set()).update(found)
+        given, made = list(tensors_in(arguments)), list(tensors_in(result))
+        is_view = bool(made) and storage_key(made[0]) in map(storage_key, given)
+        if made and not is_view:
+            self.sizes.append((name, max(each.numel() for each in made)))
+        if rule and rule.rounds and not rule.is_step:
+            self.dtypes.update(set(FORMATS) & {dtypes.name_of(each.dtype) for each in made})
+        if name in _SLICES and given[0].ndim:
+            axis = arguments[2 if "split" in name else 1] if len(arguments) > 1 + ("split" in name) else 0
+            self.indexed.append(given[0].shape[axis])
+        elif name in _INDEXING:
+            self.indexed.append(_INDEXING[name][1](arguments))
+        elif any(not each.is_floating_point() for each in given):
+            self.indexed.append(
+                [
+                    tuple(each.shape)
+                    for each in given
+                    if name.startswith("index") or not each.is_floating_point()
+                ]
+            )
+        for each in [] if is_view else given:
+            if origin := self._origins.get(storage_key(each)):
+                self._enter(origin, each, name, arguments, made)
+
+    def _enter(
+        self, origin: str, tensor: torch.Tensor, name: str, arguments: Sequence[Any], made: list[Any]
+    ) -> None:
+        uses = self.uses[origin]
+        if name in _COPIES and not made[0].is_floating_point():
+            self._origins[storage_key(made[0])] = origin
+            self._alive.append(made[0])
+        elif name in _INDEXING and arguments[_INDEXING[name][0]] is tensor:
+            ignored = (*arguments[4:], -100)[0] if "loss" in name else None
+            uses.append(Use(_INDEXING[name][1](arguments), ignored, name in _LOOKUPS))
+        elif name == "index" and tensor.dtype is not torch.bool:
+            axis = next(at for at, each in enumerate(arguments[1]) if each is tensor)
+            uses.append(Use(arguments[0].shape[axis], None, False))
+        elif tensor.dtype is torch.bool:
+            uses += [None] * (
+                name in ("item", "nonzero", "index", "masked_select", "masked_scatter", "index_put")
+            )
+        elif name not in ("eq", "ne") or isinstance(arguments[1], torch.Tensor):
+            uses.append(None)

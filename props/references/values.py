@@ -1,0 +1,76 @@
+"""How each of an example's tensors is drawn: at what scale, within what domain, or not at all."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.cases import limits
+from ulpcheck.props.cases.limits import Limits
+from ulpcheck.props.cases.values import Stream
+from ulpcheck.props.references.survey import Use
+
+# The domains of the usual functions, the widest first.
+_DOMAINS: tuple[Limits, ...] = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))
+# Beyond this a negative number is a mask, and says nothing of the others' size.
+_MASKING = -(2.0**13)
+_TELLING = 4  # elements, which are not in order by chance
+
+
+def is_masking(array: Array) -> bool:
+    return bool((array < _MASKING).any() and (array.astype(np.float64) > _MASKING).any())
+
+
+def scale_of(array: Array) -> int:
+    """The power of two nearest its rms, so that a layer's weights keep its activations at their usual size."""
+    values = array.astype(np.float64)
+    values = values[np.isfinite(values) & ~((values < _MASKING) & is_masking(array))]
+    largest = np.abs(values).max(initial=0)
+    if not largest or values.size < _TELLING:
+        return 0
+    power = round(math.log2(largest) + math.log2(np.mean((values / largest) ** 2)) / 2)
+    return power * (abs(power) > 1)
+
+
+def can_be_drawn(array: Array, uses: Sequence[Use | None]) -> bool:
+    """Of integers or a mask. A kernel may count on a structure that the example has, such as an order."""
+    if None in uses or not array.size:
+        return False
+    if array.dtype == bool:
+        steps = np.diff(np.atleast_1d(array).astype(np.int8))
+        return bool((steps > 0).any() and (steps < 0).any())
+    if not uses or all(each and each.is_lookup for each in uses):
+        return bool(uses)
+    rows = np.atleast_1d(array).reshape(-1, np.atleast_1d(array).shape[-1])
+    is_sorted = array.size >= _TELLING and bool((np.diff(rows) >= 0).all())
+    has_repeats = bool((np.diff(np.sort(rows)) == 0).any())
+    return not is_sorted and (has_repeats or rows.shape[1] == 1) and bool((array >= 0).all())
+
+
+def domains(
+    arrays: Mapping[str, Array], drawn: Mapping[str, int], failures: Callable[[Mapping[str, Array]], float]
+) -> dict[str, Limits]:
+    """For each tensor that needs one, the widest domain that holds the example and keeps the results finite.
+
+    `drawn` has the scale of each that is drawn, and `failures` counts the results that are not finite.
+    """
+
+    def normal(name: str, domain: Limits) -> Array:
+        format, array = FORMATS[arrays[name].dtype.name], arrays[name]
+        values = np.ldexp(Stream(0, name).normal(*array.shape), drawn[name])
+        values = np.where(np.arange(array.size).reshape(array.shape) == 0, -np.abs(values) - 1, values)
+        values = np.where(np.arange(array.size).reshape(array.shape) == 1, np.abs(values) + 1, values)
+        return limits.within(format.round(values), domain, format, True).astype(array.dtype)
+
+    usual = failures(arrays)
+    if failures({**arrays, **{name: normal(name, _DOMAINS[0]) for name in drawn}}) <= usual:
+        return {}
+    found = {}
+    for name in drawn:
+        fitting = [each for each in _DOMAINS if limits.holds(each, arrays[name])]
+        best = next(
+            (each for each in fitting if failures({**arrays, name: normal(name, each)}) <= usual), fitting[-1]
+        )
+        found |= {name: best} if best != _DOMAINS[0] else {}
+    return found

@@ -1,0 +1,8 @@
+"""The rules of ATen's operators, by family. Importing this fills the table."""
+
+from ulpcheck.props.tracing.aten import elementwise, layers, moving, ordering, reductions  # noqa: F401
+
+# These change an argument, which their schemas do not say.
+UPDATING = ("batch_norm", "instance_norm")
+# torch's own way to take these apart may end in a library's call for the whole of them.
+BY_THE_COMPILER = ("lstm",)

@@ -1,0 +1,338 @@
+"""Arithmetic, functions, comparisons and activations."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles import activations, functions
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.functions import (
+    arctan2,
+    cos,
+    either,
+    exp,
+    expm1,
+    floor,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    passed_on,
+    sin,
+    sqrt,
+    with_gradient,
+)
+from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.rules import elementwise, selection
+from ulpcheck.oracles.rules.allowances import allowance, more_roundings
+from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand
+
+# A library's function is within 3 ulps, which is so many roundings. Spelt by others, it may come to fewer.
+_LIBRARY_ROUNDINGS = 6
+_LONGEST_PRODUCT = 64
+
+
+def _also_by(
+    value: Callable[[Bounded], Bounded], slope: Callable[..., Bounded]
+) -> Callable[[Bounded], Bounded]:
+    """A function whose gradient may also be torch's `slope(g, x, y)`, from the saved result y."""
+
+    def rule(x: Bounded) -> Bounded:
+        cut = x.detach()
+        y = value(cut)
+        kept = held(y)
+
+        def gradient(g: Bounded, _: Bounded) -> Bounded:
+            return either(slope(g, x, kept), step_by_step=gradients([(y, g)], [cut])[0])
+
+        return with_gradient(y, (x, gradient))
+
+    return rule
+
+
+def _library(value: Callable[..., Bounded]) -> Callable[..., Bounded]:
+    return lambda *x: value(*x).admitting(more_roundings, times=_LIBRARY_ROUNDINGS, by="a library's function")
+
+
+def _scaled(x: Operand, factor: float) -> Bounded:
+    return operand(x) if factor == 1 else held(operand(x) * operand(factor))
+
+
+# Comparisons and masks
+
+
+def equal(a: Bounded, b: Operand) -> Bounded:
+    if isinstance(b, Bounded) and a.node.origin is b.node.origin:
+        return _not(_is(np.isnan, a))
+    return where(a >= b, a <= b, 0)
+
+
+def _not(mask: Operand) -> Bounded:
+    return where(mask, 0, 1)
+
+
+def _is(test: Callable[..., Any], x: Bounded) -> Bounded:
+    return apply(selection.is_special, x, test=test)
+
+
+def _truth(x: Operand) -> Bounded:
+    return _not(equal(operand(x), 0))
+
+
+def _of_masks(function: Callable[..., Bounded]) -> Callable[..., Any]:
+    return lambda *x: function(*map(operand, x)) if CALL.get().dtype == "bool" else NotImplemented
+
+
+def _cast(x: Bounded, non_blocking: bool = False) -> Bounded:
+    dtype = CALL.get().dtype
+    return _truth(x) if dtype == "bool" else _truncated(x) if "int" in dtype else x
+
+
+def _clamp(x: Bounded, min: "Operand | None" = None, max: "Operand | None" = None) -> Bounded:
+    above = x if min is None else maximum(x, operand(min))
+    if min is None or not isinstance(max, Bounded):
+        return above if max is None else minimum(above, operand(max))
+    # Where the two limits are equal torch gives neither a gradient, so their shares are not tied together.
+    sides = [minimum(above, max.detach()), minimum(above.detach(), max)]
+    return with_gradient(sides[0], *((each, passed_on) for each in sides))
+
+
+def _nan_to_num(x: Bounded, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    if (format := CALL.get().format) is None and None in (posinf, neginf):
+        return NotImplemented
+    largest = format.largest if format else math.inf
+    limit = where(x > 0, largest if posinf is None else posinf, -largest if neginf is None else neginf)
+    return where(_is(np.isnan, x), operand(nan or 0), where(_is(np.isinf, x), limit, x))
+
+
+# Staircases
+
+
+def _truncated(x: Bounded) -> Bounded:
+    return where(x.exact() < 0, -floor(-x), floor(x))
+
+
+def _nearest(x: Bounded, *, decimals: int = 0) -> Bounded:
+    """Ties go to the even neighbour."""
+    if decimals:
+        return _nearest(held(x * 10.0**decimals)) / 10.0**decimals
+    low = floor(x.exact())
+    middle, half = (low + 0.5).exact(), (low / 2).exact()
+    is_up = where(half > floor(half), x >= middle, x > middle)
+    return where(is_up, (low + 1).exact(), low).admitting(as_far_again, x)
+
+
+@allowance
+def as_far_again(arithmetic: Arithmetic, own: Ball, x: Ball) -> Array:
+    """An error of half a step or more can reach past the two neighbours."""
+    return np.where(x.error < 0.5, 0, x.error + 1)
+
+
+def _quotient(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Bounded:
+    quotient = number(a) / number(b)
+    if rounding_mode is None:
+        return quotient
+    return (floor if rounding_mode == "floor" else _truncated)(held(quotient))
+
+
+def _remainder(mode: str, a: Operand, b: Operand) -> Bounded:
+    return operand(a) - _quotient(operand(a), operand(b), rounding_mode=mode) * operand(b)
+
+
+# Powers
+
+
+def _power(base: Operand, exponent: Operand) -> Bounded:
+    if isinstance(exponent, Bounded):
+        return _any_power(operand(base), exponent)
+    assert isinstance(base, Bounded)
+    if not exponent:
+        return with_gradient(constant(1).expand(base.shape), (base, lambda g, _: g * 0))
+    if exponent % 1 == 0 and 0 < exponent <= _LONGEST_PRODUCT:
+        return base ** float(exponent)
+
+    if 2 * exponent % 1 or abs(exponent) >= _LONGEST_PRODUCT:
+        power = operand(exponent)
+        value, lower = partial(_any_power, exponent=power), _any_power(base, power - 1)
+    else:
+        value, lower = partial(pow, exp=float(exponent)), base ** float(exponent - 1)
+    slope = held(lower)
+    return _also_by(value, lambda g, x, y: g * (slope * exponent))(base)
+
+
+def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
+    """A negative base has only whole powers."""
+    is_negative, whole = base < 0, exponent.exact()
+    size, half = apply(elementwise.power, where(is_negative, -base, base), exponent), (whole / 2).exact()
+    sign = where(whole > floor(whole), np.nan, where(half > floor(half), -1, 1))
+    # The exponent of a negative base has no gradient. As in torch, that is NaN.
+    unit = with_gradient(where(is_negative, sign, 1), (exponent.expand(size.shape), _nan_where(is_negative)))
+    return size * unit
+
+
+def _nan_where(mask: Bounded) -> Callable[[Bounded, Bounded], Bounded]:
+    return lambda g, y: where(mask, np.nan, 0).expand(g.shape)
+
+
+# Functions that are spelt by others
+
+
+def _xlog(logarithm: Callable[[Bounded], Bounded], pole: float, x: Operand, y: Operand) -> Bounded:
+    x, y = operand(x), operand(y)
+    return where(where(equal(x, 0), y <= pole, 0), 0, x * logarithm(y))
+
+
+def logaddexp(a: Bounded, b: Bounded) -> Bounded:
+    top = maximum(a, b).exact()
+    shift = where(_is(np.isinf, top), 0, top)
+    return shift + log(exp(a - shift) + exp(b - shift))
+
+
+def _sinh(x: Bounded) -> Bounded:
+    return with_gradient((expm1(x) - expm1(-x)) / 2, (x, lambda g, _: g * _cosh(x)))
+
+
+def _cosh(x: Bounded) -> Bounded:
+    return with_gradient((exp(x) + exp(-x)) / 2, (x, lambda g, _: g * _sinh(x)))
+
+
+def _asinh(x: Bounded) -> Bounded:
+    size = abs(x)
+    y = log1p(size + size * size / (1 + sqrt(1 + size * size)))
+    return with_gradient(where(x.exact() < 0, -y, y), (x, lambda g, _: g / sqrt(1 + x * x)))
+
+
+def _cosine_of(sine: Bounded) -> Bounded:
+    return sqrt(either((1 - sine) * (1 + sine), by_its_square=1 - held(sine * sine)))
+
+
+def _over(divisor: Bounded) -> Callable[[Bounded, Bounded], Bounded]:
+    return lambda g, y: g / divisor
+
+
+def _lerp(start: Bounded, end: Bounded, weight: Operand) -> Bounded:
+    share, gap = operand(weight), held(end - start)
+    return either(start + share * gap, from_the_end=end - gap * (1 - share))
+
+
+def log_sigmoid(x: Bounded) -> Bounded:
+    y = minimum(x, 0) - log1p(exp(-abs(x)))
+    return with_gradient(y, (x, lambda g, _: g * either(activations.sigmoid(-x), 1 - activations.sigmoid(x))))
+
+
+_elementwise = partial(define, is_elementwise=True)
+
+_elementwise(
+    {
+        "add": lambda a, b, alpha=1: operand(a) + _scaled(b, alpha),
+        "sub": lambda a, b, alpha=1: operand(a) - _scaled(b, alpha),
+        "rsub": lambda a, b, alpha=1: operand(b) - _scaled(a, alpha),
+    },
+    steps=0,
+)
+_elementwise(
+    {
+        "mul": lambda a, b: number(a) * b,
+        "exp": _also_by(exp, lambda g, x, y: g * y),
+        "log": log,
+        "silu": activations.silu,
+        "gelu": activations.gelu,
+        "softplus": activations.softplus,
+        "log_sigmoid": log_sigmoid,
+    }
+)
+_elementwise(
+    {
+        "div": _quotient,
+        "remainder": partial(_remainder, "floor"),
+        "fmod": partial(_remainder, "trunc"),
+        "addcmul": lambda x, a, b, value=1: x + held(_scaled(a, value) * b),
+        "addcdiv": lambda x, a, b, value=1: x + held(_scaled(a, value) / b),
+        "lerp": _lerp,
+        "pow": _power,
+        "reciprocal": _also_by(lambda x: 1 / x, lambda g, x, y: -(g * (y * y))),
+        "sqrt": _also_by(sqrt, lambda g, x, y: g / (2 * y)),
+        "rsqrt": _also_by(lambda x: x**-0.5, lambda g, x, y: -0.5 * g * y**3),
+        "hypot": lambda a, b: sqrt(a * a + b * b),
+        "exp2": _also_by(lambda x: exp(x * log(x.constant(2))), lambda g, x, y: g * y * log(x.constant(2))),
+        "expm1": _also_by(expm1, lambda g, x, y: g * (y + 1)),
+        "log1p": log1p,
+        "log2": lambda x: log(x) / log(constant(2)),
+        "log10": lambda x: log(x) / log(constant(10)),
+        "xlogy": partial(_xlog, log, 0),
+        "special_xlog1py": partial(_xlog, log1p, -1),
+        "logaddexp": logaddexp,
+        "sigmoid": activations.sigmoid,
+        "tanh": activations.tanh,
+        "erf": functions.erf,
+        "erfc": lambda x: 1 - functions.erf(x),
+        "sin": sin,
+        "cos": cos,
+        "tan": _also_by(lambda x: sin(x) / cos(x), lambda g, x, y: g * (1 + y * y)),
+        "atan2": arctan2,
+        "atan": lambda x: arctan2(x, 1),
+        "asin": lambda x: with_gradient(arctan2(x, _cosine_of(x)), (x, _over(_cosine_of(x)))),
+        "acos": lambda x: with_gradient(arctan2(_cosine_of(x), x), (x, _over(-_cosine_of(x)))),
+        "sinh": _library(_sinh),
+        "cosh": _library(_cosh),
+        "asinh": _library(_asinh),
+        "acosh": _library(lambda x: log(x + sqrt(either((x - 1) * (x + 1), held(x * x) - 1)))),
+        "atanh": _library(lambda x: (log1p(x) - log1p(-x)) / 2),
+    },
+    steps=3,
+)
+_elementwise(
+    {
+        "clone": lambda x: x,
+        "_to_copy": _cast,
+        "neg": operator.neg,
+        "abs": operator.abs,
+        "relu": activations.relu,
+        "maximum": lambda a, b: maximum(operand(a), operand(b)),
+        "minimum": lambda a, b: minimum(operand(a), operand(b)),
+        "clamp": _clamp,
+        "clamp_min": _clamp,
+        "clamp_max": lambda x, max: _clamp(x, None, max),
+        "where": lambda mask, *x: where(mask, *map(operand, x)) if x else NotImplemented,
+        "masked_fill": lambda x, mask, value: where(mask, operand(value), x),
+        "fill": lambda x, value: where(constant(1), operand(value), x),
+        "nan_to_num": _nan_to_num,
+        "sign sgn": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
+        "signbit": lambda x: x < 0,
+        **{
+            name: lambda a, b, name=name: getattr(operator, name)(operand(a), operand(b))
+            for name in ("gt", "ge", "lt", "le")
+        },
+        "eq": lambda a, b: equal(a, operand(b)),
+        "ne": lambda a, b: _not(equal(a, operand(b))),
+        "isnan": partial(_is, np.isnan),
+        "isinf": partial(_is, np.isinf),
+        "isfinite": lambda x: _not(where(_is(np.isnan, x), 1, _is(np.isinf, x))),
+        "logical_not": lambda x: equal(x, 0),
+        "logical_and": lambda a, b: where(_truth(a), _truth(b), 0),
+        "logical_or": lambda a, b: where(_truth(a), 1, _truth(b)),
+        "bitwise_not": _of_masks(_not),
+        "bitwise_and": _of_masks(lambda a, b: where(a, b, 0)),
+        "bitwise_or": _of_masks(lambda a, b: where(a, 1, b)),
+    },
+    steps=0,
+    rounds=False,
+)
+_elementwise(
+    {
+        "floor": floor,
+        "ceil": lambda x: -floor(-x),
+        "trunc": _truncated,
+        "round": _nearest,
+        "floor_divide": partial(_quotient, rounding_mode="floor"),
+    },
+    steps=0,
+    is_step=True,
+)

@@ -1,0 +1,223 @@
+"""Matrix products, and the calls that have a built-in oracle, which admits their usual algorithms."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles import activations, attention, convolution, losses, norms, pooling, softmax
+from ulpcheck.oracles.bounded import Bounded, dot
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Shape
+from ulpcheck.oracles.functions import either, with_gradient
+from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
+from ulpcheck.props.tracing import rounding
+from ulpcheck.props.tracing.aten.elementwise import log_sigmoid
+from ulpcheck.props.tracing.aten.ordering import Order
+from ulpcheck.props.tracing.memory import Choice
+from ulpcheck.props.tracing.table import CALL, Updating, constant, define, held
+
+_REDUCTIONS = ("none", "mean", "sum")
+_RANKS = (1, 2, 3)
+
+
+def _matmul(first: Bounded, second: Bounded) -> Bounded:
+    a, b = (
+        first if first.ndim > 1 else first.unsqueeze(0),
+        second if second.ndim > 1 else second.unsqueeze(-1),
+    )
+    if min(a.ndim, b.ndim) > 2 and rounding.is_narrow(format := CALL.get().format, a):
+        # torch expands a batch, and stores its gradient before it sums that.
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (
+            x
+            if x.shape[:-2] == batch
+            else rounding.with_held_gradient(x.expand(batch + x.shape[-2:]), format)
+            for x in (a, b)
+        )
+    product = a.matmul(b, blas=True)
+    return product.squeeze([axis for axis, each in ((-2, first), (-1, second)) if each.ndim == 1])
+
+
+def _added_product(start: Bounded, a: Bounded, b: Bounded, *, beta: float = 1, alpha: float = 1) -> Bounded:
+    if (beta, alpha, a.ndim, b.ndim, start.shape) == (1, 1, 2, 2, b.shape[1:]):
+        return convolution.linear(a, b.T, start)
+    product = held(_matmul(a, b))
+    product = product if alpha == 1 else held(product * alpha)
+    return product + (start if beta == 1 else held(start * beta)) if beta else product
+
+
+def _einsum(equation: str, operands: Sequence[Bounded], path: Any = None) -> Any:
+    """One product of two tensors. torch takes the others apart."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms, letters = given.split(","), list(dict.fromkeys(result + given.replace(",", "")))
+    is_plain = arrow and "." not in equation and all(len(set(each)) == len(each) for each in terms)
+    if not is_plain or len(terms) != 2 or not set(terms[0]) ^ set(terms[1]) <= set(result):
+        return NotImplemented
+
+    def aligned(term: str, x: Bounded) -> Bounded:
+        ordered = x.permute(*(term.index(letter) for letter in letters if letter in term))
+        return ordered[tuple(slice(None) if letter in term else None for letter in letters)]
+
+    summed = range(len(result), len(letters))
+    return dot(aligned(terms[0], operands[0]), aligned(terms[1], operands[1]), summed, blas=True).squeeze(
+        summed
+    )
+
+
+def _convolution(x: Bounded, weight: Bounded, bias: Bounded | None, *options: Any) -> Bounded:
+    stride, padding, dilation, transposed, output_padding, groups, *_ = options
+    if transposed:
+        return convolution.conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return convolution.conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _rms_norm(x: Bounded, shape: Shape, weight: Bounded | None = None, eps: float | None = None) -> Bounded:
+    default = 2 * (FLOAT64 if CALL.get().dtype == "float64" else FLOAT32).unit
+    return norms.rms_norm(x, shape, weight, default if eps is None else eps)
+
+
+def _by_channel(norm: Callable[..., Any], x: Bounded, weight: Any, bias: Any, *rest: Any) -> Any:
+    mean, variance, training, momentum, eps, *_ = rest
+    found = norm(x, mean, variance, weight, bias, training, momentum, eps)
+    if isinstance(found, Bounded):
+        return found
+    return Updating(found["output"], {3: found["running_mean"], 4: found["running_var"]} if training else {})
+
+
+def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any = None, *rest: Any) -> Bounded:
+    reduction, ignored, *smoothing = (*rest, *(1, -100)[len(rest) :])
+    return loss(x, x.constant(target), weight, ignored, _REDUCTIONS[reduction], *smoothing)
+
+
+def _reduced(each: Bounded, reduction: int) -> Bounded:
+    each = rounding.with_held_gradient(held(each), CALL.get().format) if reduction else each
+    return each.mean(keepdim=False) if reduction == 1 else each.sum(keepdim=False) if reduction else each
+
+
+def _binary_cross_entropy_of_logits(
+    x: Bounded, target: Bounded, weight: Any = None, positive: Any = None, reduction: int = 1
+) -> Bounded:
+    """torch's gradient is sigmoid(x) - target, which cancels."""
+    format, cut = CALL.get().format, x.detach()
+    gain = constant(1) if positive is None else held(1 + held(held(positive - 1) * target))
+    loss = held(held(1 - target) * cut) - held(gain * held(log_sigmoid(cut)))
+    slope = held(gain * held(activations.sigmoid(x))) - (
+        target if positive is None else held(positive * target)
+    )
+
+    def gradient(g: Bounded, _: Bounded) -> Bounded:
+        return either(g * rounding.held(slope, format), step_by_step=gradients([(loss, g)], [cut])[0])
+
+    each = with_gradient(loss, (loss, lambda g, _: g), (x, gradient))
+    return _reduced(each if weight is None else held(each) * weight, reduction)
+
+
+def _attention(query: Bounded, key: Bounded, value: Bounded, mask: Any = None, *rest: Any, **how: Any) -> Any:
+    if (rest and rest[0]) or query.ndim < 2:  # dropout, which is then refused by name
+        return NotImplemented
+    mask = None if mask is None else query.constant(mask)
+    return attention.scaled_dot_product_attention(query, key, value, mask, *rest, **how)
+
+
+def _flash_attention(query: Bounded, key: Bounded, value: Bounded, *rest: Any, **how: Any) -> Any:
+    found = _attention(query, key, value, how.pop("attn_mask", None), *rest, enable_gqa=True, **how)
+    return found if found is NotImplemented else (found, None)
+
+
+def _winners(x: Bounded, windows: Windows) -> Choice:
+    def choices() -> list[Bounded]:
+        channels, table = x.shape[: -len(windows.inputs)], windows.table
+        order = Order(windows.gather(x.reshape(*channels, -1), -np.inf), descending=True)
+        found = order.indices(np.zeros(1, int), lambda tap: table[np.arange(len(table))[:, None], tap])
+        return [each.reshape(channels + windows.outputs) for each in found]
+
+    return choices
+
+
+def _max_pool(rank: int, x: Bounded, *options: Any) -> tuple[Bounded, Choice]:
+    windows = sliding(spatial_sizes(x.shape, rank), pooling.slides(rank, *options))
+    return pooling.max_pool(x, *options, rank=rank), _winners(x, windows)
+
+
+def _adaptive_max_pool(rank: int, x: Bounded, size: Shape) -> tuple[Bounded, Choice]:
+    return pooling.adaptive_max_pool(x, size, rank=rank), _winners(
+        x, pooling.adaptive_windows(x.shape, size, rank)
+    )
+
+
+def _back(forward: Callable[..., Any], g: Bounded, *inputs: Bounded) -> list[Bounded]:
+    """A backward call is the gradient of its forward oracle."""
+    cuts = [each.detach() for each in inputs]
+    return gradients([(forward(*cuts), g)], cuts)
+
+
+def _convolution_backward(g: Bounded, x: Bounded, weight: Bounded, bias: Any, *options: Any) -> list[Bounded]:
+    zeros = constant(0).expand(g.shape[1:2])
+    return _back(lambda *tensors: _convolution(*tensors, *options), g, x, weight, zeros)
+
+
+def _flash_attention_backward(g: Bounded, *tensors_and_options: Any, **how: Any) -> list[Bounded]:
+    query, key, value, _, _, *rest = tensors_and_options
+    return _back(lambda *tensors: _flash_attention(*tensors, *rest, **how)[0], g, query, key, value)
+
+
+def _pool_backward(pool: Callable[..., Bounded], rank: int, g: Bounded, x: Bounded, *options: Any) -> Bounded:
+    plain = [each for each in options if not isinstance(each, np.ndarray)]
+    adaptive = [g.shape[-rank:]] * (not plain)
+    return _back(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]
+
+
+define(
+    {
+        "linear": convolution.linear,
+        "matmul mm bmm mv dot vdot": _matmul,
+        "addmm addmv baddbmm": _added_product,
+        "einsum": _einsum,
+        "convolution _convolution": _convolution,
+        "_softmax": lambda x, dim, half_to_float: softmax.softmax(x, dim),
+        "_safe_softmax": lambda x, dim, dtype=None: softmax.softmax(x, dim, masked_rows="zero"),
+        "_log_softmax": lambda x, dim, half_to_float: softmax.log_softmax(x, dim),
+        "layer_norm": lambda x, *rest: norms.layer_norm(x, *rest[:4]),
+        "rms_norm": _rms_norm,
+        "group_norm": lambda x, *rest: norms.group_norm(x, *rest[:4]),
+        "batch_norm": partial(_by_channel, norms.batch_norm),
+        "instance_norm": partial(_by_channel, norms.instance_norm),
+        "cross_entropy_loss": partial(_loss, losses.cross_entropy),
+        "nll_loss_nd": partial(_loss, losses.nll_loss),
+        "binary_cross_entropy_with_logits": _binary_cross_entropy_of_logits,
+        "scaled_dot_product_attention": _attention,
+        "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
+        **{f"avg_pool{n}d": partial(pooling.avg_pool, rank=n) for n in _RANKS},
+        **{
+            f"adaptive_avg_pool{n}d _adaptive_avg_pool{n}d": partial(pooling.adaptive_avg_pool, rank=n)
+            for n in _RANKS
+        },
+    }
+)
+define(
+    {
+        **{f"max_pool{n}d": partial(pooling.max_pool, rank=n) for n in _RANKS},
+        **{f"max_pool{n}d_with_indices": partial(_max_pool, n) for n in _RANKS},
+        **{f"adaptive_max_pool{n}d": partial(_adaptive_max_pool, n) for n in _RANKS},
+    },
+    rounds=False,
+)
+define(
+    {
+        "_softmax_backward_data": lambda g, y, dim, dtype: softmax.softmax_backward(g, y, dim),
+        "_log_softmax_backward_data": lambda g, y, dim, dtype: softmax.log_softmax_backward(g, y, dim),
+        "convolution_backward": _convolution_backward,
+        "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention_backward,
+        **{
+            name.format(n): partial(_pool_backward, pool, n)
+            for name, pool in [
+                ("max_pool{}d_with_indices_backward", pooling.max_pool),
+                ("avg_pool{}d_backward", pooling.avg_pool),
+                ("_adaptive_avg_pool{}d_backward", pooling.adaptive_avg_pool),
+            ]
+            for n in _RANKS[1:]
+        },
+    }
+)

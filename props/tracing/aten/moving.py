@@ -1,0 +1,186 @@
+"""Indexing, padding, joining and scattering.
+
+Most of these only move elements. torch then shows where to, by running the call on the elements' numbers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpcheck.oracles.bounded import Bounded, where
+from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.oracles.functions import concatenate, flip, scattered, with_gradient
+from ulpcheck.props.process import internals
+from ulpcheck.props.tracing.aten.reductions import product
+from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand
+
+Indices = Sequence[Array | None]
+
+
+def _numbers(shape: Shape, start: int = 0) -> torch.Tensor:
+    return torch.arange(start, start + math.prod(shape), dtype=torch.float64).reshape(shape)
+
+
+def _positions(numbers: torch.Tensor) -> Array:
+    return numbers.numpy().astype(np.intp)
+
+
+def _moved(*arguments: Any, **keywords: Any) -> Any:
+    """The elements are numbered from 1, so that 0 is a zero that the call filled in."""
+    if keywords.get("reduce"):
+        return NotImplemented
+    function, sources = CALL.get().function, [constant(np.zeros(1))]
+    parameters = internals.schema_of(function).arguments
+
+    def numbered(value: Any, is_fill: bool = False) -> Any:
+        if isinstance(value, list | tuple):
+            return [numbered(each) for each in value]
+        if isinstance(value, Bounded) or is_fill:
+            start = sum(each.shape[0] for each in sources)
+            sources.append(operand(value).reshape(-1))
+            return _numbers(value.shape, start) if isinstance(value, Bounded) else start
+        return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+    given = [
+        numbered(each, str(at.type) == "number") for each, at in zip(arguments, parameters, strict=False)
+    ]
+    found = _positions(function(*given, **keywords))
+    if len(sources) == 2 and found.all():
+        return sources[1].take(found - 1, 0)
+    return concatenate(sources, 0).take(found, 0)
+
+
+def _cat(tensors: Sequence[Bounded | Array], dim: int = 0) -> Bounded:
+    """torch leaves out an empty vector, whatever the others' rank."""
+    parts = [number(each) for each in tensors]
+    return concatenate(
+        [each for each in parts if each.shape != (0,)] or parts[:1], dim if parts[0].ndim else 0
+    )
+
+
+def _select(x: Bounded, dim: int, index: Array) -> Bounded:
+    return x.take(index.reshape(-1), dim) if x.ndim else x
+
+
+def _triangle(keep: Any, x: Bounded, diagonal: int = 0) -> Bounded:
+    return where(keep(np.ones(x.shape[-2:], bool), diagonal), x, 0)
+
+
+def _embedding(
+    weight: Bounded, indices: Array, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Bounded:
+    share = np.where(np.arange(weight.shape[0]) == padding, 0.0, 1.0)
+    if by_frequency:
+        share /= np.maximum(np.bincount(indices.ravel(), minlength=len(share)), 1)
+    if padding >= 0 or by_frequency:
+        weight = with_gradient(
+            weight, (weight, lambda g, _: where(share[:, None] > 0, g * share[:, None], 0))
+        )
+    return weight.take(indices, 0)
+
+
+def _combined(x: Bounded, at: Array, values: Bounded, how: str = "sum", include_self: bool = True) -> Bounded:
+    """`x`, with each of `values` combined into the element whose number is `at`."""
+    size, at = math.prod(x.shape), at.ravel()
+    own = np.arange(size) if include_self else np.setdiff1d(np.arange(size), at)
+    terms, at = concatenate([x.reshape(size).take(own, 0), values.reshape(-1)], 0), np.concatenate([own, at])
+    counts = np.bincount(at, minlength=size)
+    if how in ("sum", "add", "mean"):
+        total = scattered(terms, at, size, 0)
+        return (held(total) / counts if how == "mean" else total).reshape(x.shape)
+    turns = np.arange(counts.max(initial=1))
+    slots = np.minimum((np.cumsum(counts) - counts)[:, None] + turns, len(at) - 1)
+    table, used = terms.take(np.argsort(at, kind="stable")[slots], 0), turns < counts[:, None]
+    if how == "amax":
+        return where(used, table, -math.inf).max(1).reshape(x.shape)
+    if how == "amin":
+        return -where(used, -table, -math.inf).max(1).reshape(x.shape)
+    return product(where(used, table, 1), 1).reshape(x.shape)
+
+
+def _scatter(x: Bounded, dim: int, index: Array, source: Any, reduce: str = "sum", **how: bool) -> Bounded:
+    at = _positions(_numbers(x.shape).gather(dim, torch.from_numpy(index)))
+    values = operand(source)
+    values = values[tuple(map(slice, index.shape))] if values.ndim == index.ndim else values.reshape(-1)[:1]
+    return _combined(x, at, values.expand(at.shape or values.shape), reduce, **how) if at.size else x
+
+
+def _index_reduce(x: Bounded, dim: int, index: Array, source: Bounded, reduce: str, **how: bool) -> Bounded:
+    at = _positions(_numbers(x.shape).index_select(dim, torch.from_numpy(index)))
+    return _combined(x, at, source, reduce, **how)
+
+
+def _index_add(x: Bounded, dim: int, index: Array, source: Bounded, *, alpha: float = 1) -> Bounded:
+    source = source if alpha == 1 else held(source * operand(alpha))
+    if not x.ndim:
+        return x + source.sum(keepdim=False)
+    (axis,) = x.axes(dim)
+    at = np.concatenate([np.arange(x.shape[axis]), index.ravel()])
+    return scattered(concatenate([x, source], axis), at, x.shape[axis], axis)
+
+
+def _index_put(x: Bounded, indices: Indices, values: Bounded, accumulate: bool = False) -> Any:
+    if not accumulate:
+        return _moved(x, indices, number(values))
+    keys = [None if each is None else torch.from_numpy(each) for each in indices]
+    at = _positions(torch.ops.aten.index(_numbers(x.shape), keys))
+    spread = _positions(
+        _numbers(values.shape).reshape(values.shape[-at.ndim :] * bool(at.ndim)).expand(at.shape)
+    )
+    return _combined(x, at, values.reshape(-1).take(spread, 0))
+
+
+def _bags(weight: Bounded, indices: Array, offsets: Array, *rest: Any) -> tuple[Any, ...]:
+    by_frequency, mode, _, scales, has_last, padding = (
+        *rest,
+        *(False, 0, False, None, False, -1)[len(rest) :],
+    )
+    count, width = len(offsets) - has_last, weight.shape[1]
+    bag = np.searchsorted(offsets, np.arange(len(indices)), side="right") - 1
+    kept = np.flatnonzero((indices != padding) & (bag < count))
+    rows = _embedding(weight, indices[kept], by_frequency=by_frequency)
+    rows = rows if scales is None else held(rows * scales.take(kept, 0).unsqueeze(1))
+    at, empty = bag[kept, None] * width + np.arange(width), constant(0).expand((count, width))
+    return _combined(empty, at, rows, ("sum", "mean", "amax")[mode], include_self=False), None, None, None
+
+
+define(
+    {
+        "cat": _cat,
+        "flip": lambda x, dims: flip(x, dims),
+        "tril": lambda x, diagonal=0: _triangle(np.tril, x, diagonal),
+        "triu": lambda x, diagonal=0: _triangle(np.triu, x, diagonal),
+        "constant_pad_nd roll diag_embed pixel_shuffle pixel_unshuffle channel_shuffle": _moved,
+        "index_copy index_fill slice_scatter select_scatter diagonal_scatter max_unpool2d max_unpool3d": _moved,
+    },
+    steps=0,
+    rounds=False,
+)
+# These may take an element twice, so that its gradient is a sum.
+define(
+    {
+        "index_select": _select,
+        "embedding": _embedding,
+        "index _unsafe_index gather take masked_select masked_scatter repeat im2col": _moved,
+        **{f"{kind}_pad{rank}d": _moved for kind in ("reflection", "replication") for rank in (1, 2, 3)},
+        **{
+            f"{kind}{rank}d": _moved
+            for kind in ("upsample_nearest", "_upsample_nearest_exact")
+            for rank in (1, 2, 3)
+        },
+    },
+    rounds=False,
+)
+define(
+    {
+        "scatter": lambda *x, reduce=None: _scatter(*x, reduce=reduce) if reduce else _moved(*x),
+        "scatter_add scatter_reduce": _scatter,
+        "index_add": _index_add,
+        "index_reduce": _index_reduce,
+        "index_put _unsafe_index_put": _index_put,
+        "_embedding_bag _embedding_bag_forward_only": _bags,
+    }
+)

@@ -1,0 +1,28 @@
+"""From a function of stored arrays to its results: every trace that it takes, joined into one graph."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from ulpcheck.errors import OutsideDomain
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.gradients import with_gradients_of
+from ulpcheck.oracles.parts.regrouping import in_any_grouping
+from ulpcheck.props.tracing.decisions import TURNED, Decisions, whichever
+
+Results = Mapping[str, Bounded]
+
+
+def joined(
+    trace: Callable[[Decisions], Results], inputs: list[Bounded], stored: list[Bounded]
+) -> tuple[Results, Results]:
+    """`trace` builds the results from `inputs`, which stand for the `stored` arrays. Also its first results."""
+    results = dict(first := trace(decisions := Decisions()))
+    turned, moved = decisions.others()
+    others = [trace(each) for each in [*turned, *moved]]
+    if any(each.keys() != results.keys() for each in others):
+        raise OutsideDomain(f"{TURNED}, and change what is returned")
+    combine = partial(whichever, len(turned))
+    for name in results if others else ():
+        spellings = [results[name], *(each[name] for each in others)]
+        results[name] = with_gradients_of(combine(*spellings), spellings, inputs, combine)
+    return {name: in_any_grouping(each, stored) for name, each in results.items()}, first

@@ -1,0 +1,108 @@
+"""What each of torch's tensors stands for in the graph.
+
+A value belongs to a storage, and a tensor is read from it by its strides. So no view needs a rule, and a
+write through one view shows in all the others.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.oracles.functions import concatenate
+
+
+class Geometry(NamedTuple):
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Geometry":
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def axes(self) -> list[int]:
+        """Those that move through memory, the outermost first."""
+        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
+        return sorted(moving, key=lambda axis: -self.strides[axis])
+
+    def places(self) -> Array:
+        steps = [np.arange(size) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return np.asarray(sum(np.ix_(*steps), self.offset))
+
+
+# The indices that the exact values choose, and then those that rounding could put in their place.
+Choice = Callable[[], list[Bounded]]
+
+
+@dataclass(eq=False)
+class Memory:
+    """`base` fills the storage. With no `content`, its real numbers are its value, as for most integers."""
+
+    base: torch.Tensor
+    content: Bounded | Choice | None = None
+    varies: bool = False  # with the case's floating-point inputs
+    views: dict[Geometry, Bounded] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.geometry = Geometry.of(self.base)
+
+    @cached_property
+    def choices(self) -> list[Bounded]:
+        assert callable(self.content)
+        return self.content()
+
+    def seen_as(self, value: Bounded, view: Geometry) -> Bounded:
+        """`value` has the base's shape."""
+        if view == self.geometry:
+            return value
+        if 0 in view.shape:
+            return value.constant(0).expand((1,) * len(view.shape)).expand(view.shape)
+        packed, axes = self._packed(value), view.axes
+        steps = [self.base.numel(), *(view.strides[axis] for axis in axes), 1]
+        if not any(outer % inner for outer, inner in itertools.pairwise(steps)):
+            grid = [outer // inner for outer, inner in itertools.pairwise(steps)]
+            starts, sizes = np.unravel_index(view.offset, grid), [*(view.shape[axis] for axis in axes), 1]
+            if all(start + size <= room for start, size, room in zip(starts, sizes, grid, strict=True)):
+                x = packed.reshape(grid)
+                for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+                    x = x if size == grid[axis] else x.take(np.arange(start, start + size), axis)
+                x = _permuted(x, [*np.argsort(axes).tolist(), len(axes)])
+                kept = [size if axis in axes else 1 for axis, size in enumerate(view.shape)]
+                return x.reshape(kept).expand(view.shape)
+        return packed.reshape(-1).take(view.places(), 0)
+
+    def overwritten(self, old: Bounded, view: Geometry, new: Bounded) -> Bounded:
+        """The base's value once `new` has been written through `view`."""
+        if view == self.geometry:
+            return new
+        count = self.base.numel()
+        sources = np.arange(count)
+        sources[view.places().ravel()] = count + np.arange(np.prod(view.shape, dtype=int))
+        both = concatenate([self._packed(old).reshape(count), new.reshape(-1)], 0)
+        return both.take(sources[self.geometry.places()], 0)
+
+    def _packed(self, value: Bounded) -> Bounded:
+        axes = self.geometry.axes
+        return _permuted(value, [*(axis for axis in range(value.ndim) if axis not in axes), *axes])
+
+
+def _permuted(x: Bounded, order: list[int]) -> Bounded:
+    return x if order == sorted(order) else x.permute(*order)
+
+
+def fills_its_storage(tensor: torch.Tensor) -> bool:
+    geometry, step = Geometry.of(tensor), 1
+    for axis in reversed(geometry.axes):
+        if geometry.strides[axis] != step:
+            return False
+        step *= geometry.shape[axis]
+    room = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return not tensor.numel() or (not geometry.offset and step == room == tensor.numel())

@@ -1,0 +1,60 @@
+"""The roundings of unfused code: each call's result, and each gradient that it hands back, to its dtype."""
+
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine import views
+from ulpcheck.oracles.engine.graph import Node
+from ulpcheck.oracles.formats import Format
+from ulpcheck.oracles.functions import passed_on, rounded, with_gradient
+from ulpcheck.oracles.parts.rewriting import with_operands
+from ulpcheck.oracles.rules import rounding
+
+# A search for the last rounding goes through no more views than this.
+_MOST_VIEWS = 8
+
+
+def is_narrow(format: Format | None, like: Bounded) -> bool:
+    return format is not None and not format.holds(like.arithmetic.working)
+
+
+def held(x: Bounded, format: Format | None, sharp: bool = False) -> Bounded:
+    """`x` rounded to `format`, with its gradient as it is. `sharp` is for a number that is known."""
+    if format is None or not is_narrow(format, x):
+        return x
+    return with_gradient(rounded(x, format, sharp=sharp), (x, passed_on))
+
+
+def converted(integers: Bounded, format: Format) -> Bounded:
+    """Even working precision does not hold them all."""
+    return rounded(integers, format, sharp=True)
+
+
+def with_held_gradient(x: Bounded, format: Format | None, times: int = 1) -> Bounded:
+    """`x` as it is, with a gradient that is rounded so many `times` on its way back."""
+    if format is None or not (times and is_narrow(format, x)):
+        return x
+
+    def gradient(g: Bounded, _: Bounded) -> Bounded:
+        for _time in range(times - 1):  # of a partial product, which has another place in its binade
+            g = rounded(g, format, scale=1)
+        return rounded(g, format)
+
+    return with_gradient(x, (x, gradient))
+
+
+def gathering(x: Bounded, format: Format) -> Bounded:
+    """`x` as a tensor, whose gradients autograd adds up in `format`."""
+    return Bounded(views.Held(x.node, [(x.node, passed_on)], format))
+
+
+def before_last_rounding(x: Bounded, format: Format) -> Bounded:
+    """For a result, which is judged with a rounding to its own format in any case. It has no gradient."""
+
+    def stripped(node: Node, depth: int) -> Node:
+        node = node.origin
+        if node.primitive == rounding.round and node.format is format:
+            return node.operands[0]
+        if not isinstance(node, views.View) or not depth:
+            return node
+        return with_operands(node, [stripped(each, depth - 1) for each in node.operands])
+
+    return Bounded(stripped(x.node, _MOST_VIEWS))

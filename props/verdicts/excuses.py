@@ -1,0 +1,102 @@
+"""A user's reference is its own first kernel. Where it fails too, a kernel that is no further off is excused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import OutsideDomain
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.regions import cut
+from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.kernel.training import perform
+from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.typical import Typical
+
+if TYPE_CHECKING:
+    from ulpcheck.props.verdicts.judge import Judgement
+
+
+def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement]) -> Judgement:
+    """Raises OutsideDomain if the reference raises on the case, as it may on a layout."""
+    case, outcome = judgement.case, judgement.outcome
+    assert case.operator.call is not None
+    plain = case.in_state(replace(case.state, out="", alias="")) if case.recipe else case
+    own = perform(
+        bind(case.operator, None), plain, torch.device(outcome.device), case.operator.call["overwrites"]
+    )
+    if own.skipped or any(each.cause == "exception" for each in own.problems):
+        raise OutsideDomain("the reference raises on it too")
+    theirs = {name: each for name, each in own.outputs.items() if name in judgement.scores}
+
+    formulas = case.expected(judgement.contract)
+    failing = {name: formulas[name] for name in theirs if judgement.scores[name].failing}
+    mine, excused = dict(outcome.outputs), dict[str, int]()
+    for name, (exact, is_wrong, is_excused) in _compared(failing, mine, theirs).items():
+        theirs[name] = _mended(theirs[name], exact, is_wrong)
+        if is_excused.any():
+            mine[name], excused[name] = _mended(mine[name], exact, is_excused), int(is_excused.sum())
+    found = judged(replace(outcome, outputs=mine)) if excused else judgement
+
+    pooled = [name for name in theirs if found.scores[name].is_atypical]
+    conserved = [each for each in found.mismatches if each.cause == "invariant"]
+    if pooled or conserved:
+        is_same = all(theirs[name].tobytes() == mine[name].tobytes() for name in theirs)
+        wanted = theirs if conserved else {name: theirs[name] for name in pooled}
+        other = found if is_same else judged(Outcome(wanted), partial=True)
+        for name in pooled:
+            if _is_no_worse(found.scores[name].typical, other.scores[name].typical):
+                found.scores[name].typical, excused[name] = None, found.scores[name].elements
+                found.scores[name].aside = "the reference fails it too"
+        shared = [each for each in conserved if each in other.mismatches]
+        found.mismatches = [each for each in found.mismatches if each not in shared]
+        excused |= {each.subject: excused.get(each.subject, 0) + 1 for each in shared}
+    found.outcome, found.excused = outcome, excused
+    return found
+
+
+def _compared(
+    formulas: dict[str, Bounded], mine: dict[str, Array], theirs: dict[str, Array]
+) -> dict[str, tuple[Array, Array, Array]]:
+    """Of each output: its exact value, where the reference is wrong, and where that excuses the kernel."""
+    names = list(formulas)
+    found = {
+        n: (np.empty(x.shape), np.zeros(x.shape, bool), np.zeros(x.shape, bool)) for n, x in formulas.items()
+    }
+    if not names:
+        return found
+    arithmetic = formulas[names[0]].arithmetic
+    with np.errstate(all="ignore"):
+        for position, region, ball in Evaluation(
+            screen_for(arithmetic), [x.node for x in formulas.values()]
+        ).pieces():
+            name, box = names[position], tuple(slice(*span) for span in region)
+            error, _, ratio = measure(cut(mine[name], region), ball, arithmetic)
+            their_error, _, their_ratio = measure(cut(theirs[name], region), ball, arithmetic)
+            # A close call is mpmath's to decide, which may be either way.
+            limit = 1 - ball.numbers.doubt(arithmetic)
+            exact, is_wrong, is_excused = found[name]
+            exact[box], is_wrong[box] = ball.numbers.lower(ball.value), their_ratio > limit
+            is_excused[box] = (ratio > limit) & (their_ratio > limit) & (error <= their_error)
+    return found
+
+
+def _mended(array: Array, exact: Array, where: Array) -> Array:
+    return np.where(where, FORMATS[array.dtype.name].round(exact).astype(array.dtype), array)
+
+
+def _is_no_worse(mine: Typical | None, theirs: Typical | None) -> bool:
+    if mine is None or theirs is None or not theirs.fails:
+        return False
+    pairs = zip(
+        [mine.slope, mine.whole, *mine.parts], [theirs.slope, theirs.whole, *theirs.parts], strict=True
+    )
+    return all(own.ratio <= max(other.ratio, 1) for own, other in pairs)
