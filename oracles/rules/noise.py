@@ -101,7 +101,10 @@ def turned_round(step: Step, *operands: Ball, **params: Any) -> Array:
     ]
     run = Ball(m.numbers, VALUES[primitive](m, *wide, **params))
     doubt = BOUNDS[primitive](m, run, *wide, **params)
-    return m.numbers.lower(run.value - step.y.value) + np.where(run.size > 0.5, -doubt, doubt)
+    is_down = run.size > 0.5
+    if (is_tied := run.size == 0.5).any():  # any of them may get the whole, and the others nothing
+        is_down = is_down | (is_tied & (step.chance.by_position(run.size) < 0))
+    return m.numbers.lower(run.value - step.y.value) + np.where(is_down, -doubt, doubt)
 
 
 @noise_of(selection.select)

@@ -49,7 +49,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu().resolve_neg()
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(NUMPY["bfloat16"])
-    return tensor.numpy()
+    return tensor.numpy(force=True)
 
 
 def to_torch(array: Array) -> torch.Tensor:

@@ -43,6 +43,7 @@ class Rehearsal:
         cast = {n: x.to(getattr(torch, self.casts[n])) if n in self.casts else x for n, x in tensors.items()}
         self.arrays = {name: dtypes.as_array(name, each) for name, each in cast.items()}
         self.call = call | {"options": self.example.options, "gradients": [], "updated": [], "overwrites": []}
+        self.call["differentiable"] = []
         first = next(name for name, each in tensors.items() if each.is_floating_point())
         self.call["casts"] = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
         self._name_the_arguments()
@@ -94,7 +95,9 @@ class Rehearsal:
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
         call["results"] = [name for name in results if name not in call["updated"]]
-        if not any(results[name].has_gradient for name in call["results"]):
+        tracked = self._natively(self.arrays, floating) or {}
+        call["differentiable"] = [name for name, each in tracked.items() if each.requires_grad]
+        if not call["differentiable"]:
             call["gradients"], call["overwrites"] = [], sorted(handed_back)
         found = self.survey.dtypes | {each.dtype for each in results.values()}
         call["narrowest"] = min(found, key=lambda name: FORMATS[name].precision)

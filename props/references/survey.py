@@ -15,13 +15,18 @@ from ulpcheck.props.tracing.overloads import tensors_in
 from ulpcheck.props.tracing.table import Rule
 from ulpcheck.props.tracing.trace import Trace
 
+
+def _along(arguments: Sequence[Any]) -> int:
+    return int(arguments[0].shape[arguments[1]]) if arguments[0].ndim else 1
+
+
 # For calls that index: the position of the indices, and from the arguments the size that they are below.
 _INDEXING = {
     "embedding": (1, lambda a: a[0].shape[0]),
-    "index_select": (2, lambda a: a[0].shape[a[1]]),
-    "gather": (2, lambda a: a[0].shape[a[1]]),
-    "index_add": (2, lambda a: a[0].shape[a[1]]),
-    "scatter_add": (2, lambda a: a[0].shape[a[1]]),
+    "index_select": (2, _along),
+    "gather": (2, _along),
+    "index_add": (2, _along),
+    "scatter_add": (2, _along),
     "cross_entropy_loss": (1, lambda a: a[0].shape[min(a[0].ndim - 1, 1)]),
     "nll_loss_nd": (1, lambda a: a[0].shape[min(a[0].ndim - 1, 1)]),
 }

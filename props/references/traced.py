@@ -15,7 +15,6 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, noise_of
 from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
-from ulpcheck.oracles.gradients import depends_on
 from ulpcheck.oracles.rules.allowances import derived_bound
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case, Typed
@@ -74,10 +73,9 @@ class Traced:
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")  # of odd cases, which are not the user's doing
-            results, plain = joined(run, list(inputs.values()), list(floating.values()))
-        wanted = [inputs[name] for name in self.call["gradients"]]
+            results = joined(run, list(inputs.values()), list(floating.values()))
         return {
-            name: Typed(each, dtype_of[name], depends_on(plain[name], wanted))
+            name: Typed(each, dtype_of[name], name in self.call["differentiable"])
             if dtype_of[name] in FORMATS
             else Typed(each, "float64", False)
             for name, each in results.items()

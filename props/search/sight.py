@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from ulpcheck.props.verdicts.typical import GROSS
 BAND = 8
 # A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
 FINE = 2.0**-8
+_AFFORDABLE = 2**22  # elements of one such case
 
 Place = tuple[str, int]  # an output, and a band
 
@@ -51,6 +53,7 @@ class _Band:
     best: Score | None = None
     blind: tuple[Judgement, str] | None = None  # the case of `best` and its output, while that is blind
     direction: str = ""
+    is_open: bool = False  # in an ordinary case, the formula had no value for any element
 
 
 @dataclass
@@ -78,13 +81,18 @@ class Survey:
                 _enter(band, judgement, name, sketch)
 
     def closer_looks(self, space: Space) -> Iterator[Sketch]:
-        """For each band that has had none and needs one, a case of well-mixed values. Enter each in turn."""
+        """For each band that needs one, a case of well-mixed values. Enter each in turn.
+
+        A band that is still blind gets a plainer one, since a drawn option or a size of 1 may be the cause.
+        """
         for band in list(self._bands.values()):
-            if band.sketch and not band.has_had_mixed and not (band.best and band.best.resolution < FINE):
-                try:
-                    yield resketch(space, _well_mixed(band.sketch))
-                except Unfit:
-                    continue
+            if (largest := band.sketch) is None:
+                continue
+            if not band.has_had_mixed and not (band.best and band.best.resolution < FINE):
+                yield from _sketched(space, _well_mixed(largest))
+            for choices in _plainer(largest):
+                if band.blind:
+                    yield from _sketched(space, choices, most=max(largest.elements, _AFFORDABLE))
 
     @property
     def skips_left_nothing(self) -> bool:
@@ -105,6 +113,11 @@ class Survey:
             for (output, _), band in sorted(self._bands.items(), key=_forward_first)
             if band.best
         ]
+
+    def unjudged(self) -> dict[str, int]:
+        """Outputs of which the formula left every element open in some band, with the least such band's sums."""
+        open_bands = [(output, band) for (output, _), band in self._bands.items() if band.is_open and not band.best]
+        return {output: band.least for output, band in sorted(open_bands, key=lambda each: -each[1].least)}
 
     def why_blind(self, sight: Sight) -> str:
         bands = [each for (output, _), each in self._bands.items() if output == sight.output and each.blind]
@@ -128,6 +141,7 @@ def _enter(band: _Band, judgement: Judgement, name: str, sketch: Sketch | None) 
     band.least, band.most = min(band.least, score.depth), max(band.most, score.depth)
     if sketch and (not band.sketch or sketch.elements > band.sketch.elements):
         band.sketch = sketch
+    band.is_open |= score.is_ordinary and score.unbounded == score.elements
     if not score.is_ordinary or not score.relative_bounds:
         return
     band.has_had_mixed |= bool(score.typical)
@@ -140,6 +154,20 @@ def _well_mixed(sketch: Sketch) -> dict[str, object]:
     plainest = ("level ", "form ", "layout ", "variant ", "plant")
     kept = {name: each.value for name, each in sketch.choices.items() if not name.startswith(plainest)}
     return {name: WELL_MIXED if name.startswith("values ") else value for name, value in kept.items()}
+
+
+def _plainer(sketch: Sketch) -> Iterator[dict[str, object]]:
+    """With the default options; and then with no size of 1 either, at which a result may cancel to nothing."""
+    mixed = _well_mixed(sketch)
+    sizes = {name: value for name, value in mixed.items() if name not in sketch.recipe.options}
+    yield sizes
+    yield {name: 2 if name.startswith("size ") and value == 1 else value for name, value in sizes.items()}
+
+
+def _sketched(space: Space, choices: dict[str, object], most: float = math.inf) -> Iterator[Sketch]:
+    with suppress(Unfit):
+        if (found := resketch(space, choices)).elements <= most:
+            yield found
 
 
 def _sharper(judgement: Judgement, name: str) -> str:

@@ -14,9 +14,9 @@ Results = Mapping[str, Bounded]
 
 def joined(
     trace: Callable[[Decisions], Results], inputs: list[Bounded], stored: list[Bounded]
-) -> tuple[Results, Results]:
-    """`trace` builds the results from `inputs`, which stand for the `stored` arrays. Also its first results."""
-    results = dict(first := trace(decisions := Decisions()))
+) -> Results:
+    """`trace` builds the results from `inputs`, which stand for the `stored` arrays."""
+    results = dict(trace(decisions := Decisions()))
     turned, moved = decisions.others()
     others = [trace(each) for each in [*turned, *moved]]
     if any(each.keys() != results.keys() for each in others):
@@ -25,4 +25,4 @@ def joined(
     for name in results if others else ():
         spellings = [results[name], *(each[name] for each in others)]
         results[name] = with_gradients_of(combine(*spellings), spellings, inputs, combine)
-    return {name: in_any_grouping(each, stored) for name, each in results.items()}, first
+    return {name: in_any_grouping(each, stored) for name, each in results.items()}

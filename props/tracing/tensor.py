@@ -140,7 +140,7 @@ def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
                 n: trace.tensors.result(each._real) for n, each in named.items() if isinstance(each, Tensor)
             }
 
-    found, _ = joined(run, list(inputs.values()), list(given.values()))
+    found = joined(run, list(inputs.values()), list(given.values()))
     return {**returned[0], **found} if isinstance(returned[0], Mapping) else found.get("", returned[0])
 
 

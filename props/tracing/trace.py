@@ -68,6 +68,10 @@ class Trace(internals.DispatchMode):
             return self._view(function, op, arguments, keywords)
         if op.is_random and not rule:
             _refuse(f"{op.name} draws random numbers, which have no exact result", _STEADY)
+        if op.name in aten.REWRITTEN and any(map(self._is_computed, tensors_in(arguments))):
+            self._real(function, op, None, *mapped(self.tensors.settled, (arguments, keywords)))
+            with self:
+                return aten.REWRITTEN[op.name](*arguments, **keywords)
         if op.name == "_local_scalar_dense":
             return self._number(arguments[0])
         if self._is_of_integers(op, arguments, keywords):
@@ -84,6 +88,8 @@ class Trace(internals.DispatchMode):
             settled, named = mapped(self.tensors.settled, (arguments, keywords))
             if not any(each.is_floating_point() for each in tensors_in(function(*settled, **named))):
                 return self._natively(function, op, settled, named)
+        elif not any(map(self.tensors.varies, tensors_in(arguments))) and not internals.decomposition(function):
+            return self._as_they_are(self._real(function, op, None, arguments, keywords))
         return self._taken_apart(function, op, arguments, keywords)
 
     # Calls that need no rule
@@ -97,6 +103,9 @@ class Trace(internals.DispatchMode):
                 _refuse(f"{op.name} gives {dtypes.name_of(each.dtype)}", f"use {', '.join(FORMATS)}")
         self.observe(op.name, rule, arguments, result)
         return result
+
+    def _is_computed(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_floating_point() and self.tensors.varies(tensor)
 
     def _is_of_integers(self, op: Overload, arguments: Arguments, keywords: Keywords) -> bool:
         """Whether it writes to integers, from integers alone."""
@@ -128,7 +137,7 @@ class Trace(internals.DispatchMode):
 
     def _number(self, tensor: torch.Tensor) -> Any:
         self.observe("item", None, [tensor], None)
-        if tensor.is_floating_point() and self.tensors.varies(tensor):
+        if self._is_computed(tensor):
             return self.tensors.decisions.number(self.tensors.read(tensor))
         return self.tensors.settled(tensor).item()
 

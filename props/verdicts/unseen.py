@@ -29,6 +29,7 @@ _MOST_OVERSHOOT = 1.6
 # A sum has not cancelled much if a few roundings of each term cost no more than this share of it.
 _UNCANCELLED = 1 / 16
 _DRIFT = 1 / 8
+_MARGINAL = 1.25  # of error over bound
 _UNDERFLOWS = 8  # outside that sum
 # Two roundings of bfloat16. However wide the bound is, so small an error is no gross one in hiding.
 _SLIGHT = 2.0**-7
@@ -53,6 +54,7 @@ class Errors:
         # The typical-error test fails an output as a whole.
         self._wrong = own.ratio > 1 if (own.ratio > 1).any() else own.error > 0
         self.exact, self.error = own.exact[self._wrong], own.error[self._wrong]
+        self._is_marginal = ((own.ratio > 1) & (own.ratio < _MARGINAL))[self._wrong]
         self.got = np.asarray(judgement.outcome.outputs[name], np.float64).ravel()[self._wrong]
         # What has cancelled to nearly nothing is measured beside the typical element.
         sizes = np.abs(own.exact[np.isfinite(own.exact) & (own.exact != 0)])
@@ -119,6 +121,8 @@ class Errors:
                 continue
             is_near = unseen & (np.abs(self.got - factor * self.exact) < self.error / 4)
             is_near &= self.error > GROSS / 2 * self.scale
+            if factor == 2:  # a tie's whole gradient is twice the half that stands for it, and is admitted
+                is_near &= ~self._is_marginal
             is_gross = unseen & ~(self.error <= GROSS / 2 * self.scale)
             if not is_near.any() or is_near.sum() < 0.9 * is_gross.sum():
                 continue

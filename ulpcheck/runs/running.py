@@ -134,6 +134,11 @@ def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
             yield f"{warning}{where}: contract {run.contract} admits one, and {first.sharper} does not"
         else:
             yield f"{where}: {survey.why_blind(first)}; {_REMEDY}"
+    for output, terms in survey.unjudged().items():
+        yield (
+            f"warning: no element of {output} was judged where its longest sum has {terms:,} terms: it has no "
+            "finite value there, or rounding could turn a discrete step round, such as a top-k"
+        )
     if any(row.verdict == "inconclusive" for row in run.rows) and (run.doubt or not run.blind_spots):
         yield run.doubt or _why_inconclusive(run)
 

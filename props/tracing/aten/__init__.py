@@ -1,6 +1,7 @@
 """The rules of ATen's operators, by family. Importing this fills the table."""
 
 from ulpcheck.props.tracing.aten import elementwise, layers, moving, ordering, reductions  # noqa: F401
+from ulpcheck.props.tracing.aten.rewritten import REWRITTEN as REWRITTEN
 
 # These change an argument, which their schemas do not say.
 UPDATING = ("batch_norm", "instance_norm")

@@ -53,6 +53,17 @@ def _moved(*arguments: Any, **keywords: Any) -> Any:
     return concatenate(sources, 0).take(found, 0)
 
 
+def _unpool(x: Bounded, indices: Array, size: Shape, *rest: Any) -> Bounded:
+    """Overlapping windows can name one place twice, and torch gives the gradient to both."""
+    y, planes = _moved(x, indices, size, *rest), x.shape[: -len(size)]
+    starts = np.arange(math.prod(planes)).reshape(*planes, *[1] * len(size)) * math.prod(size)
+    return with_gradient(y, (x, lambda g, _: g.reshape(-1).take(starts + indices, 0)))
+
+
+def _put(x: Bounded, index: Array, source: Bounded, accumulate: bool = False) -> Any:
+    return _combined(x, index % max(math.prod(x.shape), 1), source) if accumulate else _moved(x, index, source)
+
+
 def _cat(tensors: Sequence[Bounded | Array], dim: int = 0) -> Bounded:
     """torch leaves out an empty vector, whatever the others' rank."""
     parts = [number(each) for each in tensors]
@@ -154,7 +165,9 @@ define(
         "tril": lambda x, diagonal=0: _triangle(np.tril, x, diagonal),
         "triu": lambda x, diagonal=0: _triangle(np.triu, x, diagonal),
         "constant_pad_nd roll diag_embed pixel_shuffle pixel_unshuffle channel_shuffle": _moved,
-        "index_copy index_fill slice_scatter select_scatter diagonal_scatter max_unpool2d max_unpool3d": _moved,
+        "index_copy index_fill slice_scatter select_scatter diagonal_scatter": _moved,
+        "max_unpool2d max_unpool3d": _unpool,
+        "copy": _moved,
     },
     steps=0,
     rounds=False,
@@ -178,6 +191,7 @@ define(
     {
         "scatter": lambda *x, reduce=None: _scatter(*x, reduce=reduce) if reduce else _moved(*x),
         "scatter_add scatter_reduce": _scatter,
+        "put": _put,
         "index_add": _index_add,
         "index_reduce": _index_reduce,
         "index_put _unsafe_index_put": _index_put,

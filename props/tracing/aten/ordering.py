@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import maximum, undefined, with_gradient
@@ -126,8 +126,15 @@ def _extreme(sign: int, x: Bounded, dim: Any = None, keepdim: bool = False) -> A
     return values if dim is None else (values, _position(sign, x, dim, keepdim))
 
 
-def _running_extreme(sign: int, x: Bounded, dim: int) -> tuple[Bounded, None]:
-    return (scan(maximum, x, dim) if sign > 0 else -scan(maximum, -x, dim)), None
+def _running_extreme(sign: int, x: Bounded, dim: int) -> tuple[Bounded, Choice]:
+    def positions() -> list[Bounded]:
+        row = _last(x if sign > 0 else -x, dim)
+        count = row.shape[-1]
+        so_far = where(np.tri(count, dtype=bool), row.unsqueeze(-2), -np.inf)
+        found = Order(so_far, descending=True).indices(np.zeros(1, int))
+        return [_back(each.squeeze(-1), x, dim) for each in found]
+
+    return (scan(maximum, x, dim) if sign > 0 else -scan(maximum, -x, dim)), positions
 
 
 define(

@@ -1,0 +1,92 @@
+"""Operators that torch has no decomposition for, written as other calls of torch's."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_VERY_UNLIKELY = -(2.0**15)  # a log-probability that stands for zero, and whose gradient is not NaN
+
+
+def _trilinear(first: Tensor, second: Tensor, third: Tensor, *axes: Sequence[int]) -> Tensor:
+    factors = [first, second, third]
+    for at, missing in enumerate(axes[:3]):
+        for axis in sorted(missing):
+            factors[at] = factors[at].unsqueeze(axis)
+    return (factors[0] * factors[1] * factors[2]).sum(list(axes[3]))
+
+
+def _distances(first: Tensor, second: Tensor, p: float, compute_mode: Any = None) -> Tensor:
+    found: Tensor = torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, -1)
+    return found
+
+
+def _pair_distances(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    found: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, -1)
+    return found
+
+
+def _count_below(edges: Tensor, x: Any, *, out_int32: bool = False, right: bool = False, **how: Any) -> Tensor:
+    values = torch.as_tensor(x, dtype=None if torch.is_tensor(x) else edges.dtype).unsqueeze(-1)
+    edges = edges if edges.ndim == 1 else edges.unsqueeze(-2)
+    is_below = edges <= values if right or how.get("side") == "right" else edges < values
+    return is_below.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
+def _fractional_max_pool(x: Tensor, kernel: Sequence[int], size: Sequence[int], samples: Tensor) -> Any:
+    """The windows do not depend on `x`, and the last position of each shows where it lies."""
+    rank = len(kernel)
+    pool = getattr(torch.ops.aten, f"fractional_max_pool{rank}d")
+    places = torch.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
+    last = pool(places.double().expand(x.shape), kernel, size, samples.detach().double())[1]
+    corner = places[tuple(map(slice, kernel))].flatten()
+    taps = (last.unsqueeze(-1) - corner.flip(0)).flatten(-rank - 1, -2)
+    values, tap = x.flatten(-rank).gather(-1, taps.flatten(-2)).view(taps.shape).max(-1)
+    return values.view(last.shape), taps.gather(-1, tap.unsqueeze(-1)).view(last.shape)
+
+
+def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int = 0, *rest: Any) -> Any:
+    """Its gradient, as torch's, is that in the logits of which `log_p` is the log-softmax."""
+    frames, lengths = torch.as_tensor(frames), torch.as_tensor(lengths)
+    labels = targets.split(lengths.tolist()) if targets.ndim == 1 else targets
+    paths = torch.full((len(lengths), 2 * int(lengths.max()) + 1), blank)
+    for sample, length in enumerate(lengths.tolist()):
+        paths[sample, 1 : 2 * length : 2] = labels[sample][:length]
+    may_skip, places = pad(paths, (2, 0), value=blank)[:, :-2] != paths, torch.arange(paths.shape[1])
+    is_running = (torch.arange(len(log_p))[:, None] < frames).unsqueeze(-1)
+    alpha = torch.where(places == 0, 0, _VERY_UNLIKELY).to(log_p.dtype).expand(paths.shape)
+    for frame, runs in zip(log_p.gather(2, paths.expand(len(log_p), -1, -1)), is_running, strict=True):
+        earlier = pad(alpha, (2, 0), value=_VERY_UNLIKELY)
+        ways = [alpha, earlier[:, 1:-1], torch.where(may_skip, earlier[:, :-2], _VERY_UNLIKELY)]
+        alpha = torch.where(runs, torch.stack(ways).logsumexp(0) + frame, alpha)
+    is_end = (places == 2 * lengths[:, None]) | (places == 2 * lengths[:, None] - 1)
+    loss = -torch.where(is_end, alpha, _VERY_UNLIKELY).logsumexp(1)
+    mass = torch.where(is_running, log_p.exp(), 0).sum((0, 2))
+    return torch.where(loss > -_VERY_UNLIKELY / 2, math.inf, loss + (mass - mass.detach())), torch.zeros(0)
+
+
+def _ignoring_nan(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda a, b: choose(torch.where(a.isnan(), b, a), torch.where(b.isnan(), a, b))
+
+
+REWRITTEN: dict[str, Callable[..., Any]] = {
+    "_trilinear": _trilinear,
+    "addbmm": lambda x, a, b, beta=1, alpha=1: torch.addmm(
+        x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha
+    ),
+    "_cdist_forward": _distances,
+    "_pdist_forward": _pair_distances,
+    "fmax": _ignoring_nan(torch.maximum),
+    "fmin": _ignoring_nan(torch.minimum),
+    "nonzero": lambda x: (x != 0).nonzero(),
+    "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
+    "allclose": lambda *arguments: bool(torch.isclose(*arguments).all()),
+    "searchsorted": _count_below,
+    "fractional_max_pool2d": _fractional_max_pool,
+    "fractional_max_pool3d": _fractional_max_pool,
+    "_ctc_loss": _ctc_loss,
+}
