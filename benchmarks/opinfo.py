@@ -2,7 +2,7 @@
 
 python -m benchmarks.opinfo [--own DTYPE] [NAME ...]
 
-With `--own`, each is instead its own kernel in that dtype, and must be within its bounds with nothing excused.
+With `--own`, each is its own kernel in that dtype, and must be within its bounds with nothing excused.
 Needs expecttest, as the databases do.
 """
 
@@ -29,7 +29,12 @@ SAMPLES = 8  # of each, spread over all that it has
 TOLERANCE = 1e-7
 # These return memory that was never written, or draw random numbers under a seed that the database sets.
 _NO_ORACLE = ("empty", "new_empty", "resize", "rand", "normal", "uniform", "bernoulli", "multinomial")
-_NOT_HERE = ("jiterator", "sparse", "as_strided.partial", "nn.Lazy")  # a GPU's, or not dense tensors of a known shape
+_NOT_HERE = (
+    "jiterator",
+    "sparse",
+    "as_strided.partial",
+    "nn.Lazy",
+)  # a GPU's, or not dense tensors of a known shape
 
 
 class Sample(NamedTuple):
@@ -43,7 +48,9 @@ def operators(dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], list[Sampl
             return info.op(input, *args, **kwargs)
 
         found = _spread(info.sample_inputs("cpu", dtype))
-        return [Sample(call, {"input": each.input, "args": each.args, "kwargs": each.kwargs}) for each in found]
+        return [
+            Sample(call, {"input": each.input, "args": each.args, "kwargs": each.kwargs}) for each in found
+        ]
 
     for info in op_db:
         if info.supports_dtype(dtype, "cpu") and not info.full_name.startswith(_NO_ORACLE + _NOT_HERE):
@@ -62,7 +69,9 @@ class _Spread(torch.nn.Module):
 def modules(dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], list[Sample]]]]:
     def samples(info: Any) -> list[Sample]:
         is_training = "Norm" in info.name
-        found = info.module_inputs_func(info, device="cpu", dtype=dtype, requires_grad=False, training=is_training)
+        found = info.module_inputs_func(
+            info, device="cpu", dtype=dtype, requires_grad=False, training=is_training
+        )
         return [
             Sample(
                 _Spread(info.module_cls(*made.args, **made.kwargs)).to(dtype).train(is_training),
@@ -94,7 +103,11 @@ def judged(sample: Sample) -> ulpcheck.Judgement | None:
     function, tensors = sample.function, flat("", sample.arguments)
     if not any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in tensors.values()):
         return None
-    state = {k: v.clone() for k, v in function.state_dict().items()} if isinstance(function, torch.nn.Module) else {}
+    state = (
+        {k: v.clone() for k, v in function.state_dict().items()}
+        if isinstance(function, torch.nn.Module)
+        else {}
+    )
     try:
         inputs, outputs = _results(function, _copied(sample.arguments, True))
     except RuntimeError:
@@ -106,9 +119,16 @@ def judged(sample: Sample) -> ulpcheck.Judgement | None:
     return ulpcheck.judge(function, _copied(sample.arguments, False) | inputs, outputs)
 
 
-def _results(function: Any, arguments: Any, has_gradients: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
-    outputs = {name: torch.as_tensor(x, dtype=None if torch.is_tensor(x) else torch.float64) for name, x in flat_results(function(**arguments), []).items()}
-    leaves = flat("", arguments) | (dict(function.named_parameters()) if isinstance(function, torch.nn.Module) else {})
+def _results(
+    function: Any, arguments: Any, has_gradients: bool = True
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    outputs = {
+        name: torch.as_tensor(x, dtype=None if torch.is_tensor(x) else torch.float64)
+        for name, x in flat_results(function(**arguments), []).items()
+    }
+    leaves = flat("", arguments) | (
+        dict(function.named_parameters()) if isinstance(function, torch.nn.Module) else {}
+    )
     leaves = {name: x for name, x in leaves.items() if isinstance(x, torch.Tensor) and x.requires_grad}
     upstream = {name: torch.randn_like(x) for name, x in outputs.items() if x.requires_grad and has_gradients}
     if upstream:
@@ -126,12 +146,16 @@ def disagreement(judgement: ulpcheck.Judgement) -> str | None:
         exact, bound = ball.numbers.lower(ball.value), ball.errors
         scale = np.abs(exact[np.isfinite(exact)]).max(initial=1e-3)
         is_coarse = judgement.case.storage.name != "float64"  # it calls for float32 inside
-        limit = np.abs(got.astype(float)) * FORMATS[got.dtype.name].unit + TOLERANCE * scale + np.where(is_coarse | (bound > 1e-6 * scale), 1.001 * bound, 0)
+        limit = (
+            np.abs(got.astype(float)) * FORMATS[got.dtype.name].unit
+            + TOLERANCE * scale
+            + np.where(is_coarse | (bound > 1e-6 * scale), 1.001 * bound, 0)
+        )
         with np.errstate(all="ignore"):
             is_wrong = ~(np.abs(got - exact) <= limit) & np.isfinite(exact) & np.isfinite(limit)
             is_missed = np.isfinite(got) & ~(np.isfinite(exact) & np.isfinite(limit))
         if is_wrong.any():
-            return f"{name} is {got[is_wrong].flat[0]:.9g} in torch, and {exact[is_wrong].flat[0]:.9g} in the oracle"
+            return f"{name} is {got[is_wrong].flat[0]:.9g} in torch, not {exact[is_wrong].flat[0]:.9g}"
         if got.size > 4 and is_missed.all() and judgement.case.direction(name) == "forward":
             return f"no element of {name} is judged"
     return None

@@ -25,7 +25,9 @@ from ulpcheck.tools import large
 from ulpcheck.tools.judge import judged
 from ulpcheck.tools.replay import replayed
 
-Subject = str | Operator | Callable[..., Any]  # an operator's name, a formula, or a reference
+Subject = (
+    str | Operator | references.Unbound | Callable[..., Any]
+)  # an operator's name, a formula, or a reference
 Sizes = Sequence[int | range | None] | str
 
 
@@ -57,7 +59,7 @@ def verify(
         kernel: is called as a reference is. For a named operator it takes the required arguments by position,
             and an optional one is passed and varied only if its signature names it. None checks torch's own.
         example: a reference's arguments, as a tuple or as a dict by name.
-        dtype: one, several, or a mapping from argument and output names. By default the example's, or float32.
+        dtype: one, several, or a mapping from argument and output names. Else the example's, or float32.
         device: any torch device. By default the example's, or the CPU.
         contract: "strict", "standard", "loose", or a Contract.
         backward: whether to judge gradients too. By default, if the operator has any.

@@ -91,7 +91,9 @@ def test_against_itself(subject):
 
 def test_against_its_compiled_self(subject):
     reference, example = subject
-    ulpcheck.verify(reference, torch.compile(reference), example=example, shape="example", layouts="contiguous")
+    ulpcheck.verify(
+        reference, torch.compile(reference), example=example, shape="example", layouts="contiguous"
+    )
 
 
 def test_a_gradient_that_is_two_percent_off_fails(subject):

@@ -40,7 +40,7 @@ class WithGradient(View):
 
 
 class Held(WithGradient):
-    """A tensor of torch's. Each part of its gradient is in `format` already, and each sum of them is rounded."""
+    """A tensor of torch's. Each part of its gradient is in `format`, and each sum of them is rounded."""
 
     def __init__(self, operand: Node, sources: Sequence[tuple[Node, Any]], format: Format) -> None:
         super().__init__(operand, sources)

@@ -256,7 +256,10 @@ def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
 
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
     """`planned` is the graph that was built on blanks. It serves again, unless a blank decided its form."""
-    tensors = _tensors(operator, recipe, {})
+    leaves = planned.leaves if planned else {}
+    tensors = _tensors(
+        operator, recipe, {name: leaf.array for name, leaf in leaves.items() if not leaf.is_blank}
+    )
     placements = {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
     well_mixed = is_well_mixed(recipe.tensors.values())
     case = Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)

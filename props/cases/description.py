@@ -1,7 +1,6 @@
 """An operator from a formula and a short description of its arguments."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +10,9 @@ import numpy as np
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.graph import Reduction, in_order
 from ulpcheck.oracles.formats import FORMATS, Array
-from ulpcheck.oracles.rules.selection import largest
 from ulpcheck.props.cases.axes import LEAD_CHOICE, LEADING, AxisRule, Pattern, Shapes
-from ulpcheck.props.cases.case import GRADIENT, Draft, Graph
+from ulpcheck.props.cases.case import GRADIENT, Draft
 from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
@@ -28,12 +25,11 @@ from ulpcheck.props.cases.operator import (
     with_default,
 )
 from ulpcheck.props.cases.plan import Plan, Theme
-from ulpcheck.props.cases.sizes import BUDGET
+from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
 _MASKING = ("masked", "masked_block", "masked_rows")
 _BIASES = ("normal", WELL_MIXED, "ramp", "needle", "confident", "large_mean", "constant")
-_MANY_TIES = 66_000  # more than the largest float16
 _MOST_TIED_AXES = 12
 
 
@@ -257,18 +253,7 @@ class _Description:
         first = next(iter(self.rules.values())).pattern
         for axis in axes[:_MOST_TIED_AXES]:
             rank = len(first.dimensions) + (leading.index(axis) + 1 if axis in leading else 1)
-            prefer = plain | {f"size {axis}": _MANY_TIES, LEAD_CHOICE: axis, "rank": rank}
-            yield Theme(1, 1, "constant", 10, "constant", prefer=prefer, only_if=_has_many_ties)
-
-
-def _has_many_ties(graph: Graph) -> bool:
-    results = [each.node for each in graph.outputs.values()]
-    return max(each.largest for each in results) <= BUDGET and any(
-        isinstance(node, Reduction)
-        and node.primitive is largest
-        and math.prod(node.space[axis] for axis in node.axes) >= _MANY_TIES
-        for node in in_order(results, lambda node: node.operands)
-    )
+            yield many_ties(f"size {axis}", plain | {LEAD_CHOICE: axis, "rank": rank})
 
 
 def _shapes(rules: Mapping[str, TensorRule], axes: Sequence[AxisRule], options: Mapping[str, Any]) -> Shapes:

@@ -68,7 +68,7 @@ def integers(stream: Stream, shape: Shape, limits: Limits) -> Array:
 
 
 def among(candidates: Sequence[Any], limits: Limits, option: Option) -> list[Any]:
-    """An option's usual values that lie within the limits; and their ends and middle, where it takes those."""
+    """An option's usual values within the limits; and their ends and middle, where it takes those."""
     low, high = ends(limits)
     usual = [each for each in candidates if type(each) in (int, float)]
     kind = int if usual and all(type(each) is int for each in [*usual, *filter(None, limits)]) else float

@@ -50,6 +50,7 @@ class Space:
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
     nonfinite: bool = False
     stride: int = 1  # where every case is dear, only one boundary recipe in so many is run
+    is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
     def dtype(self, name: str) -> str:
         return self.dtypes.get(base_name(name), self.dtypes[""])
@@ -73,6 +74,7 @@ class Theme:
     prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
     # The case is run only if its formula meets this, and a kernel may then refuse it.
     only_if: Callable[[Graph], bool] | None = None
+    pilot: "Theme | None" = None  # a smaller one, whose `only_if` is tested first
 
 
 class Choice(NamedTuple):
@@ -115,6 +117,8 @@ class Plan:
         pick: Pick | None = None,
         given: Mapping[str, Any] | None = None,
     ):
+        if space.is_deep and theme.values == "normal" and theme.others in ("normal", None):
+            theme = replace(theme, values=WELL_MIXED, level=None, plants=False)
         self.space, self.theme, self._index, self._given = space, theme, index, given
         self._pick: Pick = pick or (lambda sizes: sizes[index(len(sizes))])
         self.is_tentative = theme.only_if is not None
@@ -286,7 +290,7 @@ class Plan:
                     pinned[axis][-1],
                 ]
                 wished[axis] = self._pick(near)
-        budget = min(max(4 * theme.width * theme.rows, least_budget), BUDGET)
+        budget = min(max(4 * theme.width * theme.rows, least_budget), BUDGET // min(self.space.stride, 8))
         return sizes.within_budget(
             wished, shapes, floors, budget, "width" if theme.width >= theme.rows else "rows"
         )
@@ -327,7 +331,7 @@ class Plan:
         )
 
     def _nonfinite(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        if not (self.space.nonfinite and dtype in FORMATS and math.prod(shape)):
+        if not (self.space.nonfinite and dtype in FORMATS and 0 not in shape):
             return ()
         kind = self.choose(
             f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.theme.plants is False else None
@@ -380,7 +384,7 @@ class Plan:
         return tuple(plants)
 
     def _graph(self, recipe: Recipe) -> Graph:
-        """On blank inputs where those will do. A reference's always has values, which may decide its calls."""
+        """On blank inputs where those will do. A reference's has values, which may decide its calls."""
         operator, tensors = self.space.operator, self._tensors
         try:
             if not operator.call:

@@ -64,7 +64,7 @@ def is_traced() -> bool:
 # ATen calls
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Hiding from the compiler would load it."""
@@ -73,12 +73,12 @@ class DispatchMode(TorchDispatchMode):
 
 def below_autograd() -> AbstractContextManager[Any]:
     """Here a dispatch mode meets calls such as layer_norm whole, before autograd takes them apart."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return,attr-defined]
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -104,7 +104,7 @@ def decomposition(function: Any) -> Callable[..., Any] | None:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def custom_functions_hooked(applying: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ import torch
 from ulpcheck.errors import BadValue
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.references.calling import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 
 # Those of this process, by name and fingerprint, so that a token finds its own.
@@ -34,6 +35,17 @@ class Unbound:
     @functools.cached_property
     def name(self) -> str:
         return operators.unclaimed(re.sub(r"\W", "", _name(self.function)) or "reference")
+
+    @property
+    def arguments(self) -> list[str]:
+        """The names that `judge` takes."""
+        signature, owner = signature_of(self.function), owner_of(self.function)
+        own = (
+            [name for name, _ in (*owner.named_parameters(), *owner.named_buffers())]
+            if owner is not None
+            else []
+        )
+        return [*(signature.parameters if signature else ["input"]), *own]
 
     @functools.cached_property
     def fingerprint(self) -> int:
@@ -70,7 +82,8 @@ def recorded(
     fingerprint = given.fingerprint if isinstance(given, Unbound) else call["fingerprint"]
     known = given if isinstance(given, OfReference) else _SEEN.get((name, fingerprint))
     function = given.function if isinstance(given, Unbound) else known and known.reference_function
-    if known and known.reference_function is function and is_same_call(known.call, call):
+    is_named = isinstance(given, Unbound) and given.import_name
+    if known and not is_named and known.reference_function is function and is_same_call(known.call, call):
         return known
     if function is None or (call["objects"] and not known):
         lacking = "the reference" if function is None else "the objects in its example"
@@ -78,7 +91,8 @@ def recorded(
             f"the case is one of {name}, and needs {lacking}; pass operator= (--operator module:name) for a "
             "reference, or run its test with --ulpcheck-replay"
         )
-    return operator_of(name, function, call, known.objects if known else ())
+    source = given.import_name if isinstance(given, Unbound) else None
+    return operator_of(name, function, call, known.objects if known else (), import_name=source)
 
 
 def is_same_call(first: Any, second: Any) -> bool:

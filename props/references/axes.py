@@ -66,7 +66,7 @@ class Explorer:
         return pin[place[1]] if place[1] < len(pin) else None
 
     def _untied(self, tie: Tie) -> list[Tie]:
-        """Axes that `shape=` treats differently come apart, and the others join whichever the reference takes."""
+        """Axes that `shape=` treats differently come apart, and the others join whichever works."""
         named = [place for place in tie.places if place[0] in self.pins]
         labels = list(dict.fromkeys(map(self._pin, named)))
         wants_others = any(each is not None and tie.size not in each for each in labels)
@@ -127,6 +127,7 @@ class Explorer:
             return replace(tie, pinned="indices depend on it")
         small = [each * tie.step for each in LADDER if 0 < each * tie.step < tie.size]
         least = next((each for each in small if self._at((tie, each))), tie.size)
+        least *= least > tie.step or not self._at((tie, 0))
         # A size near the example's gives no clear power, if the calls' sizes have a constant part.
         far = self._at((tie, 2 * tie.size)) if tie.most > tie.size else None
         other, size = (far, 2 * tie.size) if far else (near, size)

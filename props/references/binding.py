@@ -1,4 +1,4 @@
-"""A reference with `verify`'s keywords, or with `judge`'s inputs, as an operator and the keywords left for it."""
+"""A reference with `verify`'s keywords, or with `judge`'s inputs, as an operator and its settings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -14,9 +14,9 @@ from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.references import Unbound, remember
-from ulpcheck.props.references.calling import flat, signature_of
+from ulpcheck.props.references.calling import flat, owner_of, signature_of
 from ulpcheck.props.references.drawing import Drawing
-from ulpcheck.props.references.example import Example, defaults_of, owner_of
+from ulpcheck.props.references.example import Example, defaults_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 from ulpcheck.props.references.rehearsal import Rehearsal
 
@@ -29,7 +29,7 @@ class Bound(NamedTuple):
     pins: dict[str, Pin]
     device: torch.device
     has_nonfinite: bool
-    stride: int
+    cost: float
 
 
 def bound(
@@ -80,14 +80,14 @@ def bound(
         pins,
         next(iter(given.tensors.values())).device,
         not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
-        drawing.stride(pins),
+        drawing.cost(pins),
     )
     return found
 
 
 def _operator(reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None) -> OfReference:
     objects = rehearsal.example.objects
-    call = rehearsal.call | {"fingerprint": reference.fingerprint, "objects": len(objects)}
+    call: dict[str, Any] = rehearsal.call | {"fingerprint": reference.fingerprint, "objects": len(objects)}
     if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
         first = next(iter(drawing.scales))
         call["names"] = [first, *(name for name in call["names"] if name != first)]
@@ -102,12 +102,12 @@ def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
     names = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD] or [
         "input"
     ]
-    shapes = [shape.get(name) if isinstance(shape, Mapping) else shape for name in names]
+    shapes: list[Any] = [shape.get(name) if isinstance(shape, Mapping) else shape for name in names]
     if not all(isinstance(each, tuple | list) and all(type(size) is int for size in each) for each in shapes):
         raise BadType(
-            f"{reference.name} is taken for a reference, which needs example=, as in verify(reference, kernel, "
-            "example=(x, weight)) or --example module:name. For a built-in operator, its name comes first, as in "
-            'verify("softmax", kernel)'
+            f"{reference.name} is taken for a reference, which needs an example, as in "
+            "verify(reference, kernel, example=(x, weight)) or --example module:name. For a built-in "
+            'operator, its name comes first, as in verify("softmax", kernel)'
         )
     generator = torch.Generator().manual_seed(0)
     return tuple(torch.rand(each, generator=generator) for each in shapes)

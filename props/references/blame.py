@@ -1,7 +1,7 @@
 """Naming the known faults of torch's by which a reference fails against itself.
 
-Each of its calls that is a built-in operator is run again alone, on the tensors that it really had. A fault is
-named only if that call fails, and the fault explains it.
+Each of its calls that is a built-in operator is run again alone, on the tensors that it really had. A fault
+is named only if that call fails, and the fault explains it.
 """
 
 from collections.abc import Mapping, Sequence

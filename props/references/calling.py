@@ -97,7 +97,11 @@ class Called:
         if kind == "object":  # a copy, since a call may change it, as it does a cache
             found = self._objects[content]
             return found if callable(found) else copy.deepcopy(found)
-        plain = {"given": given.get, "dtype": functools.partial(getattr, torch), "device": lambda _: device}
+        plain: dict[str, Any] = {
+            "given": given.get,
+            "dtype": functools.partial(getattr, torch),
+            "device": lambda _: device,
+        }
         return plain[kind](content) if kind in plain else content
 
     @contextmanager
@@ -130,11 +134,8 @@ class Called:
                         tensor.copy_(module._buffers[key])
         finally:
             for module, attributes, parameters, buffers in before:
-                for now, then in [
-                    (module._parameters, parameters),
-                    (module._buffers, buffers),
-                    (vars(module), attributes),
-                ]:
+                tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+                for now, then in zip(tables, (parameters, buffers, attributes), strict=True):
                     now.clear()
                     now.update(then)
 
@@ -170,6 +171,13 @@ class Called:
                 f"a function of {signature} cannot be called with the example's arguments ({error}); "
                 "the kernel is called as the reference is, so wrap one of the two"
             ) from None
+
+
+def owner_of(reference: Any) -> torch.nn.Module | None:
+    """The module whose parameters are drawn: the reference, or the one whose method it is."""
+    reference = inspect.unwrap(reference, stop=lambda each: isinstance(each, torch.nn.Module))
+    found = getattr(reference, "__self__", reference)
+    return found if isinstance(found, torch.nn.Module) else None
 
 
 def signature_of(function: Any) -> inspect.Signature | None:

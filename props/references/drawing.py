@@ -14,6 +14,7 @@ from ulpcheck.props.cases.case import TensorRecipe
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.plan import Plan, Theme, spelt_out
 from ulpcheck.props.cases.sizes import Axes, Axis
+from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, edges
 from ulpcheck.props.references.axes import Tie
 from ulpcheck.props.references.survey import Survey
@@ -21,8 +22,9 @@ from ulpcheck.props.references.survey import Survey
 AS_IN_THE_EXAMPLE, MASK = "the example's", "a mask"
 # A token spells out a tensor that is kept, up to this size. For a larger one it needs the example.
 _MOST_SPELT = 2**13
+_EXTREMES = ("amax", "amin", "max", "min")
 _MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
-# The work of a case, in elements: a call costs as much as so many, and a usual run has this much for each case.
+# The work of a case, in elements: a call costs so many, and a usual run has this much for each case.
 _CALL, _AFFORDABLE = 2000, 2**17
 
 
@@ -118,13 +120,18 @@ class Drawing:
         yield from (Theme(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
         for tie in self._free:
             yield from (Theme(width, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name}) for width in (65, 1025))
+        if any(name in _EXTREMES for name, _ in self.survey.sizes):
+            plain = {f"size {t.name}": 1 for t in self._free} | {
+                f"values {n}": "constant" for n in self.scales
+            }
+            yield from (many_ties(f"size {t.name}", plain | {LEAD_CHOICE: t.name}) for t in self._free)
         if self.domains:
             yield from (
                 Theme(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")
             )
 
-    def stride(self, pins: Mapping[str, Any]) -> int:
-        """By how much a run is thinned, since even its smallest case is dear."""
+    def cost(self, pins: Mapping[str, Any]) -> float:
+        """Of its smallest case, over what a usual run has for each."""
         least = {tie: _least(tie, pins) for tie in self._free}
         shrunk = {place: size / tie.size for tie, size in least.items() for place in tie.places}
         elements = sum(
@@ -134,7 +141,7 @@ class Drawing:
             elements += _CALL + size * math.prod(
                 (n / t.size) ** (t.powers[at] if t.powers else 1) for t, n in least.items()
             )
-        return max(int(elements // _AFFORDABLE), 1)
+        return float(elements / _AFFORDABLE)
 
     def notes(self) -> Iterator[str]:
         free = [f"{t.name}{f' in steps of {t.step}' * (t.step > 1)}" for t in self._free]
@@ -162,16 +169,17 @@ def _short(tie: Tie) -> str:
 
 def _least(tie: Tie, pins: Mapping[str, Any]) -> int:
     given = [pins[name][at] for name, at in tie.places if at < len(pins.get(name, ()))]
-    return max([tie.least, *(each[0] for each in given if each is not None)])
+    return max([tie.least, tie.step, *(each[0] for each in given if each is not None)])
 
 
 def _axis(tie: Tie, role: Any) -> Axis:
     least, most = tie.least // tie.step, tie.most // tie.step
     among = [each for each in _MINOR_SIZES if least <= each <= most] or [least]
+    least = least if role == "rows" else max(least, 1)
     return Axis(
         tie.name,
         role,
-        0 if role == "rows" and least == 1 else least,
+        least,
         max(most, tie.size // tie.step),
         among,
         tie.step,

@@ -11,14 +11,7 @@ import torch
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.references.calling import signature_of
-
-
-def owner_of(reference: Any) -> torch.nn.Module | None:
-    """The module whose parameters are drawn: the reference, or the one whose method it is."""
-    reference = inspect.unwrap(reference, stop=lambda each: isinstance(each, torch.nn.Module))
-    found = getattr(reference, "__self__", reference)
-    return found if isinstance(found, torch.nn.Module) else None
+from ulpcheck.props.references.calling import owner_of, signature_of
 
 
 @dataclass
@@ -46,9 +39,9 @@ class Example:
             if isinstance(each, torch.nn.UninitializedParameter):
                 raise BadType(f"the reference's {name} has no shape yet; call the module once first")
             found.tensors[name], call["parameters"][name] = each, list(each.shape)
-        for name, each in owner.named_buffers() if owner is not None else ():
-            if each.is_floating_point() and name not in found.tensors:
-                found.tensors[name] = each
+        for name, buffer in owner.named_buffers() if owner is not None else ():
+            if buffer.is_floating_point() and name not in found.tensors:
+                found.tensors[name] = buffer
                 call["buffers"].append(name)
         if not any(each.is_floating_point() for each in found.tensors.values()):
             raise BadType("the example has no floating-point tensor, so there is nothing to draw")
@@ -98,7 +91,7 @@ def _split(reference: Any, arguments: Any) -> tuple[dict[str, Any], dict[str, An
         arguments = (arguments,)
     if not isinstance(arguments, list | tuple | Mapping):
         raise BadType(
-            f"example must be a tuple of the reference's arguments, or a dict of them by name; got {arguments!r}"
+            f"example must be a tuple of the reference's arguments, or a dict by name; got {arguments!r}"
         )
     signature = signature_of(reference)
     parameters = list(signature.parameters.values()) if signature else []

@@ -13,9 +13,8 @@ from ulpcheck.oracles.formats import FORMATS, Array
 from ulpcheck.props.cases.case import Draft
 from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
 from ulpcheck.props.cases.plan import Plan
-from ulpcheck.props.references.calling import Called
+from ulpcheck.props.references.calling import Called, owner_of
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing
-from ulpcheck.props.references.example import owner_of
 from ulpcheck.props.references.survey import holding_to
 from ulpcheck.props.references.traced import Traced, within_the_domain
 from ulpcheck.props.tracing.invariants import conserved

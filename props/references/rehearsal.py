@@ -20,9 +20,9 @@ from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.references import values
 from ulpcheck.props.references.axes import Explorer
-from ulpcheck.props.references.calling import Called
+from ulpcheck.props.references.calling import Called, owner_of
 from ulpcheck.props.references.drawing import Drawing
-from ulpcheck.props.references.example import Example, owner_of
+from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.survey import Survey
 from ulpcheck.props.references.traced import Traced
 
@@ -42,8 +42,8 @@ class Rehearsal:
         tensors, call = self.example.tensors, dict(self.example.call)
         cast = {n: x.to(getattr(torch, self.casts[n])) if n in self.casts else x for n, x in tensors.items()}
         self.arrays = {name: dtypes.as_array(name, each) for name, each in cast.items()}
-        self.call = call | {"options": self.example.options, "gradients": [], "updated": [], "overwrites": []}
-        self.call["differentiable"] = []
+        self.call: dict[str, Any] = call | {"options": self.example.options}
+        self.call |= {key: [] for key in ("gradients", "updated", "overwrites", "differentiable")}
         first = next(name for name, each in tensors.items() if each.is_floating_point())
         self.call["casts"] = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
         self._name_the_arguments()

@@ -1,6 +1,6 @@
 """What one traced call shows of a reference: its broadcasts, its sizes, and what it does with integers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ def _along(arguments: Sequence[Any]) -> int:
 
 
 # For calls that index: the position of the indices, and from the arguments the size that they are below.
-_INDEXING = {
+_INDEXING: dict[str, tuple[int, Callable[[Sequence[Any]], int]]] = {
     "embedding": (1, lambda a: a[0].shape[0]),
     "index_select": (2, _along),
     "gather": (2, _along),

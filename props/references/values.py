@@ -23,7 +23,7 @@ def is_masking(array: Array) -> bool:
 
 
 def scale_of(array: Array) -> int:
-    """The power of two nearest its rms, so that a layer's weights keep its activations at their usual size."""
+    """The power of two nearest its rms, so that a layer's weights keep its activations' usual size."""
     values = array.astype(np.float64)
     values = values[np.isfinite(values) & ~((values < _MASKING) & is_masking(array))]
     largest = np.abs(values).max(initial=0)
@@ -66,7 +66,7 @@ def domains(
     usual = failures(arrays)
     if failures({**arrays, **{name: normal(name, _DOMAINS[0]) for name in drawn}}) <= usual:
         return {}
-    found = {}
+    found: dict[str, Limits] = {}
     for name in drawn:
         fitting = [each for each in _DOMAINS if limits.holds(each, arrays[name])]
         best = next(

@@ -19,25 +19,34 @@ _DEEP = [Theme(8192, 8, WELL_MIXED), Theme(64, 2048, WELL_MIXED)]
 
 def boundary_sketches(space: Space) -> Iterator[Sketch]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
-    seen, reason = set(), ""
+    seen, reasons = set(), [""]
     themes = [*_affordable(space), *space.operator.boundary, *_nonfinite(space)]
     for number, theme in enumerate(themes + _DEEP * (not space.brief)):
-        stream = Stream(number, "boundary")
-        for attempt in range(_ATTEMPTS):
-            try:
-                found = sketch(
-                    space, theme if attempt < _ATTEMPTS // 2 else replace(theme, prefer={}), stream.index
-                )
-            except Unfit as unfit:
-                reason = str(unfit)
-                continue
-            is_wanted = not theme.only_if or all(map(theme.only_if, found.graphs))
-            if is_wanted and (key := repr(replace(found.recipe, seed=0))) not in seen:
-                seen.add(key)
-                yield found
-            break
+        if theme.pilot and not _sketched(space, theme.pilot, number, reasons):
+            continue
+        found = _sketched(space, theme, number, reasons)
+        if found and (key := repr(replace(found.recipe, seed=0))) not in seen:
+            seen.add(key)
+            yield found
     if not seen:
-        raise BadValue(f"no case of {space.operator.name} fits the given shape and fixed arguments: {reason}")
+        raise BadValue(
+            f"no case of {space.operator.name} fits the given shape and fixed arguments: {reasons[-1]}"
+        )
+
+
+def _sketched(space: Space, theme: Theme, number: int, reasons: list[str]) -> Sketch | None:
+    """`reasons` gets that of each attempt that fails."""
+    stream, attempts = Stream(number, "boundary"), max(_ATTEMPTS // space.stride, 4)
+    for attempt in range(attempts):
+        try:
+            found = sketch(
+                space, theme if attempt < attempts // 2 else replace(theme, prefer={}), stream.index
+            )
+        except Unfit as unfit:
+            reasons.append(str(unfit))
+        else:
+            return found if not theme.only_if or all(map(theme.only_if, found.graphs)) else None
+    return None
 
 
 def _affordable(space: Space) -> list[Theme]:

@@ -6,11 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.oracles.parts.rewriting import screened
+from ulpcheck.props.cases import plan
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Sketch, Space, resketch
+from ulpcheck.props.cases.plan import Sketch, Space, Theme, resketch
 from ulpcheck.props.cases.sizes import Unfit
-from ulpcheck.props.cases.values import WELL_MIXED
+from ulpcheck.props.cases.values import WELL_MIXED, Stream
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.scores import Score
 from ulpcheck.props.verdicts.typical import GROSS
@@ -19,6 +24,7 @@ from ulpcheck.props.verdicts.typical import GROSS
 BAND = 8
 # A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
 FINE = 2.0**-8
+_ATTEMPTS = 8
 _AFFORDABLE = 2**22  # elements of one such case
 
 Place = tuple[str, int]  # an output, and a band
@@ -115,8 +121,10 @@ class Survey:
         ]
 
     def unjudged(self) -> dict[str, int]:
-        """Outputs of which the formula left every element open in some band, with the least such band's sums."""
-        open_bands = [(output, band) for (output, _), band in self._bands.items() if band.is_open and not band.best]
+        """Outputs whose every element the formula left open in some band, with the least such sums."""
+        open_bands = [
+            (output, band) for (output, _), band in self._bands.items() if band.is_open and not band.best
+        ]
         return {output: band.least for output, band in sorted(open_bands, key=lambda each: -each[1].least)}
 
     def why_blind(self, sight: Sight) -> str:
@@ -129,6 +137,19 @@ class Survey:
         if judgement.scores[name].by_bounds < math.inf:
             return f"its bound is {', '.join(map(str, found[:2]))}" if found else "rounding can do as much"
         return "its bound is infinite" + (f" from {found[0]}" if found and math.isinf(found[0].share) else "")
+
+
+def is_deep(space: Space) -> bool:
+    """Whether the bound of some output or gradient is blind on a small, ordinary case."""
+    for attempt in range(_ATTEMPTS):
+        with suppress(Unfit, OutsideDomain), np.errstate(all="ignore"):
+            case = plan.sketch(space, Theme(9, 5, WELL_MIXED), Stream(attempt, "depth").index).build(
+                space.operator
+            )
+            pairs = zip(*screened(list(case.expected(space.contract).values())), strict=True)
+            relative = [(bound / np.abs(value))[np.isfinite(value) & (value != 0)] for value, bound in pairs]
+            return any(np.median(each) > GROSS for each in relative if each.size)
+    return False
 
 
 def _forward_first(item: tuple[Place, _Band]) -> tuple[bool, Place]:
@@ -157,7 +178,7 @@ def _well_mixed(sketch: Sketch) -> dict[str, object]:
 
 
 def _plainer(sketch: Sketch) -> Iterator[dict[str, object]]:
-    """With the default options; and then with no size of 1 either, at which a result may cancel to nothing."""
+    """With the default options; then with no size of 1 either, at which a result may cancel to nothing."""
     mixed = _well_mixed(sketch)
     sizes = {name: value for name, value in mixed.items() if name not in sketch.recipe.options}
     yield sizes

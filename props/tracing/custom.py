@@ -21,7 +21,7 @@ _AUTOGRAD = frozenset([torch.autograd.grad, torch.autograd.backward, torch.Tenso
 
 
 class NeedsAutograd(BaseException):
-    """The code runs a backward pass, so it must be traced again with autograd on. No `except` of its own may stop that."""
+    """The code runs a backward pass, so it is traced again with autograd on. No `except` may stop that."""
 
 
 @contextmanager
@@ -50,8 +50,8 @@ class _Escapes(TorchFunctionMode):
                     self._trace.observe("item", None, [args[0]], None)
                     return function(tensor.detach(), *args[1:], **kwargs or {})
             raise UnsupportedFormula(
-                f"{function.__name__}() takes computed numbers out of torch{users_place(stack())}, where they "
-                "cannot be followed; write that step with torch's own calls"
+                f"{function.__name__}() takes computed numbers out of torch{users_place(stack())}, where "
+                "they cannot be followed; write that step with torch's own calls"
             )
         return function(*args, **kwargs or {})
 

@@ -12,9 +12,7 @@ from ulpcheck.props.tracing.decisions import TURNED, Decisions, whichever
 Results = Mapping[str, Bounded]
 
 
-def joined(
-    trace: Callable[[Decisions], Results], inputs: list[Bounded], stored: list[Bounded]
-) -> Results:
+def joined(trace: Callable[[Decisions], Results], inputs: list[Bounded], stored: list[Bounded]) -> Results:
     """`trace` builds the results from `inputs`, which stand for the `stored` arrays."""
     results = dict(trace(decisions := Decisions()))
     turned, moved = decisions.others()

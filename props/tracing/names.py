@@ -14,7 +14,8 @@ from ulpcheck.props.operators import built_in
 
 _HOMES = (torch, F, torch.special, torch.Tensor)
 _KEYWORD_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
-_SYNONYMS = {"power": "pow"}
+_OPERANDS = {"x": "input", "a": "input", "b": "other"}  # as in formula.maximum(a=..., b=...)
+_SYNONYMS = {"power": "pow", "concat": "cat"}  # the built-in concat has another default axis
 # Their methods take the sizes one by one too, or need no dim.
 _AS_METHODS = ("reshape", "permute", "amax", "amin", "unflatten")
 
@@ -44,11 +45,14 @@ def known(name: str, spelt: str) -> str:
 def torchs(name: str) -> Callable[..., Any]:
     homes = [torch.Tensor] if name in _AS_METHODS else _HOMES
     found = next(each for home in homes if inspect.isroutine(each := getattr(home, name, None)))
-    return lambda *arguments, **keywords: (
-        found(keywords.pop("input"), **keywords)
-        if "input" in keywords and not arguments
-        else found(*arguments, **keywords)
-    )
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        keywords = {_OPERANDS.get(key, key): each for key, each in keywords.items()}
+        if not arguments and name != "where" and "input" in keywords:  # a method takes it only by position
+            return found(keywords.pop("input"), **keywords)
+        return found(*arguments, **keywords)
+
+    return function
 
 
 def in_torchs_words(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,12 +80,25 @@ def _with_a_number_as_the_mask(arguments: Sequence[Any], keywords: Mapping[str, 
     return [first > 0.5 if len(others) == 2 and isinstance(first, torch.Tensor) else first, *others], keywords
 
 
-# Tried in turn: as it is written; maximum(x, 0); 1 - mask; and where(x, a, b).
+def _without_nones(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
+    return [x for x in arguments if x is not None], {k: x for k, x in keywords.items() if x is not None}
+
+
+def _with_dims_as_a_list(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Arguments:
+    listed = {key: [x] if key == "dims" and type(x) is int else x for key, x in keywords.items()}
+    return [[x] if type(x) is int else x for x in arguments], listed
+
+
+# Tried in turn: as it is written; sum(x, keepdim=True); squeeze(x, None); maximum(x, 0); 1 - mask;
+# where(x, a, b); and flip(x, 0).
 SPELLINGS: tuple[Callable[[Sequence[Any], Mapping[str, Any]], Arguments], ...] = (
     lambda arguments, keywords: (arguments, keywords),
+    lambda arguments, keywords: (arguments, {"dim": None, **keywords}),
+    _without_nones,
     _with_numbers_as_tensors,
     _with_masks_as_numbers,
     _with_a_number_as_the_mask,
+    _with_dims_as_a_list,
 )
 
 
@@ -104,7 +121,7 @@ def signature_of(name: str) -> inspect.Signature:
 def takes(name: str, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether that call of torch's `function` is one of the built-in operator, argument for argument."""
     aliases = [alias for reference in built_in()[name].references for alias in reference.aliases]
-    if hasattr(F, name) and not any(function is each for each in [getattr(F, name), *aliases]):
+    if name in _SYNONYMS or (hasattr(F, name) and not any(function is each for each in [getattr(F, name), *aliases])):
         return False
     try:
         bind(name, arguments, keywords)

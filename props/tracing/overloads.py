@@ -12,6 +12,8 @@ from ulpcheck.props.process import internals
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "set_")
 _IMPLEMENTATIONS = {"_index_put_impl_": "index_put"}
 _FOREACH = "_foreach_"
+# Overloads that do something else than the others of their name.
+_APART = {"aten::where": "nonzero_by_axis"}
 
 
 class Overload(NamedTuple):
@@ -33,7 +35,7 @@ def described(function: Any) -> Overload:
     is_in_place = name.endswith("_") and not name.endswith("__") and bool(written) and not is_view
     own = getattr(torch.ops, namespace)
     return Overload(
-        name if namespace == "aten" else schema.name,
+        _APART.get(function.name(), name) if namespace == "aten" else schema.name,
         is_view,
         internals.is_composite(function),
         torch.Tag.nondeterministic_seeded in function.tags,

@@ -27,22 +27,24 @@ from ulpcheck.props.tracing.trace import Trace
 STORAGE = "the storage dtype"
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
-_METHODS = "gt ge lt le eq ne neg pos abs invert getitem setitem bool"
+_SYNTAX = "gt ge lt le eq ne neg pos abs invert getitem setitem bool"
+# These are found on the class too, and torch's others only on a tensor.
+_MEMBERS = "T mT t device ndim dim size numel clone contiguous float double max min"
 
 
 class Tensor:
-    """An argument or intermediate of a formula. `_real` is torch's, in float64 if it is floating."""
+    """An argument or intermediate of a formula. `_actual` is torch's, in float64 if it is floating."""
 
     def __init__(self, trace: Trace, real: torch.Tensor) -> None:
-        self._trace, self._real = trace, real
+        self._trace, self._actual = trace, real
 
     @property
     def dtype(self) -> object:
-        return STORAGE if self._real.is_floating_point() else self._real.dtype
+        return STORAGE if self._actual.is_floating_point() else self._actual.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._real.shape)
+        return tuple(self._actual.shape)
 
     def to(self, dtype: object) -> Any:
         """To another tensor's dtype, a rounding to storage. A formula is in working precision already."""
@@ -95,17 +97,24 @@ class Tensor:
 
     def __float__(self) -> NoReturn:
         raise UnsupportedFormula(
-            "a formula's tensor is not a Python number, as math and float() need; write x.exp() for math.exp(x)"
+            "a formula's tensor is no Python number, as math and float() need; write x.exp() for math.exp(x)"
         )
 
 
-def _forward(name: str) -> None:
-    method = getattr(torch.Tensor, f"__{name}__")
-    setattr(Tensor, f"__{name}__", lambda *arguments: _traced(name, method, arguments, {}))
+def _forward(name: str, method: str) -> None:
+    torchs = getattr(torch.Tensor, method)
+
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        return _traced(name, torchs, arguments, keywords)
+
+    attribute = property(lambda self: _traced(name, getattr, (self, name), {}))
+    setattr(Tensor, method, function if callable(torchs) else attribute)
 
 
-for _name in [*_METHODS.split(), *(prefix + each for each in _OPERATORS.split() for prefix in ("", "r"))]:
-    _forward(_name)
+for _name in [*_SYNTAX.split(), *(prefix + each for each in _OPERATORS.split() for prefix in ("", "r"))]:
+    _forward(_name, f"__{_name}__")
+for _name in _MEMBERS.split():
+    _forward(_name, _name)
 
 
 def call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
@@ -137,7 +146,7 @@ def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
             returned.append(result := function(**arguments | tensors))
             named = result if isinstance(result, Mapping) else {"": result}
             return {
-                n: trace.tensors.result(each._real) for n, each in named.items() if isinstance(each, Tensor)
+                n: trace.tensors.result(each._actual) for n, each in named.items() if isinstance(each, Tensor)
             }
 
     found = joined(run, list(inputs.values()), list(given.values()))
@@ -171,8 +180,10 @@ def _traced(name: str, function: Callable[..., Any], arguments: Any, keywords: M
     for spelling in names.SPELLINGS:
         try:
             with trace.running():
-                real, named = spelling(_real(arguments), _real(names.in_torchs_words(keywords)))
-                return _wrapped(trace, function(*real, **named))
+                real, named = spelling(_actual(arguments), _actual(names.in_torchs_words(keywords)))
+                if (found := function(*real, **named)) is NotImplemented and name not in ("eq", "ne"):
+                    raise TypeError(f"it does not work with a {type(real[-1]).__name__}")
+                return _wrapped(trace, found)
         except (UnsupportedFormula, OutsideDomain):
             raise
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
@@ -181,7 +192,7 @@ def _traced(name: str, function: Callable[..., Any], arguments: Any, keywords: M
 
 
 def _misfit(name: str, arguments: Any, error: Exception) -> Exception:
-    """The search skips a case that raises ValueError, so only an empty one may: a mistake must not pass for that."""
+    """The search skips a case that raises ValueError. Only an empty one may, or a mistake would hide."""
     shapes = [tuple(each.shape) for each in _leaves(arguments) if hasattr(each, "shape")]
     kind = OutsideDomain if any(0 in each for each in shapes) else UnsupportedFormula
     return kind(f"in the formula, {name} cannot take shapes {shapes}: {error}")
@@ -204,13 +215,13 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def _real(value: Any) -> Any:
+def _actual(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value._real
+        return value._actual
     if isinstance(value, Mapping):
-        return {key: _real(each) for key, each in value.items()}
+        return {key: _actual(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [*map(_real, value)] if isinstance(value, list) else tuple(map(_real, value))
+        return [*map(_actual, value)] if isinstance(value, list) else tuple(map(_actual, value))
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray | torch.Tensor):
@@ -223,7 +234,7 @@ def _wrapped(trace: Trace, result: Any) -> Any:
     if isinstance(result, torch.Tensor):
         if result.is_floating_point() and result.element_size() < 4:
             raise UnsupportedFormula(
-                f"a cast to {result.dtype} is not supported, since a formula serves every dtype; use stored(x)"
+                f"a cast to {result.dtype} is not supported: a formula serves every dtype; use stored(x)"
             )
         return Tensor(trace, result.double() if result.is_floating_point() else result)
     if isinstance(result, list | tuple) and not isinstance(result, torch.Size):
@@ -233,7 +244,7 @@ def _wrapped(trace: Trace, result: Any) -> Any:
 
 def _bounded(trace: Trace, value: Any) -> Bounded:
     if isinstance(value, Tensor):
-        return trace.tensors.read(value._real)
+        return trace.tensors.read(value._actual)
     array = (
         np.asarray(value, np.float64)
         if isinstance(value, int | float)
@@ -249,7 +260,7 @@ def _built_in(trace: Trace, operator: Operator, arguments: Mapping[str, Any]) ->
         found = _bounded(trace, value)
         if found.leaf or value.dtype is STORAGE:
             return found
-        return trace.tensors.read(trace.tensors.settled(value._real))
+        return trace.tensors.read(trace.tensors.settled(value._actual))
 
     return operator.formula(
         **{

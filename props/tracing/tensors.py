@@ -1,6 +1,6 @@
 """The tensors of one trace: reading each as a Bounded array or as plain integers, and writing to it."""
 
-from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from ulpcheck.props.tracing.memory import Choice, Geometry, Memory, fills_its_st
 
 
 class Tensors:
-    """With `rounds`, as for a reference, a tensor's dtype is a rounding. A formula's are all in working precision."""
+    """With `rounds`, as for a reference, a dtype is a rounding. A formula's are all in working precision."""
 
     def __init__(self, arithmetic: Arithmetic, decisions: Decisions, rounds: bool) -> None:
         self.arithmetic, self.decisions, self.rounds = arithmetic, decisions, rounds
@@ -31,7 +31,7 @@ class Tensors:
         return FORMATS.get(dtypes.name_of(tensor.dtype)) if self.rounds else None
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
-        """One that the trace did not make is copied to the CPU, so that nothing of the user's is written to."""
+        """One that the trace did not make is copied to the CPU, so that the user's is never written to."""
         if tensor.layout is not torch.strided or tensor.is_complex():
             raise UnsupportedFormula("sparse and complex tensors are not supported")
         if (key := storage_key(tensor)) in self._memories:
@@ -149,7 +149,4 @@ def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_odd(view: Geometry) -> bool:
     """Whether an axis starts again before the one inside it has ended, as the windows of `unfold` do."""
-    axes: Sequence[int] = view.axes
-    return any(
-        view.strides[a] < view.strides[b] * view.shape[b] for a, b in zip(axes, axes[1:], strict=False)
-    )
+    return any(view.strides[a] < view.strides[b] * view.shape[b] for a, b in pairwise(view.axes))

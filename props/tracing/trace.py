@@ -88,7 +88,9 @@ class Trace(internals.DispatchMode):
             settled, named = mapped(self.tensors.settled, (arguments, keywords))
             if not any(each.is_floating_point() for each in tensors_in(function(*settled, **named))):
                 return self._natively(function, op, settled, named)
-        elif not any(map(self.tensors.varies, tensors_in(arguments))) and not internals.decomposition(function):
+        elif not any(map(self.tensors.varies, tensors_in(arguments))) and not internals.decomposition(
+            function
+        ):
             return self._as_they_are(self._real(function, op, None, arguments, keywords))
         return self._taken_apart(function, op, arguments, keywords)
 

@@ -1,4 +1,4 @@
-"""A user's reference is its own first kernel. Where it fails too, a kernel that is no further off is excused."""
+"""A reference is its own first kernel. Where it fails too, a kernel that is no further off is excused."""
 
 from __future__ import annotations
 

@@ -6,10 +6,11 @@ import typer
 
 from ulpcheck.cli import options
 from ulpcheck.errors import BadValue
-from ulpcheck.runs.importing import imported, operator_named
+from ulpcheck.runs.importing import example_named, imported, operator_named
 
 if TYPE_CHECKING:
     from ulpcheck.props.cases.operator import Operator
+    from ulpcheck.props.references import Unbound
 
 _KERNEL = "MODULE:FUNCTION, or torch, or the name of one of torch's kernels in the audit."
 
@@ -31,6 +32,9 @@ def compare(
     seed: options.SeedOption = None,
     isolate: options.IsolateOption = False,
     timeout: options.TimeoutOption = 60,
+    example: options.ExampleOption = None,
+    values: options.ValuesOption = None,
+    nonfinite: options.NonfiniteOption = None,
 ) -> None:
     """Run two kernels or devices on the same cases, and say which is wrong, or that they merely differ."""
     from ulpcheck.tools import compare
@@ -42,6 +46,7 @@ def compare(
     found, chosen_seed = operator_named(operator), options.seed_from(seed)
     keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
     keywords |= {"dtype": options.dtypes(dtype) or None, "timeout": timeout}
+    keywords |= options.drawing(example, values, nonfinite) | {"example": example_named(example)}
     keywords |= {"isolate": isolate or any(each.startswith("cuda") for each in places)}
     keywords |= {"device": places if len(places) > 1 else device, "examples": examples, "seed": chosen_seed}
     kernels = [functions[name] if name in functions else _torchs(found, name) for name in (first, second)]
@@ -51,8 +56,10 @@ def compare(
     raise typer.Exit(options.EXIT_STATUS[comparison.verdict])
 
 
-def _torchs(operator: "Operator", name: str) -> Any:
-    references: dict[str, Any] = {"torch": None} | {each.name: each for each in operator.references}
+def _torchs(operator: "Operator | Unbound", name: str) -> Any:
+    """For a reference, that is the reference itself."""
+    own = getattr(operator, "references", ())
+    references: dict[str, Any] = {"torch": None} | {each.name: each for each in own}
     if name not in references:
         raise BadValue(f"unknown kernel {name!r}; use module:function, or {', '.join(references)}")
     return references[name]

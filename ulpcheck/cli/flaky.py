@@ -42,6 +42,9 @@ def flaky(
     vary: options.VaryOption = None,
     mutates: options.MutatesOption = None,
     isolate: options.IsolateOption = False,
+    example: options.ExampleOption = None,
+    values: options.ValuesOption = None,
+    nonfinite: options.NonfiniteOption = None,
 ) -> None:
     """Measure how often a case fails, or a range of seeds, and whether identical calls agree."""
     from ulpcheck.props import operators
@@ -59,6 +62,9 @@ def flaky(
             dtype
             or isolate
             or examples
+            or example
+            or values
+            or nonfinite is not None
             or keywords != options.keywords("standard", True, [], "any", [], [], [])
         ):
             raise BadValue("a case has its own settings; give it only --kernel, --device and --repeats")
@@ -68,8 +74,8 @@ def flaky(
         raise typer.Exit(options.EXIT_STATUS[found.tally.verdict])
 
     span = _seeds(seeds)
-    keywords |= {"device": device or "cpu", "isolate": isolate}
-    planned = audit.plan([subject], kernel, options.dtypes(dtype) or ["float32"], **keywords)
+    keywords |= {"device": device or "cpu", "isolate": isolate} | options.drawing(example, values, nonfinite)
+    planned = audit.plan([subject], kernel, options.dtypes(dtype) or [None], **keywords)
     runs = Seeds(planned, settings.chosen(examples)[0])
     with worker.shared():
         _each(runs.add, span)

@@ -42,7 +42,22 @@ KernelOption = Annotated[
     str | None, _option("--kernel", metavar="MODULE:FUNCTION", help="Your kernel, in place of torch's own.")
 ]
 OperatorOption = Annotated[
-    str | None, _option("--operator", metavar="MODULE:NAME", help="Your own operator, if the case is of one.")
+    str | None, _option("--operator", metavar="MODULE:NAME", help="The case's reference or formula, if any.")
+]
+ExampleOption = Annotated[
+    str | None,
+    _option(
+        "--example", metavar="MODULE:NAME", help="A reference's arguments, or a function that makes them."
+    ),
+]
+ValuesOption = Annotated[
+    Names,
+    _setting(
+        "--values", metavar="NAME=LOW,HIGH", help="A range, such as p=0,1 or g=None,0; or starts=example."
+    ),
+]
+NonfiniteOption = Annotated[
+    bool | None, _setting("--nonfinite/--finite", help="Whether NaN and infinities are drawn.")
 ]
 DtypeOption = Annotated[
     Names,
@@ -60,7 +75,9 @@ ContractOption = Annotated[
 BackwardOption = Annotated[bool, _setting(help="Judge gradients too, as by default.")]
 ShapeOption = Annotated[
     Names,
-    _setting("--shape", metavar="SIZES", help="The first tensor's, such as _,4096 or 1..8,64; or weight=64."),
+    _setting(
+        "--shape", metavar="SIZES", help="The first tensor's, such as _,4096 or 1..8,64; weight=64; example."
+    ),
 ]
 LayoutsOption = Annotated[
     str, _setting("--layouts", metavar="NAMES", help="any, as by default; or contiguous,offset.")
@@ -106,6 +123,11 @@ def keywords(
         "vary": _listed(vary or []),
         "mutates": _listed(mutates or []),
     }
+
+
+def drawing(example: str | None, values: Names, nonfinite: bool | None) -> dict[str, Any]:
+    """Likewise, but the example is still a name, which each process imports for itself."""
+    return {"example": example, "values": assignments(values or [], "--values"), "nonfinite": nonfinite}
 
 
 def contract_from(text: str) -> Contract:
@@ -225,9 +247,15 @@ def _size(text: str) -> int | range | None:
     return None if text.strip() in ("_", "None") else span(text) if ".." in text else int(text)
 
 
+def _sizes_or_example(text: str) -> Any:
+    return "example" if text.strip() == "example" else sizes(text)
+
+
 def _shapes(texts: Sequence[str]) -> Any:
     if len(texts) == 1 and "=" not in texts[0]:
-        return sizes(texts[0])
+        return _sizes_or_example(texts[0])
     if not all("=" in text for text in texts):
         raise BadValue("with several shapes, name each tensor, as in --shape input=_,64 --shape weight=64")
-    return {name.strip(): sizes(value) for name, _, value in (text.partition("=") for text in texts)}
+    return {
+        name.strip(): _sizes_or_example(value) for name, _, value in (text.partition("=") for text in texts)
+    }

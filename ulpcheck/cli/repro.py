@@ -36,9 +36,10 @@ def repro(
         recording = replace(recording, case=judgement.case, outcome=judgement.outcome)
         remark += f", on torch {torch.__version__}: {headline(judgement)}"
     if bound.reference and not recording.conditions.reference:
-        typer.echo(
-            "ulpcheck: the script calls torch's kernel; for the one that failed, pass --kernel", err=True
-        )
+        which = "the reference" if recording.case.operator.call else "torch's kernel"
+        typer.echo(f"ulpcheck: the script calls {which}; for the one that failed, pass --kernel", err=True)
+    if bound.reference and recording.case.operator.call:
+        bound, kernel = replace(bound, reference=None), operator
     text = script(recording, bound, kernel, remark)
     if output:
         options.write(output, text)

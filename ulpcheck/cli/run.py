@@ -13,7 +13,10 @@ from ulpcheck.errors import BadValue
 
 def run(
     operators: Annotated[
-        list[str] | None, typer.Argument(metavar="[OP]...", help="All of them, briefly, by default.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[OP]...", help="A name, or MODULE:NAME of a reference. By default all, briefly."
+        ),
     ] = None,
     kernel: options.KernelOption = None,
     dtype: options.DtypeOption = None,
@@ -43,23 +46,28 @@ def run(
     json_file: options.JsonOption = None,
     html_file: options.HtmlOption = None,
     long: options.LongOption = False,
+    example: options.ExampleOption = None,
+    values: options.ValuesOption = None,
+    nonfinite: options.NonfiniteOption = None,
 ) -> None:
     """Audit torch's own kernels, or yours."""
     options.check_outputs(json_file, html_file)
     (number, count), seconds, chosen_seed = _shard(shard), options.seconds(time), options.seed_from(seed)
     keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
     keywords |= {"device": device, "isolate": isolate, "timeout": timeout}
+    keywords |= options.drawing(example, values, nonfinite)
 
     from ulpcheck.report.environment import environment
     from ulpcheck.report.model import Report, Shard
     from ulpcheck.runs import audit, pool, shards
 
     brief = not (operators or time) and examples is None and settings.current().examples is None
-    if examples is None and not time:
-        usual = int(settings.EXAMPLES) if kernel else audit.BRIEF_EXAMPLES if brief else audit.EXAMPLES
-        examples = next(each for each in (settings.current().examples, usual) if each is not None)
     planner = functools.partial(audit.plan, operators or [], kernel, options.dtypes(dtype), brief, **keywords)
     planned = planner()
+    if examples is None and not time:
+        usual = int(settings.EXAMPLES) if kernel else audit.BRIEF_EXAMPLES if brief else audit.EXAMPLES
+        usual //= max(job.space.stride for job in planned)
+        examples = next(each for each in (settings.current().examples, usual) if each is not None)
     if count > len(planned):
         raise BadValue(f"this audit has {len(planned)} job(s), too few for {count} shards; use fewer")
     positions = shards.positions(len(planned), number, count)

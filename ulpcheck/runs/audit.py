@@ -9,7 +9,8 @@ from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel import devices
-from ulpcheck.runs.importing import imported, operator_named
+from ulpcheck.props.references import Unbound
+from ulpcheck.runs.importing import example_named, imported, operator_named
 from ulpcheck.runs.jobs import Job, jobs
 
 # Drawn cases for each of torch's kernels. There are many kernels, and the boundary cases do most of the work.
@@ -19,11 +20,16 @@ EXAMPLES, BRIEF_EXAMPLES = 20, 5
 def plan(
     names: Sequence[str],
     kernel: str | None,
-    dtypes: Sequence[str | Mapping[str, str]],
+    dtypes: Sequence[str | Mapping[str, str] | None],
     brief: bool = False,
+    example: str | None = None,
     **settings: Any,
 ) -> list[Job]:
-    """`kernel` is module:function, or None for torch's own. The other keywords are `verify`'s."""
+    """`kernel` is module:function, or None for torch's own, and `example` such a name too.
+
+    The other keywords are `verify`'s.
+    """
+    settings["example"] = example_named(example)
     function = None if kernel is None else imported(kernel)  # first, since its module may define the operator
     chosen = [operator_named(name) for name in dict.fromkeys(names)] or list(operators.built_in().values())
     if kernel is None:
@@ -31,7 +37,7 @@ def plan(
     elif len(names) == 1:
         if str(settings.get("device")).startswith("cuda"):  # one bad address there would end every later job
             settings["isolate"] = True
-        planned = jobs(chosen[0], function, dtype=list(dtypes or FORMATS), **settings)
+        planned = jobs(chosen[0], function, dtype=list(dtypes or _usual(chosen[0], settings)), **settings)
         planned = [_called(job, kernel) for job in planned]
     else:
         raise BadValue(
@@ -47,12 +53,20 @@ def every_dtype(operator: Operator) -> list[Any]:
     return [*FORMATS, *mixed]
 
 
+def _usual(operator: Operator | Unbound, settings: Mapping[str, Any]) -> Sequence[str | None]:
+    """An example has dtypes of its own."""
+    return [None] if isinstance(operator, Unbound) and settings["example"] is not None else [*FORMATS]
+
+
 def _torchs(
-    chosen: list[Operator], is_named: bool, dtypes: list[Any], settings: Mapping[str, Any]
+    chosen: Sequence[Operator | Unbound], is_named: bool, dtypes: list[Any], settings: Mapping[str, Any]
 ) -> list[Job]:
     device = devices.available(settings.get("device", "cpu")).type
     planned = []
     for operator in chosen:
+        if isinstance(operator, Unbound):  # it is its own kernel
+            planned += jobs(operator, dtype=dtypes or _usual(operator, settings), **settings)
+            continue
         references = [
             each
             for each in operator.references

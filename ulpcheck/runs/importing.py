@@ -50,6 +50,19 @@ def operator_named(text: str) -> "Operator | Unbound":
     return references.find(imported(text) if ":" in text else text, text)
 
 
+def example_named(name: str | None) -> Any:
+    """Made under a fixed seed, so that every process and every run has the same one."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        found = name and imported(name)
+        try:
+            return found() if callable(found) else found
+        except Exception as error:  # it is the user's code
+            raise BadValue(f"{name}() raised {type(error).__name__}: {error}") from None
+
+
 def import_name(kernel: Any) -> str | None:
     """The name by which another process, started in this folder, would import `kernel`."""
     inner = kernel.func if isinstance(kernel, functools.partial) else getattr(kernel, "__self__", kernel)

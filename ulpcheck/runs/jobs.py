@@ -25,7 +25,11 @@ from ulpcheck.props.references import Unbound, binding
 from ulpcheck.props.references.binding import EXAMPLE
 from ulpcheck.props.references.operator import OWN_KERNEL
 from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.sight import is_deep
 from ulpcheck.runs.importing import import_name
+
+# A case that gets the typical-error test costs this many that do not.
+_SIMULATED = 4
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,8 @@ def jobs(
         raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
     if not isinstance(values or {}, Mapping):
         raise BadType(f"values must map argument names to ranges, as in {{'p': (0, 1)}}; got {values!r}")
-    common = {"contract": contract, "backward": backward, "layouts": layouts, "fixed": fixed, "vary": vary}
-    plan = partial(_jobs, kernel=kernel, isolate=isolate, timeout=timeout, **common)
+    plan = partial(_jobs, kernel=kernel, contract=contract, backward=backward, layouts=layouts)
+    plan = partial(plan, fixed=fixed, vary=vary, isolate=isolate, timeout=timeout)
     if not isinstance(operator, Unbound):
         if example is not None or (isinstance(shape, str) and shape == EXAMPLE):
             raise BadType(
@@ -89,7 +93,10 @@ def jobs(
             found.has_nonfinite if nonfinite is None else nonfinite,
             [*dict.fromkeys([*_names(mutates, "mutates"), *found.operator.call["overwrites"]])],
         )
-        planned.append(replace(job, space=replace(job.space, stride=found.stride)))
+        if (key := f"depth of {each!r}") not in operator.bound:
+            operator.bound[key] = is_deep(job.space)
+        stride = max(int(found.cost * (_SIMULATED if operator.bound[key] else 1)), 1)
+        planned.append(replace(job, space=replace(job.space, stride=stride, is_deep=operator.bound[key])))
     return planned
 
 

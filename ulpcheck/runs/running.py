@@ -120,7 +120,7 @@ def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
             if names
             else "by a fault of torch's or of ulpcheck's"
         )
-        yield f"the reference is outside its own bounds, {cause}; elements excused as no further off: {counts}"
+        yield f"the reference is outside its own bounds, {cause}; excused as no further off: {counts}"
 
 
 def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
@@ -136,8 +136,8 @@ def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
             yield f"{where}: {survey.why_blind(first)}; {_REMEDY}"
     for output, terms in survey.unjudged().items():
         yield (
-            f"warning: no element of {output} was judged where its longest sum has {terms:,} terms: it has no "
-            "finite value there, or rounding could turn a discrete step round, such as a top-k"
+            f"warning: no element of {output} was judged where its longest sum has {terms:,} terms: it has "
+            "no finite value there, or rounding could turn a discrete step round, such as a top-k"
         )
     if any(row.verdict == "inconclusive" for row in run.rows) and (run.doubt or not run.blind_spots):
         yield run.doubt or _why_inconclusive(run)

@@ -12,7 +12,7 @@ import torch
 from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS, Array
-from ulpcheck.props import operators
+from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Sketch, Space
@@ -93,7 +93,7 @@ class Comparison:
 
 
 def compare(
-    operator: str | Operator,
+    operator: str | Operator | references.Unbound | Callable[..., Any],
     first: Contender = None,
     second: Contender = None,
     *,
@@ -110,7 +110,7 @@ def compare(
     places = tuple(device) if isinstance(device, list | tuple) else (device, device)
     if len(places) != 2:
         raise BadValue(f'device must be one, or a pair such as ("cpu", "cuda"); not {device!r}')
-    found = operators.find(operator)
+    found = references.find(operator)
     sides = [
         jobs(found, each, device=at, **keywords) for each, at in zip((first, second), places, strict=True)
     ]

@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,25 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import Operator, flattened
 from ulpcheck.props.records import casefiles, schema
+from ulpcheck.props.references import Unbound
 
 _GROUPS = ("inputs", "outputs")
 _MEMBER = re.compile(r"(.+)\[(\d{1,6})\]")
 
 
-def read(operator: Operator, path: Path, outputs: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(
+    operator: Operator | Unbound, path: Path, outputs: Path | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """What `judge` takes, from a file of inputs and one of outputs, or from one that holds both."""
-    first = _load(path, operator.required[0])
-    found = (first, _load(outputs, "output")) if outputs else _split(operator, first, path)
+    known = operator.arguments if isinstance(operator, Unbound) else [x.name for x in operator.arguments]
+    first = _load(path, known[0])
+    found = (first, _load(outputs, "output")) if outputs else _split(operator.name, known, first, path)
     inputs, results = map(_listed, found)
-    options = {name: _option(value) for name, value in inputs.items() if name in operator.options}
-    return inputs | options, results
+    if isinstance(operator, Unbound):  # an .npz holds a number as an array with no axes
+        options = [name for name, x in inputs.items() if isinstance(x, np.ndarray) and not x.ndim]
+    else:
+        options = [name for name in inputs if name in operator.options]
+    return inputs | {name: _option(inputs[name]) for name in options}, results
 
 
 def _load(path: Path, lone_name: str) -> dict[str, Any]:
@@ -65,21 +72,20 @@ def _floating(array: Any) -> Any:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _split(operator: Operator, data: dict[str, Any], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split(
+    operator: str, known: Sequence[str], data: dict[str, Any], path: Path
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """By prefix where there is one. Otherwise what is no argument and no upstream gradient is an output."""
     groups: dict[str, dict[str, Any]] = {group: {} for group in _GROUPS}
     for name, value in data.items():
         group, _, rest = name.partition(".")
         if group not in groups or not rest:
             base = name.partition("[")[0]
-            is_upstream = base.startswith(GRADIENT) and base.removeprefix(GRADIENT) not in operator.tensors
-            is_input = is_upstream or base in operator.tensors or base in operator.options
-            group, rest = "inputs" if is_input else "outputs", name
+            is_upstream = base.startswith(GRADIENT) and base.removeprefix(GRADIENT) not in known
+            group, rest = "inputs" if is_upstream or base in known else "outputs", name
         groups[group][rest] = value
     if not groups["outputs"]:
-        raise BadValue(
-            f"{path} holds no output of {operator.name}; call it outputs.output, or give a second file"
-        )
+        raise BadValue(f"{path} holds no output of {operator}; call it outputs.output, or give a second file")
     return groups["inputs"], groups["outputs"]
 
 

@@ -18,6 +18,7 @@ def variable(name: str) -> str:
     """With a mark where the name is one that the script uses for itself."""
     word = re.sub(r"\W", "_", name.removesuffix("]"), flags=re.ASCII)
     taken = "device|result|outputs|kernel|passed|guards|placed|refill|check|unpack|torch|sys|zlib|inf|nan"
+    taken += "|reference|copy|functools|inspect|flat"
     return f"{word}_" if re.fullmatch(f"{taken}|t[0-9]+|(other|own)_.*", word) else word
 
 

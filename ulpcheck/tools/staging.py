@@ -17,6 +17,8 @@ from ulpcheck.props.cases.states import OUT
 from ulpcheck.props.kernel.call import out_buffer
 from ulpcheck.props.kernel.passes import kept_inputs
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.props.references.calling import owner_of
+from ulpcheck.props.references.operator import OfReference
 from ulpcheck.runs.importing import parts
 from ulpcheck.tools.spelling import values, variable
 from ulpcheck.tools.transcript import Transcript
@@ -96,18 +98,18 @@ class Stage:
         return f"placed({values(array)}, {placement.strides}, {placement.offset})"
 
     def _import(self, case: Case) -> list[str]:
-        folder, module, attribute = parts(str(self.source))
-        lines = [
-            f"sys.path[:0] = {list(dict.fromkeys([str(folder), '.']))}",
-            f"kernel = __import__({module!r}, fromlist=['*']).{attribute}",
-        ]
-        adapter = inspect.getmodule(case.operator.adapt)
+        operator, lines = case.operator, _importing("kernel", str(self.source))
+        adapter = inspect.getmodule(getattr(operator.adapt, "func", operator.adapt))
         if adapter is None or type(self.kernel.function).__module__ != adapter.__name__:
             return lines
         text = inspect.getsource(adapter).replace(
             "from ulpcheck.errors import BadType", "BadType = TypeError"
         )
-        return [text, "", *lines, f"kernel = {case.operator.adapt.__name__}(kernel)"]
+        if not isinstance(operator, OfReference):
+            return [text, "", *lines, f"kernel = {operator.adapt.__name__}(kernel)"]
+        source = operator.import_name if owner_of(operator.reference_function) is not None else None
+        lines += _importing("reference", source) if source else ["reference = None"]
+        return [text, "", *lines, f"kernel = Called(kernel, {operator.call!r}, (), owner_of(reference))"]
 
     def _forward(self, case: Case, named: Callable[[str], str] = variable, to: str = "outputs") -> list[str]:
         state = case.state
@@ -143,6 +145,14 @@ class Stage:
             *(f"{key}={each!r}" for key, each in case.circumstantial.items()),
         ]
         return [*lines, *_within(state.mode, f"result = kernel({', '.join(words)})"), f"{to} = {result}"]
+
+
+def _importing(target: str, source: str) -> list[str]:
+    folder, module, attribute = parts(source)
+    return [
+        f"sys.path[:0] = {list(dict.fromkeys([str(folder), '.']))}",
+        f"{target} = __import__({module!r}, fromlist=['*']).{attribute}",
+    ]
 
 
 def _within(mode: str, line: str) -> list[str]:

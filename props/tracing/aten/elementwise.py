@@ -153,6 +153,7 @@ def _power(base: Operand, exponent: Operand) -> Bounded:
     if isinstance(exponent, Bounded):
         return _any_power(operand(base), exponent)
     assert isinstance(base, Bounded)
+    exponent = float(exponent)
     if not exponent:
         return with_gradient(constant(1).expand(base.shape), (base, lambda g, _: g * 0))
     if exponent % 1 == 0 and 0 < exponent <= _LONGEST_PRODUCT:
@@ -300,7 +301,7 @@ _elementwise(
         "clamp": _clamp,
         "clamp_min": _clamp,
         "clamp_max": lambda x, max: _clamp(x, None, max),
-        "where": lambda mask, *x: where(mask, *map(operand, x)) if x else NotImplemented,
+        "where": lambda mask, *x: where(mask, *map(operand, x)),
         "masked_fill": lambda x, mask, value: where(mask, operand(value), x),
         "fill": lambda x, value: where(constant(1), operand(value), x),
         "nan_to_num": _nan_to_num,

@@ -87,7 +87,7 @@ def _by_channel(norm: Callable[..., Any], x: Bounded, weight: Any, bias: Any, *r
 
 
 def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any = None, *rest: Any) -> Bounded:
-    reduction, ignored, *smoothing = (*rest, *(1, -100)[len(rest) :])
+    reduction, ignored, *smoothing = rest + (1, -100)[len(rest) :]
     return loss(x, x.constant(target), weight, ignored, _REDUCTIONS[reduction], *smoothing)
 
 
@@ -163,7 +163,7 @@ def _flash_attention_backward(g: Bounded, *tensors_and_options: Any, **how: Any)
     return _back(lambda *tensors: _flash_attention(*tensors, *rest, **how)[0], g, query, key, value)
 
 
-def _pool_backward(pool: Callable[..., Bounded], rank: int, g: Bounded, x: Bounded, *options: Any) -> Bounded:
+def _pool_backward(pool: Any, rank: int, g: Bounded, x: Bounded, *options: Any) -> Bounded:
     plain = [each for each in options if not isinstance(each, np.ndarray)]
     adaptive = [g.shape[-rank:]] * (not plain)
     return _back(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]

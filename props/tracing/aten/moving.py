@@ -61,7 +61,9 @@ def _unpool(x: Bounded, indices: Array, size: Shape, *rest: Any) -> Bounded:
 
 
 def _put(x: Bounded, index: Array, source: Bounded, accumulate: bool = False) -> Any:
-    return _combined(x, index % max(math.prod(x.shape), 1), source) if accumulate else _moved(x, index, source)
+    return (
+        _combined(x, index % max(math.prod(x.shape), 1), source) if accumulate else _moved(x, index, source)
+    )
 
 
 def _cat(tensors: Sequence[Bounded | Array], dim: int = 0) -> Bounded:
@@ -145,10 +147,8 @@ def _index_put(x: Bounded, indices: Indices, values: Bounded, accumulate: bool =
 
 
 def _bags(weight: Bounded, indices: Array, offsets: Array, *rest: Any) -> tuple[Any, ...]:
-    by_frequency, mode, _, scales, has_last, padding = (
-        *rest,
-        *(False, 0, False, None, False, -1)[len(rest) :],
-    )
+    defaults: list[Any] = [False, 0, False, None, False, -1]
+    by_frequency, mode, _, scales, has_last, padding = [*rest, *defaults[len(rest) :]]
     count, width = len(offsets) - has_last, weight.shape[1]
     bag = np.searchsorted(offsets, np.arange(len(indices)), side="right") - 1
     kept = np.flatnonzero((indices != padding) & (bag < count))
@@ -189,7 +189,7 @@ define(
 )
 define(
     {
-        "scatter": lambda *x, reduce=None: _scatter(*x, reduce=reduce) if reduce else _moved(*x),
+        "scatter": lambda *x, reduce=None: _scatter(*x, *[reduce]) if reduce else _moved(*x),
         "scatter_add scatter_reduce": _scatter,
         "put": _put,
         "index_add": _index_add,

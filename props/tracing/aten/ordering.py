@@ -78,7 +78,7 @@ def any_of_its_tie(arithmetic: Arithmetic, own: Ball, doubt: Ball) -> Array:
 @derived_bound
 def as_its_neighbours(arithmetic: Arithmetic, own: Ball, widest: Ball) -> Array:
     """The number of a given rank moves no further than some number of its tie does."""
-    return np.maximum(own.error, widest.size)
+    return np.asarray(np.maximum(own.error, widest.size))
 
 
 def _last(x: Bounded, dim: int) -> Bounded:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles import losses
-from ulpcheck.oracles.bounded import Bounded, Dims, apply, where
+from ulpcheck.oracles.bounded import Bounded, Dims, Operand, apply, where
 from ulpcheck.oracles.functions import concatenate, cumsum, either, log, sqrt
 from ulpcheck.oracles.moments import about_mean
 from ulpcheck.oracles.rules import elementwise
@@ -43,6 +43,10 @@ def _by_correction(rule: Callable[..., Any]) -> Callable[..., Any]:
         return NotImplemented if is_older else rule(x, *arguments, **keywords)
 
     return checked
+
+
+def _sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Bounded:
+    return number(x).sum(_axes(dim), keepdim)
 
 
 def _mean(x: Bounded, dim: Dims = None, keepdim: bool = False, **_: Any) -> Bounded:
@@ -101,7 +105,7 @@ def _logcumsumexp(x: Bounded, dim: int) -> Bounded:
 
 define(
     {
-        "sum": lambda x, dim=None, keepdim=False: number(x).sum(_axes(dim), keepdim),
+        "sum": _sum,
         "cumsum": lambda x, dim: cumsum(number(x), dim),
     }
 )

@@ -30,7 +30,9 @@ def _pair_distances(x: Tensor, p: float = 2) -> Tensor:
     return found
 
 
-def _count_below(edges: Tensor, x: Any, *, out_int32: bool = False, right: bool = False, **how: Any) -> Tensor:
+def _count_below(
+    edges: Tensor, x: Any, *, out_int32: bool = False, right: bool = False, **how: Any
+) -> Tensor:
     values = torch.as_tensor(x, dtype=None if torch.is_tensor(x) else edges.dtype).unsqueeze(-1)
     edges = edges if edges.ndim == 1 else edges.unsqueeze(-2)
     is_below = edges <= values if right or how.get("side") == "right" else edges < values
@@ -52,7 +54,7 @@ def _fractional_max_pool(x: Tensor, kernel: Sequence[int], size: Sequence[int], 
 def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int = 0, *rest: Any) -> Any:
     """Its gradient, as torch's, is that in the logits of which `log_p` is the log-softmax."""
     frames, lengths = torch.as_tensor(frames), torch.as_tensor(lengths)
-    labels = targets.split(lengths.tolist()) if targets.ndim == 1 else targets
+    labels = torch.split(targets, lengths.tolist()) if targets.ndim == 1 else targets
     paths = torch.full((len(lengths), 2 * int(lengths.max()) + 1), blank)
     for sample, length in enumerate(lengths.tolist()):
         paths[sample, 1 : 2 * length : 2] = labels[sample][:length]

@@ -197,7 +197,7 @@ def test_a_convention_may_be_built_into_the_kernel():
         ({"examples": 5}, TypeError, "max_examples"),
         ({"seed": 5}, TypeError, "hypothesis.seed"),
         ({"kernel": kernels.right}, TypeError, "case.check"),
-        ({"shapes": (2, 2)}, TypeError, "its keywords are dtype"),
+        ({"shapes": (2, 2)}, TypeError, "its keywords are example, dtype"),
         ({"shape": (2, 2), "fixed": {"dim": 4}}, ValueError, "does not fit rank 2"),
         ({"vary": ["axis"]}, ValueError, "has only input"),
     ],

@@ -202,7 +202,7 @@ def test_a_faulty_description_is_refused_with_its_remedy(describe, message):
         (lambda x: None, "returned a NoneType"),
         (lambda x: {"x": x}, "cannot call an output 'x'"),
         (lambda x: x + x[1:], r"add cannot take shapes \[\(5,\), \(4,\)\]"),
-        (lambda x: x.cumsum(0), "cumsum is not supported"),
+        (lambda x: torch.fft.rfft(x), "fft"),
     ],
 )
 def test_a_faulty_formula_is_misuse_and_not_the_kernels_failure(result, message):

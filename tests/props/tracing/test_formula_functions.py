@@ -78,6 +78,7 @@ AS_IN_TORCH = {
     "chunk": lambda x, y: math.prod(x.chunk(2, dim=-1)),
     "unbind": lambda x, y: math.prod(x.unbind(1)) + math.prod(y)[0],
     "cat": lambda x, y: torch.cat([x, y[:, :1], x], 1),
+    "concat": lambda x, y: torch.concat([x, y]),
     "stack": lambda x, y: torch.stack([x, y], -1),
     "flip": lambda x, y: x.flip([0, -1]),
     "repeat_interleave": lambda x, y: x.repeat_interleave(2, dim=1),
@@ -89,6 +90,16 @@ AS_IN_TORCH = {
     "zeros_like": lambda x, y: x + torch.zeros_like(y),
     "ones_like": lambda x, y: x + torch.ones_like(y),
     "full_like": lambda x, y: x * torch.full_like(y, 3),
+    "sin": lambda x, y: torch.sin(x) + y.cos(),
+    "cumsum": lambda x, y: x.cumsum(-1) + y.cumprod(1),
+    "remainder": lambda x, y: x % 2 + 7 // y.detach(),
+    "a branch": lambda x, y: x * y if x.sum() > 0 else -x,
+    "a mask as an index": lambda x, y: x[y > 0],
+    "topk": lambda x, y: y.gather(-1, x.topk(2).indices) * x.sort().values[..., :2],
+    "in place": lambda x, y: x.clone().mul_(2).add_(y, alpha=3),
+    "sum of no axes": lambda x, y: x.sum([]) + y.amax([]),
+    "var, by position": lambda x, y: x.var(False) + y.var(-1, unbiased=False),
+    "a negative base": lambda x, y: x ** torch.tensor(2.0),
     "detach": lambda x, y: x * y.detach(),
     "casts": lambda x, y: (x.double() * y).to(x.dtype).contiguous().type_as(y) * x.size(-1) * x.dim(),
 }
@@ -127,10 +138,6 @@ BUILT_IN = {
 TORCH = AS_IN_TORCH | BUILT_IN
 
 
-def test_every_primitive_is_tested():
-    assert 1
-
-
 def test_every_built_in_operator_can_be_called():
     assert {*built_in()} <= set(dir(formula))
 
@@ -151,7 +158,7 @@ def test_values_and_gradients_are_torchs(name):
         np.testing.assert_allclose(got.evaluate().value.astype(float), right.detach(), rtol=1e-11, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", [each for each in AS_IN_TORCH | OWN if each != "detach"])
+@pytest.mark.parametrize("name", [each for each in AS_IN_TORCH | OWN if each not in ("detach", "a branch")])
 def test_reverse_mode_is_mpmaths_numerical_derivative(name):
     function, x, y = (AS_IN_TORCH | OWN)[name], bounded(X.float()), bounded(Y.float())
     result = over_bounded(function, x=x, y=y)
@@ -172,43 +179,23 @@ def test_reverse_mode_is_mpmaths_numerical_derivative(name):
     assert abs(derived - MP.diff(loss, 0, h=MP.ldexp(1, -60))) < 1e-25 * abs(derived)
 
 
-def unpacked(x):
-    values, positions = x.max(-1)
-    return values + positions
-
-
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda x: x % 2, "operator %"),
-        (lambda x: 7 // x, "operator //"),
-        (lambda x: x.cumsum(-1), "Tensor.cumsum"),
-        (lambda x: x.mul_(2), "Tensor.mul_ .* did you mean mul"),
-        (lambda x: x.half(), "Tensor.half"),
-        (lambda x: x.to(torch.float16), r"to\(torch.float16\)"),
-        (lambda x: torch.sin(x), "torch's sin"),
-        (lambda x: F.dropout(x), "torch's dropout"),
-        (lambda x: formula.sin(x), "formula.sin"),
-        (lambda x: np.sin(x), "numpy's sin"),
+        (lambda x: x.half(), "a cast to torch.float16"),
+        (lambda x: x.to(torch.float16), "a cast to torch.float16"),
+        (lambda x: x.sum(dtype=torch.float16), "a cast to torch.float16"),
+        (lambda x: F.dropout(x), r"draws random numbers.*test_formula_functions.py:\d+"),
+        (lambda x: torch.linalg.qr(x), r"linalg_qr is not supported.*test_formula_functions.py:\d+"),
+        (lambda x: formula.sinus(x), "formula.sinus"),
         (lambda x: np.sum(x), "numpy's sum"),
         (lambda x: np.asarray(x), "numpy array"),
         (lambda x: math.exp(x), r"math.exp\(x\)"),
-        (lambda x: x if x.sum() > 0 else -x, "cannot branch"),
-        (lambda x: max(x, 0), "cannot branch"),
-        (lambda x: x - x.max(-1, keepdim=True), r"max\(dim\) gives values and indices"),
-        (lambda x: x.max(-1).indices, r"max\(dim\) gives values and indices"),
-        (lambda x: x.max(-1), r"max\(dim\) gives values and indices"),
-        (unpacked, r"max\(dim\) gives values and indices"),
-        (lambda x: x[x > 0], "gather or where"),
-        (lambda x: x[x], "tensor of integers"),
-        (lambda x: x.__setitem__(0, 1), "assignment"),
-        (lambda x: ~x, "masks and comparisons"),
-        (lambda x: torch.add(x, x, alpha=2), "'alpha'"),
-        (lambda x: x.var(-1, unbiased=False), "'unbiased'"),
-        (lambda x: x.sum(dtype=torch.float16), "'dtype'"),
-        (lambda x: F.silu(x, inplace=True), "'inplace'"),
+        (lambda x: max(x, 0), "more than one value is ambiguous"),
+        (lambda x: x - x.max(-1, keepdim=True), "with a max"),
+        (lambda x: x[x], "indices must be"),
+        (lambda x: ~x, "only implemented on integer and Boolean"),
         (lambda x: torch.einsum("ijj->i", x), "einsum"),
-        (lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 0.1, False), "torch.batch_norm"),
         (lambda x: x * formula.sqrt(2), "use math"),
         (lambda x: x + "1", "with a str"),
         (lambda x: formula.either(x, x.sum(-1, keepdim=True)), "spellings of one value"),
