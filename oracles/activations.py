@@ -9,7 +9,7 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import functions
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, step, where
+from ulpcheck.oracles.bounded import Bounded, shared, step, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import (
@@ -69,7 +69,7 @@ def plain_silu(input: Bounded) -> Bounded:
 
 def relu(input: Bounded) -> Bounded:
     def gradient(g: Bounded, _: Bounded) -> Bounded:
-        return g * step(input, 0).admitting(selected_or_masked, g, input)
+        return shared(g, step(input, 0).admitting(selected_or_masked, g, input))
 
     return with_gradient(plain_relu(input), (input, gradient))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FORMATS, Format
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
 
 # A tree sum adds this many terms in sequence at each leaf, as vectorised and cascade sums do.
 TREE_LEAF = 32
@@ -26,6 +26,7 @@ class Arithmetic:
     lengths: tuple[tuple[int, int], ...] = ()
     own_format: Format | None = None  # of one step, in place of the contract's intermediates
     nonfinite: bool = False  # a NaN or an infinity among the inputs may come out as either
+    selects: bool = False  # a gradient that is not chosen is 0, and not 0 times a NaN or an infinity
     simulated: bool = False  # the graph is for simulated runs, whose allowances are typical and not worst
 
     @cached_property
@@ -78,7 +79,11 @@ class Arithmetic:
         # Hardware flushes in its registers; a conversion to float16 keeps float16's subnormals.
         registers = FLOAT64 if target is FLOAT64 else FLOAT32
         flushed = registers.smallest_normal if self.contract.flush_to_zero else 0.0
-        return max(flushed, target.smallest / 2, FLOAT64.smallest)
+        return max(flushed, target.smallest / 2, FLOAT64.smallest, self.flushed_in_storage(target))
+
+    def flushed_in_storage(self, format: Format | None) -> float:
+        """The size below which a number may be lost as it is stored or loaded."""
+        return FLOAT16.smallest_normal * (format is FLOAT16 and self.contract.flush_float16)
 
     def function_error(self, ulps: float) -> float:
         """The relative error of a function good to `ulps`, once its result is in the working format."""

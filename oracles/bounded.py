@@ -322,6 +322,11 @@ def where(condition: Operand, a: Operand, b: Operand) -> Bounded:
     return apply(selection.select, condition, a, b)
 
 
+def shared(g: Bounded, share: Bounded) -> Bounded:
+    """A `share` of a gradient, which is 0 for an element that was not chosen."""
+    return apply(selection.unless_passed_over, g * share, share) if g.arithmetic.selects else g * share
+
+
 def step(a: Operand, b: Operand) -> Bounded:
     """The slope of max(a, b) in a: 1 or 0, and anything between where they may be equal."""
     return apply(selection.compare, a, b, tie=0.5)

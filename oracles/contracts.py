@@ -33,6 +33,7 @@ class Contract:
     divide_ulps: float = 2.5
     special_ulps: float = 3  # tanh, erf, log1p and expm1
     flush_to_zero: bool = True
+    flush_float16: bool = False  # float16's subnormals too, as AMD's MI200 does in its products
     round_saved: bool = True  # what forward saves for backward is rounded to storage
     float32_scalars: bool = True
     shift_sensitive: bool = True  # x - logsumexp(x), and exp2 of pre-multiplied logits

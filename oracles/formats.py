@@ -42,7 +42,8 @@ class Format:
 
     @cached_property
     def smallest(self) -> float:
-        return self.smallest_normal * 2 * self.unit
+        """float64's is no result of arithmetic, which the CPU's mode could flush."""
+        return 5e-324 if self.precision == 53 else self.smallest_normal * 2 * self.unit
 
     def holds(self, other: "Format") -> bool:
         """Whether every number of `other` is a number of this format."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.bounded import POINTWISE, Bounded, Pullback, apply, dot, step, where
+from ulpcheck.oracles.bounded import POINTWISE, Bounded, Pullback, apply, dot, shared, step, where
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.tables import PULLBACKS
@@ -44,7 +44,7 @@ def _same(g: Bounded, *others: Bounded, **params: Any) -> Bounded:
 
 def _of_largest(g: Bounded, top: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
     candidate = apply(selection.could_be, x, top)
-    return g * apply(selection.share, candidate, candidate.sum(axes))
+    return shared(g, apply(selection.share, candidate, candidate.sum(axes)))
 
 
 def _of_factor(g: Bounded, own: Bounded, other: Bounded, axes: object, count: int, **kind: Any) -> Bounded:
@@ -98,9 +98,13 @@ PULLBACKS.update(
         selection.undefined: (_same,),
         rounding.round: (lambda g, y, x, **how: rounded(g, y.node.format, **how),),
         selection.select: (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
-        selection.maximum: (lambda g, y, a, b: g * step(a, b), lambda g, y, a, b: g * step(b, a)),
+        selection.maximum: (
+            lambda g, y, a, b: shared(g, step(a, b)),
+            lambda g, y, a, b: shared(g, step(b, a)),
+        ),
         selection.largest: (_of_largest,),
         selection.either: (_same,),
+        selection.unless_passed_over: (_same,),
         sums.sum: (lambda g, y, x, **_: g.expand(x.shape),),
         sums.dot: (
             lambda g, y, a, b, *_, **params: _of_factor(g, a, b, **params),

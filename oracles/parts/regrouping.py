@@ -44,6 +44,7 @@ _CHOOSING = (
     elementwise.absolute,
     selection.select,
     selection.either,
+    selection.unless_passed_over,
     selection.maximum,
     selection.largest,
 )

@@ -9,6 +9,7 @@ import numpy as np
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
 from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.rules import rounding
@@ -36,15 +37,19 @@ def rewritten(results: Sequence[Bounded], change: Callable[[Node, Node], Node]) 
     return [Bounded(done[each.node]) for each in results]
 
 
-def screened(results: Sequence[Bounded]) -> tuple[list[Array], list[Array]]:
+def screened(results: Sequence[Bounded], reading: type[Values] = Bounds) -> tuple[list[Array], list[Array]]:
     """Their values in float64, and their bounds. What they share is computed once."""
     values, bounds = ([np.empty(each.shape) for each in results] for _ in range(2))
-    evaluation = Evaluation(screen_for(results[0].arithmetic), [each.node for each in results])
+    evaluation = Evaluation(screen_for(results[0].arithmetic), [each.node for each in results], reading)
     with np.errstate(all="ignore"):
         for position, region, ball in evaluation.pieces():
             box = tuple(slice(*span) for span in region)
             values[position][box], bounds[position][box] = ball.numbers.lower(ball.value), ball.error
     return values, bounds
+
+
+def values_of(results: Sequence[Bounded]) -> list[Array]:
+    return screened(results, Values)[0]
 
 
 class _Later(Leaf):

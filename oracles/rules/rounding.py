@@ -21,6 +21,8 @@ def rounding_error(
     """
     if scale is None:
         error, limit = format.rounding_error(size), format.overflow
+        if flushed := arithmetic.flushed_in_storage(format):
+            error = np.where(size < flushed, np.maximum(size, error), error)
     else:
         error, limit = format.unit * size, format.overflow / max(scale, 1)
         if not in_range:
@@ -78,8 +80,9 @@ def number(m: Machine, y: Ball, nearest: Array, exact: Any, error: float) -> Arr
 
 def _loading_error(arithmetic: Arithmetic, y: Ball, array: Array, source: Format) -> Array:
     error = NO_ERROR if arithmetic.working.holds(source) else _conversion_error(y.size, arithmetic.working)
-    normal = arithmetic.registers.smallest_normal
-    if arithmetic.contract.flush_to_zero and source.smallest < normal and not _least(array) >= normal:
+    normal = arithmetic.registers.smallest_normal * arithmetic.contract.flush_to_zero
+    normal = max(normal, arithmetic.flushed_in_storage(source))
+    if source.smallest < normal and not _least(array) >= normal:
         subnormal = y.size < normal
         if y.size[subnormal].any():
             return np.where(subnormal, y.size, error)

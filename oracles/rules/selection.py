@@ -41,6 +41,12 @@ def undefined(m: Machine, y: Ball, a: Ball, where: Ball, because: str) -> Array:
     return np.where(where.size > 0, np.inf, a.error)
 
 
+@primitive(lambda m, part, share: np.where(share.size > 0, part.value, m.numbers.lift(np.zeros(()))))
+def unless_passed_over(m: Machine, y: Ball, part: Ball, share: Ball) -> Array:
+    in_doubt = np.where(m.numbers.is_finite(part.value), part.error, np.inf)
+    return np.where(share.size > 0, part.error, np.where(share.error > 0, in_doubt, 0))
+
+
 @primitive(unchanged)
 def either(m: Machine, y: Ball, first: Ball, *others: Ball, admits: str | None) -> Array:
     """One exact value by several algorithms: the largest of their bounds."""

@@ -21,7 +21,7 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, added, primitive
-from ulpcheck.oracles.formats import FLOAT32, TF32, Array, Shape
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, TF32, Array, Shape
 from ulpcheck.oracles.rules.rounding import rounding_error, widened
 
 Axes = tuple[int, ...]
@@ -30,6 +30,8 @@ Axes = tuple[int, ...]
 SPLIT_FROM = 1024
 # Its bfloat16 kernel for small matrices sums parts of 8 terms. Emulated, that matches an H100 bit for bit.
 BFLOAT16_SPLIT_FROM = 9
+# The most that one step of a tensor core aligns together: 16 products of float16, and the running sum.
+TENSOR_CORE_TERMS = 17
 
 
 class Terms(NamedTuple):
@@ -79,6 +81,8 @@ def _products(
         carried = carried + contract(a.error, b.reach, axes)
     if not b.is_exact:
         carried = carried + contract(a.size, b.error, axes)
+    if truncates(m.arithmetic, convolution) and m.arithmetic.storage is FLOAT16:
+        carried = carried + _cut_as_if_normal(m.arithmetic, a, b, axes, exact_mass, params["count"])
     return Terms(
         y.value,
         carried,
@@ -87,6 +91,17 @@ def _products(
         np.zeros_like(carried),
         np.full_like(carried, not (same_terms and are_integers(a) and are_integers(b))),
         np.full_like(carried, np.inf),
+    )
+
+
+def _cut_as_if_normal(arithmetic: Arithmetic, a: Ball, b: Ball, axes: Axes, mass: Array, count: int) -> Array:
+    """A tensor core aligns a subnormal factor as the least normal number, and cuts each term off there."""
+    first, second = (np.where(x.reach > 0, np.maximum(x.size, FLOAT16.smallest_normal), 0) for x in (a, b))
+    if (first == a.size).all() and (second == b.size).all():
+        return NO_ERROR
+    excess = np.nan_to_num(contract(first, second, axes) - mass, posinf=0)
+    return np.asarray(
+        2 * arithmetic.accumulator.unit * min(count + 1, TENSOR_CORE_TERMS) * np.maximum(excess, 0)
     )
 
 

@@ -22,6 +22,7 @@ from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
 from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
+from ulpcheck.props.subnormals import keeping_subnormals
 
 
 @dataclass(frozen=True)
@@ -161,17 +162,24 @@ class Case:
             return not all(np.isfinite(each).all() for each in self.tensors.values())
         return self.recipe is not None and any(each.nonfinite for each in self.recipe.tensors.values())
 
+    @cached_property
+    def has_nonfinite_gradients(self) -> bool:
+        """Whether any could be, before anything overflows."""
+        upstream = self.upstream.values()
+        return bool(upstream) and (self.has_nonfinite or not all(np.isfinite(x).all() for x in upstream))
+
     def direction(self, output: str) -> str:
         is_gradient = output.startswith(GRADIENT) and output.removeprefix(GRADIENT) in self.tensors
         is_argument = output in self.operator.tensors  # as softmax_backward's grad_output is
         return "backward" if is_gradient and not is_argument else "forward"
 
     def arithmetic(self, contract: Contract) -> Arithmetic:
-        return Arithmetic(contract, self.storage, self.well_mixed, nonfinite=self.has_nonfinite)
+        nonfinite, selects = self.has_nonfinite, self.has_nonfinite_gradients
+        return Arithmetic(contract, self.storage, self.well_mixed, nonfinite=nonfinite, selects=selects)
 
-    def expected(self, contract: Contract, simulated: bool = False) -> dict[str, Bounded]:
-        """Every output and gradient, as a formula not yet evaluated."""
-        arithmetic = replace(self.arithmetic(contract), simulated=simulated)
+    def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
+        """Every output and gradient, as a formula not yet evaluated. `reading` changes its arithmetic."""
+        arithmetic = replace(self.arithmetic(contract), **reading)
         planned = _PLANNED.pop(self, None)
         if planned and planned.arithmetic == arithmetic:
             inputs, outputs = planned.filled(self.inputs)
@@ -268,6 +276,7 @@ def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> C
     return case
 
 
+@keeping_subnormals()
 def _tensors(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     with np.errstate(all="ignore"):

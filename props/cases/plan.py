@@ -25,6 +25,7 @@ from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
 from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pick, Pin, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_values
+from ulpcheck.props.subnormals import keeping_subnormals
 
 T = TypeVar("T")
 UPSTREAM = -1
@@ -240,6 +241,7 @@ class Plan:
     def keep(self, name: str, recipe: TensorRecipe) -> None:
         self._tensors[name] = recipe
 
+    @keeping_subnormals()
     def finish(self) -> Sketch:
         operator, space = self.space.operator, self.space
         operator.plan(self)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ulpcheck.errors import BadType
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
@@ -215,6 +216,8 @@ def _responds(device: torch.device) -> bool:
 def _blamed(direction: str) -> Iterator[None]:
     try:
         yield
+    except BadType:  # such as a reference's results that the kernel's do not match
+        raise
     except Exception as error:
         raise KernelRaised(direction, error) from error
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 
 from ulpcheck.errors import BadType
+from ulpcheck.props import subnormals
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL
 from ulpcheck.props.kernel.allocations import Allocations
@@ -27,7 +28,7 @@ def perform(
     begin: Callable[[str], None] = lambda direction: None,
 ) -> Outcome:
     """`allocations` guards the tensors that the kernel makes. `begin` is told of each direction."""
-    with recording_gradients():
+    with recording_gradients(), subnormals.flushing(subnormals.are_flushed()):
         own = Call(kernel, case, device, mutates, poison, allocations, begin)
         try:
             return _in_order(own, case)

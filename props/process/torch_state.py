@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ulpcheck.props import subnormals
 from ulpcheck.props.process import internals
 
 
@@ -87,7 +88,7 @@ SWITCHES = {
     ),
     **{f"{name}_attention": _attention(name) for name in ("flash", "mem_efficient", "cudnn", "math")},
     "default_dtype": Switch(torch.get_default_dtype, torch.set_default_dtype),
-    "flush_denormal": Switch(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    "flush_denormal": Switch(subnormals.are_flushed, torch.set_flush_denormal),
     "deterministic": Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     **{f"{name}_deterministic": _flag(f"{name}.deterministic") for name in ("mkldnn", "cudnn")},
     # Each of these overrides those before it.

@@ -163,6 +163,10 @@ class Called:
     def _check_signature(self) -> None:
         signature, call = signature_of(self.function), self._call
         count, keys = len(call["positional"][1]) + len(self._appended), [*call["named"][1], *self._named]
+        out = signature.parameters.get("out") if signature else None
+        if out and out.default is out.empty and "out" not in call["names"]:  # it needs a buffer in every call
+            rest = inspect.Parameter("values", out.VAR_POSITIONAL)
+            self.__signature__ = inspect.Signature([rest, out.replace(kind=out.KEYWORD_ONLY)])
         try:
             if signature and "out" not in signature.parameters:
                 signature.bind(*[None] * count, **dict.fromkeys(keys))

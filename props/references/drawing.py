@@ -25,7 +25,8 @@ _MOST_SPELT = 2**13
 _EXTREMES = ("amax", "amin", "max", "min")
 _MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
 # The work of a case, in elements: a call costs so many, and a usual run has this much for each case.
-_CALL, _AFFORDABLE = 2000, 2**17
+_CALL, _AFFORDABLE = 4000, 2**17
+_TURNING = ("topk", "sort", "argmax", "argmin")  # a case with one is often traced twice
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,8 @@ class Drawing:
             elements += _CALL + size * math.prod(
                 (n / t.size) ** (t.powers[at] if t.powers else 1) for t, n in least.items()
             )
-        return float(elements / _AFFORDABLE)
+        traces = 1 + any(name in _TURNING for name, _ in self.survey.sizes)
+        return float(traces * elements / _AFFORDABLE)
 
     def notes(self) -> Iterator[str]:
         free = [f"{t.name}{f' in steps of {t.step}' * (t.step > 1)}" for t in self._free]

@@ -18,7 +18,7 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.formats import FLOAT64, Array
 from ulpcheck.oracles.functions import undefined
-from ulpcheck.oracles.parts.rewriting import found_later, screened
+from ulpcheck.oracles.parts.rewriting import found_later, screened, values_of
 from ulpcheck.oracles.rules.allowances import allowance
 
 TURNED = "rounding could turn a discrete step round"
@@ -70,16 +70,34 @@ class Decisions:
         )
 
 
-def whichever(turns: int, own: Bounded, *others: Bounded) -> Bounded:
-    """One result from all the traces: the first `turns` of the `others` turned a step round."""
-    if any(each.shape != own.shape for each in others):
-        raise OutsideDomain(f"{TURNED}, and change a result's shape")
-    turned, moved = others[:turns], others[turns:]
-    for down, up in zip(moved[::2], moved[1::2], strict=True):
-        own = own.admitting(as_a_number_moves, down, up)
-    if not turned:
-        return own
-    return undefined(own, found_later(own, "turned", partial(_changed, own, turned)), TURNED)
+class Whichever:
+    """Makes one result from those of all the traces, of which the first `turns` turned a step round."""
+
+    def __init__(self, turns: int) -> None:
+        self._turns = turns
+        self._waiting: dict[Bounded, Sequence[Bounded]] = {}
+        self._changed: dict[Bounded, Array] = {}
+
+    def __call__(self, own: Bounded, *others: Bounded) -> Bounded:
+        if any(each.shape != own.shape for each in others):
+            raise OutsideDomain(f"{TURNED}, and change a result's shape")
+        turned, moved = others[: self._turns], others[self._turns :]
+        for down, up in zip(moved[::2], moved[1::2], strict=True):
+            own = own.admitting(as_a_number_moves, down, up)
+        if not turned:
+            return own
+        self._waiting[key := Bounded(own.node)] = turned
+        return undefined(own, found_later(own, "turned", partial(self._where_changed, key)), TURNED)
+
+    def _where_changed(self, result: Bounded) -> Array:
+        """Found for all the results at once, since they share most of their steps."""
+        if result not in self._changed:
+            waiting = dict(self._waiting)
+            values = iter(values_of([each for others in waiting.values() for each in others]))
+            for (own, others), exact, bound in zip(waiting.items(), *screened(list(waiting)), strict=True):
+                self._changed[own] = _differing(own, exact, bound, [next(values) for _ in others])
+                self._waiting.pop(own, None)
+        return self._changed[result]
 
 
 @allowance
@@ -87,9 +105,8 @@ def as_a_number_moves(arithmetic: Arithmetic, own: Ball, down: Ball, up: Ball) -
     return np.maximum(own.numbers.size(down.value - own.value), own.numbers.size(up.value - own.value))
 
 
-def _changed(own: Bounded, others: Sequence[Bounded]) -> Array:
+def _differing(own: Bounded, exact: Array, bound: Array, values: Sequence[Array]) -> Array:
     """By more than the screen's own error, which another order of the same terms can change."""
-    (exact, *values), (bound, *_) = screened([own, *others])
     with np.errstate(all="ignore"):
         noise = screen_for(own.arithmetic).doubt(own.arithmetic) * bound + FLOAT64.spacing(np.abs(exact))
         same = [(each == exact) | (np.abs(each - exact) <= noise) for each in values]

@@ -1,13 +1,12 @@
 """From a function of stored arrays to its results: every trace that it takes, joined into one graph."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.gradients import with_gradients_of
 from ulpcheck.oracles.parts.regrouping import in_any_grouping
-from ulpcheck.props.tracing.decisions import TURNED, Decisions, whichever
+from ulpcheck.props.tracing.decisions import TURNED, Decisions, Whichever
 
 Results = Mapping[str, Bounded]
 
@@ -19,7 +18,7 @@ def joined(trace: Callable[[Decisions], Results], inputs: list[Bounded], stored:
     others = [trace(each) for each in [*turned, *moved]]
     if any(each.keys() != results.keys() for each in others):
         raise OutsideDomain(f"{TURNED}, and change what is returned")
-    combine = partial(whichever, len(turned))
+    combine = Whichever(len(turned))
     for name in results if others else ():
         spellings = [results[name], *(each[name] for each in others)]
         results[name] = with_gradients_of(combine(*spellings), spellings, inputs, combine)

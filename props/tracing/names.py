@@ -121,7 +121,9 @@ def signature_of(name: str) -> inspect.Signature:
 def takes(name: str, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether that call of torch's `function` is one of the built-in operator, argument for argument."""
     aliases = [alias for reference in built_in()[name].references for alias in reference.aliases]
-    if name in _SYNONYMS or (hasattr(F, name) and not any(function is each for each in [getattr(F, name), *aliases])):
+    if name in _SYNONYMS or (
+        hasattr(F, name) and not any(function is each for each in [getattr(F, name), *aliases])
+    ):
         return False
     try:
         bind(name, arguments, keywords)

@@ -8,15 +8,16 @@ import numpy as np
 
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, apply
+from ulpcheck.oracles.bounded import Bounded, apply, where
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tables import primitive
-from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.engine.tiling import Evaluation, Request, planned, work
 from ulpcheck.oracles.formats import FORMATS, Array, Format
+from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
@@ -24,6 +25,7 @@ from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.problems import misshapen
+from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
@@ -33,6 +35,7 @@ from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
+_CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
 SHARP, NARROW, LEAST_ELEMENTS = 1.25, 2.0**-10, 64
@@ -94,6 +97,7 @@ class Judgement:
         return f"<Judgement of {self.case.operator.name}: {self.verdict}, error/bound {self.ratio:.3g}>"
 
 
+@keeping_subnormals()
 def judge(
     case: Case,
     outcome: Outcome,
@@ -148,10 +152,10 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
         wanted += [] if score.aside else [name]
     if wanted:
         formulas = case.expected(judgement.contract, simulated=True)
-        found, work = typical_errors(
+        found, operations = typical_errors(
             case, {name: formulas[name] for name in wanted}, outputs, bool(judgement.problems)
         )
-        judgement.work += work
+        judgement.work += operations
         for name in wanted:
             scores[name].typical = found.get(name)
             scores[name].aside = "" if name in found else "it was still in doubt when the case failed"
@@ -186,7 +190,17 @@ def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
             comparable[name] = formula
         elif got is not None or not (partial or outcome.problems or judgement.mismatches):
             judgement.mismatches.append(problem)
+    if case.has_nonfinite_gradients:
+        masked = case.expected(judgement.contract, selects=False)
+        for name in [name for name in comparable if case.direction(name) == "backward"]:
+            comparable[name] = _or_masked(comparable[name], masked[name], outcome.outputs[name])
     return comparable
+
+
+def _or_masked(selected: Bounded, masked: Bounded, got: Array) -> Bounded:
+    """A kernel that multiplies by a mask has NaN where one that selects has a number."""
+    is_nan = np.isnan(got) & np.isnan(values_of([masked])[0])
+    return where(is_nan, np.nan, selected) if is_nan.any() else selected
 
 
 def _scores(
@@ -212,11 +226,27 @@ def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
         for decided in _by_mpmath(score.close_calls, formula, got):
             score.failing += decided.ratio > 1
             score.consider(decided)
+    elif confirm and not score.failing and score.worst and _is_cheap_to_confirm(score.worst, formula):
+        # A sum's tiny terms can be lost on the screen too, and its error is then as large as the bound.
+        for decided in _by_mpmath([score.worst], formula, got):
+            if decided.ratio > 1:
+                score.failing, score.worst = 1, decided
+
+
+def _is_cheap_to_confirm(element: Element, formula: Bounded) -> bool:
+    if not element.ratio or element.oracle == MPMATH.name:
+        return False
+    needs = planned([_request(element, formula)], lambda node, region: False)
+    return sum(work(*each) for each in needs) <= _CHEAP
+
+
+def _request(element: Element, formula: Bounded) -> Request:
+    return formula.node, tuple((index, index + 1) for index in element.position)
 
 
 def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array) -> list[Element]:
     """Those elements again, computed from only what they depend on. Nothing, if that is not affordable."""
-    requests = [(formula.node, tuple((index, index + 1) for index in each.position)) for each in elements]
+    requests = [_request(each, formula) for each in elements]
     rehearsal = Evaluation(screen_for(formula.arithmetic), [formula.node])
     if rehearsal.numbers is not MPMATH:
         rehearsal.balls(requests)

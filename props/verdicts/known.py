@@ -17,6 +17,7 @@ from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import base_name, plain
 from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.facts import RESULT_FACTS, facts
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.ordinary import is_random
@@ -66,6 +67,7 @@ class KnownFault:
             _meets(found.get(key), test) for key, test in self.when.items() if not key.endswith(RESULT_FACTS)
         )
 
+    @keeping_subnormals()
     def explains(self, judgement: Judgement, problem: Problem) -> bool:
         return next(self.objections(judgement, problem), None) is None
 

@@ -12,6 +12,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.states import in_words
+from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.scores import Element, Score
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _MOST_ELEMENTS = 16
 _MOST_LINES = 10
 
 
+@keeping_subnormals()
 def describe(judgement: Judgement, setting: str = "") -> str:
     case = judgement.case
     floating = {name: each.dtype.name for name, each in case.tensors.items() if each.dtype.name in FORMATS}

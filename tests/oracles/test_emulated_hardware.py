@@ -81,3 +81,23 @@ def test_torchs_flags_reach_the_contract_on_cuda_alone(allowed):
     )
     assert not any([on_cpu.tf32_matmul, on_cpu.tf32_convolution, on_cpu.truncating_sums])
     assert devices.resolved(STRICT, torch.device("cuda")) == STRICT
+
+
+def test_a_subnormal_float16_factor_is_cut_off_as_the_least_normal_one():
+    a = np.float16([[2.0**-24] + [2.0**-12 * (1 - 2.0**-11)] * 15])
+    b = np.float16([[2.0**15]] + [[2.0**-10]] * 15)
+    terms, step = a[0].astype(float) * b[:, 0].astype(float), 2.0 ** (-14 + 15 - 23)
+    got = np.float32([[(np.trunc(terms / step) * step).sum()]])
+    assert 0.5 < worst(got, lambda a, b: a @ b, STANDARD.replace(truncating_sums=True), a, b) <= 1
+    assert worst(got, lambda a, b: a @ b, STANDARD, a, b) > 100
+
+
+def test_float16_subnormals_may_be_flushed_only_by_a_switch():
+    def flushed(values):
+        return np.where(np.abs(values) < 2.0**-14, np.float16(0), values.astype(np.float16))
+
+    a = np.exp2(RANDOM.uniform(-24, -10, (200, 3))).astype(np.float16)
+    b = np.exp2(RANDOM.uniform(-4, 4, (3, 50))).astype(np.float16)
+    got = flushed(flushed(a).astype(np.float32) @ flushed(b).astype(np.float32))
+    assert 0.9 < worst(got, lambda a, b: a @ b, STANDARD.replace(flush_float16=True), a, b) <= 1
+    assert worst(got, lambda a, b: a @ b, STANDARD, a, b) > 100

@@ -26,6 +26,7 @@ from ulpcheck.props.references.binding import EXAMPLE
 from ulpcheck.props.references.operator import OWN_KERNEL
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.sight import is_deep
+from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.runs.importing import import_name
 
 # A case that gets the typical-error test costs this many that do not.
@@ -44,6 +45,7 @@ class Job:
         return dtypes.label({"": self.space.dtypes[""], **self.space.dtypes})
 
 
+@keeping_subnormals()
 def jobs(
     operator: Operator | Unbound,
     kernel: Callable[..., Any] | Reference | None = None,

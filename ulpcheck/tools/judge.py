@@ -17,10 +17,12 @@ from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import schema
 from ulpcheck.props.references import Unbound
 from ulpcheck.props.references.binding import for_judging
+from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
 
+@keeping_subnormals()
 def judged(
     operator: Operator | Unbound,
     inputs: Mapping[str, Any],

@@ -16,6 +16,7 @@ from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.judge import judge
 from ulpcheck.props.verdicts.scores import measure
 from ulpcheck.props.verdicts.typical import Figure
@@ -81,6 +82,7 @@ for memory, outside in guards:
         passed.append(False)"""
 
 
+@keeping_subnormals()
 def script(recording: Recording, kernel: Kernel, source: str | None, remark: str) -> str:
     """`source` is what imports a user's kernel. The script's exit status is 1 while the fault is there."""
     case, conditions = recording.case, recording.conditions

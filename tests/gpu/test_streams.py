@@ -1,0 +1,74 @@
+"""Kernels that use what only a GPU has: a second stream, a captured graph, and compiled Triton code."""
+
+import runpy
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ulpcheck
+from tests.helpers import needs_cuda
+
+pytestmark = [pytest.mark.cuda, needs_cuda]
+verify = partial(ulpcheck.verify, device="cuda", examples=20, seed=0)
+
+
+def test_a_kernel_on_a_side_stream_passes():
+    side = torch.cuda.Stream()
+
+    def softmax(input):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(1_000_000)
+            output = input.softmax(-1)
+        torch.cuda.current_stream().wait_stream(side)
+        output.record_stream(torch.cuda.current_stream())
+        return output
+
+    verify("softmax", softmax)
+
+
+def test_a_captured_graph_passes_with_a_warning_of_its_reused_buffer():
+    static = torch.zeros(8, 64, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    static.softmax(-1)
+    with torch.cuda.graph(graph):
+        output = static.softmax(-1)
+
+    def replayed(input):
+        static.copy_(input)
+        graph.replay()
+        return output
+
+    (run,) = verify("softmax", replayed, shape=(8, 64), backward=False).runs
+    assert any("mutates=['workspace']" in note for note in run.notes)
+
+
+def test_a_gradient_that_goes_to_the_wrong_input_when_one_is_frozen_fails():
+    class Swapped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, dy):
+            (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+            return dy @ weight * needs[1], dy.T @ x * needs[0]
+
+    with pytest.raises(ulpcheck.Failure, match="needing a gradient"):
+        verify("linear", lambda input, weight: Swapped.apply(input, weight), shape=(None, None))
+
+
+def test_compiled_code_passes():
+    compiled = torch.compile(lambda input: F.gelu(input), dynamic=True)
+    verify("gelu", compiled, dtype="bfloat16", shape=(range(2, 64), range(2, 5000)), layouts="contiguous")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["swiglu", "add_rms_norm", "linear_cross_entropy"])
+def test_an_example_passes(name, dtype):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"))
+    verify(example[name], example["fused"], dtype=dtype)

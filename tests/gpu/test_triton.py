@@ -1,0 +1,59 @@
+"""Triton's kernels on a real GPU: the correct ones pass, and a slight fault in each fails."""
+
+from functools import partial
+
+import pytest
+
+import ulpcheck
+from tests.helpers import needs_cuda
+
+pytestmark = [pytest.mark.cuda, needs_cuda]
+verify = partial(ulpcheck.verify, device="cuda", examples=40, seed=0)
+HEADS = dict.fromkeys(["query", "key", "value"], (None, None, range(1, 4100), 64))
+NORM = {"shape": (range(1, 4097), range(1, 4097)), "fixed": {"eps": 1e-6}}
+
+
+@pytest.fixture
+def kernels():
+    pytest.importorskip("triton")
+    return pytest.importorskip("tests.gpu.triton_kernels")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "is_tf32"),
+    [
+        ("bfloat16", "tf32", False),
+        ("float16", "tf32", False),
+        ("float32", "tf32", True),
+        ("float32", "ieee", False),
+    ],
+)
+def test_a_product_passes(kernels, dtype, precision, is_tf32):
+    contract = ulpcheck.Contract(tf32_matmul=is_tf32, reduced_precision_sums=False)
+    verify(
+        "linear", partial(kernels.linear, precision=precision), dtype=dtype, contract=contract, backward=False
+    )
+
+
+def test_tf32_fails_unless_the_contract_admits_it(kernels):
+    with pytest.raises(ulpcheck.Failure, match=r"(?i)tf32"):
+        verify("linear", kernels.linear, contract=ulpcheck.Contract(tf32_matmul=False), backward=False)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_attention_passes(kernels, dtype):
+    verify("scaled_dot_product_attention", kernels.attention, dtype=dtype, shape=HEADS, backward=False)
+
+
+def test_attention_that_drops_one_key_of_many_fails(kernels):
+    def drops_a_key(query, key, value):
+        kept = key.shape[2] - (key.shape[2] >= 512)
+        return kernels.attention(query, key[:, :, :kept], value[:, :, :kept])
+
+    with pytest.raises(ulpcheck.Failure, match="output"):
+        verify("scaled_dot_product_attention", drops_a_key, dtype="bfloat16", shape=HEADS, backward=False)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_rms_norm_passes(kernels, dtype):
+    verify("rms_norm", kernels.rms_norm, dtype=dtype, **NORM)
