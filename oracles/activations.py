@@ -170,7 +170,8 @@ def slope_in_any_order(arithmetic: Arithmetic, own: Ball, g: Ball, factor: Ball)
 @allowance
 def selected_or_masked(arithmetic: Arithmetic, slope: Ball, g: Ball, x: Ball) -> Array:
     """Kernels that select and kernels that multiply by a mask differ on NaN, and on 0 times infinity."""
-    return np.where(np.isnan(x.size) | (~np.isfinite(g.size) & ~(x.value > 0)), np.inf, 0)
+    is_open = ~np.isfinite(g.size) & ~(x.value > 0) & (not arithmetic.selects)
+    return np.where(np.isnan(x.size) | is_open, np.inf, 0)
 
 
 @allowance

@@ -63,7 +63,7 @@ def with_one_gradient_off(reference, example):
     def off(x):
         return x + (x - x.detach()) * 0.02
 
-    if not isinstance(reference, torch.nn.Module):
+    if not isinstance(reference, torch.nn.Module) or not list(reference.parameters()):
         name = [key for key, each in example.items() if torch.is_tensor(each)][-1]
         return lambda **arguments: reference(**arguments | {name: off(arguments[name])})
     twin = copy.deepcopy(reference)

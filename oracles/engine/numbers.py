@@ -122,6 +122,11 @@ def _power(a: Any, b: Any) -> Any:
     return MP.mpf(float(np.power(float(a), float(b))))
 
 
+def _angle(a: Any, b: Any) -> Any:
+    """An infinity stands as a number far beyond the other."""
+    return MP.atan2(*(MP.ldexp(MP.sign(each), 2**20) if MP.isinf(each) else each for each in (a, b)))
+
+
 def _periodic(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Reducing an argument that no format holds would take as many bits as it has."""
     return lambda x: function(x) if MP.mag(x) < 2048 else MP.zero
@@ -131,7 +136,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "divide": lambda a, b: a / b,
     "maximum": _maximum,
     "power": _power,
-    "arctan2": MP.atan2,
+    "arctan2": _angle,
     "sin": _periodic(MP.sin),
     "cos": _periodic(MP.cos),
 }
@@ -144,7 +149,7 @@ def _real(function: str) -> Callable[..., Any]:
 
     def real(*values: Any) -> Any:
         try:
-            if all(map(MP.isfinite, values)) or function in ("maximum", "power"):
+            if all(map(MP.isfinite, values)) or function in ("maximum", "power", "arctan2"):
                 result = exact(*values)
                 if type(result) is MP.mpf:
                     return result

@@ -134,7 +134,8 @@ def _wave(m: Machine, y: Ball, a: Ball) -> Array:
 def arctan2(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     """A point that moves by d turns by asin(d / r) at most, unless it may cross the cut or reach zero."""
     turned = np.arcsin(np.minimum((a.error + b.error) / np.hypot(a.size, b.size), 1))
-    across = (a.error * (b.size + b.error) + b.error * a.size) / np.maximum(b.size - b.error, 0) ** 2
+    least = np.maximum(b.size - b.error, 0)
+    across = a.error / least + (b.error / least) * (a.size / least)
     may_jump = (a.size <= a.error) & (m.numbers.lower(b.value) <= b.error)
     carried = np.where(may_jump | ~(turned < 1), 2 * np.pi, np.fmin(turned, across))
     carried = np.where(np.isinf(a.error + b.error), np.inf, carried)

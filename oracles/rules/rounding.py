@@ -22,7 +22,7 @@ def rounding_error(
     if scale is None:
         error, limit = format.rounding_error(size), format.overflow
         if flushed := arithmetic.flushed_in_storage(format):
-            error = np.where(size < flushed, np.maximum(size, error), error)
+            error = np.maximum(error, np.minimum(size, flushed))
     else:
         error, limit = format.unit * size, format.overflow / max(scale, 1)
         if not in_range:

@@ -14,9 +14,12 @@ from ulpcheck.oracles.formats import Array
 @primitive(lambda m, a, b, tie: m.numbers.lift(np.where(a.value == b.value, tie, a.value > b.value)))
 def compare(m: Machine, y: Ball, a: Ball, b: Ball, tie: float) -> Array:
     """1 where a > b, 0 where a < b, and `tie` where they are equal. A tie of 1/2 is anything in [0, 1]."""
-    slack = a.error + b.error
-    undecided = (_gap(m, a, b) <= slack) & ((slack > 0) | (tie == 0.5)) | np.isinf(slack)
-    return np.where(undecided, np.maximum(y.size, 1 - y.size), 0) if undecided.any() else NO_ERROR
+    slack, gap = a.error + b.error, _gap(m, a, b)
+    undecided = (gap <= slack) & ((slack > 0) | (tie == 0.5)) | np.isinf(slack)
+    error = np.where(undecided, np.maximum(y.size, 1 - y.size), 0) if undecided.any() else NO_ERROR
+    if tie == 0.5 and np.isnan(gap.max(initial=0)):  # kernels agree on no slope at a NaN
+        return np.where(np.isnan(gap), np.inf, error)
+    return error
 
 
 @primitive(lambda m, condition, a, b: np.where(condition.size > 0.5, a.value, b.value))

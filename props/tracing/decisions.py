@@ -18,12 +18,14 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.formats import FLOAT64, Array
 from ulpcheck.oracles.functions import undefined
-from ulpcheck.oracles.parts.rewriting import found_later, screened, values_of
+from ulpcheck.oracles.parts.rewriting import found_later, screened
 from ulpcheck.oracles.rules.allowances import allowance
 
 TURNED = "rounding could turn a discrete step round"
 # Each takes two more traces. Any further ones are moved together, as a discrete step is turned.
 _MOST_NUMBERS = 4
+# The bounds of two traces that add the same terms, in any order, are within this factor.
+_SAME_TERMS = 1.25
 
 
 @dataclass
@@ -93,9 +95,9 @@ class Whichever:
         """Found for all the results at once, since they share most of their steps."""
         if result not in self._changed:
             waiting = dict(self._waiting)
-            values = iter(values_of([each for others in waiting.values() for each in others]))
+            balls = zip(*screened([each for others in waiting.values() for each in others]), strict=True)
             for (own, others), exact, bound in zip(waiting.items(), *screened(list(waiting)), strict=True):
-                self._changed[own] = _differing(own, exact, bound, [next(values) for _ in others])
+                self._changed[own] = _differing(own, exact, bound, [next(balls) for _ in others])
                 self._waiting.pop(own, None)
         return self._changed[result]
 
@@ -105,9 +107,12 @@ def as_a_number_moves(arithmetic: Arithmetic, own: Ball, down: Ball, up: Ball) -
     return np.maximum(own.numbers.size(down.value - own.value), own.numbers.size(up.value - own.value))
 
 
-def _differing(own: Bounded, exact: Array, bound: Array, values: Sequence[Array]) -> Array:
-    """By more than the screen's own error, which another order of the same terms can change."""
+def _differing(own: Bounded, exact: Array, bound: Array, others: Sequence[tuple[Array, Array]]) -> Array:
+    """By more than the screen's own error. Other terms that come to the same value show in their bound."""
     with np.errstate(all="ignore"):
         noise = screen_for(own.arithmetic).doubt(own.arithmetic) * bound + FLOAT64.spacing(np.abs(exact))
-        same = [(each == exact) | (np.abs(each - exact) <= noise) for each in values]
+        same = [
+            ((value == exact) | (np.abs(value - exact) <= noise)) & ~(its_bound > _SAME_TERMS * bound)
+            for value, its_bound in others
+        ]
     return np.asarray(~np.all(same, 0) * 1.0)

@@ -25,6 +25,7 @@ class Rule(NamedTuple):
     rounds: bool = True  # or else it only moves, picks or compares numbers
     is_step: bool = False  # a staircase, such as floor
     is_elementwise: bool = False  # all its tensors are then Bounded, masks and integers too
+    unread: tuple[int, ...] = ()  # what forward saved, which the rule works out again; it is given None
 
 
 class Updating(NamedTuple):

@@ -216,7 +216,8 @@ class Trace(internals.DispatchMode):
     def _by_rule(
         self, function: Any, op: Overload, rule: Rule, arguments: Arguments, keywords: Keywords
     ) -> Any:
-        tensors = self.tensors
+        tensors, unread = self.tensors, {at: arguments[at] for at in rule.unread}
+        arguments = [None if at in unread else each for at, each in enumerate(arguments)]
         if not rule.is_elementwise:
             arguments, keywords = mapped(tensors.settled, (arguments, keywords))
         given = list(tensors_in((arguments, keywords)))
@@ -225,7 +226,7 @@ class Trace(internals.DispatchMode):
             tensors.read(each)
         if op.is_random and any(type(each) is float and each for each in arguments):
             return NotImplemented
-        result = self._real(function, op, rule, arguments, keywords)
+        result = self._real(function, op, rule, [unread.get(*each) for each in enumerate(arguments)], keywords)
         results = list(tensors_in(result))
         if not varies and (rule.is_step or not any(each.is_floating_point() for each in results)):
             return self._as_they_are(result)

@@ -13,7 +13,7 @@ from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
 from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.regions import cut
+from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation, Request, planned, work
 from ulpcheck.oracles.formats import FORMATS, Array, Format
@@ -236,7 +236,7 @@ def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
 def _is_cheap_to_confirm(element: Element, formula: Bounded) -> bool:
     if not element.ratio or element.oracle == MPMATH.name:
         return False
-    needs = planned([_request(element, formula)], lambda node, region: False)
+    needs = planned([_request(element, formula)], lambda node, region: not volume(region))
     return sum(work(*each) for each in needs) <= _CHEAP
 
 

@@ -16,6 +16,7 @@ from ulpcheck.oracles.engine.regions import Region, cut
 from ulpcheck.oracles.engine.simulation import Simulation
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.pools import Pool
 
@@ -53,7 +54,8 @@ class Errors:
             own = kept(ball.numbers.lower(ball.numbers.lift(cut(self.got, region)) - ball.value))
             self.exact.add(exact**2, region)
             self.kernel.add(np.where(np.isnan(own), np.inf, own**2), region)
-            self.last_rounding.add(self.format.rounding_error(np.abs(exact)) ** 2 / 3, region)
+            last = rounding_error(self.arithmetic, self.format, np.abs(exact), in_range=True)
+            self.last_rounding.add(last**2 / 3, region)
             self.along_exact += float(np.vdot(own, exact))
         self._run.add(error**2, region)
         # Nearly equal numbers all round the same way, which can make a slope, or by chance hide one.

@@ -45,3 +45,8 @@ def stale_adamw(params, grads, exp_avgs, exp_avg_sqs, *, step):
 def every_form(x, scale, keep, first, second, ignore_index=-100):
     logits = formula.where(keep, x * scale, 0.0)
     return formula.nll_loss(logits, first) + formula.nll_loss(logits, second, ignore_index=ignore_index)
+
+
+def looked_up(x, ids, scale=2.0):
+    """A reference."""
+    return x[ids].log() * scale, x.sum()

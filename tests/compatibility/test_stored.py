@@ -28,6 +28,7 @@ def samples(name):
 
 
 TOKENS, HUGE, CASES = map(samples, ["tokens.json", "huge-tokens.json", "cases.json"])
+REFERENCES = samples("references.json")
 
 
 def not_shown(case, facts):
@@ -163,3 +164,16 @@ def test_every_key_of_the_settings_is_read(monkeypatch):
         ulpcheck.verify("softmax", kernel, dtype="bfloat16")
     ulpcheck.replay(STORED / "case.npz", kernel)
     assert seen[0] == seen[-1]  # a run starts with its corpus
+
+
+@pytest.mark.parametrize("sample", REFERENCES.values(), ids=REFERENCES)
+def test_a_case_of_a_reference_makes_the_same_arguments(sample):
+    seen = []
+
+    def kernel(*arguments):
+        seen.append(digest(arguments))
+        return kernels.looked_up(*arguments)
+
+    for case in (sample["token"], sample["folder"] / sample["title"]):
+        assert ulpcheck.replay(case, kernel, operator=kernels.looked_up).verdict == "pass"
+    assert set(seen) == {sample["given"]}

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from tests.helpers import bounded, in_format, ratios
 from ulpcheck.oracles import functions
-from ulpcheck.oracles.bounded import where, widen
+from ulpcheck.oracles.bounded import apply, where, widen
 from ulpcheck.oracles.contracts import STANDARD, STRICT
 from ulpcheck.oracles.engine.numbers import MPMATH
 from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.rules import elementwise
 from ulpcheck.props.cases import dtypes
 
 # Real arithmetic in a half format rounds every intermediate to it.
@@ -27,8 +28,11 @@ PRIMITIVES = {
             lambda a, b, name=name: getattr(functions, name)(a),
             lambda a, b, name=name: getattr(torch, name)(a),
         )
-        for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf")
+        for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos")
     },
+    "arctan2": (functions.arctan2, torch.atan2),
+    "power": (lambda a, b: apply(elementwise.power, abs(a), b), lambda a, b: a.abs() ** b),
+    "floor": (lambda a, b: functions.floor(a), lambda a, b: a.floor()),
     "maximum": (functions.maximum, torch.maximum),
     "where": (lambda a, b: where(a > b, a, -b), lambda a, b: torch.where(a > b, a, -b)),
 }
@@ -94,7 +98,8 @@ def test_an_operand_off_by_its_whole_error_is_within_the_bound_and_nears_it(prim
     if primitive == "sqrt":  # the rule takes an argument as clamped at zero
         found = found[off[0] >= 0]
     assert found.max() <= 1 + 2.0**-40
-    assert found.max() >= {0: 0 if primitive in ("maximum", "where") else 0.05, 5: 0.3, 100: 0.85}[ulps]
+    is_exact, is_rough = primitive in ("maximum", "where", "floor"), primitive in ("arctan2", "power")
+    assert found.max() >= {0: 0 if is_exact else 0.05, 5: 0.3, 100: 0.3 if is_rough else 0.85}[ulps]
 
 
 @pytest.mark.parametrize("name", FORMATS)

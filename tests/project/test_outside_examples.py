@@ -20,6 +20,9 @@ ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "examples" / "outside"
 NEEDS = {
     "liger_kernels": ["triton", "liger_kernel"],
+    "liger_modules": ["triton", "liger_kernel", "transformers"],
+    "training_steps": ["transformers"],
+    "transformers_layers": ["transformers"],
     "onnxruntime_operators": ["onnx", "onnxruntime"],
     "torch_compile": [],
     "triton_softmax": ["triton"],
@@ -86,12 +89,13 @@ def test_the_search_finds_the_faults_and_nothing_else(example, tmp_path):
     results = tmp_path / "results.xml"
     options = ["--runxfail", "--ulpcheck-profile=quick", f"--junitxml={results}"]
     done = python(example, "-m", "pytest", FOLDER / f"{example}.py", *options)
-    assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout + done.stderr
+    found = FOUND.get(example, {})
+    assert done.returncode == bool(found), done.stdout + done.stderr
     tests = list(ElementTree.parse(results).iter("testcase"))
-    failures = {test.get("name"): test[0].text for test in tests if len(test)}
+    failures = {test.get("name"): test[0].text for test in tests if test.find("failure") is not None}
     assert len(failures) < len(tests)
-    assert failures.keys() == FOUND[example].keys(), done.stdout
-    for name, pattern in FOUND[example].items():
+    assert failures.keys() == found.keys(), done.stdout
+    for name, pattern in found.items():
         assert re.search(f"E +ulpcheck.Failure: .*({pattern})", failures[name], re.DOTALL), failures[name]
 
 

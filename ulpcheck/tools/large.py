@@ -80,6 +80,8 @@ def large(
 
 def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **keywords: Any) -> list[Planned]:
     """`wrap` is the reach of a signed offset. The other keywords are `verify`'s."""
+    if callable(name) or ":" in str(name):
+        raise BadValue(f"only these have huge cases: {', '.join(operators.with_huge_cases())}; name one")
     operator = operators.find_huge(operators.find(name).name)
     if shape is not None:
         budget.check_shape(shape := plain(shape))

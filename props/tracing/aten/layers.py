@@ -86,7 +86,9 @@ def _by_channel(norm: Callable[..., Any], x: Bounded, weight: Any, bias: Any, *r
     return Updating(found["output"], {3: found["running_mean"], 4: found["running_var"]} if training else {})
 
 
-def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any = None, *rest: Any) -> Bounded:
+def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any = None, *rest: Any) -> Any:
+    if isinstance(target, Bounded) and weight is not None:  # only then do class weights have a gradient
+        return NotImplemented
     reduction, ignored, *smoothing = rest + (1, -100)[len(rest) :]
     return loss(x, x.constant(target), weight, ignored, _REDUCTIONS[reduction], *smoothing)
 
@@ -164,7 +166,7 @@ def _flash_attention_backward(g: Bounded, *tensors_and_options: Any, **how: Any)
 
 
 def _pool_backward(pool: Any, rank: int, g: Bounded, x: Bounded, *options: Any) -> Bounded:
-    plain = [each for each in options if not isinstance(each, np.ndarray)]
+    plain = [each for each in options if each is not None]
     adaptive = [g.shape[-rank:]] * (not plain)
     return _back(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]
 
@@ -209,15 +211,18 @@ define(
         "_softmax_backward_data": lambda g, y, dim, dtype: softmax.softmax_backward(g, y, dim),
         "_log_softmax_backward_data": lambda g, y, dim, dtype: softmax.log_softmax_backward(g, y, dim),
         "convolution_backward": _convolution_backward,
-        "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention_backward,
         **{
             name.format(n): partial(_pool_backward, pool, n)
             for name, pool in [
-                ("max_pool{}d_with_indices_backward", pooling.max_pool),
                 ("avg_pool{}d_backward", pooling.avg_pool),
                 ("_adaptive_avg_pool{}d_backward", pooling.adaptive_avg_pool),
             ]
             for n in _RANKS[1:]
         },
     }
+)
+define({"_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention_backward}, unread=(4, 5))
+define(
+    {f"max_pool{n}d_with_indices_backward": partial(_pool_backward, pooling.max_pool, n) for n in _RANKS[1:]},
+    unread=(7,),
 )

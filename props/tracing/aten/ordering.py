@@ -115,7 +115,7 @@ def _position(sign: int, x: Bounded, dim: int | None = None, keepdim: bool = Fal
     if dim is None:
         flat, shape = _position(sign, x.reshape(-1), 0), (1,) * (x.ndim * keepdim)
         return lambda: [each.reshape(shape) for each in flat()]
-    order = Order(_last(x, dim), descending=sign > 0)
+    order = Order(_last(x if sign > 0 else -x, dim), descending=True)  # a NaN wins either way
     return lambda: [_back(each, x, dim, keepdim) for each in order.indices(np.zeros(1, int))]
 
 

@@ -39,16 +39,10 @@ def _count_below(
     return is_below.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
-def _fractional_max_pool(x: Tensor, kernel: Sequence[int], size: Sequence[int], samples: Tensor) -> Any:
-    """The windows do not depend on `x`, and the last position of each shows where it lies."""
-    rank = len(kernel)
-    pool = getattr(torch.ops.aten, f"fractional_max_pool{rank}d")
-    places = torch.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
-    last = pool(places.double().expand(x.shape), kernel, size, samples.detach().double())[1]
-    corner = places[tuple(map(slice, kernel))].flatten()
-    taps = (last.unsqueeze(-1) - corner.flip(0)).flatten(-rank - 1, -2)
-    values, tap = x.flatten(-rank).gather(-1, taps.flatten(-2)).view(taps.shape).max(-1)
-    return values.view(last.shape), taps.gather(-1, tap.unsqueeze(-1)).view(last.shape)
+def _renormed(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
+    norms = torch.linalg.vector_norm(weight, p, 1, keepdim=True)
+    is_used = torch.zeros(len(weight), 1, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
+    return torch.where(is_used & (norms > most), weight * (most / (norms + 1e-7)), weight)
 
 
 def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int = 0, *rest: Any) -> Any:
@@ -88,7 +82,6 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
     "allclose": lambda *arguments: bool(torch.isclose(*arguments).all()),
     "searchsorted": _count_below,
-    "fractional_max_pool2d": _fractional_max_pool,
-    "fractional_max_pool3d": _fractional_max_pool,
+    "embedding_renorm": _renormed,
     "_ctc_loss": _ctc_loss,
 }

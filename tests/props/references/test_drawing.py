@@ -1,5 +1,6 @@
 """What is drawn for a reference: sizes, integers, ranges of values, and NaN."""
 
+import itertools
 import math
 
 import pytest
@@ -58,7 +59,7 @@ def test_class_indices_are_drawn_below_the_count_of_classes():
 
 def test_offsets_keep_their_values_and_the_size_that_they_index():
     def segments(x, starts):
-        return torch.stack([x[a:b].sum(0) for a, b in zip(starts[:-1], starts[1:], strict=True)])
+        return torch.stack([x[a:b].sum(0) for a, b in itertools.pairwise(starts)])
 
     run, calls = seen_by(segments, randn(9, 4), tensor([0, 2, 9]))
     assert {(len(x), *starts.tolist()) for x, starts in calls} == {(9, 0, 2, 9)}

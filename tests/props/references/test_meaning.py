@@ -256,3 +256,14 @@ def test_tf32_is_admitted_beside_a_half_precision_tensor():
     assert ulpcheck.judge(product, inputs, outputs).verdict == "fail"
     contract = ulpcheck.Contract(tf32_matmul=True)
     assert ulpcheck.judge(product, inputs, outputs, contract=contract).verdict == "pass"
+
+
+def test_a_turned_step_that_changes_the_terms_but_not_their_sum_is_not_judged():
+    def routed(score, x):
+        return x[score.argmax()].sum(0)
+
+    x = tensor([[[1.0, 1], [0, 1], [0, 1]], [[2.0**24, 1], [1, 1], [-(2.0**24), 1]]])
+    inputs = {"score": tensor([1.0, 1]), "x": x}
+    judgement = ulpcheck.judge(routed, inputs, {"output": tensor([0.0, 3])})
+    assert not judgement.problems
+    assert ulpcheck.judge(routed, inputs, {"output": tensor([0.0, 4])}).problems
