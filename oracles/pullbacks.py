@@ -15,7 +15,20 @@ from ulpcheck.oracles.bounded import POINTWISE, Bounded, Pullback, apply, dot, s
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.tables import PULLBACKS
-from ulpcheck.oracles.functions import cos, cumsum, exp, flip, log, pi, put, rounded, scattered, sin, sqrt
+from ulpcheck.oracles.functions import (
+    cos,
+    cumsum,
+    exp,
+    flip,
+    log,
+    pi,
+    put,
+    rounded,
+    scattered,
+    sin,
+    sqrt,
+    undefined,
+)
 from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
 
 
@@ -44,7 +57,10 @@ def _same(g: Bounded, *others: Bounded, **params: Any) -> Bounded:
 
 def _of_largest(g: Bounded, top: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
     candidate = apply(selection.could_be, x, top)
-    return shared(g, apply(selection.share, candidate, candidate.sum(axes)))
+    found = shared(g, apply(selection.share, candidate, candidate.sum(axes)))
+    if not g.arithmetic.nonfinite:
+        return found
+    return undefined(found, apply(selection.is_special, top, test=np.isnan), "the maximum is NaN")
 
 
 def _of_factor(g: Bounded, own: Bounded, other: Bounded, axes: object, count: int, **kind: Any) -> Bounded:

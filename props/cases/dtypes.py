@@ -48,7 +48,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     """A CPU tensor is shared, not copied."""
     tensor = tensor.detach().cpu().resolve_neg()
     if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(NUMPY["bfloat16"])
+        return tensor.view(torch.int16).numpy(force=True).view(NUMPY["bfloat16"])
     return tensor.numpy(force=True)
 
 

@@ -33,7 +33,7 @@ def misfit(case: Case, name: str, tensor: torch.Tensor, device: torch.device) ->
     dtype, wanted = dtypes.name_of(tensor.dtype), case.dtype_of(name)
     if tensor.device != device:
         return Problem("device", name, f"{name} is on {tensor.device}, not {device}")
-    if dtype != wanted:
+    if dtype != wanted and (case.recipe or not case.operator.call):  # only a recipe lists a reference's
         remedy = f"; if that is meant, pass dtype={{{name!r}: {dtype!r}, ...}}" if name == "output" else ""
         return Problem("dtype", name, f"{name} is {dtype}, not {wanted}{remedy}")
     return None

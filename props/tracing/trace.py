@@ -226,7 +226,9 @@ class Trace(internals.DispatchMode):
             tensors.read(each)
         if op.is_random and any(type(each) is float and each for each in arguments):
             return NotImplemented
-        result = self._real(function, op, rule, [unread.get(*each) for each in enumerate(arguments)], keywords)
+        result = self._real(
+            function, op, rule, [unread.get(*each) for each in enumerate(arguments)], keywords
+        )
         results = list(tensors_in(result))
         if not varies and (rule.is_step or not any(each.is_floating_point() for each in results)):
             return self._as_they_are(result)

@@ -162,13 +162,14 @@ def _spread(errors: Errors, index: int, look: int, chance: float, level: float) 
 
 def _slope(errors: Errors, t: float, scatter: float) -> Figure:
     """`scatter` is the kernel's rms error apart from its slope, over the simulated one."""
-    exact, along = np.float64(errors.exact.whole), np.mean(np.square(errors.simulated_along))
-    is_telling = along / exact < MOSTLY_SCATTER * errors.first_moment.whole / errors.runs
+    exact = np.float64(errors.exact.whole)
+    spread = math.hypot(*errors.simulated_along) / math.sqrt(errors.runs) / exact  # a square could underflow
+    is_telling = spread**2 * exact < MOSTLY_SCATTER * errors.first_moment.whole / errors.runs
     noisiness = np.fmax(scatter, np.clip(2 * scatter, QUIETEST, 1) if is_telling else 1)
 
     def limit(caution: float) -> float:
         # Half a rounding of storage is left for a small shared error that is not simulated.
-        by_chance = t * caution * noisiness * np.sqrt(along) / exact
+        by_chance = t * caution * noisiness * spread
         return errors.shared + float(np.hypot(errors.arithmetic.storage.unit / 2, by_chance))
 
     return Figure("slope", "", float(errors.along_exact / exact), limit(1), limit(_caution(errors.runs)))

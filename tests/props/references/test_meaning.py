@@ -267,3 +267,25 @@ def test_a_turned_step_that_changes_the_terms_but_not_their_sum_is_not_judged():
     judgement = ulpcheck.judge(routed, inputs, {"output": tensor([0.0, 3])})
     assert not judgement.problems
     assert ulpcheck.judge(routed, inputs, {"output": tensor([0.0, 4])}).problems
+
+
+def test_a_reference_that_also_returns_indices_is_excused_where_it_fails_itself():
+    def pooled(x):
+        return F.max_pool1d(x, 600, 1, return_indices=True)
+
+    x = torch.zeros(1, 1, 1199, dtype=torch.bfloat16).index_fill(2, tensor([599]), 1).requires_grad_()
+    ones = torch.ones(1, 1, 600, dtype=torch.bfloat16)
+    (stalled,) = torch.autograd.grad(pooled(x)[0], x, ones)
+    judgement = ulpcheck.judge(pooled, {"x": x, "grad_output.0": ones}, {"grad_x": stalled})
+    assert (stalled.max(), judgement.problems, judgement.excused) == (256, [], {"grad_x": 1})
+
+
+def test_a_gradient_that_underflows_far_below_the_format_is_no_error_of_scale():
+    def only_the_faint(logits, x):
+        return (logits.softmax(-1)[:, 1:] * x[:, 1:]).sum(-1)
+
+    for gap in range(350, 380, 5):
+        logits = F.pad(randn(40, 3) - gap, (1, 0))
+        inputs, outputs = results_of(only_the_faint, logits=logits, x=randn(40, 4))
+        judgement = ulpcheck.judge(only_the_faint, inputs, outputs)
+        assert (judgement.problems, judgement.excused) == ([], {})

@@ -1,4 +1,4 @@
-"""A part of `python -m benchmarks.opinfo`: on samples that torch's authors wrote, the oracle agrees with torch."""
+"""A part of `python -m benchmarks.opinfo`: the oracle agrees with torch on its own samples."""
 
 import pytest
 import torch
@@ -6,9 +6,37 @@ import torch
 opinfo = pytest.importorskip("benchmarks.opinfo")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-OPERATORS = """addmm amax atan2 cat clamp cumprod cumsum einsum gather index_add index_put lerp logsumexp masked_fill
-    pow roll scatter_add sort std topk tril unfold var_mean where nn.functional.conv_transpose2d
-    nn.functional.embedding nn.functional.kl_div nn.functional.huber_loss nn.functional.mish""".split()
+OPERATORS = [
+    "addmm",
+    "amax",
+    "atan2",
+    "cat",
+    "clamp",
+    "cumprod",
+    "cumsum",
+    "einsum",
+    "gather",
+    "index_add",
+    "index_put",
+    "lerp",
+    "logsumexp",
+    "masked_fill",
+    "pow",
+    "roll",
+    "scatter_add",
+    "sort",
+    "std",
+    "topk",
+    "tril",
+    "unfold",
+    "var_mean",
+    "where",
+    "nn.functional.conv_transpose2d",
+    "nn.functional.glu",
+    "nn.functional.kl_div",
+    "nn.functional.huber_loss",
+    "nn.functional.mish",
+]
 MODULES = ["nn.BatchNorm1d", "nn.GRUCell", "nn.PReLU", "nn.RMSNorm"]
 
 
