@@ -2,9 +2,12 @@
 
 import contextlib
 import io
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import psutil
 
 import ulpcheck
 
@@ -22,3 +25,20 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def verify(operator: str, kernel: Callable[..., Any] | None = None, **keywords: Any) -> ulpcheck.Report:
     with contextlib.redirect_stdout(io.StringIO()):
         return ulpcheck.verify(operator, kernel, **keywords)
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """The list holds the most bytes that the process has had in the block, sampled every 5 ms."""
+    process, done = psutil.Process(), threading.Event()
+    peak = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.005):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        done.set()

@@ -61,7 +61,7 @@ class Contract:
 
     @staticmethod
     def named(contract: "str | Contract") -> "Contract":
-        """`strict`, `standard` or `loose`. A Contract is returned as it is."""
+        """`strict`, `standard`, `eager` or `loose`. A Contract is returned as it is."""
         if isinstance(contract, Contract):
             return contract
         if isinstance(contract, str) and contract in CONTRACTS:
@@ -102,6 +102,7 @@ STRICT = STANDARD.replace(
     truncating_sums=False,
     reduced_precision_sums=False,
 )
+EAGER = STANDARD.replace(name="eager", intermediates="storage")
 LOOSE = STANDARD.replace(name="loose", accumulator="storage", intermediates="storage")
 
-CONTRACTS = {each.name: each for each in (STRICT, STANDARD, LOOSE)}
+CONTRACTS = {each.name: each for each in (STRICT, STANDARD, EAGER, LOOSE)}

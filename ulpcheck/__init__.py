@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
     from ulpcheck.tools.compare import Comparison, compare
     from ulpcheck.tools.large import large
+    from ulpcheck.tools.watch import watch
 
 __all__ = [
     "Comparison",
@@ -35,6 +36,7 @@ __all__ = [
     "large",
     "replay",
     "verify",
+    "watch",
 ]
 
 _HOMES = {
@@ -52,6 +54,7 @@ _HOMES = {
     "large": "tools.large",
     "replay": "api",
     "verify": "api",
+    "watch": "tools.watch",
 }
 
 

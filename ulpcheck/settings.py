@@ -12,11 +12,12 @@ from typing import Any
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props import files
+from ulpcheck.props.verdicts.verdict import RANKS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added fail_on
 PROFILES = {"quick": 20, "thorough": 2000, "soak": 20_000}  # examples
 _PROFILE_KEYS = ("seed", "examples")
-_KEYS = ("format", *_PROFILE_KEYS, "folder", "corpus", "profile", "fault")
+_KEYS = ("format", *_PROFILE_KEYS, "folder", "corpus", "fail_on", "profile", "fault")
 
 
 class _Default(int):
@@ -37,6 +38,7 @@ class Settings:
     corpus: Path | None = None
     faults: Any = field(default_factory=list)  # the [[fault]] tables, which known_faults.read checks
     source: str = ""
+    fail_on: tuple[str, ...] = RANKS
 
 
 # What pytest's options say, for as long as its session lasts. The keywords of `load`.
@@ -107,7 +109,7 @@ def _tool_table(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
-    if str(data.get("format", FORMAT_VERSION)) != str(FORMAT_VERSION):
+    if str(data.get("format", 1)) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise BadValue(
             f"{path} has format {data['format']!r}, and this ulpcheck reads {FORMAT_VERSION}; upgrade it"
         )
@@ -125,7 +127,17 @@ def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
     if "corpus" in paths and not paths["corpus"].is_dir():
         raise BadValue(f"{path}: the corpus {paths['corpus']} is not a folder; make it, or mend the name")
     chosen: dict[str, Any] = _numbers(data, str(path)) | profiles.get(profile or "", {}) | paths
+    if "fail_on" in data:
+        chosen["fail_on"] = _ranks(data["fail_on"], path)
     return Settings(faults=data.get("fault", []), source=str(path), **chosen)
+
+
+def _ranks(value: object, path: Path) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list) or not names:
+        raise BadValue(f"{path}: fail_on must list some of {', '.join(RANKS)}, or no test could fail")
+    files.check_keys(names, RANKS, f"{path}, fail_on", "rank")
+    return tuple(names)
 
 
 def _numbers(table: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -90,6 +90,11 @@ class Case:
         return self.recipe.state if self.recipe else USUAL
 
     @property
+    def has_reference(self) -> bool:
+        """A user's, whose own errors may excuse a kernel's. One ATen call has no other."""
+        return self.operator.call is not None and "aten" not in self.operator.call
+
+    @property
     def is_tentative(self) -> bool:
         """Whether a kernel may refuse it by any means, so that only a silent fault fails."""
         return self.recipe is not None and (self.recipe.tentative or self.state != USUAL)

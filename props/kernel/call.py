@@ -38,6 +38,7 @@ class Call:
     poison: Poison
     allocations: Allocations | None
     begin: Callable[[str], None]
+    within: AbstractContextManager[Any]
 
     def __post_init__(self) -> None:
         self._buffers = {name: self._buffer(self.case, name) for name in self.case.tensors}
@@ -116,7 +117,7 @@ class Call:
     def _running(self, direction: str) -> Iterator[None]:
         if self.allocations:
             self.allocations.direction = direction
-        with _blamed(direction), _mode(self.case.state.mode), self.allocations or nullcontext():
+        with _blamed(direction), _mode(self.case.state.mode), self.allocations or nullcontext(), self.within:
             yield
 
     def _can_go_back(self) -> bool:

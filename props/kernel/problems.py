@@ -52,6 +52,10 @@ def overwritten_output(name: str) -> Problem:
 def raised(direction: str, error: BaseException) -> Problem:
     frames = reversed(traceback.extract_tb(error.__traceback__))
     place = users_place((each.filename, each.lineno) for each in frames)
-    remedy = "; if the kernel has no gradient, pass backward=False" if "requires grad" in str(error) else ""
+    remedy = "; if the kernel has no gradient, pass backward=False" if _is_of_gradients(error) else ""
     message = f"{direction} raised {type(error).__name__}: {str(error).strip()[:500]}{place}{remedy}"
     return Problem("exception", direction, message)
+
+
+def _is_of_gradients(error: BaseException) -> bool:
+    return "requires grad" in str(error) and "in-place" not in str(error)

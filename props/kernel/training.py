@@ -1,7 +1,8 @@
 """A case in its state of training: its own two passes, and those of any other call around them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import torch
 
@@ -26,10 +27,11 @@ def perform(
     poison: Poison = Poison(),  # noqa: B008
     allocations: Allocations | None = None,
     begin: Callable[[str], None] = lambda direction: None,
+    within: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
 ) -> Outcome:
-    """`allocations` guards the tensors that the kernel makes. `begin` is told of each direction."""
+    """`allocations` guards what the kernel makes, and it runs `within` that. `begin` is told of each pass."""
     with recording_gradients(), subnormals.flushing(subnormals.are_flushed()):
-        own = Call(kernel, case, device, mutates, poison, allocations, begin)
+        own = Call(kernel, case, device, mutates, poison, allocations, begin, within)
         try:
             return _in_order(own, case)
         except KernelRaised as blamed:

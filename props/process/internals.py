@@ -71,6 +71,29 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return False
 
 
+class Onlooker(DispatchMode):
+    """A mode under which compiled code and higher-order operators run as they would without it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def running_node() -> Any:
+    """Of autograd's, during backward."""
+    return torch._C._current_autograd_node()
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
 def below_autograd() -> AbstractContextManager[Any]:
     """Here a dispatch mode meets calls such as layer_norm whole, before autograd takes them apart."""
     return torch._C._AutoDispatchBelowADInplaceOrView()

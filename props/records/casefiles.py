@@ -37,7 +37,7 @@ class Recording:
 def save(path: Path, recording: Recording) -> None:
     case, outcome = recording.case, recording.outcome or Outcome()
     header = {
-        "format": schema.format_of(case.recipe),
+        "format": VERSION if case.operator.call else schema.format_of(case.recipe),
         "operator": case.operator.name,
         "tensors": {name: [array.dtype.name, *case.placement(name)] for name, array in case.tensors.items()},
         "options": case.options,
@@ -51,6 +51,8 @@ def save(path: Path, recording: Recording) -> None:
         "kernel": recording.kernel,
         "environment": recording.environment,
     }
+    if case.operator.call and not case.recipe:
+        header["call"] = case.operator.call
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
         for name, array in group.items():  # numpy has no bfloat16 of its own
@@ -64,7 +66,7 @@ def load(path: Path, find: Callable[..., Operator]) -> Recording:
     """`find` gives the operator of a name. Raises ValueError for anything but a sound file."""
     with reading(path):
         header = _header(path)
-        operator = schema.operator_of(header["recipe"], str(header["operator"]), find)
+        operator = schema.operator_of(header["recipe"] or header, str(header["operator"]), find)
         return _recording(header, read_arrays(path), operator)
 
 

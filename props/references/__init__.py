@@ -16,6 +16,7 @@ import torch
 from ulpcheck.errors import BadValue
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.references import aten
 from ulpcheck.props.references.calling import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 
@@ -77,6 +78,8 @@ def recorded(
         if isinstance(given, Unbound):
             raise BadValue(f"the case is one of the operator {name}, not of a reference; leave operator out")
         return operators.recorded(name, given)
+    if "aten" in call:
+        return operator_of(name, aten.named(str(call["aten"])), call, ())
     if given is not None and given.name != name:
         raise BadValue(f"the case is one of {name}, not of {given.name}; name that reference")
     fingerprint = given.fingerprint if isinstance(given, Unbound) else call["fingerprint"]

@@ -71,7 +71,7 @@ def bound(
     drawing = rehearsal.drawing(kept, [name for name in values if name not in kept], pins)
     if not drawing.scales:
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
-    operator = _operator(reference, rehearsal, drawing)
+    operator = operator_for(reference, rehearsal, drawing)
     operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
     own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FORMATS}
     reference.bound[key] = found = Bound(
@@ -85,7 +85,7 @@ def bound(
     return found
 
 
-def _operator(reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None) -> OfReference:
+def operator_for(reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None) -> OfReference:
     objects = rehearsal.example.objects
     call: dict[str, Any] = rehearsal.call | {"fingerprint": reference.fingerprint, "objects": len(objects)}
     if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
@@ -126,7 +126,7 @@ def for_judging(
     example = Example.of(reference.function, arguments, {})
     example.tensors.update({n: x for n, x in inputs.items() if n in own - taken})
     rehearsal = Rehearsal(reference.function, example, wanted=list(inputs))
-    operator = _operator(reference, rehearsal, None)
+    operator = operator_for(reference, rehearsal, None)
 
     def flattened(given: Mapping[str, Any]) -> dict[str, Any]:
         found = {n.replace("[", ".").replace("]", ""): x for n, x in flat("", given).items()}

@@ -56,6 +56,8 @@ class Called:
         with ExitStack() as stack:
             for module in self._modules:
                 stack.enter_context(self._holding(module, given, device))
+            if dtype := call.get("autocast"):
+                stack.enter_context(autocasting(device.type, getattr(torch, dtype)))
             returned = self.function(
                 *arguments,
                 *(given[name] for name in self._appended),
@@ -177,8 +179,32 @@ class Called:
             ) from None
 
 
+@contextmanager
+def autocasting(device: str, dtype: torch.dtype | None) -> Iterator[None]:
+    """Unlike torch.autocast, it leaves alone the cache of casts, which every thread shares and locks."""
+
+    def switch(is_on: bool, to: torch.dtype, caches: bool) -> None:
+        torch.set_autocast_enabled(device, is_on)
+        torch.set_autocast_dtype(device, to)
+        torch.set_autocast_cache_enabled(caches)
+
+    before = (
+        torch.is_autocast_enabled(device),
+        torch.get_autocast_dtype(device),
+        torch.is_autocast_cache_enabled(),
+    )
+    switch(dtype is not None, dtype or before[1], False)
+    try:
+        yield
+    finally:
+        switch(*before)
+
+
 def owner_of(reference: Any) -> torch.nn.Module | None:
-    """The module whose parameters are drawn: the reference, or the one whose method it is."""
+    """The module whose parameters are drawn: the reference, or the one that is bound as its first argument."""
+    if isinstance(reference, functools.partial):
+        owners = [owner_of(reference.func), *reference.args[:1]]
+        return next((each for each in owners if isinstance(each, torch.nn.Module)), None)
     reference = inspect.unwrap(reference, stop=lambda each: isinstance(each, torch.nn.Module))
     found = getattr(reference, "__self__", reference)
     return found if isinstance(found, torch.nn.Module) else None

@@ -19,7 +19,7 @@ from ulpcheck.oracles.rules.allowances import derived_bound
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case, Typed
 from ulpcheck.props.kernel.problems import raised
-from ulpcheck.props.references.calling import Called
+from ulpcheck.props.references.calling import Called, autocasting
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
 from ulpcheck.props.tracing.decisions import Decisions
 from ulpcheck.props.tracing.graphs import joined
@@ -69,7 +69,7 @@ class Traced:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
+            autocasting("cpu", None),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")  # of odd cases, which are not the user's doing

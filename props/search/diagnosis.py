@@ -1,7 +1,9 @@
 """What a failure depends on: the same case again, with one thing changed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,25 +20,53 @@ from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.typical import GROSS
+from ulpcheck.props.verdicts.verdict import PRECISION
 
-_AS_NOISY = 1 / 5
+# Arithmetic that would be far noisier than the kernel covers its error, but is not its cause. So it must
+# reach this share of the simulated error, or of the wider bound; and show on this share of plain cases.
+_AS_NOISY, _NEAR_THE_BOUND, _ON_PLAIN_VALUES = 1 / 5, 1 / 20, 1 / 20
+EAGER_HINT = 'contract="eager"'
+
+Cases = Sequence[Judgement]
 
 
-def passes_when(examiner: Examiner, judgement: Judgement) -> list[str]:
-    if judgement.case.state != USUAL:
-        return [*_state(examiner, judgement), *_layouts(examiner, judgement)]
+def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), plain_share: float = 1) -> list[str]:
+    """Each hint cures all the `cases`, the worst of which is first. No wider contract fails the `relatives`."""
+    if cases[0].case.state != USUAL:
+        return [*_state(examiner, cases[-1]), *_layouts(examiner, cases[-1:])]
     causes = [
-        *_stages(examiner, judgement),
-        *_layouts(examiner, judgement),
-        *_masks(examiner, judgement),
-        *_built_in(examiner, judgement),
-        *_assumptions(examiner, judgement),
+        *_assumptions(examiner, cases, relatives, plain_share),
+        *_stages(examiner, cases[-1]),
+        *_layouts(examiner, cases),
+        *_masks(examiner, cases),
+        *_built_in(examiner, [*cases, *relatives]),
     ]
-    has_raised = any(problem.cause == "exception" for problem in judgement.problems)
+    causes = causes or [*_overwrites(examiner, cases[-1]), *_defaults(examiner, cases)]
+    has_raised = any(problem.cause == "exception" for problem in cases[0].problems)
     if has_raised and not causes and not examiner.kernel.reference:
         return ["the case is left out (if the kernel is not meant for it, pin shape= or raise Unsupported)"]
     return causes
+
+
+def trigger_of(examiner: Examiner, judgement: Judgement) -> str:
+    if judgement.case.state != USUAL:
+        return "state"
+    is_strided = _strided(judgement.case) and not judgement.is_only_atypical
+    return "layout" if is_strided and _is_cured(examiner, [judgement], _contiguous, sees=False) else ""
+
+
+def _is_cured(examiner: Examiner, cases: Cases, change: Callable[[Case], Case], sees: bool = True) -> bool:
+    """The kernel gets each changed case right, and with `sees`, one at least is a pass."""
+    verdicts = set()
+    for each in cases:
+        case = change(each.case)
+        verdicts.add(judge(case, examiner.run(case), each.contract, confirm=False).verdict)
+        if "fail" in verdicts:
+            return False
+    return "pass" in verdicts or not sees
 
 
 def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
@@ -81,41 +111,71 @@ def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
             return
 
 
-def _layouts(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
-    case = judgement.case
-    odd = [
-        name
-        for name, array in case.tensors.items()
-        if case.placement(name) != place("contiguous", array.shape)
-    ]
+def _strided(case: Case) -> list[str]:
+    return [name for name, x in case.tensors.items() if case.placement(name) != place("contiguous", x.shape)]
 
-    def passes(names: list[str]) -> bool:
-        plain = replace(case, placements={n: each for n, each in case.placements.items() if n not in names})
-        return judge(plain, examiner.run(plain), judgement.contract, confirm=False).verdict == "pass"
 
-    if odd and passes(odd):
-        alone = [name for name in odd[:8] if len(odd) == 1 or passes([name])]
+def _contiguous(case: Case, only: str | None = None) -> Case:
+    return replace(case, placements={n: x for n, x in case.placements.items() if only not in (None, n)})
+
+
+def _layouts(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    if all(_strided(each.case) for each in cases) and _is_cured(examiner, cases, _contiguous):
+        odd = [x for x in _strided(cases[0].case)[:8] if all(x in _strided(each.case) for each in cases)]
+        alone = [name for name in odd if _is_cured(examiner, cases, partial(_contiguous, only=name))]
         yield from [f"{name} is contiguous" for name in alone] or ["every tensor is contiguous"]
 
 
-def _masks(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
-    case = judgement.case
-    for name, array in case.inputs.items():
-        if case.operator.tensors[base_name(name)].masks and (masked := array == -np.inf).any():
-            unmasked = np.where(masked, np.zeros_like(array), array)
-            finite = replace(case, tensors=case.tensors | {name: unmasked})
-            if judge(finite, examiner.run(finite), judgement.contract, confirm=False).verdict == "pass":
-                yield f"{name} has no -inf"
+def _masks(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    def unmasked(name: str, case: Case) -> Case:
+        array = case.tensors[name]
+        return replace(
+            case, tensors=case.tensors | {name: np.where(array == -np.inf, np.zeros_like(array), array)}
+        )
+
+    for name in cases[0].case.inputs:
+        is_masked = all(np.any(each.case.tensors.get(name, 0) == -np.inf) for each in cases)
+        if is_masked and _is_cured(examiner, cases, partial(unmasked, name)):
+            yield f"{name} has no -inf"
 
 
-def _built_in(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
+def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
+    """autograd refuses a write to an input before the write can be seen."""
+    if not any("in-place operation" in each.message for each in judgement.problems):
+        return
+    for name in list(dict.fromkeys(map(base_name, judgement.case.tracked)))[:4]:
+        mutates = (*examiner.conditions.mutates, name)
+        with Examiner(examiner.kernel, replace(examiner.conditions, mutates=mutates)) as allowing:
+            if _is_cured(allowing, [judgement], lambda case: case):
+                yield f"it may overwrite {name} (pass mutates={list(mutates)!r})"
+
+
+def _defaults(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    """An option that no failing case has at its default."""
+    operator = cases[0].case.operator
+
+    def reset(name: str, case: Case) -> Case:
+        return replace(case, options=case.options | {name: operator.defaults[name]})
+
+    for name, default in operator.defaults.items():
+        is_free = name not in (*examiner.conditions.fixed, *operator.required)
+        is_passed = default is not None or name not in examiner.kernel.always
+        is_telling = len(cases) > 2 or any(each.cause == "exception" for each in cases[0].problems)
+        if is_free and is_passed and is_telling and all(x.case.options[name] != default for x in cases):
+            with suppress(ValueError):  # it does not fit these tensors
+                if _is_cured(examiner, cases, partial(reset, name)):
+                    yield f"{name} is {default!r} (if the kernel is not meant for others, pass fixed={ {name: default}!r})"
+
+
+def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """An option that the kernel does not take is judged at its default, which may not be the kernel's own."""
-    if judgement.outcome.problems or examiner.kernel.reference or judgement.case.operator.call:
+    case = cases[0].case
+    if any(each.outcome.problems for each in cases) or examiner.kernel.reference or case.operator.call:
         return
     stated = {*examiner.kernel.arguments, *examiner.kernel.bound, *examiner.conditions.fixed}
-    for name in [name for name in judgement.case.options if name not in stated]:
-        values = [each for each in _other_values(judgement.case, name) if _passes_with(judgement, name, each)]
-        if values:  # a small case may not tell them apart
+    for name in [name for name in case.options if name not in stated]:
+        values = [x for x in _other_values(case, name) if _pass_with(cases, name, x)]
+        if values:  # small cases may not tell them apart
             listed = " or ".join(map(repr, values[:3]))
             yield f"{name} is {listed} (if the kernel has that built in, say so with fixed=)"
 
@@ -135,56 +195,102 @@ def _other_values(case: Case, option: str) -> list[Any]:
     return [each for each in values if each != case.options[option]]
 
 
-def _passes_with(judgement: Judgement, option: str, value: Any) -> bool:
-    """The same result, judged with that value. Backward has not run if the output's shape was wrong."""
-    case = judgement.case
-    tensors = case.inputs if judgement.mismatches else case.tensors
-    other = replace(case, tensors=tensors, options=case.options | {option: value})
-    try:
-        return judge(other, judgement.outcome, judgement.contract, confirm=False).verdict == "pass"
-    except ValueError:  # it does not fit these tensors
-        return False
+def _pass_with(cases: Cases, option: str, value: Any) -> bool:
+    """The same results, judged with that value. Backward has not run if the output's shape was wrong."""
+    verdicts = set()
+    for judgement in cases:
+        case = judgement.case
+        tensors = case.inputs if judgement.mismatches else case.tensors
+        other = replace(case, tensors=tensors, options=case.options | {option: value})
+        try:
+            verdicts.add(judge(other, judgement.outcome, judgement.contract, confirm=False).verdict)
+        except ValueError:  # it does not fit these tensors
+            return False
+        if "fail" in verdicts:
+            return False
+    return "pass" in verdicts
 
 
-def _assumptions(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
-    if any(problem.cause != "value" for problem in judgement.problems):
+def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_share: float) -> Iterator[str]:
+    if any(problem.cause != "value" for each in cases for problem in each.problems):
         return
-    atypical = {name: s.typical for name, s in judgement.scores.items() if s.typical and s.typical.fails}
-    if any(each.is_of_scale or each.whole.ratio <= 1 for each in atypical.values()):
+    atypical = [x.typical for each in cases for x in each.scores.values() if x.typical and x.typical.fails]
+    if all(each.is_only_atypical for each in cases) and any(
+        x.is_of_scale or x.whole.ratio <= 1 for x in atypical
+    ):
         return  # other arithmetic scatters its errors, and over all the elements
-    contract, storage = judgement.contract, judgement.case.storage.name
-    narrow = {"float64": "float32", "float32": "float16"}.get(storage, storage)
-    fast = ("exp_ulps_per_unit", "log_absolute_ulps", "divide_ulps")
-    relaxations: dict[str, dict[str, Any]] = {
-        "it flushes subnormals to zero": {"flush_to_zero": True},
-        "it uses fast exp, log and divide": {name: getattr(STANDARD, name) for name in fast},
-        "it rounds what it saves for backward": {"round_saved": True},
-        "it rounds scalars to float32": {"float32_scalars": True},
-        "it rounds logits before shifting them": {"shift_sensitive": True},
-        "it sums in sequence": {"sum_depth": "any", "statistical_sums": False},
-        "it rescales as it goes": {"online": True},
-        "it multiplies in TF32": {"tf32_matmul": True, "tf32_convolution": True},
-        f"it accumulates in {narrow}": {"accumulator": narrow},
-        f"it rounds intermediates to {narrow}": {"intermediates": narrow},
-        f"it computes wholly in {narrow}": {"accumulator": narrow, "intermediates": narrow},
-    }
-    directions = {judgement.case.direction(problem.subject) for problem in judgement.problems}
-    may_be_autograd = directions == {"backward"} and not examiner.kernel.reference
-    for meaning, changes in relaxations.items():
+    contract, storage = cases[0].contract, cases[0].case.storage.name
+    directions = {each.case.direction(problem.subject) for each in cases for problem in each.problems}
+    for meaning, (changes, is_noisy) in _relaxations(storage).items():
         relaxed = contract.replace(name=contract.name, **changes)
-        if relaxed != contract and _explains(relaxed, judgement, list(atypical)):
+        if relaxed == contract or (is_noisy and plain_share < _ON_PLAIN_VALUES):
+            continue
+        if _explains(relaxed, cases, is_noisy) and not any(
+            _under(relaxed, each).problems for each in relatives
+        ):
             setting = ", ".join(f"{name}={value!r}" for name, value in changes.items())
-            if storage in changes.values() and may_be_autograd:
+            if storage in changes.values() and directions == {"backward"} and not examiner.kernel.reference:
                 meaning += ", as autograd does if an input is upcast more than once"
-            yield f"the contract has {setting} (behaves as if {meaning})"
+            is_eager = changes == {"intermediates": storage} and contract.name == STANDARD.name
+            yield (
+                f"{EAGER_HINT}, which has" if is_eager else "the contract has"
+            ) + f" {setting} (behaves as if {meaning})"
             return
 
 
-def _explains(contract: Contract, judgement: Judgement, atypical: list[str]) -> bool:
-    """Arithmetic that would be far noisier than the kernel covers its error, but is not its cause."""
-    outcome = judgement.outcome
-    if atypical and judgement.is_only_atypical:  # the others would cost simulated runs too
-        outcome = replace(outcome, outputs={name: outcome.outputs[name] for name in atypical})
-    other = judge(judgement.case, outcome, contract, confirm=False, partial=bool(atypical))
-    found = [other.scores[name].typical for name in atypical]
-    return other.verdict == "pass" and all(each.whole.found > _AS_NOISY for each in found if each)
+def _relaxations(storage: str) -> dict[str, tuple[dict[str, Any], bool]]:
+    """The narrowest first. Each has its changes, and whether it adds noise to ordinary values."""
+    fast = {
+        name: getattr(STANDARD, name) for name in ("exp_ulps_per_unit", "log_absolute_ulps", "divide_ulps")
+    }
+    found: dict[str, tuple[dict[str, Any], bool]] = {
+        "it flushes subnormals to zero": ({"flush_to_zero": True}, False),
+        "it uses fast exp, log and divide": (fast, False),
+        "it rounds what it saves for backward": ({"round_saved": True}, False),
+        "it rounds scalars to float32": ({"float32_scalars": True}, False),
+        "it rounds logits before shifting them": ({"shift_sensitive": True}, False),
+        "it sums in sequence": ({"sum_depth": "any", "statistical_sums": False}, False),
+        "it rescales as it goes": ({"online": True}, False),
+        "it multiplies in TF32": ({"tf32_matmul": True, "tf32_convolution": True}, True),
+        "it uses tanh.approx, which nvcc's --use_fast_math selects": ({"special_ulps": 4096}, True),
+    }
+    for narrow in {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(storage, [storage]):
+        is_noisy = narrow != storage  # a half-precision kernel may well be right on all but long sums
+        found |= {
+            f"it rounds each step to {narrow}": ({"intermediates": narrow}, is_noisy),
+            f"it accumulates in {narrow}": ({"accumulator": narrow}, is_noisy),
+            f"it computes wholly in {narrow}": ({"accumulator": narrow, "intermediates": narrow}, is_noisy),
+        }
+    return found
+
+
+def _under(contract: Contract, judgement: Judgement) -> Judgement:
+    """Only what was wrong, since the other outputs would cost simulated runs."""
+    wrong = {
+        n: x
+        for n, x in judgement.outcome.outputs.items()
+        if n in judgement.scores and judgement.scores[n].is_wrong
+    }
+    return judge(
+        judgement.case, replace(judgement.outcome, outputs=wrong), contract, confirm=False, partial=True
+    )
+
+
+def _explains(contract: Contract, cases: Cases, is_noisy: bool) -> bool:
+    """No case fails under it, and it could still see a gross error: in the worst case, if that has one."""
+    found = []
+    for each in cases:
+        found.append(other := _under(contract, each))
+        runs = [other.scores[n].typical for n, x in each.scores.items() if x.is_atypical]
+        if other.problems or any(x.whole.found < _AS_NOISY for x in runs if x):
+            return False
+    sees = [all(score.resolution < GROSS for score in each.scores.values()) for each in found]
+    is_near = any(each.ratio >= _NEAR_THE_BOUND for each in found) or any(x.is_only_atypical for x in cases)
+    if not _narrows(contract, cases[0]) and not is_noisy:  # a flushed subnormal is all of itself off
+        return any(each.verdict == "pass" for each in found)
+    return (any(sees) if harm.of(cases[0]).rank == PRECISION else sees[0]) and (is_near or not is_noisy)
+
+
+def _narrows(contract: Contract, judgement: Judgement) -> bool:
+    formats = ("accumulator", "intermediates")
+    return any(getattr(contract, name) != getattr(judgement.contract, name) for name in formats)

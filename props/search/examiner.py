@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ulpcheck.props.cases.case import GRADIENT, Case, build
-from ulpcheck.props.cases.states import OUTPUT, OVERLAPPING, USUAL, WORKSPACE, State, in_words
+from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
 from ulpcheck.props.kernel import parameters, triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
@@ -71,7 +71,7 @@ class Examiner:
         """Whether `mutates` lets the kernel overwrite what a call in that state would need."""
         mutates = set(self.conditions.mutates)
         if state.order == "again":  # forward may have saved any of these; each backward gets its own upstream
-            return bool(mutates - {GRADIENT + OUTPUT})
+            return any(not name.startswith(GRADIENT) for name in mutates)
         return state.order in OVERLAPPING and WORKSPACE in mutates
 
     def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:

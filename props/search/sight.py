@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.errors import OutsideDomain
-from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.oracles.contracts import EAGER, LOOSE, STANDARD, Contract
 from ulpcheck.oracles.parts.rewriting import screened
 from ulpcheck.props.cases import plan
 from ulpcheck.props.cases.operator import base_name
@@ -202,5 +202,9 @@ def _sharper(judgement: Judgement, name: str) -> str:
 def _narrower(contract: Contract) -> Iterable[Contract]:
     """What the device and torch's flags decided stays as it is."""
     switches = {name: getattr(contract, name) for name, value in vars(STANDARD).items() if value is None}
-    candidates = [contract.replace(accumulator="auto"), STANDARD.replace(name=STANDARD.name, **switches)]
+    wide_sums = EAGER.replace(name=EAGER.name, **switches) if contract.name == LOOSE.name else None
+    candidates = [
+        wide_sums or contract.replace(accumulator="auto"),
+        STANDARD.replace(name=STANDARD.name, **switches),
+    ]
     return [each for each in candidates if each.replace(name=contract.name) != contract]

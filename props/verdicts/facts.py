@@ -47,14 +47,9 @@ def facts(judgement: Judgement, problem: Problem | None = None) -> dict[str, Any
             "channels_last": array.ndim > 2 and placement.is_dense_in(array.shape, "channels_last"),
             **{f"size{axis}": size for axis, size in enumerate(array.shape)},
         }
-        if recipe:
-            width = math.prod(recipe.shape[axis] for axis in recipe.along)
-            own |= {
-                "layout": recipe.layout,
-                "values": recipe.family,
-                "width": width,
-                "rows": array.size // max(width, 1),
-            }
+        width = math.prod([recipe.shape[axis] for axis in recipe.along] if recipe else array.shape[-1:])
+        own |= {"layout": recipe.layout, "values": recipe.family} if recipe else {}
+        own |= {"width": width, "rows": array.size // max(width, 1)}
         found |= {f"{base}.{key}": value for key, value in own.items()}
     if problem:
         found |= finite

@@ -16,7 +16,7 @@ from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation, Request, planned, work
-from ulpcheck.oracles.formats import FORMATS, Array, Format
+from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array, Format
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -112,7 +112,7 @@ def judge(
     try:
         judgement = how(outcome)
         return (
-            beside_the_reference(judgement, how) if case.operator.call and judgement.problems else judgement
+            beside_the_reference(judgement, how) if case.has_reference and judgement.problems else judgement
         )
     except OutsideDomain as error:
         return Judgement(case, contract, Outcome(skipped=str(error).partition("\n")[0]))
@@ -290,6 +290,8 @@ def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confi
             f"not {exact:.9g} within {worst.bound:.3g} ({worst.oracle})"
         )
         judgement.mismatches.append(Problem("invariant", name, message))
+        of_output.grossest = worst._replace(got=got, exact=exact)
+        of_output.gross_share = worst.error / max(abs(exact), abs(got), worst.bound, FLOAT64.smallest)
     elif not of_output.by_bounds < GROSS:
         # What no element can show, the invariant may: it is then the measure of what was checked.
         measured = invariant.exact.admitting(bound_of, difference)

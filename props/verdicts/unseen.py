@@ -98,9 +98,10 @@ class Errors:
 
     @cached_property
     def is_patterned(self) -> bool:
-        """Equal or ordered terms round alike, so that their errors add up."""
+        """Equal or ordered terms round alike, so that their errors add up. Real data may have them."""
         case = self._judgement.case
-        return bool(why_not_ordinary(case)) or any(0 in each.strides for each in case.placements.values())
+        has_repeats = any(0 in each.strides for each in case.placements.values())
+        return not case.recipe or has_repeats or bool(why_not_ordinary(case))
 
     @cached_property
     def by_underflow(self) -> float:

@@ -24,3 +24,8 @@ def overall(verdicts: Iterable[str]) -> str:
     """What they come to for a test or an exit status: "pass", "fail" or "inconclusive"."""
     worst = gravest(verdicts)
     return "pass" if worst in ACCEPTED else "fail" if worst == "fail" else "inconclusive"
+
+
+# How bad a failure is, the worst first. Settings and reports hold these names.
+CRASH, GROSS_ERROR, EXTREME, PRECISION = "crash", "gross", "extreme", "precision"
+RANKS = (CRASH, GROSS_ERROR, EXTREME, PRECISION)

@@ -21,7 +21,8 @@ def judge(
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An option that the dump lacks.")
     ] = None,
     contract: Annotated[
-        str | None, typer.Option(help="strict, standard or loose. By default the case's own, or standard.")
+        str | None,
+        typer.Option(help="strict, standard, eager or loose. By default the case's own, or standard."),
     ] = None,
     device: Annotated[
         str, typer.Option(help="Where a dump was computed, which decides on TF32. It need not be here.")

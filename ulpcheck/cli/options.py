@@ -70,7 +70,8 @@ DtypeOption = Annotated[
 DeviceOption = Annotated[str, typer.Option(help="A torch device.")]
 OtherDeviceOption = Annotated[str | None, _option(help="A torch device, in place of the case's own.")]
 ContractOption = Annotated[
-    str, typer.Option(help="strict, standard or loose, with any changes: standard,accumulator=float16.")
+    str,
+    typer.Option(help="strict, standard, eager or loose, with any changes: standard,accumulator=float16."),
 ]
 BackwardOption = Annotated[bool, _setting(help="Judge gradients too, as by default.")]
 ShapeOption = Annotated[

@@ -11,10 +11,20 @@ from xml.etree.ElementTree import Element
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import overall, rank
-from ulpcheck.report import markup
+from ulpcheck.report import markup, step
 from ulpcheck.report.error_maps import ErrorMap, error_maps
 from ulpcheck.report.markup import Content, tag
-from ulpcheck.report.text import by_kernel, cell, known_faults, remarks, rows_of, verdict_of
+from ulpcheck.report.text import (
+    by_kernel,
+    cell,
+    known_faults,
+    remarks,
+    rows_of,
+    step_lists,
+    step_summary,
+    tolerated,
+    verdict_of,
+)
 
 if TYPE_CHECKING:
     from ulpcheck.report.model import Finding, Report, Row, Run
@@ -56,8 +66,11 @@ def of_judgement(judgement: Judgement) -> str:
 
 
 def _report(report: Report, is_page: bool) -> Iterator[Content]:
-    *others, summary = remarks(report)
     yield tag("h1" if is_page else "h2", "ulpcheck: ", _verdict("span", report.verdict))
+    if report.is_of_a_step:
+        yield from _step(report)
+        return
+    *others, summary = remarks(report)
     yield tag("p", summary.removeprefix(f"{report.verdict}: "))
     if not _can_plot():
         yield _aside(NO_PLOTS)
@@ -87,8 +100,20 @@ def _report(report: Report, is_page: bool) -> Iterator[Content]:
             yield details
 
 
+def _step(report: Report) -> Iterator[Element]:
+    yield from (tag("p", each.removeprefix(f"{report.verdict}: ")) for each in step_summary(report))
+    yield from (tag("div", *_finding(each, False), kind="finding") for each in report.failures)
+    for title, lines in step_lists(report, long=False).items():
+        yield from [tag("h2", title.rstrip(":")), tag("ol", *(tag("li", each) for each in lines))]
+    if errors := [each for run in report.runs for each in run.errors]:
+        headings, rows = step.error_map(errors, None)
+        cells = [[tag("td", name), *_numbers(*figures)] for name, *figures in rows]
+        yield from [tag("h2", "Error by module"), markup.table(headings, cells), _aside(step.MAP_LEGEND)]
+
+
 def _failures(report: Report) -> Iterator[Element]:
-    found = [(run, finding) for run in report.runs for finding in run.findings if not finding.known]
+    runs = {id(finding): run for run in report.runs for finding in run.findings}
+    found = [(runs[id(finding)], finding) for finding in [*report.failures, *tolerated(report)]]
     if found:
         yield tag("h2", "Failures")
     for number, (run, finding) in enumerate(found):

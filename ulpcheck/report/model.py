@@ -13,15 +13,17 @@ from ulpcheck.props.records.schema import MALFORMED, check_format
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.search.sight import Sight
 from ulpcheck.props.verdicts import judge
-from ulpcheck.props.verdicts.verdict import overall
+from ulpcheck.props.verdicts.verdict import RANKS, overall
 from ulpcheck.report.document import document
 from ulpcheck.report.error_maps import ErrorMap
 from ulpcheck.report.html import of_judgement, of_report
+from ulpcheck.report.step import Errors, Lossy, Unjudged
 from ulpcheck.report.text import as_text
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
+STEP = "step"  # in place of an operator
 _OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs")  # the others describe the machine
 
 
@@ -51,6 +53,13 @@ class Finding:
     cases: int = 1
     judgement: Judgement | None = field(default=None, repr=False, compare=False)
     maps: list[ErrorMap] = field(default_factory=list, repr=False)
+    rank: str = ""  # of verdict.RANKS
+    worst_token: str | None = None  # of the most harmful case that was found, if that is another
+    is_tolerated: bool = False  # the settings do not let its rank fail a test
+
+    @property
+    def fails(self) -> bool:
+        return not (self.known or self.is_tolerated)
 
     def __getstate__(self) -> dict[str, Any]:
         """A judgement holds the operator's lambdas and a formula, so it stays in its process."""
@@ -96,6 +105,10 @@ class Run:
     samples: list[Sample] = field(default_factory=list, repr=False)
     typical: int = 0  # cases that reached the typical-error test
     sights: list[Sight] = field(default_factory=list, repr=False)
+    # Of a step that was watched:
+    lossy: list[Lossy] = field(default_factory=list, repr=False)
+    unjudged: list[Unjudged] = field(default_factory=list, repr=False)
+    errors: list[Errors] = field(default_factory=list, repr=False)
 
     @property
     def blind_spots(self) -> list[Sight]:
@@ -118,8 +131,8 @@ class Run:
         sees = bool(outputs) and all(any(each.sees for each in output) for output in outputs)
         sees &= not any(each.direction == direction for each in self.blind_spots)
         mine = [finding for finding in self.findings if direction in finding.directions]
-        if any(not finding.known for finding in self.findings):
-            verdict = "fail" if any(not finding.known for finding in mine) else "stopped"
+        if any(finding.fails for finding in self.findings):
+            verdict = "fail" if any(finding.fails for finding in mine) else "stopped"
         elif self.interrupted or self.doubt or not sees:
             verdict = "inconclusive"
         else:
@@ -187,7 +200,18 @@ class Report:
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for run in self.runs for finding in run.findings if not finding.known]
+        """The worst first."""
+        found = [finding for run in self.runs for finding in run.findings if finding.fails]
+        return sorted(found, key=lambda finding: RANKS.index(finding.rank or RANKS[0]))
+
+    @property
+    def lossy(self) -> list[Lossy]:
+        """Of a step that was watched: the places that lose the most bits first."""
+        return sorted((each for run in self.runs for each in run.lossy), key=lambda each: -each.bits)
+
+    @property
+    def is_of_a_step(self) -> bool:
+        return any(run.operator == STEP and not run.varied for run in self.runs)
 
     @property
     def known(self) -> list[Finding]:
@@ -268,11 +292,15 @@ def _stored(finding: Finding) -> dict[str, Any]:
 
 
 def _read_finding(data: Mapping[str, Any]) -> Finding:
+    if data.get("rank", "") not in ("", *RANKS):
+        raise ValueError
     return _typed(Finding, {**data, "maps": list(map(ErrorMap.from_json, data.get("maps", [])))})
 
 
 def _read_run(data: Mapping[str, Any]) -> Run:
-    tables = {"samples": _tuples(Sample, data["samples"]), "sights": _tuples(Sight, data.get("sights", []))}
+    later: dict[str, Any] = {"sights": Sight, "lossy": Lossy, "unjudged": Unjudged, "errors": Errors}
+    tables = {name: _tuples(kind, data.get(name, [])) for name, kind in later.items()}
+    tables["samples"] = _tuples(Sample, data["samples"])
     return _typed(Run, {**data, **tables, "findings": list(map(_read_finding, data["findings"]))})
 
 

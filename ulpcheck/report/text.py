@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import gravest
+from ulpcheck.report import step
 
 if TYPE_CHECKING:
     from ulpcheck.report.model import Finding, Report, Row, Run
@@ -51,12 +52,50 @@ def show(report: Report, console: Console, long: bool = False) -> None:
         for line in lines:  # plain text, since it quotes the user's
             print(line, file=console.file)
 
+    if report.is_of_a_step:
+        return write(_of_a_step(report, long))
     write(f"{finding.message}\n  {seen}\n" for finding, seen in known_faults(report))
     is_grid = not long and len(report.rows) > _MOST_ROWS
     console.print(grid(report) if is_grid else table(report))
     write([_GRID_LEGEND] * is_grid)
     write(f"\n{each.message}" for each in report.failures)
     write(["", *remarks(report)])
+
+
+def _of_a_step(report: Report, long: bool) -> Iterator[str]:
+    verdict, *others = step_summary(report)
+    yield from [verdict, *others]
+    yield from (f"\n{each.message}" for each in report.failures)
+    for title, lines in step_lists(report, long).items():
+        yield from [f"\n{title}", *(f"  {each}" for each in lines)]
+    if errors := [each for run in report.runs for each in run.errors]:
+        yield f"\n{text_table(*step.error_map(errors, None if long else step.MOST_MODULES))}\n{step.MAP_LEGEND}"
+
+
+def step_summary(report: Report) -> Iterator[str]:
+    known = {each.known for each in report.known}
+    counts = (
+        f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's, {len(report.lossy)} lossy"
+    )
+    yield f"{report.verdict}: {counts}"
+    errors, unjudged = (
+        [x for run in report.runs for x in getattr(run, name)] for name in ("errors", "unjudged")
+    )
+    yield from step.coverage(errors, unjudged)
+    yield from dict.fromkeys(
+        f"Note: {x}." for run in report.runs for x in filter(None, [run.doubt, *run.notes])
+    )
+
+
+def step_lists(report: Report, long: bool) -> dict[str, list[str]]:
+    known = {each.known: each.message.replace("\n  ", "; ") for each in report.known}
+    lossy = list(dict.fromkeys(map(step.lossy_line, report.lossy)))
+    more = 0 if long else max(len(lossy) - step.MOST_LOSSY, 0)
+    lists = {
+        "Lossy places, by what they lose:": lossy[: len(lossy) - more] + [f"and {more} more"] * bool(more),
+        "Known faults of torch's:": list(known.values()),
+    }
+    return {title: lines for title, lines in lists.items() if lines}
 
 
 def as_text(report: Report, long: bool = False) -> str:
@@ -97,6 +136,10 @@ def grid(report: Report) -> Table:
             Text(name), Text(str(cases)), *cells, Text(verdict_of(rows), _STYLES[verdict_of(rows)])
         )
     return result
+
+
+def tolerated(report: Report) -> list[Finding]:
+    return [finding for run in report.runs for finding in run.findings if finding.is_tolerated]
 
 
 def known_faults(report: Report) -> Iterator[tuple[Finding, str]]:

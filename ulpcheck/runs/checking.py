@@ -17,6 +17,7 @@ from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.tour import Tour
+from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.report.environment import environment
@@ -33,6 +34,7 @@ def check(job: Job, case: Case, example: hosting.Example, suspects: set[str]) ->
     is_watched = example.is_early and not suspects  # a failure ends the health checks
     judgements, is_wrong = work() if is_watched else example.untimed(work, f"check {name}")
     _tell_hypothesis(name, judgements)
+    is_wrong = is_wrong and harm.of(judgements[-1]).rank in settings.current().fail_on
     if is_wrong and not hosting.is_reported(f"ulpcheck rejects {name}"):
         suspects.add(name)
         raise _Unwritten(job, judgements)

@@ -15,10 +15,14 @@ from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import FATAL, Examiner
+from ulpcheck.props.search.groups import Failing
 from ulpcheck.props.search.search import Discovery
+from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.message import describe
+from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION
+from ulpcheck.props.watching.culprits import culprit
 from ulpcheck.report import model
 from ulpcheck.report.environment import environment
 from ulpcheck.report.error_maps import error_maps
@@ -27,6 +31,7 @@ from ulpcheck.runs.importing import import_name
 from ulpcheck.runs.jobs import Job
 
 _REPEATS = 3
+_MOST_FOLLOWED = 2**19  # elements of a case
 
 
 def finding(
@@ -37,12 +42,19 @@ def finding(
     assert case.recipe is not None
     token = tokens.encode(case.recipe, job.conditions)
     command, hint = _command(job, token, settings.test.selector if settings.test else None)
-    lines, path = [describe(judgement, job.conditions.device)], None
+    lines, path, worst_token = describe(judgement, job.conditions.device).split("\n  ", 1), None, None
     if fault:
         lines.append(f"known fault {fault.id}: {fault.summary}")
     else:
         path = _save_case(job, judgement, token)  # first, since the kernel may not survive another call
-        lines += _diagnosis(examiner, discovery)
+        why = list(_diagnosis(examiner, discovery))
+        first = [each for each in why[:1] if diagnosis.EAGER_HINT in each]
+        lines[1:1] = [*first, _how_bad(discovery, job)]
+        if worst := _worst(discovery):
+            assert worst.judgement.case.recipe is not None
+            worst_token = tokens.encode(worst.judgement.case.recipe, job.conditions)
+            lines += [f"at worst: {_in_one_line(worst)}", f"  its token: {worst_token}"]
+        lines += why[len(first) :]
         lines += [
             f"not known fault {each.id}: {next(each.objections(judgement, discovery.problem), 'it is more')}"
             for each in known
@@ -61,7 +73,11 @@ def finding(
     message, known_id = "\n  ".join(lines), fault.id if fault else None
     maps = error_maps(judgement) if any(each.is_wrong for each in judgement.scores.values()) else []
     shown = model.Judgement.of(judgement)
-    return Finding(message, sorted(directions), token, command, path, known_id, discovery.cases, shown, maps)
+    is_tolerated = not fault and discovery.rank not in settings.current().fail_on
+    grade = discovery.rank, worst_token, is_tolerated
+    return Finding(
+        message, sorted(directions), token, command, path, known_id, discovery.cases, shown, maps, *grade
+    )
 
 
 def huge_finding(job: Job, result: Result) -> Finding:
@@ -79,13 +95,70 @@ def huge_finding(job: Job, result: Result) -> Finding:
     return Finding(message, [result.direction], token, command, result.path)
 
 
+def _how_bad(discovery: Discovery, job: Job) -> str:
+    assert discovery.group is not None
+    bits = discovery.group.worst.harm.size
+    reach = (
+        "ordinary values reach it"
+        if discovery.group.is_ordinary
+        else "only extreme values were seen to reach it"
+    )
+    words = {
+        CRASH: f"a crash, or memory that is not the kernel's own; {reach}",
+        GROSS_ERROR: f"a gross error; {reach}",
+        EXTREME: f"a gross error; {reach}",
+        PRECISION: f"lost precision, up to {bits:.1f} bits beyond the bound; {reach}",
+    }[discovery.rank]
+    spared = (
+        ""
+        if discovery.rank in settings.current().fail_on
+        else "; fail_on in the settings leaves this rank out"
+    )
+    return f"rank {discovery.rank}: {words} ({discovery.cases} case(s)){spared}"
+
+
+def _worst(discovery: Discovery) -> Failing | None:
+    """If it is worse than the smallest."""
+    assert discovery.group is not None
+    worst = discovery.group.worst
+    is_worse = worst.harm.order < harm.of(discovery.judgement).order
+    return worst if is_worse and worst.harm.problem.subject in worst.judgement.scores else None
+
+
+def _in_one_line(worst: Failing) -> str:
+    name, case = worst.harm.problem.subject, worst.judgement.case
+    score = worst.judgement.scores[name]
+    assert case.recipe is not None
+    tensors = ", ".join(
+        f"{key} {x.shape} of {x.family} values" for key, x in list(case.recipe.tensors.items())[:4]
+    )
+    if (element := score.worst if worst.harm.rank == PRECISION else score.grossest) and not score.is_atypical:
+        found = f"is {element.got:.6g} for {element.exact:.6g}, {element.ratio:.3g} times its bound"
+        return f"{name}{list(element.position) or ''} {found}; with {tensors}"
+    return f"{name} is {score.ratio:.3g} times its limit; with {tensors}"
+
+
+def _culprit(examiner: Examiner, discovery: Discovery) -> str | None:
+    """Only a kernel that runs in this process, as plain calls, can be followed."""
+    assert discovery.group is not None
+    worst, kernel = discovery.group.worst, examiner.kernel
+    judgement = worst.judgement if worst.elements <= _MOST_FOLLOWED else discovery.judgement
+    is_plain = not (kernel.reference or examiner.conditions.isolate or judgement.outcome.compilation)
+    if not is_plain or judgement.outcome.problems or discovery.problem.cause != "value":
+        return None
+    rounds_its_steps = any("intermediates=" in each for each in discovery.hints)
+    return culprit(kernel, judgement, examiner.conditions, rounds_its_steps)
+
+
 def _diagnosis(examiner: Examiner, discovery: Discovery) -> Iterator[str]:
     judgement = discovery.judgement
     if discovery.problem.cause not in FATAL and not all(_fails(examiner, judgement) for _ in range(_REPEATS)):
         # Whatever else was changed would seem to be the cure.
         yield "flaky: an identical call passed; `ulpcheck flaky` measures how often it fails"
-    elif causes := diagnosis.passes_when(examiner, judgement):
-        yield f"passes when: {'; or '.join(causes)}"
+    else:
+        yield from [f"passes when: {'; or '.join(discovery.hints)}"] * bool(discovery.hints)
+        yield from filter(None, [_culprit(examiner, discovery)])
+        yield from [f"fails: {discovery.evidence}"] * bool(discovery.evidence)
     if verdict := diagnosis.torchs_verdict(examiner, judgement):
         yield f"torch's own kernel: {verdict}"
 
@@ -127,9 +200,19 @@ def _save_case(job: Job, judgement: Judgement, token: str) -> str:
 
 def _saved(job: Job, token: str, label: str, suffix: str, save: Callable[[Path], None]) -> str:
     """The path to which `save` wrote. The same kernel and case always get the same name."""
-    digest = hashlib.sha256(f"{job.kernel.name} {token}".encode(errors="replace")).hexdigest()[:10]
-    stem = "".join(each if each.isalnum() else "_" for each in job.space.operator.name)
-    path = settings.current().folder / f"{stem}-{label}-{digest}{suffix}"
+    code = getattr(job.kernel.function, "__code__", None)  # lambdas have one name
+    where = (
+        f" {code.co_firstlineno} {code.co_code.hex()} {code.co_names}"
+        if code and "<" in job.kernel.name
+        else ""
+    )
+    digest = hashlib.sha256(f"{job.kernel.name}{where} {token}".encode(errors="replace")).hexdigest()
+    return saved(f"{job.space.operator.name}-{label}", digest, suffix, save)
+
+
+def saved(name: str, digest: str, suffix: str, save: Callable[[Path], None]) -> str:
+    stem = "".join(each if each.isalnum() or each == "-" else "_" for each in name)
+    path = settings.current().folder / f"{stem}-{digest[:10]}{suffix}"
     try:
         save(path)
     except OSError:  # a read-only checkout must not cost the failure

@@ -12,9 +12,10 @@ from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props.cases import dtypes, limits
+from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.limits import Limits
-from ulpcheck.props.cases.operator import Operator, Reference, plain
+from ulpcheck.props.cases.operator import Operator, Reference, base_name, plain
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.cases.states import OUT, OUTPUT, WORKSPACE
@@ -122,9 +123,9 @@ def _jobs(
 ) -> list[Job]:
     vary, mutates = _names(vary, "vary"), _names(mutates, "mutates")
     operator.check_names([name for name in vary if name != OUT], "vary")
-    operator.check_names(
-        mutates, "mutates", dict.fromkeys([*operator.tensors, "grad_output", OUTPUT, WORKSPACE])
-    )
+    upstream = [name for name in mutates if str(name).startswith(GRADIENT) and name not in operator.tensors]
+    known = dict.fromkeys([*operator.tensors, GRADIENT + OUTPUT, OUTPUT, WORKSPACE])
+    operator.check_names([name for name in mutates if name not in upstream], "mutates", known)
     if backward and not operator.differentiable:
         raise BadValue(f"{operator.name} has no gradients; leave out backward=True")
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
@@ -174,6 +175,15 @@ def _jobs(
     if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(
             f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"
+        )
+    if upstream:  # "grad_output" stands for that of every output
+        drawn = next(boundary_sketches(replace(spaces[0], backward=True))).recipe.tensors
+        own = [name for name in drawn if base_name(name) not in operator.tensors]
+        operator.check_names(upstream, "mutates", known | dict.fromkeys(own))
+        mutates = tuple(dict.fromkeys([*mutates, *own * (GRADIENT + OUTPUT in upstream)]))
+        conditions, spaces = (
+            replace(conditions, mutates=mutates),
+            [replace(x, mutates=mutates) for x in spaces],
         )
     return [Job(space, bound, conditions, source) for space in spaces]
 

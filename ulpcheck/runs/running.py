@@ -8,12 +8,13 @@ from dataclasses import replace
 from ulpcheck import settings
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.references.blame import faults_behind
+from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.sight import Survey
 from ulpcheck.props.verdicts.known import KnownFault, read
+from ulpcheck.props.watching.culprits import Calls
 from ulpcheck.report.model import Run
 from ulpcheck.runs import corpus
 from ulpcheck.runs.findings import finding
@@ -37,6 +38,7 @@ def run(
     deadline = time.monotonic() + seconds
     with Examiner(job.kernel, job.conditions, known(job)) as examiner:
         search = Search(job.space, examiner, on_case, lambda: time.monotonic() > deadline, is_interrupted)
+        search.failing_ranks = settings.current().fail_on
         search.revisit([*first, *corpus.corpus(job.space)])
         search.run(examples, seed)
         return written_up(job, search, seed)
@@ -83,6 +85,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     """`seed` is None if the case came from the user's own run of Hypothesis."""
     examiner, interrupted = search.examiner, search.is_interrupted()
     findings = [finding(job, examiner, each, seed, examiner.known) for each in search.discoveries()]
+    has_failed = any(each.fails for each in findings)
     result = replace(
         blank(job),
         cases=search.cases,
@@ -98,9 +101,9 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         samples=search.samples,
         typical=search.typical,
         # One case, as of a replay, is no survey; and a failure needs none.
-        sights=search.survey.sights() if search.cases > 1 and not search.failure else [],
+        sights=search.survey.sights() if search.cases > 1 and not has_failed else [],
     )
-    if not (search.failure or interrupted):
+    if not (has_failed or interrupted):
         result.unseen = {fault.id: n for fault, n in search.exposed.items() if fault not in search.recognised}
         result.notes += _of_blindness(result, search.survey)
     return result
@@ -114,7 +117,7 @@ def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
         yield f"even its smallest case is dear, so one in {job.space.stride} of the usual cases ran"
     if search.first_excused:
         counts = ", ".join(f"{count:,} of {name}" for name, count in search.excused.items())
-        names = faults_behind(search.first_excused, job.conditions)
+        names = Calls.of(bind(operator, None), search.first_excused, job.conditions).known
         cause = (
             f"by torch's known fault {', '.join(names)}"
             if names

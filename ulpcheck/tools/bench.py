@@ -138,7 +138,7 @@ def _measured(setting: Setting, repeats: int, examples: int, seed: int) -> list[
     verdicts, notes = (
         _huge_verdicts(job, case) if isinstance(case, HugeCase) else _plain_verdicts(job, case, seed)
     )
-    rows[0].notes = [each.message for each in searched.findings if not each.known] or notes
+    rows[0].notes = [each.message for each in searched.findings if each.fails] or notes
     for row, found in zip(rows, searched.rows, strict=True):
         row.shape = recipe.shape if recipe else next(iter(case.tensors.values())).shape
         row.verdict = gravest([found.verdict, verdicts.get(row.direction, "stopped")])
@@ -187,7 +187,7 @@ def _plain_case(job: Job, seed: int) -> Case:
 
 def _plain_verdicts(job: Job, case: Case, seed: int) -> tuple[Mapping[str, str], list[str]]:
     run = running.rerun(job, case, seed)
-    notes = [each.message for each in run.findings if not each.known] + run.notes
+    notes = [each.message for each in run.findings if each.fails] + run.notes
     return {row.direction: row.verdict for row in run.rows}, notes
 
 

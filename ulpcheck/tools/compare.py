@@ -157,10 +157,10 @@ def _contest(pair: Sequence[Job], examples: int, seed: int, comparison: Comparis
             case = sketch.build(space.operator)
             results = [examiner.examine(case) for examiner in examiners]
             for search, judgements in zip(searches, results, strict=True):
-                if not search.failure:
+                if not search.has_failed:
                     search.consider(judgements, sketch)
             _count(comparison, results[0], results[1])
-            is_fatal = any(each.failure and each.failure.problem.cause in FATAL for each in searches)
+            is_fatal = any(each.fatal and each.fatal.problem.cause in FATAL for each in searches)
             return None if is_fatal else 0.0
 
         if all(visit(sketch) is not None for sketch in boundary_sketches(space)):

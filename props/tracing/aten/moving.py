@@ -13,6 +13,7 @@ import torch
 from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import concatenate, flip, scattered, with_gradient
+from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.process import internals
 from ulpcheck.props.tracing.aten.reductions import product
 from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand
@@ -93,6 +94,11 @@ def _embedding(
             weight, (weight, lambda g, _: where(share[:, None] > 0, g * share[:, None], 0))
         )
     return weight.take(indices, 0)
+
+
+def _embedding_backward(g: Bounded, indices: Array, rows: int, *options: Any) -> Bounded:
+    weight = constant(0).expand((rows, g.shape[-1])).detach()
+    return gradients([(_embedding(weight, indices, *options), g)], [weight])[0]
 
 
 def _combined(x: Bounded, at: Array, values: Bounded, how: str = "sum", include_self: bool = True) -> Bounded:
@@ -193,6 +199,7 @@ define(
         "scatter_add scatter_reduce": _scatter,
         "put": _put,
         "index_add": _index_add,
+        "embedding_dense_backward": _embedding_backward,
         "index_reduce": _index_reduce,
         "index_put _unsafe_index_put": _index_put,
         "_embedding_bag _embedding_bag_forward_only": _bags,

@@ -1,0 +1,107 @@
+"""What the failing cases have in common, and the others mostly lack. It describes, and names no cause."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.formats import Shape
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.verdicts.judge import Judgement
+
+# A trait is named if all the failing cases would have it by chance less often than this.
+_BY_CHANCE = 1e-4
+_BLOCKS = [2**power for power in range(16, 0, -1)]
+_MOST_TRAITS = 2
+
+Traits = dict[str, Any]
+Test = tuple[str, Callable[[Any], bool], str]  # a trait, a test of it, and that in words
+
+
+class Record(NamedTuple):
+    traits: Traits
+    shape: Shape = ()  # of the output that was wrong
+    box: Region | None = None  # that holds its failing elements
+
+
+def record_of(judgement: Judgement, output: str = "") -> Record:
+    case = judgement.case
+    assert case.recipe is not None
+    name, first = next(iter(case.recipe.tensors.items()))
+    width = math.prod(first.shape[axis] for axis in first.along)
+    traits: Traits = {"the width": width, "the count of rows": math.prod(first.shape) // max(width, 1)}
+    for each, array in list(case.inputs.items())[:4]:
+        traits |= {f"{each}.shape[{axis - array.ndim}]": size for axis, size in enumerate(array.shape)}
+    traits |= {"values": first.family, "first": name, "options": case.options}
+    traits["tensors"] = set(map(base_name, case.inputs))
+    if score := judgement.scores.get(output):
+        return Record(traits, judgement.outcome.outputs[output].shape, score.failing_box)
+    return Record(traits)
+
+
+def in_common(failing: Sequence[Record], every: Sequence[Traits]) -> str:
+    """Such as "only the last element along axis -1, when the width is 1 past a multiple of 1,024"."""
+    chosen, left = [], list(every)
+    while len(chosen) < _MOST_TRAITS and len(left) > len(failing):
+        rests = [
+            ([x for x in left if name in x and test(x[name])], words) for name, test, words in _tests(failing)
+        ]
+        rest, words = min(rests, key=lambda each: len(each[0]), default=(left, ""))
+        if len(rest) > len(left) / 2 or (len(rest) / len(left)) ** len(failing) > _BY_CHANCE:
+            break
+        chosen.append(words)
+        left = rest
+    when = f"when {' and '.join(chosen)} ({len(failing)} of {len(left)} such cases, and none of the other"
+    parts = [_position(failing), f"{when} {len(every) - len(left)})" * bool(chosen)]
+    return ", ".join(filter(None, parts))
+
+
+def _tests(failing: Sequence[Record]) -> Iterator[Test]:
+    """Those that every failing case meets."""
+    shared = [name for name in failing[0].traits if all(name in each.traits for each in failing)]
+    for name in shared:
+        values = [each.traits[name] for each in failing]
+        if type(values[0]) is int:
+            yield from _of_sizes(name, values)
+    first, families = failing[0].traits["first"], {each.traits["values"] for each in failing}
+    if len(families) <= 3:
+        yield "values", families.__contains__, f"{first} has {' or '.join(sorted(families))} values"
+    for name, value in failing[0].traits["options"].items():
+        if all(each.traits["options"][name] == value for each in failing):
+            yield "options", lambda x, name=name, value=value: x[name] == value, f"{name} is {value!r}"  # type: ignore[misc]
+    for name in sorted(set.intersection(*(each.traits["tensors"] for each in failing))):
+        yield "tensors", lambda x, name=name: name in x, f"{name} is given"  # type: ignore[misc]
+
+
+def _of_sizes(name: str, sizes: list[int]) -> Iterator[Test]:
+    least, most, distinct = min(sizes), max(sizes), len(set(sizes))
+    if least == most:
+        yield name, lambda x: x == least, f"{name} is {least:,}"
+        return
+    block = next((each for each in _BLOCKS if len({size % each for size in sizes}) == 1), 0)
+    if block and distinct > 2:
+        past, start = least % block, min(least, block)
+        words = f"{past:,} past a multiple of {block:,}" if past else f"a multiple of {block:,}"
+        yield name, lambda x: x % block == past and x >= start, f"{name} is {words}"
+    yield name, lambda x: x >= least, f"{name} is {least:,} or more"
+    yield name, lambda x: x <= most, f"{name} is at most {most:,}"
+
+
+def _position(failing: Sequence[Record]) -> str:
+    boxes = [(each.shape, each.box) for each in failing if each.box is not None]
+    if len(boxes) < len(failing):
+        return ""
+    for axis in range(-1, -1 - min(len(shape) for shape, _ in boxes), -1):
+        spans = [(*box[axis], shape[axis]) for shape, box in boxes if shape[axis] > 1]
+        if math.prod(1 / size for *_, size in spans) > _BY_CHANCE or len(spans) < 2:
+            continue
+        along = "element" if axis == -1 else f"index of axis {axis}"
+        if all(start == size - 1 for start, _, size in spans):
+            return f"only the last {along}"
+        if all(stop == 1 for _, stop, _ in spans):
+            return f"only the first {along}"
+        for block in _BLOCKS[::-1]:
+            is_in_tail = all(start >= size // block * block > 0 for start, _, size in spans)
+            if is_in_tail and math.prod(1 - start / size for start, _, size in spans) < _BY_CHANCE:
+                return f"only past the last whole block of {block:,} along axis {axis}"
+    return ""

@@ -1,0 +1,77 @@
+"""How bad a failure is: its rank, and whether the values of ordinary training reach it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.scores import Score
+from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION, RANKS
+
+_OF_VALUES = ("value", "invariant")
+_OF_THE_INTERFACE = ("shape", "dtype", "device", "missing")
+# An error is gross from this share of its element, or of the output's rms if that is more.
+_GROSS = 1 / 4
+# Beside ordinary values so small an error does no harm, even in a result that has cancelled to less.
+_NEGLIGIBLE = 2.0**-12
+# Ordinary values: no larger than this, with a median and a least no smaller than these. Zeros and masks aside.
+_LARGEST, _LEAST_MEDIAN, _LEAST, _MASK = 100, 2.0**-16, 2.0**-40, -(2.0**13)
+
+
+class Harm(NamedTuple):
+    rank: str
+    problem: Problem
+    size: float  # of the error: if it is gross, beside its element; otherwise in bits beyond the bound
+    is_ordinary: bool
+
+    @property
+    def order(self) -> tuple[float, ...]:
+        """A sort key that puts the worst first."""
+        size = round(self.size) if self.rank == PRECISION else round(min(self.size, 1), 1)
+        return RANKS.index(self.rank), -size
+
+
+def of(judgement: Judgement, problems: list[Problem] | None = None) -> Harm:
+    """The worst of its problems, and among those of one rank the first."""
+    is_ordinary = has_ordinary_values(judgement.case)
+    found = [_of_one(judgement, each, is_ordinary) for each in problems or judgement.problems]
+    return min(found, key=lambda each: RANKS.index(each.rank))
+
+
+def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
+    if problem.cause not in _OF_VALUES:
+        return Harm(
+            GROSS_ERROR if problem.cause in _OF_THE_INTERFACE else CRASH, problem, math.inf, is_ordinary
+        )
+    score = judgement.scores[problem.subject]
+    share, error = _share(score)
+    if share >= _GROSS and (error >= _NEGLIGIBLE or not is_ordinary):
+        return Harm(GROSS_ERROR if is_ordinary else EXTREME, problem, share, is_ordinary)
+    ratio = max(score.ratio, score.grossest.ratio if score.grossest else 1, 1)
+    precision = FORMATS[judgement.outcome.outputs[problem.subject].dtype.name].precision
+    return Harm(PRECISION, problem, min(math.log2(ratio), precision), is_ordinary)
+
+
+def _share(score: Score) -> tuple[float, float]:
+    """And the error itself."""
+    if score.grossest:
+        return score.gross_share, score.grossest.error
+    rms = math.sqrt(score.squared_error / max(score.elements, 1))
+    return math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 0.0, rms
+
+
+def has_ordinary_values(case: Case) -> bool:
+    for array in [each for each in case.tensors.values() if each.dtype.name in FORMATS]:
+        values = array.astype(np.float64)
+        is_mask = values < _MASK
+        has_masks = is_mask.any() and not is_mask.all() and values.min() == values[is_mask].max()
+        sizes = np.abs(values[(values != 0) & ~(is_mask & has_masks)])
+        if sizes.size and not (
+            sizes.max() <= _LARGEST and sizes.min() >= _LEAST and np.median(sizes) >= _LEAST_MEDIAN
+        ):
+            return False
+    return True

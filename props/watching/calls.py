@@ -1,0 +1,179 @@
+"""One ATen call: taking what is needed of its tensors while they hold it, and judging that."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles.contracts import LOOSE, Contract
+from ulpcheck.oracles.formats import Shape
+from ulpcheck.props import operators
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.references import aten
+from ulpcheck.props.references.aten import AtenCall
+from ulpcheck.props.tracing.overloads import described, mapped, tensors_in
+from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.verdicts.ordinary import spread_over
+from ulpcheck.props.watching import built_in
+from ulpcheck.props.watching.sampling import Sampler
+
+ELEMENTS, OPERATIONS = 2048, 2**20  # of one call's sample
+_UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
+# Their tags do not say so.
+_POINTWISE = ("_to_copy", "copy_", "masked_fill_", "_fused_adamw_", "native_dropout", "gelu", "gelu_backward")
+_OF_WHOLE_MEMBERS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
+
+
+@dataclass
+class Checked:
+    """The `judgement` may be of a part of the `case`."""
+
+    name: str
+    case: Case
+    outcome: Outcome
+    judgement: Judgement
+    elements: int  # of all its results, judged or not
+    known: list[KnownFault] = field(default_factory=list)
+    sample: list[str] = field(default_factory=list)  # in words, what positions refer to
+    is_unfused: bool = False  # it is right if it may round each of its own steps to storage
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.judgement.problems) and not (self.known or self.is_unfused)
+
+
+class Taken:
+    """A call, or one member's of a call on lists. Make it before the call runs, and `finish` it afterwards."""
+
+    def __init__(self, function: AtenCall, given: Mapping[str, Any], member: int | None) -> None:
+        self.function, self.name, self._member, self.real = function, function.__name__, member, given
+        self.is_pointwise, self._cut = _is_pointwise(function.overload), _to_cpu
+        if self.is_pointwise:
+            shape = np.broadcast_shapes(*(each.shape for each in tensors_in(given)))
+            self._cut = _scattered(shape) if math.prod(shape) > ELEMENTS else _to_cpu
+        self.given = {name: mapped(self._cut, each) for name, each in given.items()}
+        self.given |= {n: mapped(torch.clone, self.given[n]) for n in function.written if n in given}
+
+    def finish(self, returned: Any) -> None:
+        if self._member is not None and returned is not None:
+            returned = [returned[self._member]]
+        self.made = self.function.results(returned, self.real)
+        self.results = [self._cut(each) for each in self.made]
+        listed = returned if isinstance(returned, list | tuple) else [returned]
+        self._returned = [
+            None if each is None else self._cut(each) for each in listed[:3] if self._is_built_in
+        ]
+        self._after = {
+            n: mapped(self._cut, self.real.get(n)) for n in self.function.written if self._is_built_in
+        }
+
+    @property
+    def _is_built_in(self) -> bool:
+        return self.name in built_in.CALLS
+
+    def case(self, eps: float | None) -> tuple[Case, dict[str, torch.Tensor]]:
+        """`eps` is that of the forward call whose statistics it reads."""
+        given = self.given | ({} if eps is None else {"eps": eps})
+        if self._is_built_in and (found := built_in.case_of(self.name, given, self._returned, self._after)):
+            return found
+        if self.name == "native_dropout":  # given its mask, it is the same product as its gradient
+            scale = 1 / (1 - given["p"]) if given["train"] is not False and given["p"] < 1 else 1.0
+            masked = {"grad_output": given["input"], "mask": self.results[1], "scale": scale}
+            product = aten.call_of(torch.ops.aten.native_dropout_backward.default)
+            return aten.case_of(product, masked, self.results[:1])
+        if self.name == _UNSCALING:
+            factors = {"input": given["input"][0], "other": given["inv_scale"]}
+            return aten.case_of(aten.call_of(torch.ops.aten.mul.Tensor), factors, self.results[:1])
+        if described(self.function.overload).is_random:
+            raise BadValue("it draws random numbers")
+        if not aten.has_oracle(self.function.overload):
+            raise BadValue("it has no oracle; pass the module that calls it in references=")
+        return aten.case_of(self.function, self.given, self.results)
+
+
+def taken(function: AtenCall, given: Mapping[str, Any]) -> Iterator[Taken]:
+    if not function.__name__.startswith(("_foreach_", "_fused_adam", _UNSCALING)):
+        yield Taken(function, given, None)
+        return
+    for at in range(len(next(each for each in given.values() if isinstance(each, list | tuple)))):
+        own = {name: x[at : at + 1] if isinstance(x, list | tuple) else x for name, x in given.items()}
+        yield Taken(function, own, at)
+
+
+@dataclass
+class CallJudge:
+    sampler: Sampler = field(default_factory=lambda: Sampler(ELEMENTS, OPERATIONS))
+    calls: int = 0
+
+    def check(self, call: Taken, contract: Contract, eps: float | None, has_masks: bool) -> Checked:
+        """Raises BadValue or BadType for a call that cannot be judged."""
+        case, results = call.case(eps)
+        device, self.calls = call.made[0].device, self.calls + 1
+        outcome = Outcome({n: as_judged(each) for n, each in results.items()}, device=str(device))
+        part = self.sampler.part(case, outcome, contract, self.calls, has_masks)
+        judgement = judge(*part, contract, confirm=False, partial=True)
+        if judgement.outcome.skipped:
+            raise BadValue(judgement.outcome.skipped)
+        sizes = call.made[: len(results)] if call.is_pointwise else results.values()
+        checked = Checked(call.name, case, outcome, judgement, sum(each.numel() for each in sizes))
+        if judgement.problems:
+            _explain(checked, device.type)
+        if checked.is_wrong:
+            checked.judgement = judge(*part, contract, partial=True)
+            checked.sample = [
+                f"positions count within {name}[{', '.join(f'{start}:{stop}' for start, stop in box)}], the part judged"
+                for name, box in part[0].boxes.items()
+                if part[1].outputs[name].shape != outcome.outputs[name].shape
+                and judgement.scores[name].is_wrong
+            ] + [f"these are {ELEMENTS:,} elements from all over the call's"] * (
+                call.results[0].shape != call.made[0].shape
+            )
+        return checked
+
+
+def as_judged(result: torch.Tensor) -> Any:
+    return dtypes.as_array("a result", result if result.is_floating_point() else result.double())
+
+
+def _explain(checked: Checked, device: str) -> None:
+    judgement, operator = checked.judgement, checked.case.operator
+    faults = [each for each in operators.known_faults() if each.applies(operator.name, "torch", device)]
+    found = [next((x for x in faults if x.explains(judgement, each)), None) for each in judgement.problems]
+    if all(found):
+        checked.known = [each for each in dict.fromkeys(found) if each]
+    elif operator.call and checked.case.storage.precision < 24:
+        unfused = judgement.contract.replace(accumulator=LOOSE.accumulator, intermediates=LOOSE.intermediates)
+        again = judge(judgement.case, judgement.outcome, unfused, confirm=False, partial=True)
+        checked.is_unfused = again.verdict == "pass"
+
+
+@lru_cache(4096)
+def _is_pointwise(overload: Any) -> bool:
+    op = described(overload)
+    if op.of_each:
+        return op.name not in _OF_WHOLE_MEMBERS
+    forms = [getattr(op.functional, name) for name in op.functional.overloads()] if op.functional else []
+    is_tagged = any(torch.Tag.pointwise in each.tags for each in [overload, *forms])
+    return (is_tagged or op.name in (*_POINTWISE, _UNSCALING)) and not op.outs
+
+
+def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu()
+
+
+@lru_cache(256)
+def _scattered(shape: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Takes the same elements of each tensor, from all over it and from its very end."""
+    size = math.prod(shape)
+    flat = np.append(spread_over(size, ELEMENTS - 1), size - 1)
+    index = tuple(map(torch.from_numpy, np.unravel_index(flat, shape)))
+    # A tensor with no axes stays so, since its dtype then counts for less.
+    return lambda tensor: _to_cpu(tensor.detach().expand(shape)[index] if tensor.ndim else tensor)

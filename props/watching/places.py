@@ -1,0 +1,105 @@
+"""Where a call is made: its module, its direction and its source line, in backward too."""
+
+import itertools
+import re
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as hooks
+from torch.optim import optimizer as steps
+
+from ulpcheck.props.process import internals
+from ulpcheck.props.process.places import stack, users_place
+from ulpcheck.props.tracing.overloads import tensors_in
+
+FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+_ENGINE = torch.autograd.graph.__file__
+
+
+class Place(NamedTuple):
+    module: str  # its path, or for the optimiser a parameter's
+    direction: str
+    line: str  # as " (at file.py:12)"
+
+
+def folded(path: str) -> str:
+    """The same for each layer of a stack."""
+    return re.sub(r"(?<=\.)\d+(?![^.])", "*", path)
+
+
+class Places:
+    """Without a model, each outermost module is named by its class."""
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self.paths: dict[torch.nn.Module, str] = {}
+        self.on_module: Any = lambda module: None
+        self._model, self._open = model, list[str]()
+        self._by_node: dict[int, Place] = {}
+        self._parameters: dict[int, str] = {}  # by storage; in a step, their gradients and states too
+        self._stepping: str | None = None
+
+    def follow(self, undo: ExitStack, is_ours: Any) -> None:
+        """`is_ours()` tells the watched code from ulpcheck's own calls of the same modules."""
+
+        def guarded(hook: Any) -> Any:
+            return lambda *given: None if torch.compiler.is_compiling() or is_ours() else hook(*given)
+
+        if self._model is not None:
+            self._adopt(self._model, "")
+        for handle in (
+            hooks.register_module_forward_pre_hook(guarded(self._enter)),
+            hooks.register_module_forward_hook(guarded(self._leave), always_call=True),
+            steps.register_optimizer_step_pre_hook(guarded(self._begin_step)),
+            steps.register_optimizer_step_post_hook(guarded(self._end_step)),
+        ):
+            undo.callback(handle.remove)
+
+    def here(self, arguments: Any = ()) -> Place:
+        node = internals.running_node()
+        line = users_place(itertools.takewhile(lambda frame: frame[0] != _ENGINE, stack()))
+        if node is not None and not self._open:
+            made = self._by_node.get(internals.number_of(node), Place("", "", ""))
+            return Place(
+                self.parameter([getattr(node, "variable", None)]) or made.module, BACKWARD, line or made.line
+            )
+        if self._stepping is not None and not self._open and not torch.is_grad_enabled():
+            self._stepping = self.parameter(arguments) or self._stepping
+            return Place(self._stepping, OPTIMIZER, line)
+        place = Place(self._open[-1] if self._open else "", FORWARD, line)
+        self._by_node.setdefault(internals.next_node_number() - 1, place)
+        return place
+
+    def parameter(self, arguments: Any) -> str:
+        keys = (internals.storage_key(each) for each in tensors_in(arguments) if _is_plain(each))
+        return next((self._parameters[key] for key in keys if key in self._parameters), "")
+
+    def _adopt(self, root: torch.nn.Module, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            if module not in self.paths:
+                self.paths[module] = path
+                self.on_module(module)
+        for path, each in root.named_parameters(prefix=prefix):
+            if _is_plain(each):
+                self._parameters.setdefault(internals.storage_key(each), path)
+
+    def _enter(self, module: torch.nn.Module, _: Any) -> None:
+        if module not in self.paths and not self._open:
+            self._adopt(module, type(module).__name__)
+        self._open.append(self.paths[module] if module in self.paths else self._open[-1])
+
+    def _leave(self, *_: Any) -> None:
+        del self._open[-1:]
+
+    def _begin_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._stepping, self._own = "", dict(self._parameters)
+        for each in (x for group in optimizer.param_groups for x in group["params"]):
+            companions = filter(_is_plain, tensors_in([each.grad, optimizer.state.get(each, {})]))
+            self._parameters |= dict.fromkeys(map(internals.storage_key, companions), self.parameter([each]))
+
+    def _end_step(self, *_: Any) -> None:
+        self._stepping, self._parameters = None, self._own
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided

@@ -1,0 +1,116 @@
+"""Judging a part of a call's results: one box of each, from only what that depends on."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.contracts import Contract
+from ulpcheck.oracles.engine.regions import Region, cut, volume, whole
+from ulpcheck.oracles.engine.tiling import planned, work
+from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.verdicts.judge import LEAST_ELEMENTS
+
+# A multiply-add of a matrix product costs about this share of any other step's element.
+_IN_A_PRODUCT = 1 / 64
+# A result whose least box takes so many times the allowance, as the key's gradient of a long attention does,
+# is judged only in the first call of those shapes. A call's cheapest result always is.
+_DEAR = 64
+_GOLDEN = 0.6180339887498949
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Case):
+    """A case whose results are cut to their `boxes`. A result with no box is left out."""
+
+    boxes: dict[str, Region] = field(default_factory=dict)
+    has_masks: bool = False
+    _formulas: dict[Any, dict[str, Bounded]] = field(default_factory=dict)
+
+    @cached_property
+    def has_nonfinite(self) -> bool:
+        return self.has_masks
+
+    @cached_property
+    def has_nonfinite_gradients(self) -> bool:
+        return False
+
+    @property
+    def has_reference(self) -> bool:
+        return False
+
+    def whole(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
+        if (key := (contract, *reading.items())) not in self._formulas:
+            self._formulas[key] = super().expected(contract, **reading)
+        return self._formulas[key]
+
+    def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
+        formulas = self.whole(contract, **reading)
+        return {name: formulas[name][tuple(slice(*span) for span in box)] for name, box in self.boxes.items()}
+
+
+@dataclass
+class Sampler:
+    """A box has up to `elements`, and fewer if it would take more than `operations`."""
+
+    elements: int
+    operations: int
+    _extents: dict[Any, tuple[Shape, float]] = field(default_factory=dict)
+
+    def part(
+        self, case: Case, outcome: Outcome, contract: Contract, number: int, has_masks: bool
+    ) -> tuple[Part, Outcome]:
+        """Boxes move with `number`. Every third is at the far end, where kernels lose their tails."""
+        fields = (case.tensors, case.options, case.output_dtype, case.placements)
+        part = Part(replace(case.operator, invariants=None), *fields, has_masks=has_masks)
+        formulas, shapes = part.whole(contract), tuple(each.shape for each in case.tensors.values())
+        if misshapen := {
+            n: whole(x.shape) for n, x in formulas.items() if outcome.outputs.get(n, x).shape != x.shape
+        }:
+            part.boxes.update(misshapen)
+            return part, Outcome({name: outcome.outputs[name] for name in misshapen})
+        keys = {name: (case.operator.name, name, got.shape, shapes) for name, got in outcome.outputs.items()}
+        new = {key: self._extent(formulas[name]) for name, key in keys.items() if key not in self._extents}
+        self._extents |= new
+        affordable = max(_DEAR * self.operations, min(self._extents[key][1] for key in keys.values()))
+        for name, key in keys.items():
+            if key in new or self._extents[key][1] <= affordable:
+                part.boxes[name] = _placed(self._extents[key][0], outcome.outputs[name], number)
+        outputs = {name: cut(outcome.outputs[name], box) for name, box in part.boxes.items()}
+        return part, Outcome(outputs, device=outcome.device)
+
+    def _extent(self, formula: Bounded) -> tuple[Shape, float]:
+        extent = list(formula.shape)
+        while math.prod(extent) > self.elements:  # rows stay longer than columns, as memory has them
+            axis = max(range(len(extent)), key=lambda at: extent[at] / (8 if at == len(extent) - 1 else 1))
+            extent[axis] = (extent[axis] + 1) // 2
+        cost = _cost(formula, extent)
+        while cost > self.operations and math.prod(extent) >= 2 * LEAST_ELEMENTS:
+            halved = [[*extent[:at], (n + 1) // 2, *extent[at + 1 :]] for at, n in enumerate(extent) if n > 1]
+            least, smaller = min((_cost(formula, each), each) for each in halved)
+            if least > 0.9 * cost:
+                break
+            cost, extent = least, smaller
+        return tuple(extent), cost
+
+
+def _cost(formula: Bounded, extent: list[int]) -> float:
+    needs = planned([(formula.node, tuple((0, size) for size in extent))], lambda _, box: not volume(box))
+    return sum(volume(box) + work(node, box) * _IN_A_PRODUCT for node, box in needs if node.origin is node)
+
+
+def _placed(extent: Shape, got: Array, number: int) -> Region:
+    def around(shares: Any) -> Region:
+        starts = (round(share * (size - n)) for share, size, n in zip(shares, got.shape, extent, strict=True))
+        return tuple((start, start + size) for start, size in zip(starts, extent, strict=True))
+
+    box = around([1 if number % 3 == 0 else (number + at) * _GOLDEN % 1 for at in range(got.ndim)])
+    if got.size and not cut(got, box).any():  # as in most rows of an embedding's gradient
+        first = np.unravel_index(np.argmax(got.view(f"i{got.itemsize}") != 0), got.shape)
+        return around(np.divide(first, np.maximum(np.subtract(got.shape, 1), 1)))
+    return box

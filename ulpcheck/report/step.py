@@ -1,0 +1,109 @@
+"""What `watch` found beside its failures, and the tables that show it."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ulpcheck.props.verdicts.message import percent
+from ulpcheck.props.watching.places import folded
+
+MOST_LOSSY, MOST_UNJUDGED, MOST_MODULES = 5, 8, 40
+_MOST_PATHS = 8
+
+
+class Lossy(NamedTuple):
+    """A call that is right for its dtype, and loses `bits` all the same. Repeats over layers are folded."""
+
+    kind: str
+    bits: float
+    modules: str
+    direction: str
+    message: str
+    calls: int
+
+
+class Unjudged(NamedTuple):
+    call: str
+    modules: str
+    reason: str
+    calls: int
+
+
+class Errors(NamedTuple):
+    """Of one module's own calls, in one direction."""
+
+    module: str
+    direction: str
+    calls: int
+    ratio: float  # the worst error/bound, leaving out known faults
+    error: float  # the worst rms error of a result, over that result's rms
+    elements: int
+    judged: int  # of those elements
+
+
+def listed(paths: Iterable[str]) -> str:
+    """Each path whole, as far as they fit."""
+    names = [each or "the top level" for each in dict.fromkeys(paths)]
+    more = len(names) - _MOST_PATHS
+    return ", ".join(names[:_MOST_PATHS]) + f" and {more} more" * (more > 0)
+
+
+def in_brief(paths: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(paths))
+    patterns = list(dict.fromkeys(map(folded, distinct))) if len(distinct) > 2 else distinct
+    return listed(patterns[:2]) + f" and {len(patterns) - 2} more" * (len(patterns) > 2)
+
+
+def lossy_line(place: Lossy) -> str:
+    cost = (
+        "everything" if math.isinf(place.bits) else f"{place.bits:.0f} bit" + "s" * (round(place.bits) != 1)
+    )
+    return f"{cost}: {place.modules}, {place.direction}: {place.message}" + f" ({place.calls} calls)" * (
+        place.calls > 1
+    )
+
+
+def coverage(errors: Sequence[Errors], unjudged: Sequence[Unjudged]) -> Iterator[str]:
+    judged, missed = sum(each.calls for each in errors), sum(each.calls for each in unjudged)
+    if not judged + missed:
+        yield "No floating-point call was made inside the block; put the training step in it."
+        return
+    share = sum(each.judged for each in errors) / max(sum(each.elements for each in errors), 1)
+    sample = f", on a sample of {percent(share)} of their elements" * (0 < share < 1)
+    yield f"Judged {judged:,} of {judged + missed:,} floating-point calls ({percent(judged / (judged + missed))}){sample}."
+    for each in sorted(unjudged, key=lambda each: -each.calls)[:MOST_UNJUDGED]:
+        yield f"Not judged, {percent(each.calls / (judged + missed))}: {each.call} in {each.modules}: {each.reason}"
+    if len(unjudged) > MOST_UNJUDGED:
+        yield f"The JSON has {len(unjudged) - MOST_UNJUDGED} more that were not judged."
+
+
+def error_map(errors: Sequence[Errors], most: int | None) -> tuple[list[str], list[list[str]]]:
+    """A row for each module, with layers folded. Past `most`, those with the least error are left out."""
+    directions = list(dict.fromkeys(each.direction for each in errors))
+    groups: dict[str, list[Errors]] = {}
+    for each in errors:
+        is_parameter = each.direction == "optimizer"
+        groups.setdefault(folded(each.module.rpartition(".")[0] if is_parameter else each.module), []).append(
+            each
+        )
+    kept = sorted(groups, key=lambda name: -max(max(each.error, each.ratio > 1) for each in groups[name]))[
+        :most
+    ]
+
+    def cell(rows: list[Errors]) -> str:
+        return f"{max(x.error for x in rows):.0e} ({max(x.ratio for x in rows):.2f})" if rows else ""
+
+    return ["module", "calls", *directions], [
+        [
+            name or "the top level",
+            str(sum(each.calls for each in rows)),
+            *(cell([each for each in rows if each.direction == direction]) for direction in directions),
+        ]
+        for name, rows in groups.items()
+        if name in kept
+    ]
+
+
+MAP_LEGEND = (
+    "Each cell: the worst relative error of one call, and in brackets the worst error/bound. Over 1 is wrong."
+)
