@@ -1,6 +1,6 @@
 """`watch` on a training step of pretrained models: its false alarms, the share of calls judged, and its cost.
 
-python -m benchmarks.watch_models [MODEL[:MODE] ...] [--show]
+python -m benchmarks.watch_models [MODEL[:MODE] ...] [--show] [--small]
 
 Needs transformers, which downloads the weights. The text is Python's licence, and the images are scikit-learn's
 two photographs.
@@ -27,7 +27,8 @@ MODELS = {
     "resnet": "microsoft/resnet-18",
 }
 MODES = ("float32", "bfloat16", "autocast")
-SEQUENCES, TOKENS, CROPS = 2, 256, 16
+# A CPU without bfloat16 instructions multiplies in it 50 times as slowly, so there it needs --small.
+SEQUENCES, TOKENS, CROPS = (1, 32, 2) if "--small" in sys.argv else (2, 256, 16)
 
 
 def loaded(name: str) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -90,7 +91,7 @@ def measured(name: str, mode: str, is_shown: bool) -> bool:
 
 if __name__ == "__main__":
     print("| Model | Mode | False alarms | Calls | Judged | Time / the step's | Memory / the step's |")
-    asked = [word.partition(":") for word in sys.argv[1:] if word != "--show"] or [
+    asked = [word.partition(":") for word in sys.argv[1:] if not word.startswith("--")] or [
         (x, "", "") for x in MODELS
     ]
     runs = [(name, each) for name, _, mode in asked for each in ([mode] if mode else MODES)]

@@ -24,7 +24,7 @@ from ulpcheck.props.verdicts.typical import GROSS
 BAND = 8
 # A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
 FINE = 2.0**-8
-_ATTEMPTS = 8
+_ATTEMPTS, _OTHER_SEEDS = 8, 3
 _AFFORDABLE = 2**22  # elements of one such case
 
 Place = tuple[str, int]  # an output, and a band
@@ -178,11 +178,15 @@ def _well_mixed(sketch: Sketch) -> dict[str, object]:
 
 
 def _plainer(sketch: Sketch) -> Iterator[dict[str, object]]:
-    """With the default options; then with no size of 1 either, at which a result may cancel to nothing."""
+    """With the default options; then with no size of 1 either, at which a result may cancel to nothing.
+
+    Then on other values, since a result of few elements may do that by chance.
+    """
     mixed = _well_mixed(sketch)
     sizes = {name: value for name, value in mixed.items() if name not in sketch.recipe.options}
     yield sizes
-    yield {name: 2 if name.startswith("size ") and value == 1 else value for name, value in sizes.items()}
+    roomy = {name: 2 if name.startswith("size ") and value == 1 else value for name, value in sizes.items()}
+    yield from [roomy, *(roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))]
 
 
 def _sketched(space: Space, choices: dict[str, object], most: float = math.inf) -> Iterator[Sketch]:

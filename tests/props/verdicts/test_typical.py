@@ -191,3 +191,22 @@ def test_pools_do_not_depend_on_the_tiles_that_fill_them():
             eval(f"values{partition.subscript(cell)}", {"values": values}) for cell in range(totals.size)
         ]
         np.testing.assert_allclose(totals.ravel(), [each.sum() for each in cells])
+
+
+@pytest.mark.parametrize(("name", "size"), [("max_pool1d", (5, 1, 1)), ("adaptive_max_pool1d", (7,))])
+@pytest.mark.parametrize("seed", range(3))
+def test_long_ties_in_every_window_are_no_error_of_scale(name, size, seed):
+    """Half of the gradient stands for each share of a tie, and five tied elements get a fifth each."""
+    torch.manual_seed(seed)
+    pool = getattr(torch.nn.functional, name)
+    x = torch.randn(17, 17, 1).expand(-1, -1, 35).clone().requires_grad_()
+    upstream = torch.randn_like(y := pool(x, *size))
+    options = dict(
+        zip(["kernel_size", "stride", "padding"] if len(size) > 1 else ["output_size"], size, strict=True)
+    )
+    inputs, (gradient,) = (
+        {"input": x, "grad_output": upstream, **options},
+        torch.autograd.grad(y, x, upstream),
+    )
+    assert not ulpcheck.judge(name, inputs, {"grad_input": gradient}).problems
+    assert ulpcheck.judge(name, inputs, {"grad_input": gradient * 0.5}).problems
