@@ -57,6 +57,11 @@ class Arithmetic:
         wide_enough = self.accumulator.holds(FLOAT32) and self.working.holds(FLOAT32)
         return self.simulated or (self.well_mixed and self.contract.statistical_sums and wide_enough)
 
+    @cached_property
+    def running(self) -> "Arithmetic":
+        """That of what an online algorithm keeps from one term to the next, which is held as a sum is."""
+        return self if self.working.holds(self.accumulator) else self.within(self.accumulator)
+
     def within(self, format: Format) -> "Arithmetic":
         """That of a step whose result is held in `format`."""
         return self if format is self.working else replace(self, own_format=format)

@@ -15,7 +15,7 @@ from ulpcheck.oracles.bounded import Bounded, dot, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Format, Shape
-from ulpcheck.oracles.functions import either, passed_on, rounded, with_gradient
+from ulpcheck.oracles.functions import either, passed_on, rounded, undefined, with_gradient
 from ulpcheck.oracles.parts.inexact_logits import InexactLogits
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -57,8 +57,10 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    masked_rows: str = "zero",
+    causal_corner: str = "top_left",
 ) -> Bounded:
-    """As torch's: a row with every key masked gives zeros, and the causal mask starts at the top left."""
+    """By default as torch's: a row with every key masked gives zeros, and the causal mask starts top left."""
     if dropout_p:
         raise BadValue(f"dropout_p must be 0, not {dropout_p}: a random result has no oracle")
     batch = _batch(query, key, value, enable_gqa)
@@ -67,8 +69,16 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         scores = _masked(scores, attn_mask)
     if is_causal and 0 not in scores.shape:
-        scores = scores + _causal_bias(*scores.shape[-2:])
-    return _attend(scores, value)
+        scores = scores + _causal_bias(*scores.shape[-2:], causal_corner == "bottom_right")
+    if masked_rows == "zero" or 0 in scores.shape:
+        return _attend(scores, value)
+    evened, is_empty = without_masked_rows(scores, -1)
+    if masked_rows == "mean":
+        return _attend(evened, value)
+    # What such a row's NaN does to the gradients differs from kernel to kernel.
+    output = _attend(scores, value)
+    output = with_gradient(output, (output, lambda g, _: undefined(g, is_empty, "the row is NaN")))
+    return with_gradient(where(is_empty, np.nan, output), (output, passed_on))
 
 
 def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
@@ -99,9 +109,10 @@ def _masked(scores: Bounded, mask: Bounded) -> Bounded:
     return with_gradient(_rounded(total, format), (total, passed_on))
 
 
-def _causal_bias(queries: int, keys: int) -> Array:
+def _causal_bias(queries: int, keys: int, ends_with_the_keys: bool) -> Array:
     """Each row is the last one moved along, so one row's memory serves them all."""
-    row = np.concatenate([np.zeros(queries, np.float32), np.full(keys - 1, -np.inf, np.float32)])
+    row = np.full(queries + keys - 1, -np.inf, np.float32)
+    row[: keys if ends_with_the_keys else queries] = 0
     return np.lib.stride_tricks.sliding_window_view(row, keys)[::-1]
 
 

@@ -170,16 +170,15 @@ def online_sum(arithmetic: Arithmetic, total: Ball, top: Ball, *, count: int) ->
 
 def rescale_error(arithmetic: Arithmetic, count: int) -> float:
     """The relative error of a weight that has met every new maximum: an exp and a product each time."""
-    return arithmetic.rescales(count) * (
-        arithmetic.function_error(arithmetic.contract.exp_ulps) + arithmetic.unit
-    )
+    running = arithmetic.running
+    return arithmetic.rescales(count) * (running.function_error(running.contract.exp_ulps) + running.unit)
 
 
 def join_error(arithmetic: Arithmetic, count: int, logsumexp: Array) -> Array:
     """Of a running logsumexp, which is rounded each time that logaddexp joins a block of terms to it."""
     is_admitted = arithmetic.contract.online and arithmetic.contract.shift_sensitive
     joins = arithmetic.effective_depth(-(-count // TREE_LEAF)) if is_admitted else 0
-    return joins * arithmetic.unit * logsumexp
+    return joins * arithmetic.running.unit * logsumexp
 
 
 def through_base_two(y: Bounded, x: Bounded) -> Bounded:
@@ -247,7 +246,7 @@ def summed_before_normalising(arithmetic: Arithmetic, dx: Ball, y: Ball, top: Ba
 
 def term_error(arithmetic: Arithmetic, count: int) -> float:
     """The relative error of one term of autograd's gradient, on its way through a sum to a maximum."""
-    return (arithmetic.effective_depth(count) + TERM_ROUNDINGS) * arithmetic.unit
+    return arithmetic.effective_depth(count) * arithmetic.running.unit + TERM_ROUNDINGS * arithmetic.unit
 
 
 def _rebased(gradient: Bounded, roundings: int) -> Bounded:

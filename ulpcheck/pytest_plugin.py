@@ -81,6 +81,7 @@ class _Plugin:
         self.saved: dict[str, list[str]] = sent["saved"] if sent else _read_index(self.index)
         self.failures: list[tuple[str, dict[str, Any]]] = []
         self.was_replayed = False
+        self.counts: dict[str, dict[str, Any]] = {}  # by test
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -122,6 +123,12 @@ class _Plugin:
         made, test = (yield), settings.test
         causes = _reports_in(call.excinfo.value) if call.excinfo else []
         if test and test.reports and call.when == "call" and not made.excinfo:
+            findings = [each for report in test.reports for run in report.runs for each in run.findings]
+            counts = {
+                "known": sorted({each.known for each in findings if each.known}),
+                "tolerated": sum(each.is_tolerated for each in findings),
+                "inconclusive": sum(bool(x.runs) and x.verdict == "inconclusive" for x in test.reports),
+            }
             failures = [
                 {"token": each.token, "command": each.command, "seed": str(cause.seed), "path": each.path}
                 | {"headline": each.message.partition("\n")[0], "test": test.selector}
@@ -130,16 +137,23 @@ class _Plugin:
                 if any(cause is own for own in test.reports)
                 for each in cause.failures
             ]
-            made.get_result().ulpcheck = {"failures": failures, "ran": any(r.runs for r in test.reports)}
+            made.get_result().ulpcheck = {
+                "failures": failures,
+                "ran": any(r.runs for r in test.reports),
+            } | counts
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.is_worker or not (found := getattr(report, "ulpcheck", None)):
             return
         self.was_replayed |= found["ran"]
+        self.counts[report.nodeid] = found
+        has_failed_before = any(test == report.nodeid for test, _ in self.failures)  # in a subtest
         failures = found["failures"] if report.failed else []
         self.failures += [(report.nodeid, self._received(each)) for each in failures]
-        if not self.replay and (failures or (report.passed and report.nodeid in self.saved)):
-            self._remember(report.nodeid, [each["token"] for each in failures])
+        if not self.replay and (
+            failures or (report.passed and report.nodeid in self.saved and not has_failed_before)
+        ):
+            self._remember(report.nodeid, [x["token"] for test, x in self.failures if test == report.nodeid])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._replayed_nothing() and session.exitstatus == pytest.ExitCode.OK:
@@ -147,8 +161,15 @@ class _Plugin:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         write = terminalreporter.write_line
+        counts = {
+            "known fault(s) seen": len({name for each in self.counts.values() for name in each["known"]}),
+            "inconclusive run(s)": sum(each["inconclusive"] for each in self.counts.values()),
+            "failure(s) of a rank that fail_on leaves out": sum(x["tolerated"] for x in self.counts.values()),
+        }
         if self.failures or self._replayed_nothing():
             terminalreporter.section("ulpcheck")
+        if any(counts.values()):
+            write("ulpcheck: " + ", ".join(f"{count} {what}" for what, count in counts.items() if count))
         if self._replayed_nothing():
             write(
                 "The case fits no verify() in these tests; check its operator and dtype with `ulpcheck show`."

@@ -15,7 +15,7 @@ from ulpcheck.oracles.attention import scaled_dot_product_attention as oracle
 from ulpcheck.props.cases.axes import axis
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.description import described, mask
-from ulpcheck.props.cases.operator import Reference
+from ulpcheck.props.cases.operator import Option, Reference, one_of
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.signature import Unsupported
@@ -33,6 +33,7 @@ AXES = (
     axis("head", HEAD_SIZES + LARGE_HEADS),
     axis("value_head", HEAD_SIZES + LARGE_HEADS, usually="head"),
 )
+CONVENTIONS = {"masked_rows": ["zero", "nan", "mean"], "causal_corner": ["top_left", "bottom_right"]}
 ARGUMENTS = {
     "query": "...*group queries head",
     "key": "... keys head",
@@ -43,6 +44,7 @@ ARGUMENTS = {
     "is_causal": [False, True],
     "scale": [None, 1.0, 0.3, 0.01, 4.0, -0.5, 0.0],
     "enable_gqa": [False, True],
+    **CONVENTIONS,
 }
 
 _REFUSALS = ("No available kernel", "No viable backend", "No execution plans support")
@@ -163,6 +165,12 @@ OPERATORS = (
     replace(
         _DESCRIBED,
         formula=oracle,  # which checks shapes itself, since given ones may broadcast as drawn ones do not
+        arguments=tuple(
+            replace(each, accepts=one_of(*CONVENTIONS[each.name]))
+            if isinstance(each, Option) and each.name in CONVENTIONS
+            else each
+            for each in _DESCRIBED.arguments
+        ),
         plan=_plan,
         references=REFERENCES,
         boundary=(*(each for each in _DESCRIBED.boundary if not each.only_if), *_themes()),

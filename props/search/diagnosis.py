@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.oracles.formats import FORMATS, TF32
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
@@ -23,22 +24,25 @@ from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.typical import GROSS
-from ulpcheck.props.verdicts.verdict import PRECISION
+from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 
-# Arithmetic that would be far noisier than the kernel covers its error, but is not its cause. So it must
-# reach this share of the simulated error, or of the wider bound; and show on this share of plain cases.
-_AS_NOISY, _NEAR_THE_BOUND, _ON_PLAIN_VALUES = 1 / 5, 1 / 20, 1 / 20
+# Arithmetic that would be far noisier than the kernel covers its error, but is not its cause. So the kernel
+# must have this share of the simulated error, and in the usual plain case this share of one such rounding.
+_AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
 EAGER_HINT = 'contract="eager"'
 
 Cases = Sequence[Judgement]
 
 
-def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), plain_share: float = 1) -> list[str]:
-    """Each hint cures all the `cases`, the worst of which is first. No wider contract fails the `relatives`."""
+def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), plain_error: float = 1) -> list[str]:
+    """Each hint cures all the `cases`, the worst of which is first. No wider contract fails the `relatives`.
+
+    `plain_error` is the kernel's usual relative error on plain values, where that fails.
+    """
     if cases[0].case.state != USUAL:
         return [*_state(examiner, cases[-1]), *_layouts(examiner, cases[-1:])]
     causes = [
-        *_assumptions(examiner, cases, relatives, plain_share),
+        *_assumptions(examiner, cases, relatives, plain_error),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
         *_masks(examiner, cases),
@@ -54,19 +58,22 @@ def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), plain_s
 def trigger_of(examiner: Examiner, judgement: Judgement) -> str:
     if judgement.case.state != USUAL:
         return "state"
-    is_strided = _strided(judgement.case) and not judgement.is_only_atypical
-    return "layout" if is_strided and _is_cured(examiner, [judgement], _contiguous, sees=False) else ""
+    if not _strided(judgement.case) or judgement.is_only_atypical:
+        return ""
+    plain = judge(case := _contiguous(judgement.case), examiner.run(case), judgement.contract, confirm=False)
+    is_milder = not plain.problems or harm.of(plain).rank == PRECISION != harm.of(judgement).rank
+    return "layout" if is_milder else ""
 
 
-def _is_cured(examiner: Examiner, cases: Cases, change: Callable[[Case], Case], sees: bool = True) -> bool:
-    """The kernel gets each changed case right, and with `sees`, one at least is a pass."""
+def _is_cured(examiner: Examiner, cases: Cases, change: Callable[[Case], Case]) -> bool:
+    """The kernel gets each changed case right, and one at least is a pass."""
     verdicts = set()
     for each in cases:
         case = change(each.case)
         verdicts.add(judge(case, examiner.run(case), each.contract, confirm=False).verdict)
         if "fail" in verdicts:
             return False
-    return "pass" in verdicts or not sees
+    return "pass" in verdicts
 
 
 def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
@@ -197,21 +204,22 @@ def _other_values(case: Case, option: str) -> list[Any]:
 
 def _pass_with(cases: Cases, option: str, value: Any) -> bool:
     """The same results, judged with that value. Backward has not run if the output's shape was wrong."""
-    verdicts = set()
+    sees = False
     for judgement in cases:
         case = judgement.case
         tensors = case.inputs if judgement.mismatches else case.tensors
-        other = replace(case, tensors=tensors, options=case.options | {option: value})
+        changed = replace(case, tensors=tensors, options=case.options | {option: value})
         try:
-            verdicts.add(judge(other, judgement.outcome, judgement.contract, confirm=False).verdict)
+            other = judge(changed, judgement.outcome, judgement.contract, confirm=False)
         except ValueError:  # it does not fit these tensors
             return False
-        if "fail" in verdicts:
+        if other.problems:
             return False
-    return "pass" in verdicts
+        sees |= any(other.scores[x.subject].sees for x in judgement.problems if x.subject in other.scores)
+    return sees
 
 
-def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_share: float) -> Iterator[str]:
+def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_error: float) -> Iterator[str]:
     if any(problem.cause != "value" for each in cases for problem in each.problems):
         return
     atypical = [x.typical for each in cases for x in each.scores.values() if x.typical and x.typical.fails]
@@ -221,11 +229,11 @@ def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_share
         return  # other arithmetic scatters its errors, and over all the elements
     contract, storage = cases[0].contract, cases[0].case.storage.name
     directions = {each.case.direction(problem.subject) for each in cases for problem in each.problems}
-    for meaning, (changes, is_noisy) in _relaxations(storage).items():
+    for meaning, (changes, noise) in _relaxations(storage).items():
         relaxed = contract.replace(name=contract.name, **changes)
-        if relaxed == contract or (is_noisy and plain_share < _ON_PLAIN_VALUES):
+        if relaxed == contract or plain_error < _OF_A_ROUNDING * noise:
             continue
-        if _explains(relaxed, cases, is_noisy) and not any(
+        if _explains(relaxed, cases, bool(noise)) and not any(
             _under(relaxed, each).problems for each in relatives
         ):
             setting = ", ".join(f"{name}={value!r}" for name, value in changes.items())
@@ -238,28 +246,29 @@ def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_share
             return
 
 
-def _relaxations(storage: str) -> dict[str, tuple[dict[str, Any], bool]]:
-    """The narrowest first. Each has its changes, and whether it adds noise to ordinary values."""
+def _relaxations(storage: str) -> dict[str, tuple[dict[str, Any], float]]:
+    """The narrowest first. Each has its changes, and the relative error that it makes on any values."""
     fast = {
         name: getattr(STANDARD, name) for name in ("exp_ulps_per_unit", "log_absolute_ulps", "divide_ulps")
     }
-    found: dict[str, tuple[dict[str, Any], bool]] = {
-        "it flushes subnormals to zero": ({"flush_to_zero": True}, False),
-        "it uses fast exp, log and divide": (fast, False),
-        "it rounds what it saves for backward": ({"round_saved": True}, False),
-        "it rounds scalars to float32": ({"float32_scalars": True}, False),
-        "it rounds logits before shifting them": ({"shift_sensitive": True}, False),
-        "it sums in sequence": ({"sum_depth": "any", "statistical_sums": False}, False),
-        "it rescales as it goes": ({"online": True}, False),
-        "it multiplies in TF32": ({"tf32_matmul": True, "tf32_convolution": True}, True),
-        "it uses tanh.approx, which nvcc's --use_fast_math selects": ({"special_ulps": 4096}, True),
+    found: dict[str, tuple[dict[str, Any], float]] = {
+        "it flushes subnormals to zero": ({"flush_to_zero": True}, 0),
+        "it uses fast exp, log and divide": (fast, 0),
+        "it rounds what it saves for backward": ({"round_saved": True}, 0),
+        "it rounds scalars to float32": ({"float32_scalars": True}, 0),
+        "it rounds logits before shifting them": ({"shift_sensitive": True}, 0),
+        "it sums in sequence": ({"sum_depth": "any", "statistical_sums": False}, 0),
+        "it rescales as it goes": ({"online": True}, 0),
+        "it multiplies in TF32": ({"tf32_matmul": True, "tf32_convolution": True}, TF32.unit),
+        "it uses tanh.approx, which nvcc's --use_fast_math selects": ({"special_ulps": 4096}, TF32.unit),
     }
     for narrow in {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(storage, [storage]):
-        is_noisy = narrow != storage  # a half-precision kernel may well be right on all but long sums
+        # A half-precision kernel may well be right on all but long sums.
+        noise = FORMATS[narrow].unit * (narrow != storage)
         found |= {
-            f"it rounds each step to {narrow}": ({"intermediates": narrow}, is_noisy),
-            f"it accumulates in {narrow}": ({"accumulator": narrow}, is_noisy),
-            f"it computes wholly in {narrow}": ({"accumulator": narrow, "intermediates": narrow}, is_noisy),
+            f"it rounds each step to {narrow}": ({"intermediates": narrow}, noise),
+            f"it accumulates in {narrow}": ({"accumulator": narrow}, noise),
+            f"it computes wholly in {narrow}": ({"accumulator": narrow, "intermediates": narrow}, noise),
         }
     return found
 
@@ -285,10 +294,14 @@ def _explains(contract: Contract, cases: Cases, is_noisy: bool) -> bool:
         if other.problems or any(x.whole.found < _AS_NOISY for x in runs if x):
             return False
     sees = [all(score.resolution < GROSS for score in each.scores.values()) for each in found]
-    is_near = any(each.ratio >= _NEAR_THE_BOUND for each in found) or any(x.is_only_atypical for x in cases)
     if not _narrows(contract, cases[0]) and not is_noisy:  # a flushed subnormal is all of itself off
         return any(each.verdict == "pass" for each in found)
-    return (any(sees) if harm.of(cases[0]).rank == PRECISION else sees[0]) and (is_near or not is_noisy)
+    rank, problem, *_ = harm.of(cases[0])
+    if rank == EXTREME and (element := cases[0].scores[problem.subject].grossest):
+        # Rounding may well be gross there. An overflow, which leaves no bound at all, is not explained.
+        formula = cases[0].case.expected(contract)[problem.subject]
+        return any(sees) and bool(np.isfinite(formula[element.position].evaluate().error))
+    return any(sees) if rank == PRECISION else sees[0]
 
 
 def _narrows(contract: Contract, judgement: Judgement) -> bool:

@@ -1,18 +1,21 @@
 """What the failing cases have in common, and the others mostly lack. It describes, and names no cause."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.verdicts.judge import Judgement
 
 # A trait is named if all the failing cases would have it by chance less often than this.
 _BY_CHANCE = 1e-4
 _BLOCKS = [2**power for power in range(16, 0, -1)]
 _MOST_TRAITS = 2
+_PLAIN = ("normal", WELL_MIXED)
 
 Traits = dict[str, Any]
 Test = tuple[str, Callable[[Any], bool], str]  # a trait, a test of it, and that in words
@@ -22,6 +25,7 @@ class Record(NamedTuple):
     traits: Traits
     shape: Shape = ()  # of the output that was wrong
     box: Region | None = None  # that holds its failing elements
+    error: float = 1  # its rms error, over its rms
 
 
 def record_of(judgement: Judgement, output: str = "") -> Record:
@@ -35,7 +39,8 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
     traits |= {"values": first.family, "first": name, "options": case.options}
     traits["tensors"] = set(map(base_name, case.inputs))
     if score := judgement.scores.get(output):
-        return Record(traits, judgement.outcome.outputs[output].shape, score.failing_box)
+        error = math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 1
+        return Record(traits, judgement.outcome.outputs[output].shape, score.failing_box, error)
     return Record(traits)
 
 
@@ -105,3 +110,10 @@ def _position(failing: Sequence[Record]) -> str:
             if is_in_tail and math.prod(1 - start / size for start, _, size in spans) < _BY_CHANCE:
                 return f"only past the last whole block of {block:,} along axis {axis}"
     return ""
+
+
+def plain_error(failing: Sequence[Record], every: Sequence[Traits]) -> float:
+    """The median over the cases with plain values, in which one that passes counts as none."""
+    errors = [each.error for each in failing if each.traits["values"] in _PLAIN]
+    passing = sum(each["values"] in _PLAIN for each in every) - len(errors)
+    return statistics.median([*errors, *[0] * passing] or [each.error for each in failing])

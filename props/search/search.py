@@ -12,11 +12,10 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space
-from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.diagnosis import passes_when, trigger_of
-from ulpcheck.props.search.evidence import Record, Traits, in_common, record_of
+from ulpcheck.props.search.evidence import Record, Traits, in_common, plain_error, record_of
 from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.props.search.groups import Failing, Group, Key, families, key_of
@@ -194,7 +193,9 @@ class Search:
         for group in family[:3]:
             relatives = [case for each in family if each is not group for case in each.cases[:3]]
             hints = (
-                [] if self.fatal else passes_when(self.examiner, group.cases, relatives, self._share(records))
+                []
+                if self.fatal
+                else passes_when(self.examiner, group.cases, relatives, plain_error(records, self.traits))
             )
             if not said or (hints and hints not in said):
                 said.append(hints)
@@ -204,16 +205,11 @@ class Search:
 
     def _discovery(self, group: Group, hints: list[str], records: list[Record]) -> Discovery:
         judgement, its_harm, sketch = group.smallest
-        evidence = "" if hints or group.key.trigger else in_common(records, self.traits)
+        by_trigger = {"layout": "only where a tensor is not contiguous", "state": ""}.get(group.key.trigger)
+        evidence = "" if hints else in_common(records, self.traits) if by_trigger is None else by_trigger
         return Discovery(
             judgement, its_harm.problem, sketch, None, len(records), its_harm.rank, group, hints, evidence
         )
-
-    def _share(self, failing: list[Record]) -> float:
-        """Of the cases with plain values, those that fail."""
-        plain = ("normal", WELL_MIXED)
-        count = sum(each["values"] in plain for each in self.traits)
-        return sum(each.traits["values"] in plain for each in failing) / count if count > 1 else 1.0
 
     def _enter_failure(
         self, judgement: Judgement, problems: list[Problem], sketch: Sketch | None

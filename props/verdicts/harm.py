@@ -18,6 +18,7 @@ _OF_THE_INTERFACE = ("shape", "dtype", "device", "missing")
 _GROSS = 1 / 4
 # Beside ordinary values so small an error does no harm, even in a result that has cancelled to less.
 _NEGLIGIBLE = 2.0**-12
+_ROUNDINGS = 8
 # Ordinary values: no larger than this, with a median and a least no smaller than these. Zeros and masks aside.
 _LARGEST, _LEAST_MEDIAN, _LEAST, _MASK = 100, 2.0**-16, 2.0**-40, -(2.0**13)
 
@@ -49,11 +50,22 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
         )
     score = judgement.scores[problem.subject]
     share, error = _share(score)
-    if share >= _GROSS and (error >= _NEGLIGIBLE or not is_ordinary):
+    may_have_cancelled = share > 1 / _GROSS or (
+        is_ordinary and judgement.case.direction(problem.subject) == "backward"
+    )
+    least = max(_NEGLIGIBLE * is_ordinary, _residue(judgement.case) if may_have_cancelled else 0)
+    if share >= _GROSS and error >= least:
         return Harm(GROSS_ERROR if is_ordinary else EXTREME, problem, share, is_ordinary)
     ratio = max(score.ratio, score.grossest.ratio if score.grossest else 1, 1)
     precision = FORMATS[judgement.outcome.outputs[problem.subject].dtype.name].precision
     return Harm(PRECISION, problem, min(math.log2(ratio), precision), is_ordinary)
+
+
+def _residue(case: Case) -> float:
+    """What a few roundings can leave of a result that cancels, such as softmax's gradient of a sum."""
+    floating = [np.abs(x.astype(np.float64)) for x in case.tensors.values() if x.dtype.name in FORMATS]
+    sizes = [float(each[np.isfinite(each)].max(initial=0)) for each in floating]
+    return _ROUNDINGS * case.storage.unit * min(filter(None, sizes), default=0)
 
 
 def _share(score: Score) -> tuple[float, float]:

@@ -49,7 +49,7 @@ class Score:
     relative_bounds: list[Array] = field(default_factory=list, repr=False)  # a sample, of those that count
     squared_error: float = 0
     squared_value: float = 0
-    # The failing element whose error is the greatest share of its size, or of its neighbours' rms.
+    # The failing element whose error beyond its bound is the greatest share of its size, or of its neighbours' rms.
     grossest: Element | None = None
     gross_share: float = 0
     failing_box: Region | None = None  # the least that holds them all
@@ -131,17 +131,17 @@ class Score:
                 self.failing += int((decided > 1).sum())
                 worst = element(int(decided.argmax()))._replace(ratio=float(decided.max()))
                 if worst.ratio > 1:
-                    self._add_failures(decided > 1, error, ball.size, region, element)
+                    self._add_failures(decided > 1, error - bound, ball.size, region, element)
         self.elements += got.size
         self.consider(worst)
 
     def _add_failures(
-        self, fails: Array, error: Array, size: Array, region: Region, element: Callable[[int], Element]
+        self, fails: Array, excess: Array, size: Array, region: Region, element: Callable[[int], Element]
     ) -> None:
         finite = size[np.isfinite(size)]
         top = finite.max(initial=0)
         rms = top * np.sqrt(np.mean((finite / top) ** 2)) if top else 0
-        share = np.where(fails, np.nan_to_num(error / np.fmax(size, rms), nan=np.inf, posinf=np.inf), -1)
+        share = np.where(fails, np.nan_to_num(excess / np.fmax(size, rms), nan=np.inf, posinf=np.inf), -1)
         if not self.grossest or share.max() > self.gross_share:
             self.grossest, self.gross_share = element(int(share.argmax())), float(share.max())
         places = np.argwhere(fails) + np.array([start for start, _ in region], int)

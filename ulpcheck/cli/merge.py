@@ -19,8 +19,9 @@ def merge(
     json_file: options.JsonOption = None,
     html_file: options.HtmlOption = None,
     long: options.LongOption = False,
+    verbose: options.VerboseOption = False,
 ) -> None:
-    """Join the reports of an audit's shards, or show one report again."""
+    """Join the reports of an audit's shards or of a watched step's ranks, or show one report again."""
     from ulpcheck.runs import shards
 
     options.check_outputs(json_file, html_file)
@@ -28,7 +29,7 @@ def merge(
     if html_file and html_file.exists() and any(map(html_file.samefile, reports)):
         raise BadValue(f"--html would overwrite the report {html_file}; name another file")
     report = found[0] if len(found) == 1 and not found[0].shard else shards.merged(found)
-    options.publish(report, json_file, long, html_file)
+    options.publish(report, json_file, long, html_file, verbose)
     raise typer.Exit(options.EXIT_STATUS[report.verdict])
 
 

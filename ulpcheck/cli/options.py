@@ -108,6 +108,9 @@ JsonOption = Annotated[Path | None, _option("--json", metavar="FILE", help="Writ
 HtmlOption = Annotated[
     Path | None, _option("--html", metavar="FILE", help="Write the report here, as one page with plots.")
 ]
+VerboseOption = Annotated[
+    bool, _option("--verbose", "-v", help="Also a case of each known fault, and every note.")
+]
 LongOption = Annotated[bool, _option("--long", help="A row for each dtype and direction, however many.")]
 
 
@@ -194,7 +197,11 @@ def check_outputs(json_file: Path | None, html_file: Path | None) -> None:
 
 
 def publish(
-    report: "Report", json_file: Path | None, long: bool = False, html_file: Path | None = None
+    report: "Report",
+    json_file: Path | None,
+    long: bool = False,
+    html_file: Path | None = None,
+    verbose: bool = False,
 ) -> None:
     """Whichever of the terminal and the files fails, the others have the report."""
     from rich.console import Console
@@ -206,9 +213,9 @@ def publish(
         if html_file:  # last, since its plots take seconds
             afterwards.callback(lambda: write(html_file, html.page(report)))
         if (console := Console()).is_terminal:
-            afterwards.callback(show, report, console, long)
+            afterwards.callback(show, report, console, long, verbose)
         else:
-            afterwards.callback(lambda: print(as_text(report, long), flush=True))
+            afterwards.callback(lambda: print(as_text(report, long, verbose), flush=True))
         if json_file:
             write(json_file, json.dumps(report.to_json()))
 

@@ -49,6 +49,7 @@ def run(
     example: options.ExampleOption = None,
     values: options.ValuesOption = None,
     nonfinite: options.NonfiniteOption = None,
+    verbose: options.VerboseOption = False,
 ) -> None:
     """Audit torch's own kernels, or yours."""
     options.check_outputs(json_file, html_file)
@@ -78,7 +79,7 @@ def run(
     part = Shard(number, count, shards.digest(planned, examples)) if shard else None
     report = Report(chosen_seed, runs, environment(planned[0].conditions.device), part)
     if report.cases or not errors:
-        options.publish(report, json_file, long, html_file)
+        options.publish(report, json_file, long, html_file, verbose)
     if errors:
         raise errors[0]
     is_cut_short = any(each.interrupted for each in runs) and not report.failures

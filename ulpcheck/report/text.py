@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from rich import box
@@ -13,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ulpcheck.props.verdicts.message import percent
-from ulpcheck.props.verdicts.verdict import gravest
+from ulpcheck.props.verdicts.verdict import RANKS, gravest
 from ulpcheck.report import step
 
 if TYPE_CHECKING:
@@ -41,11 +43,26 @@ STATISTICAL_NOTE = (
 _TYPICAL_NOTE = (
     "The typical-error test (~) judged {} case(s). It skips hostile or few values, and sharp bounds."
 )
-_MOST_SIGHTED = 4
+_MOST_SIGHTED, _MOST_FAULTS, _MOST_REMARKS, _WIDTH = 4, 6, 10, 160
+_OVERVIEW_LEGEND = """
+Each figure is the worst error/bound: a kernel's error over the most that rounding can explain. Over 1 is wrong.
+* and "known": a recorded fault showed too, and is left out of the figure. ?: no error could have been seen."""
+_NEXT = """
+To check a kernel of your own against its plain PyTorch version, write in a test:
+
+    import ulpcheck
+    x, weight = torch.randn(4, 64), torch.randn(64)
+    ulpcheck.verify(reference, kernel, example=(x, weight))
+"""
+_MEANINGS = {
+    "pass": "Every result was within rounding of the exact one, apart from the known faults.",
+    "fail": "Some result was further from the exact one than rounding explains, and no known fault is the cause.",
+    "inconclusive": "Nothing failed, but some run could not have seen an error.",
+}
 _BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
 
 
-def show(report: Report, console: Console, long: bool = False) -> None:
+def show(report: Report, console: Console, long: bool = False, verbose: bool = False) -> None:
     """Known faults come first, so that the table and any failure are what stays on the screen."""
 
     def write(lines: Iterable[str]) -> None:
@@ -53,13 +70,39 @@ def show(report: Report, console: Console, long: bool = False) -> None:
             print(line, file=console.file)
 
     if report.is_of_a_step:
-        return write(_of_a_step(report, long))
+        return write(_of_a_step(report, long or verbose))
+    if not (long or verbose) and len({run.operator for run in report.runs}) > 1:
+        return _overview(report, console, write)
     write(f"{finding.message}\n  {seen}\n" for finding, seen in known_faults(report))
     is_grid = not long and len(report.rows) > _MOST_ROWS
-    console.print(grid(report) if is_grid else table(report))
+    console.print(grid(report, by_kernel(report)) if is_grid else table(report))
     write([_GRID_LEGEND] * is_grid)
-    write(f"\n{each.message}" for each in report.failures)
+    write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
     write(["", *remarks(report)])
+
+
+def _overview(report: Report, console: Console, write: Callable[[Iterable[str]], None]) -> None:
+    """Of many operators: a line for each, and what to do next."""
+    console.print(grid(report, _grouped(report.runs, lambda run: run.operator)))
+    write([_OVERVIEW_LEGEND])
+    if faults := [finding for finding, _ in known_faults(report)]:
+        write([f"\nThe worst of the {len(faults)} known fault(s) that showed; --verbose has a case of each:"])
+        write(
+            textwrap.shorten(f"{x.rank}: {_summary_of(x)}", _WIDTH, initial_indent="  ")
+            for x in faults[:_MOST_FAULTS]
+        )
+    write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
+    *_, summary = remarks(report)
+    doubtful = replace(report, runs=[x for x in report.runs if verdict_of(x.rows) == "inconclusive"])
+    write(list(remarks(doubtful))[:-1][:_MOST_REMARKS] if doubtful.runs else [])
+    write([_BRIEF_NOTE] * any(run.brief for run in report.runs))
+    write([_NEXT, _MEANINGS[report.verdict], summary])
+
+
+def _summary_of(known: Finding) -> str:
+    return next((line for line in known.message.splitlines() if "known fault " in line), "").replace(
+        "known fault", "", 1
+    )
 
 
 def _of_a_step(report: Report, long: bool) -> Iterator[str]:
@@ -98,8 +141,8 @@ def step_lists(report: Report, long: bool) -> dict[str, list[str]]:
     return {title: lines for title, lines in lists.items() if lines}
 
 
-def as_text(report: Report, long: bool = False) -> str:
-    return _plain(lambda console: show(report, console, long), width=200)
+def as_text(report: Report, long: bool = False, verbose: bool = False) -> str:
+    return _plain(lambda console: show(report, console, long, verbose), width=200)
 
 
 def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -121,16 +164,16 @@ def table(report: Report) -> Table:
     return result
 
 
-def grid(report: Report) -> Table:
-    """A row for each operator and kernel, and a column for each dtype."""
+def grid(report: Report, groups: dict[str, list[Run]]) -> Table:
+    """A row for each group of runs, and a column for each dtype."""
     dtypes = list(dict.fromkeys(run.dtype for run in report.runs))
     numeric = ["cases", *(each.replace("float", "f") for each in dtypes)]
     result = _table(["operator", *numeric, "verdict"], numeric)
     result.padding = 0
-    for name, runs in by_kernel(report).items():
+    for name, runs in groups.items():
         rows = rows_of(runs)
         by_dtype = _grouped(rows, lambda row: row.dtype)
-        cases = sum(max(row.cases for row in each) for each in by_dtype.values())
+        cases = sum(run.cases for run in runs)
         cells = [cell(by_dtype.get(dtype, [])) for dtype in dtypes]
         result.add_row(
             Text(name), Text(str(cases)), *cells, Text(verdict_of(rows), _STYLES[verdict_of(rows)])
@@ -143,12 +186,16 @@ def tolerated(report: Report) -> list[Finding]:
 
 
 def known_faults(report: Report) -> Iterator[tuple[Finding, str]]:
-    """Each once, by its shortest case, with everywhere that it showed."""
+    """Each once and the worst first, by its shortest case, with everywhere that it showed."""
     found = [(run, finding) for run in report.runs for finding in run.findings if finding.known]
+    found.sort(key=lambda pair: RANKS.index(pair[1].rank or RANKS[-1]))
     for group in _grouped(found, lambda pair: pair[1].known).values():
         _, shortest = min(group, key=lambda pair: ("= <" in pair[1].message, len(pair[1].message)))
         count = sum(finding.cases for _, finding in group)
-        yield shortest, f"seen in {count} case(s): {_places([run for run, _ in group])}"
+        yield (
+            replace(shortest, rank=group[0][1].rank),
+            f"seen in {count} case(s): {_places([run for run, _ in group])}",
+        )
 
 
 def remarks(report: Report) -> Iterator[str]:

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -31,6 +32,7 @@ Planner = Callable[[], list[Job]]
 _WORKER_BYTES = 2**30
 _JOBS_PER_WORKER = 4  # fewer would not repay its start
 _GPU_WORKERS = 2  # each holds a context of its own in the GPU's memory
+_STEPS = 5  # lines of progress, where there is no terminal for a bar
 _GRACE = 5.0  # seconds in which a worker may hand in its results after Ctrl-C
 
 
@@ -97,6 +99,9 @@ class _Schedule:
                 last_line = str(error).strip().rpartition("\n")[2]
                 self.runs[position] = replace(unfinished, notes=[f"an error ended the run: {last_line}"])
             self._progress.advance(self._bar)
+            done, total = len(self.runs), self._progress.tasks[0].total or 0
+            if self._progress.disable and total > _STEPS**2 and done * _STEPS % total < _STEPS:
+                print(f"ulpcheck: {done} of {total:.0f} runs done", file=sys.stderr, flush=True)
             if self.runs[position].interrupted:
                 return
 

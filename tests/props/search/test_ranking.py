@@ -1,0 +1,267 @@
+"""A failure says how bad it is and why: the worst leads, and no hint is better than a wrong one."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ulpcheck
+from tests.compatibility.helpers import cli
+from ulpcheck.props.search import boundary
+
+pytestmark = pytest.mark.usefixtures("whole_search")
+ATTENTION = "scaled_dot_product_attention"
+ROWS = {"shape": (None, None), "layouts": "contiguous"}
+
+
+@pytest.fixture(autouse=True)
+def _one_boundary_case_of_each_kind(monkeypatch, request, examples):
+    if examples < 100 and "every_size" not in request.fixturenames:
+        monkeypatch.setattr(boundary, "_themes", boundary._brief)
+
+
+@pytest.fixture
+def every_size():
+    pass
+
+
+def failure(*arguments, **keywords):
+    with pytest.raises(ulpcheck.Failure) as raised:
+        ulpcheck.verify(*arguments, **{"examples": 10} | keywords)
+    return raised.value
+
+
+def leading(*arguments, **keywords):
+    return failure(*arguments, **keywords).report.failures[0]
+
+
+def at_worst(finding):
+    got, exact = re.search(r"at worst: \S+(?: \d+\])? is (\S+) for (\S+),", finding.message).groups()
+    return float(got), float(exact)
+
+
+def one_pass(x):
+    mean = x.mean(-1, keepdim=True)
+    variance = (x * x).mean(-1, keepdim=True) - mean * mean
+    return (x - mean) * torch.rsqrt(variance + 1e-5)
+
+
+def misplaced_epsilon(x):
+    return (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True, correction=0) + 1e-5)
+
+
+def drops_its_tail(x):
+    width = x.shape[-1]
+    weights = (x - x.amax(-1, keepdim=True)).exp()
+    return weights / weights[..., : width - (width > 1 and width % 16 == 1)].sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("operator", "kernel"),
+    [("layer_norm", one_pass), ("layer_norm", misplaced_epsilon), ("softmax", drops_its_tail)],
+)
+def test_a_fault_of_the_algorithm_is_not_blamed_on_half_precision(operator, kernel):
+    assert "float16" not in str(failure(operator, kernel, backward=False, **ROWS))
+
+
+def test_attention_that_is_too_large_is_not_blamed_on_its_scale():
+    def kernel(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value) * 1.1
+
+    assert "passes when" not in str(failure(ATTENTION, kernel, backward=False))
+
+
+def test_a_one_pass_variance_is_gross_and_its_subtraction_is_named():
+    finding = leading("layer_norm", one_pass, backward=False, **ROWS)
+    assert finding.rank in ("gross", "extreme")
+    assert re.search(r"loses it at: (sub|rsqrt) \(at test_ranking.py:\d+\)", finding.message), finding.message
+
+
+def test_a_bias_gradient_leads_with_its_thousands_of_rows_and_torchs_fault():
+    def layer_norm(x, weight, bias):  # as timm's LayerNorm calls it
+        return F.layer_norm(x, weight.shape, weight, bias, 1e-5)
+
+    raised = failure("layer_norm", layer_norm, dtype="bfloat16", **ROWS)
+    finding = raised.report.failures[0]
+    assert (finding.rank, raised.token) == ("gross", finding.token)
+    assert "ordinary values reach it" in finding.message
+    assert re.search(r"at worst: grad_bias\[\d+\] is 256 for \d{4,}", finding.message), finding.message
+    assert "inherits torch's known fault layer-norm-sums-rows-in-half" in finding.message
+    assert (
+        ulpcheck.replay(finding.worst_token, layer_norm).ratio
+        > ulpcheck.replay(finding.token, layer_norm).ratio
+    )
+
+
+def rms_norm_in_steps(x):
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6)
+
+
+def test_squares_that_overflow_float16_lead_and_get_no_wider_contract():
+    settings = {"dtype": "float16", "fixed": {"eps": 1e-6}, "backward": False, **ROWS}
+    first, *others = failure("rms_norm", rms_norm_in_steps, **settings).report.failures
+    assert first.rank in ("gross", "extreme")
+    assert "passes when" not in first.message
+    assert "mul (at test_ranking.py" in first.message
+    assert "makes the first inf or NaN, in float16" in first.message
+    assert [each.rank for each in others] == ["precision"]
+
+
+def test_two_faults_are_two_findings_and_the_worse_one_is_carried():
+    def slight(x):
+        return x.softmax(-1) * 1.0001
+
+    def both(x):
+        return slight(x) if x.is_contiguous() else slight(x.contiguous()).roll(1, -1)
+
+    raised = failure("softmax", both, backward=False)
+    assert [each.rank for each in raised.report.failures] == ["gross", "precision"]
+    assert "passes when: input is contiguous" not in raised.report.failures[1].message
+    assert ulpcheck.replay(raised.token, both).ratio > 100 * ulpcheck.replay(raised.token, slight).ratio
+
+
+def test_without_a_hint_the_evidence_is_given(every_size):
+    def kernel(x):
+        y = x.softmax(-1)
+        if x.shape[-1] > 64 and x.shape[-1] % 64 == 1:
+            y[..., -1] = -1
+        return y
+
+    message = leading("softmax", kernel, backward=False, **ROWS).message
+    assert "fails: only the last element, when the width is 1 past a multiple of 64" in message
+
+
+def softmax_in_steps(x):
+    weights = (x - x.amax(-1, keepdim=True).detach()).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def gelu_in_steps(x):
+    return 0.5 * x * (1 + torch.tanh(0.7978845608028654 * (x + 0.044715 * x**3)))
+
+
+IN_STEPS = {
+    "softmax": (softmax_in_steps, {}),
+    "rms_norm": (rms_norm_in_steps, {"eps": 1e-6}),
+    "gelu": (gelu_in_steps, {"approximate": "tanh"}),
+    "silu": (lambda x: x * x.sigmoid(), {}),
+}
+
+
+@pytest.mark.parametrize("name", IN_STEPS)
+def test_bfloat16_steps_pass_eager_and_fail_it_with_a_gradient_two_percent_off(name):
+    kernel, fixed = IN_STEPS[name]
+    settings = {"dtype": "bfloat16", "fixed": fixed, "layouts": "contiguous"}
+    ulpcheck.verify(name, kernel, contract="eager", shape=(None, range(1, 4097)), examples=10, **settings)
+
+    def two_percent_off(x):
+        view = x.view_as(x)
+        if view.requires_grad:
+            view.register_hook(lambda g: g * 1.02)
+        return kernel(view)
+
+    wide = {"contract": "eager", "shape": (8, 4096), "examples": 0, **settings}
+    assert "grad_input is wrong" in str(failure(name, two_percent_off, **wide))
+
+
+@pytest.mark.parametrize("name", ["softmax", "silu"])
+def test_a_failure_that_eager_explains_says_so_first(name):
+    message = leading(name, IN_STEPS[name][0], dtype="bfloat16", **ROWS).message
+    assert message.splitlines()[1].startswith('  passes when: contract="eager"'), message
+    assert "(at test_ranking.py:" in message
+
+
+def test_an_approximate_tanh_is_named():
+    def approximate(x):
+        return x.tanh() * (1 + 2.0**-12 * (x.clamp(-9, 9) * 1000).sin())
+
+    assert "tanh.approx" in str(failure("tanh", approximate, backward=False))
+    ulpcheck.verify(
+        "tanh", approximate, backward=False, contract=ulpcheck.Contract(special_ulps=4096), examples=0
+    )
+
+
+def test_only_the_chosen_ranks_fail_a_test(tmp_path, monkeypatch):
+    (tmp_path / "mine.toml").write_text('fail_on = ["crash", "gross", "extreme"]')
+    monkeypatch.setenv("ULPCHECK_SETTINGS", str(tmp_path / "mine.toml"))
+    report = ulpcheck.verify("sigmoid", lambda x: x.sigmoid() * 1.0001, backward=False, examples=0)
+    assert (report.verdict, report.failures) == ("pass", [])
+    assert "fail_on in the settings leaves this rank out" in str(report)
+    assert leading("sigmoid", lambda x: x.sigmoid() * 2, backward=False).rank == "gross"
+    for text, words in [("[]", "no test could fail"), ('["gros"]', "did you mean 'gross'")]:
+        (tmp_path / "mine.toml").write_text(f"fail_on = {text}")
+        with pytest.raises(ValueError, match=words):
+            ulpcheck.verify("sigmoid")
+
+
+def remedy(name, *arguments, **keywords):
+    """The keyword that the failure offers, which must then make the run pass."""
+    offered = eval(re.search(rf"pass {name}=(\[.*?\]|{{.*?}})", str(failure(*arguments, **keywords)))[1])
+    ulpcheck.verify(*arguments, **keywords | {name: offered, "examples": 5})
+    return offered
+
+
+def test_the_remedy_for_an_overwritten_upstream_gradient_works():
+    @ulpcheck.formula.operator(x="rows width")
+    def two(x):
+        return {"a": x * 2, "b": x * 3}
+
+    def kernel(x):
+        a = x * 2
+        a.register_hook(lambda g: (g.clone(), g.zero_())[0]) if a.requires_grad else None
+        return {"a": a, "b": x * 3}
+
+    assert remedy("mutates", two, kernel, layouts="contiguous") == ["grad_a"]
+    ulpcheck.verify(two, kernel, mutates=["grad_output"], examples=0)
+    with pytest.raises(ValueError, match="grad_a"):
+        ulpcheck.verify(two, kernel, mutates=["grad_c"])
+
+
+def test_the_remedy_for_an_in_place_module_works():
+    assert remedy("mutates", "relu", torch.nn.ReLU(inplace=True)) == ["input"]
+
+
+def test_the_remedy_for_an_option_that_is_refused_works():
+    def kernel(x, target, label_smoothing=0.0):
+        assert label_smoothing < 1
+        return F.cross_entropy(x, target, label_smoothing=label_smoothing)
+
+    assert remedy("fixed", "cross_entropy", kernel, examples=40) == {"label_smoothing": 0.0}
+
+
+def test_a_replay_with_no_kernel_says_whose_kernel_ran():
+    token = failure("relu", torch.abs, backward=False).token
+    assert "runs torch's own kernel" in cli("replay", token)
+
+
+def attention(query, key, value, attn_mask=None, is_causal=False, *, hidden=-torch.inf, offset=False):
+    scores = query @ key.mT * query.shape[-1] ** -0.5
+    if is_causal:
+        shape = scores.shape[-2:]
+        attn_mask = torch.ones(shape, dtype=torch.bool).tril((shape[1] - shape[0]) * offset)
+    if attn_mask is not None:
+        is_hidden = ~attn_mask if attn_mask.dtype is torch.bool else attn_mask == -torch.inf
+        scores = (scores if attn_mask.dtype is torch.bool else scores + attn_mask).masked_fill(
+            is_hidden, -torch.inf
+        )
+        scores = scores.masked_fill(is_hidden.expand_as(scores).all(-1, keepdim=True), hidden)
+    return scores.softmax(-1) @ value
+
+
+@pytest.mark.parametrize(
+    ("how", "fixed"),
+    [
+        ({}, {"masked_rows": "nan"}),
+        ({"hidden": 0.0}, {"masked_rows": "mean"}),
+        ({"hidden": 0.0, "offset": True}, {"masked_rows": "mean", "causal_corner": "bottom_right"}),
+    ],
+)
+def test_attentions_conventions(how, fixed):
+    def kernel(query, key, value, attn_mask=None, is_causal=False):
+        return attention(query, key, value, attn_mask, is_causal, **how)
+
+    settings = {"shape": dict.fromkeys(["query", "key"], (1, 1, range(1, 20), 8)), "examples": 30}
+    ulpcheck.verify(ATTENTION, kernel, fixed=fixed, **settings)
+    *others, (name, value) = fixed.items()
+    assert f"{name} is {value!r}" in str(failure(ATTENTION, kernel, fixed=dict(others), **settings))
