@@ -1,4 +1,4 @@
-"""How the scoreboard's faults are explained: by a hint that is right or wrong, by evidence alone, or not at all.
+"""How the scoreboard's faults are explained: by a right or a wrong hint, by evidence alone, or not at all.
 
 python -m benchmarks.hints [PATTERN ...]
 

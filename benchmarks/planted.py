@@ -32,7 +32,7 @@ def _truncated(x: Tensor) -> Tensor:
     )
 
 
-# What each changes: a layer's output, the gradient of its input or of its weight, or the result of an ATen call.
+# What each changes: a layer's output, its input's or its weight's gradient, or an ATen call's result.
 FAULTS: dict[str, tuple[str, Change]] = {
     "output 1% large": ("output", lambda y: y * 1.01),
     "output 1% small": ("output", lambda y: y * 0.99),
@@ -91,7 +91,7 @@ class WrongProduct(TorchDispatchMode):
 
 @contextmanager
 def planted(model: nn.Module, name: str, norms: list[str], products: list[str]) -> Iterator[str]:
-    """Fuses all the `norms`, plants the fault in one of them or of the `products`, and gives that one's path."""
+    """Fuses all the `norms`, plants the fault in one of them or of the `products`, and gives its path."""
     (where, change), number = FAULTS[name], list(FAULTS).index(name)
     paths = products if where.endswith("call") else norms
     path = paths[number % len(paths)]

@@ -2,8 +2,8 @@
 
 python -m benchmarks.watch_models [MODEL[:MODE] ...] [--show] [--small]
 
-Needs transformers, which downloads the weights. The text is Python's licence, and the images are scikit-learn's
-two photographs.
+Needs transformers, which downloads the weights. The text is Python's licence, and the images are
+scikit-learn's two photographs.
 """
 
 import sys

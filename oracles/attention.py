@@ -69,7 +69,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         scores = _masked(scores, attn_mask)
     if is_causal and 0 not in scores.shape:
-        scores = scores + _causal_bias(*scores.shape[-2:], causal_corner == "bottom_right")
+        scores = scores + _causal_bias(scores.shape[-2], scores.shape[-1], causal_corner == "bottom_right")
     if masked_rows == "zero" or 0 in scores.shape:
         return _attend(scores, value)
     evened, is_empty = without_masked_rows(scores, -1)

@@ -240,7 +240,7 @@ def summed_before_normalising(arithmetic: Arithmetic, dx: Ball, y: Ball, top: Ba
     A block's own maximum, which any logit may be, gets a residue. No term there exceeds y times `top`, the
     largest |dy|.
     """
-    roundings = term_error(arithmetic, count) * arithmetic.contract.online
+    roundings = term_error(arithmetic.running, count) * arithmetic.contract.online
     return y.size * np.where(count * top.size < arithmetic.working.overflow, roundings * top.size, np.inf)
 
 

@@ -103,7 +103,7 @@ def turned_round(step: Step, *operands: Ball, **params: Any) -> Array:
     doubt = BOUNDS[primitive](m, run, *wide, **params)
     is_down = run.size > 0.5
     if (is_tied := run.size == 0.5).any():
-        # Each gets the whole or nothing. How many get it differs from run to run, as the length of a tie does.
+        # Each gets the whole or nothing. How many get it differs from run to run, as a tie's length does.
         is_down = is_down | (is_tied & (step.chance.by_position(run.size) < step.chance.phase - 0.5))
     return m.numbers.lower(run.value - step.y.value) + np.where(is_down, -doubt, doubt)
 

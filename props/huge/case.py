@@ -157,11 +157,9 @@ class HugeCase(Case):
         lengths = tuple((line.classes, line.length) for line in self.lines.values())
         return replace(super().arithmetic(contract), lengths=lengths)
 
-    def expected(self, contract: Contract, simulated: bool = False) -> dict[str, Bounded]:
-        counter = Counter(self.lines)
-        return {
-            name: Bounded(counter(each.node)) for name, each in super().expected(contract, simulated).items()
-        }
+    def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
+        counter, formulas = Counter(self.lines), super().expected(contract, **reading)
+        return {name: Bounded(counter(each.node)) for name, each in formulas.items()}
 
     def lines_of(self, table: Shape) -> list[Line]:
         by_size = {line.classes: line for line in self.lines.values()}

@@ -71,7 +71,7 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return False
 
 
-class Onlooker(DispatchMode):
+class Onlooker(DispatchMode):  # type: ignore[no-untyped-call]
     """A mode under which compiled code and higher-order operators run as they would without it."""
 
     supports_higher_order_operators = True
@@ -91,7 +91,7 @@ def number_of(node: Any) -> int:
 
 
 def next_node_number() -> int:
-    return torch.autograd._get_sequence_nr()
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def below_autograd() -> AbstractContextManager[Any]:

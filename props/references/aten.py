@@ -1,4 +1,4 @@
-"""One ATen call as a reference, which is also its own kernel. A case file names it, and needs nothing else."""
+"""One ATen call as a reference, which is also its own kernel. A case file needs only its name."""
 
 import inspect
 from collections.abc import Mapping, Sequence

@@ -137,7 +137,8 @@ class Called:
         finally:
             for module, attributes, parameters, buffers in before:
                 tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
-                for now, then in zip(tables, (parameters, buffers, attributes), strict=True):
+                earlier: list[Any] = [parameters, buffers, attributes]
+                for now, then in zip(tables, earlier, strict=True):
                     now.clear()
                     now.update(then)
 
@@ -201,7 +202,7 @@ def autocasting(device: str, dtype: torch.dtype | None) -> Iterator[None]:
 
 
 def owner_of(reference: Any) -> torch.nn.Module | None:
-    """The module whose parameters are drawn: the reference, or the one that is bound as its first argument."""
+    """The module whose parameters are drawn: the reference, or the one bound as its first argument."""
     if isinstance(reference, functools.partial):
         owners = [owner_of(reference.func), *reference.args[:1]]
         return next((each for each in owners if isinstance(each, torch.nn.Module)), None)

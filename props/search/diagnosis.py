@@ -20,6 +20,7 @@ from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
+from ulpcheck.props.search.evidence import Record, Traits, plain_error
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
@@ -34,21 +35,27 @@ EAGER_HINT = 'contract="eager"'
 Cases = Sequence[Judgement]
 
 
-def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), plain_error: float = 1) -> list[str]:
+def passes_when(
+    examiner: Examiner,
+    cases: Cases,
+    relatives: Cases = (),
+    failing: Sequence[Record] = (),
+    every: Sequence[Traits] = (),
+) -> list[str]:
     """Each hint cures all the `cases`, the worst of which is first. No wider contract fails the `relatives`.
 
-    `plain_error` is the kernel's usual relative error on plain values, where that fails.
+    `failing` stands for all the cases like them, and `every` for all of the run's.
     """
     if cases[0].case.state != USUAL:
         return [*_state(examiner, cases[-1]), *_layouts(examiner, cases[-1:])]
     causes = [
-        *_assumptions(examiner, cases, relatives, plain_error),
+        *_assumptions(examiner, cases, relatives, plain_error(failing, every) if failing else 1),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
         *_masks(examiner, cases),
         *_built_in(examiner, [*cases, *relatives]),
     ]
-    causes = causes or [*_overwrites(examiner, cases[-1]), *_defaults(examiner, cases)]
+    causes = causes or [*_overwrites(examiner, cases[-1]), *_defaults(examiner, cases, failing)]
     has_raised = any(problem.cause == "exception" for problem in cases[0].problems)
     if has_raised and not causes and not examiner.kernel.reference:
         return ["the case is left out (if the kernel is not meant for it, pin shape= or raise Unsupported)"]
@@ -157,7 +164,7 @@ def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
                 yield f"it may overwrite {name} (pass mutates={list(mutates)!r})"
 
 
-def _defaults(examiner: Examiner, cases: Cases) -> Iterator[str]:
+def _defaults(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Iterator[str]:
     """An option that no failing case has at its default."""
     operator = cases[0].case.operator
 
@@ -167,11 +174,13 @@ def _defaults(examiner: Examiner, cases: Cases) -> Iterator[str]:
     for name, default in operator.defaults.items():
         is_free = name not in (*examiner.conditions.fixed, *operator.required)
         is_passed = default is not None or name not in examiner.kernel.always
-        is_telling = len(cases) > 2 or any(each.cause == "exception" for each in cases[0].problems)
-        if is_free and is_passed and is_telling and all(x.case.options[name] != default for x in cases):
+        is_telling = len(failing) > 4 or any(each.cause == "exception" for each in cases[0].problems)
+        is_absent = bool(failing) and all(x.traits["options"][name] != default for x in failing)
+        if is_free and is_passed and is_telling and is_absent:
             with suppress(ValueError):  # it does not fit these tensors
                 if _is_cured(examiner, cases, partial(reset, name)):
-                    yield f"{name} is {default!r} (if the kernel is not meant for others, pass fixed={ {name: default}!r})"
+                    remedy = f"if the kernel is not meant for others, pass fixed={ {name: default}!r}"
+                    yield f"{name} is {default!r} ({remedy})"
 
 
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
@@ -219,7 +228,7 @@ def _pass_with(cases: Cases, option: str, value: Any) -> bool:
     return sees
 
 
-def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_error: float) -> Iterator[str]:
+def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: float) -> Iterator[str]:
     if any(problem.cause != "value" for each in cases for problem in each.problems):
         return
     atypical = [x.typical for each in cases for x in each.scores.values() if x.typical and x.typical.fails]
@@ -231,7 +240,7 @@ def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, plain_error
     directions = {each.case.direction(problem.subject) for each in cases for problem in each.problems}
     for meaning, (changes, noise) in _relaxations(storage).items():
         relaxed = contract.replace(name=contract.name, **changes)
-        if relaxed == contract or plain_error < _OF_A_ROUNDING * noise:
+        if relaxed == contract or usual_error < _OF_A_ROUNDING * noise:
             continue
         if _explains(relaxed, cases, bool(noise)) and not any(
             _under(relaxed, each).problems for each in relatives

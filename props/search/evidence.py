@@ -12,7 +12,7 @@ from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.verdicts.judge import Judgement
 
 # A trait is named if all the failing cases would have it by chance less often than this.
-_BY_CHANCE = 1e-4
+_BY_CHANCE = 1e-6
 _BLOCKS = [2**power for power in range(16, 0, -1)]
 _MOST_TRAITS = 2
 _PLAIN = ("normal", WELL_MIXED)
@@ -35,7 +35,10 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
     width = math.prod(first.shape[axis] for axis in first.along)
     traits: Traits = {"the width": width, "the count of rows": math.prod(first.shape) // max(width, 1)}
     for each, array in list(case.inputs.items())[:4]:
-        traits |= {f"{each}.shape[{axis - array.ndim}]": size for axis, size in enumerate(array.shape)}
+        if each == base_name(each):
+            traits |= {f"{each}.shape[{axis - array.ndim}]": size for axis, size in enumerate(array.shape)}
+        else:
+            traits["the count of tensors"] = sum(base_name(x) == base_name(name) for x in case.inputs)
     traits |= {"values": first.family, "first": name, "options": case.options}
     traits["tensors"] = set(map(base_name, case.inputs))
     if score := judgement.scores.get(output):
@@ -46,7 +49,7 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
 
 def in_common(failing: Sequence[Record], every: Sequence[Traits]) -> str:
     """Such as "only the last element along axis -1, when the width is 1 past a multiple of 1,024"."""
-    chosen, left = [], list(every)
+    chosen, left = list[str](), list(every)
     while len(chosen) < _MOST_TRAITS and len(left) > len(failing):
         rests = [
             ([x for x in left if name in x and test(x[name])], words) for name, test, words in _tests(failing)

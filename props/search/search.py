@@ -15,7 +15,7 @@ from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.diagnosis import passes_when, trigger_of
-from ulpcheck.props.search.evidence import Record, Traits, in_common, plain_error, record_of
+from ulpcheck.props.search.evidence import Record, Traits, in_common, record_of
 from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.props.search.groups import Failing, Group, Key, families, key_of
@@ -180,7 +180,7 @@ class Search:
         return 0.0 if explanations else min(max(each.ratio for each in judgements), 1.0)
 
     def discoveries(self) -> list[Discovery]:
-        """Each known fault, shrunk from the smallest case that showed it; then the failures, the worst first."""
+        """Each known fault, shrunk from its smallest case; then the failures, the worst first."""
         found = [*map(self._settled, self.recognised.values()), self.fatal]
         groups = [each for each in self.groups.values() if not (self.fatal and each is self.fatal.group)]
         for family in families(groups)[:_MOST_FAILURES]:
@@ -193,9 +193,7 @@ class Search:
         for group in family[:3]:
             relatives = [case for each in family if each is not group for case in each.cases[:3]]
             hints = (
-                []
-                if self.fatal
-                else passes_when(self.examiner, group.cases, relatives, plain_error(records, self.traits))
+                [] if self.fatal else passes_when(self.examiner, group.cases, relatives, records, self.traits)
             )
             if not said or (hints and hints not in said):
                 said.append(hints)

@@ -19,7 +19,7 @@ _GROSS = 1 / 4
 # Beside ordinary values so small an error does no harm, even in a result that has cancelled to less.
 _NEGLIGIBLE = 2.0**-12
 _ROUNDINGS = 8
-# Ordinary values: no larger than this, with a median and a least no smaller than these. Zeros and masks aside.
+# Ordinary values: their largest, and the least of their median and of any. Zeros and masks aside.
 _LARGEST, _LEAST_MEDIAN, _LEAST, _MASK = 100, 2.0**-16, 2.0**-40, -(2.0**13)
 
 

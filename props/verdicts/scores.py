@@ -49,7 +49,7 @@ class Score:
     relative_bounds: list[Array] = field(default_factory=list, repr=False)  # a sample, of those that count
     squared_error: float = 0
     squared_value: float = 0
-    # The failing element whose error beyond its bound is the greatest share of its size, or of its neighbours' rms.
+    # The failing element whose error beyond its bound is the greatest share of its size, or of the rms.
     grossest: Element | None = None
     gross_share: float = 0
     failing_box: Region | None = None  # the least that holds them all

@@ -94,7 +94,7 @@ def _translated(
         arguments.update(input=arguments.get("mat1", arguments["input"]), weight=arguments["mat2"].T)
         arguments.update(bias=bias)
         is_plain = bias is None or bias.shape == arguments["mat2"].shape[1:]
-        return is_plain and arguments.get("alpha", 1) == arguments.get("beta", 1) == 1
+        return bool(is_plain and arguments.get("alpha", 1) == arguments.get("beta", 1) == 1)
     if kind == "adamw":
         outputs |= flattened({"params": after["input"], **{key: after[key] for key in _STATES}})
         arguments.update(params=arguments["input"], betas=(arguments["beta1"], arguments["beta2"]))

@@ -11,6 +11,7 @@ import torch
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import LOOSE, Contract
+from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
@@ -51,11 +52,12 @@ class Checked:
 
 
 class Taken:
-    """A call, or one member's of a call on lists. Make it before the call runs, and `finish` it afterwards."""
+    """A call, or one member's of a call on lists. Make it before the call runs, and then `finish` it."""
 
     def __init__(self, function: AtenCall, given: Mapping[str, Any], member: int | None) -> None:
         self.function, self.name, self._member, self.real = function, function.__name__, member, given
-        self.is_pointwise, self._cut = _is_pointwise(function.overload), _to_cpu
+        self.is_pointwise = _is_pointwise(function.overload)
+        self._cut: Callable[[torch.Tensor], torch.Tensor] = _to_cpu
         if self.is_pointwise:
             shape = np.broadcast_shapes(*(each.shape for each in tensors_in(given)))
             self._cut = _scattered(shape) if math.prod(shape) > ELEMENTS else _to_cpu
@@ -81,7 +83,7 @@ class Taken:
 
     def case(self, eps: float | None) -> tuple[Case, dict[str, torch.Tensor]]:
         """`eps` is that of the forward call whose statistics it reads."""
-        given = self.given | ({} if eps is None else {"eps": eps})
+        given: dict[str, Any] = self.given | ({} if eps is None else {"eps": eps})
         if self._is_built_in and (found := built_in.case_of(self.name, given, self._returned, self._after)):
             return found
         if self.name == "native_dropout":  # given its mask, it is the same product as its gradient
@@ -129,7 +131,7 @@ class CallJudge:
         if checked.is_wrong:
             checked.judgement = judge(*part, contract, partial=True)
             checked.sample = [
-                f"positions count within {name}[{', '.join(f'{start}:{stop}' for start, stop in box)}], the part judged"
+                f"positions count within {name}[{_spelt(box)}], the part that was judged"
                 for name, box in part[0].boxes.items()
                 if part[1].outputs[name].shape != outcome.outputs[name].shape
                 and judgement.scores[name].is_wrong
@@ -137,6 +139,10 @@ class CallJudge:
                 call.results[0].shape != call.made[0].shape
             )
         return checked
+
+
+def _spelt(box: Region) -> str:
+    return ", ".join(f"{start}:{stop}" for start, stop in box)
 
 
 def as_judged(result: torch.Tensor) -> Any:

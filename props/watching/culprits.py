@@ -104,7 +104,7 @@ def culprit(
     return None
 
 
-class _InFloat64(internals.Onlooker):
+class _InFloat64(internals.Onlooker):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = {
             k: torch.float64 if getattr(x, "is_floating_point", 0) is True else x
@@ -124,10 +124,9 @@ def _passes_in_float64(kernel: Kernel, judgement: Judgement, conditions: Conditi
         output_dtype="float64",
         recipe=replace(case.recipe, outputs={}),
     )
+    widening = _InFloat64()  # type: ignore[no-untyped-call]
     with suppress(*MISUSE), kernel.context():
-        found = perform(
-            kernel, wide, torch.device(conditions.device), conditions.mutates, within=_InFloat64()
-        )  # type: ignore[no-untyped-call]
+        found = perform(kernel, wide, torch.device(conditions.device), conditions.mutates, within=widening)
         outputs = {
             name: FORMATS[case.dtype_of(name)].round(each).astype(dtypes.NUMPY[case.dtype_of(name)])
             for name, each in found.outputs.items()

@@ -101,7 +101,7 @@ class Losses:
             bits = math.log2(max(float(np.quantile(factors.numpy(), 0.99)), 1))
             if bits >= LEAST_LOST and rounding.format.precision - bits <= MOST_LEFT:
                 how = "takes an angle" if is_of_an_angle else "cancels a number"
-                what = f"{how} that was rounded to {rounding.format.name}, which magnifies that {2**bits:,.0f} times"
+                what = f"{how} rounded to {rounding.format.name}, and magnifies that {2**bits:,.0f}-fold"
                 is_narrow = not rounding.format.holds(FLOAT32)
                 remedy = (
                     f"keep {rounding.source} in float32" if is_narrow else "use a form that does not cancel"
@@ -115,10 +115,11 @@ def of_integers(source: torch.Tensor, result: torch.Tensor) -> Iterator[Loss]:
     exact, format = source.double(), _format(result)
     if format and exact.numel() > 1 and bool((exact == exact.round()).all()) and exact.abs().max() < 2**31:
         lost = (result.double() - exact).abs()
-        if 0 < (step := 2 * float(lost.max())) < math.inf and len(exact.unique()) > len(
-            result.double().unique()
+        if 0 < (step := 2 * float(lost.max())) < math.inf and len(np.unique(exact.numpy())) > len(
+            np.unique(result.double().numpy())
         ):
-            what = f"rounds whole numbers up to {int(exact.abs().max()):,} to {format.name}, in steps of {step:g}"
+            top = int(exact.abs().max())
+            what = f"rounds whole numbers up to {top:,} to {format.name}, in steps of {step:g}"
             yield Loss("integers", math.log2(step), what, "keep them as integers, or in a wider dtype")
 
 

@@ -115,9 +115,8 @@ class _Use:
         call = self._case.operator.call
         results = {n: torch.as_tensor(x) for n, x in flat_results(returned, call["names"]).items()}
         if list(results) != call["results"]:
-            raise BadValue(
-                f"it returns {', '.join(results)}, and its reference {', '.join(call['results'])}; make them agree"
-            )
+            mine, theirs = ", ".join(results), ", ".join(call["results"])
+            raise BadValue(f"it returns {mine}, and its reference {theirs}; make them agree")
         buffers = dict(self.module.named_buffers())
         self._judge(
             self.place, self._case, results | {n: buffers[n] for n in call["updated"] if n in buffers}

@@ -70,9 +70,10 @@ def coverage(errors: Sequence[Errors], unjudged: Sequence[Unjudged]) -> Iterator
         return
     share = sum(each.judged for each in errors) / max(sum(each.elements for each in errors), 1)
     sample = f", on a sample of {percent(share)} of their elements" * (0 < share < 1)
-    yield f"Judged {judged:,} of {judged + missed:,} floating-point calls ({percent(judged / (judged + missed))}){sample}."
+    total = judged + missed
+    yield f"Judged {judged:,} of {total:,} floating-point calls ({percent(judged / total)}){sample}."
     for each in sorted(unjudged, key=lambda each: -each.calls)[:MOST_UNJUDGED]:
-        yield f"Not judged, {percent(each.calls / (judged + missed))}: {each.call} in {each.modules}: {each.reason}"
+        yield f"Not judged, {percent(each.calls / total)}: {each.call} in {each.modules}: {each.reason}"
     if len(unjudged) > MOST_UNJUDGED:
         yield f"The JSON has {len(unjudged) - MOST_UNJUDGED} more that were not judged."
 

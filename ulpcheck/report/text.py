@@ -45,8 +45,8 @@ _TYPICAL_NOTE = (
 )
 _MOST_SIGHTED, _MOST_FAULTS, _MOST_REMARKS, _WIDTH = 4, 6, 10, 160
 _OVERVIEW_LEGEND = """
-Each figure is the worst error/bound: a kernel's error over the most that rounding can explain. Over 1 is wrong.
-* and "known": a recorded fault showed too, and is left out of the figure. ?: no error could have been seen."""
+Each figure is the worst error/bound: a kernel's error over the most that rounding explains. Over 1 is wrong.
+* and "known": a recorded fault showed too, and is left out of the figure. ?: no error could be seen."""
 _NEXT = """
 To check a kernel of your own against its plain PyTorch version, write in a test:
 
@@ -56,7 +56,7 @@ To check a kernel of your own against its plain PyTorch version, write in a test
 """
 _MEANINGS = {
     "pass": "Every result was within rounding of the exact one, apart from the known faults.",
-    "fail": "Some result was further from the exact one than rounding explains, and no known fault is the cause.",
+    "fail": "Some result was further off than rounding explains, and no known fault is the cause.",
     "inconclusive": "Nothing failed, but some run could not have seen an error.",
 }
 _BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
@@ -112,7 +112,8 @@ def _of_a_step(report: Report, long: bool) -> Iterator[str]:
     for title, lines in step_lists(report, long).items():
         yield from [f"\n{title}", *(f"  {each}" for each in lines)]
     if errors := [each for run in report.runs for each in run.errors]:
-        yield f"\n{text_table(*step.error_map(errors, None if long else step.MOST_MODULES))}\n{step.MAP_LEGEND}"
+        shown = text_table(*step.error_map(errors, None if long else step.MOST_MODULES))
+        yield f"\n{shown}\n{step.MAP_LEGEND}"
 
 
 def step_summary(report: Report) -> Iterator[str]:

@@ -145,7 +145,7 @@ class _Log:
         seen = {each.direction for each in self.samples}
         lossy = [
             step.Lossy(
-                *each.first[:1],
+                each.first.kind,
                 float(each.first.bits),
                 step.in_brief(each.modules),
                 direction,

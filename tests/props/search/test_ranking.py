@@ -161,7 +161,7 @@ def test_bfloat16_steps_pass_eager_and_fail_it_with_a_gradient_two_percent_off(n
             view.register_hook(lambda g: g * 1.02)
         return kernel(view)
 
-    wide = {"contract": "eager", "shape": (8, 4096), "examples": 0, **settings}
+    wide = {"contract": "eager", "shape": (48, 4096), "examples": 0, **settings}
     assert "grad_input is wrong" in str(failure(name, two_percent_off, **wide))
 
 
