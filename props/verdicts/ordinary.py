@@ -80,8 +80,8 @@ def _unmixed(name: str, array: Array) -> str | None:
     values = values[(values != 0) & (values >= -_LARGEST)]
     if values.size >= _TELLING and np.unique(values, return_counts=True)[1].max() > values.size / 4:
         return f"the values of {name} repeat"
-    steps = np.diff(np.asarray(array[(0,) * (array.ndim - 1)].reshape(-1)[:_SAMPLE], np.float64))
-    up, down = (steps > 0).sum(), (steps < 0).sum()
+    row = np.asarray(array[(0,) * (array.ndim - 1)].reshape(-1)[:_SAMPLE], np.float64)
+    up, down = (row[1:] > row[:-1]).sum(), (row[1:] < row[:-1]).sum()
     return f"{name} is sorted" if up + down >= _TELLING and min(up, down) < (up + down) / 16 else None
 
 

@@ -232,3 +232,23 @@ def test_a_socket_workers_case_file_comes_back(project, monkeypatch, tmp_path):
     assert path.read_bytes() == (tmp_path / "remote" / path.name).read_bytes()
     assert line(result, "rerun").endswith("--ulpcheck-seed=6")
     assert ulpcheck.replay(path, kernels.wrong_for_rare_values).verdict == "fail"
+
+
+def test_the_summary_counts_known_faults_and_inconclusive_runs_even_when_quiet(pytester):
+    pytester.makepyfile(
+        """
+        import pytest, ulpcheck
+
+        def declines(x):
+            raise ulpcheck.Unsupported
+
+        def test_known():
+            ulpcheck.verify("log_softmax", dtype="bfloat16", shape=(4, 9), examples=0)
+
+        @pytest.mark.xfail(raises=ulpcheck.Inconclusive)
+        def test_blind():
+            ulpcheck.verify("softmax", declines, examples=0)
+        """
+    )
+    result = pytester.runpytest_subprocess("-q")
+    result.stdout.fnmatch_lines(["ulpcheck: 1 known fault(s) seen, 1 inconclusive run(s)"])

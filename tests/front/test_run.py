@@ -62,7 +62,7 @@ def test_verifys_settings_can_be_said_on_the_command_line():
         ("run softmax --dtype float8", "use float64"),
         ("run softmax --device gpu", "such as cpu"),
         ("run softmax --device cuda:99", "not available"),
-        ("run softmax --contract lax", "strict, standard, loose"),
+        ("run softmax --contract lax", "strict, standard, eager, loose"),
         ("run softmax --contract standard,exp=1", "its fields are"),
         ("run softmax --shape 3x4", "such as 8,4096"),
         ("run softmax --fixed dim", "name=value"),
@@ -286,7 +286,9 @@ def test_a_long_audit_is_a_grid_with_each_known_fault_once(tmp_path):
         replace(one, operator=f"op{n}", dtype=dtype) for n in range(20) for dtype in ("float32", "float16")
     ]
     report = ulpcheck.Report(0, runs, {})
-    text = str(report)
+    brief, text = str(report), as_text(report, verbose=True)
+    assert (len(brief.splitlines()), brief.count("off: Off"), "is wrong" in brief) == (37, 1, False)
+    assert brief.index("op7") < brief.index("worst error/bound") < brief.index("ulpcheck.verify(reference")
     assert text.count("known fault off") == 1
     assert "torch.tensor([" in text
     assert f"seen in {40 * one.findings[0].cases} case(s)" in text

@@ -221,7 +221,7 @@ def test_a_run_that_could_see_nothing_is_no_pass(kernel, keywords):
         ({"dtype": []}, ValueError, "name at least one"),
         ({"dtype": {"weight": "float32"}}, ValueError, "has only input"),
         ({"device": "gpu"}, ValueError, "such as cpu"),
-        ({"contract": "lax"}, ValueError, "strict, standard, loose"),
+        ({"contract": "lax"}, ValueError, "strict, standard, eager, loose"),
         ({"layouts": "diagonal"}, ValueError, "contiguous"),
         ({"shape": 5}, TypeError, "tuple of sizes"),
         ({"shape": (-1, 5)}, ValueError, "tuple of sizes"),

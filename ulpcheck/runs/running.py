@@ -86,6 +86,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     examiner, interrupted = search.examiner, search.is_interrupted()
     findings = [finding(job, examiner, each, seed, examiner.known) for each in search.discoveries()]
     has_failed = any(each.fails for each in findings)
+    interrupted |= has_failed and search.is_interrupted()  # while it was being shrunk
     result = replace(
         blank(job),
         cases=search.cases,

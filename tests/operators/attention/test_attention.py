@@ -166,7 +166,7 @@ def test_a_mask_is_never_drawn_with_the_causal_flag():
 def test_a_backend_that_refuses_a_case_skips_it():
     flash = next(each for each in operators.find(NAME).references if each.name == "flash")
     with flash.context(), pytest.raises(ulpcheck.Unsupported):
-        flash.function(**operators.find(NAME).defaults | CASES["narrow values"])
+        flash.function(**{"dropout_p": 0.0, "is_causal": False, "enable_gqa": False} | CASES["narrow values"])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

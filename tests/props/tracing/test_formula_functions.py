@@ -192,7 +192,7 @@ def test_reverse_mode_is_mpmaths_numerical_derivative(name):
         (lambda x: np.asarray(x), "numpy array"),
         (lambda x: math.exp(x), r"math.exp\(x\)"),
         (lambda x: max(x, 0), "more than one value is ambiguous"),
-        (lambda x: x - x.max(-1, keepdim=True), "with a max"),
+        (lambda x: x - x.max(-1, keepdim=True), "with a tuple"),
         (lambda x: x[x], "indices must be"),
         (lambda x: ~x, "only implemented on integer and Boolean"),
         (lambda x: torch.einsum("ijj->i", x), "einsum"),
