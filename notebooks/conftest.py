@@ -1,4 +1,7 @@
+from importlib.util import find_spec
 from pathlib import Path
+
+collect_ignore = [] if find_spec("transformers") else ["watch.ipynb"]  # which downloads a model
 
 
 def pytest_configure(config):

@@ -287,7 +287,7 @@ def test_a_long_audit_is_a_grid_with_each_known_fault_once(tmp_path):
     ]
     report = ulpcheck.Report(0, runs, {})
     brief, text = str(report), as_text(report, verbose=True)
-    assert (len(brief.splitlines()), brief.count("off: Off"), "is wrong" in brief) == (37, 1, False)
+    assert (len(brief.splitlines()), brief.count("off: Off"), "torch.tensor" in brief) == (37, 1, False)
     assert brief.index("op7") < brief.index("worst error/bound") < brief.index("ulpcheck.verify(reference")
     assert text.count("known fault off") == 1
     assert "torch.tensor([" in text

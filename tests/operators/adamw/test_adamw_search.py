@@ -219,8 +219,8 @@ def test_a_partial_of_torchs_class_is_a_users_kernel():
 
 
 def test_an_optimiser_with_other_state_is_told_what_to_do():
-    (failure,) = brief(torch.optim.SGD).failures
-    assert "is not AdamW's 2 moments; pass a function" in failure.message
+    with pytest.raises(TypeError, match="is not AdamW's 2 moments; pass a function"):
+        brief(torch.optim.SGD)
 
 
 @pytest.mark.thorough
