@@ -13,7 +13,12 @@ from ulpcheck.errors import BadValue
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    """The file is whole or as it was, whatever interrupts."""
+    """The file is whole or as it was, whatever interrupts. A link is followed, and a pipe is written to."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as file:
+            write(file)
+        return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
         draft = Path(folder, "draft")

@@ -18,8 +18,10 @@ from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
 from ulpcheck.runs import corpus, drawing, running
+from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
+from ulpcheck.runs.progress import of_a_run
 from ulpcheck.settings import EXAMPLES, SEED
 from ulpcheck.tools import large
 from ulpcheck.tools.judge import judged
@@ -108,7 +110,7 @@ def verify(
     with worker.shared():
         runs = [
             run
-            for job in planned
+            for job in map(afforded, planned)
             for run in _runs(job, examples // (job.space.stride if is_default else 1), seed)
         ]
     report = Report(seed, runs, environment(planned[0].conditions.device))
@@ -124,9 +126,9 @@ def _runs(job: Job, examples: int, seed: int) -> list[Run]:
     test = settings.test
     if test and test.replay:
         return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
-    return [
-        running.run(job, examples, seed, first=corpus.still_fitting(job.space, test.saved if test else []))
-    ]
+    first = corpus.still_fitting(job.space, test.saved if test else [])
+    with of_a_run(job, examples) as on_case:
+        return [running.run(job, examples, seed, on_case, first=first)]
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """A project's settings: its TOML file, then the environment, then pytest's options. No torch here."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from ulpcheck.props.verdicts.verdict import RANKS
 
 FORMAT_VERSION = 2  # which added fail_on
 PROFILES = {"quick": 20, "thorough": 2000, "soak": 20_000}  # examples
+_OURS = re.compile(r"""^[\s\[]*(?:tool\s*[.=][\s{]*)?["']?ulpcheck["']?\s*[]=.]""", re.MULTILINE)
 _PROFILE_KEYS = ("seed", "examples")
 _KEYS = ("format", *_PROFILE_KEYS, "folder", "corpus", "fail_on", "profile", "fault")
 
@@ -91,21 +93,25 @@ def _random_seed() -> int:
 def _tables(root: Path | None) -> Iterator[tuple[Path, dict[str, Any]]]:
     if named := os.environ.get("ULPCHECK_SETTINGS"):
         data = files.read_toml(Path(named))
-        yield Path(named), _tool_table(data) if Path(named).name == "pyproject.toml" else data
+        yield Path(named), _tool_table(data, Path(named)) if Path(named).name == "pyproject.toml" else data
     for start in filter(None, [Path.cwd(), root]):
         for folder in [start, *start.parents]:
             own, project = folder / "ulpcheck.toml", folder / "pyproject.toml"
             if os.path.isfile(own):
                 yield own, files.read_toml(own)
             # Another tool's broken pyproject.toml is not ours to complain of.
-            if os.path.isfile(project) and "tool.ulpcheck" in files.read_text(project):
-                yield project, _tool_table(files.read_toml(project))
+            if os.path.isfile(project) and _OURS.search(files.read_text(project)):
+                data = files.read_toml(project)
+                if "ulpcheck" in data.get("tool", {}):
+                    yield project, _tool_table(data, project)
             if os.path.exists(folder / ".git"):
                 break
 
 
-def _tool_table(data: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(data.get("tool", {}).get("ulpcheck", {}))
+def _tool_table(data: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    if not isinstance(table := data.get("tool", {}).get("ulpcheck", {}), dict):
+        raise BadValue(f"{path}: the settings are one table; write [tool.ulpcheck], in single brackets")
+    return table
 
 
 def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:

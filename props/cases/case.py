@@ -21,7 +21,7 @@ from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
 from ulpcheck.props.cases.states import USUAL, State
-from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
+from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream, assorted
 from ulpcheck.props.subnormals import keeping_subnormals
 
 
@@ -40,6 +40,7 @@ class TensorRecipe:
     limits: Limits | tuple[()] = ()
     nonfinite: bool = False  # a planted infinity stays one
     kept: bool = False  # its values are the user's own
+    assorted: bool = False  # its rows take several families in turn
 
 
 @dataclass(frozen=True)
@@ -308,7 +309,7 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
     def unfolded(rows: Array) -> Array:
         return rows.reshape([tensor.shape[axis] for axis in order]).transpose(np.argsort(order))
 
-    values = np.ascontiguousarray(FAMILIES[tensor.family].fill(grid))
+    values = np.ascontiguousarray(assorted(grid) if tensor.assorted else FAMILIES[tensor.family].fill(grid))
     if tensor.limits and tensor.dtype not in FORMATS and not tensor.form:
         values = limits.integers(stream, values.shape, tensor.limits)
     elif tensor.scale and FAMILIES[tensor.family].scales:

@@ -51,6 +51,7 @@ class Space:
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
     nonfinite: bool = False
     stride: int = 1  # where every case is dear, only one boundary recipe in so many is run
+    most_cases: int | None = None  # at a large pinned shape, in place of the boundary recipes
     is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
     def dtype(self, name: str) -> str:
@@ -72,6 +73,7 @@ class Theme:
     unusual: bool = False  # every optional tensor is there, and no option has its default
     plants: bool | None = False
     thin: bool = False  # the first axis has size 1
+    assorted: bool = False  # the first tensor's rows take several families in turn
     prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
     # The case is run only if its formula meets this, and a kernel may then refuse it.
     only_if: Callable[[Graph], bool] | None = None
@@ -326,6 +328,8 @@ class Plan:
         plants = self._plants(spec.name, shape, dtype) if may_plant else ()
         if special := self._nonfinite(spec.name, shape, dtype):
             plants, traits = (*plants, *special), traits | {"nonfinite": True}
+        if self.theme.assorted and not self._tensors and family == "normal":
+            traits["assorted"] = True
         if spec.name in self.space.limits:
             traits["limits"] = self.space.limits[spec.name]
         self._tensors[name] = replace(

@@ -203,6 +203,30 @@ FAMILIES = {
 }
 
 
+# Each with its level. None overflows, which would leave nothing to see in a sum over the rows.
+_ASSORTED = (
+    *(("normal", level) for level in (0, 4, -8)),
+    *(("constant", level) for level in (10, 0)),
+    ("needle", 48),
+    ("ties", 3),
+    ("confident", 20),
+    ("ramp", 16),
+    ("large_mean", 7),
+    ("cancelling", 6),
+    ("exact", 8),
+    ("near_zero", -12),
+)
+
+
+def assorted(g: Grid) -> Array:
+    """For a shape so large that a run affords only a few cases."""
+    values = np.empty(g.shape)
+    for first, (name, level) in enumerate(_ASSORTED[: g.rows]):
+        rows = values[first :: len(_ASSORTED)]
+        rows[:] = FAMILIES[name].fill(Grid(g.stream, len(rows), g.width, g.format, level))
+    return values
+
+
 def planted_values(format: Format) -> tuple[float, ...]:
     """Single elements at which formulas change branch, saturate or overflow."""
     sizes = (0.0, 1.0, 20.0, 89.0, 104.0, 750.0, 1e4, format.smallest_normal, format.smallest, format.largest)

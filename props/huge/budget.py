@@ -22,6 +22,7 @@ from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.huge.case import UPSTREAM, HugeCase, HugeRecipe, Variant, build, plan_of
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.process import machine
 
 MOST_ELEMENTS = 2**40
 LAYOUTS = ("contiguous", "permuted", "channels_last")  # those with no gaps
@@ -32,11 +33,6 @@ _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgt")
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
-}
-# For cgroups 2 and 1: the limit, the use, and the line of memory.stat that gives the cache within that use.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
 
 
@@ -154,26 +150,7 @@ def free_memory(device: torch.device) -> int:
     backend = getattr(torch, device.type, None)
     if device.type != "cpu" and backend and hasattr(backend, "mem_get_info"):
         return int(backend.mem_get_info(device)[0])
-    return min([psutil.virtual_memory().available, *container_room()])
-
-
-def container_room(root: Path = Path("/")) -> Iterator[int]:
-    """What is left under the limit of this process's cgroup, and of each one above it."""
-    memberships = []
-    with suppress(OSError):
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    for _, controllers, path in (line.split(":", 2) for line in memberships):
-        for controller in set(controllers.split(",")) & set(_CGROUP_FILES):
-            limit, use, cache = _CGROUP_FILES[controller]
-            own = Path(path.lstrip("/"))
-            # A container often mounts its own cgroup at the top, where the path does not lead.
-            for folder in (root / "sys/fs/cgroup" / controller / each for each in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # no such folder, or the limit "max"
-                    room = int((folder / limit).read_text()) - int((folder / use).read_text())
-                    with suppress(OSError, KeyError):
-                        stat = (folder / "memory.stat").read_text()
-                        room += int(dict(map(str.split, stat.splitlines()))[cache])
-                    yield max(room, 0)
+    return machine.free_bytes()
 
 
 def confine(device: torch.device, budget: int) -> None:

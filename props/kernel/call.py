@@ -219,7 +219,7 @@ def _blamed(direction: str) -> Iterator[None]:
         yield
     except BadType:  # such as a reference's results that the kernel's do not match
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise KernelRaised(direction, error) from error
 
 

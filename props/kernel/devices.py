@@ -1,12 +1,16 @@
 """Torch devices, and what their flags add to a contract."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.props.process.torch_state import SWITCHES, current
+from ulpcheck.props.process.torch_state import SWITCHES, current, switched
+
+_OF_ONEDNN = {"tf32_matmul": "mkldnn.matmul.fp32_precision", "tf32_convolution": "mkldnn.conv.fp32_precision"}
 
 
 def available(name: str | torch.device) -> torch.device:
@@ -27,7 +31,9 @@ def available(name: str | torch.device) -> torch.device:
 def flags(device: str | torch.device) -> dict[str, Any]:
     """torch's settings that change what arithmetic the device does."""
     if torch.device(device).type != "cuda":
-        return {}
+        precisions = {kind: current([f"mkldnn.{kind}.fp32_precision"]) for kind in ("matmul", "conv")}
+        reduced = {n: x for each in precisions.values() for n, x in each.items() if x in ("tf32", "bf16")}
+        return reduced | {name: True for name, flag in _OF_ONEDNN.items() if reduced.get(flag) == "tf32"}
     names = [name for name, each in SWITCHES.items() if each.on_cuda]
     return dict.fromkeys(names, False) | current(names)
 
@@ -42,6 +48,25 @@ def resolved(contract: Contract, device: torch.device) -> Contract:
     )
     undecided = {name: each for name, each in switches.items() if getattr(contract, name) is None}
     return contract.replace(name=contract.name, **undecided)
+
+
+@contextmanager
+def flags_of(contract: Contract, device: str) -> Iterator[None]:
+    """torch's TF32 flags as a stored case had them."""
+    now, wanted = flags(device) if device.startswith("cuda") else {}, dict[str, Any]()
+    if now and contract.tf32_matmul not in (None, now["tf32_matmul"]):
+        wanted["matmul_precision"] = "high" if contract.tf32_matmul else "highest"
+    if now and contract.tf32_convolution not in (None, now["tf32_convolution"]):
+        wanted["cudnn_allow_tf32"] = contract.tf32_convolution
+    with switched(**{name: wanted[name] for name in current(wanted)}):
+        yield
+
+
+def check_dtype(device: torch.device, dtype: str) -> None:
+    try:
+        torch.zeros(1, dtype=getattr(torch, dtype), device=device)
+    except (TypeError, RuntimeError):
+        raise BadValue(f"the device {device} has no {dtype}; pass another dtype") from None
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """A kernel in this process: which checks each case gets, and the further calls that name a fault's cause."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import CodeType
@@ -22,6 +23,8 @@ _MOST_CALLS = 1000
 _FIRST_PROBES, _PROBE_INTERVAL = 4, 16
 # Deterministic mode changes a GPU's choice of algorithm, so only one seed in so many gets it there.
 _DETERMINISTIC_INTERVAL = 4
+# A call sets switches that all threads share, and must find them as it left them.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Caller:
@@ -48,7 +51,7 @@ class Caller:
             return Outcome(skipped="an earlier case left the device unusable")
 
         def run(poison: Poison = Poison(), guard: bool = True) -> Outcome:  # noqa: B008
-            with self._kernel.context():
+            with _ONE_AT_A_TIME, self._kernel.context():
                 return self._once(case, poison, guard, may_compile, begin)
 
         outcome = run()

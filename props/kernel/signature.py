@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from ulpcheck.props.cases.states import OUT, in_words
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+# Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
+_UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
 
 
 class Unsupported(Exception):
@@ -130,7 +133,9 @@ def _reference(operator: Operator, kernel: object) -> Reference | None:
 
 def _parameters(function: Callable[..., Any]) -> list[Parameter] | None:
     try:
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        signature = inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function, **_UNEVALUATED
+        )
     except (TypeError, ValueError):
         return None
     return list(signature.parameters.values())

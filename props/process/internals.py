@@ -151,6 +151,16 @@ def is_inductor_loaded() -> bool:
     return "torch._inductor.config" in sys.modules
 
 
+def can_hook_dynamo() -> bool:
+    names = [
+        ("eval_frame", "_callback_from_stance"),
+        ("eval_frame", "remove_from_cache"),
+        ("convert_frame", "_compile"),
+    ]
+    names += [("config", "cache_size_limit"), ("config", "accumulated_cache_size_limit")]
+    return all(hasattr(sys.modules.get(f"torch._dynamo.{module}"), name) for module, name in names)
+
+
 @contextmanager
 def dynamo_hooked(switching: Callable[[Any], Any], compiling: Callable[..., Any]) -> Iterator[None]:
     """Lifts Dynamo's limits on recompiling, and wraps two of its functions.

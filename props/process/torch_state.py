@@ -43,6 +43,12 @@ def _attention(backend: str) -> Switch:
     return Switch(read, write, f"torch.backends.cuda.{enable}({{}})", picks_kernel=True)
 
 
+def _allow_split_k(half: str, is_allowed: bool) -> None:
+    """It is set together with the flag for reduced precision."""
+    matmul, name = torch.backends.cuda.matmul, f"allow_{half}_reduced_precision_reduction"
+    setattr(matmul, name, (getattr(matmul, name), is_allowed))
+
+
 def _tf32(owner: str, legacy_owner: str) -> Switch:
     """What several switches come to. torch 2.9 replaced allow_tf32, whose getter may then raise."""
     precision, legacy = _flag(f"{owner}.fp32_precision"), _flag(f"{legacy_owner}.allow_tf32")
@@ -73,6 +79,16 @@ SWITCHES = {
         name: _flag(f"cuda.matmul.allow_{name}", on_cuda=True)
         for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")
     },
+    **{
+        f"{half}_split_k": _flag(f"cuda.matmul.allow_{half}_reduced_precision_reduction_split_k")._replace(
+            write=functools.partial(_allow_split_k, half)
+        )
+        for half in ("fp16", "bf16")
+    },
+    "math_attention_in_half": Switch(
+        lambda: torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        lambda value: torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(value),
+    ),
     "fp16_accumulation": _flag("cuda.matmul.allow_fp16_accumulation", on_cuda=True),
     "threads": Switch(
         torch.get_num_threads, torch.set_num_threads, "torch.set_num_threads({})", picks_kernel=True
@@ -140,7 +156,8 @@ def adopt(parents: Surroundings) -> None:
     os.chdir(parents.folder)
     os.environ.clear()
     os.environ.update(parents.environment)
-    own = current(parents.switches)
     for name, value in parents.switches.items():
-        if own.get(name) != value:  # torch objects to a mix of old and new flags, so touch no more
+        if (
+            current([name]).get(name) != value
+        ):  # torch objects to a mix of old and new flags, so touch no more
             _write(name, value)

@@ -21,7 +21,7 @@ MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _OF_FORMAT_2 = ("tentative", "outputs", "call")
-_OF_TENSORS_IN_FORMAT_2 = ("scale", "limits", "nonfinite", "kept")
+_OF_TENSORS_IN_FORMAT_2 = ("scale", "limits", "nonfinite", "kept", "assorted")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import schema
 
+QUOTES = "\"'`\u2018\u2019\u201c\u201d"  # that a token may be pasted with
+
 # Words that most tokens hold, so that they need not. Part of the format: never edit it.
 _DICTIONARY = (
     b'"mutates":"isolate":true,"reference":"torch","device":"cuda:0","fixed":["float64","bfloat16","float16",'
@@ -41,7 +43,7 @@ class Envelope:
 
     def unpack(self, token: str) -> tuple[str, dict[str, Any]]:
         """The operator's name, and the `contents`, of which nothing else has been checked."""
-        word = "".join(token.split())  # a terminal may have wrapped it
+        word = "".join(token.split()).strip(QUOTES)  # a terminal may have wrapped it
         match = re.fullmatch(rf"{self.prefix}(\d{{1,6}})_([A-Za-z0-9_-]*)", word)
         if not match:
             start = " or ".join(f"{self.prefix}{each + 1}_" for each in range(self.version))

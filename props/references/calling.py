@@ -7,6 +7,7 @@ it needs only torch.
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +17,8 @@ import torch
 from ulpcheck.errors import BadType
 
 _COMPILED = "_orig_mod."
+# Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
+_UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -214,7 +217,9 @@ def owner_of(reference: Any) -> torch.nn.Module | None:
 def signature_of(function: Any) -> inspect.Signature | None:
     function = inspect.unwrap(function, stop=lambda each: isinstance(each, torch.nn.Module))
     try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        return inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function, **_UNEVALUATED
+        )
     except (TypeError, ValueError):
         return None
 

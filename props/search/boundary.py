@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import cycle, product
+from itertools import chain, cycle, islice, product, zip_longest
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import GRADIENT
@@ -20,8 +20,7 @@ _DEEP = [Theme(8192, 8, WELL_MIXED), Theme(64, 2048, WELL_MIXED)]
 def boundary_sketches(space: Space) -> Iterator[Sketch]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
     seen, reasons = set(), [""]
-    themes = [*_affordable(space), *space.operator.boundary, *_nonfinite(space)]
-    for number, theme in enumerate(themes + _DEEP * (not space.brief)):
+    for number, theme in enumerate(boundary_themes(space)):
         if theme.pilot and not _sketched(space, theme.pilot, number, reasons):
             continue
         found = _sketched(space, theme, number, reasons)
@@ -32,6 +31,24 @@ def boundary_sketches(space: Space) -> Iterator[Sketch]:
         raise BadValue(
             f"no case of {space.operator.name} fits the given shape and fixed arguments: {reasons[-1]}"
         )
+
+
+def boundary_themes(space: Space) -> list[Theme]:
+    if space.most_cases:
+        return [*islice(_of_a_large_shape(space), space.most_cases), *islice(_nonfinite(space), 1)]
+    return [*_affordable(space), *space.operator.boundary, *_nonfinite(space), *_DEEP * (not space.brief)]
+
+
+def _of_a_large_shape(space: Space) -> Iterator[Theme]:
+    """The most telling first."""
+    plain = Theme(5, 3, level=0)
+    yield replace(plain, values=WELL_MIXED)
+    yield replace(plain, assorted=True, unusual=True)
+    strided = [replace(plain, assorted=True, layout=each, others="constant") for each in _strided(space)]
+    yield from strided[:1] or [replace(plain, assorted=True, others="constant")]
+    yield replace(plain, values="near_overflow", level=2, plants=True)
+    hostile = (Theme(5, 3, name, each.levels[-1]) for name, each in _families(space).items())
+    yield from filter(None, chain.from_iterable(zip_longest(strided[1:], hostile)))
 
 
 def _sketched(space: Space, theme: Theme, number: int, reasons: list[str]) -> Sketch | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ulpcheck.props.cases.case import GRADIENT, Case, build
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
-from ulpcheck.props.kernel import parameters, triton
+from ulpcheck.props.kernel import dynamo, parameters, triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
@@ -126,7 +126,7 @@ class Examiner:
             outcome = self._excused(outcome.culprit or case, outcome)
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
-        remarks = [triton.NOTE * outcome.interpreted, outcome.warning]
+        remarks = [triton.NOTE * outcome.interpreted, outcome.warning, dynamo.caveat()]
         self.caveats += [each for each in remarks if each and each not in self.caveats]
         if outcome.parameters and not self._has_parameters:
             self._has_parameters = True

@@ -42,8 +42,19 @@ def describe(judgement: Judgement, setting: str = "") -> str:
         f"{name}: {count:,} element(s) are excused, on which the reference itself is no nearer"
         for name, count in judgement.excused.items()
     ]
+    lines += [
+        f"every number of {name} is one of {narrow}; if it was computed in that and saved wider, cast it back"
+        for name in failing
+        if not case.recipe and (narrow := _narrower(judgement.outcome.outputs[name]))
+    ]
     lines[:0] = [f"called {state}"] if (state := in_words(case)) else []
     return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
+
+
+def _narrower(array: Array) -> str | None:
+    if array.itemsize < 4 or len(np.unique(sample := array.flat[:256])) < 8:
+        return None
+    return next((x for x in ("bfloat16", "float16") if (FORMATS[x].round(sample) == sample).all()), None)
 
 
 def headline(judgement: Judgement) -> str:

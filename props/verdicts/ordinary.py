@@ -60,7 +60,9 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
 
 
 def _is_plain(tensor: TensorRecipe) -> bool:
-    is_normal = tensor.family in (WELL_MIXED, "normal") and not tensor.level and not tensor.plants
+    is_normal = tensor.family in (WELL_MIXED, "normal") and not (
+        tensor.level or tensor.plants or tensor.assorted
+    )
     return is_normal or tensor.kept or tensor.dtype not in FORMATS
 
 

@@ -1,14 +1,29 @@
-"""What older versions of pytest, and Windows, lack."""
+"""Other versions, platforms and containers, and files as people really have them."""
 
 import ast
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
+import torch
 import torch.nn.functional as F
 
-from tests.front.conftest import ROOT, failure
-from ulpcheck import pytest_plugin
-from ulpcheck.props.process import worker
+import ulpcheck
+from tests.front import kernels
+from tests.front.conftest import ROOT, cli, failure, refused
+from ulpcheck import pytest_plugin, settings
+from ulpcheck.props import files
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.process import machine, torch_state, worker
+from ulpcheck.runs import budget
 
 POSIX_ONLY = {"resource", "fcntl", "termios", "pwd", "grp", "pty", "tty", "posix", "syslog"}
 
@@ -46,3 +61,147 @@ def test_the_plugin_does_without_what_pytest_8_added(verbosity, pytester):
         each.pytest_impl for each in vars(pytest_plugin._Plugin).values() if hasattr(each, "pytest_impl")
     ]
     assert {each["wrapper"] for each in hooks} == {False}  # pluggy 1.0 has only `hookwrapper`
+
+
+def test_the_version_is_printed():
+    assert cli("--version").out == f"ulpcheck {ulpcheck.__version__}\n"
+
+
+def test_a_kernel_that_exits_fails():
+    assert "raised SystemExit" in str(failure("relu", lambda x: sys.exit()))
+
+
+def test_a_run_whose_reader_has_left_keeps_its_status():
+    words = [
+        "run",
+        "relu",
+        "--dtype",
+        "float32",
+        "--shape",
+        "2",
+        "--layouts",
+        "contiguous",
+        "--examples",
+        "0",
+    ]
+    with subprocess.Popen([sys.executable, "-m", "ulpcheck", *words], stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs SIGHUP, links and pipes")
+def test_a_hangup_keeps_the_report_and_links_and_pipes_stay(monkeypatch):
+    monkeypatch.setattr(kernels, "right", lambda x: signal.raise_signal(signal.SIGHUP) or x.softmax(-1))
+    monkeypatch.setattr(signal, "raise_signal", once(signal.raise_signal))
+    Path("link.json").symlink_to("real.json")
+    cli(
+        "run", "softmax", "--kernel", "tests.front.kernels:right", "--dtype", "float32", "--json", "link.json"
+    )
+    assert Path("link.json").is_symlink()
+    assert json.loads(Path("real.json").read_text())["verdict"] == "inconclusive"
+    os.mkfifo("pipe")
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(Path("pipe").read_text)
+        files.write_text(Path("pipe"), "through")
+    assert (read.result(), Path("pipe").is_fifo()) == ("through", True)
+
+
+def once(function):
+    waiting = [function]
+    return lambda *arguments: waiting.pop()(*arguments) if waiting else None
+
+
+def test_no_command_overwrites_its_own_input():
+    Path("mine.py").write_text(source := "def f(x):\n    return x.abs()\n")
+    token = failure("relu", lambda x: x.abs(), backward=False).token
+    assert "would be lost" in refused("repro", token, "--kernel", "mine.py:f", "-o", "mine.py")
+    assert "would be lost" in refused("run", "relu", "--kernel", "mine:f", "--json", "mine.py")
+    assert Path("mine.py").read_text() == source
+
+
+def test_two_lambdas_that_fail_on_one_case_have_two_files():
+    paths = [failure("relu", each, backward=False).path for each in (lambda x: x + 1, lambda x: x - 1)]
+    assert len(set(paths)) == 2
+
+
+def test_verify_works_under_inference_mode_and_from_threads_and_leaves_the_switches():
+    before = torch_state.current(torch_state.SWITCHES)
+    with torch.inference_mode():
+        ulpcheck.verify("relu", lambda x: x.relu(), examples=2)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: ulpcheck.verify("tanh", lambda x: x.tanh(), examples=5), range(4)))
+    assert torch_state.current(torch_state.SWITCHES) == before
+
+
+def test_a_shape_that_cannot_fit_is_refused_with_the_figure():
+    assert "needs about 298,023.2 GiB" in refused("run", "softmax", "--shape", "1000000,1000000")
+
+
+def test_a_large_shape_gets_few_cases_with_several_kinds_of_rows(monkeypatch, every_boundary_case):
+    monkeypatch.setattr(budget, "_USUAL", 100)
+    monkeypatch.setattr(budget, "_IN_ALL", 100)
+    pinned = {"shape": (40, 50), "examples": 0}
+    report = ulpcheck.verify("layer_norm", lambda x: F.layer_norm(x, (50,)), **pinned)
+    assert report.cases == 4
+    assert "so large a shape gets few cases" in str(report)
+
+    def wrong_on_constant_rows(x):
+        return F.layer_norm(x, (50,)) + (x.amax(-1, keepdim=True) == x.amin(-1, keepdim=True))
+
+    token = failure("layer_norm", wrong_on_constant_rows, **pinned).token
+    assert ulpcheck.replay(token, wrong_on_constant_rows).verdict == "fail"
+
+
+@pytest.mark.parametrize("name", ["dump.safetensors", "old.pt", "A.NPZ"])
+def test_each_kind_of_dump_is_read(name):
+    tensors = {"input": (x := torch.randn(5)), "output": x.softmax(-1)}
+    with open(name, "wb") as file:
+        if name == "A.NPZ":
+            np.savez(file, **{key: each.numpy() for key, each in tensors.items()})
+        elif name == "old.pt":
+            torch.save(tensors, file, _use_new_zipfile_serialization=False)
+        else:
+            file.write(safetensors.torch.save(tensors))
+    assert cli("judge", "softmax", name).status == 0
+
+
+def test_a_half_precision_result_that_was_saved_wider_gets_a_hint():
+    x = torch.randn(64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    judgement = ulpcheck.judge("softmax", {"input": x.float()}, {"output": x.softmax(-1).float()})
+    assert "every number of output is one of bfloat16" in str(judgement)
+
+
+def test_settings_in_pyproject_are_found_however_the_table_is_written():
+    for text in ["[tool]\nulpcheck = {seed = 7}", '[tool."ulpcheck"]\nseed = 7', "tool.ulpcheck.seed = 7"]:
+        Path("pyproject.toml").write_text(text)
+        assert settings.current().seed == 7
+    Path("pyproject.toml").write_text("[[tool.ulpcheck]]\nseed = 7")
+    assert "in single brackets" in refused("run", "relu")
+
+
+def test_a_token_may_be_pasted_with_its_quotes():
+    token = failure("relu", lambda x: x.abs(), backward=False).token
+    assert {ulpcheck.replay(f"{quote}{token}{quote}").verdict for quote in "'\"`"} == {"pass"}
+
+
+def test_a_containers_limits_count(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000")
+    assert machine.cores() >= 1
+    (tmp_path / "cpu.max").write_text("50000 100000")
+    assert machine.cores() == 1
+
+
+def test_without_dynamos_private_names_only_the_proof_of_compiling_is_lost(monkeypatch):
+    monkeypatch.delattr(importlib.import_module("torch._dynamo.eval_frame"), "remove_from_cache")
+    assert "cannot tell whether compiled code ran" in str(
+        ulpcheck.verify("relu", lambda x: x.relu(), examples=0)
+    )
+
+
+def test_a_replay_on_cuda_has_the_flags_of_its_contract():
+    before = devices.flags("cuda")
+    flipped = {name: not before[name] for name in ("tf32_matmul", "tf32_convolution")}
+    with devices.flags_of(ulpcheck.Contract(**flipped), "cuda"):
+        assert devices.flags("cuda") == before | flipped
+    assert devices.flags("cuda") == before

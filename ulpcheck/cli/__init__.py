@@ -7,12 +7,13 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from ulpcheck import errors
 from ulpcheck.cli.options import BUG, INTERRUPTED, MISUSE
+from ulpcheck.version import __version__
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -46,6 +47,21 @@ app = typer.Typer(
 )
 for name in [each.name for each in pkgutil.iter_modules(__path__) if each.name != "options"]:
     app.command()(_guarded(getattr(importlib.import_module(f"ulpcheck.cli.{name}"), name)))
+
+
+def _say_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"ulpcheck {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Print it, and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

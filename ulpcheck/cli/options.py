@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +17,7 @@ from ulpcheck import settings
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import files
-from ulpcheck.runs.importing import imported, operator_named
+from ulpcheck.runs.importing import imported, operator_named, parts
 
 if TYPE_CHECKING:
     from ulpcheck.props.records.casefiles import Recording
@@ -215,7 +216,7 @@ def publish(
         if (console := Console()).is_terminal:
             afterwards.callback(show, report, console, long, verbose)
         else:
-            afterwards.callback(lambda: print(as_text(report, long, verbose), flush=True))
+            afterwards.callback(lambda: say(as_text(report, long, verbose)))
         if json_file:
             write(json_file, json.dumps(report.to_json()))
 
@@ -229,8 +230,25 @@ def opened(case: str, operator: str | None, kernel: str | None = None) -> tuple[
 
 
 def conclude(judgement: "Judgement") -> NoReturn:
-    print(f"{judgement}\n{judgement.verdict}: error/bound {judgement.ratio:.3g}")
+    say(f"{judgement}\n{judgement.verdict}: error/bound {judgement.ratio:.3g}")
     raise typer.Exit(EXIT_STATUS[judgement.verdict])
+
+
+def say(text: str) -> None:
+    """A reader that has left, as `head` does, changes no verdict."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def check_spared(output: Path | None, *inputs: str | None) -> None:
+    """`inputs` are files, or module:name of what has been imported."""
+    for name in filter(None, inputs if output and output.exists() else ()):
+        module = sys.modules.get(parts(name)[1]) if ":" in name and not os.path.exists(name) else None
+        path = getattr(module, "__file__", None) or name
+        if output and os.path.exists(path) and output.samefile(path):
+            raise BadValue(f"{output} is an input of this command, and would be lost; name another file")
 
 
 def write(path: Path, text: str) -> None:

@@ -27,6 +27,7 @@ def repro(
 
     options.check_writable(output)
     recording, function = options.opened(case, operator, kernel)
+    options.check_spared(output, case, kernel, operator)
     bound = replay.kernel_for(recording, function)
     recording = replace(recording, conditions=replay.moved(recording.conditions, device))
     remark = f"{recording.case.operator.name}, {bound.name}"

@@ -63,8 +63,12 @@ def run(
     from ulpcheck.runs import audit, pool, shards
 
     brief = not (operators or time) and examples is None and settings.current().examples is None
-    planner = functools.partial(audit.plan, operators or [], kernel, options.dtypes(dtype), brief, **keywords)
+    planner = functools.partial(
+        audit.within_budget, operators or [], kernel, options.dtypes(dtype), brief, **keywords
+    )
     planned = planner()
+    for output in (json_file, html_file):
+        options.check_spared(output, kernel, example, settings.current().source, *operators or [])
     if examples is None and not time:
         usual = int(settings.EXAMPLES) if kernel else audit.BRIEF_EXAMPLES if brief else audit.EXAMPLES
         usual //= max(job.space.stride for job in planned)
@@ -74,7 +78,7 @@ def run(
     positions = shards.positions(len(planned), number, count)
     processes = jobs or pool.default_workers([planned[each] for each in positions], bool(time))
 
-    print(f"ulpcheck: seed {chosen_seed}", flush=True)
+    options.say(f"ulpcheck: seed {chosen_seed}")
     runs, errors = pool.run_all(planner, positions, examples, chosen_seed, processes, seconds)
     part = Shard(number, count, shards.digest(planned, examples)) if shard else None
     report = Report(chosen_seed, runs, environment(planned[0].conditions.device), part)

@@ -166,6 +166,8 @@ def _jobs(
     }
     source = None if reference else import_name(kernel)
     spaces = [Space(operator, _dtypes(operator, each), **common) for each in _listed(dtype)]
+    for each in {name for space in spaces for name in space.dtypes.values()}:
+        devices.check_dtype(place, each)
     for name, span in common["limits"].items():
         for space in (
             spaces if name in operator.tensors and FORMATS.keys() & operator.tensors[name].dtypes else ()

@@ -18,14 +18,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress
 
+from ulpcheck.props.process import machine
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.report.model import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
+from ulpcheck.runs.progress import bar
 
 Planner = Callable[[], list[Job]]
 
@@ -37,8 +37,7 @@ _GRACE = 5.0  # seconds in which a worker may hand in its results after Ctrl-C
 
 
 def default_workers(planned: Sequence[Job], has_budget: bool) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [cores, psutil.virtual_memory().available // _WORKER_BYTES]
+    limits = [machine.cores(), machine.free_bytes() // _WORKER_BYTES]
     limits += [] if has_budget else [-(-len(planned) // _JOBS_PER_WORKER)]
     limits += [] if planned[0].conditions.device == "cpu" else [_GPU_WORKERS]
     return max(1, min(limits)) if os.name == "posix" else 1
@@ -56,7 +55,7 @@ def run_all(
 
     Each worker calls `planner` for itself, so that no kernel need be pickled.
     """
-    with tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder, _progress() as progress, shared():
+    with tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder, bar() as progress, shared():
         schedule = _Schedule(planner, positions, min(processes, len(positions)), seconds, progress)
         task = functools.partial(_run, examples=examples, seed=seed, flag=Path(folder, "stop"))
         with _on_interrupt(Path(folder, "stop")), suppress(KeyboardInterrupt):
@@ -161,17 +160,11 @@ def _on_interrupt(flag: Path) -> Iterator[None]:
         if flag.exists():
             raise KeyboardInterrupt
         flag.touch()
-        os.write(2, b"\nulpcheck: stopping; Ctrl-C again stops at once\n")
+        with suppress(OSError):  # the terminal may be gone
+            os.write(2, b"\nulpcheck: stopping; Ctrl-C again stops at once\n")
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in filter(None, [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", None)]):
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         yield
-
-
-def _progress() -> Progress:
-    console = Console(stderr=True)
-    label = TextColumn("{task.description}", markup=False)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label)
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

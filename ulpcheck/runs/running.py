@@ -94,7 +94,13 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         spot_checks=search.spot_checks,
         skipped=dict(search.skipped),
         findings=findings,
-        notes=[*_of_the_reference(job, search), *search.notes, *examiner.ledger.notes, *examiner.caveats],
+        notes=[
+            *_of_the_budget(job),
+            *_of_the_reference(job, search),
+            *search.notes,
+            *examiner.ledger.notes,
+            *examiner.caveats,
+        ],
         interrupted=interrupted,
         doubt=examiner.ledger.doubt
         or search.tour.doubt
@@ -110,12 +116,17 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     return result
 
 
+def _of_the_budget(job: Job) -> Iterator[str]:
+    if job.space.most_cases:
+        yield "so large a shape gets few cases, with several kinds of rows in each; check a small one too"
+    elif job.space.stride > 1:
+        yield f"even its smallest case is dear, so one in {job.space.stride} of the usual cases ran"
+
+
 def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
     if not isinstance(operator := job.space.operator, OfReference):
         return
     yield from operator.notes
-    if job.space.stride > 1:
-        yield f"even its smallest case is dear, so one in {job.space.stride} of the usual cases ran"
     if search.first_excused:
         counts = ", ".join(f"{count:,} of {name}" for name, count in search.excused.items())
         names = Calls.of(bind(operator, None), search.first_excused, job.conditions).known

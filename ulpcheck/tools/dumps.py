@@ -1,13 +1,15 @@
-"""Inputs and outputs that another program dumped, as .npz or .pt. Nothing in either is ever executed."""
+"""What another program dumped, as .npz, .pt or .safetensors. Nothing in one is ever executed."""
 
 import pickle
 import re
+import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from ulpcheck.errors import BadValue
@@ -38,9 +40,11 @@ def read(
 
 def _load(path: Path, lone_name: str) -> dict[str, Any]:
     with casefiles.reading(path):
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             data: Any = _floating(np.array(np.load(path, mmap_mode="r", allow_pickle=False)))
-        elif path.suffix == ".npz":
+        elif path.suffix.lower() == ".safetensors":
+            data = safetensors.torch.load_file(path)
+        elif path.suffix.lower() == ".npz":
             data = {name: _floating(array) for name, array in casefiles.read_arrays(path).items()}
         else:
             data = _load_torch(path)
@@ -55,8 +59,13 @@ def _load(path: Path, lone_name: str) -> dict[str, Any]:
 
 
 def _load_torch(path: Path) -> Any:
-    with zipfile.ZipFile(path) as archive:
-        casefiles.check_size(archive)
+    if zipfile.is_zipfile(path):  # the older format is not packed
+        with zipfile.ZipFile(path) as archive:
+            casefiles.check_size(archive)
+    if torch.__version__ < "2.10":
+        warnings.warn(
+            "before torch 2.10, a .pt file can run code; read only one that you trust", stacklevel=1
+        )
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

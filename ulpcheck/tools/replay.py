@@ -21,7 +21,11 @@ from ulpcheck.runs.jobs import must_isolate
 def replayed(
     recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
 ) -> Judgement:
-    with examiner(recording, kernel, device) as ready:
+    conditions = moved(recording.conditions, device)
+    with (
+        devices.flags_of(conditions.contract, conditions.device),
+        examiner(recording, kernel, device) as ready,
+    ):
         return confirmed(examined(ready, recording.case)[-1])
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpcheck.errors import BadType
+from ulpcheck.props.kernel.signature import Unsupported
 
 _LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs")
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "mode", "bias_correction", "maximize", "amsgrad")
@@ -154,6 +155,8 @@ def _create_state(
 def _step(optimizer: Optimizer, weights: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
     for weight, grad in zip(weights, grads, strict=True):
         if grad is not None and grad.dtype != weight.dtype:
+            if not hasattr(weight, "grad_dtype"):
+                raise Unsupported("a gradient of another dtype than its weight needs torch 2.10")
             weight.grad_dtype = grad.dtype
         weight.grad = grad
     optimizer.step()

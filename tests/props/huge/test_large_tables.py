@@ -17,6 +17,7 @@ from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.huge import budget, sweeps
 from ulpcheck.props.huge.case import HugeRecipe, build, plan_of
 from ulpcheck.props.huge.periods import line_of, lines_for, table_shape
+from ulpcheck.props.process import machine
 
 CPU = torch.device("cpu")
 AFFINE, FLOAT32 = ("weight", "bias"), {"": "float32"}
@@ -152,7 +153,7 @@ def test_a_containers_limit_is_found(tmp_path, membership, files):
         path = (tmp_path / "sys/fs/cgroup" / name).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{content}\n")
-    assert list(budget.container_room(tmp_path)) == [400]
+    assert list(machine.container_room(tmp_path)) == [400]
 
 
 def test_sizes_are_read_in_either_kind_of_unit():

@@ -1,0 +1,53 @@
+"""The cores and the memory that this process may use, which a container may limit."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+# For cgroups 2 and 1: the limit, the use, and the line of memory.stat that gives the cache within that use.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(count, math.ceil(quota[0] / quota[1])) if quota else count
+
+
+def free_bytes() -> int:
+    return int(min([psutil.virtual_memory().available, *container_room()]))
+
+
+def container_room(root: Path = Path("/")) -> Iterator[int]:
+    """What is left under the limit of this process's cgroup, and of each one above it."""
+    memberships = []
+    with suppress(OSError):
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        for controller in set(controllers.split(",")) & set(_CGROUP_FILES):
+            limit, use, cache = _CGROUP_FILES[controller]
+            own = Path(path.lstrip("/"))
+            # A container often mounts its own cgroup at the top, where the path does not lead.
+            for folder in (root / "sys/fs/cgroup" / controller / each for each in (own, *own.parents)):
+                with suppress(OSError, ValueError):  # no such folder, or the limit "max"
+                    room = int((folder / limit).read_text()) - int((folder / use).read_text())
+                    with suppress(OSError, KeyError):
+                        stat = (folder / "memory.stat").read_text()
+                        room += int(dict(map(str.split, stat.splitlines()))[cache])
+                    yield max(room, 0)
+
+
+def _numbers(*names: str) -> list[int]:
+    """None where there is no such limit."""
+    if not all((CGROUP / name).is_file() for name in names):
+        return []
+    words = [word for name in names for word in (CGROUP / name).read_text().split()]
+    return list(map(int, words)) if all(map(str.isdigit, words)) else []
