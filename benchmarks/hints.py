@@ -2,8 +2,8 @@
 
 python -m benchmarks.hints [PATTERN ...]
 
-A hint is right if it is of the kind that the zoo records for the fault. The few that fit across kinds are
-listed here, model-labelled.
+A hint is right if it is of the kind that the zoo records for the fault, or names an option that the fault's
+description does.
 """
 
 import re
@@ -21,10 +21,8 @@ _FITS = {
     r"contract": ("precision",),
     r"is contiguous": ("stride",),
     r"has no -inf": ("rare value",),
-    r"fixed=": ("option",),
     r"loses it at|first rounds at|first wrong call": ("precision", "rare value"),
 }
-_ALSO_RIGHT: tuple[str, ...] = ()
 _HINTS = ("passes when: ", "loses it at: ", "first rounds at: ", "first wrong call: ")
 
 
@@ -39,11 +37,17 @@ def grade(entry: Entry) -> tuple[str, list[str]]:
     if not hints:
         evidence = [each for each in lines if each.startswith("fails: ")]
         return "evidence alone" if evidence else "absent", evidence
-    fit = [
-        any(re.search(words, each) and entry.kind in kinds for words, kinds in _FITS.items())
-        for each in hints
-    ]
-    return "right" if all(fit) or entry.name in _ALSO_RIGHT else "wrong", hints
+    return "right" if all(_fits(entry, each) for each in hints) else "wrong", hints
+
+
+def _fits(entry: Entry, hint: str) -> bool:
+    told = f"{entry.name} {entry.description}".lower()
+    options = re.findall(r"(\w+) is [^;]*fixed=", hint)
+    if options:
+        return entry.kind == "option" or any(
+            word in told for name in options for word in name.split("_") if word not in ("is", "weight")
+        )
+    return any(re.search(words, hint) and entry.kind in kinds for words, kinds in _FITS.items())
 
 
 def main(patterns: list[str]) -> int:

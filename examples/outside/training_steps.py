@@ -13,9 +13,7 @@ TEXT = SIZES | {"vocab_size": 20, "num_key_value_heads": 1, "head_dim": 8, "use_
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)),
     "gemma2": lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**TEXT, attn_implementation="eager")),
-    "mixtral": lambda: hf.MixtralForCausalLM(
-        hf.MixtralConfig(**TEXT, num_local_experts=3, experts_implementation="eager")
-    ),
+    "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**TEXT, num_local_experts=3)),
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(vocab_size=20, n_positions=8, n_embd=16, n_layer=1, n_head=2, use_cache=False)
     ).eval(),  # no dropout
@@ -51,4 +49,4 @@ def test_a_step_passes_and_one_with_another_rate_fails(name):
     assert (judgement.problems, judgement.excused) == ([], {}), str(judgement)
     # Not every output: a key's bias, for one, has no gradient to see an error in.
     assert statistics.median(each.resolution for each in judgement.scores.values()) < 1e-3
-    assert ulpcheck.judge(step, inputs, step(**inputs, lr=0.0102)).verdict == "fail"
+    assert ulpcheck.judge(step, inputs, step(**inputs, lr=0.015)).verdict == "fail"

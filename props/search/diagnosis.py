@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.formats import FORMATS, TF32
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
@@ -20,7 +21,7 @@ from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
-from ulpcheck.props.search.evidence import Record, Traits, plain_error
+from ulpcheck.props.search.evidence import Record, Traits, is_spelt, plain_error
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
@@ -30,6 +31,7 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 # Arithmetic that would be far noisier than the kernel covers its error, but is not its cause. So the kernel
 # must have this share of the simulated error, and in the usual plain case this share of one such rounding.
 _AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
+_TELLING = 5  # failing cases, which do not all lack an option's value by chance
 EAGER_HINT = 'contract="eager"'
 
 Cases = Sequence[Judgement]
@@ -55,7 +57,7 @@ def passes_when(
         *_masks(examiner, cases),
         *_built_in(examiner, [*cases, *relatives]),
     ]
-    causes = causes or [*_overwrites(examiner, cases[-1]), *_defaults(examiner, cases, failing)]
+    causes = causes or [*_overwrites(examiner, cases[-1]), *_options(examiner, cases, failing)]
     has_raised = any(problem.cause == "exception" for problem in cases[0].problems)
     if has_raised and not causes and not examiner.kernel.reference:
         return ["the case is left out (if the kernel is not meant for it, pin shape= or raise Unsupported)"]
@@ -164,23 +166,40 @@ def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
                 yield f"it may overwrite {name} (pass mutates={list(mutates)!r})"
 
 
-def _defaults(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Iterator[str]:
-    """An option that no failing case has at its default."""
+def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Iterator[str]:
+    """An option at its default or at zero, where no failing case has it so."""
     operator = cases[0].case.operator
+    has_raised = any(each.cause == "exception" for each in cases[0].problems)
+    if not failing or not (has_raised or len(failing) >= _TELLING):
+        return
+    for name in [x for x in operator.options if x not in (*examiner.conditions.fixed, *operator.required)]:
+        default, own = operator.defaults[name], [each.traits["options"][name] for each in failing]
+        neutral = [default] * (default is not None or name not in examiner.kernel.always)
+        neutral += [0.0] * (isinstance(own[0], float) and name in examiner.kernel.arguments)
+        for value in dict.fromkeys(neutral):
+            if not any(is_spelt(each, value) for each in own) and _cures(examiner, cases, name, value):
+                remedy = f"if the kernel is not meant for others, pass fixed={ {name: value}!r}"
+                yield f"{name} is {value!r} ({remedy})"
+                break
 
-    def reset(name: str, case: Case) -> Case:
-        return replace(case, options=case.options | {name: operator.defaults[name]})
 
-    for name, default in operator.defaults.items():
-        is_free = name not in (*examiner.conditions.fixed, *operator.required)
-        is_passed = default is not None or name not in examiner.kernel.always
-        is_telling = len(failing) > 4 or any(each.cause == "exception" for each in cases[0].problems)
-        is_absent = bool(failing) and all(x.traits["options"][name] != default for x in failing)
-        if is_free and is_passed and is_telling and is_absent:
-            with suppress(ValueError):  # it does not fit these tensors
-                if _is_cured(examiner, cases, partial(reset, name)):
-                    remedy = f"if the kernel is not meant for others, pass fixed={ {name: default}!r}"
-                    yield f"{name} is {default!r} ({remedy})"
+def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
+    """Leaving a tensor as it was, as a rate of zero does, is no cure."""
+    subject = harm.of(cases[0]).problem.subject
+    is_forward = subject != "backward" and cases[0].case.direction(subject) == "forward"
+
+    def changed(case: Case) -> Case:  # the output's shape may change, which the upstream gradient has
+        return replace(
+            case, tensors=case.inputs if is_forward else case.tensors, options=case.options | {option: value}
+        )
+
+    with suppress(ValueError):  # it does not fit these tensors
+        if subject in (first := changed(cases[0].case)).tensors:
+            exact = first.expected(cases[0].contract)[subject].evaluate(reading=Values).value
+            if np.array_equal(exact, first.tensors[subject].astype(np.float64)):
+                return False
+        return _is_cured(examiner, cases, changed)
+    return False
 
 
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:

@@ -13,6 +13,7 @@ from ulpcheck.props.verdicts.judge import Judgement
 
 # A trait is named if all the failing cases would have it by chance less often than this.
 _BY_CHANCE = 1e-6
+_PLACED_BY_CHANCE = 1e-4  # fewer positions are tried than traits
 _BLOCKS = [2**power for power in range(16, 0, -1)]
 _MOST_TRAITS = 2
 _PLAIN = ("normal", WELL_MIXED)
@@ -40,11 +41,17 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
         else:
             traits["the count of tensors"] = sum(base_name(x) == base_name(name) for x in case.inputs)
     traits |= {"values": first.family, "first": name, "options": case.options}
+    traits["changed"] = {n for n, x in case.options.items() if not is_spelt(x, case.operator.defaults[n])}
     traits["tensors"] = set(map(base_name, case.inputs))
     if score := judgement.scores.get(output):
         error = math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 1
         return Record(traits, judgement.outcome.outputs[output].shape, score.failing_box, error)
     return Record(traits)
+
+
+def is_spelt(value: Any, plain: Any) -> bool:
+    """Whether an option's value is `plain`, alone or for each axis."""
+    return bool(value == plain or (isinstance(value, tuple) and set(value) == {plain}))
 
 
 def in_common(failing: Sequence[Record], every: Sequence[Traits]) -> str:
@@ -77,6 +84,8 @@ def _tests(failing: Sequence[Record]) -> Iterator[Test]:
     for name, value in failing[0].traits["options"].items():
         if all(each.traits["options"][name] == value for each in failing):
             yield "options", lambda x, name=name, value=value: x[name] == value, f"{name} is {value!r}"  # type: ignore[misc]
+    for name in sorted(set.intersection(*(each.traits["changed"] for each in failing))):
+        yield "changed", lambda x, name=name: name in x, f"{name} is not at its default"  # type: ignore[misc]
     for name in sorted(set.intersection(*(each.traits["tensors"] for each in failing))):
         yield "tensors", lambda x, name=name: name in x, f"{name} is given"  # type: ignore[misc]
 
@@ -101,7 +110,7 @@ def _position(failing: Sequence[Record]) -> str:
         return ""
     for axis in range(-1, -1 - min(len(shape) for shape, _ in boxes), -1):
         spans = [(*box[axis], shape[axis]) for shape, box in boxes if shape[axis] > 1]
-        if math.prod(1 / size for *_, size in spans) > _BY_CHANCE or len(spans) < 2:
+        if math.prod(1 / size for *_, size in spans) > _PLACED_BY_CHANCE or len(spans) < 2:
             continue
         along = "element" if axis == -1 else f"index of axis {axis}"
         if all(start == size - 1 for start, _, size in spans):
@@ -110,7 +119,7 @@ def _position(failing: Sequence[Record]) -> str:
             return f"only the first {along}"
         for block in _BLOCKS[::-1]:
             is_in_tail = all(start >= size // block * block > 0 for start, _, size in spans)
-            if is_in_tail and math.prod(1 - start / size for start, _, size in spans) < _BY_CHANCE:
+            if is_in_tail and math.prod(1 - start / size for start, _, size in spans) < _PLACED_BY_CHANCE:
                 return f"only past the last whole block of {block:,} along axis {axis}"
     return ""
 

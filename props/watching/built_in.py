@@ -29,7 +29,7 @@ CALLS: dict[str, tuple[str, tuple[str, ...]]] = {
     "_fused_rms_norm_backward": ("rms_norm", _AFFINE[:2]),
     "cudnn_batch_norm": ("batch_norm", _OUTPUT),
     "cudnn_batch_norm_backward": ("batch_norm", _AFFINE),
-    "_fused_adamw_": ("adamw", ()),
+    **dict.fromkeys(["_fused_adamw_", "_fused_adam_"], ("adamw", ())),
     **{f"native_{name}_norm": (f"{name}_norm", _OUTPUT) for name in ("layer", "batch", "group")},
     **{f"native_{name}_norm_backward": (f"{name}_norm", _AFFINE) for name in ("layer", "batch", "group")},
     **{f"_{name}": (name, _OUTPUT) for name in ("softmax", "log_softmax")},
@@ -65,6 +65,8 @@ def case_of(
     kind, names = CALLS[name]
     outputs = {key: each for key, each in zip(names, results, strict=False) if each is not None}
     arguments = {_SYNONYMS.get(key, key): each for key, each in given.items()}
+    if name == "_fused_adam_" and arguments["weight_decay"]:  # only without that is it AdamW
+        return None
     if kind == "conv":
         kind += "_transpose" * arguments["transposed"] + f"{arguments['input'].ndim - 2}d"
     if not _translated(kind, arguments, outputs, after):

@@ -29,7 +29,16 @@ from ulpcheck.props.watching.sampling import Sampler
 ELEMENTS, OPERATIONS = 2048, 2**20  # of one call's sample
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 # Their tags do not say so.
-_POINTWISE = ("_to_copy", "copy_", "masked_fill_", "_fused_adamw_", "native_dropout", "gelu", "gelu_backward")
+_POINTWISE = (
+    "_to_copy",
+    "copy_",
+    "masked_fill_",
+    "_fused_adamw_",
+    "_fused_adam_",
+    "native_dropout",
+    "gelu",
+    "gelu_backward",
+)
 _OF_WHOLE_MEMBERS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 
 

@@ -1,5 +1,6 @@
 """Operators that torch has no decomposition for, written as other calls of torch's."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,6 +46,21 @@ def _renormed(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
     return torch.where(is_used & (norms > most), weight * (most / (norms + 1e-7)), weight)
 
 
+def _in_groups(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Any = None, dtype: Any = None
+) -> Tensor:
+    """A product for each expert. Rows or columns past the last of the `ends` are left undefined by torch."""
+    if ends is None:
+        return (a @ b).to(dtype or a.dtype)
+    spans = [slice(*each) for each in itertools.pairwise([0, *ends.tolist()])]
+    if a.ndim == b.ndim:
+        return torch.stack([a[:, span] @ b[span] for span in spans]).to(dtype or a.dtype)
+    if b.ndim == 2:
+        return _in_groups(b.T, a.mT, ends, bias, dtype).T
+    used = torch.cat([a[span] @ each for span, each in zip(spans, b, strict=True)])
+    return pad(used, (0, 0, 0, len(a) - len(used)), value=math.nan).to(dtype or a.dtype)
+
+
 def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int = 0, *rest: Any) -> Any:
     """Its gradient, as torch's, is that in the logits of which `log_p` is the log-softmax."""
     frames, lengths = torch.as_tensor(frames), torch.as_tensor(lengths)
@@ -83,5 +99,6 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "allclose": lambda *arguments: bool(torch.isclose(*arguments).all()),
     "searchsorted": _count_below,
     "embedding_renorm": _renormed,
+    "_grouped_mm": _in_groups,
     "_ctc_loss": _ctc_loss,
 }
