@@ -22,7 +22,7 @@ from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import broadcast_shapes, whole
 from ulpcheck.oracles.engine.tables import Primitive, define
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array, Format, Shape
+from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format, Shape
 from ulpcheck.oracles.rules import allowances, elementwise, noise, rounding, selection, sum_noise, sums  # noqa: F401
 
 Operand: TypeAlias = "Bounded | float | Array"
@@ -362,7 +362,7 @@ def _reshaped(shape: Shape, sizes: Shape) -> Shape:
 
 @lru_cache
 def _format_of(dtype: "np.dtype[Any]") -> Format | None:
-    return FORMATS.get(dtype.name)  # numpy takes microseconds to spell the name
+    return FLOATS.get(dtype.name)  # numpy takes microseconds to spell the name
 
 
 def _as_array(value: object) -> Array:

@@ -1,6 +1,7 @@
 """Binary floating-point formats, as data."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,11 +17,17 @@ _EXPONENT_FIELD = 0x7FF << 52
 
 @dataclass(frozen=True)
 class Format:
-    """`precision` significant bits, and normal exponents from 1 - `max_exponent` to `max_exponent`."""
+    """`precision` significant bits, and normal exponents from `min_exponent` to `max_exponent`.
+
+    Unless they are given, the least exponent and the largest number are as IEEE 754 has them.
+    """
 
     name: str
     precision: int
     max_exponent: int
+    min_exponent: int | None = None
+    top: float | None = None
+    beyond: float = math.inf  # what a number past the largest becomes: that largest, NaN or infinity
 
     @cached_property
     def unit(self) -> float:
@@ -29,16 +36,16 @@ class Format:
 
     @cached_property
     def largest(self) -> float:
-        return math.ldexp(2 - 2 * self.unit, self.max_exponent)
+        return self.top or math.ldexp(2 - 2 * self.unit, self.max_exponent)
 
     @cached_property
     def overflow(self) -> float:
-        """The least magnitude that rounds to infinity."""
-        return (2 - self.unit) * 2.0**self.max_exponent
+        """The least magnitude that rounds past the largest number."""
+        return self.largest + self.unit * 2.0**self.max_exponent
 
     @cached_property
     def smallest_normal(self) -> float:
-        return math.ldexp(1, 1 - self.max_exponent)
+        return math.ldexp(1, 1 - self.max_exponent if self.min_exponent is None else self.min_exponent)
 
     @cached_property
     def smallest(self) -> float:
@@ -47,7 +54,13 @@ class Format:
 
     def holds(self, other: "Format") -> bool:
         """Whether every number of `other` is a number of this format."""
-        return self.precision >= other.precision and self.max_exponent >= other.max_exponent
+        has_range = self.largest >= other.largest and self.smallest_normal <= other.smallest_normal
+        return self.precision >= other.precision and has_range
+
+    @property
+    def quantises(self) -> bool:
+        """A cast to 8 bits or fewer is part of what a formula means, and no rounding that it may skip."""
+        return self.precision < 8
 
     def spacing(self, size: Array) -> Array:
         """One ulp at each float64 magnitude: the gap to the next number up."""
@@ -65,7 +78,7 @@ class Format:
         with np.errstate(all="ignore"):
             step = self.spacing(np.fmin(np.abs(values), self.largest))
             rounded = np.rint(values / step) * step
-        return np.where(np.abs(rounded) > self.largest, np.copysign(np.inf, values), rounded)
+        return np.where(np.abs(rounded) > self.largest, np.copysign(self.beyond, values), rounded)
 
 
 FLOAT64 = Format("float64", 53, 1023)
@@ -75,3 +88,27 @@ BFLOAT16 = Format("bfloat16", 8, 127)
 TF32 = Format("tf32", 11, 127)
 
 FORMATS = {each.name: each for each in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
+
+# Each overflows as torch's cast does, or where torch has none, as ml_dtypes' does.
+FLOAT8 = (
+    Format("float8_e4m3fn", 4, 8, -6, 448, beyond=448),
+    Format("float8_e5m2", 3, 15),
+    Format("float8_e4m3fnuz", 4, 7, -7, beyond=math.nan),
+    Format("float8_e5m2fnuz", 3, 15, -15, beyond=math.nan),
+)
+# The elements of block-scaled formats, and their scale, which has no sign and no zero. No tensor holds these.
+IN_BLOCKS = (
+    Format("float6_e2m3fn", 4, 2, 0, beyond=7.5),
+    Format("float6_e3m2fn", 3, 4, -2, beyond=28),
+    Format("float4_e2m1fn", 2, 2, 0, beyond=6),
+    Format("float8_e8m0fnu", 1, 127, -127, beyond=math.nan),
+)
+
+# All that a tensor can have. FORMATS are those that arithmetic is done in, and that are checked unasked.
+FLOATS = FORMATS | {each.name: each for each in FLOAT8}
+
+
+def narrowest(dtypes: Iterable[str]) -> Format:
+    """That a kernel with tensors of those dtypes may round to. Beside fp8 it has float32 at the most."""
+    formats = [FLOAT32 if FLOATS[name].quantises else FLOATS[name] for name in dtypes if name in FLOATS]
+    return min(formats, key=lambda each: each.precision)

@@ -20,7 +20,7 @@ from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Reduction
 from ulpcheck.oracles.engine.tables import VALUES, primitive, unchanged
 from ulpcheck.oracles.engine.views import View
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.rewriting import found_later, nodes_of, rewritten, screened, with_operands
@@ -52,7 +52,7 @@ _CHOOSING = (
 
 def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
     """`result` of the stored `arguments`, with that range error in its bound and in its gradients'."""
-    floating = {each: leaf for each in arguments if (leaf := each.leaf) and leaf.dtype.name in FORMATS}
+    floating = {each: leaf for each in arguments if (leaf := each.leaf) and leaf.dtype.name in FLOATS}
 
     @cache
     def largest_arguments() -> list[float]:

@@ -9,7 +9,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.views import Piece
-from ulpcheck.oracles.formats import FORMATS, Format, Shape
+from ulpcheck.oracles.formats import FLOATS, Format, Shape
 
 # Small tensors are joined up to this many elements, which mpmath can still afford when it wants one of them.
 BATCH = 1024
@@ -35,7 +35,7 @@ def elementwise(
 
 def format_of(tensor: Bounded) -> Format:
     """The format that a kernel's input is stored in."""
-    return FORMATS[_leaf(tensor).dtype.name]
+    return FLOATS[_leaf(tensor).dtype.name]
 
 
 def _leaf(tensor: Bounded) -> Leaf:

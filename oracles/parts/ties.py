@@ -16,7 +16,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node
-from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened
 from ulpcheck.oracles.rules import elementwise, rounding, selection
 from ulpcheck.oracles.rules.allowances import allowance
@@ -166,7 +166,7 @@ class _Tied:
         self._rest, self._whole = values[0], values[1] - values[0]  # with no share, and what a whole one adds
         self._valid, self._numbered = values[2:4] - values[0], values[4:] - values[0]
         self._got = _flat(given)[is_tied]
-        last_roundings = [FORMATS[each.dtype.name].spacing(np.abs(_flat([each]))) / 2 for each in given]
+        last_roundings = [FLOATS[each.dtype.name].spacing(np.abs(_flat([each]))) / 2 for each in given]
         self._last_rounding = _flat(last_roundings)[is_tied]
         self._shapes: list[Shape] = [each.shape for each in given]
         self.tensor = np.repeat(np.arange(len(given)), [each.size for each in given])[is_tied]

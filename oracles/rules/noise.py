@@ -91,6 +91,16 @@ def over_a_step(step: Step, a: Ball) -> Array:
     return step.m.numbers.lower(np.floor(a.value + NEAR_TIE * step.chance.sign * a.error) - step.y.value)
 
 
+@noise_of(rounding.quantise)
+def to_another_code(step: Step, a: Ball) -> Array:
+    if a.is_exact:
+        return step.y.error
+    lower, format = step.m.numbers.lower, step.node.format
+    return np.asarray(
+        format.round(lower(a.value) + NEAR_TIE * step.chance.sign * a.error) - lower(step.y.value)
+    )
+
+
 @noise_of(selection.compare, selection.could_be, selection.share)
 def turned_round(step: Step, *operands: Ball, **params: Any) -> Array:
     m, primitive = step.m, step.node.primitive

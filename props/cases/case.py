@@ -14,7 +14,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT, Contract
 from ulpcheck.oracles.engine.graph import Leaf
-from ulpcheck.oracles.formats import FLOAT32, FORMATS, Array, Format, Shape
+from ulpcheck.oracles.formats import FLOAT32, FLOATS, Array, Format, Shape, narrowest
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.layouts import Placement, place
@@ -139,17 +139,17 @@ class Case:
     @property
     def differentiable(self) -> list[str]:
         specs = self.operator.tensors
-        floating = [name for name, each in self.inputs.items() if each.dtype.name in FORMATS]
+        floating = [name for name, each in self.inputs.items() if each.dtype.name in FLOATS]
         return [name for name in floating if specs[base_name(name)].differentiable] if self.upstream else []
 
     @property
     def storage(self) -> Format:
-        """The narrowest format of any tensor."""
+        """The narrowest format of any tensor, but for fp8, which nothing is rounded to unasked."""
         names = {each.dtype.name for each in self.tensors.values()} | {
             self.output_dtype,
             self.operator.narrowest,
         }
-        return min((FORMATS[name] for name in names if name in FORMATS), key=lambda each: each.precision)
+        return narrowest(names)
 
     def placement(self, name: str) -> Placement:
         return self.placements.get(name) or place("contiguous", self.tensors[name].shape)
@@ -264,7 +264,7 @@ class Draft:
 
 
 def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
-    drawn = [each for each in tensors if each.dtype in FORMATS and not each.kept]
+    drawn = [each for each in tensors if each.dtype in FLOATS and not each.kept]
     return all(each.family == WELL_MIXED and not each.plants for each in drawn)
 
 
@@ -303,14 +303,14 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
     order = [axis for axis in range(len(tensor.shape)) if axis not in tensor.along] + list(tensor.along)
     width = math.prod(tensor.shape[axis] for axis in tensor.along)
     grid = Grid(
-        stream, math.prod(tensor.shape) // width, width, FORMATS.get(tensor.dtype, FLOAT32), tensor.level
+        stream, math.prod(tensor.shape) // width, width, FLOATS.get(tensor.dtype, FLOAT32), tensor.level
     )
 
     def unfolded(rows: Array) -> Array:
         return rows.reshape([tensor.shape[axis] for axis in order]).transpose(np.argsort(order))
 
     values = np.ascontiguousarray(assorted(grid) if tensor.assorted else FAMILIES[tensor.family].fill(grid))
-    if tensor.limits and tensor.dtype not in FORMATS and not tensor.form:
+    if tensor.limits and tensor.dtype not in FLOATS and not tensor.form:
         values = limits.integers(stream, values.shape, tensor.limits)
     elif tensor.scale and FAMILIES[tensor.family].scales:
         values = np.ldexp(values, tensor.scale)
@@ -322,12 +322,12 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
         values = operator.tensors[base_name(name)].forms[tensor.form](
             Draft(values, stream, tensor, recipe, built)
         )
-    if tensor.dtype in FORMATS:
+    if tensor.dtype in FLOATS:
         largest = grid.format.largest
         values = grid.format.round(np.where(values == -np.inf, values, np.clip(values, -largest, largest)))
-    if tensor.limits and (tensor.dtype in FORMATS or tensor.form):
+    if tensor.limits and (tensor.dtype in FLOATS or tensor.form):
         values = limits.within(
-            values, tensor.limits, FORMATS.get(tensor.dtype), FAMILIES[tensor.family].is_spread
+            values, tensor.limits, FLOATS.get(tensor.dtype), FAMILIES[tensor.family].is_spread
         )
     if special is not None:
         values = np.where(special == 0, values, special)
@@ -355,7 +355,7 @@ def check_arguments(case: Case) -> None:
             raise BadValue(f"{name} must be {'a list of tensors' if spec.many else 'one tensor'}")
     for name, array in case.tensors.items():
         declared = operator.tensors.get(base_name(name))
-        allowed = declared.dtypes if declared else tuple(FORMATS)
+        allowed = declared.dtypes if declared else tuple(FLOATS)
         if array.dtype.name not in allowed:
             raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(allowed)}")
     case.expected(STRICT)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.axes import LEAD_CHOICE, LEADING, AxisRule, Pattern, Shapes
 from ulpcheck.props.cases.case import GRADIENT, Draft
 from ulpcheck.props.cases.operator import (
@@ -36,7 +36,7 @@ _MOST_TIED_AXES = 12
 @dataclass(frozen=True)
 class TensorRule:
     pattern: Pattern
-    dtypes: tuple[str, ...] = tuple(FORMATS)
+    dtypes: tuple[str, ...] = tuple(FLOATS)
     gradient: bool = True
     masks: bool = False
     forms: Mapping[str, Callable[[Draft], Array]] = field(default_factory=dict)
@@ -84,7 +84,7 @@ def mask(
     """
     return TensorRule(
         Pattern(axes, broadcast),
-        (*FORMATS, "bool") if additive else ("bool",),
+        (*FLOATS, "bool") if additive else ("bool",),
         gradient=False,
         masks=True,
         forms={"a mask": _allowed},
@@ -94,11 +94,11 @@ def mask(
 
 
 def _positive(draft: Draft) -> Array:
-    return np.asarray(np.maximum(np.abs(draft.values), FORMATS[draft.tensor.dtype].smallest_normal))
+    return np.asarray(np.maximum(np.abs(draft.values), FLOATS[draft.tensor.dtype].smallest_normal))
 
 
 def _allowed(draft: Draft) -> Array:
-    return np.asarray(draft.values > -FORMATS["float32"].largest)
+    return np.asarray(draft.values > -FLOATS["float32"].largest)
 
 
 def _positions(owner: str, axis: int, ignored: str | None, draft: Draft) -> Array:

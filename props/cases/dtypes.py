@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 
 NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in (*FORMATS, "int64", "bool")
+    name: np.dtype(getattr(ml_dtypes, name, name)) for name in (*FLOATS, "int64", "bool")
 }
 _ALIASES = {
     **dict.fromkeys(["double", "fp64"], "float64"),
@@ -30,14 +30,19 @@ def name_of(dtype: object) -> str:
 def float_name(dtype: object) -> str:
     """The name of a floating dtype given as torch's, numpy's or a string."""
     name = name_of(dtype)
-    if (name := _ALIASES.get(name, name)) not in FORMATS:
-        raise BadValue(f"unknown dtype {name_of(dtype)!r}; use {', '.join(FORMATS)}")
+    if (name := _ALIASES.get(name, name)) not in FLOATS:
+        raise BadValue(f"unknown dtype {name_of(dtype)!r}; use {', '.join(FLOATS)}")
     return name
 
 
 def label(dtypes: Mapping[str, str]) -> str:
     """Such as "bfloat16", or "bfloat16+float32" where some tensors differ from the first."""
     return "+".join(dict.fromkeys(dtypes.values()))
+
+
+def is_foreign(name: str) -> bool:
+    """Whether numpy lacks it, so that it goes to torch and into files as its bits."""
+    return name.startswith(("bfloat", "float8")) and name in FLOATS
 
 
 def bits(array: Array) -> Array:
@@ -47,14 +52,16 @@ def bits(array: Array) -> Array:
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A CPU tensor is shared, not copied."""
     tensor = tensor.detach().cpu().resolve_neg()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).view(NUMPY["bfloat16"])
+    if is_foreign(name := name_of(tensor.dtype)):
+        return (
+            tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy(force=True).view(NUMPY[name])
+        )
     return tensor.numpy(force=True)
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    if array.dtype == NUMPY["bfloat16"]:
-        return torch.from_numpy(bits(array)).view(torch.bfloat16)
+    if is_foreign(name := array.dtype.name):
+        return torch.from_numpy(bits(array)).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 

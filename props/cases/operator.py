@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 
 if TYPE_CHECKING:
     from ulpcheck.oracles.bounded import Bounded
@@ -51,7 +51,7 @@ class Tensor:
     name: str
     required: bool = True  # by the formula's signature, as for an Option
     differentiable: bool = True
-    dtypes: tuple[str, ...] = tuple(FORMATS)  # drawn in the dtype under test if that is here, else the first
+    dtypes: tuple[str, ...] = tuple(FLOATS)  # drawn in the dtype under test if that is here, else the first
     many: bool = False  # a list, whose tensors are called name[0], name[1], ...
     updated: bool = False  # changed in place, and judged as an output of the same name
     parameter: bool = False  # often kept in float32 beside half-precision inputs

@@ -17,7 +17,7 @@ import numpy as np
 
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.contracts import STANDARD, Contract
-from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import dtypes, limits, sizes
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph, Recipe, TensorRecipe, Typed, build, is_well_mixed
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
@@ -324,7 +324,7 @@ class Plan:
         variant = 0
         if layout != "contiguous":
             variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.theme.variant)
-        may_plant = self.theme.plants is not False and dtype in FORMATS
+        may_plant = self.theme.plants is not False and dtype in FLOATS
         plants = self._plants(spec.name, shape, dtype) if may_plant else ()
         if special := self._nonfinite(spec.name, shape, dtype):
             plants, traits = (*plants, *special), traits | {"nonfinite": True}
@@ -337,7 +337,7 @@ class Plan:
         )
 
     def _nonfinite(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        if not (self.space.nonfinite and dtype in FORMATS and 0 not in shape):
+        if not (self.space.nonfinite and dtype in FLOATS and 0 not in shape):
             return ()
         kind = self.choose(
             f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.theme.plants is False else None
@@ -377,7 +377,7 @@ class Plan:
         return self.choose(f"layout {spec.name}" + "'" * member, allowed[:1] * 3 + allowed, wish)
 
     def _plants(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        size, values = math.prod(shape), planted_values(FORMATS[dtype])
+        size, values = math.prod(shape), planted_values(FLOATS[dtype])
         count = self.choose(
             f"plants {name}", (0, 0, 1, 2, 3), 2 if self.theme.plants and not self._tensors else None
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.kernel.guards import GUARD, LARGE, POISON, stray_write, tail
 from ulpcheck.props.kernel.outcome import Problem
@@ -84,21 +84,21 @@ class Allocations(TorchFunctionMode):
         """Its storage is just the part between the bands, so the kernel sees no offset and no spare room."""
         dtype, size = dtypes.name_of(made.dtype), made.element_size()
         span = made.untyped_storage().nbytes() // size
-        if dtype not in FORMATS:
+        if dtype not in FLOATS:
             poison = 0x5A5A
         elif self._large:
             poison = int(torch.tensor(LARGE, dtype=made.dtype, device="cpu").view(_BITS[size]))
         else:
             poison = POISON[dtype] + 1  # not an input's, or a copy from band to band would not show
         if len(self.guarded) == _MOST_TENSORS or self._bytes + span * size > _MOST_BYTES:
-            if is_empty and dtype in FORMATS:
+            if is_empty and dtype in FLOATS:
                 made.detach().view(_BITS[size]).fill_(poison)
             return made
         bits = made.new_full((GUARD + span + tail(span),), poison, dtype=_BITS[size])
         storage = bits.untyped_storage()[GUARD * size : (GUARD + span) * size]
         storage.is_between_bands = True
         tensor = made.new_empty(0).set_(storage, 0, made.shape, made.stride())
-        if not (is_empty and dtype in FORMATS):
+        if not (is_empty and dtype in FLOATS):
             tensor.copy_(made.detach())
         self._bytes += span * size
         self.guarded.append(_Guarded(bits, span, poison, self.direction, users_place(stack())))
@@ -136,7 +136,7 @@ def _is_plain(made: Any, keywords: Mapping[str, Any]) -> bool:
         not internals.is_traced()
         and _has_memory(made)
         and made.numel() > 0
-        and dtypes.name_of(made.dtype) in (*FORMATS, "int32", "int64")
+        and dtypes.name_of(made.dtype) in (*FLOATS, "int32", "int64")
         and keywords.get("out") is None
         and not keywords.get("pin_memory")
         and not (made.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import Placement
@@ -21,10 +21,14 @@ POISON = {
     "float32": 0x7FA5_5A5A,
     "float16": 0x7D5A,
     "bfloat16": 0x7FA5,
+    "float8_e4m3fn": 0x7F,
+    "float8_e5m2": 0x7D,
+    "float8_e4m3fnuz": -0x80,
+    "float8_e5m2fnuz": -0x80,
     "int64": 1,
     "bool": 1,
 }
-# The other poison. Every format holds it, and unlike a NaN it wins a comparison.
+# The other poison. Every format of 16 bits holds it, and unlike a NaN it wins a comparison.
 LARGE = 24576.0
 
 
@@ -47,7 +51,9 @@ class Buffer:
         span = max(placement.span(array.shape), placement.offset + array.size)
         self._before = np.empty(GUARD + span + tail(span), array.dtype)
         if large:
-            self._before[:] = LARGE if array.dtype.name in FORMATS else 0
+            self._before[:] = (
+                min(LARGE, FLOATS[array.dtype.name].largest) if array.dtype.name in FLOATS else 0
+            )
         else:
             dtypes.bits(self._before)[:] = POISON[array.dtype.name]
         self._view(self._before)[...] = array

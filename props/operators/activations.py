@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ulpcheck.oracles import activations as oracle
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import Draft
 from ulpcheck.props.cases.operator import (
     NUMBER,
@@ -36,7 +36,7 @@ _CANDIDATES: dict[str, tuple[int, list[Any]]] = {
 
 def every_binade(draft: Draft) -> Array:
     """Evenly through the format's numbers. 65,536 elements hold every finite half-precision number."""
-    format, count = FORMATS[draft.tensor.dtype], draft.values.size
+    format, count = FLOATS[draft.tensor.dtype], draft.values.size
     exponents = 2 * format.max_exponent + 2  # as its bits count them, the subnormals' and infinity's included
     exponent, fraction = np.divmod(np.arange(count) // 2 * (2 * exponents / count), 1)
     sizes = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1).astype(int) - format.max_exponent)

@@ -86,7 +86,7 @@ SWITCHES = {
         for half in ("fp16", "bf16")
     },
     "math_attention_in_half": Switch(
-        lambda: torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        lambda: torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),  # type: ignore[no-untyped-call]
         lambda value: torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(value),
     ),
     "fp16_accumulation": _flag("cuda.matmul.allow_fp16_accumulation", on_cuda=True),

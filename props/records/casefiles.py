@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import Placement
@@ -55,8 +55,8 @@ def save(path: Path, recording: Recording) -> None:
         header["call"] = case.operator.call
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
-        for name, array in group.items():  # numpy has no bfloat16 of its own
-            arrays[f"{prefix}.{name}"] = dtypes.bits(array) if array.dtype.name == "bfloat16" else array
+        for name, array in group.items():
+            arrays[f"{prefix}.{name}"] = dtypes.bits(array) if dtypes.is_foreign(array.dtype.name) else array
     # Isolation saves a file before every call, and deletes it if all goes well.
     write = np.savez_compressed if recording.outcome else np.savez
     write_atomically(path, lambda file: write(file, **arrays))
@@ -127,7 +127,9 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
 def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator: Operator) -> Recording:
     def array(key: str, dtype: str) -> Array:
         schema.check(
-            arrays[key].dtype.name == ("int16" if dtype == "bfloat16" else dtype), f"{key} is not {dtype}"
+            arrays[key].dtype.name
+            == (f"int{8 * dtypes.NUMPY[dtype].itemsize}" if dtypes.is_foreign(dtype) else dtype),
+            f"{key} is not {dtype}",
         )
         return arrays[key].view(dtypes.NUMPY[dtype])
 
@@ -140,7 +142,7 @@ def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator:
             f"{name}'s strides are not valid",
         )
     schema.check(
-        header["output_dtype"] in FORMATS and schema.is_count(header["position"]), "its header is not valid"
+        header["output_dtype"] in FLOATS and schema.is_count(header["position"]), "its header is not valid"
     )
     recipe = schema.read_recipe(header["recipe"], operator) if header["recipe"] else None
     options = schema.read_options(header["options"], operator)
@@ -159,7 +161,7 @@ def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator:
     outcome = None
     if header["outputs"] is not None:
         outputs = {
-            name: array(f"output.{name}", FORMATS[dtype].name) for name, dtype in header["outputs"].items()
+            name: array(f"output.{name}", FLOATS[dtype].name) for name, dtype in header["outputs"].items()
         }
         outcome = Outcome(outputs, [Problem(*map(str, each)) for each in header["problems"]])
     conditions = schema.read_conditions(header["conditions"])

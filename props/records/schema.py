@@ -7,7 +7,7 @@ from typing import Any
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, STRICT, Contract
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS
@@ -36,6 +36,9 @@ def format_of(recipe: Recipe | None) -> int:
     """The oldest that holds it, so that an earlier release opens whatever it can run."""
     if recipe is None:
         return 1
+    held_in = [recipe.output_dtype, *(each.dtype for each in recipe.tensors.values())]
+    if any(name in FLOATS and FLOATS[name].quantises for name in held_in):
+        return 2
     newer = [getattr(each, name) for each in recipe.tensors.values() for name in _OF_TENSORS_IN_FORMAT_2]
     return 2 if recipe.state != USUAL or any(newer) or any(getattr(recipe, n) for n in _OF_FORMAT_2) else 1
 
@@ -59,10 +62,10 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
         sum(math.prod(size or 1 for size in each.shape) for each in tensors.values()) <= MOST_ELEMENTS,
         f"it has over {MOST_ELEMENTS} elements",
     )
-    check(is_count(data["seed"]) and data["output_dtype"] in FORMATS, "its seed or dtype is not valid")
+    check(is_count(data["seed"]) and data["output_dtype"] in FLOATS, "its seed or dtype is not valid")
     options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
     outputs = dict(data.get("outputs", {}))
-    check(set(outputs.values()) <= set(FORMATS), "its outputs' dtypes are not valid")
+    check(set(outputs.values()) <= set(FLOATS), "its outputs' dtypes are not valid")
     more = state, bool(data.get("tentative")), outputs, operator.call
     return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], *more)
 

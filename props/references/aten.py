@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS, narrowest
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.process import internals
@@ -83,7 +83,7 @@ def case_of(
     """With the results by name. The call's schema says what a rehearsal would find out."""
     example = Example.of(function, given, {})
     arrays = {name: dtypes.as_array(name, each) for name, each in example.tensors.items()}
-    floating = {name: each for name, each in arrays.items() if each.dtype.name in FORMATS}
+    floating = {name: each for name, each in arrays.items() if each.dtype.name in FLOATS}
     outputs = flat_results(results if len(results) > 1 else results[0], [*arrays, *example.options])
     held_in = [dtypes.name_of(each.dtype) for each in results if each.is_floating_point()] or ["float64"]
     call: dict[str, Any] = example.call | {
@@ -95,7 +95,7 @@ def case_of(
         "discrete": {name: each.dtype.name for name, each in arrays.items() if name not in floating},
         "options": example.options,
         "results": list(outputs),
-        "narrowest": min(held_in, key=lambda name: FORMATS[name].precision),
+        "narrowest": narrowest(held_in).name,
         "casts": {},
         "objects": len(example.objects),
     }

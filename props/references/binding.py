@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import Operator
@@ -73,7 +73,7 @@ def bound(
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
     operator = operator_for(reference, rehearsal, drawing)
     operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
-    own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FORMATS}
+    own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FLOATS}
     reference.bound[key] = found = Bound(
         remember(operator),
         own | {name: each for name, each in casts.items() if name not in floating},

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases.axes import LEAD_CHOICE
 from ulpcheck.props.cases.case import TensorRecipe
 from ulpcheck.props.cases.limits import Limits
@@ -205,5 +205,5 @@ def _kept(array: Array) -> TensorRecipe:
             form=AS_IN_THE_EXAMPLE,
             kept=True,
         )
-    is_odd = array.dtype.name in FORMATS and not np.isfinite(array).all()
+    is_odd = array.dtype.name in FLOATS and not np.isfinite(array).all()
     return replace(spelt_out(array), kept=True, nonfinite=is_odd)

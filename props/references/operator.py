@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import Draft
 from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
 from ulpcheck.props.cases.plan import Plan
@@ -72,7 +72,7 @@ def _argument(name: str, call: Mapping[str, Any], drawing: Drawing | None) -> Te
     return Tensor(
         name,
         differentiable=name in call["gradients"],
-        dtypes=(call["discrete"][name],) if name in call["discrete"] else tuple(FORMATS),
+        dtypes=(call["discrete"][name],) if name in call["discrete"] else tuple(FLOATS),
         updated=name in call["updated"],
         masks=name in call["masks"],
         is_dense=name in call["parameters"] or name in call["buffers"],
@@ -81,7 +81,7 @@ def _argument(name: str, call: Mapping[str, Any], drawing: Drawing | None) -> Te
 
 
 def _allowed(draft: Draft) -> Array:
-    return np.asarray(draft.values > -FORMATS["float32"].largest)
+    return np.asarray(draft.values > -FLOATS["float32"].largest)
 
 
 def _as_given(name: str, array: Any, draft: Draft) -> Array:

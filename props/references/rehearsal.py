@@ -13,7 +13,7 @@ from ulpcheck.errors import BadValue, OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
-from ulpcheck.oracles.formats import FORMATS, Array, Shape
+from ulpcheck.oracles.formats import FLOATS, Array, Shape, narrowest
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Typed
 from ulpcheck.props.cases.sizes import Pin
@@ -59,11 +59,11 @@ class Rehearsal:
 
     def _name_the_arguments(self) -> None:
         """Floating-point tensors come first, since the first one is what a case is mainly about."""
-        self.arrays = dict(sorted(self.arrays.items(), key=lambda item: item[1].dtype.name not in FORMATS))
+        self.arrays = dict(sorted(self.arrays.items(), key=lambda item: item[1].dtype.name not in FLOATS))
         self.call |= {
             "names": [*self.arrays, *self.example.options],
-            "discrete": {n: x.dtype.name for n, x in self.arrays.items() if x.dtype.name not in FORMATS},
-            "masks": [n for n, x in self.arrays.items() if x.dtype.name in FORMATS and values.is_masking(x)],
+            "discrete": {n: x.dtype.name for n, x in self.arrays.items() if x.dtype.name not in FLOATS},
+            "masks": [n for n, x in self.arrays.items() if x.dtype.name in FLOATS and values.is_masking(x)],
         }
 
     def _keep_to_the_buffers_that_change(self) -> None:
@@ -100,14 +100,13 @@ class Rehearsal:
         if not call["differentiable"]:
             call["gradients"], call["overwrites"] = [], sorted(handed_back)
         found = self.survey.dtypes | {each.dtype for each in results.values()}
-        call["narrowest"] = min(found, key=lambda name: FORMATS[name].precision)
+        call["narrowest"] = narrowest(found).name
 
     def _called(self) -> Called:
         return Called(self.reference, self.call, self.example.objects, owner_of(self.reference))
 
     def _surveyed(self, arrays: Mapping[str, Array]) -> tuple[Survey, dict[str, Typed]]:
-        formats = [FORMATS[each.dtype.name] for each in arrays.values() if each.dtype.name in FORMATS]
-        arithmetic, survey = Arithmetic(STANDARD, min(formats, key=lambda each: each.precision)), Survey()
+        arithmetic, survey = Arithmetic(STANDARD, narrowest(x.dtype.name for x in arrays.values())), Survey()
         stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
         results: Any = Traced(self._called(), self.call, survey.watch)(**stored, **self.example.options)
         survey.finish()
@@ -153,7 +152,7 @@ class Rehearsal:
         if (results := self._natively(arrays, given=given)) is None:
             return np.inf
         return sum(
-            int((~each.isfinite()).sum())
+            int((~each.double().isfinite()).sum())
             for each in [*results.values(), *map(given.__getitem__, self.call["updated"])]
         )
 

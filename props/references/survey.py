@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ulpcheck.errors import OutsideDomain
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.process.places import stack, users_place
@@ -109,7 +109,7 @@ class Survey:
         if made and not is_view:
             self.sizes.append((name, max(each.numel() for each in made)))
         if rule and rule.rounds and not rule.is_step:
-            self.dtypes.update(set(FORMATS) & {dtypes.name_of(each.dtype) for each in made})
+            self.dtypes.update(set(FLOATS) & {dtypes.name_of(each.dtype) for each in made})
         if name in _SLICES and given[0].ndim:
             axis = arguments[2 if "split" in name else 1] if len(arguments) > 1 + ("split" in name) else 0
             self.indexed.append(given[0].shape[axis])

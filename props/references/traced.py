@@ -13,7 +13,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, noise_of
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.rules.allowances import derived_bound
 from ulpcheck.props.cases import dtypes
@@ -45,7 +45,7 @@ class Traced:
 
     def _results(self, arguments: Mapping[str, Any]) -> dict[str, Bounded]:
         stored = {name: each for name, each in arguments.items() if isinstance(each, Bounded)}
-        floating = {name: each for name, each in stored.items() if _array(each).dtype.name in FORMATS}
+        floating = {name: each for name, each in stored.items() if _array(each).dtype.name in FLOATS}
         inputs = {name: _as_input(each) for name, each in floating.items()}
         dtype_of: dict[str, str] = {}
 
@@ -76,7 +76,7 @@ class Traced:
             results = joined(run, list(inputs.values()), list(floating.values()))
         return {
             name: Typed(each, dtype_of[name], name in self.call["differentiable"])
-            if dtype_of[name] in FORMATS
+            if dtype_of[name] in FLOATS
             else Typed(each, "float64", False)
             for name, each in results.items()
         }
@@ -97,12 +97,12 @@ def _array(stored: Bounded) -> Array:
 
 
 def _as_input(stored: Bounded) -> Bounded:
-    format, stored.gathers_in = FORMATS[_array(stored).dtype.name], stored.arithmetic.working
+    format, stored.gathers_in = FLOATS[_array(stored).dtype.name], stored.arithmetic.working
     return with_gradient(stored, (stored, lambda g, _: before_last_rounding(g, format)))
 
 
 def _as_result(x: Bounded, dtype: str) -> Bounded:
-    return with_gradient(before_last_rounding(x, FORMATS[dtype]), (x, passed_on)) if dtype in FORMATS else x
+    return with_gradient(before_last_rounding(x, FLOATS[dtype]), (x, passed_on)) if dtype in FLOATS else x
 
 
 def within_the_domain(case: Case, formulas: dict[str, Bounded]) -> dict[str, Bounded]:

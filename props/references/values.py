@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import limits
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.values import Stream
@@ -57,7 +57,7 @@ def domains(
     """
 
     def normal(name: str, domain: Limits) -> Array:
-        format, array = FORMATS[arrays[name].dtype.name], arrays[name]
+        format, array = FLOATS[arrays[name].dtype.name], arrays[name]
         values = np.ldexp(Stream(0, name).normal(*array.shape), drawn[name])
         values = np.where(np.arange(array.size).reshape(array.shape) == 0, -np.abs(values) - 1, values)
         values = np.where(np.arange(array.size).reshape(array.shape) == 1, np.abs(values) + 1, values)

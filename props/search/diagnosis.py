@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.formats import FORMATS, TF32
+from ulpcheck.oracles.formats import FLOATS, TF32
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
@@ -292,7 +292,7 @@ def _relaxations(storage: str) -> dict[str, tuple[dict[str, Any], float]]:
     }
     for narrow in {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(storage, [storage]):
         # A half-precision kernel may well be right on all but long sums.
-        noise = FORMATS[narrow].unit * (narrow != storage)
+        noise = FLOATS[narrow].unit * (narrow != storage)
         found |= {
             f"it rounds each step to {narrow}": ({"intermediates": narrow}, noise),
             f"it accumulates in {narrow}": ({"accumulator": narrow}, noise),

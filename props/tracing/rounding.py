@@ -1,9 +1,9 @@
 """The roundings of unfused code: each call's result, and each gradient that it hands back, to its dtype."""
 
-from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Node
-from ulpcheck.oracles.formats import Format
+from ulpcheck.oracles.formats import FLOAT32, Format
 from ulpcheck.oracles.functions import passed_on, rounded, with_gradient
 from ulpcheck.oracles.parts.rewriting import with_operands
 from ulpcheck.oracles.rules import rounding
@@ -20,6 +20,8 @@ def held(x: Bounded, format: Format | None, sharp: bool = False) -> Bounded:
     """`x` rounded to `format`, with its gradient as it is. `sharp` is for a number that is known."""
     if format is None or not is_narrow(format, x):
         return x
+    if format.quantises:  # torch's cast of a float64 goes by way of float32
+        return with_gradient(apply(rounding.quantise, held(x, FLOAT32, True), format=format), (x, passed_on))
     return with_gradient(rounded(x, format, sharp=sharp), (x, passed_on))
 
 

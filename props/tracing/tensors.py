@@ -7,7 +7,7 @@ import torch
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula, where
-from ulpcheck.oracles.formats import FORMATS, Format
+from ulpcheck.oracles.formats import FLOATS, Format
 from ulpcheck.oracles.functions import passed_on, undefined, with_gradient
 from ulpcheck.oracles.gradients import depends_on
 from ulpcheck.props.cases import dtypes
@@ -28,7 +28,8 @@ class Tensors:
         self._detached: dict[int, torch.Tensor] = {}
 
     def format(self, tensor: torch.Tensor) -> Format | None:
-        return FORMATS.get(dtypes.name_of(tensor.dtype)) if self.rounds else None
+        format = FLOATS.get(dtypes.name_of(tensor.dtype))
+        return format if self.rounds or (format and format.quantises) else None
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
         """One that the trace did not make is copied to the CPU, so that the user's is never written to."""

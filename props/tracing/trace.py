@@ -11,7 +11,7 @@ import torch
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula
-from ulpcheck.oracles.formats import FORMATS, Format
+from ulpcheck.oracles.formats import FLOATS, Format
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
@@ -101,8 +101,8 @@ class Trace(internals.DispatchMode):
     ) -> Any:
         result = function(*arguments, **keywords)
         for each in tensors_in(result):
-            if each.is_complex() or (each.is_floating_point() and dtypes.name_of(each.dtype) not in FORMATS):
-                _refuse(f"{op.name} gives {dtypes.name_of(each.dtype)}", f"use {', '.join(FORMATS)}")
+            if each.is_complex() or (each.is_floating_point() and dtypes.name_of(each.dtype) not in FLOATS):
+                _refuse(f"{op.name} gives {dtypes.name_of(each.dtype)}", f"use {', '.join(FLOATS)}")
         self.observe(op.name, rule, arguments, result)
         return result
 
@@ -266,7 +266,7 @@ class Trace(internals.DispatchMode):
         if result.is_floating_point() or not (rule.is_elementwise and self.tensors.rounds):
             return self.tensors.format(result)
         common = torch.result_type(*arguments) if len(arguments) == 2 else arguments[0].dtype
-        return FORMATS.get(dtypes.name_of(common))
+        return FLOATS.get(dtypes.name_of(common))
 
     def _operand(
         self, tensor: torch.Tensor, rule: Rule, result: torch.Tensor, format: Format | None, is_cast: bool

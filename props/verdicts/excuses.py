@@ -14,7 +14,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.kernel.training import perform
@@ -90,7 +90,7 @@ def _compared(
 
 
 def _mended(array: Array, exact: Array, where: Array) -> Array:
-    return np.where(where, FORMATS[array.dtype.name].round(exact).astype(array.dtype), array)
+    return np.where(where, FLOATS[array.dtype.name].round(exact).astype(array.dtype), array)
 
 
 def _is_no_worse(mine: Typical | None, theirs: Typical | None) -> bool:

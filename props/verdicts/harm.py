@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.judge import Judgement
@@ -57,13 +57,13 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
     if share >= _GROSS and error >= least:
         return Harm(GROSS_ERROR if is_ordinary else EXTREME, problem, share, is_ordinary)
     ratio = max(score.ratio, score.grossest.ratio if score.grossest else 1, 1)
-    precision = FORMATS[judgement.outcome.outputs[problem.subject].dtype.name].precision
+    precision = FLOATS[judgement.outcome.outputs[problem.subject].dtype.name].precision
     return Harm(PRECISION, problem, min(math.log2(ratio), precision), is_ordinary)
 
 
 def _residue(case: Case) -> float:
     """What a few roundings can leave of a result that cancels, such as softmax's gradient of a sum."""
-    floating = [np.abs(x.astype(np.float64)) for x in case.tensors.values() if x.dtype.name in FORMATS]
+    floating = [np.abs(x.astype(np.float64)) for x in case.tensors.values() if x.dtype.name in FLOATS]
     sizes = [float(each[np.isfinite(each)].max(initial=0)) for each in floating]
     return _ROUNDINGS * case.storage.unit * min(filter(None, sizes), default=0)
 
@@ -77,7 +77,7 @@ def _share(score: Score) -> tuple[float, float]:
 
 
 def has_ordinary_values(case: Case) -> bool:
-    for array in [each for each in case.tensors.values() if each.dtype.name in FORMATS]:
+    for array in [each for each in case.tensors.values() if each.dtype.name in FLOATS]:
         values = array.astype(np.float64)
         is_mask = values < _MASK
         has_masks = is_mask.any() and not is_mask.all() and values.min() == values[is_mask].max()

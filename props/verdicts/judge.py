@@ -16,7 +16,7 @@ from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation, Request, planned, work
-from ulpcheck.oracles.formats import FLOAT64, FORMATS, Array, Format
+from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -164,7 +164,7 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
 def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:
     """The bound is little more than the last rounding; or it is narrow, and the error too slight to fail."""
     is_slight = score.squared_error <= shared_error(arithmetic) ** 2 * score.squared_value
-    return score.by_bounds <= max(SHARP * FORMATS[got.dtype.name].unit, NARROW * is_slight)
+    return score.by_bounds <= max(SHARP * FLOATS[got.dtype.name].unit, NARROW * is_slight)
 
 
 def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
@@ -264,7 +264,7 @@ def _as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic
     """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
 
     def unrounded(array: Array) -> Bounded:
-        return Bounded.stored(array, arithmetic).admitting(last_rounding, to=FORMATS[array.dtype.name])
+        return Bounded.stored(array, arithmetic).admitting(last_rounding, to=FLOATS[array.dtype.name])
 
     given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
     return given | {name: unrounded(array) for name, array in outputs.items()}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
@@ -26,7 +26,7 @@ _MOST_LINES = 10
 @keeping_subnormals()
 def describe(judgement: Judgement, setting: str = "") -> str:
     case = judgement.case
-    floating = {name: each.dtype.name for name, each in case.tensors.items() if each.dtype.name in FORMATS}
+    floating = {name: each.dtype.name for name, each in case.tensors.items() if each.dtype.name in FLOATS}
     context = ", ".join(
         filter(None, [dtypes.label(floating), setting, f"contract {judgement.contract.name}"])
     )
@@ -54,7 +54,7 @@ def describe(judgement: Judgement, setting: str = "") -> str:
 def _narrower(array: Array) -> str | None:
     if array.itemsize < 4 or len(np.unique(sample := array.flat[:256])) < 8:
         return None
-    return next((x for x in ("bfloat16", "float16") if (FORMATS[x].round(sample) == sample).all()), None)
+    return next((x for x in ("bfloat16", "float16") if (FLOATS[x].round(sample) == sample).all()), None)
 
 
 def headline(judgement: Judgement) -> str:
@@ -92,9 +92,9 @@ def literal(array: Array) -> str:
     """Nested lists, in the fewest digits that give the same bits."""
     if array.ndim:
         return f"[{', '.join(literal(np.asarray(each)) for each in array)}]"
-    if array.dtype.name not in FORMATS:
+    if array.dtype.name not in FLOATS:
         return str(array.item())
-    value, format = float(array), FORMATS[array.dtype.name]
+    value, format = float(array), FLOATS[array.dtype.name]
     if not math.isfinite(value):
         return {"inf": "torch.inf", "-inf": "-torch.inf"}.get(str(value), "torch.nan")
     shortened = (float(f"{value:.{digits}g}") for digits in range(1, 18))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ulpcheck.oracles.contracts import STRICT
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import Case, TensorRecipe
 from ulpcheck.props.cases.values import WELL_MIXED
 
@@ -43,7 +43,7 @@ def why_unmixed(case: Case) -> str | None:
 
 
 def _floating(case: Case) -> list[tuple[str, Array]]:
-    return [(name, each) for name, each in case.tensors.items() if each.dtype.name in FORMATS and each.size]
+    return [(name, each) for name, each in case.tensors.items() if each.dtype.name in FLOATS and each.size]
 
 
 def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
@@ -56,14 +56,14 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
         rms = np.sqrt(np.mean(values**2))
         return bool(1 / 4 < rms < 2.1 and abs(values.mean()) < rms / 4 and np.mean(values**4) < 4 * rms**4)
 
-    return all(is_like_normal(name, array) for name, array in tensors if array.dtype.name in FORMATS)
+    return all(is_like_normal(name, array) for name, array in tensors if array.dtype.name in FLOATS)
 
 
 def _is_plain(tensor: TensorRecipe) -> bool:
     is_normal = tensor.family in (WELL_MIXED, "normal") and not (
         tensor.level or tensor.plants or tensor.assorted
     )
-    return is_normal or tensor.kept or tensor.dtype not in FORMATS
+    return is_normal or tensor.kept or tensor.dtype not in FLOATS
 
 
 def _extreme(name: str, array: Array) -> str | None:

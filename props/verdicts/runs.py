@@ -15,7 +15,7 @@ from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import Region, cut
 from ulpcheck.oracles.engine.simulation import Simulation
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.pools import Pool
@@ -28,7 +28,7 @@ class Errors:
     """
 
     def __init__(self, got: Array, arithmetic: Arithmetic, shared: float) -> None:
-        self.got, self.arithmetic, self.format = got, arithmetic, FORMATS[got.dtype.name]
+        self.got, self.arithmetic, self.format = got, arithmetic, FLOATS[got.dtype.name]
         self.shared = shared  # a relative error that every element may have
         self.exact, self.kernel, self.last_rounding = Pool(got.shape), Pool(got.shape), Pool(got.shape)
         self.along_exact = 0.0  # the sum of the kernel's error times the exact value

@@ -1,5 +1,6 @@
 """Comparing one output with its exact value and bound, element by element."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.regions import Region
-from ulpcheck.oracles.formats import FORMATS, Array, Format
+from ulpcheck.oracles.formats import FLOATS, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.verdicts.ordinary import spread_over
 from ulpcheck.props.verdicts.typical import GROSS, Typical
@@ -109,7 +110,7 @@ class Score:
             return
         with np.errstate(all="ignore"):
             error, bound, ratio = measure(got, ball, arithmetic)
-            self._add_sight(ball.size, bound, FORMATS[got.dtype.name])
+            self._add_sight(ball.size, bound, FLOATS[got.dtype.name])
             self.squared_error += float(np.vdot(error, error))
             self.squared_value += float(np.vdot(ball.size, ball.size))
 
@@ -170,7 +171,9 @@ class Score:
 
 def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
     """Each element's error, its bound with the last rounding to storage, and the ratio of the two."""
-    output, numbers = FORMATS[got.dtype.name], ball.numbers
+    output, numbers = FLOATS[got.dtype.name], ball.numbers
+    if output.quantises:
+        got, ball = _within_range(got.astype(np.float64), ball, output)
     error = numbers.size(numbers.lift(got) - ball.value)
     bound = ball.errors
     if not output.holds(arithmetic.working):
@@ -192,3 +195,12 @@ def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Arra
     error = np.where(special, np.where(matches, 0, np.inf), np.where(np.isnan(error), np.inf, error))
     bound = np.where(special | np.isinf(given), ball.error, bound)
     return error, bound, np.where((error == 0) | np.isinf(bound), 0, error / bound)
+
+
+def _within_range(got: Array, ball: Ball, output: Format) -> tuple[Array, Ball]:
+    """A format with no infinity has its largest number for one, or a NaN."""
+    exact = ball.numbers.lower(ball.value)
+    if math.isnan(output.beyond):
+        return np.where(np.isnan(got) & ~np.isnan(exact), np.copysign(np.inf, exact), got), ball
+    limit = ball.numbers.lift(np.copysign(output.beyond, exact))
+    return got, Ball(ball.numbers, np.where(np.abs(exact) > output.beyond, limit, ball.value), ball.error)

@@ -15,7 +15,7 @@ from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary
 from ulpcheck.props.verdicts.scores import measure
@@ -107,7 +107,7 @@ class Errors:
     def by_underflow(self) -> float:
         """Half the format's least step in each term of the longest sum, which an argument may multiply."""
         case = self._judgement.case
-        floating = [np.abs(each) for each in case.tensors.values() if each.dtype.name in FORMATS]
+        floating = [np.abs(each) for each in case.tensors.values() if each.dtype.name in FLOATS]
         largest = max(float(each[np.isfinite(each)].max(initial=1)) for each in floating)
         terms = self._judgement.scores[self._name].depth + _UNDERFLOWS
         return terms * case.storage.smallest / 2 * largest

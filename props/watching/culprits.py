@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import MISUSE
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.kernel.outcome import Conditions, Outcome
 from ulpcheck.props.kernel.signature import Kernel
@@ -120,7 +120,7 @@ def _passes_in_float64(kernel: Kernel, judgement: Judgement, conditions: Conditi
     assert case.recipe is not None
     wide = replace(
         case,
-        tensors={n: x.astype(np.float64) if x.dtype.name in FORMATS else x for n, x in case.tensors.items()},
+        tensors={n: x.astype(np.float64) if x.dtype.name in FLOATS else x for n, x in case.tensors.items()},
         output_dtype="float64",
         recipe=replace(case.recipe, outputs={}),
     )
@@ -128,7 +128,7 @@ def _passes_in_float64(kernel: Kernel, judgement: Judgement, conditions: Conditi
     with suppress(*MISUSE), kernel.context():
         found = perform(kernel, wide, torch.device(conditions.device), conditions.mutates, within=widening)
         outputs = {
-            name: FORMATS[case.dtype_of(name)].round(each).astype(dtypes.NUMPY[case.dtype_of(name)])
+            name: FLOATS[case.dtype_of(name)].round(each).astype(dtypes.NUMPY[case.dtype_of(name)])
             for name, each in found.outputs.items()
         }
         again = judge(

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from ulpcheck.oracles.formats import FLOAT32, FORMATS, Format
+from ulpcheck.oracles.formats import FLOAT32, FLOATS, Format
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.tracing.overloads import mapped, tensors_in
 from ulpcheck.props.tracing.table import RULES
@@ -127,7 +127,7 @@ def of_the_errors(checked: Checked) -> Iterator[Loss]:
     """A right result that is much further from the exact one than a rounding."""
     for name, score in checked.judgement.scores.items():
         got = checked.judgement.outcome.outputs[name]
-        format = FORMATS[got.dtype.name]
+        format = FLOATS[got.dtype.name]
         if not 0 < score.squared_value < math.inf or not 0 < score.squared_error < math.inf:
             continue
         relative = math.sqrt(score.squared_error / score.squared_value)
@@ -135,6 +135,8 @@ def of_the_errors(checked: Checked) -> Iterator[Loss]:
         if checked.is_unfused and score.is_wrong:
             what = f"is a kernel of torch's that rounds its own steps to {format.name}"
             yield Loss("unfused", max(bits, 1), what, "call it in float32")
+        elif format.quantises:  # what a cast loses is meant, and is no error
+            continue
         elif bits >= LEAST_LOST and math.sqrt(score.squared_value / got.size) < format.smallest_normal:
             what = f"underflows in {format.name}, where {np.mean(got == 0):.0%} of its result is zero"
             yield Loss("underflow", bits, what, "scale the loss, as GradScaler does, or use bfloat16")
@@ -165,7 +167,7 @@ def _tag_of(call: Taken, name: str, result: torch.Tensor, tags: list[Tag], place
         own = None
     is_product = own is None or name in (*_PRODUCTS, "to_copy", "copy")
     coarsest = _coarsest([*(each.coarsest for each in tags if is_product), own])
-    least, most = map(float, result.detach().aminmax())
+    least, most = map(float, (result.float() if format.quantises else result).detach().aminmax())
     return Tag(own or _coarsest([each.last for each in tags]), coarsest, least, most)
 
 
@@ -176,7 +178,9 @@ def _has_overflowed(call: Taken, result: Tag, operands: list[Tag]) -> bool:
     if result.most < math.inf and result.least > -math.inf:
         return False
     sizes = [abs(float(x)) for x in call.given.values() if isinstance(x, int | float)]
-    sizes += [float(x.abs().max()) for x in tensors_in(call.given) if x.is_floating_point() and x.numel()]
+    sizes += [
+        float(x.double().abs().max()) for x in tensors_in(call.given) if x.is_floating_point() and x.numel()
+    ]
     if result.most == math.inf:
         return not any(math.isinf(each) for each in [*sizes, *(x.most for x in operands)])
     largest = torch.finfo(call.made[0].dtype).max if call.made[0].is_floating_point() else math.inf
@@ -188,7 +192,7 @@ def _coarsest(roundings: list[Rounding | None]) -> Rounding | None:
 
 
 def _format(tensor: torch.Tensor) -> Format | None:
-    return FORMATS.get(dtypes.name_of(tensor.dtype))
+    return FLOATS.get(dtypes.name_of(tensor.dtype))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -65,7 +65,7 @@ DtypeOption = Annotated[
     _setting(
         "--dtype",
         metavar="DTYPE",
-        help="float64, float32, float16 or bfloat16; or input=bfloat16,weight=float32. May be repeated.",
+        help="Such as bfloat16 or float8_e4m3fn; or input=bfloat16,weight=float32. May be repeated.",
     ),
 ]
 DeviceOption = Annotated[str, typer.Option(help="A torch device.")]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.case import Case
@@ -121,7 +121,7 @@ def _admits_tensor(space: Space, case: Case, name: str) -> bool:
     layout = recipe.layout if recipe else "contiguous"
     return (
         (spec is None or spec.required or base in space.varied)
-        and (spec is None or array.dtype.name not in FORMATS or array.dtype.name == space.dtype(name))
+        and (spec is None or array.dtype.name not in FLOATS or array.dtype.name == space.dtype(name))
         and len(pin) == array.ndim
         and all(sizes is None or size in sizes for sizes, size in zip(pin, array.shape, strict=True))
         and layout in space.layouts

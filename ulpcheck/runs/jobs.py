@@ -10,7 +10,7 @@ import torch
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.layouts import LAYOUTS
@@ -170,9 +170,9 @@ def _jobs(
         devices.check_dtype(place, each)
     for name, span in common["limits"].items():
         for space in (
-            spaces if name in operator.tensors and FORMATS.keys() & operator.tensors[name].dtypes else ()
+            spaces if name in operator.tensors and FLOATS.keys() & operator.tensors[name].dtypes else ()
         ):
-            if (ends := limits.inner_ends(span, FORMATS[space.dtype(name)]))[0] > ends[1]:
+            if (ends := limits.inner_ends(span, FLOATS[space.dtype(name)]))[0] > ends[1]:
                 raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
     if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(

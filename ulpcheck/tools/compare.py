@@ -11,7 +11,7 @@ import torch
 
 from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.operator import Operator, Reference
@@ -186,7 +186,7 @@ def _count(comparison: Comparison, firsts: list[Judgement], seconds: list[Judgem
 
 def _ulps(one: Array, other: Array) -> float:
     """In ulps of the largest element, since an element that nearly cancels can differ by any number."""
-    format, a, b = FORMATS[one.dtype.name], one.astype(np.float64), other.astype(np.float64)
+    format, a, b = FLOATS[one.dtype.name], one.astype(np.float64), other.astype(np.float64)
     finite = np.isfinite(a) & np.isfinite(b)
     largest = np.maximum(np.abs(a), np.abs(b)).max(initial=0, where=finite)
     return float(np.abs(a[finite] / 2 - b[finite] / 2).max(initial=0) / format.spacing(largest) * 2)

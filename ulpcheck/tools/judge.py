@@ -8,7 +8,7 @@ import torch
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.contracts import STRICT, Contract
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, check_arguments
 from ulpcheck.props.cases.operator import Operator, base_name, flattened
@@ -66,8 +66,8 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
     if not results:
         raise BadValue('outputs is empty, so nothing would be judged; pass the result, as in {"output": y}')
     for name, array in results.items():
-        if array.dtype.name not in FORMATS:
-            raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(FORMATS)}")
+        if array.dtype.name not in FLOATS:
+            raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(FLOATS)}")
 
     case = Case(operator, tensors, options, results.get("output", next(iter(results.values()))).dtype.name)
     try:
@@ -81,7 +81,7 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
     # None is right for what does not exist, such as the gradient of a bias that was not given.
     owed = set(map(base_name, expected))
     if not upstream:
-        floating = {base_name(name) for name, array in tensors.items() if array.dtype.name in FORMATS}
+        floating = {base_name(name) for name, array in tensors.items() if array.dtype.name in FLOATS}
         owed |= {GRADIENT + name for name in floating if operator.tensors[name].differentiable}
     if lost := [name for name in absent if name in owed]:
         raise _is_none(lost[0])

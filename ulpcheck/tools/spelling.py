@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulpcheck.oracles.formats import FORMATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 
 _MOST_LITERAL = 128  # elements
@@ -37,7 +37,7 @@ def values(array: Array) -> str:
 
 def _number(element: Any) -> Any:
     """In the fewest digits that torch reads as the same number."""
-    if element.dtype.name not in FORMATS:
+    if element.dtype.name not in FLOATS:
         return element.item()
     value, dtype = float(element), getattr(torch, element.dtype.name)
     spellings = (float(f"{value:.{digits}g}") for digits in range(1, 18))

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from ulpcheck.oracles import chains as oracle
 from ulpcheck.oracles import pooling
 from ulpcheck.oracles.chains import Stage
-from ulpcheck.oracles.formats import FORMATS, Shape
+from ulpcheck.oracles.formats import FLOATS, Shape
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.kernel.signature import Unsupported
@@ -103,7 +103,7 @@ def _references() -> Iterator[Reference]:
     yield Reference(_refusing(lambda: run), isolate=True, context=_direct_sums)
     if _can_compile():
         yield Reference(_refusing(_compiled), "compiled", isolate=True, context=_compiler, slow=True)
-        others = tuple(("cpu", dtype) for dtype in FORMATS if dtype != "float32")
+        others = tuple(("cpu", dtype) for dtype in FLOATS if dtype != "float32")
         yield Reference(_sample, "compiled-sample", context=_compiler, devices=("cpu",), lacks=others)
 
 

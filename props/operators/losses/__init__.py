@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import losses as oracle
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.formats import FLOAT16, FORMATS, Array
+from ulpcheck.oracles.formats import FLOAT16, FLOATS, Array
 from ulpcheck.props.cases.case import Case, Draft
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import (
@@ -170,7 +170,7 @@ def _plan_cross_entropy(plan: Plan) -> None:
     space, defaults = plan.space, plan.space.operator.defaults
     kind = plan.option("target_kind", [defaults["target_kind"]] * 5 + ["probabilities"])
     plan.option("label_smoothing", [defaults["label_smoothing"]] * 6 + [0.1, 0.1, 0.5, 0.001, 1.0])
-    is_given = "target" in space.fixed and space.fixed["target"].dtype.name in FORMATS
+    is_given = "target" in space.fixed and space.fixed["target"].dtype.name in FLOATS
     _plan_loss(plan, soft=kind != "auto" or "target" in space.dtypes or is_given)
 
 
@@ -347,7 +347,7 @@ OPERATORS = (
             LOGITS,
             Tensor(
                 "target",
-                dtypes=("int64", *FORMATS),
+                dtypes=("int64", *FLOATS),
                 forms={**_index_forms(np.negative), "probabilities": _distributions},
             ),
             _WEIGHT,

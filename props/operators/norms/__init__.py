@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ulpcheck.oracles import norms as oracle
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FORMATS, Array, Shape
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FLOATS, Array, Shape
 from ulpcheck.props.cases.case import Case, Draft
 from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Theme
@@ -29,7 +29,7 @@ def _plateau(draft: Draft) -> Array:
 
     Half precision cannot hold so small a spread in every element, so there a few differ, by one ulp.
     """
-    (rows, width), stream, storage = draft.values.shape, draft.stream, FORMATS[draft.tensor.dtype]
+    (rows, width), stream, storage = draft.values.shape, draft.stream, FLOATS[draft.tensor.dtype]
     bits = (FLOAT64 if storage is FLOAT64 else FLOAT32).precision // 2
     mean = storage.round(np.ldexp(1 + stream.uniform(rows, 1) * 0.875, 15))
     spread = np.ldexp(mean, np.resize([-bits - 1, -bits, -bits - 1, 2 - bits], (rows, 1)))
