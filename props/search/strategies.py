@@ -42,8 +42,12 @@ _CEILINGS = (1, *(2**power + 1 for power in range(17)))
 _VALUES = ("normal", "normal", WELL_MIXED, *FAMILIES)
 
 
-@st.composite
-def sketches(draw: st.DrawFn, space: Space) -> Sketch:
+def sketches(space: Space) -> st.SearchStrategy[Sketch]:
+    # The space is no argument of the composite, because Hypothesis would print all of it.
+    return st.composite(lambda draw: _drawn(draw, space))()
+
+
+def _drawn(draw: st.DrawFn, space: Space) -> Sketch:
     # With a strategy for each choice, Hypothesis would spend half the cases on near copies of the one
     # before, made by copying one choice over another.
     chooser = draw(st.randoms(use_true_random=False))

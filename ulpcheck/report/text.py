@@ -92,11 +92,10 @@ def _overview(report: Report, console: Console, write: Callable[[Iterable[str]],
             for x in faults[:_MOST_FAULTS]
         )
     write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
-    *_, summary = remarks(report)
-    doubtful = replace(report, runs=[x for x in report.runs if verdict_of(x.rows) == "inconclusive"])
-    write(list(remarks(doubtful))[:-1][:_MOST_REMARKS] if doubtful.runs else [])
-    write([_BRIEF_NOTE] * any(run.brief for run in report.runs))
-    write([_NEXT, _MEANINGS[report.verdict], summary])
+    doubtful = [x for x in report.runs if verdict_of(x.rows) == "inconclusive"]
+    write(list(_notes(doubtful))[:_MOST_REMARKS])
+    *caveats, summary = _ending(report)
+    write([*caveats, _NEXT, _MEANINGS[report.verdict], summary])
 
 
 def _summary_of(known: Finding) -> str:
@@ -202,10 +201,7 @@ def known_faults(report: Report) -> Iterator[tuple[Finding, str]]:
 def remarks(report: Report) -> Iterator[str]:
     """Whatever a reader must know beside the table and the findings."""
     runs = report.runs
-    for note, group in _grouped([(run, each) for run in runs for each in run.notes], lambda p: p[1]).items():
-        yield f"{_places([run for run, _ in group])}: {note}"
-    for reason, count in sum((Counter(run.skipped) for run in runs), Counter()).most_common(5):
-        yield f"{_places([run for run in runs if reason in run.skipped])}: {count} case(s) skipped: {reason}"
+    yield from _notes(runs)
     seen = {finding.known for finding in report.known}
     for fault, count in sum((Counter(run.unseen) for run in runs), Counter()).items():
         if fault not in seen:
@@ -218,6 +214,18 @@ def remarks(report: Report) -> Iterator[str]:
         yield _TYPICAL_NOTE.format(sum(run.typical for run in runs))
     if any(run.statistical for run in runs):
         yield STATISTICAL_NOTE
+    yield from _ending(report)
+
+
+def _notes(runs: list[Run]) -> Iterator[str]:
+    for note, group in _grouped([(run, each) for run in runs for each in run.notes], lambda p: p[1]).items():
+        yield f"{_places([run for run, _ in group])}: {note}"
+    for reason, count in sum((Counter(run.skipped) for run in runs), Counter()).most_common(5):
+        yield f"{_places([run for run in runs if reason in run.skipped])}: {count} case(s) skipped: {reason}"
+
+
+def _ending(report: Report) -> Iterator[str]:
+    runs, seen = report.runs, {finding.known for finding in report.known}
     if any(run.brief for run in runs):
         yield _BRIEF_NOTE
     if unfinished := sum(run.interrupted for run in runs):
