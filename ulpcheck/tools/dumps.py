@@ -68,7 +68,9 @@ def _load_torch(path: Path) -> Any:
         )
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "Unsupported operand" in str(error):  # no pickle at all
+            raise
         raise BadValue(
             "it holds objects other than tensors, numbers, text, lists and dicts, and those are never loaded"
         ) from None

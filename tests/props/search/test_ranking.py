@@ -1,6 +1,7 @@
 """A failure says how bad it is and why: the worst leads, and no hint is better than a wrong one."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -78,7 +79,10 @@ def test_a_one_pass_variance_is_gross_and_its_subtraction_is_named():
     assert re.search(r"loses it at: (sub|rsqrt) \(at test_ranking.py:\d+\)", finding.message), finding.message
 
 
-def test_a_bias_gradient_leads_with_its_thousands_of_rows_and_torchs_fault():
+def test_a_bias_gradient_leads_with_its_thousands_of_rows_and_torchs_fault(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # each thread sums its own share, so the error depends on their number
+
     def layer_norm(x, weight, bias):  # as timm's LayerNorm calls it
         return F.layer_norm(x, weight.shape, weight, bias, 1e-5)
 
