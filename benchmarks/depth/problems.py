@@ -104,3 +104,12 @@ PROBLEMS = {
     ),
     "Newton-Schulz": Problem(orthogonalised, lambda width: {"x": ((16, width), 1)}, kernels.NEWTON_SCHULZ),
 }
+# The depth at which people train each.
+TRAINING = {
+    "attention": 2048,
+    "gated MLP": 8192,
+    "cross entropy": 128_256,
+    "RMS norm": 4096,
+    "linear": 8192,
+    "Newton-Schulz": 64,
+}

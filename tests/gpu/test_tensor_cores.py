@@ -5,22 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.depth.problems import PROBLEMS
+from benchmarks.depth.problems import PROBLEMS, TRAINING
 from tests.helpers import needs_cuda, setting
 
 pytestmark = [pytest.mark.cuda, needs_cuda]
-DEPTHS = {
-    "attention": 2048,
-    "gated MLP": 8192,
-    "cross entropy": 128_256,
-    "RMS norm": 4096,
-    "linear": 8192,
-    "Newton-Schulz": 64,
-}
 
 
 def on_gpu(name):
-    inputs = PROBLEMS[name].inputs(DEPTHS[name])
+    inputs = PROBLEMS[name].inputs(TRAINING[name])
     return {key: each.cuda() for key, each in inputs.items()}
 
 

@@ -105,8 +105,7 @@ def _summary_of(known: Finding) -> str:
 
 
 def _of_a_step(report: Report, long: bool) -> Iterator[str]:
-    verdict, *others = step_summary(report)
-    yield from [verdict, *others]
+    yield from step_summary(report)
     yield from (f"\n{each.message}" for each in report.failures)
     for title, lines in step_lists(report, long).items():
         yield from [f"\n{title}", *(f"  {each}" for each in lines)]

@@ -7,19 +7,11 @@ import torch
 
 import ulpcheck
 from benchmarks.depth import kernels
-from benchmarks.depth.problems import PROBLEMS
+from benchmarks.depth.problems import PROBLEMS, TRAINING
 from benchmarks.depth.uneven import UNEVEN
 from ulpcheck.props.verdicts.pools import Pool
 from ulpcheck.props.verdicts.typical import student
 
-TRAINING = {
-    "attention": 2048,
-    "gated MLP": 8192,
-    "cross entropy": 128_256,
-    "RMS norm": 4096,
-    "linear": 8192,
-    "Newton-Schulz": 64,
-}
 ATTENTION, LINEAR = PROBLEMS["attention"], PROBLEMS["linear"]
 
 
