@@ -118,7 +118,7 @@ def _maximum(a: Any, b: Any) -> Any:
 def _power(a: Any, b: Any) -> Any:
     """Of a base that is not negative."""
     if a > 0 and MP.isfinite(a) and MP.isfinite(b):
-        return MP.exp(b * MP.log(a))
+        return _OWN["exp"](b * MP.log(a))
     return MP.mpf(float(np.power(float(a), float(b))))
 
 
@@ -132,7 +132,13 @@ def _periodic(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: function(x) if MP.mag(x) < 2048 else MP.zero
 
 
+def _saturating(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For exp(exp(1e11)), mpmath asks GMP for an integer of 1e11 bits, and GMP aborts the process."""
+    return lambda x: function(x if MP.mag(x) < 2048 else MP.ldexp(MP.sign(x), 2048))
+
+
 _OWN: dict[str, Callable[..., Any]] = {
+    **{name: _saturating(getattr(MP, name)) for name in ("exp", "expm1", "tanh")},
     "divide": lambda a, b: a / b,
     "maximum": _maximum,
     "power": _power,

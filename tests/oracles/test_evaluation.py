@@ -113,6 +113,15 @@ def test_judging_needs_less_memory_than_the_tensor(shape, dim, monkeypatch):
     assert peak < x.nbytes
 
 
+@pytest.mark.parametrize(
+    ("function", "exact"), [("exp", [np.inf, 0]), ("expm1", [np.inf, -1]), ("tanh", [1, -1])]
+)
+def test_an_argument_beyond_every_format_does_not_abort_the_process(function, exact):
+    huge = MPMATH.apply("exp", MPMATH.lift(np.float64([1e12, 1e12]))) * [1, -1]
+    assert MPMATH.lower(MPMATH.apply(function, huge)).tolist() == exact
+    assert MPMATH.lower(MPMATH.apply("power", MPMATH.lift(np.float64([2, 2])), huge)).tolist() == [np.inf, 0]
+
+
 def test_the_users_mpmath_precision_is_left_alone():
     import mpmath
 
