@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, Format
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS, TF32, Format
 
 # A tree sum adds this many terms in sequence at each leaf, as vectorised and cascade sums do.
 TREE_LEAF = 32
@@ -70,11 +70,13 @@ class Arithmetic:
         """Whether a result that is handed on in a tensor, by default one in storage, may lose precision."""
         return self.contract.round_saved and not (tensor or self.storage).holds(self.working)
 
-    def is_tf32(self, convolution: bool) -> bool:
-        """Whether the operands of a matrix product, or of a convolution, may be cut to TF32."""
+    def cut_to(self, convolution: bool) -> Format | None:
+        """The format to which the operands of a matrix product, or of a convolution, may be cut."""
         if convolution:  # its operands are all in storage
-            return self.storage is FLOAT32 and bool(self.contract.tf32_convolution)
-        return self.storage is not FLOAT64 and bool(self.contract.tf32_matmul)
+            switch = self.storage is FLOAT32 and self.contract.tf32_convolution
+        else:
+            switch = self.storage is not FLOAT64 and self.contract.tf32_matmul
+        return FORMATS[switch] if isinstance(switch, str) else TF32 if switch else None
 
     def length(self, size: int) -> int:
         """How many elements the kernel meets along an axis of this size."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FORMATS
@@ -38,8 +38,9 @@ class Contract:
     float32_scalars: bool = True
     shift_sensitive: bool = True  # x - logsumexp(x), and exp2 of pre-multiplied logits
     online: bool = True  # online softmax, and Welford's variance
-    tf32_matmul: bool | None = None
-    tf32_convolution: bool | None = None
+    # A product's operands may be cut to TF32; or with "bfloat16", as far as that.
+    tf32_matmul: bool | Literal["bfloat16"] | None = None
+    tf32_convolution: bool | Literal["bfloat16"] | None = None
     truncating_sums: bool | None = None
     reduced_precision_sums: bool | None = None  # a long matrix product's partial sums go through storage
     transform_ulps: float = 0  # Winograd's or FFT convolution, in ulps of the product of its operands' norms
@@ -76,6 +77,10 @@ def _expected(field: "dataclasses.Field[Any]", value: object) -> str | None:
     if field.name == "sum_depth":
         is_depth = type(value) is int and 1 <= value < 2**63
         return None if is_depth or value in ("any", "tree") else '"any", "tree" or a positive integer'
+    if field.name.startswith("tf32_"):
+        return (
+            None if isinstance(value, bool | None) or value == "bfloat16" else 'True or False, or "bfloat16"'
+        )
     if field.type is float:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         return None if is_number and 0 <= value < math.ldexp(1, 53) else "a number from 0 to 2**53"  # type: ignore[operator]

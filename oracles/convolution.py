@@ -9,7 +9,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.formats import TF32, Array, Shape
+from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, sliding, spatial_sizes
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
@@ -158,7 +158,7 @@ def _or_by_transform(y: Bounded, x: Bounded, filters: Bounded) -> Bounded:
 
 @allowance
 def by_transform(arithmetic: Arithmetic, own: Ball, *squared_norms: Ball) -> Array:
-    format = TF32 if arithmetic.is_tf32(convolution=True) else arithmetic.storage
+    format = arithmetic.cut_to(convolution=True) or arithmetic.storage
     first, second = (each.numbers.size(each.numbers.apply("sqrt", each.value)) for each in squared_norms)
     underflow = arithmetic.underflow(format) * (1 + first + second)
     return np.asarray(arithmetic.contract.transform_ulps * (2 * format.unit * first * second + underflow))
@@ -192,7 +192,7 @@ def holes_skipped(arithmetic: Arithmetic, own: Ball) -> Array:
 
 def _or_cropped_multiplied(gradient: Bounded, input: Bounded, rank: int) -> Bounded:
     """A transposed layer's weight gradient may multiply a cropped input by zero: NaN, if TF32 overflows."""
-    if not input.arithmetic.is_tf32(convolution=True) or 0 in input.shape:
+    if not input.arithmetic.cut_to(convolution=True) or 0 in input.shape:
         return gradient
     others = tuple(axis for axis in range(input.ndim) if axis != input.ndim - rank - 1)
     largest = abs(input).max(others).reshape(gradient.shape[0], 1, gradient.shape[2], 1)
@@ -201,7 +201,8 @@ def _or_cropped_multiplied(gradient: Bounded, input: Bounded, rank: int) -> Boun
 
 @allowance
 def cropped_times_zero(arithmetic: Arithmetic, own: Ball, largest: Ball) -> Array:
-    return np.where(largest.size >= TF32.overflow, np.inf, 0)
+    format = arithmetic.cut_to(convolution=True) or arithmetic.storage
+    return np.where(largest.size >= format.overflow, np.inf, 0)
 
 
 def _check_bias(bias: Bounded | None, shape: Shape) -> None:

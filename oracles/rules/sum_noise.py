@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved, noise_of
-from ulpcheck.oracles.formats import TF32, Array
+from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.rules import sums
 from ulpcheck.oracles.rules.sums import Axes
 
@@ -65,12 +66,17 @@ def _likeness(m: Machine, size: Array, axes: Axes) -> tuple[Array, Array]:
     return np.maximum(pairs, 0) / (count * (count - 1)), lost
 
 
+def _unit_of_cut(arithmetic: Arithmetic, convolution: bool) -> float:
+    format = arithmetic.cut_to(convolution)
+    return format.unit if format else 0.0
+
+
 def _unit_of_terms(m: Machine, count: int, convolution: bool, blas: bool) -> float:
     """The relative error of each product or part, where that is more than the accumulator's."""
     arithmetic = m.arithmetic
     return math.hypot(
         arithmetic.unit * (arithmetic.unit > arithmetic.accumulator.unit),
-        2 * TF32.unit * arithmetic.is_tf32(convolution),
+        2 * _unit_of_cut(arithmetic, convolution),
         arithmetic.storage.unit * sums.is_split(arithmetic, count, blas),
     )
 
@@ -89,7 +95,7 @@ def _of_dot(step: Step, totals: Array, *, count: int, convolution: bool, blas: b
     if sums.is_split(arithmetic, count, blas):
         scattered = scattered + arithmetic.storage.unit * total / 2
     # Cutting off errs towards zero: once in each operand of TF32, and in a tensor core at each addition.
-    shared = TF32.unit * total * arithmetic.is_tf32(convolution)
+    shared = _unit_of_cut(arithmetic, convolution) * total
     if sums.truncates(arithmetic, convolution):
         drift = np.maximum(total, t.mass / math.sqrt(max(count, 1))) / 2
         shared = shared + arithmetic.depth(count) * arithmetic.accumulator.unit * drift

@@ -21,7 +21,7 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, added, primitive
-from ulpcheck.oracles.formats import FLOAT16, FLOAT32, TF32, Array, Shape
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
 from ulpcheck.oracles.rules.rounding import rounding_error, widened
 
 Axes = tuple[int, ...]
@@ -73,8 +73,8 @@ def _products(
     m: Machine, y: Ball, a: Ball, b: Ball, axes: Axes, same_terms: bool, convolution: bool, **params: Any
 ) -> Terms:
     """The terms of sum(a * b), found by matrix products and never formed one by one."""
-    if m.arithmetic.is_tf32(convolution):
-        a, b = _as_tf32(a), _as_tf32(b)
+    if format := m.arithmetic.cut_to(convolution):
+        a, b = _cut(a, format), _cut(b, format)
     exact_mass = contract(a.size, b.size, axes)
     carried = np.zeros_like(exact_mass)
     if not a.is_exact:
@@ -151,7 +151,7 @@ def dot(
 
 def truncates(arithmetic: Arithmetic, convolution: bool) -> bool:
     """A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one."""
-    on_tensor_cores = arithmetic.is_tf32(convolution) or not arithmetic.storage.holds(FLOAT32)
+    on_tensor_cores = bool(arithmetic.cut_to(convolution)) or not arithmetic.storage.holds(FLOAT32)
     return bool(arithmetic.contract.truncating_sums) and on_tensor_cores
 
 
@@ -226,12 +226,12 @@ def are_integers(a: Ball) -> bool:
     return not a.error.any() and bool((a.size == np.rint(a.size)).all())
 
 
-def _as_tf32(a: Ball) -> Ball:
+def _cut(a: Ball, format: Format) -> Ball:
     """A whole ulp, since tensor cores may ignore the low bits and not round them. Rounding may overflow."""
-    fits = (TF32.round(a.size) == a.size) & (a.error == 0)
+    fits = (format.round(a.size) == a.size) & (a.error == 0)
     if fits.all():
         return a
-    lost = np.where(a.reach >= TF32.overflow, np.inf, TF32.spacing(a.reach))
+    lost = np.where(a.reach >= format.overflow, np.inf, format.spacing(a.reach))
     return a.with_error(widened(a, np.where(fits, 0, lost)))
 
 

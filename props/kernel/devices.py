@@ -1,16 +1,18 @@
 """Torch devices, and what their flags add to a contract."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.contracts import Contract
+from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, Contract
 from ulpcheck.props.process.torch_state import SWITCHES, current, switched
 
 _OF_ONEDNN = {"tf32_matmul": "mkldnn.matmul.fp32_precision", "tf32_convolution": "mkldnn.conv.fp32_precision"}
+# torch's word for each value of those fields.
+_PRECISIONS = {False: "ieee", True: "tf32", "bfloat16": "bf16"}
+_HALF_SUMS = ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")
 
 
 def available(name: str | torch.device) -> torch.device:
@@ -29,13 +31,24 @@ def available(name: str | torch.device) -> torch.device:
 
 
 def flags(device: str | torch.device) -> dict[str, Any]:
-    """torch's settings that change what arithmetic the device does."""
-    if torch.device(device).type != "cuda":
-        precisions = {kind: current([f"mkldnn.{kind}.fp32_precision"]) for kind in ("matmul", "conv")}
-        reduced = {n: x for each in precisions.values() for n, x in each.items() if x in ("tf32", "bf16")}
-        return reduced | {name: True for name, flag in _OF_ONEDNN.items() if reduced.get(flag) == "tf32"}
-    names = [name for name, each in SWITCHES.items() if each.on_cuda]
-    return dict.fromkeys(names, False) | current(names)
+    """torch's settings that change what arithmetic the device does. Off CUDA, only those that are on."""
+    match torch.device(device).type:
+        case "cuda":
+            names = [name for name, each in SWITCHES.items() if each.on_cuda]
+            return dict.fromkeys(names, False) | current(names)
+        case "xpu":
+            return dict.fromkeys(_OF_ONEDNN, True) if current(["xpu_tf32"]).get("xpu_tf32") else {}
+        case "cpu":
+            words, values = _onednns_precisions(), {word: value for value, word in _PRECISIONS.items()}
+            return {name: value for name, word in words.items() if (value := values.get(word))}
+    return {}
+
+
+def _onednns_precisions() -> dict[str, str]:
+    """Before torch 2.9 there is one flag, and only its lowest setting reaches a CPU."""
+    if found := current(_OF_ONEDNN.values()):
+        return {name: found[flag] for name, flag in _OF_ONEDNN.items()}
+    return {"tf32_matmul": "bf16"} if torch.get_float32_matmul_precision() == "medium" else {}
 
 
 def resolved(contract: Contract, device: torch.device) -> Contract:
@@ -43,23 +56,48 @@ def resolved(contract: Contract, device: torch.device) -> Contract:
     found = flags(device)
     switches = {name: found.get(name, False) for name in ("tf32_matmul", "tf32_convolution")}
     switches["truncating_sums"] = device.type == "cuda"
-    switches["reduced_precision_sums"] = any(
-        found.get(f"{half}_reduced_precision_reduction") for half in ("fp16", "bf16")
-    )
+    switches["reduced_precision_sums"] = any(map(found.get, _HALF_SUMS))
     undecided = {name: each for name, each in switches.items() if getattr(contract, name) is None}
     return contract.replace(name=contract.name, **undecided)
 
 
-@contextmanager
-def flags_of(contract: Contract, device: str) -> Iterator[None]:
-    """torch's TF32 flags as a stored case had them."""
-    now, wanted = flags(device) if device.startswith("cuda") else {}, dict[str, Any]()
-    if now and contract.tf32_matmul not in (None, now["tf32_matmul"]):
-        wanted["matmul_precision"] = "high" if contract.tf32_matmul else "highest"
-    if now and contract.tf32_convolution not in (None, now["tf32_convolution"]):
-        wanted["cudnn_allow_tf32"] = contract.tf32_convolution
-    with switched(**{name: wanted[name] for name in current(wanted)}):
-        yield
+def unresolved(contract: Contract) -> Contract:
+    """Without what the device decided. A switch that the user set shows in the contract's name."""
+    base = CONTRACTS.get(contract.name.partition("(")[0], STANDARD)
+    followers = [name for name, value in vars(base).items() if value is None and name not in contract.name]
+    return contract.replace(name=contract.name, **dict.fromkeys(followers))
+
+
+def switches_behind(contract: Contract, device: str, unless: Contract) -> dict[str, Any]:
+    """The values of torch's switches that led to a stored contract, but for where it is as `unless`."""
+    switches: dict[str, Any] = {}
+    for name, chosen in vars(unresolved(contract)).items():
+        if chosen is None and (value := getattr(contract, name)) not in (None, getattr(unless, name)):
+            switches |= _switches(torch.device(device).type, name, value)
+    return switches
+
+
+def flags_of(contract: Contract, device: str) -> AbstractContextManager[None]:
+    """torch's precision flags as a stored case had them."""
+    return switched(**switches_behind(contract, device, resolved(STANDARD, torch.device(device))))
+
+
+def _switches(kind: str, name: str, value: Any) -> dict[str, Any]:
+    """Those that give one field of the contract this value on that kind of device."""
+    match kind, name:
+        case "cuda", "tf32_matmul":
+            return {"cublas_allow_tf32": bool(value)}
+        case "cuda", "tf32_convolution":
+            return {"cudnn_allow_tf32": bool(value)}
+        case "cuda", "reduced_precision_sums":
+            return dict.fromkeys(_HALF_SUMS, value)
+        case "xpu", "tf32_matmul" if current(["xpu_tf32"]):
+            return {"xpu_tf32": bool(value)}
+        case "cpu", _ if name in _OF_ONEDNN and current([_OF_ONEDNN[name]]):
+            return {_OF_ONEDNN[name]: _PRECISIONS[value]}
+        case "cpu", "tf32_matmul":
+            return {"matmul_precision": "medium" if value == "bfloat16" else "highest"}
+    return {}
 
 
 def check_dtype(device: torch.device, dtype: str) -> None:

@@ -3,8 +3,8 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ def _tf32(owner: str, legacy_owner: str) -> Switch:
         except AttributeError:
             return bool(legacy.read())
 
-    return Switch(read, line=legacy.line, on_cuda=True)
+    return Switch(read, on_cuda=True)
 
 
 _HAVE_PRECISION = (
@@ -107,8 +107,14 @@ SWITCHES = {
     "flush_denormal": Switch(subnormals.are_flushed, torch.set_flush_denormal),
     "deterministic": Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     **{f"{name}_deterministic": _flag(f"{name}.deterministic") for name in ("mkldnn", "cudnn")},
+    "xpu_tf32": _flag("mkldnn.allow_tf32"),
     # Each of these overrides those before it.
-    "matmul_precision": Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "matmul_precision": Switch(
+        torch.get_float32_matmul_precision,
+        torch.set_float32_matmul_precision,
+        "torch.set_float32_matmul_precision({})",
+    ),
+    "cublas_allow_tf32": _flag("cuda.matmul.allow_tf32"),
     "cudnn_allow_tf32": _flag("cudnn.allow_tf32"),
     "fp32_precision": _flag("fp32_precision"),
     **{f"{owner}.fp32_precision": _flag(f"{owner}.fp32_precision") for owner in _HAVE_PRECISION},
@@ -124,19 +130,28 @@ def current(names: Iterable[str]) -> dict[str, Any]:
     return values
 
 
+def settable() -> dict[str, Any]:
+    return current(name for name, each in SWITCHES.items() if each.write)
+
+
+def write(values: Mapping[str, Any]) -> None:
+    """Only those that differ, since torch objects to a mix of its old and new flags."""
+    for name, value in values.items():
+        setter = SWITCHES[name].write
+        assert setter is not None, f"{name} follows other switches"
+        if current([name]).get(name) != value:
+            setter(value)
+
+
 @contextmanager
 def switched(**values: Any) -> Iterator[None]:
-    with ExitStack() as undo:
-        for name, value in values.items():
-            undo.callback(_write, name, SWITCHES[name].read())
-            _write(name, value)
+    """Every switch is put back, since setting one may set others."""
+    before = settable() if values else {}
+    try:
+        write(values)
         yield
-
-
-def _write(name: str, value: Any) -> None:
-    write = SWITCHES[name].write
-    assert write is not None, f"{name} follows other switches"
-    write(value)
+    finally:
+        write(before)
 
 
 class Surroundings(NamedTuple):
@@ -147,8 +162,7 @@ class Surroundings(NamedTuple):
 
 
 def surroundings() -> Surroundings:
-    inherited = current(name for name, each in SWITCHES.items() if each.write)
-    return Surroundings(list(sys.path), os.getcwd(), dict(os.environ), inherited)
+    return Surroundings(list(sys.path), os.getcwd(), dict(os.environ), settable())
 
 
 def adopt(parents: Surroundings) -> None:
@@ -156,8 +170,4 @@ def adopt(parents: Surroundings) -> None:
     os.chdir(parents.folder)
     os.environ.clear()
     os.environ.update(parents.environment)
-    for name, value in parents.switches.items():
-        if (
-            current([name]).get(name) != value
-        ):  # torch objects to a mix of old and new flags, so touch no more
-            _write(name, value)
+    write(parents.switches)

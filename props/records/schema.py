@@ -32,8 +32,10 @@ def recipe_data(recipe: Recipe) -> dict[str, Any]:
     return data | {name: value for name in _OF_FORMAT_2 if (value := getattr(recipe, name))}
 
 
-def format_of(recipe: Recipe | None) -> int:
-    """The oldest that holds it, so that an earlier release opens whatever it can run."""
+def format_of(recipe: Recipe | None, conditions: Conditions) -> int:
+    """The oldest that holds them, so that an earlier release opens whatever it can run."""
+    if "bfloat16" in (conditions.contract.tf32_matmul, conditions.contract.tf32_convolution):
+        return 2
     if recipe is None:
         return 1
     held_in = [recipe.output_dtype, *(each.dtype for each in recipe.tensors.values())]

@@ -76,7 +76,7 @@ def contents(recipe: Mapping[str, Any], conditions: Conditions) -> dict[str, Any
 
 
 def encode(recipe: Recipe, conditions: Conditions) -> str:
-    return ORDINARY.pack(schema.recipe_data(recipe), conditions, schema.format_of(recipe))
+    return ORDINARY.pack(schema.recipe_data(recipe), conditions, schema.format_of(recipe, conditions))
 
 
 def decode(token: str, find: Callable[..., Operator]) -> tuple[Case, Conditions]:

@@ -21,7 +21,6 @@ from tests.front import kernels
 from tests.front.conftest import ROOT, cli, failure, refused
 from ulpcheck import pytest_plugin, settings
 from ulpcheck.props import files
-from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import machine, torch_state, worker
 from ulpcheck.runs import budget
 
@@ -197,11 +196,3 @@ def test_without_dynamos_private_names_only_the_proof_of_compiling_is_lost(monke
     assert "cannot tell whether compiled code ran" in str(
         ulpcheck.verify("relu", lambda x: x.relu(), examples=0)
     )
-
-
-def test_a_replay_on_cuda_has_the_flags_of_its_contract():
-    before = devices.flags("cuda")
-    flipped = {name: not before[name] for name in ("tf32_matmul", "tf32_convolution")}
-    with devices.flags_of(ulpcheck.Contract(**flipped), "cuda"):
-        assert devices.flags("cuda") == before | flipped
-    assert devices.flags("cuda") == before

@@ -1,7 +1,7 @@
 """`ulpcheck flaky`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -93,11 +93,11 @@ def _print_seeds(runs: "Seeds") -> None:
     print(runs.tally, flush=True)
 
 
-def _repeat(examiner: "Examiner", case: "Case", count: int) -> "Repeats":
+def _repeat(opened: AbstractContextManager["Examiner"], case: "Case", count: int) -> "Repeats":
     from ulpcheck.tools.flaky import Repeats
 
     found = Repeats()
-    with examiner:
+    with opened as examiner:
         found.add(examiner, case)
         _each(lambda _: found.add(examiner, case), range(count - 1))
     return found

@@ -17,6 +17,7 @@ from ulpcheck.props.cases.operator import Operator, Reference, plain
 from ulpcheck.props.huge import budget, records, trial
 from ulpcheck.props.huge.case import HugeRecipe, plan_of
 from ulpcheck.props.huge.verdicts import Result
+from ulpcheck.props.kernel import devices
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.report.environment import environment
 from ulpcheck.report.large import LargeReport
@@ -197,7 +198,8 @@ def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: An
     if reason := job.kernel.cannot_take(replace(case, options=case.arguments), built_in):
         raise BadType(f"this kernel cannot replay the case: {reason}")
     job = replace(job, conditions=replace(job.conditions, fixed=conditions.fixed))
-    report = run([Planned(job, recipe)], may_share=False)
+    with devices.flags_of(job.conditions.contract, job.conditions.device):
+        report = run([Planned(job, recipe)], may_share=False)
     report.needs_all = True
     return report
 

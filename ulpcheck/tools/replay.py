@@ -1,13 +1,14 @@
 """Running a recorded case again, perhaps with another kernel or on another device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, Contract
+from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Conditions
@@ -21,17 +22,15 @@ from ulpcheck.runs.jobs import must_isolate
 def replayed(
     recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
 ) -> Judgement:
-    conditions = moved(recording.conditions, device)
-    with (
-        devices.flags_of(conditions.contract, conditions.device),
-        examiner(recording, kernel, device) as ready,
-    ):
+    with examiner(recording, kernel, device) as ready:
         return confirmed(examined(ready, recording.case)[-1])
 
 
+@contextmanager
 def examiner(
     recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
-) -> Examiner:
+) -> Iterator[Examiner]:
+    """With torch's precision flags as the case had them."""
     bound, conditions = kernel_for(recording, kernel), moved(recording.conditions, device)
     try:
         devices.available(conditions.device)
@@ -44,7 +43,11 @@ def examiner(
             "`ulpcheck judge`, which judges the saved output"
         ) from None
     isolate = conditions.isolate or must_isolate(bound, conditions.device)
-    return Examiner(bound, replace(conditions, isolate=isolate))
+    with (
+        devices.flags_of(conditions.contract, conditions.device),
+        Examiner(bound, replace(conditions, isolate=isolate)) as ready,
+    ):
+        yield ready
 
 
 def kernel_for(recording: Recording, kernel: Callable[..., Any] | None) -> Kernel:
@@ -72,16 +75,11 @@ def moved(conditions: Conditions, device: str | torch.device | None) -> Conditio
     place = named_device(device)
     is_same_kind = place.type == conditions.device.partition(":")[0]
     contract = (
-        conditions.contract if is_same_kind else devices.resolved(_unresolved(conditions.contract), place)
+        conditions.contract
+        if is_same_kind
+        else devices.resolved(devices.unresolved(conditions.contract), place)
     )
     return replace(conditions, device=str(place), contract=contract)
-
-
-def _unresolved(contract: Contract) -> Contract:
-    """Without what the old device decided. A switch that the user set shows in the contract's name."""
-    base = CONTRACTS.get(contract.name.partition("(")[0], STANDARD)
-    followers = [name for name, value in vars(base).items() if value is None and name not in contract.name]
-    return contract.replace(name=contract.name, **dict.fromkeys(followers))
 
 
 def _bound(recording: Recording, kernel: Callable[..., Any]) -> Kernel:

@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from ulpcheck.oracles.contracts import Contract
+from ulpcheck.oracles.contracts import STANDARD, STRICT, Contract
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.states import in_words
+from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process.torch_state import SWITCHES
@@ -115,9 +116,10 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
 
 
 def _device_flags(conditions: Conditions) -> Iterator[str]:
-    if conditions.device.startswith("cuda"):
-        for name in ("tf32_matmul", "tf32_convolution"):
-            yield SWITCHES[name].line.format(bool(getattr(conditions.contract, name)))
+    """CUDA's defaults have changed between releases, so a script states its flags either way."""
+    usual = STANDARD if conditions.device.startswith("cuda") else STRICT
+    for name, value in devices.switches_behind(conditions.contract, conditions.device, usual).items():
+        yield SWITCHES[name].line.format(repr(value))
 
 
 def _output(case: Case, name: str) -> str:
