@@ -9,6 +9,7 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles import functions
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, shared, step, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
@@ -194,7 +195,7 @@ def erf_by_polynomial(arithmetic: Arithmetic, own: Ball, gaussian: Ball) -> Arra
     of_t = arithmetic.function_error(arithmetic.contract.divide_ulps) + arithmetic.unit
     of_polynomial = POLYNOMIAL_SLOPE * of_t + POLYNOMIAL_ROUNDINGS * arithmetic.unit
     of_method = arithmetic.function_error(arithmetic.contract.special_ulps)
-    return np.asarray(of_method + gaussian.error + of_polynomial * gaussian.size)
+    return asarray(of_method + gaussian.error + of_polynomial * gaussian.size)
 
 
 @allowance

@@ -8,6 +8,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.tables import primitive
@@ -109,7 +110,7 @@ def moving_average(old: Bounded, new: Bounded, k: Average) -> Bounded:
 
 
 def _averaged(m: Machine, old: Ball, new: Ball, k: Average) -> Array:
-    return np.asarray(old.value * m.numbers.number(k.beta) + new.value * m.numbers.number(1 - k.beta))
+    return asarray(old.value * m.numbers.number(k.beta) + new.value * m.numbers.number(1 - k.beta))
 
 
 @primitive(_averaged)
@@ -119,7 +120,7 @@ def average(m: Machine, y: Ball, old: Ball, new: Ball, k: Average) -> Array:
     for operand, weight in ((old, k.beta), (new, 1 - k.beta)):
         error = error if operand.is_exact else error + operand.error * float(weight)
     if reaches[0].max() + reaches[1].max() < limit:
-        return np.asarray(error)
+        return asarray(error)
     # A lerp overflows sooner, and makes NaN of an infinity. A NaN stays one in every form.
     is_nan = np.isnan(old.size) | np.isnan(new.size)
     return np.where(is_nan, 0, np.where(reaches[0] + reaches[1] < limit, error, np.inf))

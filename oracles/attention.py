@@ -11,6 +11,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, dot, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
@@ -151,7 +152,7 @@ def rescaled_with_the_output(arithmetic: Arithmetic, p: Ball, *, keys: int) -> A
 
     The largest weight is never rescaled, and every other is at most a half.
     """
-    return np.asarray(p.reach * rescale_error(arithmetic, keys) * np.minimum(2 * (1 - p.size + p.error), 1))
+    return asarray(p.reach * rescale_error(arithmetic, keys) * np.minimum(2 * (1 - p.size + p.error), 1))
 
 
 @allowance
@@ -198,7 +199,7 @@ def _score_gradient(dy: Bounded, p: Bounded, scores: Bounded, value: Bounded, ou
 @allowance
 def divided_first(arithmetic: Arithmetic, dy: Ball, *, keys: int) -> Array:
     """Autograd divides dy by the denominator first, where it can underflow."""
-    return np.asarray(np.minimum(dy.size, keys * arithmetic.floor))
+    return asarray(np.minimum(dy.size, keys * arithmetic.floor))
 
 
 @allowance

@@ -6,6 +6,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
@@ -161,7 +162,7 @@ def by_transform(arithmetic: Arithmetic, own: Ball, *squared_norms: Ball) -> Arr
     format = arithmetic.cut_to(convolution=True) or arithmetic.storage
     first, second = (each.numbers.size(each.numbers.apply("sqrt", each.value)) for each in squared_norms)
     underflow = arithmetic.underflow(format) * (1 + first + second)
-    return np.asarray(arithmetic.contract.transform_ulps * (2 * format.unit * first * second + underflow))
+    return asarray(arithmetic.contract.transform_ulps * (2 * format.unit * first * second + underflow))
 
 
 def _or_bias_added_later(y: Bounded, bias: Bounded | None) -> Bounded:

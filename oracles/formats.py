@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ulpcheck.oracles.arrays import asarray
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
@@ -64,17 +66,17 @@ class Format:
 
     def spacing(self, size: Array) -> Array:
         """One ulp at each float64 magnitude: the gap to the next number up."""
-        bits = np.asarray(np.maximum(size, self.smallest_normal, dtype=np.float64)).view(np.int64)
-        return np.asarray((bits & _EXPONENT_FIELD).view(np.float64) * (2 * self.unit))
+        bits = asarray(np.maximum(size, self.smallest_normal, dtype=np.float64)).view(np.int64)
+        return asarray((bits & _EXPONENT_FIELD).view(np.float64) * (2 * self.unit))
 
     def rounding_error(self, size: Array) -> Array:
         """The largest error of rounding any number no larger than `size`: half an ulp."""
         # A power of two is itself exact, so the narrower gap below it is the one that counts.
-        return np.asarray(self.spacing(size * (1 - 2.0**-53)) * 0.5)
+        return asarray(self.spacing(size * (1 - 2.0**-53)) * 0.5)
 
     def round(self, values: Array | float) -> Array:
         """Float64 values, rounded once to nearest with ties to even, and returned as float64."""
-        values = np.asarray(values, dtype=np.float64)
+        values = asarray(values, dtype=np.float64)
         with np.errstate(all="ignore"):
             step = self.spacing(np.fmin(np.abs(values), self.largest))
             rounded = np.rint(values / step) * step

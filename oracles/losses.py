@@ -9,6 +9,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Dims, Pullback, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
@@ -242,7 +243,7 @@ def target_from_the_others(arithmetic: Arithmetic, dx: Ball, factor: Ball, p: Ba
     of_sums = 2 * (depth + rescales) * arithmetic.accumulator.unit
     of_rest = arithmetic.function_error(contract.divide_ulps) + SMOOTHING_ROUNDINGS * arithmetic.unit
     # fmax drops a NaN, where the gradient is NaN too.
-    return np.asarray(np.fmax((of_sums + of_rest) * factor.size * (1 - p.size), 0))
+    return asarray(np.fmax((of_sums + of_rest) * factor.size * (1 - p.size), 0))
 
 
 def _recomputed(p: Bounded, softmax: Softmax) -> Bounded:
@@ -253,7 +254,7 @@ def _recomputed(p: Bounded, softmax: Softmax) -> Bounded:
 @allowance
 def saved_logarithms(arithmetic: Arithmetic, p: Ball, y: Ball, logsumexp: Ball) -> Array:
     size = np.fmax(np.fmin(y.reach, VANISHES), logsumexp.reach)
-    return np.asarray(p.reach * np.expm1(rounding_error(arithmetic, arithmetic.storage, size, in_range=True)))
+    return asarray(p.reach * np.expm1(rounding_error(arithmetic, arithmetic.storage, size, in_range=True)))
 
 
 @noise_of(saved_logarithms)
@@ -271,4 +272,4 @@ def _stored_before_scaling(dx: Bounded, dy: Bounded) -> Bounded:
 
 @allowance
 def underflow_before_scaling(arithmetic: Arithmetic, dx: Ball, dy: Ball) -> Array:
-    return np.asarray(dy.size * (arithmetic.storage.smallest / 2))
+    return asarray(dy.size * (arithmetic.storage.smallest / 2))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Reduction
@@ -73,7 +74,7 @@ def squares_by_welford(arithmetic: Arithmetic, squares: Ball, *, count: int) -> 
 
 def _merge_overflows(arithmetic: Arithmetic, count: int, mean_square: Array) -> Array:
     """A merge squares the distance between two means, and that of an empty lane is zero."""
-    return np.asarray(~(4 * count * mean_square < arithmetic.accumulator.largest))
+    return asarray(~(4 * count * mean_square < arithmetic.accumulator.largest))
 
 
 def about_mean(x: Bounded, axes: Axes, eps: float) -> Moments:
@@ -99,12 +100,12 @@ def total(x: Bounded, axes: Axes, measure: Callable[[Ball], Array]) -> Bounded:
 
 
 def _squared_error(ball: Ball) -> Array:
-    return np.asarray(np.square(ball.error))
+    return asarray(np.square(ball.error))
 
 
 @allowance
 def rise_of_the_variance(arithmetic: Arithmetic, rstd: Ball, rise: Ball, fall: Ball) -> Array:
-    return np.asarray(rstd.size * np.minimum(np.maximum(rise.error - fall.error, 0) * rstd.size**2 / 2, 1))
+    return asarray(rstd.size * np.minimum(np.maximum(rise.error - fall.error, 0) * rstd.size**2 / 2, 1))
 
 
 class _Row:
@@ -132,11 +133,11 @@ class _Row:
         return (share * self.steps + self.merges) * self.rms + self.underflow if self.online else 0.0
 
     def mean_error(self) -> Array:
-        return np.asarray(np.maximum(self.mean.error, self.noise + self.drift(2 / 3)))
+        return asarray(np.maximum(self.mean.error, self.noise + self.drift(2 / 3)))
 
     def rise(self) -> Array:
         def growth(shift: Array) -> Array:
-            return np.asarray(shift * (2 * self.sigma + shift))
+            return asarray(shift * (2 * self.sigma + shift))
 
         two_pass = growth(self.noise) + self.mean.error**2
         moved = np.maximum(two_pass, growth(self.noise + self.drift(1 / 2)))
@@ -154,7 +155,7 @@ class _Row:
     def _rounding(self, variance: Array) -> Array:
         """Of a mean of squares. The rule for sums also knows of underflow, and of terms that round alike."""
         beyond = np.maximum(self.squares.error - self.gamma * self.squares.size, 0)
-        return np.asarray(self.gamma * variance + beyond)
+        return asarray(self.gamma * variance + beyond)
 
     def _unless_overflow(self, error: Array) -> Array:
         return np.where(self.overflows, np.inf, error)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
@@ -234,13 +235,13 @@ def _sum_error(arithmetic: Arithmetic, count: int) -> float:
 @allowance
 def centred_after_summing(arithmetic: Arithmetic, mean: Ball, *, count: int) -> Array:
     """sum(g * x) - mean * sum(g) adds two sums' errors to the mean's."""
-    return np.asarray(2 * _sum_error(arithmetic, count) * mean.reach)
+    return asarray(2 * _sum_error(arithmetic, count) * mean.reach)
 
 
 @allowance
 def mean_taken_last(arithmetic: Arithmetic, own: Ball, mass: Ball, projection: Ball, *, count: int) -> Array:
     """Autograd takes the mean of g - z * projection, and the mean of |z| is at most 1."""
-    return np.asarray(_sum_error(arithmetic, count) * (mass.size / max(count, 1) + projection.reach))
+    return asarray(_sum_error(arithmetic, count) * (mass.size / max(count, 1) + projection.reach))
 
 
 @allowance

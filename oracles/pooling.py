@@ -8,6 +8,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.tiling import AT_ONCE
@@ -62,7 +63,7 @@ def avg_pool(
     axes = slides(rank, kernel_size, stride, padding, 1, ceil_mode)
     windows = sliding(spatial_sizes(input.shape, rank), axes)
     if divisor_override is not None:
-        return _average(input, windows, np.asarray(divisor_override))
+        return _average(input, windows, asarray(divisor_override))
     if not count_include_pad:
         return _average(input, windows, windows.inside.sum(1))
     # The padding counts, but an overhang beyond it does not.
@@ -133,7 +134,7 @@ def shared_among_ties(
 ) -> Array:
     """A share is divided out once for each axis at most, and then added to those of the other windows."""
     relative = rank * _division(arithmetic) + overlap * arithmetic.accumulator.unit
-    return np.asarray(g.reach * (relative + padded.size) + taps * 2 * arithmetic.floor)
+    return asarray(g.reach * (relative + padded.size) + taps * 2 * arithmetic.floor)
 
 
 def _ties(x: Array, windows: Windows, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import TREE_LEAF, Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Dims, where
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Scan
@@ -136,12 +137,12 @@ def _before_the_shift(centred: Bounded, top: Bounded) -> Bounded:
 
 @allowance
 def rounded_logits(arithmetic: Arithmetic, centred: Ball, top: Ball) -> Array:
-    return np.asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size)
+    return asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size)
 
 
 @allowance
 def rounded_logsumexp(arithmetic: Arithmetic, total: Ball, top: Ball) -> Array:
-    return np.asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size * total.size)
+    return asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size * total.size)
 
 
 @noise_of(rounded_logits, rounded_logsumexp)
@@ -165,7 +166,7 @@ def online_sum(arithmetic: Arithmetic, total: Ball, top: Ball, *, count: int) ->
     rescaled = rescale_error(arithmetic, count) * np.clip(s - 1, 0, s / 2)
     # A join's rounding is also no larger than what it adds, or twice that in the sum.
     joined = s * join_error(arithmetic, count, top.size + np.log(np.maximum(s, 1)))
-    return np.asarray(np.fmax(rescaled, np.minimum(joined, 2 * (s - 1))))
+    return asarray(np.fmax(rescaled, np.minimum(joined, 2 * (s - 1))))
 
 
 def rescale_error(arithmetic: Arithmetic, count: int) -> float:
@@ -258,4 +259,4 @@ def _rebased(gradient: Bounded, roundings: int) -> Bounded:
 @allowance
 def gradient_in_base_two(arithmetic: Arithmetic, own: Ball, *, roundings: int) -> Array:
     """Autograd through base 2 multiplies by ln(2) and later by log2(e), which magnifies an underflow."""
-    return np.asarray(roundings * arithmetic.unit * own.size + arithmetic.floor / math.log(2))
+    return asarray(roundings * arithmetic.unit * own.size + arithmetic.floor / math.log(2))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.numbers import Evaluator
 from ulpcheck.oracles.formats import Array, Shape
 
@@ -22,9 +23,9 @@ class Ball:
     __slots__ = ("_size", "error", "numbers", "value")
 
     def __init__(self, numbers: Evaluator, value: Array, error: Array = NO_ERROR, size: Array | None = None):
-        self.numbers, self.value, self._size = numbers, np.asarray(value), size
+        self.numbers, self.value, self._size = numbers, asarray(value), size
         fits = error is NO_ERROR or np.shape(error) == self.value.shape
-        self.error = np.asarray(error) if fits else np.broadcast_to(error, self.value.shape)
+        self.error = asarray(error) if fits else np.broadcast_to(error, self.value.shape)
 
     @property
     def size(self) -> Array:

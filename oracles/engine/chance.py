@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.formats import FLOAT64, Array
 
 # A grid is up to this much coarser than the format's, which moves every number far enough along it.
@@ -41,17 +42,17 @@ class Chance(NamedTuple):
     def by_position(self, size: Array) -> Array:
         """Up to `size`, and different even for equal numbers, as where a sum's order follows its place."""
         seed = int(self.stretch * 2**53)
-        return np.asarray(size * np.random.default_rng(seed).uniform(-1, 1, size.shape))
+        return asarray(size * np.random.default_rng(seed).uniform(-1, 1, size.shape))
 
     def shared(self, value: Array, size: Array | float) -> Array:
         """The same way in every element: up or down, or else towards zero or away from it."""
         signed = np.multiply(size, self.sign)
-        return np.asarray(signed if self.pattern < 0.5 else signed * np.copysign(1.0, value))
+        return asarray(signed if self.pattern < 0.5 else signed * np.copysign(1.0, value))
 
     def _to_grid(self, value: Array, most: Array | float, phase: float) -> Array:
-        step = FLOAT64.spacing(np.asarray(most)) * ((1 + _STRETCH * self.stretch) / FLOAT64.unit)
+        step = FLOAT64.spacing(asarray(most)) * ((1 + _STRETCH * self.stretch) / FLOAT64.unit)
         steps = value / step + phase
-        error = np.asarray((np.rint(steps) - steps) * step, dtype=np.float64)
+        error = asarray((np.rint(steps) - steps) * step, dtype=np.float64)
         return (
             error if np.isfinite(error.sum()) else np.where(np.less(most, FLOAT64.smallest_normal), 0, error)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from mpmath import libmp
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.formats import FLOAT32, Array
 
 # Private, so that a user's mp.dps is neither read nor changed.
@@ -29,7 +30,7 @@ class Evaluator:
     def number(self, exact: Any) -> Array:
         """One of mpmath's, to this evaluator's whole precision."""
         nearest = float(exact)
-        return np.asarray(self.lift(np.asarray(nearest)) + float(exact - nearest))
+        return asarray(self.lift(asarray(nearest)) + float(exact - nearest))
 
     def apply(self, function: str, *values: Array) -> Array:
         """The function that numpy calls `function`, with IEEE results at poles and outside its domain."""
@@ -39,16 +40,16 @@ class Evaluator:
         raise NotImplementedError
 
     def sum(self, values: Array, axes: tuple[int, ...]) -> Array:
-        return np.asarray(np.add.reduce(values, axes, keepdims=True, initial=self.lift(np.zeros(1))[0]))
+        return asarray(np.add.reduce(values, axes, keepdims=True, initial=self.lift(np.zeros(1))[0]))
 
     def max(self, values: Array, axes: tuple[int, ...]) -> Array:
-        return np.asarray(np.max(values, axes, keepdims=True, initial=-np.inf))
+        return asarray(np.max(values, axes, keepdims=True, initial=-np.inf))
 
     def lower(self, values: Array) -> Array:
-        return np.asarray(values, dtype=np.float64)
+        return asarray(values, dtype=np.float64)
 
     def size(self, values: Array) -> Array:
-        return np.asarray(np.abs(self.lower(values)))
+        return asarray(np.abs(self.lower(values)))
 
     def doubt(self, arithmetic: Arithmetic) -> float:
         """This evaluator's own error, as a share of the bound.
@@ -67,14 +68,14 @@ class Screen(Evaluator):
         self.name, self.dtype, self.unit = name, dtype, float(np.finfo(dtype).eps) / 2
 
     def lift(self, array: Array) -> Array:
-        exact_in_float64 = np.asarray(array, dtype=np.float64, order="C")
+        exact_in_float64 = asarray(array, dtype=np.float64, order="C")
         return exact_in_float64.astype(self.dtype, copy=False)
 
     def apply(self, function: str, *values: Array) -> Array:
-        return self._erf(*values) if function == "erf" else np.asarray(getattr(np, function)(*values))
+        return self._erf(*values) if function == "erf" else asarray(getattr(np, function)(*values))
 
     def is_finite(self, values: Array) -> Array:
-        return np.asarray(np.isfinite(values))
+        return asarray(np.isfinite(values))
 
     def sum(self, values: Array, axes: tuple[int, ...]) -> Array:
         if self.dtype is np.float64:
@@ -92,7 +93,7 @@ class Screen(Evaluator):
         total = series[-1][nearest]
         for coefficients in series[-2::-1]:
             total = total * offset + coefficients[nearest]
-        return np.asarray(np.copysign(total, x))
+        return asarray(np.copysign(total, x))
 
 
 _ERF_STEPS = 64
@@ -169,7 +170,7 @@ def _real(function: str) -> Callable[..., Any]:
 
 
 def _each(function: Callable[..., Any], *arrays: Array) -> Array:
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype=object)
+    return asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype=object)
 
 
 class Authority(Evaluator):
@@ -179,12 +180,12 @@ class Authority(Evaluator):
     unit = 2.0**-160
 
     def lift(self, array: Array) -> Array:
-        distinct, positions = np.unique(np.asarray(array, dtype=np.float64), return_inverse=True)
+        distinct, positions = np.unique(asarray(array, dtype=np.float64), return_inverse=True)
         numbers = _each(lambda x: MP.make_mpf(libmp.from_float(x)), distinct)
-        return np.asarray(numbers[positions.reshape(np.shape(array))], dtype=object)
+        return asarray(numbers[positions.reshape(np.shape(array))], dtype=object)
 
     def number(self, exact: Any) -> Array:
-        return np.asarray(exact, dtype=object)
+        return asarray(exact, dtype=object)
 
     def apply(self, function: str, *values: Array) -> Array:
         if len(values) > 1:
@@ -201,7 +202,7 @@ class Authority(Evaluator):
 
     def max(self, values: Array, axes: tuple[int, ...]) -> Array:
         largest = np.frompyfunc(_maximum, 2, 1, identity=MP.ninf)
-        return np.asarray(largest.reduce(values, axes, keepdims=True), dtype=object)
+        return asarray(largest.reduce(values, axes, keepdims=True), dtype=object)
 
 
 MPMATH = Authority()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.chance import Chance
 from ulpcheck.oracles.engine.graph import Node, Reduction
@@ -40,10 +41,10 @@ class Step(NamedTuple):
     def allowed(self, bound: Array) -> Array:
         """An error that is known only by its bound: it may differ between elements, or be common to them."""
         value, size = moved(self.y), bound / MARGIN
-        return np.asarray(self.chance.scattered(value, size) + self.chance.shared(value, size))
+        return asarray(self.chance.scattered(value, size) + self.chance.shared(value, size))
 
     def plus(self, error: Array) -> Array:
-        return error if self.y.is_exact else np.asarray(self.y.error + error)
+        return error if self.y.is_exact else asarray(self.y.error + error)
 
 
 class SumNoise(NamedTuple):
@@ -67,7 +68,7 @@ def noise_of(*primitives: Primitive) -> Callable[[Callable[..., Array]], Callabl
 
 def moved(ball: Ball) -> Array:
     """The run's own number."""
-    return ball.value if ball.is_exact else np.asarray(ball.value + ball.error)
+    return ball.value if ball.is_exact else asarray(ball.value + ball.error)
 
 
 class _Folded(NamedTuple):

@@ -15,6 +15,7 @@ from functools import cache, partial, reduce
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Reduction
@@ -160,4 +161,4 @@ def _of_quotient(size: Array, dividend: Array, divisor: Array) -> Array:
 
     Those below 1 multiply to its `size` over its leverage.
     """
-    return np.asarray(dividend * (divisor * np.fmax(divisor / size, 1)) ** 2)
+    return asarray(dividend * (divisor * np.fmax(divisor / size, 1)) ** 2)

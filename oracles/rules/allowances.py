@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.tables import PULLBACKS, Primitive, define, unchanged
 from ulpcheck.oracles.formats import Array
@@ -26,7 +27,7 @@ def allowance(term: Term) -> Primitive:
 
 def derived_bound(term: Term) -> Primitive:
     """The primitive whose whole bound is the decorated function's result, where composition is not enough."""
-    return _defined(term, lambda own, error: np.asarray(error))
+    return _defined(term, lambda own, error: asarray(error))
 
 
 def _defined(term: Term, bound: Callable[[Ball, Array | float], Array]) -> Primitive:
@@ -44,7 +45,7 @@ def _defined(term: Term, bound: Callable[[Ball, Array | float], Array]) -> Primi
 @allowance
 def more_roundings(arithmetic: Arithmetic, own: Ball, *, times: float, by: str) -> Array:
     """`by` names the algorithm that makes them."""
-    return np.asarray(times * arithmetic.unit * own.reach)
+    return asarray(times * arithmetic.unit * own.reach)
 
 
 @allowance

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Rule, primitive
 from ulpcheck.oracles.formats import Array
@@ -186,12 +187,12 @@ def _plus(a: Array, b: Array) -> Array:
 def _exp_error(m: Machine, a: Ball, shift: Array, exact: Array) -> Array:
     """exp(a + shift) - exp(a), safe where the first factor underflows and the second overflows."""
     if shift.max(initial=0) <= 2.0**-10:
-        return np.asarray(m.numbers.lower(exact) * (shift * (1 + 2.0**-10)))  # at least expm1(shift)
-    return np.asarray(np.exp(m.numbers.lower(a.value) + shift) * -np.expm1(-shift))
+        return asarray(m.numbers.lower(exact) * (shift * (1 + 2.0**-10)))  # at least expm1(shift)
+    return asarray(np.exp(m.numbers.lower(a.value) + shift) * -np.expm1(-shift))
 
 
 def _log_error(error: Array, size: Array) -> Array:
-    return np.asarray(-np.log1p(-np.fmin(error / size, 1)))
+    return asarray(-np.log1p(-np.fmin(error / size, 1)))
 
 
 def _special(m: Machine, y: Ball, a: Ball, carried: Array) -> Array:
@@ -224,7 +225,7 @@ def _rounded(
         error += floor
     limit = arithmetic.working.overflow / (1 + max(relative - arithmetic.unit, 0))
     if error.max(initial=0) < limit * relative:  # the error is at least `relative` of the reach
-        return np.asarray(error)
+        return asarray(error)
 
     reach = _plus(size, carried)
     special = np.False_ if singular is None else singular()

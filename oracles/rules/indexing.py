@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, primitive
 from ulpcheck.oracles.formats import Array
@@ -24,7 +25,7 @@ def _taken(m: Machine, rows: Array, columns: Ball, index: Ball, axis: int) -> Ar
 
 
 def _picked_value(m: Machine, rows: Ball, columns: Ball, index: Ball, axes: tuple[int]) -> Array:
-    return np.asarray(_taken(m, rows.value, columns, index, *axes) + m.numbers.lift(np.zeros(())))
+    return asarray(_taken(m, rows.value, columns, index, *axes) + m.numbers.lift(np.zeros(())))
 
 
 def _picked(m: Machine, y: Ball, rows: Ball, columns: Ball, index: Ball, axes: tuple[int]) -> _Picked:
@@ -37,7 +38,7 @@ def pick(m: Machine, y: Ball, picked: _Picked, **params: Any) -> Array:
 
 
 def _is_named(m: Machine, columns: Ball, index: Ball) -> Array:
-    return np.asarray(columns.value == m.numbers.lower(index.value))
+    return asarray(columns.value == m.numbers.lower(index.value))
 
 
 @primitive(lambda m, each, *place: np.where(_is_named(m, *place), each.value, m.numbers.lift(np.zeros(()))))

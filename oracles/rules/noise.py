@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.engine.tables import BOUNDS, VALUES
@@ -66,14 +67,14 @@ def loaded(step: Step, array: Array, **params: Any) -> Array:
     if not bound.any():
         return step.y.error
     value = step.m.numbers.lower(step.y.value)
-    return np.asarray(step.chance.sign * np.copysign(bound, step.m.arithmetic.working.round(value) - value))
+    return asarray(step.chance.sign * np.copysign(bound, step.m.arithmetic.working.round(value) - value))
 
 
 @noise_of(rounding.scalar)
 def in_a_tensor(step: Step, array: Array) -> Array:
     """The bound of a long formula cannot tell a scalar from its nearest in storage, so nor may this."""
     in_storage = np.abs(step.m.arithmetic.storage.round(array) - array)
-    return np.asarray(
+    return asarray(
         step.chance.sign * np.fmax(step.own_bound(), np.where(np.isinf(in_storage), 0, in_storage))
     )
 
@@ -96,9 +97,7 @@ def to_another_code(step: Step, a: Ball) -> Array:
     if a.is_exact:
         return step.y.error
     lower, format = step.m.numbers.lower, step.node.format
-    return np.asarray(
-        format.round(lower(a.value) + NEAR_TIE * step.chance.sign * a.error) - lower(step.y.value)
-    )
+    return asarray(format.round(lower(a.value) + NEAR_TIE * step.chance.sign * a.error) - lower(step.y.value))
 
 
 @noise_of(selection.compare, selection.could_be, selection.share)

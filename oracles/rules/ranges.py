@@ -10,6 +10,7 @@ from functools import reduce
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.formats import Array
 
 
@@ -22,4 +23,4 @@ def range_error(
     """
     leverage = reduce(np.multiply, [np.maximum(factor, 1) for factor in factors])
     error, fits = leverage * (underflows * arithmetic.floor), leverage * headroom < arithmetic.working.largest
-    return np.asarray(error if np.all(fits) else np.where(fits, error, np.inf))
+    return asarray(error if np.all(fits) else np.where(fits, error, np.inf))

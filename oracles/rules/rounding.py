@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import primitive, unchanged
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
@@ -27,7 +28,7 @@ def rounding_error(
         error, limit = format.unit * size, format.overflow / max(scale, 1)
         if not in_range:
             error = error + np.minimum(size, arithmetic.underflow(format) / min(scale, 1))
-    return np.asarray(
+    return asarray(
         error if in_range or size.max(initial=0) < limit else np.where(size < limit, error, np.inf)
     )
 
@@ -63,7 +64,7 @@ def quantise(m: Machine, y: Ball, a: Ball) -> Array:
 
 def widened(ball: Ball, extra: Array | float) -> Array:
     """The bound of `ball` with more error. A NaN or infinity that the kernel must produce stays as it is."""
-    error = np.asarray(ball.error + extra)
+    error = asarray(ball.error + extra)
     if np.isfinite(error.max(initial=0)):
         return error
     return np.where(ball.numbers.is_finite(ball.value), np.where(np.isnan(error), np.inf, error), ball.error)
@@ -86,14 +87,14 @@ def scalar(m: Machine, y: Ball, array: Array) -> Array:
     """A scalar argument, which a kernel may declare as `float` whatever its tensors' format."""
     error = _loading_error(m.arithmetic, y, array, FLOAT64)
     if m.arithmetic.contract.float32_scalars and m.arithmetic.working is not FLOAT32:
-        return np.asarray(error + _conversion_error(y.size, FLOAT32))
+        return asarray(error + _conversion_error(y.size, FLOAT32))
     return error
 
 
 @primitive(lambda m, nearest, exact, error: m.numbers.number(exact).reshape(nearest.shape))
 def number(m: Machine, y: Ball, nearest: Array, exact: Any, error: float) -> Array:
     """One of mpmath's numbers, such as pi, with the error of the kernel's own."""
-    return np.asarray(error)
+    return asarray(error)
 
 
 def _loading_error(arithmetic: Arithmetic, y: Ball, array: Array, source: Format) -> Array:

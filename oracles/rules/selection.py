@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, primitive, unchanged
 from ulpcheck.oracles.formats import Array
@@ -96,7 +97,7 @@ def could_be(m: Machine, y: Ball, a: Ball, top: Ball) -> Array:
 
 
 def _is_contested(candidate: Ball, candidates: Ball) -> Array:
-    return np.asarray((candidate.size > 0) & (candidates.size > 1))
+    return asarray((candidate.size > 0) & (candidates.size > 1))
 
 
 @primitive(lambda m, one, all: m.numbers.lift(np.where(_is_contested(one, all), 0.5, one.size)))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved, noise_of
 from ulpcheck.oracles.formats import Array
@@ -33,7 +34,7 @@ class Measures(NamedTuple):
 def _of_terms(m: Machine, a: Ball, axes: Axes, same_terms: bool, **params: Any) -> Measures:
     mass = a.size.sum(axes, keepdims=True)
     alike, lost = _likeness(m, a.size, axes)
-    inexact = np.asarray(not (same_terms and sums.are_integers(a)), float)
+    inexact = asarray(not (same_terms and sums.are_integers(a)), float)
     return Measures(mass, np.zeros(()), alike * _count(a.size, axes), lost * mass, inexact)
 
 
@@ -43,7 +44,7 @@ def _of_products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, **p
     space = np.broadcast_shapes(a.size.shape, b.size.shape)
     (alike_a, lost_a), (alike_b, lost_b) = (_likeness(m, each.size, axes) for each in (a, b))
     squares = sums.contract(a.size**2, b.size**2, axes) if _unit_of_terms(m, **params) else np.zeros(())
-    inexact = np.asarray(not (same_terms and sums.are_integers(a) and sums.are_integers(b)), float)
+    inexact = asarray(not (same_terms and sums.are_integers(a) and sums.are_integers(b)), float)
     alike = np.minimum(alike_a, alike_b) * math.prod(space[axis] for axis in axes)
     return Measures(mass, squares, alike, (lost_a + lost_b) * mass, inexact)
 

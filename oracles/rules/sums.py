@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, added, primitive
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
@@ -48,7 +49,7 @@ class Terms(NamedTuple):
 
 def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params: Any) -> Terms:
     def total(array: Array) -> Array:
-        return np.asarray(array.sum(axes, keepdims=True))
+        return asarray(array.sum(axes, keepdims=True))
 
     reach = a.reach
     mass = total(reach)
@@ -100,7 +101,7 @@ def _cut_as_if_normal(arithmetic: Arithmetic, a: Ball, b: Ball, axes: Axes, mass
     if (first == a.size).all() and (second == b.size).all():
         return NO_ERROR
     excess = np.nan_to_num(contract(first, second, axes) - mass, posinf=0)
-    return np.asarray(
+    return asarray(
         2 * arithmetic.accumulator.unit * min(count + 1, TENSOR_CORE_TERMS) * np.maximum(excess, 0)
     )
 
@@ -113,7 +114,7 @@ def sum(m: Machine, y: Ball, t: Terms, count: int, **params: Any) -> Array:
 
 
 def _dot_product(m: Machine, a: Ball, b: Ball, axes: Axes, **params: Any) -> Array:
-    return np.asarray(contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())))
+    return asarray(contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())))
 
 
 @primitive(_dot_product, Fold(_products))
@@ -131,7 +132,7 @@ def dot(
     """`start` is a bias: one more term, since a kernel may begin its sum with it."""
     arithmetic = m.arithmetic
     if start is not None:
-        inexact, reach = np.asarray(not are_integers(start)), start.reach
+        inexact, reach = asarray(not are_integers(start)), start.reach
         t = added(t, Terms(start.value, start.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR))
         count += 1
     unit = arithmetic.accumulator.unit * (2 if truncates(arithmetic, convolution) else 1)
@@ -210,7 +211,7 @@ class _Total(NamedTuple):
 
 def _measured(m: Machine, *operands: Ball, axes: Axes, measure: Callable[..., Array]) -> Array:
     shape = np.broadcast_shapes(*(each.value.shape for each in operands))
-    return np.asarray(np.broadcast_to(measure(*operands), shape).sum(axes, keepdims=True))
+    return asarray(np.broadcast_to(measure(*operands), shape).sum(axes, keepdims=True))
 
 
 @primitive(
@@ -272,4 +273,4 @@ def _contraction(first: Shape, second: Shape, axes: Axes) -> Callable[[Array, Ar
     left, right = as_matrices(first, rows, columns), as_matrices(second, columns, rows)
     order = [*batch, *rows, *columns, *axes]
     sizes, back = [1 if axis in axes else space[axis] for axis in order], np.argsort(order).tolist()
-    return lambda a, b: np.asarray((left(a) @ right(b).swapaxes(1, 2)).reshape(sizes).transpose(back))
+    return lambda a, b: asarray((left(a) @ right(b).swapaxes(1, 2)).reshape(sizes).transpose(back))
