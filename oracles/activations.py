@@ -1,4 +1,4 @@
-"""Activations. docs/operators/layers.md lists the forms that each admits.
+"""Activations. notebooks/activations.ipynb derives the allowances.
 
 After its definition, each is written in a form that cannot overflow, so that its bound stays finite over the
 whole range and a kernel that does overflow is caught. Allowances then admit the other common forms.

@@ -1,4 +1,4 @@
-"""Chains of layers and views. docs/operators/chains.md describes the stages.
+"""Chains of layers and views.
 
 A stage is its name and then (argument, value) pairs. The value of a weight or a bias is its position among
 the chain's parameters.

@@ -1,4 +1,4 @@
-"""Contracts: the arithmetic that a kernel may use. docs/contracts.md gives each constant's source."""
+"""Contracts: the arithmetic that a kernel may use. notebooks/constants.ipynb has their sources."""
 
 import dataclasses
 import math

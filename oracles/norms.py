@@ -1,6 +1,6 @@
 """Layer, RMS, batch, group and instance norm: one normalisation, over different axes.
 
-notebooks/norms.ipynb and docs/operators/norms.md derive the allowances.
+notebooks/norms.ipynb derives the allowances.
 """
 
 import math

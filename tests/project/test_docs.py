@@ -1,5 +1,6 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs, its links lead somewhere, its tables are fresh, and it stays short."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,13 +8,15 @@ import pytest
 import torch
 
 import ulpcheck
-from benchmarks import fault_page
+from benchmarks import fault_page, tables_page
 from ulpcheck import api
 from ulpcheck.props import operators
+from ulpcheck.props.cases.layouts import LAYOUTS
+from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.search import boundary
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
 
 
 def name(page):
@@ -28,36 +31,81 @@ def code(page):
     return "".join(part if number % 2 else "\n" * part.count("\n") for number, part in enumerate(parts))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code(page).strip()], ids=name)
-def test_the_code_on_a_page_runs(page, examples, tmp_path, monkeypatch):
-    if examples < 100 and "Failure" not in code(page):  # fewer cases, unless it counts on finding a fault
-        monkeypatch.setattr(boundary, "_themes", boundary._brief)
-        monkeypatch.setitem(api.verify.__kwdefaults__, "examples", examples)
-    monkeypatch.chdir(tmp_path)
+def executed(page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
     torch.manual_seed(0)
     names = {"__name__": "manual"}
     exec(compile(code(page), name(page), "exec"), names)
-    for key, value in names.items():
-        if key.startswith("test_") and not hasattr(value, "pytestmark"):
+    return names
+
+
+@pytest.fixture
+def fewer_cases(examples, monkeypatch):
+    if examples < 100:
+        monkeypatch.setattr(boundary, "_themes", boundary._brief)
+        monkeypatch.setitem(api.verify.__kwdefaults__, "examples", examples)
+
+
+@pytest.mark.parametrize("page", [page for page in MANUAL if code(page).strip()], ids=name)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
+    if "except ulpcheck.Failure" not in code(page):  # which counts on finding a fault
+        request.getfixturevalue("fewer_cases")
+    for key, value in executed(page, tmp_path, monkeypatch).items():
+        if key.startswith("test_"):
             value()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
-def test_links_lead_to_files(page):
-    links = re.findall(
-        r"\]\((?!https?:|#)([^)#\s]+)",
-        re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL),
-    )
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_the_readmes_kernel_fails_as_the_manual_shows(tmp_path, monkeypatch):
+    names = executed(README, tmp_path, monkeypatch)
+    with pytest.raises(ulpcheck.Failure) as failure:
+        names["test_norm"]()
+    assert str(failure.value).splitlines()[0] in (ROOT / "docs/failures.md").read_text("utf-8")
 
 
-def test_every_argument_and_contract_field_is_documented():
-    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/operators/*.md"))
-    for operator in operators.built_in().values():
-        if operator.references:
-            assert [each.name for each in operator.arguments if f"`{each.name}" not in text] == []
-    text = (ROOT / "docs/contracts.md").read_text("utf-8")
-    assert [field for field in vars(ulpcheck.Contract()) if f"`{field}`" not in text] == ["name"]
+def prose(file):
+    text = file.read_text("utf-8")
+    if file.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+
+
+def anchors(file):
+    headings = re.findall(r"^#+ (.*)", prose(file), flags=re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("page", [README, *MANUAL, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name)
+def test_links_lead_to_files_and_headings(page):
+    text = re.sub(r"`[^`]*`|\$[^$]+\$", "", prose(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [file for folder in ("ulpcheck", "props", "oracles") for file in (ROOT / folder).rglob("*.py")]
+    text = "".join(file.read_text("utf-8") for file in files)
+    named = set(re.findall(r"docs/[\w/-]+\.md|notebooks/\w+\.ipynb", text))
+    assert named
+    assert [each for each in named if not (ROOT / each).exists()] == []
+
+
+def test_the_manual_is_short():
+    """Counted as by `wc -w`, so code and the bars of tables count too."""
+    written = {README, *MANUAL} - {fault_page.PAGE, tables_page.PAGE}
+    assert sum(len(page.read_text("utf-8").split()) for page in written) <= 15_000
+
+
+def test_every_contract_field_family_and_layout_is_explained():
+    text = "".join(page.read_text("utf-8") for page in MANUAL if page != tables_page.PAGE)
+    names = [*vars(ulpcheck.Contract()).keys() - {"name"}, *FAMILIES, *LAYOUTS]
+    assert [each for each in names if f"`{each}`" not in text] == []
+
+
+def test_the_tables_are_up_to_date():
+    assert tables_page.PAGE.read_text("utf-8") == tables_page.page(), "run python -m benchmarks.tables_page"
 
 
 def test_the_page_of_faults_is_up_to_date():

@@ -1,4 +1,4 @@
-"""Every constant of the oracles is derived in a notebook, or the manual says that it is not.
+"""Every constant of the oracles is derived in a notebook, or constants.ipynb says that it is not.
 
 A constant is named by the last part of its module's name and its own, as in `sums.SPLIT_FROM`.
 """
@@ -80,23 +80,23 @@ def constants():
     }
 
 
-def listed_in_the_manual():
-    """The named constants in the table under "What a verdict proves", with the values that it gives."""
-    page = (ROOT / "docs/contracts.md").read_text("utf-8")
-    section = page.split("\n## What a verdict proves\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `(\w+\.[A-Z0-9_]+)` \| (\S+) \|", section, flags=re.MULTILINE)
+def listed_as_not_derived():
+    """The named constants in that notebook's tables, with the values that it gives."""
+    cells = json.loads((NOTEBOOKS / "constants.ipynb").read_text("utf-8"))["cells"]
+    text = "\n".join("".join(cell["source"]) for cell in cells)
+    rows = re.findall(r"^\| `(\w+\.[A-Z0-9_]+)` \| (\S+) \|", text, flags=re.MULTILINE)
     return {key: float(value) for key, value in rows}
 
 
 def test_every_constant_is_derived_or_listed():
     derived = [key for keys in DERIVED.values() for key in keys]
-    assert sorted(constants()) == sorted([*derived, *listed_in_the_manual(), *IN_NO_BOUND]), (
-        "name each constant once: in DERIVED, in the table of docs/contracts.md, or in IN_NO_BOUND"
+    assert sorted(constants()) == sorted([*derived, *listed_as_not_derived(), *IN_NO_BOUND]), (
+        "name each constant once: in DERIVED, in a table of notebooks/constants.ipynb, or in IN_NO_BOUND"
     )
 
 
-def test_the_manual_gives_the_values_in_use():
-    listed, in_use = listed_in_the_manual(), constants()
+def test_the_list_gives_the_values_in_use():
+    listed, in_use = listed_as_not_derived(), constants()
     assert listed == pytest.approx({key: in_use.get(key) for key in listed}, rel=2e-3)
 
 
