@@ -2,6 +2,18 @@
 
 After its definition, each is written in a form that cannot overflow, so that its bound stays finite over the
 whole range and a kernel that does overflow is caught. Allowances then admit the other common forms.
+A gradient may come from the input, or from the output as it was stored.
+
+* relu admits any slope from 0 to 1 at 0. It catches x * (x > 0), which is NaN at -inf.
+* sigmoid admits 1 / (1 + exp(-x)), and the form that is split by sign. It catches exp(x) / (1 + exp(x)), a
+  clamped input, and (1 + tanh(x / 2)) / 2, which loses small results.
+* tanh admits 2 * sigmoid(2 * x) - 1, unless the contract has log_absolute_ulps=0, as `strict` does. It
+  catches a quotient of exponentials that overflow.
+* softplus admits log1p(exp(z)) and max(z, 0) + log1p(exp(-abs(z))), with z = beta * x. It catches
+  log(1 + exp(z)), a threshold that ignores beta, and autograd through that maximum, whose slope at 0 is 1.
+* gelu admits 1 + erf and 1 + tanh although they cancel, and erf by the usual polynomial. It catches one
+  approximation in place of the other, and 0.0447 for 0.044715.
+* silu admits a product or a quotient. It catches a sigmoid that is recovered as y / x.
 """
 
 import numpy as np
@@ -33,8 +45,8 @@ from ulpcheck.oracles.rules.ranges import range_error
 SATURATED = 30
 # torch's default threshold. From here on, softplus's switch to x is a guard and not part of the function.
 GUARD = 20
-# Of the usual P (Abramowitz and Stegun, 7.1.26) at t = 1: its slope, and the summed sizes of what Horner's
-# rule rounds, the coefficients included.
+# erf is often computed from a polynomial P(t) (Abramowitz and Stegun, 7.1.26), which errs most at t = 1.
+# These are its slope there, and the total size of the numbers that are rounded in evaluating it.
 POLYNOMIAL_SLOPE, POLYNOMIAL_ROUNDINGS = 3.5, 12
 
 
@@ -151,7 +163,7 @@ def _logistic(z: Bounded) -> tuple[Bounded, Bounded]:
 
 
 def _tanh(z: Bounded) -> Bounded:
-    """Where a fast log need be accurate only absolutely, so need tanh."""
+    """A contract that lets log lose its small results lets tanh do so too."""
     y = functions.tanh(z)
     return y.admitting(tanh_by_sigmoid) if z.contract.log_absolute_ulps else y
 
@@ -163,7 +175,7 @@ def _chain_rule(g: Bounded, slope: Bounded, factor: Bounded | float = 1) -> Boun
 
 @allowance
 def slope_in_any_order(arithmetic: Arithmetic, own: Ball, g: Ball, factor: Ball) -> Array:
-    """The product's own rule has what g makes of an underflow, so g counts only for overflow."""
+    """The rule for a product already lets g magnify an underflow, so here g counts only for overflow."""
     # The constants among the parts, such as the 2 / sqrt(pi) of erf's slope, come to less than 4.
     return range_error(arithmetic, [4, factor.size], 1, headroom=g.reach)
 
@@ -200,6 +212,6 @@ def erf_by_polynomial(arithmetic: Arithmetic, own: Ball, gaussian: Ball) -> Arra
 
 @allowance
 def without_a_guard(arithmetic: Arithmetic, own: Ball, z: Ball) -> Array:
-    """What softplus exceeds z by, and its slope falls short of 1 by, for a kernel that needs no guard."""
+    """A kernel that never switches to z differs from one that does by up to exp(-z), in its slope too."""
     least = z.numbers.lower(z.value) - z.error
     return np.where(z.numbers.lower(z.value) + z.error >= GUARD, np.exp(-least), 0)

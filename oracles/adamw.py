@@ -1,4 +1,15 @@
-"""One step of AdamW on lists of tensors. notebooks/adamw.ipynb derives the allowances."""
+"""One step of AdamW on lists of tensors. notebooks/adamw.ipynb derives the allowances.
+
+With c1 = 1 - b1^t and c2 = 1 - b2^t, or both 1 without bias correction:
+
+    m = b1 m + (1 - b1) g          v = b2 v + (1 - b2) g^2
+    mode 0 (torch):         w = w (1 - lr wd) - (lr / c1) m / (sqrt(v / c2) + eps)
+    mode 1 (transformers):  w = (w - (lr sqrt(c2) / c1) m / (sqrt(v) + eps)) (1 - lr wd)
+
+`standard` admits scalars in float32 or double, moving averages as written or as a lerp from either end, and
+any usual order of the step and the decay. A kernel may also store a moment, an unscaled gradient or the
+decayed weight in its own tensor, and read it again.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -133,7 +144,10 @@ def _written(x: Bounded, tensor: Bounded, **how: Any) -> Bounded:
 
 
 def _reread(x: Bounded, tensor: Bounded) -> Bounded:
-    """Likewise, but with no underflow: a second moment lost that way makes the step many times too long."""
+    """Likewise, but with no underflow, which only `loose` admits.
+
+    In float16 a first gradient of 1e-3 would leave v = 0, and make the step 100,000 times too long.
+    """
     return _written(x, tensor, scale=1, in_range=True)
 
 
@@ -150,7 +164,7 @@ def in_any_order(
     gain: float,
     growth: float,
 ) -> Array:
-    """Other associations form m/c1, m/denominator, v/c2 or weight_decay*w, where the formula does not."""
+    """A weight is not judged if m/c1, m/denominator, v/c2 or weight_decay*w could overflow on the way."""
 
     def overflow(w: Array, m: Array, v: Array, denominator: Array) -> Array:
         direction = gain * m / np.minimum(denominator, 1)

@@ -59,11 +59,11 @@ class Arithmetic:
 
     @cached_property
     def running(self) -> "Arithmetic":
-        """That of what an online algorithm keeps from one term to the next, which is held as a sum is."""
+        """The arithmetic of an online algorithm's running values, which are as precise as its sums."""
         return self if self.working.holds(self.accumulator) else self.within(self.accumulator)
 
     def within(self, format: Format) -> "Arithmetic":
-        """That of a step whose result is held in `format`."""
+        """The arithmetic of a step whose result is held in `format`."""
         return self if format is self.working else replace(self, own_format=format)
 
     def rounds_between_stages(self, tensor: Format | None = None) -> bool:

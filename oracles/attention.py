@@ -3,6 +3,10 @@
 Two families of kernel are admitted beside the plain formula in working precision. The flash algorithm
 (`online`) rounds the operands of each matrix product to storage, and recomputes the probabilities from a
 saved logsumexp. A chain of library calls (`round_saved`) rounds the result of each call to storage.
+
+`online` also admits a rescale at each new maximum, delta = sum(dO * O) from the stored output, each head's
+gradient stored before a group's are added, and ring attention's merge of two outputs. Every contract admits
+the scale on the product, on one operand, or split between both.
 """
 
 from functools import partial
@@ -111,7 +115,7 @@ def _masked(scores: Bounded, mask: Bounded) -> Bounded:
 
 
 def _causal_bias(queries: int, keys: int, ends_with_the_keys: bool) -> Array:
-    """Each row is the last one moved along, so one row's memory serves them all."""
+    """Each row of the mask is the one before it shifted by one place, so all are views of one array."""
     row = np.full(queries + keys - 1, -np.inf, np.float32)
     row[: keys if ends_with_the_keys else queries] = 0
     return np.lib.stride_tricks.sliding_window_view(row, keys)[::-1]
@@ -159,9 +163,10 @@ def rescaled_with_the_output(arithmetic: Arithmetic, p: Ball, *, keys: int) -> A
 def merged_by_blocks(
     arithmetic: Arithmetic, output: Ball, top_value: Ball, top_score: Ball, *, keys: int
 ) -> Array:
-    """A lerp takes a block's share off the output so far, which may hold any value at full weight.
+    """Ring attention merges a block as out - share * (out - block), and `out` may be as large as any value.
 
-    What later blocks leave of each share adds up to 1, so the number of blocks does not count.
+    Later merges shrink each error along with its block's share. The final shares add up to 1, so the error
+    does not grow with the number of blocks.
     """
     lerp = LERP_ROUNDINGS * arithmetic.unit + arithmetic.function_error(arithmetic.contract.divide_ulps)
     merges = arithmetic.contract.online and keys > 1
@@ -172,7 +177,7 @@ def merged_by_blocks(
 
 @allowance
 def saved_logsumexp(arithmetic: Arithmetic, p: Ball, top: Ball, log_total: Ball) -> Array:
-    """Backward reads it from storage, whole or as its two terms. Past a factor of e, a row is open."""
+    """Backward reads it from storage. A row is not judged if that could change its weights e-fold."""
     size = top.size + log_total.size
     exponent = rounding_error(arithmetic, arithmetic.storage, size, scale=1, in_range=True)
     return np.where(exponent < 1, p.reach * np.expm1(exponent), np.inf)
@@ -208,9 +213,9 @@ def through_a_maximum(
 ) -> Array:
     """What autograd leaves on a row's or a tile's maximum if that is not detached.
 
-    The terms of dp, whose magnitudes add up to at most `top`, may be added before normalising. Through a
-    rescale, dy is multiplied by it first, and the `widest` value magnifies what underflows there: once in
-    the key's own term, and once in its share of the output's.
+    The terms of dp may be added before normalising, and their magnitudes add up to at most `top`. In online
+    attention, autograd also multiplies dy by the rescaling factor first. If that underflows, the `widest`
+    value magnifies the loss: once in the key's own term, and once in its share of the output's.
     """
     underflow = keys * arithmetic.floor if arithmetic.contract.online else 0.0
     fits, term = 2 * keys * top.size < arithmetic.working.overflow, p.reach * top.size
@@ -232,7 +237,7 @@ def _narrowest(arithmetic: Arithmetic) -> Format:
 
 
 def _rounded(x: Bounded, format: Format) -> Bounded:
-    """It may be a multiple that is rounded, such as a weight before it is normalised."""
+    """A kernel may round a multiple of `x` in its place, such as a weight before it is normalised."""
     return rounded(x, format, scale=1)
 
 

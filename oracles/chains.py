@@ -1,7 +1,14 @@
 """Chains of layers and views.
 
 A stage is its name and then (argument, value) pairs. The value of a weight or a bias is its position among
-the chain's parameters.
+the chain's parameters, which are None if no stage has one. The stages are:
+
+* the convolutions, linear, the poolings and the activations, with the arguments of torch.nn.functional;
+* batch_norm(weight, bias), in training and with no running statistics;
+* concat(dim, branch), which joins the input and the activation `branch` of it;
+* reshape(shape), permute(dims) and slice(dim, start, stop, step).
+
+A kernel raises ulpcheck.Unsupported for a chain that it cannot run.
 """
 
 from collections.abc import Callable, Sequence

@@ -186,7 +186,7 @@ def _rounding_of_the_product(step: Step, y: Ball, bias: Ball) -> Array:
 
 @derived_bound
 def holes_skipped(arithmetic: Arithmetic, own: Ball) -> Array:
-    """A kernel may skip a hole or multiply its zero, which beside an infinity gives NaN. So NaN is open."""
+    """A kernel may skip the padding, or multiply its zeros by an infinity. So an exact NaN is not judged."""
     is_open = np.isnan(own.size)
     return np.where(is_open, np.inf, own.error) if is_open.any() else own.error
 

@@ -20,8 +20,8 @@ from ulpcheck.oracles.formats import Array, Format
 from ulpcheck.oracles.functions import either, stored, with_gradient
 from ulpcheck.oracles.rules.allowances import allowance
 
-# One part of a gradient can reach autograd's sum as several: through a norm, x has a path of its own, one
-# by the mean and one by each factor of the square. These are the additions beyond the first.
+# A built-in oracle gives its input one gradient, where autograd may add up several. In a norm, x has a direct
+# path, one through the mean, and one through each factor of the square. That is three more additions.
 HIDDEN_PATHS = 3
 
 

@@ -1,4 +1,26 @@
-"""nll_loss, cross_entropy and logsumexp. notebooks/losses.ipynb derives the allowances."""
+"""nll_loss, cross_entropy and logsumexp. notebooks/losses.ipynb derives the allowances.
+
+With class weights w, smoothing e, C classes and the target as a distribution q, a row's loss and gradient are
+
+    a = w (q (1 - e) + e/C)        loss = -sum(a log p)        gradient = s (p sum(a) - a)
+
+Here p is the softmax and s the upstream gradient, which a mean divides by the summed weight of the targets
+that are not ignored. As in torch, a row of probabilities need not sum to 1, and then a mean divides by the
+rows. An infinite loss with a weight of 0 is not judged, and nor is a mean whose weights sum to 0.
+
+Beside what softmax.py admits, a kernel may
+
+* multiply its factors in any order, and divide for a mean before or after it sums;
+* with smoothing, reduce the two parts of the loss apart, or form logsumexp(x) * sum(a) - sum(a * x). That
+  cancels, so `strict` does not admit it;
+* form the target's p - 1 from the other classes, as Liger's kernel does;
+* under `round_saved`, store each of these once in half precision: the log-probabilities or the logsumexp, and
+  the p that backward recomputes from them; each row's loss; s and s a; the gradient, before the upstream one
+  multiplies it; and the totals of the losses and of the weights. Only the totals must not overflow there,
+  since a finite mean must not become infinite just because the batch is large.
+
+A running sum in half precision, and a rounded sum of exponentials, need `loose`.
+"""
 
 import math
 import operator
@@ -28,7 +50,7 @@ from ulpcheck.oracles.softmax import (
     through_shift,
 )
 
-# exp is zero below minus this, in every format, however its argument was rounded.
+# exp(x) is zero for x below -VANISHES, in every format, however x was rounded.
 VANISHES = 1024.0
 # (p - 1) - smoothing / C + smoothing rounds two numbers of the size of p - 1, however small the result.
 SMOOTHING_ROUNDINGS = 2
@@ -172,7 +194,7 @@ def _over_all_classes(softmax: Softmax, weights: Factors, are_shared: bool) -> B
 
 
 def _from_the_logits(softmax: Softmax, weights: Factors, are_shared: bool) -> Bounded:
-    """A fused kernel forms no log-probabilities. Weights that all rows share may be summed into a tensor."""
+    """The same sum as a fused kernel forms it. It may store the total of weights that all rows share."""
     x, axis = softmax.x, softmax.dim
     mass = product(*weights).sum(axis) if weights else x.constant(x.count(axis))
     if weights and are_shared:
@@ -235,10 +257,12 @@ def _from_probabilities(
 def target_from_the_others(arithmetic: Arithmetic, dx: Ball, factor: Ball, p: Ball, *, count: int) -> Array:
     """At the target, p - 1 may be -sum(the other classes' weights) / total, which does not cancel.
 
-    The weights' errors are common to both sums, and move p as usual. Each sum's own roundings are not.
+    Both sums add the same weights, whose errors are already in the bound of p. This adds the roundings that
+    each sum makes by itself.
     """
     contract, depth = arithmetic.contract, arithmetic.effective_depth(count)
-    # A rescaling comes with an addition, and the average weight meets those of at most half the row.
+    # An online sum rescales at most once for each addition, and the average weight meets at most half of a
+    # row's rescalings.
     rescales = min(depth, (count - 1) / 2) if contract.online else 0
     of_sums = 2 * (depth + rescales) * arithmetic.accumulator.unit
     of_rest = arithmetic.function_error(contract.divide_ulps) + SMOOTHING_ROUNDINGS * arithmetic.unit
@@ -247,7 +271,7 @@ def target_from_the_others(arithmetic: Arithmetic, dx: Ball, factor: Ball, p: Ba
 
 
 def _recomputed(p: Bounded, softmax: Softmax) -> Bounded:
-    """Probabilities from stored log-probabilities or a stored logsumexp, and stored too."""
+    """Probabilities that backward recomputes from stored logarithms, and may then store in turn."""
     return staged(p.admitting(saved_logarithms, softmax.log_probabilities, softmax.logsumexp))
 
 

@@ -1,8 +1,11 @@
 """A row's mean, variance and reciprocal deviation, with bounds that admit every stable way to find them.
 
-Composition would carry the mean's error into each deviation on its own, and so into the variance at first
-order. But it is one error, common to the row, and the deviations sum to zero. notebooks/norms.ipynb
-derives each rule.
+Bounding one operation at a time would treat the mean's error as a separate error in each x - mean, and give
+the variance a needlessly wide bound. But the whole row shares that one error, and the deviations sum to zero,
+so it nearly cancels. notebooks/norms.ipynb derives each rule.
+
+Inputs may already carry errors, as in a chain. Those move the mean and the standard deviation by at most
+their root mean square, which is called `noise` here.
 """
 
 import math
@@ -23,7 +26,7 @@ from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 Axes = tuple[int, ...]
 
-# A squared deviation: its subtraction counts twice, then the product, then the conversion of its sum.
+# In (x - mean)^2, squaring doubles the subtraction's error. The product and the sum's conversion add two.
 SQUARE_ROUNDINGS = 4
 # Welford's deviation is at least this share of the true one, however its running mean drifts:
 # 1 / (3 sqrt(2) sqrt(3)), by Hardy's inequality, for up to three nested sequential loops.
@@ -57,7 +60,7 @@ class Moments(NamedTuple):
 
 
 def about_zero(x: Bounded, axes: Axes, eps: float) -> Moments:
-    """Nothing cancels in a mean of squares, so composition is enough, but for range."""
+    """Nothing cancels in a mean of squares, so only overflow needs a rule of its own."""
     squares, count = (x * x).mean(axes), x.count(axes)
     if x.contract.online and count > 1:
         squares = squares.admitting(squares_by_welford, count=count)
@@ -73,7 +76,7 @@ def squares_by_welford(arithmetic: Arithmetic, squares: Ball, *, count: int) -> 
 
 
 def _merge_overflows(arithmetic: Arithmetic, count: int, mean_square: Array) -> Array:
-    """A merge squares the distance between two means, and that of an empty lane is zero."""
+    """Merging two partial results squares the distance between their means. An empty one's mean is zero."""
     return asarray(~(4 * count * mean_square < arithmetic.accumulator.largest))
 
 
@@ -153,7 +156,7 @@ class _Row:
         )
 
     def _rounding(self, variance: Array) -> Array:
-        """Of a mean of squares. The rule for sums also knows of underflow, and of terms that round alike."""
+        """The rounding error of a mean of squares, with what the rule for sums adds, as for underflow."""
         beyond = np.maximum(self.squares.error - self.gamma * self.squares.size, 0)
         return asarray(self.gamma * variance + beyond)
 

@@ -1,6 +1,16 @@
 """Layer, RMS, batch, group and instance norm: one normalisation, over different axes.
 
-notebooks/norms.ipynb derives the allowances.
+notebooks/norms.ipynb derives the allowances. Every contract admits a two-pass variance, x * scale + shift,
+any arrangement of the analytic gradient, and autograd. `standard` adds Welford's variance, and a backward
+that reads the mean, rstd, variance or normalised row from storage. No contract with float32 sums admits
+E[x^2] - mean^2.
+
+A running statistic becomes (1 - momentum) * old + momentum * new, where the variance is the unbiased one and
+instance norm averages over the batch. Inference must leave it unchanged. RMS norm's eps=None is float32's
+machine epsilon, or float64's for a float64 input.
+
+A product's factors may be multiplied in any order. So a row is not judged where its large factors together
+could overflow, and in backward those include rstd^3, which autograd forms first.
 """
 
 import math
@@ -20,11 +30,13 @@ from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero, tota
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged
 from ulpcheck.oracles.rules.ranges import range_error
 
-# x * scale + (bias - mean * rstd * weight) rounds five numbers of the mean's size that x - mean does not.
+# The form x * scale + (bias - mean * rstd * weight) cancels last, so it rounds five more numbers that are as
+# large as the mean.
 SHIFT_ROUNDINGS = 5
 # The most operations that one term of a gradient passes through, in any arrangement, outside its sum.
 TERM_ROUNDINGS = 8
-# old + momentum * (new - old) rounds the gap and its product, and from the other end the weight as well.
+# old + momentum * (new - old) rounds the difference and the product. Starting from `new`, as torch does for a
+# large momentum, also rounds 1 - momentum.
 LERP_ROUNDINGS = 3
 
 Result = Bounded | dict[str, Bounded]
@@ -256,7 +268,7 @@ def gradient_multiplied_out(
     *,
     count: int,
 ) -> Array:
-    """x * rstd^3 * sum(dy * weight * x), in any order."""
+    """What overflow and underflow can do to x * rstd^3 * sum(dy * weight * x), multiplied in any order."""
     x = mean.reach + np.sqrt(count * variance.reach)
     return _range_error(arithmetic, [x, x, *[rstd.reach] * 3, mass.size, gain.reach], 2)
 

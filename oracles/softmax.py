@@ -1,4 +1,9 @@
-"""softmax, log_softmax and their gradients. notebooks/softmax.ipynb derives the allowances."""
+"""softmax, log_softmax and their gradients. notebooks/softmax.ipynb derives the allowances.
+
+Beside the plain formula, `standard` admits online and split softmax, exp(x - logsumexp(x)), exp2 of logits
+that were multiplied by log2(e), a running logsumexp over blocks of 32 or more, a gradient from the output as
+it was stored, and autograd through any of these. The "shift" is the largest logit, which kernels subtract.
+"""
 
 import math
 from collections.abc import Callable
@@ -17,12 +22,13 @@ from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, saved, with_gradient
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings
 
-# Going through base 2 and back rounds a number the size of a logit up to six times. The rule below acts on
-# the numerator and on the denominator, so each gets half.
+# A kernel that works in base 2 rounds a number as large as a logit up to six times. The shift's error reaches
+# both the numerator and the denominator, so giving it three roundings covers all six.
 SHIFT_ROUNDINGS = 3
-# The roundings of one term of autograd's gradient: down to the shift by two paths, of four operations each.
+# Autograd takes each term of the gradient back to the shift by two paths, of four roundings each.
 TERM_ROUNDINGS = 8
-# Into base 2 and out again, a gradient meets two products and their two constants. One comes before the sum.
+# In base 2, a gradient is multiplied by ln(2) and later by log2(e). Both products round, and so do both
+# constants. The first product comes before the row's sum.
 BASE_ROUNDINGS = 4
 
 
@@ -130,7 +136,7 @@ def shift(x: Bounded, dim: Dims) -> Bounded:
 
 
 def _before_the_shift(centred: Bounded, top: Bounded) -> Bounded:
-    """The bound has those roundings in the shift's. A simulation needs them apart, since a shift cancels."""
+    """For simulated runs, puts the shift's roundings on each logit: an error common to a row would cancel."""
     is_apart = top.arithmetic.simulated and top.contract.shift_sensitive
     return centred.admitting(rounded_logits, top) if is_apart else centred
 
@@ -161,10 +167,11 @@ def denominator(weights: Bounded, top: Bounded, dim: Dims) -> Bounded:
 @allowance
 def online_sum(arithmetic: Arithmetic, total: Ball, top: Ball, *, count: int) -> Array:
     s = total.size
-    # A weight is rescaled at most once for each larger one: never the largest, and on average by half of
-    # the row.
+    # Online softmax rescales a weight whenever a larger one comes after it. That never happens to the
+    # largest weight, and happens to the average one at most half as often as the row is long.
     rescaled = rescale_error(arithmetic, count) * np.clip(s - 1, 0, s / 2)
-    # A join's rounding is also no larger than what it adds, or twice that in the sum.
+    # A running logsumexp rounds each time that it takes in a block. It cannot lose more than the block
+    # adds, which caps the sum's error at twice the weights other than the largest.
     joined = s * join_error(arithmetic, count, top.size + np.log(np.maximum(s, 1)))
     return asarray(np.fmax(rescaled, np.minimum(joined, 2 * (s - 1))))
 
@@ -176,7 +183,7 @@ def rescale_error(arithmetic: Arithmetic, count: int) -> float:
 
 
 def join_error(arithmetic: Arithmetic, count: int, logsumexp: Array) -> Array:
-    """Of a running logsumexp, which is rounded each time that logaddexp joins a block of terms to it."""
+    """The error of a running logsumexp, which is rounded each time that logaddexp adds a block to it."""
     is_admitted = arithmetic.contract.online and arithmetic.contract.shift_sensitive
     joins = arithmetic.effective_depth(-(-count // TREE_LEAF)) if is_admitted else 0
     return joins * arithmetic.running.unit * logsumexp
@@ -189,7 +196,7 @@ def through_base_two(y: Bounded, x: Bounded) -> Bounded:
 
 @allowance
 def base_two(arithmetic: Arithmetic, y: Ball, x: Ball) -> Array:
-    """It is rounded more often, and x * log2(e) can overflow."""
+    """In base 2 the result is rounded three more times, and x * log2(e) can overflow."""
     fits = np.maximum(y.size, x.size) < arithmetic.working.largest * math.log(2)
     return np.where(fits, SHIFT_ROUNDINGS * arithmetic.unit * y.size, np.inf)
 
@@ -207,7 +214,7 @@ def through_shift(dx: Bounded, x: Bounded, dim: int) -> Bounded:
 
 @allowance
 def residue_of_the_shift(arithmetic: Arithmetic, dx: Ball, share: Ball, row: Ball, *, count: int) -> Array:
-    """It lands on whichever logit was the maximum, or a running maximum.
+    """The rounding error of the row's sum, which autograd adds to each logit that was the maximum so far.
 
     Autograd also divides by the denominator before it sums, so that each of the n terms can underflow.
     """
@@ -238,8 +245,8 @@ def running_maxima(m: Machine, y: Ball, x: Ball, axis: int) -> Array:
 def summed_before_normalising(arithmetic: Arithmetic, dx: Ball, y: Ball, top: Ball, *, count: int) -> Array:
     """Autograd through weights * (1 / total) sums dy * weights, which can overflow where dy * y does not.
 
-    A block's own maximum, which any logit may be, gets a residue. No term there exceeds y times `top`, the
-    largest |dy|.
+    A kernel that works in blocks also sends each block's rounding error to that block's maximum, which may be
+    any logit. No term of its block exceeds its y times `top`, the largest |dy|.
     """
     roundings = term_error(arithmetic.running, count) * arithmetic.contract.online
     return y.size * np.where(count * top.size < arithmetic.working.overflow, roundings * top.size, np.inf)

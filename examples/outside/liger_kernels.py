@@ -1,4 +1,7 @@
-"""liger-kernel's Triton kernels. Run `pytest examples/outside/liger_kernels.py`."""
+"""liger-kernel's Triton kernels. Run `pytest examples/outside/liger_kernels.py`.
+
+It needs `pip install --no-deps triton liger-kernel`.
+"""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""Liger's modules against those of transformers and torch. Run `pytest examples/outside/liger_modules.py`."""
+"""Liger's modules against those of transformers and torch. Run `pytest examples/outside/liger_modules.py`.
+
+It needs `pip install --no-deps triton liger-kernel`, and transformers.
+"""
 
 import pytest
 import torch

@@ -1,4 +1,7 @@
-"""onnxruntime's CPU operators. Run `pytest examples/outside/onnxruntime_operators.py`."""
+"""onnxruntime's CPU operators. Run `pytest examples/outside/onnxruntime_operators.py`.
+
+It needs `pip install onnx onnxruntime`.
+"""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""Kernels that Inductor writes. Run `pytest examples/outside/torch_compile.py`; each graph takes seconds."""
+"""Kernels that Inductor writes. Run `pytest examples/outside/torch_compile.py`; each graph takes seconds.
+
+It needs a C++ compiler.
+"""
 
 import pytest
 import torch

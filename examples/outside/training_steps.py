@@ -1,4 +1,7 @@
-"""A whole training step as a reference. Run `pytest examples/outside/training_steps.py`."""
+"""A whole training step as a reference. Run `pytest examples/outside/training_steps.py`.
+
+It needs `pip install transformers`.
+"""
 
 import statistics
 

@@ -1,4 +1,7 @@
-"""Layers of transformers as references, unchanged. Run `pytest examples/outside/transformers_layers.py`."""
+"""Layers of transformers as references, unchanged. Run `pytest examples/outside/transformers_layers.py`.
+
+It needs `pip install transformers`.
+"""
 
 import copy
 from types import SimpleNamespace

@@ -1,4 +1,7 @@
-"""A Triton kernel: online softmax over the last axis. Run `pytest examples/outside/triton_softmax.py`."""
+"""A Triton kernel: online softmax over the last axis. Run `pytest examples/outside/triton_softmax.py`.
+
+It needs `pip install triton`.
+"""
 
 from functools import partial
 

@@ -13,7 +13,7 @@ from ulpcheck.oracles.engine.numbers import MP
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64
 from ulpcheck.oracles.functions import number
 
-# What the longest form in use (torch's capturable one) does to the step, beyond what the formula does.
+# The operations that the longest form in use, torch's capturable one, makes beyond those of the formula.
 MORE_DIVISIONS, MORE_ROUNDINGS = 4, 3
 # A lerp rounds its weight, the difference and their product.
 LERP_ROUNDINGS = 3
@@ -61,7 +61,7 @@ class Coefficients(NamedTuple):
     step_size: Coefficient
     eps: Coefficient
     keep: Coefficient
-    # The most that any association scales by: v by 1/c2, m by `gain`, and the weight or step by `growth`.
+    # In any order of operations, v grows by at most 1/c2, m by `gain`, and the weight or step by `growth`.
     c2: float
     gain: float
     growth: float
@@ -107,8 +107,8 @@ def coefficients(s: Settings, arithmetic: Arithmetic) -> Coefficients:
 def _average(beta: float, arithmetic: Arithmetic) -> Average:
     unit, rest = arithmetic.unit, 1 - beta
     off = _narrowing(beta, arithmetic) + _from_one(MP.mpf(beta), arithmetic)
-    # A lerp from the nearer end scales the difference down. From the other end, cancellation costs about
-    # what it does in a float32 1 - beta, so the same switch admits it.
+    # old + (1 - beta) * (new - old) scales its difference down, and so its error. new + beta * (old - new)
+    # cancels about as badly as 1 - beta does in float32, so only `float32_scalars` admits it.
     lerp = _compounded(*[unit] * LERP_ROUNDINGS) * rest
     if arithmetic.contract.float32_scalars:
         lerp = max(lerp, _compounded(*[arithmetic.registers.unit] * LERP_ROUNDINGS))

@@ -1,9 +1,12 @@
 """How far a softmax moves when its logits' own errors are not small. notebooks/attention.ipynb derives it.
 
-Composition would carry each logit's error into the numerator and the denominator apart, where it does not
-cancel. Let logit j be off by e, and up = p (exp(e) - 1), with U the row's sum of these. Normalised weights
-are off by at most (up (1 - p) + p (U - up)) (1 + U), which vanishes where one logit dominates. Those that are
-recomputed from a logsumexp, and from logits rounded another way, are off by up + (p + up) U.
+A logit's error moves the numerator and the denominator the same way, so it partly cancels. Bounding one
+operation at a time would miss that.
+
+Let a logit be off by e. Its weight p then grows by at most up = p (exp(e) - 1). Let U be the row's sum of up.
+After normalising, the weight is off by at most (up (1 - p) + p (U - up)) (1 + U), which vanishes where one
+logit dominates. Backward may recompute the weight from a logsumexp, with logits that were rounded another
+way. Nothing cancels then, and it is off by up + (p + up) U.
 """
 
 import numpy as np
@@ -53,7 +56,7 @@ def moved(
     else:
         absorbed = 2.0**-50 * all_up  # what the two differences can lose in float64
         shift = np.minimum((up * (1 - p) + p * (all_up - up) + absorbed) * (1 + all_up), 1)
-    # The roundings are those of the weights as moved, of which a sum can lose more: all that they moved by.
+    # The kernel sums the weights as moved. That sum can lose more than the exact one, up to all they moved.
     lost = np.minimum(all_up, arithmetic.depth(count) * arithmetic.accumulator.unit)
     error = own.error + shift * (1 + own.error / (p + arithmetic.floor)) + (p + shift) * lost
     is_masked = logits.numbers.lower(logits.value) == -np.inf

@@ -14,7 +14,7 @@ Factors = list[Bounded]  # to be multiplied; a factor of 1 is left out, so that 
 
 
 class Batch:
-    """Whatever belongs to a row keeps the class axis, at size 1. `index` is None for probabilities."""
+    """Values for each row keep the class axis, at size 1. `index` is None if targets are probabilities."""
 
     def __init__(
         self, x: Bounded, target: Bounded, weight: Bounded | None, ignore_index: int, reduction: str
@@ -82,7 +82,7 @@ class Batch:
         return where(self.kept.max(keepdim=False) > 0, loss, math.nan if convention == "nan" else 0)
 
     def scales(self, dy: Bounded) -> list[Factors]:
-        """The gradient of each row's loss. A mean in stages has a second way to it: one stored quotient."""
+        """The gradient of each row's loss. For a mean, a kernel may also store dy / total and use that."""
         if self.reduction != "mean":
             return [[self.by_row(dy)]]
         if not dy.arithmetic.rounds_between_stages():
@@ -90,7 +90,7 @@ class Batch:
         return [[self._share, dy], [self._unless_ignored(staged(dy / self._stored_total))]]
 
     def scaled(self, dy: Bounded, *factors: Bounded) -> tuple[Bounded, Bounded | None]:
-        """The factors times each of those."""
+        """The product of `factors` with each of `scales(dy)`."""
         direct, *stored = [product(*scale, *factors) for scale in self.scales(dy)]
         return direct, stored[0] if stored else None
 

@@ -1,11 +1,13 @@
-"""Admitting a kernel that groups a formula's products another way, at the ends of the range.
+"""Admitting a kernel that computes a * (b * c) where the formula has (a * b) * c.
 
-A built-in oracle knows its factors. For any other formula there are two accounts, and the smaller counts.
+The grouping matters only at the ends of the range. A partial product may overflow, or may underflow and then
+be multiplied by something large. So we need to know how large a partial product can be. A built-in oracle
+knows its factors. For any other formula there are two estimates, and the smaller one is used.
 
-* By the arguments: no partial product exceeds that of the arguments' largest magnitudes. This costs nothing,
-  and serves alone where it is negligible.
-* By the graph: each element has a leverage, the product of those of its own factors that exceed 1. Every step
-  that could be regrouped gets the range error of its leverage, and the later steps carry that as any other.
+* From the arguments: no partial product exceeds the product of the arguments' largest magnitudes. This is
+  cheap, and is all that is done when it adds next to nothing to the bound.
+* From the graph: an element's "leverage" is the product of those of its own factors that exceed 1. Each step
+  that could be regrouped is allowed what overflow and underflow can do at that leverage.
 """
 
 import math
@@ -82,7 +84,7 @@ def _largest(array: Array) -> float:
 def _losses(
     arithmetic: Arithmetic, factors: Sequence[float], count: int, results: Callable[[], list[Bounded]]
 ) -> list[Array]:
-    """What regrouping adds to the bound of each of `count` results. `factors` has the arguments' account."""
+    """What regrouping adds to the bound of each of `count` results. `factors` are the arguments' sizes."""
     with np.errstate(all="ignore"):
         by_arguments = range_error(arithmetic, [1, *factors], 1)
         if math.prod(factors) <= arithmetic.working.largest ** (1 / _NEGLIGIBLE_ROOT):
@@ -124,7 +126,7 @@ def partial_products(arithmetic: Arithmetic, own: Ball, its_leverage: Ball, *, t
 
 
 def _leverage(node: Node, operands: list[Bounded]) -> Bounded:
-    """From those of its operands. A number, or the result of a function such as exp, is one factor."""
+    """A node's leverage, from its operands'. A number, or the result of a function, is a single factor."""
     if isinstance(node, View):
         return Bounded(with_operands(node, [each.node for each in operands]))
     kind = node.primitive

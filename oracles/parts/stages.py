@@ -10,7 +10,7 @@ from ulpcheck.oracles.rules.elementwise import multiply
 
 
 def product(*factors: Bounded) -> Bounded:
-    """The factors multiplied in any order, by a kernel that may skip what has no weight."""
+    """The factors multiplied in any order. A kernel may skip a product in which one factor is zero."""
     ordered = sorted(factors, key=lambda each: math.prod(each.shape))  # the fewest passes over large ones
     result = reduce(partial(apply, multiply, may_skip_zeros=True), ordered)
     return result.admitting(factors_in_any_order, *ordered) if len(factors) > 2 else result

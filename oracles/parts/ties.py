@@ -1,8 +1,14 @@
-"""The sums of a formula's gradients that are the same however a kernel shares a maximum's among its ties.
+"""Checking that tied maxima share out the whole gradient, anywhere in a formula.
 
-One element's bound admits any share from 0 to 1, so it cannot tell that the shares add up to 1. The gradients
-are polynomials in the shares. So a weighted sum of elements that is equal for two random valid sharings is
-equal for all, and can be held to that value. Likely sums are proposed, and those that pass this are kept.
+A kernel may give each tied element any share from 0 to 1, but the shares must add up to 1. The bound of one
+element cannot check that. So we look for sums of gradient elements that no valid sharing changes, and hold
+the kernel to them. Likely sums are tried on two random sharings. The gradients are polynomials in the shares,
+so a sum that is equal for those two is equal for all.
+
+Where only views, elementwise steps and other maxima lie between an argument and its maximum, that recovers
+each maximum's shares. Behind overlapping windows or a matrix product, it gives totals over a row, a channel
+or the tensor. Where no such sum exists, each share is only held between 0 and 1. That is so for a tie with a
+constant, as in relu, and with the upper limit of a clamp between two tensors, where torch may give none.
 """
 
 import itertools
@@ -39,7 +45,7 @@ class Totals(NamedTuple):
 
 
 def tied_totals(formulas: Mapping[str, Bounded], given: Mapping[str, Array]) -> Iterator[Totals]:
-    """`formulas` are the gradients, and `given` has what the kernel made of them."""
+    """`formulas` are the exact gradients, and `given` has the kernel's."""
     maxima = _tied_maxima(list(formulas.values()))
     if not maxima:
         return
@@ -61,7 +67,7 @@ def tied_totals(formulas: Mapping[str, Bounded], given: Mapping[str, Array]) -> 
 
 @dataclass(frozen=True)
 class _Maximum:
-    """The nodes that hold its candidates' shares. Its arrays stack theirs, and one maximum spans `axes`."""
+    """`nodes` hold the shares of its candidates. The arrays stack them, and one maximum spans `axes`."""
 
     nodes: Sequence[Node]
     axes: tuple[int, ...]
@@ -73,7 +79,7 @@ class _Maximum:
         return np.asarray(weights / weights.sum(self.axes, keepdims=True))
 
     def numbers(self) -> Array:
-        """Another for each maximum, from 2."""
+        """A different number for each tied maximum, starting at 2, by which to trace where its shares go."""
         any_tie = self.contested.any(self.axes, keepdims=True)
         return np.cumsum(any_tie).reshape(any_tie.shape) + 1.0
 
@@ -147,7 +153,7 @@ class _Sums(NamedTuple):
 
 
 class _Tied:
-    """The elements that a tie bears on, of all the gradients in a row. Each joins at most one sum."""
+    """The gradient elements that depend on a tie, in one flat list. Each is used in at most one sum."""
 
     def __init__(
         self, gradients: Sequence[Bounded], given: Sequence[Array], maxima: Sequence[_Maximum]
@@ -205,7 +211,7 @@ class _Tied:
 
         exact, other = map(total, self._valid)
         holds = np.abs(exact - other) < _EQUAL * mass(self._valid[0])
-        # An element's rounding error is convex in its share, but for the factor 2 between ulps and u.
+        # An element's rounding error is largest at a share of 0 or of 1, to within a factor of 2.
         at_none, at_whole = mass(self._bounds[0]), mass(self._bounds[1])
         if are_shares:  # which add up to `exact`, so that only so many can be whole
             worst = np.zeros(len(exact))
