@@ -81,7 +81,7 @@ def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        assert not anchor or anchor.lower() in anchors(target)  # Jupyter's keep their capitals
 
 
 def test_the_pages_that_the_source_names_exist():
