@@ -100,11 +100,17 @@ def _switches(kind: str, name: str, value: Any) -> dict[str, Any]:
     return {}
 
 
-def check_dtype(device: torch.device, dtype: str) -> None:
+def has_dtype(device: torch.device, dtype: str) -> bool:
     try:
         torch.zeros(1, dtype=getattr(torch, dtype), device=device)
     except (TypeError, RuntimeError):
-        raise BadValue(f"the device {device} has no {dtype}; pass another dtype") from None
+        return False
+    return True
+
+
+def check_dtype(device: torch.device, dtype: str) -> None:
+    if not has_dtype(device, dtype):
+        raise BadValue(f"the device {device} has no {dtype}; pass another dtype")
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,7 +1,8 @@
-"""The cores and the memory that this process may use, which a container may limit."""
+"""The cores and the memory that this process may use, which a container may limit; and what may end it."""
 
 import math
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,12 @@ def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return min(count, math.ceil(quota[0] / quota[1])) if quota else count
+
+
+def ending_signals() -> list[signal.Signals]:
+    """Those of a cancelled job and of a closed terminal. Windows lacks the second, and nohup ignores it."""
+    found = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    return [each for each in found if signal.getsignal(each) is not signal.SIG_IGN]
 
 
 def free_bytes() -> int:

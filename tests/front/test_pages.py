@@ -268,7 +268,7 @@ def test_a_page_that_cannot_be_written_is_refused_before_the_run_and_costs_nothi
     assert "cannot write" in refused(*RUN, "--html", ".")
     assert "a file of its own" in refused(*RUN, "--html", "same", "--json", "./same")
     Path("old.json").write_bytes(stored := (SAMPLES / "report.json").read_bytes())
-    assert "would overwrite" in refused("merge", "old.json", "--html", "old.json")
+    assert "would be lost" in refused("merge", "old.json", "--html", "old.json")
     assert Path("old.json").read_bytes() == stored
 
     monkeypatch.setattr(pages, "page", lambda report: Path("late").mkdir() or "")

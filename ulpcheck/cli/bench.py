@@ -41,20 +41,23 @@ def bench(
     keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
     dtypes, chosen = options.dtypes(dtype) or large.DTYPES, options.seed_from(seed)
     planned = list(bench.plan(operators, kernel, dtypes, device=device, timeout=timeout, **keywords))
-    print(f"ulpcheck: bench, seed {chosen}", flush=True)
-    console, rows = Console(stderr=True), []
+    options.check_spared(json_file, kernel, *operators)
+    options.say(f"ulpcheck: bench, seed {chosen}")
+    console, rows, is_cut_short = Console(stderr=True), [], False
     try:
         found = bench.run(planned, repeats, examples, chosen, timeout)
         for some in track(
             found, "", len(planned), console=console, transient=True, disable=not console.is_terminal
         ):
             rows += some
+    except KeyboardInterrupt:
+        is_cut_short = True
     finally:  # whatever ends the run, the rows so far are shown
         if rows:
-            print(bench.as_text(rows))
-    verdict = overall(row.verdict for row in rows)
-    print(f"\n{verdict}: medians of {repeats} calls on {device}")
+            options.say(bench.as_text(rows))
+    verdict = overall([row.verdict for row in rows] + ["inconclusive"] * is_cut_short)
+    options.say(f"\n{verdict}: medians of {repeats} calls on {device}")
     if json_file:
         body = {**environment(device), "rows": list(map(vars, rows))}
         options.write(json_file, json.dumps(document(FORMAT_VERSION, verdict, chosen, body, lambda _: None)))
-    raise typer.Exit(options.EXIT_STATUS[verdict])
+    raise typer.Exit(options.INTERRUPTED if is_cut_short else options.EXIT_STATUS[verdict])

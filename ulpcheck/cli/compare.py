@@ -15,26 +15,16 @@ if TYPE_CHECKING:
 _KERNEL = "MODULE:FUNCTION, or torch, or the name of one of torch's kernels in the audit."
 
 
+@options.with_search
 def compare(
     operator: Annotated[str, typer.Argument(metavar="OP")],
     first: Annotated[str, typer.Argument(help=_KERNEL)] = "torch",
     second: Annotated[str, typer.Argument(help="Likewise.")] = "torch",
     device: Annotated[str, typer.Option(help="One torch device, or one for each: cpu,cuda.")] = "cpu",
-    dtype: options.DtypeOption = None,
-    contract: options.ContractOption = "standard",
-    backward: options.BackwardOption = True,
-    shape: options.ShapeOption = None,
-    layouts: options.LayoutsOption = "any",
-    fixed: options.FixedOption = None,
-    vary: options.VaryOption = None,
-    mutates: options.MutatesOption = None,
-    examples: options.ExamplesOption = None,
+    *,
+    search: options.Search,
     seed: options.SeedOption = None,
-    isolate: options.IsolateOption = False,
     timeout: options.TimeoutOption = 60,
-    example: options.ExampleOption = None,
-    values: options.ValuesOption = None,
-    nonfinite: options.NonfiniteOption = None,
 ) -> None:
     """Run two kernels or devices on the same cases, and say which is wrong, or that they merely differ."""
     from ulpcheck.tools import compare
@@ -44,15 +34,15 @@ def compare(
         raise BadValue("both sides are the same; name two kernels, or two devices as in --device cpu,cuda")
     functions = {name: imported(name) for name in (first, second) if ":" in name}
     found, chosen_seed = operator_named(operator), options.seed_from(seed)
-    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
-    keywords |= {"dtype": options.dtypes(dtype) or None, "timeout": timeout}
-    keywords |= options.drawing(example, values, nonfinite) | {"example": example_named(example)}
-    keywords |= {"isolate": isolate or any(each.startswith("cuda") for each in places)}
-    keywords |= {"device": places if len(places) > 1 else device, "examples": examples, "seed": chosen_seed}
+    keywords = search.keywords()
+    keywords |= {"example": example_named(search.example), "examples": search.examples}
+    keywords |= {"dtype": options.dtypes(search.dtype) or None, "timeout": timeout, "seed": chosen_seed}
+    keywords |= {"isolate": search.isolate or any(each.startswith("cuda") for each in places)}
+    keywords |= {"device": places if len(places) > 1 else device}
     kernels = [functions[name] if name in functions else _torchs(found, name) for name in (first, second)]
-    print(f"ulpcheck: seed {chosen_seed}", flush=True)
+    options.say(f"ulpcheck: seed {chosen_seed}")
     comparison = compare.compare(found, *kernels, **keywords)
-    print(comparison)
+    options.say(comparison)
     raise typer.Exit(options.EXIT_STATUS[comparison.verdict])
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 _REPEATS, _REPEATS_AFTER_SEEDS = 1000, 20
 
 
+@options.with_search
 def flaky(
     subject: Annotated[str, typer.Argument(metavar="TOKEN_OR_FILE_OR_OP", help="An operator needs --seeds.")],
     kernel: options.KernelOption = None,
@@ -32,19 +34,8 @@ def flaky(
     ] = None,
     device: options.OtherDeviceOption = None,
     operator: options.OperatorOption = None,
-    examples: options.ExamplesOption = None,
-    dtype: options.DtypeOption = None,
-    contract: options.ContractOption = "standard",
-    backward: options.BackwardOption = True,
-    shape: options.ShapeOption = None,
-    layouts: options.LayoutsOption = "any",
-    fixed: options.FixedOption = None,
-    vary: options.VaryOption = None,
-    mutates: options.MutatesOption = None,
-    isolate: options.IsolateOption = False,
-    example: options.ExampleOption = None,
-    values: options.ValuesOption = None,
-    nonfinite: options.NonfiniteOption = None,
+    *,
+    search: options.Search,
 ) -> None:
     """Measure how often a case fails, or a range of seeds, and whether identical calls agree."""
     from ulpcheck.props import operators
@@ -54,43 +45,36 @@ def flaky(
     from ulpcheck.tools import replay
     from ulpcheck.tools.flaky import Seeds
 
-    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
     if seeds is None:
         if subject in operators.built_in():
             raise BadValue(f"for an operator, name the seeds, as in: ulpcheck flaky {subject} --seeds 0..19")
-        if (
-            dtype
-            or isolate
-            or examples
-            or example
-            or values
-            or nonfinite is not None
-            or keywords != options.keywords("standard", True, [], "any", [], [], [])
-        ):
+        if replace(search, examples=search.examples or None) != options.Search():
             raise BadValue("a case has its own settings; give it only --kernel, --device and --repeats")
         recording, function = options.opened(subject, operator, kernel)
         found = _repeat(replay.examiner(recording, function, device), recording.case, repeats or _REPEATS)
-        print(*filter(None, [found.first_failure, found.tally, found.determinism]), sep="\n")
+        options.say("\n".join(map(str, filter(None, [found.first_failure, found.tally, found.determinism]))))
         raise typer.Exit(options.EXIT_STATUS[found.tally.verdict])
 
     span = _seeds(seeds)
-    keywords |= {"device": device or "cpu", "isolate": isolate} | options.drawing(example, values, nonfinite)
-    planned = audit.plan([subject], kernel, options.dtypes(dtype) or [None], **keywords)
-    runs = Seeds(planned, settings.chosen(examples)[0])
+    keywords: dict[str, Any] = search.keywords() | {"device": device or "cpu"}
+    planned = audit.plan([subject], kernel, options.dtypes(search.dtype) or [None], **keywords)
+    runs = Seeds(planned, settings.chosen(search.examples)[0])
     with worker.shared():
         _each(runs.add, span)
         _print_seeds(runs)
         job, case = runs.typical_case()
         found = _repeat(Examiner(job.kernel, job.conditions), case, repeats or _REPEATS_AFTER_SEEDS)
-    print(f"on {'the first failing' if runs.failing else 'the largest boundary'} case, {found.determinism}")
+    options.say(
+        f"on {'the first failing' if runs.failing else 'the largest boundary'} case, {found.determinism}"
+    )
     raise typer.Exit(options.EXIT_STATUS[runs.tally.verdict])
 
 
 def _print_seeds(runs: "Seeds") -> None:
     if runs.failing:
-        print(runs.failing[0].failures[0].message)
-        print(f"failing seeds: {', '.join(str(each.seed) for each in runs.failing)}")
-    print(runs.tally, flush=True)
+        options.say(runs.failing[0].failures[0].message)
+        options.say(f"failing seeds: {', '.join(str(each.seed) for each in runs.failing)}")
+    options.say(runs.tally)
 
 
 def _repeat(opened: AbstractContextManager["Examiner"], case: "Case", count: int) -> "Repeats":

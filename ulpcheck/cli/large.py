@@ -38,10 +38,12 @@ def large(
     keywords = options.keywords(contract, backward, None, layouts, fixed, vary, mutates)
     keywords |= {"shape": options.sizes(shape), "seed": options.seed_from(seed), "timeout": timeout}
     keywords |= {"dtype": options.dtypes(dtype) or DTYPES, "device": device}
-    report = run(plan_named(operators or [], kernel, **keywords), max_memory)
+    planned = plan_named(operators or [], kernel, **keywords)
+    options.check_spared(json_file, kernel, *operators or [])
+    report = run(planned, max_memory)
     try:
         if json_file:
             options.write(json_file, json.dumps(report.to_json()))
     finally:
-        print(report)
+        options.say(report)
     raise typer.Exit(options.INTERRUPTED if report.is_cut_short else options.EXIT_STATUS[report.verdict])

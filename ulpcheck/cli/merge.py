@@ -26,8 +26,8 @@ def merge(
 
     options.check_outputs(json_file, html_file)
     found = list(map(_read, reports))
-    if html_file and html_file.exists() and any(map(html_file.samefile, reports)):
-        raise BadValue(f"--html would overwrite the report {html_file}; name another file")
+    for output in (json_file, html_file):
+        options.check_spared(output, *map(str, reports))
     report = found[0] if len(found) == 1 and not found[0].shard else shards.merged(found)
     options.publish(report, json_file, long, html_file, verbose)
     raise typer.Exit(options.EXIT_STATUS[report.verdict])

@@ -1,13 +1,17 @@
 """What the subcommands share: options, the reading of their values, exit statuses and output."""
 
 import ast
+import errno
+import functools
+import inspect
 import json
 import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -130,9 +134,48 @@ def keywords(
     }
 
 
-def drawing(example: str | None, values: Names, nonfinite: bool | None) -> dict[str, Any]:
-    """Likewise, but the example is still a name, which each process imports for itself."""
-    return {"example": example, "values": assignments(values or [], "--values"), "nonfinite": nonfinite}
+@dataclass(frozen=True)
+class Search:
+    """The options of every command that searches. One parameter of this type stands for them all."""
+
+    dtype: DtypeOption = None
+    contract: ContractOption = "standard"
+    backward: BackwardOption = True
+    shape: ShapeOption = None
+    layouts: LayoutsOption = "any"
+    fixed: FixedOption = None
+    vary: VaryOption = None
+    mutates: MutatesOption = None
+    examples: ExamplesOption = None
+    isolate: IsolateOption = False
+    example: ExampleOption = None
+    values: ValuesOption = None
+    nonfinite: NonfiniteOption = None
+
+    def keywords(self) -> dict[str, Any]:
+        """`verify`'s, but for dtype and examples. The example is still a name, which each process imports."""
+        found = keywords(
+            self.contract, self.backward, self.shape, self.layouts, self.fixed, self.vary, self.mutates
+        )
+        found |= {"isolate": self.isolate, "example": self.example, "nonfinite": self.nonfinite}
+        return found | {"values": assignments(self.values or [], "--values")}
+
+
+def with_search(command: Callable[..., None]) -> Callable[..., None]:
+    """typer has no groups of options, so it is shown the fields of `search` in that parameter's place."""
+    shared = inspect.signature(Search).parameters
+
+    @functools.wraps(command)
+    def spread(**arguments: Any) -> None:
+        command(search=Search(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for each in (shared.values() if own.name == "search" else [own])
+    ]
+    vars(spread)["__signature__"] = inspect.Signature(parameters)
+    return spread
 
 
 def contract_from(text: str) -> Contract:
@@ -234,17 +277,19 @@ def conclude(judgement: "Judgement") -> NoReturn:
     raise typer.Exit(EXIT_STATUS[judgement.verdict])
 
 
-def say(text: str) -> None:
+def say(text: object) -> None:
     """A reader that has left, as `head` does, changes no verdict."""
     try:
         print(text, flush=True)
-    except OSError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.ENOSPC:
+            print("ulpcheck: the output is cut short, since the disk is full", file=sys.stderr)
 
 
 def check_spared(output: Path | None, *inputs: str | None) -> None:
-    """`inputs` are files, or module:name of what has been imported."""
-    for name in filter(None, inputs if output and output.exists() else ()):
+    """`inputs` are files, or module:name of what has been imported. The settings are always one."""
+    for name in filter(None, [*inputs, settings.current().source] if output and output.exists() else ()):
         module = sys.modules.get(parts(name)[1]) if ":" in name and not os.path.exists(name) else None
         path = getattr(module, "__file__", None) or name
         if output and os.path.exists(path) and output.samefile(path):

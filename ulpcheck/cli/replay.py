@@ -16,7 +16,5 @@ def replay(
     function = imported(kernel) if kernel else None
     own = operator_named(operator) if operator else None
     if not kernel:
-        print(
-            "ulpcheck: no --kernel was given, so this runs torch's own kernel, or the reference", flush=True
-        )
+        options.say("ulpcheck: no --kernel was given, so this runs torch's own kernel, or the reference")
     options.conclude(api.replay(case, function, device=device, operator=own))

@@ -45,4 +45,4 @@ def repro(
     if output:
         options.write(output, text)
     else:
-        print(text, end="")
+        options.say(text.removesuffix("\n"))

@@ -11,6 +11,7 @@ from ulpcheck.cli import options
 from ulpcheck.errors import BadValue
 
 
+@options.with_search
 def run(
     operators: Annotated[
         list[str] | None,
@@ -19,18 +20,10 @@ def run(
         ),
     ] = None,
     kernel: options.KernelOption = None,
-    dtype: options.DtypeOption = None,
+    *,
+    search: options.Search,
     device: options.DeviceOption = "cpu",
-    contract: options.ContractOption = "standard",
-    backward: options.BackwardOption = True,
-    shape: options.ShapeOption = None,
-    layouts: options.LayoutsOption = "any",
-    fixed: options.FixedOption = None,
-    vary: options.VaryOption = None,
-    mutates: options.MutatesOption = None,
-    examples: options.ExamplesOption = None,
     seed: options.SeedOption = None,
-    isolate: options.IsolateOption = False,
     timeout: options.TimeoutOption = 60,
     time: Annotated[
         str | None,
@@ -46,17 +39,12 @@ def run(
     json_file: options.JsonOption = None,
     html_file: options.HtmlOption = None,
     long: options.LongOption = False,
-    example: options.ExampleOption = None,
-    values: options.ValuesOption = None,
-    nonfinite: options.NonfiniteOption = None,
     verbose: options.VerboseOption = False,
 ) -> None:
     """Audit torch's own kernels, or yours."""
     options.check_outputs(json_file, html_file)
     (number, count), seconds, chosen_seed = _shard(shard), options.seconds(time), options.seed_from(seed)
-    keywords = options.keywords(contract, backward, shape, layouts, fixed, vary, mutates)
-    keywords |= {"device": device, "isolate": isolate, "timeout": timeout}
-    keywords |= options.drawing(example, values, nonfinite)
+    keywords, examples = search.keywords() | {"device": device, "timeout": timeout}, search.examples
 
     from ulpcheck.report.environment import environment
     from ulpcheck.report.model import Report, Shard
@@ -64,11 +52,11 @@ def run(
 
     brief = not (operators or time) and examples is None and settings.current().examples is None
     planner = functools.partial(
-        audit.within_budget, operators or [], kernel, options.dtypes(dtype), brief, **keywords
+        audit.within_budget, operators or [], kernel, options.dtypes(search.dtype), brief, **keywords
     )
     planned = planner()
     for output in (json_file, html_file):
-        options.check_spared(output, kernel, example, settings.current().source, *operators or [])
+        options.check_spared(output, kernel, search.example, *operators or [])
     if examples is None and not time:
         usual = int(settings.EXAMPLES) if kernel else audit.BRIEF_EXAMPLES if brief else audit.EXAMPLES
         usual //= max(job.space.stride for job in planned)

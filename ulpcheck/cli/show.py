@@ -27,11 +27,11 @@ def show(
     from ulpcheck.tools import large
 
     if is_huge(case):
-        print(large.describe(case))
+        options.say(large.describe(case))
         return
     recording, _ = options.opened(case, operator)
     for line in [*_setting(recording), *_tensors(recording.case), *_result(recording, facts)]:
-        print("".join(each if each.isprintable() or each == "\n" else "?" for each in line))
+        options.say("".join(each if each.isprintable() or each == "\n" else "?" for each in line))
 
 
 def _setting(recording: "Recording") -> Iterator[str]:

@@ -58,9 +58,19 @@ def every_dtype(operator: Operator) -> list[Any]:
     return [*FORMATS, *mixed]
 
 
+def _on_device(dtypes: list[Any], settings: Mapping[str, Any]) -> list[Any]:
+    """MPS has no float64."""
+    device = devices.available(settings.get("device", "cpu"))
+    return [each for each in dtypes if each != "float64" or devices.has_dtype(device, each)]
+
+
 def _usual(operator: Operator | Unbound, settings: Mapping[str, Any]) -> Sequence[str | None]:
     """An example has dtypes of its own."""
-    return [None] if isinstance(operator, Unbound) and settings["example"] is not None else [*FORMATS]
+    return (
+        [None]
+        if isinstance(operator, Unbound) and settings["example"] is not None
+        else _on_device([*FORMATS], settings)
+    )
 
 
 def _torchs(
@@ -80,7 +90,9 @@ def _torchs(
         if is_named and not references:
             raise BadValue(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
         for reference in references:
-            found = jobs(operator, reference, dtype=dtypes or every_dtype(operator), **settings)
+            found = jobs(
+                operator, reference, dtype=dtypes or _on_device(every_dtype(operator), settings), **settings
+            )
             planned += [job for job in found if (device, job.space.dtypes[""]) not in reference.lacks]
     if not planned:
         raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")

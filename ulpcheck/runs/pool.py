@@ -165,6 +165,6 @@ def _on_interrupt(flag: Path) -> Iterator[None]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in filter(None, [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", None)]):
+            for number in [signal.SIGINT, *machine.ending_signals()]:
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         yield
