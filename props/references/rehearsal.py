@@ -109,7 +109,8 @@ class Rehearsal:
         arithmetic, survey = Arithmetic(STANDARD, narrowest(x.dtype.name for x in arrays.values())), Survey()
         stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
         results: Any = Traced(self._called(), self.call, survey.watch)(**stored, **self.example.options)
-        survey.finish()
+        with recording_gradients():  # as the trace ran, or every input would seem to have been written
+            survey.finish()
         return survey, results
 
     def _natively(
