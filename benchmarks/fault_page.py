@@ -10,7 +10,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "torch-faults.md"
 _HEAD = """\
 # Faults that ulpcheck finds in torch
 
-A reproduction needs only `import torch` and `import torch.nn.functional as F`, and sets `got` and `right`.
+A reproduction needs only `import torch` and `import torch.nn.functional as F`, and sets `got` and `right`
+unless it raises.
 The tests run each one where its device is. Run one that can crash in its own process.
 
 The audit shows these as known and goes on past them. They never excuse your own kernel, even one that calls
@@ -42,8 +43,9 @@ _DEVICES = {
     ),
     "cuda": (
         "On CUDA",
-        "Recorded on torch 2.11.0 on an H100, from the outputs that it gave. Their reproductions have not\n"
-        "yet been run on a GPU; see [GPUs](gpus.md).",
+        "Recorded from the outputs of one run, on torch 2.11.0 and an H100. Where one is marked\n"
+        "unconfirmed, here and in reports, its reproduction has never run on a GPU, so its cause and its\n"
+        "condition may be wrong. `make gpu-faults` runs the reproductions; see [GPUs](gpus.md).",
     ),
 }
 
@@ -54,7 +56,10 @@ def _section(fault: KnownFault) -> str:
     where += f"; {dtype if isinstance(dtype, str) else ', '.join(dtype)}"
     looser = ", ".join(f"`{name}={value!r}`" for name, value in (fault.within or {}).items())
     facts = f"{where}{f'; within {looser}' if looser else ''}."
-    return f"\n### {fault.id}\n\n{fault.summary}\n\n{facts}\n\n```py\n{fault.reproduction.strip()}\n```\n"
+    facts += f" Only on torch `{fault.torch}`." * bool(fault.torch)
+    facts += f" The reproduction raises `{fault.raises}`." * bool(fault.raises)
+    summary = "**Unconfirmed.** " * (not fault.confirmed) + fault.summary
+    return f"\n### {fault.id}\n\n{summary}\n\n{facts}\n\n```py\n{fault.reproduction.strip()}\n```\n"
 
 
 def _chapter(device: str) -> str:

@@ -151,9 +151,7 @@ class Assessor:
                 return _Assessment("pass", blocked, is_tightened)
             return _Assessment("inconclusive", sharpest, is_tightened, self._lost_accuracy(name, sharpest))
         if not found and (fault := self._explanation(judgement, name)):
-            return _Assessment(
-                "known", score, False, Diagnosis("", f"known fault {fault.id}: {fault.summary}")
-            )
+            return _Assessment("known", score, False, Diagnosis("", f"known fault {fault}"))
 
         confirmed = self._judged([name], self._contract if is_wrong else tight, confirm=True).scores[name]
         if not confirmed.failing:

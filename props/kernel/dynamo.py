@@ -48,7 +48,7 @@ class Watch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if not internals.is_dynamo_loaded() or not internals.can_hook_dynamo():
+        if not internals.is_dynamo_loaded() or internals.COMPILING.loss:
             yield
             return
         with internals.dynamo_hooked(self._switching, self._compiling):
@@ -81,11 +81,6 @@ class Watch:
             if not is_graph_break:
                 self.error = f"{type(error).__name__}: {reason}"
             raise
-
-
-def caveat() -> str:
-    is_lost = internals.is_dynamo_loaded() and not internals.can_hook_dynamo()
-    return "warning: on this torch, ulpcheck cannot tell whether compiled code ran" * is_lost
 
 
 def forget(codes: set[CodeType]) -> None:

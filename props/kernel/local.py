@@ -108,7 +108,7 @@ class Caller:
 
     def _guards(self, case: Case) -> bool:
         is_affordable = self._has_misread or _elements(case) < self._guards_below
-        return is_affordable and not self._is_compiled
+        return is_affordable and not self._is_compiled and not internals.GUARDING.loss
 
     def _is_deterministic(self, case: Case) -> bool:
         is_chosen = case.recipe is not None and case.recipe.seed % _DETERMINISTIC_INTERVAL == 1
@@ -122,7 +122,7 @@ class Caller:
 
 
 def _loaded() -> tuple[bool, bool]:
-    return internals.is_dynamo_loaded(), internals.is_interpreter_loaded()
+    return internals.is_dynamo_loaded(), internals.can_hook_interpreter()
 
 
 def _raised(outcome: Outcome) -> bool:

@@ -29,7 +29,7 @@ def launches() -> Iterator[list[Any]]:
         with np.errstate(all="ignore"):  # a GPU overflows in silence, and a warning may be made an error
             return launch()
 
-    with internals.interpreter_hooked(launching) if internals.is_interpreter_loaded() else nullcontext():
+    with internals.interpreter_hooked(launching) if internals.can_hook_interpreter() else nullcontext():
         yield launched
 
 

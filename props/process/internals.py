@@ -1,18 +1,25 @@
 """Every private name of torch and Triton that ulpcheck relies on; a test keeps them out of other modules.
 
-A release may drop any of them, so each is looked up only when it is used.
+A release may drop any of them. Then the feature that needs it is lost, with a note, and nothing else.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import attrgetter
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ulpcheck.errors import BadValue
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:
+    TorchDispatchMode = object  # type: ignore[assignment,misc]
 
 # Where the native functions behind torch.nn.functional live.
 NATIVE_NN = "torch._C._nn"
@@ -23,16 +30,84 @@ _INTERPRETER = "triton.runtime.interpreter"
 _NO_LIMIT = 10**6
 
 
+class Feature(NamedTuple):
+    """What ulpcheck can do only while torch has these names."""
+
+    ability: str
+    names: tuple[str, ...]
+
+    @property
+    def loss(self) -> str:
+        """Empty while it works."""
+        try:
+            attrgetter(*self.names)(torch)
+        except AttributeError as error:
+            return f"ulpcheck cannot {self.ability} on this torch ({error})"
+        return ""
+
+    def require(self) -> None:
+        if self.loss:
+            raise BadValue(f"{self.loss}; upgrade ulpcheck, or install an earlier torch")
+
+
+GUARDING = Feature(
+    "guard the tensors that a kernel allocates",
+    ("_C._functorch.peek_interpreter_stack", "_C._len_torch_dispatch_stack", "_C._get_tracing_state"),
+)
+TRACING = Feature(
+    "read a reference",
+    (
+        "utils._python_dispatch.TorchDispatchMode",
+        "utils._python_dispatch._disable_current_modes",
+        "autograd.function._SingleLevelFunction",
+        "ops.aten.add.Tensor._schema",
+        "ops.aten.add.Tensor._op_dk",
+        "UntypedStorage._cdata",
+        "_C._AutoDispatchBelowADInplaceOrView",
+        "_C.DisableTorchFunction",
+        "_C.DispatchKey",
+        "_C._dispatch_has_kernel_for_dispatch_key",
+    ),
+)
+WATCHING = Feature(
+    "follow torch's calls one by one",
+    (*TRACING.names, "_C._current_autograd_node", "_C._autograd._get_sequence_nr"),
+)
+# Ask only once Dynamo is loaded, since asking loads it.
+COMPILING = Feature(
+    "tell whether compiled code ran",
+    (
+        "_dynamo.eval_frame._callback_from_stance",
+        "_dynamo.eval_frame.remove_from_cache",
+        "_dynamo.convert_frame._compile",
+        "_dynamo.config.cache_size_limit",
+        "_dynamo.config.accumulated_cache_size_limit",
+        "_dynamo.exc.Unsupported",
+        "_dynamo.exc.UserError",
+    ),
+)
+
+
+def warnings() -> list[str]:
+    """Of what any check of a kernel has lost."""
+    losses = [each.loss for each in (GUARDING, WATCHING, *[COMPILING] * is_dynamo_loaded())]
+    if _INTERPRETER in sys.modules and not can_hook_interpreter():
+        losses.append("ulpcheck cannot tell whether this Triton interpreted the kernel")
+    return [f"warning: {each}" for each in losses if each]
+
+
 # Kernels and backends
 
 
 def backward_kernel(name: str) -> Any:
-    """torch's own softmax_backward or log_softmax_backward."""
-    return getattr(torch, f"_{name}_data")
+    """torch's own softmax_backward or log_softmax_backward, or None."""
+    return getattr(torch, f"_{name}_data", None)
 
 
 def onednn_has_bfloat16() -> bool:
-    return torch._C._has_mkldnn and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    with suppress(AttributeError):
+        return torch._C._has_mkldnn and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def is_nnpack_enabled() -> bool:
@@ -45,7 +120,9 @@ def enable_nnpack(enabled: bool) -> None:
 
 def use_deterministic_algorithms(mode: bool, warn_only: bool) -> None:
     """The public switch also imports and reconfigures the compiler."""
-    torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+    getattr(torch._C, "_set_deterministic_algorithms", torch.use_deterministic_algorithms)(
+        mode, warn_only=warn_only
+    )
 
 
 # Modes in which a tensor is not what it seems
@@ -101,7 +178,7 @@ def below_autograd() -> AbstractContextManager[Any]:
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -120,10 +197,12 @@ def as_composite(function: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def decomposition(function: Any) -> Callable[..., Any] | None:
     """One of the compiler's; or for one of its primitives, the ATen call that it stands for."""
-    from torch._decomp import decomposition_table
-
     found: Callable[..., Any] | None = getattr(function, "impl_aten", None)
-    return found or decomposition_table.get(function)
+    with suppress(ImportError):
+        from torch._decomp import decomposition_table
+
+        return found or decomposition_table.get(function)
+    return found
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -149,16 +228,6 @@ def is_dynamo_loaded() -> bool:
 
 def is_inductor_loaded() -> bool:
     return "torch._inductor.config" in sys.modules
-
-
-def can_hook_dynamo() -> bool:
-    names = [
-        ("eval_frame", "_callback_from_stance"),
-        ("eval_frame", "remove_from_cache"),
-        ("convert_frame", "_compile"),
-    ]
-    names += [("config", "cache_size_limit"), ("config", "accumulated_cache_size_limit")]
-    return all(hasattr(sys.modules.get(f"torch._dynamo.{module}"), name) for module, name in names)
 
 
 @contextmanager
@@ -200,8 +269,10 @@ def compilation(function: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | N
     for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
         while hasattr(backend, link):
             backend = getattr(backend, link)
-    settings = {"nopython": getattr(context, "fullgraph", False), "dynamic": context._dynamic}
-    return _compile_again, (function._torchdynamo_orig_callable, backend, settings)  # type: ignore[attr-defined]
+    with suppress(AttributeError):
+        settings = {"nopython": getattr(context, "fullgraph", False), "dynamic": context._dynamic}
+        return _compile_again, (function._torchdynamo_orig_callable, backend, settings)  # type: ignore[attr-defined]
+    return None
 
 
 def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any:
@@ -213,8 +284,9 @@ def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any
 # Triton
 
 
-def is_interpreter_loaded() -> bool:
-    return _INTERPRETER in sys.modules
+def can_hook_interpreter() -> bool:
+    """Only once it is loaded."""
+    return hasattr(sys.modules.get(_INTERPRETER), "GridExecutor")
 
 
 @contextmanager

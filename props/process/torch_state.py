@@ -140,7 +140,8 @@ def write(values: Mapping[str, Any]) -> None:
         setter = SWITCHES[name].write
         assert setter is not None, f"{name} follows other switches"
         if current([name]).get(name) != value:
-            setter(value)
+            with suppress(AttributeError):  # not in this release
+                setter(value)
 
 
 @contextmanager

@@ -32,9 +32,15 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 # must have this share of the simulated error, and in the usual plain case this share of one such rounding.
 _AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
 _TELLING = 5  # failing cases, which do not all lack an option's value by chance
-EAGER_HINT = 'contract="eager"'
 
 Cases = Sequence[Judgement]
+
+
+class ContractHint(str):
+    """A hint that a looser contract would pass the kernel."""
+
+    rounds_its_steps = False
+    is_eager = False
 
 
 def passes_when(
@@ -268,9 +274,10 @@ def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, usual_error
             if storage in changes.values() and directions == {"backward"} and not examiner.kernel.reference:
                 meaning += ", as autograd does if an input is upcast more than once"
             is_eager = changes == {"intermediates": storage} and contract.name == STANDARD.name
-            yield (
-                f"{EAGER_HINT}, which has" if is_eager else "the contract has"
-            ) + f" {setting} (behaves as if {meaning})"
+            subject = 'contract="eager", which has' if is_eager else "the contract has"
+            hint = ContractHint(f"{subject} {setting} (behaves as if {meaning})")
+            hint.is_eager, hint.rounds_its_steps = is_eager, "intermediates" in changes
+            yield hint
             return
 
 

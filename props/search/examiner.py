@@ -8,12 +8,13 @@ from pathlib import Path
 
 from ulpcheck.props.cases.case import GRADIENT, Case, build
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
-from ulpcheck.props.kernel import dynamo, parameters, triton
+from ulpcheck.props.kernel import parameters, triton
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
 from ulpcheck.props.kernel.outcome import Conditions, Digests, Outcome, Problem
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.process import internals
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
@@ -126,7 +127,7 @@ class Examiner:
             outcome = self._excused(outcome.culprit or case, outcome)
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
-        remarks = [triton.NOTE * outcome.interpreted, outcome.warning, dynamo.caveat()]
+        remarks = [triton.NOTE * outcome.interpreted, outcome.warning, *internals.warnings()]
         self.caveats += [each for each in remarks if each and each not in self.caveats]
         if outcome.parameters and not self._has_parameters:
             self._has_parameters = True

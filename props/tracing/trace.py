@@ -33,6 +33,7 @@ _ACTIVE = threading.local()
 
 class Trace(internals.DispatchMode):
     def __init__(self, arithmetic: Arithmetic, decisions: Decisions, rounds: bool) -> None:
+        internals.TRACING.require()
         super().__init__()  # type: ignore[no-untyped-call]
         self.tensors = Tensors(arithmetic, decisions, rounds)
         self.observe: Observer = lambda name, rule, arguments, result: None

@@ -24,8 +24,9 @@ from ulpcheck.props.verdicts.ordinary import is_random
 from ulpcheck.props.verdicts.typical import GROSS
 from ulpcheck.props.verdicts.unseen import KINDS, Errors, as_a_whole
 
-# Of the files that ship with ulpcheck. 2 added `unseen`, which a project's settings cannot have.
+# Of the files that ship with ulpcheck. A project's settings cannot have the keys that 2 added.
 FORMAT_VERSION = 2
+_OF_FORMAT_2 = ("unseen", "raises", "confirmed")
 _LISTS = ("operators", "outputs", "kernels", "causes", "devices", "unseen")
 _TABLES = ("when", "within")
 _FEW = 8  # elements, which may all cancel to zero by chance
@@ -47,6 +48,15 @@ class KnownFault:
     within: Mapping[str, Any] | None = None  # changes to the contract under which the output must still pass
     reproduction: str = ""  # plain torch that sets `got` and `right`; for people and tests, never run here
     unseen: Sequence[str] = ()  # the kinds of error that it makes where no bound would see a gross one
+    raises: str = ""  # part of the message of the reproduction's exception, if it has one
+    confirmed: bool = True  # the reproduction has been seen to show the fault on its device
+
+    @property
+    def label(self) -> str:
+        return self.id if self.confirmed else f"{self.id} (unconfirmed)"
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.summary}"
 
     def applies(self, operator: str, kernel: str, device: str) -> bool:
         return (
@@ -143,7 +153,9 @@ def read(
 
 
 def _read(entry: dict[str, Any], where: str, version: int) -> KnownFault:
-    keys = [each.name for each in dataclasses.fields(KnownFault) if each.name != "unseen" or version > 1]
+    keys = [
+        each.name for each in dataclasses.fields(KnownFault) if each.name not in _OF_FORMAT_2 or version > 1
+    ]
     files.check_keys(entry, keys, where)
     for key in ("id", "summary", "operators", "outputs", "kernels"):
         if not entry.get(key):
@@ -153,7 +165,7 @@ def _read(entry: dict[str, Any], where: str, version: int) -> KnownFault:
             entry[key] = value = [value] if isinstance(value, str) else value
             is_valid = isinstance(value, list) and all(isinstance(each, str) for each in value)
         else:
-            is_valid = isinstance(value, dict if key in _TABLES else str)
+            is_valid = isinstance(value, dict if key in _TABLES else bool if key == "confirmed" else str)
         if not is_valid:
             kind = "a list of names" if key in _LISTS else "a table" if key in _TABLES else "text in quotes"
             raise BadValue(f"{where}: {key} must be {kind}, not {value!r}")

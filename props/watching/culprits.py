@@ -46,6 +46,8 @@ class Calls:
     @staticmethod
     def of(kernel: Kernel, judgement: Judgement, conditions: Conditions) -> "Calls":
         calls = Calls()
+        if internals.WATCHING.loss:
+            return calls
         watcher = Watcher(None, judgement.contract, calls)
         try:
             with suppress(_Enough), kernel.context():
@@ -75,7 +77,7 @@ class Calls:
 
     @property
     def known(self) -> list[str]:
-        return list(dict.fromkeys(fault.id for _, checked in self.wrong for fault in checked.known))
+        return list(dict.fromkeys(fault.label for _, checked in self.wrong for fault in checked.known))
 
 
 def culprit(
@@ -92,9 +94,7 @@ def culprit(
         if (is_of_rounding and (is_gross_too or not (is_gross and calls.losses))) or (
             is_gross_too and not rounds
         ):
-            inherited = "".join(
-                f"; it inherits torch's known fault {x.id}: {x.summary}" for x in checked.known
-            )
+            inherited = "".join(f"; it inherits torch's known fault {x}" for x in checked.known)
             return f"first wrong call: {checked.name}{place.line}, in {place.direction}{inherited}"
     if is_of_rounding and calls.losses:
         place, call, loss = max(calls.losses, key=lambda each: each[2].bits)

@@ -4,12 +4,17 @@ import ast
 import importlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, redirect_stdout
+from operator import attrgetter
 from pathlib import Path
 
+import hypothesis
+import mpmath
 import numpy as np
 import pytest
 import safetensors.torch
@@ -18,10 +23,12 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.front import kernels
-from tests.front.conftest import ROOT, cli, failure, refused
+from tests.front.conftest import ROOT, SAMPLES, cli, failure, refused
 from ulpcheck import pytest_plugin, settings
+from ulpcheck.cli import app
+from ulpcheck.oracles.engine import numbers
 from ulpcheck.props import files
-from ulpcheck.props.process import machine, torch_state, worker
+from ulpcheck.props.process import internals, machine, torch_state, worker
 from ulpcheck.runs import budget
 
 POSIX_ONLY = {"resource", "fcntl", "termios", "pwd", "grp", "pty", "tty", "posix", "syslog"}
@@ -88,6 +95,26 @@ def test_a_run_whose_reader_has_left_keeps_its_status():
     assert process.returncode == 0
 
 
+@pytest.mark.parametrize("command", ["show", "replay", "repro", "flaky --repeats 2", "compare"])
+def test_so_does_every_other_command(command):
+    token = failure("relu", lambda x: x.abs(), backward=False).token
+    words = ["relu", "torch.nn.functional:relu", "--examples=0"] if command == "compare" else [token]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w", 1) as pipe, redirect_stdout(pipe), pytest.raises(SystemExit, match="0"):
+        app([*command.split(), *words])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs SIGHUP")
+def test_a_hangup_that_nohup_ignores_stays_ignored():
+    assert signal.SIGTERM in machine.ending_signals()
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert machine.ending_signals() == [signal.SIGTERM]
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.skipif(os.name != "posix", reason="it needs SIGHUP, links and pipes")
 def test_a_hangup_keeps_the_report_and_links_and_pipes_stay(monkeypatch):
     monkeypatch.setattr(kernels, "right", lambda x: signal.raise_signal(signal.SIGHUP) or x.softmax(-1))
@@ -115,7 +142,13 @@ def test_no_command_overwrites_its_own_input():
     token = failure("relu", lambda x: x.abs(), backward=False).token
     assert "would be lost" in refused("repro", token, "--kernel", "mine.py:f", "-o", "mine.py")
     assert "would be lost" in refused("run", "relu", "--kernel", "mine:f", "--json", "mine.py")
+    for command in ("bench", "large"):
+        assert "would be lost" in refused(command, "softmax", "--kernel", "mine:f", "--json", "mine.py")
     assert Path("mine.py").read_text() == source
+    shutil.copy(SAMPLES / "report.json", "report.json")
+    assert "would be lost" in refused("merge", "report.json", "--json", "./report.json")
+    Path("ulpcheck.toml").write_text("seed = 7")
+    assert "would be lost" in refused("repro", token, "-o", "ulpcheck.toml")
 
 
 def test_two_lambdas_that_fail_on_one_case_have_two_files():
@@ -130,6 +163,99 @@ def test_verify_works_under_inference_mode_and_from_threads_and_leaves_the_switc
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: ulpcheck.verify("tanh", lambda x: x.tanh(), examples=5), range(4)))
     assert torch_state.current(torch_state.SWITCHES) == before
+
+
+def softmax_of_product(x, w):
+    return (x @ w).softmax(-1)
+
+
+def test_what_is_drawn_depends_on_no_global_switch():
+    def drawn(context):
+        seen = []
+
+        def kernel(x, w):
+            seen.append([each.detach().view(torch.int32).tolist() for each in (x, w)])
+            return softmax_of_product(x, w)
+
+        example = torch.ones(2, 3), torch.ones(3, 3)
+        with context:
+            before = torch_state.current(torch_state.SWITCHES)
+            ulpcheck.verify(softmax_of_product, kernel, example=example, shape="example", examples=3)
+            assert torch_state.current(torch_state.SWITCHES) == before
+        return seen
+
+    usual = drawn(nullcontext())
+    assert drawn(torch.no_grad()) == usual
+    switches = {"default_dtype": torch.float64, "flush_denormal": True, "deterministic": 2, "mkldnn": False}
+    with mpmath.workdps(3), np.errstate(all="raise"):
+        assert drawn(torch_state.switched(**switches)) == usual
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients_a_reference_is_not_taken_to_overwrite_its_inputs(mode):
+    with mode():
+        found = failure(lambda x: x * 2, lambda x: x.mul_(2), example=(torch.ones(3),), backward=False)
+    assert "overwrote" in str(found)
+
+
+def test_verify_works_inside_a_test_of_hypothesis():
+    @hypothesis.settings(max_examples=1)
+    @hypothesis.given(hypothesis.strategies.integers(2, 3))
+    def holds(width):
+        assert ulpcheck.verify("relu", lambda x: x.relu(), shape=(width,), examples=2).cases > 2
+
+    holds()
+
+
+def test_a_failure_in_a_subtest_is_remembered(pytester):
+    if not hasattr(pytest, "Subtests"):
+        pytest.skip("subtests came with pytest 9")
+    pytester.makepyfile("""
+        import ulpcheck
+
+        def test_both(subtests):
+            for kernel in (lambda x: x.abs(), lambda x: x.relu()):
+                with subtests.test():
+                    ulpcheck.verify("relu", kernel, shape=(4,), backward=False, examples=0)
+    """)
+    assert pytester.runpytest_inprocess().ret == 1
+    (tokens,) = json.loads((settings.current().folder / "failed.json").read_text())["tests"].values()
+    assert [ulpcheck.replay(each, lambda x: x.abs()).verdict for each in tokens] == ["fail"]
+
+
+def test_a_device_without_float64_is_told_so(monkeypatch):
+    def zeros(*sizes, dtype=None, **keywords):
+        if dtype is torch.float64:
+            raise TypeError("the MPS framework doesn't support float64")
+        return torch.empty(*sizes, dtype=dtype, **keywords).zero_()
+
+    monkeypatch.setattr(torch, "zeros", zeros)
+    assert "has no float64" in refused("run", "relu", "--dtype", "float64")
+    for kernel in ([], ["--kernel", "torch.nn.functional:relu"]):
+        status, out, _ = cli("run", "relu", "--examples", 0, *kernel)
+        assert (status, "bfloat16" in out, "float64" in out) == (0, True, False)
+
+
+def test_without_extended_precision_float64_is_still_judged(monkeypatch):
+    monkeypatch.setattr(numbers.EXTENDED, "unit", numbers.DOUBLE.unit)
+    small = {"dtype": "float64", "shape": (3,), "examples": 0, "backward": False}
+    ulpcheck.verify("tanh", lambda x: x.tanh(), **small)
+    failure("tanh", lambda x: x.tanh() * (1 + 2**-46), **small)
+
+
+def test_a_pt_file_gets_a_warning_where_its_loader_is_unsafe(monkeypatch):
+    torch.save({"input": torch.ones(2), "output": torch.ones(2)}, "dump.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    with pytest.warns(UserWarning, match="can run code"):
+        assert cli("judge", "relu", "dump.pt").status == 0
+
+
+def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    names = {}
+    annotation = "Tensor" if sys.version_info >= (3, 14) else "'Tensor'"
+    exec(f"def f(x: {annotation}) -> {annotation}: return x.relu()", names)
+    ulpcheck.verify("relu", names["f"], examples=0)
+    ulpcheck.verify(names["f"], names["f"], example=(torch.ones(3),), shape="example", examples=0)
 
 
 def test_a_shape_that_cannot_fit_is_refused_with_the_figure():
@@ -191,8 +317,44 @@ def test_a_containers_limits_count(monkeypatch, tmp_path):
     assert machine.cores() == 1
 
 
+def dropped(monkeypatch, name):
+    owner, _, last = name.rpartition(".")
+    monkeypatch.delattr(attrgetter(owner)(torch), last)
+
+
 def test_without_dynamos_private_names_only_the_proof_of_compiling_is_lost(monkeypatch):
-    monkeypatch.delattr(importlib.import_module("torch._dynamo.eval_frame"), "remove_from_cache")
-    assert "cannot tell whether compiled code ran" in str(
-        ulpcheck.verify("relu", lambda x: x.relu(), examples=0)
-    )
+    importlib.import_module("torch._dynamo")
+    dropped(monkeypatch, "_dynamo.eval_frame.remove_from_cache")
+    report = ulpcheck.verify("relu", lambda x: x.relu(), examples=0)
+    assert "cannot tell whether compiled code ran" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("_C._get_tracing_state", "cannot guard the tensors"),
+        ("_C._current_autograd_node", "cannot follow torch's calls"),
+        ("utils._python_dispatch._disable_current_modes", "cannot follow torch's calls"),
+        ("_C._get_nnpack_enabled", ""),
+        ("_C._has_mkldnn", ""),
+    ],
+)
+def test_without_another_private_name_a_kernel_is_still_checked(name, note, monkeypatch):
+    dropped(monkeypatch, name)
+    small = {"shape": (2, 3), "backward": False, "examples": 0}
+    assert note in str(ulpcheck.verify("relu", lambda x: torch.empty_like(x).copy_(x.relu()), **small))
+    assert "output is wrong" in str(failure("relu", lambda x: x.abs(), **small))
+
+
+def test_what_needs_a_lost_name_says_so(monkeypatch):
+    dropped(monkeypatch, "_C._AutoDispatchBelowADInplaceOrView")
+    with ulpcheck.watch() as report:
+        assert torch.ones(2).sum() == 2
+    assert (report.verdict, "cannot follow" in str(report)) == ("inconclusive", True)
+    with pytest.raises(ValueError, match="cannot read a reference on this torch"):
+        ulpcheck.verify(lambda x: x * 2, lambda x: x + x, example=(torch.ones(3),))
+
+
+def test_this_torch_has_every_private_name():
+    importlib.import_module("torch._dynamo")
+    assert internals.warnings() == []

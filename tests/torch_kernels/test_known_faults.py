@@ -1,6 +1,9 @@
 """Each known fault of torch's still shows, in its plain torch reproduction."""
 
+import re
 import shutil
+from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 import torch
@@ -11,19 +14,42 @@ from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import onednn_has_bfloat16
+from ulpcheck.props.process.torch_state import switched
 from ulpcheck.props.process.worker import Died, Worker
+from ulpcheck.report import html
+
+
+def results(reproduction):
+    names = {"torch": torch, "F": torch.nn.functional}
+    exec(reproduction, names)
+    return names["got"].detach().cpu(), torch.as_tensor(names["right"]).detach().cpu().double()
 
 
 def is_beyond_rounding(reproduction):
-    names = {"torch": torch, "F": torch.nn.functional}
-    exec(reproduction, names)
-    got, right = names["got"].detach().cpu(), torch.as_tensor(names["right"]).detach().cpu().double()
+    got, right = results(reproduction)
     format = FORMATS[dtypes.name_of(got.dtype)]
     # A half type is computed in float32 and rounded once. In the others every step rounds.
     roundings = 1.01 if got.element_size() == 2 else 100
     return not (
         (got.double() - right).abs().numpy() <= roundings * format.rounding_error(right.abs().numpy())
     ).all()
+
+
+def shows(fault):
+    """Any error but the fault's own is raised. A bad address on a GPU would end every later test."""
+    needs_worker = "crash" in fault.causes or fault.devices[0] == "cuda"
+    try:
+        if not needs_worker:
+            return is_beyond_rounding(fault.reproduction)
+        with Worker() as worker:
+            return worker.call(is_beyond_rounding, fault.reproduction, timeout=60)
+    except Died as death:
+        if death.cause not in fault.causes:
+            raise
+    except RuntimeError as error:
+        if not fault.raises or fault.raises not in str(error):
+            raise
+    return True
 
 
 def faults():
@@ -41,19 +67,46 @@ def test_known_fault_reproduces_in_plain_torch(fault):
         pytest.skip("this CPU has no bfloat16 instructions")
     if "compile" in fault.reproduction and not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
-    if not {"crash", "exception"} & set(fault.causes):
-        reproduces = is_beyond_rounding(fault.reproduction)
-    else:
-        with Worker() as worker:
-            try:
-                reproduces = worker.call(is_beyond_rounding, fault.reproduction, timeout=30)
-            except Died:
-                reproduces = "crash" in fault.causes
-            except RuntimeError:
-                reproduces = "exception" in fault.causes
+    reproduces = shows(fault)
     if not reproduces and not IS_AUDITED_CPU and fault.devices[0] == "cpu":
         pytest.skip("recorded on another kind of CPU")
     assert reproduces
+
+
+def test_a_reproduction_counts_only_on_its_own_error():
+    fault = next(each for each in operators.known_faults() if each.raises and each.devices[0] == "cpu")
+    assert shows(replace(fault, reproduction=f"raise RuntimeError({fault.raises!r})"))
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        shows(replace(fault, reproduction="torch.ones(2) + torch.ones(3)"))
+    for each in operators.known_faults():
+        assert "except" not in each.reproduction
+        assert bool(each.raises) == ("exception" in each.causes)
+
+
+@pytest.mark.parametrize(
+    "fault", [each for each in operators.known_faults() if not each.confirmed], ids=attrgetter("id")
+)
+def test_an_unconfirmed_reproduction_runs_and_expects_the_right_result(fault):
+    """The CPU agrees with `right`; or where it shares the fault, it does so in float64."""
+    on_cpu = fault.reproduction.replace("cuda", "cpu")
+    with switched(mkldnn=False):
+        if not shows(replace(fault, devices=["cpu"], causes=["value"], reproduction=on_cpu)) or fault.raises:
+            return
+        with switched(default_dtype=torch.float64):
+            got, right = results(
+                re.sub(r"(?<=torch\.)b?float16", "float64", on_cpu).replace(".bfloat16()", "")
+            )
+    assert ((got - right).abs() <= 1e-5 * right.abs() + 1e-12).all()
+
+
+def test_a_fault_is_called_unconfirmed_wherever_it_is_named(monkeypatch):
+    faults = tuple(replace(each, confirmed=False) for each in operators.known_faults())
+    monkeypatch.setattr(operators, "known_faults", lambda: faults)
+    monkeypatch.setattr(html, "_can_plot", lambda: False)
+    report = ulpcheck.verify("logsumexp", dtype="bfloat16", shape=(4, 8), backward=False, examples=0)
+    label = "logsumexp-rounds-every-step (unconfirmed)"
+    overview = replace(report, runs=[*report.runs, replace(report.runs[0], operator="another")])
+    assert all(label in each for each in (str(report), str(overview), report._repr_html_()))
 
 
 @pytest.mark.thorough

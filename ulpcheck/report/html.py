@@ -20,8 +20,6 @@ from ulpcheck.report.text import (
     known_faults,
     remarks,
     rows_of,
-    step_lists,
-    step_summary,
     tolerated,
     verdict_of,
 )
@@ -101,9 +99,9 @@ def _report(report: Report, is_page: bool) -> Iterator[Content]:
 
 
 def _step(report: Report) -> Iterator[Element]:
-    yield from (tag("p", each.removeprefix(f"{report.verdict}: ")) for each in step_summary(report))
+    yield from (tag("p", each.removeprefix(f"{report.verdict}: ")) for each in step.summary(report))
     yield from (tag("div", *_finding(each, False), kind="finding") for each in report.failures)
-    for title, lines in step_lists(report, long=False).items():
+    for title, lines in step.lists(report, long=False).items():
         yield from [tag("h2", title.rstrip(":")), tag("ol", *(tag("li", each) for each in lines))]
     if errors := [each for run in report.runs for each in run.errors]:
         headings, rows = step.error_map(errors, None)
@@ -127,7 +125,8 @@ def _known_faults(report: Report) -> Iterator[Element]:
     if faults := list(known_faults(report)):
         yield tag("h2", "Known faults")
     for number, (finding, seen) in enumerate(faults):
-        title = tag("summary", tag("span", finding.known, kind="known"), " ", tag("span", seen, kind="aside"))
+        label = finding.fault.partition(": ")[0] or finding.known
+        title = tag("summary", tag("span", label, kind="known"), " ", tag("span", seen, kind="aside"))
         yield tag("details", title, *_finding(finding, number < _MOST_MAPPED_FAULTS, most=1))
 
 

@@ -56,6 +56,7 @@ class Finding:
     rank: str = ""  # of verdict.RANKS
     worst_token: str | None = None  # of the most harmful case that was found, if that is another
     is_tolerated: bool = False  # the settings do not let its rank fail a test
+    fault: str = ""  # the known fault's id and summary
 
     @property
     def fails(self) -> bool:

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.watching.places import folded
+
+if TYPE_CHECKING:
+    from ulpcheck.report.model import Report
 
 MOST_LOSSY, MOST_UNJUDGED, MOST_MODULES = 5, 8, 40
 _MOST_PATHS = 8
@@ -61,6 +64,32 @@ def lossy_line(place: Lossy) -> str:
     return f"{cost}: {place.modules}, {place.direction}: {place.message}" + f" ({place.calls} calls)" * (
         place.calls > 1
     )
+
+
+def summary(report: "Report") -> Iterator[str]:
+    known = {each.known for each in report.known}
+    counts = (
+        f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's, {len(report.lossy)} lossy"
+    )
+    yield f"{report.verdict}: {counts}"
+    errors, unjudged = (
+        [x for run in report.runs for x in getattr(run, name)] for name in ("errors", "unjudged")
+    )
+    yield from coverage(errors, unjudged)
+    yield from dict.fromkeys(
+        f"Note: {x}." for run in report.runs for x in filter(None, [run.doubt, *run.notes])
+    )
+
+
+def lists(report: "Report", long: bool) -> dict[str, list[str]]:
+    known = {each.known: each.message.replace("\n  ", "; ") for each in report.known}
+    lossy = list(dict.fromkeys(map(lossy_line, report.lossy)))
+    more = 0 if long else max(len(lossy) - MOST_LOSSY, 0)
+    found = {
+        "Lossy places, by what they lose:": lossy[: len(lossy) - more] + [f"and {more} more"] * bool(more),
+        "Known faults of torch's:": list(known.values()),
+    }
+    return {title: lines for title, lines in found.items() if lines}
 
 
 def coverage(errors: Sequence[Errors], unjudged: Sequence[Unjudged]) -> Iterator[str]:

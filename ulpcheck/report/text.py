@@ -88,7 +88,7 @@ def _overview(report: Report, console: Console, write: Callable[[Iterable[str]],
     if faults := [finding for finding, _ in known_faults(report)]:
         write([f"\nThe worst of the {len(faults)} known fault(s) that showed; --verbose has a case of each:"])
         write(
-            textwrap.shorten(f"{x.rank}: {_summary_of(x)}", _WIDTH, initial_indent="  ")
+            textwrap.shorten(f"{x.rank}: {x.fault or x.known}", _WIDTH, initial_indent="  ")
             for x in faults[:_MOST_FAULTS]
         )
     write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
@@ -98,46 +98,14 @@ def _overview(report: Report, console: Console, write: Callable[[Iterable[str]],
     write([*caveats, _NEXT, _MEANINGS[report.verdict], summary])
 
 
-def _summary_of(known: Finding) -> str:
-    return next((line for line in known.message.splitlines() if "known fault " in line), "").replace(
-        "known fault", "", 1
-    )
-
-
 def _of_a_step(report: Report, long: bool) -> Iterator[str]:
-    yield from step_summary(report)
+    yield from step.summary(report)
     yield from (f"\n{each.message}" for each in report.failures)
-    for title, lines in step_lists(report, long).items():
+    for title, lines in step.lists(report, long).items():
         yield from [f"\n{title}", *(f"  {each}" for each in lines)]
     if errors := [each for run in report.runs for each in run.errors]:
         shown = text_table(*step.error_map(errors, None if long else step.MOST_MODULES))
         yield f"\n{shown}\n{step.MAP_LEGEND}"
-
-
-def step_summary(report: Report) -> Iterator[str]:
-    known = {each.known for each in report.known}
-    counts = (
-        f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's, {len(report.lossy)} lossy"
-    )
-    yield f"{report.verdict}: {counts}"
-    errors, unjudged = (
-        [x for run in report.runs for x in getattr(run, name)] for name in ("errors", "unjudged")
-    )
-    yield from step.coverage(errors, unjudged)
-    yield from dict.fromkeys(
-        f"Note: {x}." for run in report.runs for x in filter(None, [run.doubt, *run.notes])
-    )
-
-
-def step_lists(report: Report, long: bool) -> dict[str, list[str]]:
-    known = {each.known: each.message.replace("\n  ", "; ") for each in report.known}
-    lossy = list(dict.fromkeys(map(step.lossy_line, report.lossy)))
-    more = 0 if long else max(len(lossy) - step.MOST_LOSSY, 0)
-    lists = {
-        "Lossy places, by what they lose:": lossy[: len(lossy) - more] + [f"and {more} more"] * bool(more),
-        "Known faults of torch's:": list(known.values()),
-    }
-    return {title: lines for title, lines in lists.items() if lines}
 
 
 def as_text(report: Report, long: bool = False, verbose: bool = False) -> str:

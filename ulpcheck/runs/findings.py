@@ -44,11 +44,12 @@ def finding(
     command, hint = _command(job, token, settings.test.selector if settings.test else None)
     lines, path, worst_token = describe(judgement, job.conditions.device).split("\n  ", 1), None, None
     if fault:
-        lines.append(f"known fault {fault.id}: {fault.summary}")
+        lines.append(f"known fault {fault}")
     else:
         path = _save_case(job, judgement, token)  # first, since the kernel may not survive another call
-        why = list(_diagnosis(examiner, discovery))
-        first = [each for each in why[:1] if diagnosis.EAGER_HINT in each]
+        is_flaky = _is_flaky(examiner, discovery)
+        why = list(_diagnosis(examiner, discovery, is_flaky))
+        first = why[:1] if not is_flaky and any(each.is_eager for each in _of_contracts(discovery)) else []
         lines[1:1] = [*first, _how_bad(discovery, job)]
         if worst := _worst(discovery):
             assert worst.judgement.case.recipe is not None
@@ -74,7 +75,7 @@ def finding(
     maps = error_maps(judgement) if any(each.is_wrong for each in judgement.scores.values()) else []
     shown = model.Judgement.of(judgement)
     is_tolerated = not fault and discovery.rank not in settings.current().fail_on
-    grade = discovery.rank, worst_token, is_tolerated
+    grade = discovery.rank, worst_token, is_tolerated, str(fault or "")
     return Finding(
         message, sorted(directions), token, command, path, known_id, discovery.cases, shown, maps, *grade
     )
@@ -146,13 +147,22 @@ def _culprit(examiner: Examiner, discovery: Discovery) -> str | None:
     is_plain = not (kernel.reference or examiner.conditions.isolate or judgement.outcome.compilation)
     if not is_plain or judgement.outcome.problems or discovery.problem.cause != "value":
         return None
-    rounds_its_steps = any("intermediates=" in each for each in discovery.hints)
+    rounds_its_steps = any(each.rounds_its_steps for each in _of_contracts(discovery))
     return culprit(kernel, judgement, examiner.conditions, rounds_its_steps)
 
 
-def _diagnosis(examiner: Examiner, discovery: Discovery) -> Iterator[str]:
+def _of_contracts(discovery: Discovery) -> list[diagnosis.ContractHint]:
+    return [each for each in discovery.hints if isinstance(each, diagnosis.ContractHint)]
+
+
+def _is_flaky(examiner: Examiner, discovery: Discovery) -> bool:
+    repeats = (_fails(examiner, discovery.judgement) for _ in range(_REPEATS))
+    return discovery.problem.cause not in FATAL and not all(repeats)
+
+
+def _diagnosis(examiner: Examiner, discovery: Discovery, is_flaky: bool) -> Iterator[str]:
     judgement = discovery.judgement
-    if discovery.problem.cause not in FATAL and not all(_fails(examiner, judgement) for _ in range(_REPEATS)):
+    if is_flaky:
         # Whatever else was changed would seem to be the cure.
         yield "flaky: an identical call passed; `ulpcheck flaky` measures how often it fails"
     else:

@@ -16,6 +16,7 @@ from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, 
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
+from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.softmax.huge import SOFTMAX
 from ulpcheck.props.process import internals
 
@@ -86,7 +87,9 @@ def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable
         return backward(grad_output, output, dim)
 
     def reference(grad_output: torch.Tensor, output: torch.Tensor, dim: int) -> Any:
-        return internals.backward_kernel(name)(grad_output, output, dim, output.dtype)
+        if not (kernel := internals.backward_kernel(name)):
+            raise Unsupported("this torch does not offer that kernel")
+        return kernel(grad_output, output, dim, output.dtype)
 
     forms = {"forward's result": true_output, "any numbers": _as_drawn}
     arguments = declared(
