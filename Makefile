@@ -1,3 +1,5 @@
+SHELL = bash
+.SHELLFLAGS = -o pipefail -c
 PYTHON ?= python3
 PROFILE ?= quick
 # To use an environment that is already set up: make gpu PY=python3 SETUP=
@@ -10,10 +12,14 @@ PYTHON_lowest ?= $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject
 PYTHON_newest ?= 3.15
 RESOLUTION_lowest = lowest-direct
 RESOLUTION_newest = highest
+# DEVICE=cpu rehearses `make gpu`, as far as a CPU allows.
+DEVICE ?= cuda
 GPU_JOBS ?= 8
+GPU_PARTS = $(addprefix gpu-,faults arithmetic typical attention triton streams fp8 watch properties audit large)
+LIMIT ?= 9m
 REPORTS ?= build/gpu
 
-.PHONY: run test test-lowest test-newest env-lowest env-newest lint lab gpu
+.PHONY: run test test-lowest test-newest env-lowest env-newest lint lab scoreboard gpu gpu-present $(GPU_PARTS)
 
 run: $(SETUP)
 	$(PY) -m ulpcheck run
@@ -40,15 +46,41 @@ lab: $(SETUP)
 	$(PY) -m pip install --quiet jupyterlab
 	$(PY) -m jupyterlab notebooks
 
-# Each part writes its report whatever the others find. The audit stands for the property runs.
-gpu: $(SETUP)
-	status=0; \
-	$(PY) -m ulpcheck run --device cuda --jobs $(GPU_JOBS) --json $(REPORTS)/audit.json || status=$$?; \
-	[ $$status != 2 ] || exit 2; \
-	$(PY) -m pytest tests -m cuda -k "not test_torch_is_within" --junitxml $(REPORTS)/tests.xml || status=1; \
-	$(PY) -m ulpcheck large layer_norm cross_entropy --device cuda --dtype bfloat16 \
-		--json $(REPORTS)/large.json || status=1; \
-	exit $$status
+# The whole scoreboard, which the tests only sample. It fails on a miss or a false alarm.
+scoreboard: $(SETUP)
+	$(PY) -m benchmarks.scoreboard $(KERNELS:%='%')
+
+# Each part has a limit of time, and leaves its report in $(REPORTS) whatever the others find.
+gpu: gpu-present
+	$(MAKE) --keep-going --jobs 1 $(GPU_PARTS)
+
+# Without the device every test would skip, and seem to pass.
+gpu-present: $(SETUP)
+	$(PY) -c "import torch; torch.zeros(1, device='$(DEVICE)')"
+	mkdir -p $(REPORTS)
+
+$(GPU_PARTS): export ULPCHECK_TESTED_DEVICE = $(DEVICE)
+$(GPU_PARTS): export ULPCHECK_DIR = $(REPORTS)/cases
+$(GPU_PARTS): export TRITON_INTERPRET = $(if $(filter cpu,$(DEVICE)),1,0)
+$(GPU_PARTS): gpu-%: gpu-present
+	rm -f $(REPORTS)/$*.*
+	timeout --foreground --signal INT --kill-after 50s $(LIMIT) $(PY) -u -m $(part_$*) 2>&1 | tee $(REPORTS)/$*.txt
+
+# pytest runs the tests in a worker, so that a crash does not cost its report.
+tested = pytest -n 1 -m cuda -ra --tb=short --junitxml $(REPORTS)/$*.xml
+judged = --device $(DEVICE) --json $(REPORTS)/$*.json
+part_faults = $(tested) tests/torch_kernels/test_known_faults.py
+part_arithmetic = $(tested) tests/oracles/test_cuda_arithmetic.py
+part_typical = $(tested) tests/gpu/test_tensor_cores.py
+part_triton = $(tested) tests/gpu/test_triton.py
+part_streams = $(tested) tests/gpu/test_streams.py
+part_fp8 = $(tested) tests/gpu/test_float8.py
+part_watch = $(tested) tests/gpu/test_watch.py
+part_properties = $(tested) tests/torch_kernels/test_properties.py tests/props/huge/test_large_faults.py \
+	-k "not test_torch_is_within"
+part_attention = ulpcheck run scaled_dot_product_attention --jobs $(GPU_JOBS) $(judged)
+part_audit = ulpcheck run --jobs $(GPU_JOBS) $(judged)
+part_large = ulpcheck large layer_norm cross_entropy --dtype bfloat16 $(judged)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import os
+import re
 import tempfile
 import tomllib
 from collections.abc import Callable, Iterable
@@ -45,10 +46,16 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a page
     try:
-        return tomllib.loads(read_text(path).replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a page
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadValue(f"{path} is not valid TOML: {error}") from None
+        lines = [
+            text.split("\n")[int(each) - 1]
+            for each in re.findall(r"\(at line (\d+), column \d+\)$", str(error))
+        ]
+        quoted = "".join(f"; mend or remove {each[:80]!r}" for each in lines)
+        raise BadValue(f"{path} is not valid TOML: {error}{quoted}") from None
 
 
 def check_keys(keys: Iterable[str], known: Iterable[str], where: str, kind: str = "key") -> None:

@@ -149,7 +149,7 @@ def _ranks(value: object, path: Path) -> tuple[str, ...]:
 def _numbers(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     numbers = {key: table[key] for key in _PROFILE_KEYS if key in table}
     if type(examples := numbers.get("examples", 0)) is not int or examples < 0:
-        raise BadValue(f"{where}: examples must be a whole number from 0, not {examples!r}")
+        raise BadValue(f"{where}: examples must be a whole number from 0, with no quotes; not {examples!r}")
     return numbers | ({"seed": read_seed(numbers["seed"], f"{where}: seed")} if "seed" in numbers else {})
 
 

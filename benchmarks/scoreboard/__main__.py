@@ -1,4 +1,7 @@
-"""Prints a line for each kernel whose name matches, then the tables of docs/results.md."""
+"""Prints a line for each kernel whose name matches, then the tables of docs/results.md.
+
+The exit status is 1 if ulpcheck misses a fault on any seed, or rejects a correct kernel.
+"""
 
 import sys
 import warnings
@@ -50,6 +53,10 @@ def main(patterns: Sequence[str]) -> None:
     if not scores:
         raise SystemExit("no kernel's name matches; a pattern looks like 'softmax_*'")
     print("\n" + table([e for e in scores if e.entry.kind], [e for e in scores if not e.entry.kind]))
+    missed = [each for each in scores if each.entry.kind and len(each.seeds) < len(SEEDS)]
+    alarms = [each for each in scores if not each.entry.kind and OURS in each.on_randn | each.on_drawn]
+    if missed or alarms:
+        raise SystemExit(f"Missed: {_names(missed)}. False alarms: {_names(alarms)}.")
 
 
 if __name__ == "__main__":

@@ -304,6 +304,19 @@ def test_settings_in_pyproject_are_found_however_the_table_is_written():
     assert "in single brackets" in refused("run", "relu")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("```toml\nseed = 7\n```", "mend or remove '```toml'"),
+        ("seed = 7\nfolder = \u201ccases\u201d", "mend or remove 'folder = \u201ccases\u201d'"),
+        ('examples = "7"', "with no quotes"),
+    ],
+)
+def test_settings_as_pasted_are_refused_with_the_cause(text, message):
+    Path("ulpcheck.toml").write_text(text, "utf-8")
+    assert message in refused("run", "relu")
+
+
 def test_a_token_may_be_pasted_with_its_quotes():
     token = failure("relu", lambda x: x.abs(), backward=False).token
     assert {ulpcheck.replay(f"{quote}{token}{quote}").verdict for quote in "'\"`"} == {"pass"}

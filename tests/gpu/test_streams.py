@@ -1,4 +1,4 @@
-"""Kernels that use what only a GPU has: a second stream, a captured graph, and compiled Triton code."""
+"""Kernels that use what only a GPU has: a second stream, a captured graph, and compiled code."""
 
 import runpy
 from functools import partial
@@ -9,27 +9,46 @@ import torch
 import torch.nn.functional as F
 
 import ulpcheck
+from tests.gpu.device import DEVICE, MARKS
 from tests.helpers import needs_cuda
 
-pytestmark = [pytest.mark.cuda, needs_cuda]
-verify = partial(ulpcheck.verify, device="cuda", examples=20, seed=0)
+pytestmark = MARKS
+verify = partial(ulpcheck.verify, device=DEVICE, examples=20, seed=0)
+
+
+def on_a_side_stream(factor):
+    backend = getattr(torch, torch.device(DEVICE).type)
+    side, busy = backend.Stream(), torch.ones(2048 if DEVICE != "cpu" else 1, device=DEVICE).diag()
+
+    def softmax(input):
+        side.wait_stream(backend.current_stream())
+        with backend.stream(side):
+            busy @ busy  # so that a reader who does not wait finds no result yet
+            output = input.softmax(-1) * factor
+        backend.current_stream().wait_stream(side)
+        if output.is_cuda:
+            output.record_stream(backend.current_stream())
+        return output
+
+    return softmax
 
 
 def test_a_kernel_on_a_side_stream_passes():
-    side = torch.cuda.Stream()
-
-    def softmax(input):
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(1_000_000)
-            output = input.softmax(-1)
-        torch.cuda.current_stream().wait_stream(side)
-        output.record_stream(torch.cuda.current_stream())
-        return output
-
-    verify("softmax", softmax)
+    verify("softmax", on_a_side_stream(1))
 
 
+def test_a_slight_fault_on_a_side_stream_fails():
+    with pytest.raises(ulpcheck.Failure, match="output is wrong"):
+        verify("softmax", on_a_side_stream(1.001))
+
+
+def test_a_caller_on_a_side_stream_is_judged_alike():
+    backend = getattr(torch, torch.device(DEVICE).type)
+    with backend.stream(backend.Stream()):
+        verify("softmax", on_a_side_stream(1))
+
+
+@needs_cuda
 def test_a_captured_graph_passes_with_a_warning_of_its_reused_buffer():
     static = torch.zeros(8, 64, device="cuda")
     graph = torch.cuda.CUDAGraph()

@@ -5,17 +5,21 @@ from functools import partial
 import pytest
 
 import ulpcheck
+from tests.gpu.device import DEVICE, MARKS
 from tests.helpers import needs_cuda
 
-pytestmark = [pytest.mark.cuda, needs_cuda]
-verify = partial(ulpcheck.verify, device="cuda", examples=40, seed=0)
-HEADS = dict.fromkeys(["query", "key", "value"], (None, None, range(1, 4100), 64))
-NORM = {"shape": (range(1, 4097), range(1, 4097)), "fixed": {"eps": 1e-6}}
+pytestmark = MARKS
+verify = partial(ulpcheck.verify, device=DEVICE, examples=40, seed=0)
+LONGEST = 520 if DEVICE == "cpu" else 4096  # the interpreter is slow
+HEADS = dict.fromkeys(["query", "key", "value"], (None, None, range(1, LONGEST + 4), 64))
+NORM = {"shape": (range(1, LONGEST + 1), range(1, 4097)), "fixed": {"eps": 1e-6}}
 
 
 @pytest.fixture
-def kernels():
+def kernels(request):
     pytest.importorskip("triton")
+    if DEVICE == "cpu" and "bfloat16" in request.node.name:
+        pytest.skip("Triton's interpreter has no bfloat16")
     return pytest.importorskip("tests.gpu.triton_kernels")
 
 
@@ -35,6 +39,7 @@ def test_a_product_passes(kernels, dtype, precision, is_tf32):
     )
 
 
+@needs_cuda
 def test_tf32_fails_unless_the_contract_admits_it(kernels):
     with pytest.raises(ulpcheck.Failure, match=r"(?i)tf32"):
         verify("linear", kernels.linear, contract=ulpcheck.Contract(tf32_matmul=False), backward=False)
@@ -51,7 +56,7 @@ def test_attention_that_drops_one_key_of_many_fails(kernels):
         return kernels.attention(query, key[:, :, :kept], value[:, :, :kept])
 
     with pytest.raises(ulpcheck.Failure, match="output"):
-        verify("scaled_dot_product_attention", drops_a_key, dtype="bfloat16", shape=HEADS, backward=False)
+        verify("scaled_dot_product_attention", drops_a_key, dtype="float16", shape=HEADS, backward=False)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

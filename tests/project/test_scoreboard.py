@@ -1,12 +1,13 @@
 """A quick part of the scoreboard: each check accepts and rejects what its own rule says."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
-from benchmarks.scoreboard.__main__ import table
+from benchmarks.scoreboard.__main__ import main, table
 from benchmarks.scoreboard.checks import RIVALS
-from benchmarks.scoreboard.scoring import OURS, SEEDS, score
+from benchmarks.scoreboard.scoring import OURS, SEEDS, Score, score
 from benchmarks.zoo import CORRECT, FAULTY, Entry
 from benchmarks.zoo.parts import with_gradient
 
@@ -42,3 +43,19 @@ def test_randn_misses_a_tail_that_the_drawn_inputs_show_to_every_check_of_values
 def test_on_the_drawn_inputs_only_the_bounds_accept_a_correct_kernel():
     found = score(replace(CORRECT["softmax_from_logsumexp"], settings=SMALL), "float32")
     assert found.on_drawn & BY_VALUE == BY_VALUE - {OURS}
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds", "complaint"),
+    [
+        ("softmax_drops_tail", SEEDS, None),
+        ("softmax_drops_tail", SEEDS[1:], "Missed: softmax_drops_tail"),
+        ("softmax_from_logsumexp", [], None),
+        ("softmax_from_logsumexp", [0], "False alarms: softmax_from_logsumexp"),
+    ],
+)
+def test_the_command_fails_on_a_miss_or_a_false_alarm(name, seeds, complaint, monkeypatch):
+    found = set(), {OURS} if 0 in seeds else set(), set(seeds)
+    monkeypatch.setattr("benchmarks.scoreboard.__main__.score", lambda entry, dtype: Score(entry, *found))
+    with pytest.raises(SystemExit, match=complaint) if complaint else nullcontext():
+        main([name])

@@ -13,9 +13,8 @@ class Rotary(nn.Module):
 
     def forward(self, x):
         length, half = x.shape[-2], x.shape[-1] // 2
-        angles = torch.arange(length).to(self.dtype)[:, None] * (1e-4 ** (torch.arange(half) / half)).to(
-            self.dtype
-        )
+        positions, lanes = (torch.arange(each, device=x.device) for each in (length, half))
+        angles = positions.to(self.dtype)[:, None] * (1e-4 ** (lanes / half)).to(self.dtype)
         cos, sin, (a, b) = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x.chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 

@@ -21,9 +21,9 @@ from ulpcheck.report import html
 
 def train(model, batch, watching, autocast=None, **options):
     optimizer = torch.optim.AdamW(model.parameters(), **options)
-    scaler = torch.amp.GradScaler("cpu", 256.0, enabled=autocast is torch.float16)
+    scaler = torch.amp.GradScaler(batch.device.type, 256.0, enabled=autocast is torch.float16)
     with watching as report:
-        with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+        with torch.autocast(batch.device.type, autocast, enabled=bool(autocast)):
             loss = model(batch)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

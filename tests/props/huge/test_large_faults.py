@@ -18,7 +18,7 @@ from ulpcheck.tools import large
 
 BITS = 18
 ROWS, ROW = (2**BITS // 50 + 40, 50), (1, 2**BITS + 2**12 + 5)
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+DEVICES = ["cpu", pytest.param("cuda", marks=[needs_cuda, pytest.mark.cuda])]
 
 
 def results(operator, kernel, shape=None, **keywords):
