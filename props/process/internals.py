@@ -5,8 +5,10 @@ A release may drop any of them. Then the feature that needs it is lost, with a n
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
@@ -59,7 +61,7 @@ TRACING = Feature(
     (
         "utils._python_dispatch.TorchDispatchMode",
         "utils._python_dispatch._disable_current_modes",
-        "autograd.function._SingleLevelFunction",
+        "autograd.Function._backward_cls",
         "ops.aten.add.Tensor._schema",
         "ops.aten.add.Tensor._op_dk",
         "UntypedStorage._cdata",
@@ -209,14 +211,37 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def custom_functions_hooked(applying: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """`applying(apply, cls, ...)` is called in place of each autograd.Function's `apply(...)`."""
-    owner: Any = torch.autograd.function._SingleLevelFunction
+def custom_functions_hooked(
+    is_wanted: Callable[[], bool], applying: Callable[..., Any]
+) -> AbstractContextManager[Any]:
+    """While `is_wanted()`, `applying(cls, ...)` gives the results of each autograd.Function's `apply(...)`.
 
-    def hooked(cls: Any, *arguments: Any, **keywords: Any) -> Any:
-        return applying(super(owner, cls).apply, cls, *arguments, **keywords)
+    `apply` itself cannot be replaced: people bind it early, and in torch 2.16 it is all native code. But it
+    always asks its class for `_backward_cls`, then for `forward`, and then for any `setup_context`.
+    """
+    due = threading.local()
 
-    return mock.patch.object(owner, "apply", classmethod(hooked))
+    def looked_up(cls: Any, name: str) -> Any:
+        if name == "_backward_cls" and is_wanted():
+            due.call, due.has_grad = (cls, "forward"), torch.is_grad_enabled()
+        elif getattr(due, "call", None) == (cls, name):
+            due.call = None
+            return partial(forward, cls, due.has_grad) if name == "forward" else lambda *_: None
+        return type.__getattribute__(cls, name)
+
+    def forward(cls: Any, has_grad: bool, /, *arguments: Any, **keywords: Any) -> Any:
+        takes_context = not has_setup_context(cls)
+        with torch.set_grad_enabled(has_grad):
+            results = applying(cls, *arguments[takes_context:], **keywords)
+        due.call = None if takes_context else (cls, "setup_context")
+        return results
+
+    return mock.patch.object(type(torch.autograd.Function), "__getattribute__", looked_up)
+
+
+def has_setup_context(cls: Any) -> bool:
+    usual = inspect.getattr_static(torch.autograd.Function, "setup_context")
+    return inspect.getattr_static(cls, "setup_context") is not usual
 
 
 # torch.compile

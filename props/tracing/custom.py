@@ -1,7 +1,6 @@
 """What torch code can do beside ATen calls: an autograd.Function, a backward pass, or leaving torch."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -29,7 +28,7 @@ def intercepted(trace: Trace) -> Iterator[None]:
     with ExitStack() as entered:
         entered.enter_context(trace.running())
         if not trace.has_autograd:
-            entered.enter_context(internals.custom_functions_hooked(_applying))
+            entered.enter_context(internals.custom_functions_hooked(_is_followed, _applying))
             entered.enter_context(_Escapes(trace))
         yield
 
@@ -65,10 +64,14 @@ class _Context(torch.autograd.function.FunctionCtx):
         return self.to_save
 
 
-def _applying(apply: Callable[..., Any], cls: Any, *arguments: Any, **keywords: Any) -> Any:
+def _is_followed() -> bool:
+    return (trace := active()) is not None and not trace.has_autograd
+
+
+def _applying(cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """A Function's gradient is what its own backward computes, so that is traced as well."""
-    if (trace := active()) is None or trace.has_autograd:
-        return apply(*arguments, **keywords)
+    trace = active()
+    assert trace is not None
     if cls is CheckpointFunction:
         return arguments[0](*arguments[2:])
     context: Any = _Context()
@@ -78,9 +81,7 @@ def _applying(apply: Callable[..., Any], cls: Any, *arguments: Any, **keywords: 
             trace.tensors.read(trace.tensors.own(x)) for x, is_given in _pairs(arguments, context) if is_given
         ]
     with torch.no_grad():
-        if inspect.getattr_static(cls, "setup_context") is inspect.getattr_static(
-            torch.autograd.Function, "setup_context"
-        ):
+        if not internals.has_setup_context(cls):
             returned = cls.forward(context, *arguments, **keywords)
         else:
             cls.setup_context(context, arguments, returned := cls.forward(*arguments, **keywords))

@@ -287,7 +287,9 @@ def test_each_kind_of_dump_is_read(name):
             torch.save(tensors, file, _use_new_zipfile_serialization=False)
         else:
             file.write(safetensors.torch.save(tensors))
-    assert cli("judge", "softmax", name).status == 0
+    status, _, message = cli("judge", "softmax", name)
+    is_refused_by_torch = name == "old.pt" and torch.__version__ >= "2.14" and "old format" in message
+    assert status == 2 * is_refused_by_torch, message
 
 
 def test_a_half_precision_result_that_was_saved_wider_gets_a_hint():

@@ -102,6 +102,35 @@ def test_a_functions_gradient_is_what_its_backward_computes():
     assert "grad_" in str(fails(Straight.apply, lambda x: through(x, 2), randn(6)))
 
 
+class Doubling(torch.autograd.Function):
+    """In place, with a default, a constant result, and a gradient that is not its formula's."""
+
+    @staticmethod
+    def forward(x, factor=3):
+        return x.mul_(2), x.sign()
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.factor = inputs[1]
+        ctx.mark_dirty(inputs[0])
+        ctx.mark_non_differentiable(outputs[1])
+
+    @staticmethod
+    def backward(ctx, g, _):
+        return g * ctx.factor, None
+
+
+def test_a_function_may_set_up_its_context_apart_and_be_called_without_gradients():
+    apply = Doubling.apply
+
+    def reference(x):
+        with torch.no_grad():
+            constant = apply(x.clone())[0]
+        return apply(apply(x.clone())[0], 5)[0] + constant
+
+    passes(reference, lambda x: 6 * x.detach() + 15 * (x - x.detach()), randn(6), values={"x": (-9, 9)})
+
+
 def test_a_write_through_a_view_shows_in_its_base():
     def reference(x):
         y = x.clone()
