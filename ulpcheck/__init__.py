@@ -6,6 +6,7 @@ Names load on first use, so that `ulpcheck --help`, the pytest plugin and the or
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from ulpcheck.version import __version__ as __version__
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from ulpcheck.tools.compare import Comparison, compare
     from ulpcheck.tools.large import large
     from ulpcheck.tools.watch import watch
+
+# An sdist, or a clone on Windows, lacks the symlinks to props/ and oracles/, which lie beside this folder.
+if not os.path.isdir(os.path.join(__path__[0], "props")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __all__ = [
     "Comparison",
