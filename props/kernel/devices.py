@@ -7,6 +7,7 @@ import torch
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, Contract
+from ulpcheck.props.process import worker
 from ulpcheck.props.process.torch_state import SWITCHES, current, switched
 
 _OF_ONEDNN = {"tf32_matmul": "mkldnn.matmul.fp32_precision", "tf32_convolution": "mkldnn.conv.fp32_precision"}
@@ -98,6 +99,11 @@ def _switches(kind: str, name: str, value: Any) -> dict[str, Any]:
         case "cpu", "tf32_matmul":
             return {"matmul_precision": "medium" if value == "bfloat16" else "highest"}
     return {}
+
+
+def is_fragile(device: str) -> bool:
+    """Whether to isolate any kernel on it. One bad address on CUDA ruins the whole process."""
+    return device.startswith("cuda") and worker.IS_AVAILABLE
 
 
 def has_dtype(device: torch.device, dtype: str) -> bool:

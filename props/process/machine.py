@@ -3,8 +3,9 @@
 import math
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -23,10 +24,15 @@ def cores() -> int:
     return min(count, math.ceil(quota[0] / quota[1])) if quota else count
 
 
-def ending_signals() -> list[signal.Signals]:
-    """Those of a cancelled job and of a closed terminal. Windows lacks the second, and nohup ignores it."""
-    found = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
-    return [each for each in found if signal.getsignal(each) is not signal.SIG_IGN]
+@contextmanager
+def on_ending(handler: Callable[..., object] = signal.default_int_handler) -> Iterator[None]:
+    """For Ctrl-C, a cancelled job and a closed terminal. Windows lacks the last, and nohup ignores it."""
+    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    numbers = [signal.SIGINT, *(each for each in numbers if signal.getsignal(each) is not signal.SIG_IGN)]
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else []:
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def free_bytes() -> int:

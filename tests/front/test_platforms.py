@@ -27,7 +27,7 @@ from tests.front.conftest import ROOT, SAMPLES, cli, failure, refused
 from ulpcheck import pytest_plugin, settings
 from ulpcheck.cli import app
 from ulpcheck.oracles.engine import numbers
-from ulpcheck.props import files
+from ulpcheck.props import files, operators
 from ulpcheck.props.process import internals, machine, torch_state, worker
 from ulpcheck.runs import budget
 
@@ -53,6 +53,15 @@ def test_without_workers_a_failure_is_still_reported(monkeypatch):
     message = str(failure("conv1d", lambda x, w: 2 * F.conv1d(x, w), backward=False))
     assert "output is wrong" in message
     assert "torch's own kernel" not in message
+
+
+def test_without_workers_the_audit_leaves_out_what_may_crash_and_says_so(monkeypatch):
+    monkeypatch.setattr(worker, "IS_AVAILABLE", False)
+    few = {name: operators.find(name) for name in ("relu", "conv1d")}
+    monkeypatch.setattr(operators, "built_in", lambda: few)
+    status, out, _ = cli("run", "--dtype", "float32", "--jobs", 1)
+    assert (status, "relu" in out, "conv1d" in out, "are left out" in out) == (0, True, False, True)
+    assert "WSL" in refused("run", "conv1d")
 
 
 @pytest.mark.parametrize("verbosity", ["-q", "-v"])
@@ -107,12 +116,22 @@ def test_so_does_every_other_command(command):
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs SIGHUP")
 def test_a_hangup_that_nohup_ignores_stays_ignored():
-    assert signal.SIGTERM in machine.ending_signals()
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        assert machine.ending_signals() == [signal.SIGTERM]
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    before, heard = signal.signal(signal.SIGHUP, signal.SIG_IGN), []
+    with machine.on_ending(lambda number, _: heard.append(number)):
+        signal.raise_signal(signal.SIGHUP)
+        signal.raise_signal(signal.SIGTERM)
+    signal.signal(signal.SIGHUP, before)
+    assert heard == [signal.SIGTERM]
+
+
+def test_a_cancelled_bench_keeps_its_report(monkeypatch):
+    def cancelled(*arguments):
+        yield []
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("ulpcheck.tools.bench.run", cancelled)
+    assert cli("bench", "softmax", "--json", "bench.json").status == 130
+    assert json.loads(Path("bench.json").read_text())["verdict"] == "inconclusive"
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it needs SIGHUP, links and pipes")

@@ -4,7 +4,6 @@ import functools
 import importlib
 import io
 import pkgutil
-import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -14,7 +13,6 @@ import typer
 
 from ulpcheck import errors
 from ulpcheck.cli.options import BUG, INTERRUPTED, MISUSE
-from ulpcheck.props.process.machine import ending_signals
 from ulpcheck.version import __version__
 
 
@@ -69,6 +67,4 @@ def _before_any(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow encoding must not cost the report
         sys.stdout.reconfigure(errors="replace")
-    for number in ending_signals():  # each command keeps what it has found, as after Ctrl-C
-        signal.signal(number, signal.default_int_handler)
     app(prog_name="ulpcheck")

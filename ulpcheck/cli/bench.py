@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ulpcheck.cli import options
+from ulpcheck.props.process import machine
 from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.document import document
 
@@ -46,10 +47,12 @@ def bench(
     console, rows, is_cut_short = Console(stderr=True), [], False
     try:
         found = bench.run(planned, repeats, examples, chosen, timeout)
-        for some in track(
+        shown = track(
             found, "", len(planned), console=console, transient=True, disable=not console.is_terminal
-        ):
-            rows += some
+        )
+        with machine.on_ending():
+            for some in shown:
+                rows += some
     except KeyboardInterrupt:
         is_cut_short = True
     finally:  # whatever ends the run, the rows so far are shown

@@ -27,6 +27,7 @@ def compare(
     timeout: options.TimeoutOption = 60,
 ) -> None:
     """Run two kernels or devices on the same cases, and say which is wrong, or that they merely differ."""
+    from ulpcheck.props.kernel import devices
     from ulpcheck.tools import compare
 
     places = [each.strip() for each in device.split(",")]
@@ -37,7 +38,7 @@ def compare(
     keywords = search.keywords()
     keywords |= {"example": example_named(search.example), "examples": search.examples}
     keywords |= {"dtype": options.dtypes(search.dtype) or None, "timeout": timeout, "seed": chosen_seed}
-    keywords |= {"isolate": search.isolate or any(each.startswith("cuda") for each in places)}
+    keywords |= {"isolate": search.isolate or any(map(devices.is_fragile, places))}
     keywords |= {"device": places if len(places) > 1 else device}
     kernels = [functions[name] if name in functions else _torchs(found, name) for name in (first, second)]
     options.say(f"ulpcheck: seed {chosen_seed}")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ulpcheck.cli import options
+from ulpcheck.props.process import machine
 
 
 def large(
@@ -40,7 +41,8 @@ def large(
     keywords |= {"dtype": options.dtypes(dtype) or DTYPES, "device": device}
     planned = plan_named(operators or [], kernel, **keywords)
     options.check_spared(json_file, kernel, *operators or [])
-    report = run(planned, max_memory)
+    with machine.on_ending():
+        report = run(planned, max_memory)
     try:
         if json_file:
             options.write(json_file, json.dumps(report.to_json()))

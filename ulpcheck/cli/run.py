@@ -46,6 +46,7 @@ def run(
     (number, count), seconds, chosen_seed = _shard(shard), options.seconds(time), options.seed_from(seed)
     keywords, examples = search.keywords() | {"device": device, "timeout": timeout}, search.examples
 
+    from ulpcheck.props.process import worker
     from ulpcheck.report.environment import environment
     from ulpcheck.report.model import Report, Shard
     from ulpcheck.runs import audit, pool, shards
@@ -67,6 +68,10 @@ def run(
     processes = jobs or pool.default_workers([planned[each] for each in positions], bool(time))
 
     options.say(f"ulpcheck: seed {chosen_seed}")
+    if not (operators or worker.IS_AVAILABLE):
+        options.say(
+            "ulpcheck: torch's convolutions are left out, since they can crash and Windows has no workers"
+        )
     runs, errors = pool.run_all(planner, positions, examples, chosen_seed, processes, seconds)
     part = Shard(number, count, shards.digest(planned, examples)) if shard else None
     report = Report(chosen_seed, runs, environment(planned[0].conditions.device), part)

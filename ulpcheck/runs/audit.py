@@ -9,6 +9,7 @@ from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel import devices
+from ulpcheck.props.process import worker
 from ulpcheck.props.references import Unbound
 from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.importing import example_named, imported, operator_named
@@ -36,7 +37,7 @@ def plan(
     if kernel is None:
         planned = _torchs(chosen, bool(names), list(dtypes), settings)
     elif len(names) == 1:
-        if str(settings.get("device")).startswith("cuda"):  # one bad address there would end every later job
+        if devices.is_fragile(str(settings.get("device"))):
             settings["isolate"] = True
         planned = jobs(chosen[0], function, dtype=list(dtypes or _usual(chosen[0], settings)), **settings)
         planned = [_called(job, kernel) for job in planned]
@@ -85,7 +86,8 @@ def _torchs(
         references = [
             each
             for each in operator.references
-            if (is_named or not each.slow) and device in (each.devices or [device])
+            if (is_named or (not each.slow and (worker.IS_AVAILABLE or not each.isolate)))
+            and device in (each.devices or [device])
         ]
         if is_named and not references:
             raise BadValue(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")

@@ -191,9 +191,9 @@ def _jobs(
 
 
 def must_isolate(kernel: Kernel, device: str) -> bool:
-    """torch's kernels that can crash. On CUDA that is any, since one bad address ruins the whole process."""
+    """torch's kernels that can crash."""
     is_torchs = kernel.reference is not None and kernel.reference.name != OWN_KERNEL
-    return bool(is_torchs and kernel.reference and (kernel.reference.isolate or device.startswith("cuda")))
+    return bool(is_torchs and kernel.reference and (kernel.reference.isolate or devices.is_fragile(device)))
 
 
 def _names(names: Iterable[str] | None, what: str) -> tuple[str, ...]:

@@ -163,8 +163,5 @@ def _on_interrupt(flag: Path) -> Iterator[None]:
         with suppress(OSError):  # the terminal may be gone
             os.write(2, b"\nulpcheck: stopping; Ctrl-C again stops at once\n")
 
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in [signal.SIGINT, *machine.ending_signals()]:
-                stack.callback(signal.signal, number, signal.signal(number, handle))
+    with machine.on_ending(handle):
         yield
