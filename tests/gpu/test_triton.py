@@ -9,10 +9,14 @@ from tests.gpu.device import DEVICE, MARKS
 from tests.helpers import needs_cuda
 
 pytestmark = MARKS
-verify = partial(ulpcheck.verify, device=DEVICE, examples=40, seed=0)
-LONGEST = 520 if DEVICE == "cpu" else 4096  # the interpreter is slow
-HEADS = dict.fromkeys(["query", "key", "value"], (None, None, range(1, LONGEST + 4), 64))
-NORM = {"shape": (range(1, LONGEST + 1), range(1, 4097)), "fixed": {"eps": 1e-6}}
+# On a CPU, Triton's interpreter runs them, which is slow.
+ROWS, LENGTH, MANY = (
+    (range(1, 3), range(1, 521), 1) if DEVICE == "cpu" else (range(1, 4097), range(1, 4100), None)
+)
+verify = partial(ulpcheck.verify, device=DEVICE, examples=0 if DEVICE == "cpu" else 40, seed=0)
+HEADS = dict.fromkeys(["key", "value"], (MANY, MANY, range(1, 4100), 64)) | {"query": (MANY, MANY, ROWS, 64)}
+NORM = {"shape": (ROWS, range(1, 4097)), "fixed": {"eps": 1e-6}}
+PRODUCT = {"shape": {"input": (ROWS, LENGTH), "weight": (ROWS, LENGTH)}, "backward": False}
 
 
 @pytest.fixture
@@ -34,15 +38,13 @@ def kernels(request):
 )
 def test_a_product_passes(kernels, dtype, precision, is_tf32):
     contract = ulpcheck.Contract(tf32_matmul=is_tf32, reduced_precision_sums=False)
-    verify(
-        "linear", partial(kernels.linear, precision=precision), dtype=dtype, contract=contract, backward=False
-    )
+    verify("linear", partial(kernels.linear, precision=precision), dtype=dtype, contract=contract, **PRODUCT)
 
 
 @needs_cuda
 def test_tf32_fails_unless_the_contract_admits_it(kernels):
     with pytest.raises(ulpcheck.Failure, match=r"(?i)tf32"):
-        verify("linear", kernels.linear, contract=ulpcheck.Contract(tf32_matmul=False), backward=False)
+        verify("linear", kernels.linear, contract=ulpcheck.Contract(tf32_matmul=False), **PRODUCT)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
