@@ -12,9 +12,9 @@ from ulpcheck.oracles.engine import printing
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.plans import planned, work
 from ulpcheck.oracles.engine.readings import Bounds
 from ulpcheck.oracles.engine.regions import Region, extent, volume
-from ulpcheck.oracles.engine.tiling import planned, work
 
 # Operations for one element. It is evaluated once for each kind of step, with all its operands in memory.
 AFFORDABLE = 4_000_000

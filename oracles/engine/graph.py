@@ -8,7 +8,7 @@ in tiles, and lets mpmath compute a single element from only what it depends on,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -69,8 +69,25 @@ class Node:
         """Its elements in `region`, given those that it `needs`."""
         raise NotImplementedError
 
+    def place(self, region: Region) -> Hashable:
+        """All that `read` takes from `region`, so that regions with the same can share compiled code."""
+        return extent(region)
 
-class Leaf(Node):
+
+class Source(Node):
+    """A node with no operands."""
+
+    def at(self, region: Region) -> Array:
+        raise NotImplementedError
+
+    def read_from(self, reading: Values, array: Array) -> Ball:
+        raise NotImplementedError
+
+    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
+        return self.read_from(reading, self.at(region))
+
+
+class Leaf(Source):
     """An array that the formula is given.
 
     A blank one holds zeros until it is filled, so that a graph can be built, and its shapes known, first.
@@ -92,20 +109,25 @@ class Leaf(Node):
         assert (array.shape, array.dtype) == (self.shape, self.dtype)
         self._array, self.is_blank = array, False
 
-    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
-        return reading.step(self, cut(self.array, region))
+    def at(self, region: Region) -> Array:
+        return cut(self.array, region)
+
+    def read_from(self, reading: Values, array: Array) -> Ball:
+        return reading.step(self, array)
 
 
-class Positions(Node):
+class Positions(Source):
     """0, 1, 2, ... along one axis, made a region at a time. They stay in float64 under every evaluator."""
 
     def __init__(self, arithmetic: Arithmetic, shape: Shape, axis: int) -> None:
         shape = tuple(size if each == axis else 1 for each, size in enumerate(shape))
         super().__init__(Primitive("positions"), (), shape, {"axis": axis}, arithmetic=arithmetic)
 
-    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
-        positions = np.arange(*region[self.params["axis"]], dtype=np.float64)
-        return Ball(reading.numbers, positions.reshape(extent(region)))
+    def at(self, region: Region) -> Array:
+        return np.arange(*region[self.params["axis"]], dtype=np.float64).reshape(extent(region))
+
+    def read_from(self, reading: Values, array: Array) -> Ball:
+        return Ball(reading.numbers, array)
 
 
 class Pointwise(Node):
@@ -138,6 +160,9 @@ class Reduction(Node):
 
     def spanned(self, region: Region) -> Region:
         return tuple((0, self.space[axis]) if axis in self.axes else span for axis, span in enumerate(region))
+
+    def result_of(self, space: Region) -> Region:
+        return tuple((0, 1) if axis in self.axes else span for axis, span in enumerate(space))
 
     def needs(self, region: Region) -> list[tuple[Node, Region]]:
         return super().needs(self.spanned(region))

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.formats import Array, Shape
 
 Region = tuple[tuple[int, int], ...]  # a start and a stop for each axis
@@ -30,7 +31,7 @@ def volume(region: Region) -> int:
 
 
 def cut(array: Array, region: Region) -> Array:
-    return np.asarray(array[tuple(slice(*span) for span in region)])
+    return asarray(array[tuple(slice(*span) for span in region)])
 
 
 def with_span(region: Region, axis: int, span: tuple[int, int]) -> Region:
@@ -40,3 +41,8 @@ def with_span(region: Region, axis: int, span: tuple[int, int]) -> Region:
 @_recent
 def broadcast_from(region: Region, shape: Shape) -> Region:
     return tuple((0, 1) if size == 1 else span for span, size in zip(region, shape, strict=True))
+
+
+def within(region: Region, outer: Region) -> Region:
+    """Counted from the corner of `outer`."""
+    return tuple((start - low, stop - low) for (start, stop), (low, _) in zip(region, outer, strict=True))

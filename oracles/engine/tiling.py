@@ -1,40 +1,45 @@
 """Running a formula's graph, with memory bounded whatever the size of its tensors."""
 
-import itertools
-import math
 import os
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.fusion.programs import Programs
+from ulpcheck.oracles.engine.gathering import Gathering
 from ulpcheck.oracles.engine.graph import Node, Reduction, Scan, in_order
-from ulpcheck.oracles.engine.numbers import Evaluator, Screen
+from ulpcheck.oracles.engine.numbers import DOUBLE, Evaluator, Screen
+from ulpcheck.oracles.engine.plans import Plan, Request, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
-from ulpcheck.oracles.engine.regions import Region, extent, volume, whole, with_span
-from ulpcheck.oracles.engine.tables import Tally
-from ulpcheck.oracles.formats import Shape
+from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
+from ulpcheck.oracles.engine.sweeps import Part, Sizes, Sweep, sweeps
+from ulpcheck.oracles.engine.tiles import Tile, carried_out, flat
+from ulpcheck.oracles.formats import Array
 
-Request = tuple[Node, Region]
-Piece = tuple[int, Region, Ball]
+T = TypeVar("T")
 
 # In elements. A formula with nothing larger than AT_ONCE is not tiled. A tile stays in the cache, but a
-# row is not cut below LONGEST_ROW, since each sum along a cut row costs one more pass over it.
+# row is not cut below LONGEST_ROW, since each sum along a cut row costs one more pass over it. A matrix
+# product reuses its operands, so its tiles grow up to twice AT_ONCE.
 AT_ONCE = 2**19
 TILE = 2**17
 LONGEST_ROW = 2**18
-KEPT = 2**21
+KEPT = 2**25
+# Compiling a tile's work costs about as much as this many tiles in numpy.
+WON_BACK = 4
 # numpy copies a broadcast operand into its buffer if a row is shorter than that, which doubles the time.
 BUFFER = 512
-# numpy's loops release the GIL and the rules' own Python does not, so more threads than this gain little.
+# Loops release the GIL and the Python between them does not, so more threads than this gain little.
 THREADS = min(os.cpu_count() or 1, 4)
 
 # glibc gives freed memory back to the system until it has seen a block this large freed. Every tile would
 # then fault its pages in again, which costs as much as its arithmetic.
-np.empty(2**24, np.uint8)
+np.empty(2**25 - 2**16, np.uint8)
 
 
 class Evaluation:
@@ -45,93 +50,164 @@ class Evaluation:
     ) -> None:
         self.numbers, self.nodes, self.work, self._reading = numbers, nodes, 0, reading(numbers)
         self._tiled = any(node.largest > AT_ONCE for node in nodes)
+        self._whole: dict[Node, Ball] = {}  # the reductions that small results stand on
         self._kept: dict[Request, Ball] = {}
         self._kept_volume, self._lock = 0, threading.Lock()
-        self._threads = THREADS if self._tiled and isinstance(numbers, Screen) else 1
         self._owner = threading.get_ident()
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[tuple[int, Region, Ball]]:
         """Every element of every node once: the node's position, a region of it, and the ball there."""
-        batches = self._batches()
-        # The first goes alone, since it finds the long sums that the others need too.
-        for batch in itertools.islice(batches, 1 if self._threads > 1 else None):
-            yield from self._pieces(batch)
-        with ThreadPoolExecutor(self._threads) as pool:
-            ahead: deque[Future[list[Piece]]] = deque()
-            for batch in batches:
-                ahead.append(pool.submit(self._pieces, batch))
-                if len(ahead) > self._threads:
-                    yield from ahead.popleft().result()
-            while ahead:
-                yield from ahead.popleft().result()
+        for position, region, arrays in self.digests(lambda position, ball: flat(ball)):
+            yield position, region, Ball(self.numbers, *arrays)
+
+    def digests(self, digest: Callable[..., T], *beside: Sequence[Array]) -> Iterator[tuple[int, Region, T]]:
+        """As `pieces`, with `digest(position, ball, *arrays)` in place of each ball, and compiled with it.
+
+        It gets that region of each of the node's arrays `beside`. It may depend on nothing else that changes.
+        """
+        parts = [Part(node, whole(node.shape)) for node in self.nodes]
+        if not self._tiled:
+            for position, ball in enumerate(self.balls([part[:2] for part in parts])):
+                with np.errstate(all="ignore"):
+                    found = digest(position, ball, *(each[position] for each in beside))
+                yield position, parts[position].region, found
+            return
+        # A result that is far smaller than the tensors behind it waits for their reductions, which share a
+        # pass with the large results.
+        feet = _feet(self.nodes)
+        gatherings = {node: Gathering(self._reading, node, whole(node.shape)) for node in feet}
+        is_late = [bool(feet) and _is_small(node) for node in self.nodes]
+        for turn in (False, True):
+            positions = [position for position, each in enumerate(is_late) if each == turn]
+            wanted = [
+                *map(_all_terms, () if turn else feet),
+                *dict.fromkeys(parts[each] for each in positions),
+            ]
+            for sweep in self._sweeps(wanted):
+                own = [[each for each in positions if parts[each] == part] for part in sweep.parts]
+                for tile, results in self._swept(sweep, own, digest, beside):
+                    for part, at, result in zip(tile, own, results, strict=True):
+                        if not at:
+                            self._gather(gatherings[part.node], part, result)  # type: ignore[index]
+                        yield from (
+                            (each, part.region, found) for each, found in zip(at, result, strict=False)
+                        )
+                self._whole |= {part.node: gatherings[part.node].ball for part in sweep.parts if part.folds}  # type: ignore[index]
 
     def balls(self, requests: Sequence[Request]) -> list[Ball]:
         with self._lock:
             plan = planned(requests, self._is_given)
             done = {request: self._kept[request] for request in plan if request in self._kept}
-        uses = Counter(itertools.chain(requests, *plan.values()))
         with np.errstate(all="ignore"):
             np.setbufsize(BUFFER)  # until the block ends
-            for request, needs in plan.items():
-                if request not in done:
-                    done[request] = self._compute(*request, [done[need] for need in needs])
-                for need in needs:
-                    uses[need] -= 1
-                    if not uses[need]:
-                        del done[need]
-        return [done[request] for request in requests]
+            return carried_out(plan, requests, done, self._compute)
 
-    def _pieces(self, batch: list[tuple[int, Region]]) -> list[Piece]:
-        balls = self.balls([(self.nodes[position], region) for position, region in batch])
-        return [(position, region, ball) for (position, region), ball in zip(batch, balls, strict=True)]
+    def _is_given(self, node: Node, region: Region, limit: int = 0) -> bool:
+        """Whether it is found some other way than from its operands."""
+        if not volume(region) or not self._tiled:
+            return not volume(region)
+        return node in self._whole or (node, region) in self._kept or _is_long(node, region, limit)
 
-    def _batches(self) -> Iterator[list[tuple[int, Region]]]:
-        if not self._tiled:
-            yield [(position, whole(node.shape)) for position, node in enumerate(self.nodes)]
-            return
-        for shape in dict.fromkeys(node.shape for node in self.nodes):
-            alike = [position for position, node in enumerate(self.nodes) if node.shape == shape]
-            for region in tiles(shape):
-                yield [(position, region) for position in alike]
-
-    def _is_given(self, node: Node, region: Region) -> bool:
-        return (node, region) in self._kept or not volume(region) or self._is_streamed(node, region)
-
-    def _compute(self, node: Node, region: Region, operands: list[Ball]) -> Ball:
+    def _compute(self, request: Request, operands: list[Ball]) -> Ball:
+        node, region = request
         if not volume(region):
             return Ball(self.numbers, self.numbers.lift(np.zeros(extent(region))))
+        if self._tiled and not operands:
+            if node in self._whole:
+                return self._whole[node].rearranged(lambda array: cut(array, region))
+            if isinstance(node, Reduction):
+                return self._keep(request, self._streamed(node, region))
         self.work += work(node, region)
-        if isinstance(node, Reduction) and self._is_streamed(node, region):
-            extras = self.balls(node.needs(region)[node.folded :])
-            threads = self._threads if threading.get_ident() == self._owner else 1
-            folded = self._fold(node, node.spanned(region), threads)
-            return self._keep((node, region), self._reading.finish(node, folded, *extras))
         ball = node.read(self._reading, region, *operands)
-        is_reused = self._tiled and isinstance(node, Scan) and not _is_tile(region)
-        return self._keep((node, region), ball) if is_reused else ball
+        is_reused = self._tiled and isinstance(node, Scan) and volume(region) > LONGEST_ROW
+        return self._keep(request, ball) if is_reused else ball
 
-    def _is_streamed(self, node: Node, region: Region) -> bool:
-        return (
-            self._tiled and isinstance(node, Reduction) and _too_large(node, node.spanned(region)) is not None
-        )
+    def _streamed(self, node: Reduction, region: Region) -> Ball:
+        gathering = Gathering(self._reading, node, region)
+        (sweep,) = self._sweeps([Part(node, node.spanned(region), folds=True)])
+        for (part,), (result,) in self._swept(sweep, [[]]):
+            self._gather(gathering, part, result)
+        return gathering.ball
 
-    def _fold(self, node: Reduction, space: Region, threads: int) -> Tally:
-        large = _too_large(node, space)
-        if large is None:
-            return self._reading.fold(node, *self.balls(node.needs_to_fold(space)))
-        axis = next(axis for axis, size in enumerate(extent(large)) if size > 1)
-        start, stop = space[axis]
-        middle = (start + stop) // 2
-        low, high = with_span(space, axis, (start, middle)), with_span(space, axis, (middle, stop))
-        if threads > 1:
-            with ThreadPoolExecutor(1, initializer=np.seterr, initargs=("ignore",)) as pool:
-                other = pool.submit(self._fold, node, high, threads // 2)
-                first, second = self._fold(node, low, threads - threads // 2), other.result()
-        else:
-            first, second = self._fold(node, low, 1), self._fold(node, high, 1)
-        if axis in node.axes:
-            return self._reading.join(node, first, second)
-        return type(first)(*(np.concatenate(pair, axis) for pair in zip(first, second, strict=True)))
+    def _gather(self, gathering: Gathering, part: Part, result: Any) -> None:
+        node = part.node
+        assert isinstance(node, Reduction)
+        if not part.folds:
+            gathering.place(part.region, Ball(self.numbers, *result))
+            return
+        with np.errstate(all="ignore"):
+            if (tally := gathering.joined(part.region, result)) is not None:
+                region = node.result_of(part.region)
+                start = self.balls(node.needs(region)[node.folded :])
+                gathering.place(region, self._reading.finish(node, tally, *start))
+
+    def _sweeps(self, parts: Sequence[Part]) -> list[Sweep]:
+        sizes = Sizes(TILE, LONGEST_ROW, 2 * AT_ONCE)
+        return list(sweeps(parts, sizes, lambda node, region: node in self._whole or not volume(region)))
+
+    def _swept(
+        self,
+        sweep: Sweep,
+        positions: Sequence[Sequence[int]],
+        digest: Any = None,
+        beside: Sequence[Sequence[Array]] = (),
+    ) -> Iterator[tuple[list[Part], list[Any]]]:
+        """Each tile's parts, with their digests at `positions`, or with none their tallies or arrays."""
+        programs, steady = Programs(), self._steady(sweep)
+
+        def computed(number: int) -> tuple[list[Part], list[Any]]:
+            parts = _of_tile(sweep, number)
+            tile = self._tile(parts, steady, sweep.size)
+            extra = [
+                cut(each[position], part.region)
+                for part, own in zip(parts, positions, strict=True)
+                for position in own
+                for each in beside
+            ]
+
+            def results(inputs: Sequence[Array]) -> list[Any]:
+                rest = iter(inputs[len(tile.inputs) :])
+                return [
+                    [digest(position, result, *(next(rest) for _ in beside)) for position in own]
+                    or (result if part.folds else flat(result))
+                    for part, own, result in zip(parts, positions, tile.results(inputs), strict=True)
+                ]
+
+            pays = self.numbers is DOUBLE and sweep.count - number > WON_BACK
+            with np.errstate(all="ignore"):
+                np.setbufsize(BUFFER)
+                return parts, programs.run(tile.key, results, [*tile.inputs, *extra], pays)
+
+        # The first goes alone, since it finds the long sums and the program that the others need too.
+        yield computed(0)
+        is_threaded = isinstance(self.numbers, Screen) and threading.get_ident() == self._owner
+        yield from _in_threads(computed, range(1, sweep.count), THREADS if is_threaded else 1)
+
+    def _plan(self, parts: Sequence[Part], steady: dict[Request, Ball], size: int) -> Plan:
+        def is_given(node: Node, region: Region) -> bool:
+            is_of_a_row = isinstance(node, Scan) and node.whole_rows(region) != region
+            return (node, region) in steady or is_of_a_row or self._is_given(node, region, size)
+
+        return planned([each for part in parts for each in part.needs()], is_given)
+
+    def _steady(self, sweep: Sweep) -> dict[Request, Ball]:
+        """What the first tile and the last both read, such as weights, is computed once."""
+        if sweep.count < 2:
+            return {}
+        first, last = (self._plan(_of_tile(sweep, each), {}, sweep.size) for each in (0, sweep.count - 1))
+        wanted = [need for part in _of_tile(sweep, 0) for need in part.needs()]
+        wanted += [need for request, needs in first.items() if request not in last for need in needs]
+        shared = [each for each in dict.fromkeys(wanted) if each in last]
+        return dict(zip(shared, self.balls(shared), strict=True))
+
+    def _tile(self, parts: list[Part], steady: dict[Request, Ball], size: int) -> Tile:
+        plan = self._plan(parts, steady, size)
+        asked = [each for each, needs in plan.items() if not needs and each not in steady]
+        asked = [(node, region) for node, region in asked if node.operands or not volume(region)]
+        given = dict(zip(asked, self.balls(asked), strict=True)) if asked else {}
+        self.work += sum(work(*request) for request in plan if request not in given and request not in steady)
+        self.work += sum(volume(part.region) for part in parts if part.folds)
+        return Tile(self._reading, parts, plan, steady, given)
 
     def _keep(self, request: Request, ball: Ball) -> Ball:
         """Remembers what took a pass over more than a tile, for the next tiles, dropping the oldest."""
@@ -143,47 +219,58 @@ class Evaluation:
         return ball
 
 
-def planned(
-    requests: Sequence[Request], is_given: Callable[[Node, Region], bool]
-) -> dict[Request, list[Request]]:
-    """Each request, with those that it needs, and after them."""
-    needs: dict[Request, list[Request]] = {}
-
-    def before(request: Request) -> Iterable[Request]:
-        needs[request] = [] if is_given(*request) else request[0].needs(request[1])
-        return reversed(needs[request])
-
-    return {request: needs[request] for request in in_order(reversed(requests), before)}
+def _is_long(node: Node, region: Region, limit: int = 0) -> bool:
+    """Whether it is a reduction with an operand that is too large to fold at once."""
+    if not isinstance(node, Reduction):
+        return False
+    limit = max(limit, AT_ONCE if node.folded > 1 else LONGEST_ROW)
+    return node.largest > limit and any(
+        volume(each) > limit for _, each in node.needs_to_fold(node.spanned(region))
+    )
 
 
-def work(node: Node, region: Region) -> int:
-    """The operations that those elements take, once their operands are known."""
-    if node.origin is not node:
-        return 0
-    return volume(node.spanned(region) if isinstance(node, Reduction) else region)
+def _is_small(node: Node) -> bool:
+    return 4 * volume(whole(node.shape)) <= node.largest
 
 
-def tiles(shape: Shape) -> Iterator[Region]:
-    """Row-major boxes that cover `shape`."""
-    if _is_tile(whole(shape)):
-        yield whole(shape)
+def _feet(nodes: Sequence[Node]) -> list[Reduction]:
+    """The last long reductions on the way to the small ones of `nodes`, if their results can be kept."""
+
+    def before(node: Node) -> Sequence[Node]:
+        return (
+            () if _is_long(node, whole(node.shape)) else [each for each in node.operands if _is_small(each)]
+        )
+
+    reached = in_order(filter(_is_small, nodes), before)
+    feet = [node for node in reached if isinstance(node, Reduction) and _is_long(node, whole(node.shape))]
+    volumes = [volume(whole(node.shape)) for node in feet]
+    return feet if all(volumes) and sum(volumes) <= KEPT else []
+
+
+def _all_terms(node: Reduction) -> Part:
+    return Part(node, whole(node.space), folds=True)
+
+
+def _of_tile(sweep: Sweep, number: int) -> list[Part]:
+    """A reduction that has all its terms in the tile is finished there, and other parts can share it."""
+    return [
+        Part(node, node.result_of(region))
+        if folds and axes and isinstance(node, Reduction) and not set(axes) & set(node.axes)
+        else Part(node, region, folds)
+        for (node, region, folds), axes in zip(sweep.tile(number), sweep.axes, strict=True)
+    ]
+
+
+def _in_threads(function: Callable[[int], T], numbers: range, threads: int) -> Iterator[T]:
+    """In order, and never far ahead of the reader, since results are large."""
+    if threads < 2 or len(numbers) < 2:
+        yield from map(function, numbers)
         return
-    axis = next(axis for axis in range(len(shape)) if _is_tile(whole(shape[axis + 1 :])))
-    step = max(TILE // math.prod(shape[axis + 1 :]), 1)
-    for outer in itertools.product(*map(range, shape[:axis])):
-        for start in range(0, shape[axis], step):
-            span = (start, min(start + step, shape[axis]))
-            yield (*((index, index + 1) for index in outer), span, *whole(shape[axis + 1 :]))
-
-
-def _is_tile(region: Region) -> bool:
-    size = volume(region)
-    return size <= TILE or (size <= LONGEST_ROW and size == extent(region)[-1])
-
-
-def _too_large(node: Reduction, space: Region) -> Region | None:
-    """The region of an operand that is too large to fold at once, if there is one."""
-    largest = max((region for _, region in node.needs_to_fold(space)), key=volume)
-    # A matrix product reuses its operands, so larger pieces repay leaving the cache.
-    fits = volume(largest) <= AT_ONCE if node.folded > 1 else _is_tile(largest)
-    return None if fits else largest
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[T]] = deque()
+        for number in numbers:
+            ahead.append(pool.submit(function, number))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

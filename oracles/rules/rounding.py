@@ -79,13 +79,13 @@ def load(m: Machine, y: Ball, array: Array, source: Format | None) -> Array:
     """A stored number, read into the working format. With no `source` it is an index or a mask, and exact."""
     if source is None:
         return NO_ERROR
-    return _loading_error(m.arithmetic, y, array, source)
+    return _loading_error(m.arithmetic, y, source)
 
 
 @primitive(_lifted)
 def scalar(m: Machine, y: Ball, array: Array) -> Array:
     """A scalar argument, which a kernel may declare as `float` whatever its tensors' format."""
-    error = _loading_error(m.arithmetic, y, array, FLOAT64)
+    error = _loading_error(m.arithmetic, y, FLOAT64)
     if m.arithmetic.contract.float32_scalars and m.arithmetic.working is not FLOAT32:
         return asarray(error + _conversion_error(y.size, FLOAT32))
     return error
@@ -97,19 +97,15 @@ def number(m: Machine, y: Ball, nearest: Array, exact: Any, error: float) -> Arr
     return asarray(error)
 
 
-def _loading_error(arithmetic: Arithmetic, y: Ball, array: Array, source: Format) -> Array:
+def _loading_error(arithmetic: Arithmetic, y: Ball, source: Format) -> Array:
     error = NO_ERROR if arithmetic.working.holds(source) else _conversion_error(y.size, arithmetic.working)
     normal = arithmetic.registers.smallest_normal * arithmetic.contract.flush_to_zero
     normal = max(normal, arithmetic.flushed_in_storage(source))
-    if source.smallest < normal and not _least(array) >= normal:
+    if source.smallest < normal and not y.size.min(initial=np.inf) >= normal:
         subnormal = y.size < normal
-        if y.size[subnormal].any():
+        if (subnormal & (y.size > 0)).any():
             return np.where(subnormal, y.size, error)
     return error
-
-
-def _least(array: Array) -> float:
-    return float(np.abs(array).min()) if array.size else np.inf
 
 
 def _conversion_error(size: Array, target: Format) -> Array:

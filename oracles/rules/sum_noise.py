@@ -14,7 +14,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved, noise_of
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import FLOAT32, Array
 from ulpcheck.oracles.rules import sums
 from ulpcheck.oracles.rules.sums import Axes
 
@@ -61,10 +61,9 @@ def _likeness(m: Machine, size: Array, axes: Axes) -> tuple[Array, Array]:
     # In half ulps of a partial sum. Terms that round to the same number of them are alike, or else too small.
     scaled = size * np.where(mass > 0, 2 / (m.arithmetic.accumulator.unit * mass), 0)
     steps = np.rint(scaled)
-    pairs = sums.repeats(m.arithmetic, steps, axes).reshape(mass.shape) ** 2
-    pairs -= np.count_nonzero(steps, axes, keepdims=True)
+    pairs = sums.equal_pairs(steps.astype(np.float32) if m.arithmetic.accumulator is FLOAT32 else steps, axes)
     lost = np.sum(scaled, axes, keepdims=True, where=steps == 0) * (m.arithmetic.accumulator.unit / 2)
-    return np.maximum(pairs, 0) / (count * (count - 1)), lost
+    return pairs / (count * (count - 1)), lost
 
 
 def _unit_of_cut(arithmetic: Arithmetic, convolution: bool) -> float:

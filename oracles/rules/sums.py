@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
-from ulpcheck.oracles.arrays import asarray
+from ulpcheck.oracles.arrays import asarray, left_to_numpy
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, added, primitive
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
@@ -65,8 +65,8 @@ def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params:
         mass,
         large,
         small,
-        np.full_like(mass, not (same_terms and are_integers(a))),
-        repeats(m.arithmetic, a.size, axes).reshape(mass.shape) if mixed else np.full_like(mass, np.inf),
+        np.asarray(not (same_terms and are_integers(a)), float),
+        repeats(m.arithmetic, a.size, axes) if mixed else np.asarray(np.inf),
     )
 
 
@@ -89,9 +89,9 @@ def _products(
         carried,
         exact_mass + carried,
         contract((a.reach != 0) * 1.0, (b.reach != 0) * 1.0, axes),
-        np.zeros_like(carried),
-        np.full_like(carried, not (same_terms and are_integers(a) and are_integers(b))),
-        np.full_like(carried, np.inf),
+        np.zeros(()),
+        np.asarray(not (same_terms and are_integers(a) and are_integers(b)), float),
+        np.asarray(np.inf),
     )
 
 
@@ -238,15 +238,26 @@ def _cut(a: Ball, format: Format) -> Ball:
 
 def repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
     """sqrt(sum of c^2) for each sum, where c counts the terms that are equal in the accumulator."""
-    rows = np.moveaxis(size, axes, range(-len(axes), 0)).reshape(
-        -1, math.prod(size.shape[axis] for axis in axes)
+    terms = size.astype(np.float32) if arithmetic.accumulator is FLOAT32 else size
+    # A term on its own has c = 1, and zeros add without error.
+    return asarray(
+        np.sqrt(np.count_nonzero(asarray(terms, np.float64), axes, keepdims=True) + equal_pairs(terms, axes))
     )
-    rows = np.sort(rows.astype(np.float32 if arithmetic.accumulator is FLOAT32 else np.float64), axis=1)
-    begins_run = np.ones(rows.shape, dtype=bool)
-    begins_run[:, 1:] = rows[:, 1:] != rows[:, :-1]
-    starts = np.flatnonzero(begins_run)
-    copies = np.diff(starts, append=rows.size) * (rows.ravel()[starts] != 0)  # zeros add without error
-    return np.sqrt(np.bincount(starts // rows.shape[1], copies**2.0, len(rows)))
+
+
+@left_to_numpy
+def equal_pairs(terms: Array, axes: Axes) -> Array:
+    """For each sum, the ordered pairs of its terms that are equal and not zero: the sum of c (c - 1)."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
+    rows = np.array(np.moveaxis(terms, axes, range(-len(axes), 0)), order="C").reshape(math.prod(shape), -1)
+    rows.sort()
+    flat, width = rows.ravel(), rows.shape[1]
+    is_copy = np.zeros(flat.size + 1, bool)
+    np.equal(flat[1:], flat[:-1], out=is_copy[1:-1])
+    is_copy[::width] = False
+    first, last = np.flatnonzero(is_copy[1:] != is_copy[:-1]).reshape(-1, 2).T
+    more = (last - first) * (flat[first] != 0)
+    return np.bincount(first // width, more * (more + 1.0), len(rows)).astype(np.float64).reshape(shape)
 
 
 def contract(a: Array, b: Array, axes: Axes) -> Array:

@@ -12,10 +12,11 @@ from ulpcheck.oracles.bounded import Bounded, apply, where
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
+from ulpcheck.oracles.engine.plans import Request, planned, work
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
-from ulpcheck.oracles.engine.tiling import Evaluation, Request, planned, work
+from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
@@ -29,7 +30,7 @@ from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
-from ulpcheck.props.verdicts.scores import Element, Score
+from ulpcheck.props.verdicts.scores import Element, Score, measured
 from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
 
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
@@ -206,12 +207,15 @@ def _or_masked(selected: Bounded, masked: Bounded, got: Array) -> Bounded:
 def _scores(
     formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], numbers: Evaluator
 ) -> tuple[dict[str, Score], int]:
-    names = list(formulas)
+    names, arithmetics = list(formulas), [formula.arithmetic for formula in formulas.values()]
     scores = {name: Score(depth=formula.node.longest_sum) for name, formula in formulas.items()}
     evaluation = Evaluation(numbers, [formula.node for formula in formulas.values()])
-    for position, region, ball in evaluation.pieces():
-        name = names[position]
-        scores[name].add(cut(outputs[name], region), ball, region, formulas[name].arithmetic)
+    for position, region, found in evaluation.digests(
+        lambda position, ball, got: measured(got, ball, arithmetics[position]),
+        [outputs[name] for name in names],
+    ):
+        name, doubt = names[position], numbers.doubt(arithmetics[position])
+        scores[name].add(cut(outputs[name], region), found, region, numbers, doubt)
     return scores, evaluation.work
 
 
@@ -247,15 +251,17 @@ def _request(element: Element, formula: Bounded) -> Request:
 def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array) -> list[Element]:
     """Those elements again, computed from only what they depend on. Nothing, if that is not affordable."""
     requests = [_request(each, formula) for each in elements]
-    rehearsal = Evaluation(screen_for(formula.arithmetic), [formula.node])
+    arithmetic = formula.arithmetic
+    rehearsal = Evaluation(screen_for(arithmetic), [formula.node])
     if rehearsal.numbers is not MPMATH:
         rehearsal.balls(requests)
     if rehearsal.work > AFFORDABLE:
         return []
     found = []
     for (_, region), ball in zip(requests, Evaluation(MPMATH, [formula.node]).balls(requests), strict=True):
-        score = Score()
-        score.add(cut(got, region), ball, region, formula.arithmetic)
+        score, own = Score(), cut(got, region)
+        with np.errstate(all="ignore"):
+            score.add(own, measured(own, ball, arithmetic), region, MPMATH, MPMATH.doubt(arithmetic))
         found += [score.worst] if score.worst else []
     return found
 

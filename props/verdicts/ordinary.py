@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -91,6 +92,7 @@ def _sample(array: Array) -> Array:
     return np.asarray(array.flat[spread_over(array.size, _SAMPLE)], np.float64)
 
 
+@lru_cache(256)
 def spread_over(size: int, most: int) -> Array:
     """Up to `most` positions. Steps of the golden ratio fall evenly, and in time with no row."""
     if size <= most:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import Array, Shape
 
@@ -25,15 +26,23 @@ class Partition(NamedTuple):
     def cells(self) -> Shape:
         return tuple(-(-size // side) for size, side in zip(self.shape, self.box, strict=True))
 
+    def folded(self, values: Array) -> Array:
+        """Summed along the axes that a box spans whole, which is the same work wherever the values lie."""
+        axes = tuple(axis for axis, side in enumerate(self.box) if side >= self.shape[axis])
+        return asarray(values.sum(axes, keepdims=True)) if axes else values
+
     def add(self, totals: Array, values: Array, region: Region) -> None:
-        """Adds the `values` in a region of the output to the `totals` of their cells."""
-        for axis in sorted(range(len(region)), key=lambda axis: -self.box[axis]):
-            (start, stop), side = region[axis], self.box[axis]
-            if start // side == (stop - 1) // side:
-                values = values.sum(axis, keepdims=True)
-            elif side > 1:
+        """Adds the `folded` values in a region of the output to the `totals` of their cells."""
+        for axis, ((start, stop), side) in enumerate(zip(region, self.box, strict=True)):
+            if side == 1 or values.shape[axis] == 1:
+                continue
+            if start % side or stop % side:
                 edges = np.arange(start // side * side, stop, side)
                 values = np.add.reduceat(values, np.maximum(edges - start, 0), axis)
+            else:  # several times as fast
+                values = values.reshape(*values.shape[:axis], -1, side, *values.shape[axis + 1 :]).sum(
+                    axis + 1
+                )
         spans = zip(region, self.box, strict=True)
         totals[tuple(slice(start // side, -(-stop // side)) for (start, stop), side in spans)] += values
 
@@ -74,8 +83,11 @@ class Pool:
         self.partitions = partitions(shape)
         self.totals = [np.zeros(each.cells) for each in self.partitions]
 
-    def add(self, values: Array, region: Region) -> None:
-        for partition, totals in zip(self.partitions, self.totals, strict=True):
+    def folded(self, values: Array) -> list[Array]:
+        return [partition.folded(values) for partition in self.partitions]
+
+    def add(self, folded: list[Array], region: Region) -> None:
+        for partition, totals, values in zip(self.partitions, self.totals, folded, strict=True):
             partition.add(totals, values, region)
 
     @property

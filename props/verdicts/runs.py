@@ -1,8 +1,9 @@
 """Simulated runs of a case's formula, each pooled as the kernel's own error is."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,29 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.chance import Chance
 from ulpcheck.oracles.engine.graph import in_order
 from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.engine.regions import Region, cut
+from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.engine.simulation import Simulation
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.pools import Pool
+
+
+class _OfTheKernel(NamedTuple):
+    """What the first run finds besides. The lists are squares, folded for each partition."""
+
+    left_out: Array | None
+    exact: list[Array]
+    error: list[Array]
+    last_rounding: list[Array]
+    along_exact: Array
+
+
+class _OfARun(NamedTuple):
+    error: list[Array]
+    along_exact: list[Array]
+    kernel: _OfTheKernel | None
 
 
 class Errors:
@@ -32,34 +49,47 @@ class Errors:
         self.shared = shared  # a relative error that every element may have
         self.exact, self.kernel, self.last_rounding = Pool(got.shape), Pool(got.shape), Pool(got.shape)
         self.along_exact = 0.0  # the sum of the kernel's error times the exact value
-        self.left_out: dict[Region, Array] = {}
+        self.left_out, self.count_left_out = np.broadcast_to(False, got.shape), 0
         self.runs = 0
         # Over the runs: each cell's squared error and its square, summed; and each run's `along_exact`.
         self.first_moment, self.second_moment = Pool(got.shape), Pool(got.shape)
         self.simulated_along: list[float] = []
         self._run, self._along = Pool(got.shape), np.zeros(2)
 
-    def add(self, ball: Ball, region: Region) -> None:
-        exact, error = ball.numbers.lower(ball.value), ball.errors
+    def measured(self, ball: Ball, got: Array, left_out: Array) -> _OfARun:
+        """Of one tile. It is compiled along with the run."""
+        numbers, folded = ball.numbers, self._run.folded
+        exact, error, has_gaps = numbers.lower(ball.value), ball.errors, self.count_left_out > 0
         if not self.runs:
-            is_known = ball.size + np.abs(error) < self.format.largest / 2
-            if not is_known.all():
-                self.left_out[region] = ~is_known
+            left_out = ~(ball.size + np.abs(error) < self.format.largest / 2)
+            has_gaps = bool(left_out.any())
 
         def kept(values: Array) -> Array:
-            return np.where(self.left_out[region], 0, values) if region in self.left_out else values
+            return np.where(left_out, 0, values) if has_gaps else values
 
-        exact, error = kept(exact), kept(error)
+        exact, error, kernel = kept(exact), kept(error), None
         if not self.runs:
-            own = kept(ball.numbers.lower(ball.numbers.lift(cut(self.got, region)) - ball.value))
-            self.exact.add(exact**2, region)
-            self.kernel.add(np.where(np.isnan(own), np.inf, own**2), region)
+            own = kept(numbers.lower(numbers.lift(got) - ball.value))
             last = rounding_error(self.arithmetic, self.format, np.abs(exact), in_range=True)
-            self.last_rounding.add(last**2 / 3, region)
-            self.along_exact += float(np.vdot(own, exact))
-        self._run.add(error**2, region)
+            squares = map(folded, [exact**2, np.where(np.isnan(own), np.inf, own**2), last**2 / 3])
+            kernel = _OfTheKernel(left_out if has_gaps else None, *squares, np.vdot(own, exact))  # type: ignore[call-arg,arg-type]
         # Nearly equal numbers all round the same way, which can make a slope, or by chance hide one.
-        self._along += [np.vdot(error, exact), np.vdot(self.format.round(exact + error) - exact, exact)]
+        along = [np.vdot(error, exact), np.vdot(self.format.round(exact + error) - exact, exact)]
+        return _OfARun(folded(error**2), along, kernel)
+
+    def add(self, found: _OfARun, region: Region) -> None:
+        self._run.add(found.error, region)
+        self._along += found.along_exact
+        if not (kernel := found.kernel):
+            return
+        self.exact.add(kernel.exact, region)
+        self.kernel.add(kernel.error, region)
+        self.last_rounding.add(kernel.last_rounding, region)
+        self.along_exact += float(kernel.along_exact)
+        if kernel.left_out is not None:
+            self.left_out = self.left_out if self.count_left_out else np.zeros(self.got.shape, bool)
+            self.left_out[tuple(slice(*span) for span in region)] = kernel.left_out
+            self.count_left_out += int(kernel.left_out.sum())
 
     def end_run(self) -> None:
         moments = zip(self.first_moment.totals, self.second_moment.totals, self._run.totals, strict=True)
@@ -80,19 +110,24 @@ class Runs:
 
     def run(self, wanted: Mapping[str, Errors]) -> None:
         outputs = list(wanted.values())
+        evaluation = self.next(list(wanted))
         with np.errstate(all="ignore"):
-            for position, region, ball in self.pieces(list(wanted)):
-                outputs[position].add(ball, region)
+            for position, region, found in evaluation.digests(
+                lambda position, *tile: outputs[position].measured(*tile),
+                [each.got for each in outputs],
+                [each.left_out for each in outputs],
+            ):
+                outputs[position].add(found, region)
+            self.work += evaluation.work
             for each in outputs:
                 each.end_run()
 
-    def pieces(self, names: list[str]) -> Iterator[tuple[int, Region, Ball]]:
+    def next(self, names: list[str]) -> Evaluation:
         """One more run of those outputs."""
         draws = np.random.default_rng([self.count, *self._seed]).random(
             (len(self._nodes), len(Chance._fields))
         )
         chances = dict(zip(self._nodes, map(Chance._make, draws.tolist()), strict=True))
         nodes = [self._formulas[name].node for name in names]
-        evaluation = Evaluation(screen_for(nodes[0].arithmetic), nodes, partial(Simulation, chances=chances))
-        yield from evaluation.pieces()
-        self.count, self.work = self.count + 1, self.work + evaluation.work
+        self.count += 1
+        return Evaluation(screen_for(nodes[0].arithmetic), nodes, partial(Simulation, chances=chances))

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.numbers import Evaluator
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import FLOATS, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -30,6 +32,52 @@ class Element(NamedTuple):
     error: float
     bound: float
     oracle: str
+
+
+class Sight(NamedTuple):
+    """What the bounds of some elements could see."""
+
+    finest: Array
+    unbounded: Array
+    counted: Array  # each one's relative bound, or NaN if it does not count
+
+
+class Measured(NamedTuple):
+    """What a score needs of some elements. It is compiled along with the formula, so it is all arrays."""
+
+    value: Array
+    carried: Array  # the bound before the last rounding
+    error: Array
+    bound: Array
+    ratio: Array
+    sight: Sight
+    squared_error: Array
+    squared_value: Array
+
+
+def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Measured | None:
+    if not got.size:
+        return None
+    error, bound, ratio = measure(got, ball, arithmetic)
+    sight, squares = (
+        _sight(ball.size, bound, FLOATS[got.dtype.name]),
+        [np.vdot(x, x) for x in (error, ball.size)],
+    )
+    return Measured(ball.value, ball.error, error, bound, ratio, sight, *squares)
+
+
+def _sight(size: Array, bound: Array, output: Format) -> Sight:
+    relative = asarray(bound / size)
+    # An infinite value has no relative error.
+    finest = np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf)
+    if relative.max() < GROSS and relative.min() > 0:
+        return Sight(finest, np.zeros((), int), relative)
+    peak = size.max(initial=0, where=np.isfinite(size))
+    least = np.maximum(_NEGLIGIBLE * np.where(peak > 0, peak, 1), output.smallest)
+    is_large, is_open = bound > least, np.isinf(bound)
+    counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
+    counted = np.where(counts | (is_open & np.isfinite(size)), np.where(is_open, np.inf, relative), np.nan)
+    return Sight(finest, ((bound >= size) & is_large | is_open).sum(), counted)  # also where the exact is NaN
 
 
 @dataclass
@@ -104,27 +152,27 @@ class Score:
         if self.worst is None or element.ratio > self.worst.ratio:
             self.worst = element
 
-    def add(self, got: Array, ball: Ball, region: Region, arithmetic: Arithmetic) -> None:
-        """Scores the part of an output that lies in `region`."""
-        if not got.size:
+    def add(
+        self, got: Array, found: Measured | None, region: Region, numbers: Evaluator, doubt: float
+    ) -> None:
+        """Scores the part of an output that lies in `region`. `doubt` is the evaluator's."""
+        if found is None:
             return
+        value, error, bound, ratio = found.value, found.error, found.bound, found.ratio
+        self._add_sight(found.sight, FLOATS[got.dtype.name])
+        self.squared_error += float(found.squared_error)
+        self.squared_value += float(found.squared_value)
+
+        def element(flat: int) -> Element:
+            index = np.unravel_index(flat, got.shape)
+            position = tuple(int(start + offset) for (start, _), offset in zip(region, index, strict=True))
+            figures = map(float, (got[index], value[index], error[index], bound[index]))
+            return Element(float(ratio[index]), position, *figures, numbers.name)  # type: ignore[call-arg,arg-type]
+
         with np.errstate(all="ignore"):
-            error, bound, ratio = measure(got, ball, arithmetic)
-            self._add_sight(ball.size, bound, FLOATS[got.dtype.name])
-            self.squared_error += float(np.vdot(error, error))
-            self.squared_value += float(np.vdot(ball.size, ball.size))
-
-            def element(flat: int) -> Element:
-                index = np.unravel_index(flat, got.shape)
-                position = tuple(
-                    int(start + offset) for (start, _), offset in zip(region, index, strict=True)
-                )
-                numbers = map(float, (got[index], ball.value[index], error[index], bound[index]))
-                return Element(float(ratio[index]), position, *numbers, ball.numbers.name)  # type: ignore[call-arg,arg-type]
-
-            worst, doubt = element(int(ratio.argmax())), ball.numbers.doubt(arithmetic)
+            worst = element(int(ratio.argmax()))
             if worst.ratio > 1 - doubt:
-                is_close = np.abs(error - bound) < doubt * ball.error
+                is_close = np.abs(error - bound) < doubt * found.carried
                 close = np.flatnonzero(is_close)
                 self.close_calls += map(element, close[np.argsort(-ratio.flat[close])[:_CLOSE_CALLS]])
                 self.close_calls = sorted(self.close_calls, reverse=True)[:_CLOSE_CALLS]
@@ -132,7 +180,7 @@ class Score:
                 self.failing += int((decided > 1).sum())
                 worst = element(int(decided.argmax()))._replace(ratio=float(decided.max()))
                 if worst.ratio > 1:
-                    self._add_failures(decided > 1, error - bound, ball.size, region, element)
+                    self._add_failures(decided > 1, error - bound, numbers.size(value), region, element)
         self.elements += got.size
         self.consider(worst)
 
@@ -150,22 +198,15 @@ class Score:
         pairs = zip(box, self.failing_box or box, strict=True)
         self.failing_box = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
-    def _add_sight(self, size: Array, bound: Array, output: Format) -> None:
-        relative = bound / size
+    def _add_sight(self, sight: Sight, output: Format) -> None:
         # A result that is checked bit for bit shows any change large enough to survive rounding.
-        finest = float(np.fmin.reduce(relative, None, initial=np.inf))
-        if finest == 0:  # as it also is beside an infinite value, which has no relative error
-            finest = float(np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf))
-        self.finest = min(self.finest, max(finest, output.unit / 2))
-        counted = relative
-        if not relative.max() < GROSS or not finest > 0:
-            peak = float(size.max(initial=0, where=np.isfinite(size))) or 1.0
-            is_large, is_open = bound > max(_NEGLIGIBLE * peak, output.smallest), np.isinf(bound)
-            self.unbounded += int(((bound >= size) & is_large | is_open).sum())  # also where the exact is NaN
-            counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
-            counted = np.where(is_open, np.inf, relative)[counts | (is_open & np.isfinite(size))]
-        if counted.size:
-            sample = counted.flat[spread_over(counted.size, _SAMPLE)]
+        self.finest = min(self.finest, max(float(sight.finest), output.unit / 2))
+        self.unbounded += int(sight.unbounded)
+        sample = sight.counted.flat[spread_over(sight.counted.size, _SAMPLE)]
+        if 4 * np.isnan(sample).sum() > sample.size:
+            counted = sight.counted[~np.isnan(sight.counted)]
+            sample = counted[spread_over(counted.size, _SAMPLE)]
+        if (sample := sample[~np.isnan(sample)]).size:
             self.relative_bounds.append(np.maximum(sample, output.unit / 2))
 
 
@@ -177,13 +218,13 @@ def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Arra
     error = numbers.size(numbers.lift(got) - ball.value)
     bound = ball.errors
     if not output.holds(arithmetic.working):
-        bound = np.asarray(bound + rounding_error(arithmetic, output, ball.reach, in_range=True))
-    ratio = np.asarray(error / bound)
+        bound = asarray(bound + rounding_error(arithmetic, output, ball.reach, in_range=True))
+    ratio = asarray(error / bound)
     if np.isfinite(ratio.max()) and np.isfinite(bound.max()):
         return error, bound, ratio
 
     given, exact, special = (
-        np.asarray(got, np.float64),
+        asarray(got, np.float64),
         numbers.lower(ball.value),
         ~numbers.is_finite(ball.value),
     )

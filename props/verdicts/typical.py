@@ -131,8 +131,7 @@ def _figures(errors: Errors, look: int) -> Typical:
     parts = [_spread(errors, index, look, chance / count, level) for index in range(1, count)]
     of_scale = np.nan_to_num(np.float64(errors.along_exact) ** 2 / errors.exact.whole / errors.kernel.whole)
     slope = _slope(errors, student(look, chance), whole.found * math.sqrt(max(1 - of_scale, 0)))
-    left_out = sum(int(each.sum()) for each in errors.left_out.values())
-    return Typical(slope, whole, parts, bool(of_scale > 0.9), left_out, errors.runs)
+    return Typical(slope, whole, parts, bool(of_scale > 0.9), errors.count_left_out, errors.runs)
 
 
 def _spread(errors: Errors, index: int, look: int, chance: float, level: float) -> Figure:

@@ -9,8 +9,8 @@ import numpy as np
 
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import Contract
+from ulpcheck.oracles.engine.plans import planned, work
 from ulpcheck.oracles.engine.regions import Region, cut, volume, whole
-from ulpcheck.oracles.engine.tiling import planned, work
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Outcome

@@ -1,0 +1,46 @@
+"""A reduction's result, put together from tiles."""
+
+import numpy as np
+
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Reduction
+from ulpcheck.oracles.engine.readings import Values
+from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, within
+from ulpcheck.oracles.engine.tables import Tally
+
+
+class Gathering:
+    """Of one `region` of the result."""
+
+    def __init__(self, reading: Values, node: Reduction, region: Region) -> None:
+        self._reading, self._node, self._region = reading, node, region
+        self._tallies: dict[Region, list[tuple[int, Tally]]] = {}  # each with its count of terms
+        self.ball: Ball
+
+    def joined(self, space: Region, tally: Tally) -> Tally | None:
+        """The tally of all the terms of those results, once this is the last of them.
+
+        Tallies of like size are joined first, which keeps the screen's own rounding that of a pairwise sum.
+        """
+        region = self._node.result_of(space)
+        stack, terms = self._tallies.setdefault(region, []), volume(space)
+        is_last = terms + sum(count for count, _ in stack) == volume(self._node.spanned(region))
+        while stack and (is_last or stack[-1][0] <= terms):
+            count, earlier = stack.pop()
+            terms, tally = terms + count, self._reading.join(self._node, earlier, tally)
+        if not is_last:
+            stack.append((terms, tally))
+        return tally if is_last else None
+
+    def place(self, region: Region, ball: Ball) -> None:
+        if region == self._region:
+            self.ball = ball
+            return
+        shape, part = extent(self._region), within(region, self._region)
+        if not hasattr(self, "ball"):
+            self.ball = Ball(ball.numbers, np.empty(shape, ball.value.dtype))
+        if self.ball.is_exact and not ball.is_exact:
+            self.ball = self.ball.with_error(np.zeros(shape))
+        cut(self.ball.value, part)[...] = ball.value
+        if not ball.is_exact:
+            cut(self.ball.error, part)[...] = ball.error

@@ -1,0 +1,27 @@
+"""What some regions of some nodes depend on, and the work that they take."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ulpcheck.oracles.engine.graph import Node, Reduction, in_order
+from ulpcheck.oracles.engine.regions import Region, volume
+
+Request = tuple[Node, Region]
+Plan = dict[Request, list[Request]]
+
+
+def planned(requests: Sequence[Request], is_given: Callable[[Node, Region], bool]) -> Plan:
+    """Each request, with those that it needs, and after them."""
+    needs: Plan = {}
+
+    def before(request: Request) -> Iterable[Request]:
+        needs[request] = [] if is_given(*request) else request[0].needs(request[1])
+        return reversed(needs[request])
+
+    return {request: needs[request] for request in in_order(reversed(requests), before)}
+
+
+def work(node: Node, region: Region) -> int:
+    """The operations that those elements take, once their operands are known."""
+    if node.origin is not node:
+        return 0
+    return volume(node.spanned(region) if isinstance(node, Reduction) else region)
