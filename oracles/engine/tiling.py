@@ -31,7 +31,7 @@ TILE = 2**17
 LONGEST_ROW = 2**18
 KEPT = 2**25
 # Compiling a tile's work costs about as much as this many tiles in numpy.
-WON_BACK = 4
+WON_BACK = 8
 # numpy copies a broadcast operand into its buffer if a row is shorter than that, which doubles the time.
 BUFFER = 512
 # Loops release the GIL and the Python between them does not, so more threads than this gain little.

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -14,9 +15,15 @@ SINGLE, BRAIN = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)
 IN_REGISTERS = {F: "double", I: "i64", B: "i1", SINGLE: "float", BRAIN: "i16"}
 IN_MEMORY = IN_REGISTERS | {B: "i8"}
 # The reductions, each with the number that leaves a result as it is.
-STARTS = {"add": 0.0, "logical_or": False, "logical_and": True}
-STARTS |= dict.fromkeys(["maximum", "fmax"], -math.inf) | dict.fromkeys(["minimum", "fmin"], math.inf)
-STARTS |= {"fmax": math.nan, "fmin": math.nan}
+STARTS = {
+    "add": 0.0,
+    "maximum": -math.inf,
+    "minimum": math.inf,
+    "fmax": math.nan,
+    "fmin": math.nan,
+    "logical_or": False,
+    "logical_and": True,
+}
 
 # ln 2 in two parts. The first ends in zeros, so that its multiples are exact.
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
@@ -84,7 +91,8 @@ class Lanes:
         return self.binary(how, values[0], values[1], common) if isinstance(how, str) else how(self, *values)
 
 
-def has(name: str, operands: Sequence[Dtype], result: Dtype) -> bool:
+@cache
+def has(name: str, operands: tuple[Dtype, ...], result: Dtype) -> bool:
     if name == "astype":
         return (operands[0], result) in {*_CASTS, (BRAIN, F), (B, F)}
     if name == "view":

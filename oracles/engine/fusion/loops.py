@@ -5,41 +5,53 @@ Sizes, strides and constants are arguments, so that one compiled function serves
 
 import math
 import struct
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.engine.fusion import native
 from ulpcheck.oracles.engine.fusion.lanes import IN_MEMORY, STARTS, B, Lanes
-from ulpcheck.oracles.engine.fusion.recording import CONSTANT, REDUCE, Op
+from ulpcheck.oracles.engine.fusion.recording import CHECK, REDUCE, Op
 from ulpcheck.oracles.engine.fusion.schedule import Loop
 from ulpcheck.oracles.formats import Array
 
+# A loop over no more elements, such as one over the rows, is not worth optimising.
+_BRIEF = 4096
+# On AVX2 these take two registers, whose work overlaps.
+_LANES = 8
+
+
+class Slot(NamedTuple):
+    array: Array
+    address: int
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
+
 
 class Compiled:
-    def __init__(self, loop: Loop) -> None:
-        constants = [op for op in loop.loads if op.name == CONSTANT]
-        self.loads, self.stores = [op for op in loop.loads if op.name != CONSTANT], loop.stores
-        self._constants = [op.detail for op in constants]  # whose addresses the arguments hold
-        arrays = [*constants, *self.loads, *self.stores]
-        sizes, strides = _merged_axes(loop, arrays)
-        text = _Function(loop, sizes, dict(zip(arrays, strides, strict=True)))
-        self._function = native.compiled(text.written())
-        numbers = [math.prod(sizes[:-1]), *sizes, *(stride for each in strides for stride in each)]
-        self._fixed = struct.pack(f"{len(numbers)}q", *numbers) + _addresses(self._constants)
+    """`numbers` says in which slot each operation's array is."""
 
-    def run(self, values: MutableMapping[Op, Array]) -> None:
-        arrays = [values[op] for op in self.loads]
-        for op in self.stores:
-            array = values[op] = np.ndarray(op.shape, op.dtype, strides=op.strides or None)
+    def __init__(self, loop: Loop, numbers: Mapping[Op, int]) -> None:
+        arrays = [*loop.loads, *loop.stores]
+        self._arrays, self._stores = [numbers[op] for op in arrays], [(numbers[op], op) for op in loop.stores]
+        sizes, strides = _merged_axes(loop, arrays)
+        text = _Function(loop, sizes, dict(zip(arrays, strides, strict=True))).written()
+        self._function = native.compiled(text, is_hot=math.prod(sizes) > _BRIEF)
+        layout = [math.prod(sizes[:-1]), *sizes, *(stride for each in strides for stride in each)]
+        self._packed = partial(struct.Struct(f"{len(layout)}q{len(arrays)}Q").pack, *layout)
+
+    def run(self, slots: list[Slot]) -> bool:
+        """Whether its checks passed."""
+        for number, op in self._stores:
+            array = np.ndarray(op.shape, op.dtype, strides=op.strides or None)
             if op.name == REDUCE:
                 array.fill(op.detail[2])
-            arrays.append(array)
-        self._function(self._fixed + _addresses(arrays))
-
-
-def _addresses(arrays: Sequence[Array]) -> bytes:
-    return struct.pack(f"{len(arrays)}Q", *[each.ctypes.data for each in arrays])
+            slots[number] = Slot(array, address(array))
+        return self._function(self._packed(*[slots[number][1] for number in self._arrays]))
 
 
 def _merged_axes(loop: Loop, arrays: Sequence[Op]) -> tuple[list[int], list[list[int]]]:
@@ -61,14 +73,14 @@ class _Function:
 
     def __init__(self, loop: Loop, sizes: list[int], strides: dict[Op, list[int]]) -> None:
         self.loop, self.rank, self.strides = loop, len(sizes), strides
-        self.emit = Lanes(native.lanes() if sizes[-1] >= native.lanes() else 1)
+        self.emit = Lanes(_LANES if sizes[-1] >= _LANES else 1)
         self.values: dict[Op, str] = {}
         self.totals = [op for op in loop.stores if op.name == REDUCE and not strides[op][-1]]
 
     def written(self) -> str:
         emit, say = self.emit, self.emit.lines.append
         self._entry()
-        say("br label %rows\nrows:\n%row = phi i64 [0, %entry], [%next_row, %row_end]")
+        say("br label %rows\nrows:\n%row = phi i64 [0, %entry], [%next_row, %checked]")
         self._row()
         say("br label %vectors\nvectors:\n%column = phi i64 [0, %rows], [%next_column, %vectors]")
         self._vector()
@@ -76,10 +88,12 @@ class _Function:
         say(f"br i1 {emit(f'icmp slt i64 %next_column, {self.sizes[-1]}')}, label %vectors, label %row_end")
         say("row_end:")
         self._row_end()
-        say("%next_row = add i64 %row, 1")
-        say(f"br i1 {emit(f'icmp slt i64 %next_row, {self.rows}')}, label %rows, label %end\nend:\nret void")
+        bits = emit(f"bitcast {emit.type(B)} %passes to i{emit.width}")
+        say(f"br i1 {emit(f'icmp eq i{emit.width} {bits}, -1')}, label %checked, label %failed")
+        say("failed:\nret i8 0\nchecked:\n%next_row = add i64 %row, 1")
+        say(f"br i1 {emit(f'icmp slt i64 %next_row, {self.rows}')}, label %rows, label %end\nend:\nret i8 1")
         return "\n".join(
-            [*emit.declared, "define void @loop(ptr %arguments) nounwind {\nentry:", *emit.lines, "}"]
+            [*emit.declared, "define i8 @loop(ptr %arguments) nounwind {\nentry:", *emit.lines, "}"]
         )
 
     def _argument(self, index: int, type: str = "i64") -> str:
@@ -116,6 +130,7 @@ class _Function:
         for index, op in enumerate(self.totals):
             start = emit.number(STARTS[op.detail[0]], op.dtype)
             self.values[op] = emit(f"phi {emit.type(op.dtype)} [{start}, %rows], [%total{index}, %vectors]")
+        passes = emit(f"phi {emit.type(B)} [{emit.number(1, B)}, %rows], [%passes, %vectors]")
         at = emit(f"select i1 {emit(f'icmp slt i64 %column, {self.last}')}, i64 %column, i64 {self.last}")
         lane_numbers = ", ".join(f"i64 {lane}" for lane in range(emit.width))
         seen = self._spread(emit(f"sub i64 %column, {at}"), "i64")
@@ -125,7 +140,9 @@ class _Function:
                 if each not in self.values:
                     self.values[each] = self._load(each, at)
             operands = [(self.values[each], each.dtype) for each in op.operands]
-            if op.name != REDUCE:
+            if op.name == CHECK:
+                passes = emit.binary("and", passes, operands[0][0], B)
+            elif op.name != REDUCE:
                 self.values[op] = emit.applied(op.name, operands, op.dtype)
             else:
                 term = emit.converted(*operands[0], op.dtype)
@@ -140,6 +157,7 @@ class _Function:
                 )
             elif op in stores:
                 self._store(op, at, self.values[op])
+        emit.lines.append(f"%passes = bitcast {emit.type(B)} {passes} to {emit.type(B)}")
 
     def _row_end(self) -> None:
         width = self.emit.width

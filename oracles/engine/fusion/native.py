@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 # LLVM's global state is not safe between threads.
-_ONE_AT_A_TIME = threading.RLock()
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @cache
@@ -19,27 +19,15 @@ def _llvm() -> Any:
     return llvm
 
 
-@cache
-def _features() -> Any:
-    return _llvm().get_host_cpu_features()
-
-
-@cache
-def lanes() -> int:
-    """Of float64, in one step of a loop."""
-    with _ONE_AT_A_TIME:
-        return 8 if _features().get("avx512f") else 4
-
-
 @lru_cache(1024)
-def compiled(text: str) -> Callable[[bytes], None]:
+def compiled(text: str, is_hot: bool) -> Callable[[bytes], bool]:
     """The function `loop` of that module. It runs without the GIL."""
     with _ONE_AT_A_TIME:
         llvm = _llvm()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            llvm.get_host_cpu_name(), _features().flatten(), opt=1, jit=True
+            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=int(is_hot), jit=True
         )
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
-        function: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(engine.get_function_address("loop"))
+        function: Any = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(engine.get_function_address("loop"))
         function.engine = engine  # which owns the code
     return function  # type: ignore[no-any-return]

@@ -2,59 +2,106 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ulpcheck.oracles.engine.fusion.loops import Compiled
-from ulpcheck.oracles.engine.fusion.recording import CONSTANT, Noted, Op, Recording, form_of, leaves, mapped
+from ulpcheck.oracles.engine.fusion.checks import check
+from ulpcheck.oracles.engine.fusion.loops import Compiled, Slot, address
+from ulpcheck.oracles.engine.fusion.recording import (
+    CALL,
+    CONSTANT,
+    REDUCE,
+    Noted,
+    Op,
+    Recording,
+    form_of,
+    leaves,
+    mapped,
+)
 from ulpcheck.oracles.engine.fusion.schedule import scheduled
+from ulpcheck.oracles.engine.graph import in_order
 from ulpcheck.oracles.formats import Array
 
 T = TypeVar("T")
 
 # Tiles that go more ways than this through the rules would spend longer on compiling than they save.
 _MOST_PROGRAMS = 12
+_COMPILING = threading.Lock()
+
+
+class _Step(NamedTuple):
+    work: Compiled | int  # a loop, or the number of a call
+    spent: list[int]  # the arrays that no later step reads
+
+
+@lru_cache(256)
+def _steps(structure: tuple[Any, ...], results: tuple[int, ...]) -> list[_Step]:
+    """Another case of the same formula has the same structure, with other constants."""
+    ops = list[Op]()
+    for name, operands, *rest in structure:
+        ops.append(Op(name, tuple(ops[each] for each in operands), *rest))
+    numbers, steps = {op: number for number, op in enumerate(ops)}, []
+    wanted = {ops[each] for each in results}
+    for step in reversed(scheduled([ops[each] for each in results])):
+        operands = step.operands if isinstance(step, Op) else step.loads
+        spent = [op for op in dict.fromkeys(operands) if op not in wanted]
+        wanted.update(spent)
+        work = numbers[step] if isinstance(step, Op) else Compiled(step, numbers)
+        steps.append(_Step(work, [numbers[op] for op in spent]))
+    return steps[::-1]
 
 
 class Program:
     """One way through the rules."""
 
     def __init__(self, recording: Recording, result: Any) -> None:
-        self._inputs, self._conditions = [each.op for each in recording.inputs], list(recording.branches)
-        self.answers = tuple(recording.branches.values())
         self._result = mapped(result, Noted, lambda each: each.op)
-
-    @cached_property
-    def steps(self) -> list[tuple[Op | Compiled, list[Op]]]:
-        """Each with the operands that no later one reads."""
-        results = [*leaves(self._result, Op), *self._conditions]
-        wanted, found = set(results), []
-        for step in reversed(scheduled(results)):
-            operands = step.operands if isinstance(step, Op) else step.loads
-            spent = [op for op in dict.fromkeys(operands) if op not in wanted and op.name != CONSTANT]
-            wanted.update(spent)
-            found.append((step if isinstance(step, Op) else Compiled(step), spent))
-        return found[::-1]
-
-    def run(self, inputs: Sequence[Array]) -> tuple[tuple[bool, ...] | None, Any]:
-        """How this tile answers the conditions, and its result, which stands if those are `answers`."""
-        values = dict(zip(self._inputs, inputs, strict=True))
-        for step, spent in self.steps:
-            if isinstance(step, Compiled):
-                step.run(values)
-            else:
-                function, *arguments = step.detail
-                args, keywords = mapped(arguments, Op, values.__getitem__)
-                values[step] = np.asarray(function(*args, **keywords))
-                if form_of(values[step]) != (step.shape, step.dtype, step.strides):
-                    return None, None
-            for op in spent:
-                del values[op]
-        return tuple(bool(values[op]) for op in self._conditions), mapped(
-            self._result, Op, values.__getitem__
+        results = [*leaves(self._result, Op), *(check(*each) for each in recording.branches.items())]
+        self._ops = in_order(results, lambda op: op.operands)
+        self._numbers = numbers = {op: number for number, op in enumerate(self._ops)}
+        self._inputs = [numbers.get(each.op) for each in recording.inputs]
+        self._constants = [
+            Slot(op.detail, address(op.detail)) if op.name == CONSTANT else None for op in self._ops
+        ]
+        self._structure = tuple(
+            (
+                op.name,
+                tuple(map(numbers.get, op.operands)),
+                op.detail if op.name == REDUCE else None,
+                *op.form,
+            )
+            for op in self._ops
         )
+        self._results, self._steps = tuple(numbers[op] for op in results), list[_Step]()
+
+    def run(self, inputs: Sequence[Array]) -> tuple[Any] | None:
+        """None if this tile goes another way."""
+        with _COMPILING:
+            self._steps = self._steps or _steps(self._structure, self._results)
+        slots: list[Any] = self._constants.copy()
+        for number, array in zip(self._inputs, inputs, strict=True):
+            if number is not None:
+                slots[number] = Slot(array, address(array))
+
+        def arrays(tree: Any) -> Any:
+            return mapped(tree, Op, lambda op: slots[self._numbers[op]].array)
+
+        for work, spent in self._steps:
+            if isinstance(work, int):
+                op = self._ops[work]
+                assert op.name == CALL
+                function, args, keywords = op.detail
+                array = np.asarray(function(*arrays(args), **(arrays(keywords) if keywords else {})))
+                if form_of(array) != op.form:
+                    return None
+                slots[work] = Slot(array, address(array))
+            elif not work.run(slots):
+                return None
+            for number in spent:
+                slots[number] = None
+        return (arrays(self._result),)
 
 
 class Programs:
@@ -62,33 +109,23 @@ class Programs:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, list[Program]] = {}
-        self._recordings, self._compiling = 0, threading.Lock()
+        self._recordings = 0
 
     def run(
         self, key: Hashable, work: Callable[[Sequence[Any]], T], inputs: Sequence[Array], record: bool
     ) -> T:
-        known = self._known.setdefault((key, *map(form_of, inputs)), [])
-        candidates = known[::-1]
-        while candidates:
-            program = candidates.pop(0)
-            with self._compiling:
-                program.steps  # noqa: B018
-            answers, result = program.run(inputs)
-            if answers == program.answers:
-                known.sort(key=lambda each: each is program)  # the next tile is likely to go the same way
-                return result  # type: ignore[no-any-return]
-            candidates = [each for each in candidates if answers and _may_fit(each, program, answers)]
+        key = key, *map(form_of, inputs)
+        known = self._known.get(key, [])
+        for program in known:
+            if found := program.run(inputs):
+                if program is not known[0]:  # the next tile is likely to go the same way
+                    self._known[key] = [program, *(each for each in self._known[key] if each is not program)]
+                return found[0]  # type: ignore[no-any-return]
         if not record or self._recordings >= _MOST_PROGRAMS:
             return work(inputs)
         self._recordings += 1
         recording = Recording(inputs)
         result = work(recording.inputs)
         if not recording.spoilt_by:
-            known.append(Program(recording, result))
+            self._known[key] = [Program(recording, result), *self._known.get(key, [])]
         return mapped(result, Noted, lambda each: each.value)  # type: ignore[no-any-return]
-
-
-def _may_fit(program: Program, tried: Program, answers: tuple[bool, ...]) -> bool:
-    """Two programs ask the same questions until an answer differs, and so far a tile's answers are sound."""
-    first = next(index for index, answer in enumerate(answers) if answer != tried.answers[index])
-    return program.answers[: first + 1] == answers[: first + 1]

@@ -12,13 +12,13 @@ from ulpcheck.oracles.arrays import StandIn
 from ulpcheck.oracles.engine.fusion import lanes
 from ulpcheck.oracles.formats import Array, Shape
 
-INPUT, CONSTANT, CALL, REDUCE = "input", "constant", "call", "reduce"
+INPUT, CONSTANT, CALL, REDUCE, CHECK = "input", "constant", "call", "reduce", "check"
 Form = tuple[Shape, np.dtype[Any], Shape]  # with the strides last
 
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """`name` is one of the four above, or that of an elementwise operation."""
+    """`name` is one of the five above, or that of an elementwise operation."""
 
     name: str
     operands: tuple["Op", ...]
@@ -26,6 +26,10 @@ class Op:
     shape: Shape
     dtype: np.dtype[Any]
     strides: Shape
+
+    @property
+    def form(self) -> Form:
+        return self.shape, self.dtype, self.strides
 
 
 def form_of(array: Array) -> Form:
@@ -65,21 +69,20 @@ class Recording:
     def noted(self, name: str, operands: tuple[Op, ...], detail: Any, value: Any, key: Any = None) -> "Noted":
         array = np.asarray(value)
         shape, dtype, strides = form_of(array)
-        op = self._ops.setdefault(
-            (name, operands, dtype, strides, key), Op(name, operands, detail, shape, dtype, strides)
-        )
+        if not (op := self._ops.get(key := (name, operands, dtype, strides, key))):
+            op = self._ops[key] = Op(name, operands, detail, shape, dtype, strides)
         return Noted(self, op, array)
 
     def op_of(self, operand: Any) -> Op:
         if type(operand) is Noted:
             return operand.op
         array = np.asarray(operand)
-        return self.noted(CONSTANT, (), array, array, id(array) if array.size != 1 else _key(array)).op
+        return self.noted(CONSTANT, (), array, array, _key(array)).op
 
     def elementwise(self, name: str, operands: Sequence[Any], value: Any) -> "Noted | None":
         """None for an operation, or a dtype, that the loops lack."""
         ops = tuple(map(self.op_of, operands))
-        if not (value.size and lanes.has(name, [each.dtype for each in ops], value.dtype)):
+        if not (value.size and lanes.has(name, tuple([each.dtype for each in ops]), value.dtype)):
             return None
         return self.noted(name, ops, None, value)
 
@@ -180,9 +183,14 @@ class Noted(NDArrayOperatorsMixin, StandIn):
         if method == "reduce" and keywords.get("where", True) is not True and name in lanes.STARTS:
             args = (np.where(keywords.pop("where"), args[0], lanes.STARTS[name]),)
             return function(*args, **keywords)
+        if method == "reduce" and name.startswith("logical") and self.dtype != bool:
+            return function(self != 0, **keywords)
         if ufunc is np.power and type(args[1]) is int and args[1] == 2:
             return args[0] * args[0]
-        value, found = function(*_values(args), **_values(keywords)), None
+        value, found = (
+            function(*[each.value if type(each) is Noted else each for each in args], **keywords),
+            None,
+        )
         if method == "__call__" and keywords.keys() <= {"dtype"}:
             found = self.recording.elementwise(name, operands, value)
         elif method == "reduce":
@@ -198,7 +206,7 @@ class Noted(NDArrayOperatorsMixin, StandIn):
         initial: Any = None,
         **other: Any,
     ) -> "Noted | None":
-        has_lanes = name in lanes.STARTS and lanes.has(name, [self.dtype, value.dtype], value.dtype)
+        has_lanes = name in lanes.STARTS and lanes.has(name, (self.dtype, value.dtype), value.dtype)
         if other or not (has_lanes and self.size and (keepdims or not value.ndim)):
             return None
         axes = (

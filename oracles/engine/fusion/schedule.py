@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ulpcheck.oracles.engine.fusion.recording import CALL, CONSTANT, INPUT, REDUCE, Op
+from ulpcheck.oracles.engine.fusion.recording import CALL, CHECK, CONSTANT, INPUT, REDUCE, Op
 from ulpcheck.oracles.engine.graph import in_order
 from ulpcheck.oracles.formats import Shape
 
-# These cost less to do again than to store and load.
-_CHEAP = ("astype", "absolute", "negative", "view")
+# In additions: what it costs to store a result for a later loop, to load it there, and to compute it again.
+_STORE, _LOAD = 8, 3
+_DEAR = {"divide": 8, "sqrt": 12, "exp": 40, "expm1": 40, "maximum": 3, "minimum": 3, "fmax": 3, "fmin": 3}
 
 
 class Space(NamedTuple):
@@ -24,14 +25,19 @@ class Loop(NamedTuple):
     space: Space
     ops: list[Op]  # each after its operands
     loads: list[Op]
-    stores: list[Op]  # the reductions among them
+    stores: list[Op]  # with the reductions, and without the checks
 
 
 def scheduled(results: Sequence[Op]) -> list[Op | Loop]:
     """Calls and loops, in an order that gives the results."""
     ops = in_order(results, lambda op: op.operands)
     spaces = {op: _space(op) for op in ops if op.name not in (INPUT, CONSTANT, CALL)}
-    steps = [each if isinstance(each, Op) else _with_cheap(each, spaces) for each in _gathered(ops, spaces)]
+    stored = {*results, *(each for op in ops for each in op.operands if spaces.get(each) != spaces.get(op))}
+    places = {op: place for place, op in enumerate(ops)}
+    steps = [
+        each if isinstance(each, Op) else _with_cheap(each, spaces, places, stored)
+        for each in _gathered(ops, spaces)
+    ]
     # From the last step back, to leave out what is no longer read.
     wanted, found = set(results), list[Op | Loop]()
     for step in reversed(steps):
@@ -44,7 +50,8 @@ def scheduled(results: Sequence[Op]) -> list[Op | Loop]:
             body = in_order(stores, lambda op: op.operands if op in inside else ())  # noqa: B023
             loads = [op for op in body if op not in inside]
             wanted.update(loads)
-            found.append(Loop(spaces[stores[0]], [op for op in body if op in inside], loads, stores))
+            kept = [op for op in stores if op.name != CHECK]
+            found.append(Loop(spaces[stores[0]], [op for op in body if op in inside], loads, kept))
     return found[::-1]
 
 
@@ -88,8 +95,32 @@ def _gathered(ops: list[Op], spaces: dict[Op, Space]) -> Iterator[Op | list[Op]]
                 finish(op)
 
 
-def _with_cheap(group: list[Op], spaces: dict[Op, Space]) -> list[Op]:
-    def cheap_operands(op: Op) -> list[Op]:
-        return [each for each in op.operands if each.name in _CHEAP and spaces[each] == spaces[group[0]]]
+def _with_cheap(group: list[Op], spaces: dict[Op, Space], places: dict[Op, int], stored: set[Op]) -> list[Op]:
+    """With the earlier operations that cost less to do again than to keep. The others join `stored`."""
+    space, at_hand, again = spaces[group[0]], set(group), list[Op]()
 
-    return in_order(group, cheap_operands)
+    def cost(op: Op, budget: int) -> tuple[int, bool]:
+        """The less of loading it and of doing it again, and whether that is the second."""
+        if op in at_hand or op.shape != space.shape:
+            return 0, False
+        if op.name == REDUCE or spaces.get(op) != space:
+            return _LOAD, False
+        by_loading, total = _LOAD + _STORE * (op not in stored), _DEAR.get(op.name, 1)
+        for each in dict.fromkeys(op.operands):
+            if total < min(by_loading, budget):
+                total += cost(each, min(by_loading, budget) - total)[0]
+        return (total, True) if total < min(by_loading, budget) else (by_loading, False)
+
+    def bring(op: Op) -> None:
+        if cost(op, _LOAD + _STORE)[1]:
+            for each in op.operands:
+                bring(each)
+            again.append(op)
+        elif op not in at_hand:
+            stored.add(op)
+        at_hand.add(op)
+
+    outside = {each for op in group for each in op.operands} - at_hand
+    for operand in sorted(outside, key=places.__getitem__):
+        bring(operand)
+    return [*again, *group]
