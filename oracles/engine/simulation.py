@@ -74,7 +74,7 @@ def moved(ball: Ball) -> Array:
 class _Folded(NamedTuple):
     value: Array
     moved: Array
-    measures: Array  # along a last axis of their own
+    measures: Tally | None
 
 
 class Simulation(Values):
@@ -98,14 +98,12 @@ class Simulation(Values):
         value = self._value(m, node, tuple(map(_exact, terms))).value
         run = value if all(each.is_exact for each in terms) else self._moved_value(m, node, terms)
         noise = SUM_NOISES.get(node.primitive)
-        measures = noise.measure(m, *terms, **node.params) if noise else [np.zeros(())]
-        return _Folded(value, run, np.stack([np.broadcast_to(each, value.shape) for each in measures], -1))
+        return _Folded(value, run, noise.measure(m, *terms, **node.params) if noise else None)
 
     def join(self, node: Reduction, first: Tally, second: Tally) -> Tally:
-        if node.primitive in SUM_NOISES:
-            return added(first, second)
         m, join = self._machine(node), FOLDS[node.primitive].join_values
-        return _Folded(join(m, first.value, second.value), join(m, first.moved, second.moved), first.measures)
+        measures = first.measures and added(first.measures, second.measures)
+        return _Folded(join(m, first.value, second.value), join(m, first.moved, second.moved), measures)
 
     def finish(self, node: Reduction, tally: Tally, *start: Ball) -> Ball:
         value = sum((each.value for each in start), tally.value)
@@ -113,8 +111,7 @@ class Simulation(Values):
         if node.primitive not in SUM_NOISES:
             return _settled(y, y.error)
         step = Step(self._machine(node), self._chances[node], node, y, start)
-        totals = np.moveaxis(tally.measures, -1, 0)
-        return _settled(y, SUM_NOISES[node.primitive].error(step, totals, **node.params))
+        return _settled(y, SUM_NOISES[node.primitive].error(step, tally.measures, **node.params))
 
     def _moved_value(self, m: Machine, node: Node, operands: tuple[Ball, ...]) -> Array:
         runs = (each if each.is_exact else Ball(self.numbers, moved(each)) for each in operands)

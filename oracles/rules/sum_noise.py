@@ -81,12 +81,14 @@ def _unit_of_terms(m: Machine, count: int, convolution: bool, blas: bool) -> flo
     )
 
 
-def _of_sum(step: Step, totals: Array, *, count: int, **params: Any) -> Array:
-    return _accumulated(step, Measures(*totals), count, 0.0, 0.0)
+def _of_sum(step: Step, totals: Measures, *, count: int, **params: Any) -> Array:
+    return _accumulated(step, totals, count, 0.0, 0.0)
 
 
-def _of_dot(step: Step, totals: Array, *, count: int, convolution: bool, blas: bool, **params: Any) -> Array:
-    arithmetic, t, total = step.m.arithmetic, Measures(*totals), step.y.size
+def _of_dot(
+    step: Step, totals: Measures, *, count: int, convolution: bool, blas: bool, **params: Any
+) -> Array:
+    arithmetic, t, total = step.m.arithmetic, totals, step.y.size
     for start in step.operands:
         t = t._replace(mass=t.mass + start.size, inexact=t.inexact + (not sums.are_integers(start)))
     unit = _unit_of_terms(step.m, count, convolution, blas)

@@ -21,6 +21,7 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
 from ulpcheck.oracles.arrays import asarray, left_to_numpy
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.regions import broadcast_shapes
 from ulpcheck.oracles.engine.tables import Fold, added, primitive
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
 from ulpcheck.oracles.rules.rounding import rounding_error, widened
@@ -88,11 +89,17 @@ def _products(
         y.value,
         carried,
         exact_mass + carried,
-        contract((a.reach != 0) * 1.0, (b.reach != 0) * 1.0, axes),
+        _nonzero_products(a.reach != 0, b.reach != 0, axes),
         np.zeros(()),
         np.asarray(not (same_terms and are_integers(a) and are_integers(b)), float),
         np.asarray(np.inf),
     )
+
+
+def _nonzero_products(a: Array, b: Array, axes: Axes) -> Array:
+    if a.all() and b.all():
+        return np.asarray(math.prod(broadcast_shapes(a.shape, b.shape)[axis] for axis in axes), float)
+    return contract(a * 1.0, b * 1.0, axes)
 
 
 def _cut_as_if_normal(arithmetic: Arithmetic, a: Ball, b: Ball, axes: Axes, mass: Array, count: int) -> Array:

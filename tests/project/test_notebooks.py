@@ -48,6 +48,7 @@ IN_NO_BOUND = [
     "tiling.TILE",
     "tiling.LONGEST_ROW",
     "tiling.KEPT",
+    "tiling.WON_BACK",
     "tiling.BUFFER",
     "tiling.THREADS",
     "tensor_lists.BATCH",
