@@ -46,3 +46,11 @@ def broadcast_from(region: Region, shape: Shape) -> Region:
 def within(region: Region, outer: Region) -> Region:
     """Counted from the corner of `outer`."""
     return tuple((start - low, stop - low) for (start, stop), (low, _) in zip(region, outer, strict=True))
+
+
+def flat_positions(region: Region, shape: Shape) -> Array:
+    """The row-major positions of a region's elements."""
+    positions: Array = np.zeros(1, dtype=np.intp)
+    for span, size in zip(region, shape, strict=True):
+        positions = (positions[:, None] * size + np.arange(*span)).ravel()
+    return positions

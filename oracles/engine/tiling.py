@@ -1,10 +1,7 @@
 """Running a formula's graph, with memory bounded whatever the size of its tensors."""
 
-import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +15,7 @@ from ulpcheck.oracles.engine.plans import Plan, Request, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
 from ulpcheck.oracles.engine.sweeps import Part, Sizes, Sweep, sweeps
+from ulpcheck.oracles.engine.threads import THREADS, in_threads
 from ulpcheck.oracles.engine.tiles import Tile, carried_out, flat
 from ulpcheck.oracles.formats import Array
 
@@ -34,8 +32,6 @@ KEPT = 2**25
 WON_BACK = 8
 # numpy copies a broadcast operand into its buffer if a row is shorter than that, which doubles the time.
 BUFFER = 512
-# Loops release the GIL and the Python between them does not, so more threads than this gain little.
-THREADS = min(os.cpu_count() or 1, 4)
 
 # glibc gives freed memory back to the system until it has seen a block this large freed. Every tile would
 # then fault its pages in again, which costs as much as its arithmetic.
@@ -181,7 +177,7 @@ class Evaluation:
         # The first goes alone, since it finds the long sums and the program that the others need too.
         yield computed(0)
         is_threaded = isinstance(self.numbers, Screen) and threading.get_ident() == self._owner
-        yield from _in_threads(computed, range(1, sweep.count), THREADS if is_threaded else 1)
+        yield from in_threads(computed, range(1, sweep.count), THREADS if is_threaded else 1)
 
     def _plan(self, parts: Sequence[Part], steady: dict[Request, Ball], size: int) -> Plan:
         def is_given(node: Node, region: Region) -> bool:
@@ -259,18 +255,3 @@ def _of_tile(sweep: Sweep, number: int) -> list[Part]:
         else Part(node, region, folds)
         for (node, region, folds), axes in zip(sweep.tile(number), sweep.axes, strict=True)
     ]
-
-
-def _in_threads(function: Callable[[int], T], numbers: range, threads: int) -> Iterator[T]:
-    """In order, and never far ahead of the reader, since results are large."""
-    if threads < 2 or len(numbers) < 2:
-        yield from map(function, numbers)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        ahead: deque[Future[T]] = deque()
-        for number in numbers:
-            ahead.append(pool.submit(function, number))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()

@@ -10,7 +10,16 @@ import numpy as np
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.regions import Region, broadcast_shapes, cut, extent, volume, whole, with_span
+from ulpcheck.oracles.engine.regions import (
+    Region,
+    broadcast_shapes,
+    cut,
+    extent,
+    flat_positions,
+    volume,
+    whole,
+    with_span,
+)
 from ulpcheck.oracles.engine.tables import Primitive
 from ulpcheck.oracles.formats import Array, Format, Shape
 
@@ -145,7 +154,8 @@ class Reshape(View):
         if ball.value.size != volume(region):
             (source, box), groups = self.needs(region)[0], self._groups()
             offsets = [
-                _flat(region[mine], self.shape[mine]) - _flat(box[theirs], source.shape[theirs])[0]
+                flat_positions(region[mine], self.shape[mine])
+                - flat_positions(box[theirs], source.shape[theirs])[0]
                 for mine, theirs in groups
             ]
             sizes = [volume(box[theirs]) for _, theirs in groups]
@@ -164,14 +174,6 @@ class Reshape(View):
 
 def _ends(shape: Shape) -> dict[int, int]:
     return {math.prod(shape[:end]): end for end in range(len(shape) + 1)}
-
-
-def _flat(region: Region, shape: Shape) -> Array:
-    """The row-major positions of a region's elements."""
-    positions: Any = np.zeros(1, dtype=np.intp)
-    for span, size in zip(region, shape, strict=True):
-        positions = (positions[:, None] * size + np.arange(*span)).ravel()
-    return np.asarray(positions)
 
 
 def _cover(region: Region, shape: Shape, other: Shape) -> Region:

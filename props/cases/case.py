@@ -14,9 +14,10 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT, Contract
 from ulpcheck.oracles.engine.graph import Leaf
+from ulpcheck.oracles.engine.threads import THREADS, in_threads
 from ulpcheck.oracles.formats import FLOAT32, FLOATS, Array, Format, Shape, narrowest
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.props.cases import dtypes, limits
+from ulpcheck.props.cases import dtypes, limits, scanning
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
@@ -41,6 +42,7 @@ class TensorRecipe:
     nonfinite: bool = False  # a planted infinity stays one
     kept: bool = False  # its values are the user's own
     assorted: bool = False  # its rows take several families in turn
+    slab: int = 0  # so many rows are drawn at a time, each slab from a stream of its own; 0 is all
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Recipe:
 
 
 GRADIENT = "grad_"
+VAST = 2**26  # elements of a tensor, past which a second copy of a case is too much to hold
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +97,10 @@ class Case:
     def has_reference(self) -> bool:
         """A user's, whose own errors may excuse a kernel's. One ATen call has no other."""
         return self.operator.call is not None and "aten" not in self.operator.call
+
+    @property
+    def is_vast(self) -> bool:
+        return any(each.size > VAST for each in self.tensors.values())
 
     @property
     def is_tentative(self) -> bool:
@@ -165,14 +172,14 @@ class Case:
     def has_nonfinite(self) -> bool:
         """Whether `nonfinite=` drew a NaN or an infinity, or a reference is given one."""
         if self.operator.call:
-            return not all(np.isfinite(each).all() for each in self.tensors.values())
+            return not all(map(scanning.is_finite, self.tensors.values()))
         return self.recipe is not None and any(each.nonfinite for each in self.recipe.tensors.values())
 
     @cached_property
     def has_nonfinite_gradients(self) -> bool:
         """Whether any could be, before anything overflows."""
         upstream = self.upstream.values()
-        return bool(upstream) and (self.has_nonfinite or not all(np.isfinite(x).all() for x in upstream))
+        return bool(upstream) and (self.has_nonfinite or not all(map(scanning.is_finite, upstream)))
 
     def direction(self, output: str) -> str:
         is_gradient = output.startswith(GRADIENT) and output.removeprefix(GRADIENT) in self.tensors
@@ -297,41 +304,62 @@ def _tensors(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> 
 
 
 def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array]) -> Array:
-    tensor, stream = recipe.tensors[name], Stream(recipe.seed, name)
+    tensor = recipe.tensors[name]
     if 0 in tensor.shape:
         return np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
     order = [axis for axis in range(len(tensor.shape)) if axis not in tensor.along] + list(tensor.along)
-    width = math.prod(tensor.shape[axis] for axis in tensor.along)
-    grid = Grid(
-        stream, math.prod(tensor.shape) // width, width, FLOATS.get(tensor.dtype, FLOAT32), tensor.level
-    )
+    width, ordered = math.prod(tensor.shape[axis] for axis in tensor.along), [tensor.shape[x] for x in order]
+    rows = np.empty((math.prod(tensor.shape) // width, width), dtypes.NUMPY[tensor.dtype])
+    places = np.array([position for position, _ in tensor.plants], np.intp)
+    if tensor.plants and order:
+        index = np.unravel_index(places, tensor.shape)
+        places = np.ravel_multi_index([index[axis] for axis in order], ordered)
+    slab, format = tensor.slab or len(rows), FLOATS.get(tensor.dtype, FLOAT32)
 
-    def unfolded(rows: Array) -> Array:
-        return rows.reshape([tensor.shape[axis] for axis in order]).transpose(np.argsort(order))
+    def fill(first: int) -> None:
+        stream, part = Stream(recipe.seed, f"{name} {first}" if first else name), rows[first : first + slab]
+        grid = Grid(stream, len(part), width, format, tensor.level, first)
+        with np.errstate(all="ignore"):
+            part[...] = _drawn(operator, recipe, name, built, grid, places - first * width).reshape(
+                part.shape
+            )
 
+    list(in_threads(fill, range(0, len(rows), slab), THREADS))
+    return np.asarray(rows.reshape(ordered).transpose(np.argsort(order)), order="C")
+
+
+def _drawn(
+    operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array], grid: Grid, places: Array
+) -> Array:
+    """`places` are those of the planted values, counted from the grid's first element."""
+    tensor, stream = recipe.tensors[name], grid.stream
     values = np.ascontiguousarray(assorted(grid) if tensor.assorted else FAMILIES[tensor.family].fill(grid))
     if tensor.limits and tensor.dtype not in FLOATS and not tensor.form:
         values = limits.integers(stream, values.shape, tensor.limits)
     elif tensor.scale and FAMILIES[tensor.family].scales:
         values = np.ldexp(values, tensor.scale)
     if tensor.plants:
-        positions, planted = zip(*tensor.plants, strict=True)
-        unfolded(values).flat[list(positions)] = planted
+        is_here = (places >= 0) & (places < values.size)
+        values.flat[places[is_here]] = np.array([value for _, value in tensor.plants])[is_here]
     special = np.where(np.isfinite(values), 0, values) if tensor.nonfinite else None
     if tensor.form:
         values = operator.tensors[base_name(name)].forms[tensor.form](
             Draft(values, stream, tensor, recipe, built)
         )
     if tensor.dtype in FLOATS:
-        largest = grid.format.largest
-        values = grid.format.round(np.where(values == -np.inf, values, np.clip(values, -largest, largest)))
+        values = _in_range(values, grid.format)
     if tensor.limits and (tensor.dtype in FLOATS or tensor.form):
         values = limits.within(
             values, tensor.limits, FLOATS.get(tensor.dtype), FAMILIES[tensor.family].is_spread
         )
-    if special is not None:
-        values = np.where(special == 0, values, special)
-    return np.array(unfolded(values), dtypes.NUMPY[tensor.dtype], order="C")
+    return values if special is None else np.where(special == 0, values, special)
+
+
+def _in_range(values: Array, format: Format) -> Array:
+    """Only a mask's -inf stays infinite."""
+    if not np.abs(values).max() <= format.largest:
+        values = np.where(values == -np.inf, values, np.clip(values, -format.largest, format.largest))
+    return format.round(values)
 
 
 def _repeated(array: Array, placement: Placement) -> Array:

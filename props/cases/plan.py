@@ -31,6 +31,8 @@ T = TypeVar("T")
 UPSTREAM = -1
 SEEDS = range(2**16)
 NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+# Drawing takes some 60 bytes an element, so a larger tensor is drawn in slabs that stay in the cache.
+_AT_ONCE, _SLAB = 2**21, 2**17
 
 
 @dataclass(frozen=True)
@@ -330,6 +332,8 @@ class Plan:
             plants, traits = (*plants, *special), traits | {"nonfinite": True}
         if self.theme.assorted and not self._tensors and family == "normal":
             traits["assorted"] = True
+        if math.prod(shape) > _AT_ONCE and not form:  # a form may relate any rows, or other tensors
+            traits["slab"] = max(_SLAB // math.prod(shape[axis] for axis in axes), 1)
         if spec.name in self.space.limits:
             traits["limits"] = self.space.limits[spec.name]
         self._tensors[name] = replace(

@@ -21,7 +21,8 @@ class Stream:
 
     def uniform(self, *shape: int) -> Array:
         raw: Array = self._bits.random_raw(math.prod(shape)).reshape(shape)
-        return np.asarray((raw >> np.uint64(11)) * 2.0**-53)
+        raw >>= np.uint64(11)
+        return np.asarray(raw.view(np.int64) * 2.0**-53)
 
     def normal(self, *shape: int) -> Array:
         """Near enough: a sum of four uniforms with variance 1, which needs no logarithm."""
@@ -54,6 +55,11 @@ class Grid:
     width: int
     format: Format
     level: int
+    first: int = 0  # the number of its first row, if it is a slab of a large tensor
+
+    @property
+    def numbers(self) -> Array:
+        return np.arange(self.first, self.first + self.rows)
 
     @property
     def shape(self) -> Shape:
@@ -67,8 +73,7 @@ class Grid:
 
     def at_edges(self) -> tuple[Array, Array]:
         """An index of one edge in each row, the tail first."""
-        rows = np.arange(self.rows)
-        return rows, np.resize(edges(self.width), self.rows)
+        return np.arange(self.rows), np.take(found := edges(self.width), self.numbers % len(found))
 
     def anywhere(self) -> tuple[Array, Array]:
         return np.arange(self.rows), self.stream.integers(self.width, self.rows)
@@ -94,7 +99,7 @@ def _wide(g: Grid) -> Array:
 def _large_mean(g: Grid) -> Array:
     """Rows alternate in sign. The spread is 1, or an ulp of the mean where 1 would be rounded away."""
     size = np.ldexp(1 + g.stream.uniform(g.rows, 1) / 2, min(g.level, g.format.max_exponent - 1))
-    sign = np.where((np.arange(g.rows)[:, None] + g.stream.index(2)) % 2, -1, 1)
+    sign = np.where((g.numbers[:, None] + g.stream.index(2)) % 2, -1, 1)
     return np.asarray(sign * size + g.normal() * np.maximum(g.format.spacing(size), 1))
 
 
@@ -149,7 +154,7 @@ def _masked_block(g: Grid) -> Array:
 
 
 def _masked_rows(g: Grid) -> Array:
-    return np.where(np.arange(g.rows)[:, None] % 2, _masked(g), -np.inf)
+    return np.where(g.numbers[:, None] % 2, _masked(g), -np.inf)
 
 
 def _exact(g: Grid) -> Array:
@@ -221,9 +226,10 @@ _ASSORTED = (
 def assorted(g: Grid) -> Array:
     """For a shape so large that a run affords only a few cases."""
     values = np.empty(g.shape)
-    for first, (name, level) in enumerate(_ASSORTED[: g.rows]):
-        rows = values[first :: len(_ASSORTED)]
-        rows[:] = FAMILIES[name].fill(Grid(g.stream, len(rows), g.width, g.format, level))
+    for start, number in enumerate(g.numbers[: len(_ASSORTED)].tolist()):
+        (turn, kind), rows = divmod(number, len(_ASSORTED)), values[start :: len(_ASSORTED)]
+        name, level = _ASSORTED[kind]
+        rows[:] = FAMILIES[name].fill(Grid(g.stream, len(rows), g.width, g.format, level, turn))
     return values
 
 

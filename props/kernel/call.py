@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ class Call:
         self._start()
 
     def _start(self) -> None:
-        self._passes = Passes(self.case, self.mutates, self._running)
+        # No method of this call, since that cycle would keep its tensors until Python's next collection.
+        running = partial(_running, self.case.state.mode, self.allocations, self.within)
+        self._passes = Passes(self.case, self.mutates, running)
         self._outcome = Outcome(device=str(self.device))
         self._results: dict[str, torch.Tensor] = {}
 
@@ -112,13 +115,6 @@ class Call:
         outputs = [self._results[name] for name in connected]
         seeds = [upstream[GRADIENT + name].tensor for name in connected]
         return self._passes.backward(outputs, seeds, bool(self.allocations), retain)
-
-    @contextmanager
-    def _running(self, direction: str) -> Iterator[None]:
-        if self.allocations:
-            self.allocations.direction = direction
-        with _blamed(direction), _mode(self.case.state.mode), self.allocations or nullcontext(), self.within:
-            yield
 
     def _can_go_back(self) -> bool:
         """Judging reports an output that is missing or has the wrong shape."""
@@ -198,6 +194,16 @@ def out_buffer(case: Case, filler: float = np.nan) -> tuple[Array, Placement]:
     shape, state = case.output_shapes[OUTPUT], case.state
     array = np.full(shape, filler, dtypes.NUMPY[case.output_dtype])
     return array, place(state.out or "contiguous", shape, state.variant)
+
+
+@contextmanager
+def _running(
+    mode: str, allocations: Allocations | None, within: AbstractContextManager[Any], direction: str
+) -> Iterator[None]:
+    if allocations:
+        allocations.direction = direction
+    with _blamed(direction), _mode(mode), allocations or nullcontext(), within:
+        yield
 
 
 def _mode(name: str) -> AbstractContextManager[Any]:

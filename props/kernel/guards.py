@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from ulpcheck.oracles.formats import FLOATS, Array
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import Placement
 from ulpcheck.props.kernel.outcome import Problem
 
+# A call holds at least so many times its largest tensor: as drawn, as guarded, a result, and a copy of that.
+COPIES = 4
 GUARD = 128  # elements before a tensor; a multiple of every vector width, so that alignment is kept
 
 # Signalling NaNs: arithmetic quiets them, so even `x += 0` on a stray element changes its bits.
@@ -39,6 +41,10 @@ class Poison(NamedTuple):
     fresh: bool = False  # in and around what the kernel allocates
 
 
+def everywhere(case: Case) -> Poison:
+    return Poison(frozenset(case.tensors), fresh=True)
+
+
 def tail(span: int) -> int:
     """Elements after a tensor. A block with no mask overshoots by up to a row, or by a usual block size."""
     return min(max(span, 1024), 2**15)
@@ -46,36 +52,41 @@ def tail(span: int) -> int:
 
 class Buffer:
     def __init__(self, array: Array, placement: Placement, device: torch.device, large: bool = False) -> None:
-        self._shape, self._placement = array.shape, placement
-        # Room for a kernel that takes a stride-0 view for a dense one, so that it meets poison, not the heap.
-        span = max(placement.span(array.shape), placement.offset + array.size)
-        self._before = np.empty(GUARD + span + tail(span), array.dtype)
-        if large:
-            self._before[:] = (
-                min(LARGE, FLOATS[array.dtype.name].largest) if array.dtype.name in FLOATS else 0
-            )
-        else:
-            dtypes.bits(self._before)[:] = POISON[array.dtype.name]
-        self._view(self._before)[...] = array
-        self._memory = dtypes.to_torch(self._before).to(device, copy=True)
+        self._array, self._placement, self._large = array, placement, large
+        self._memory = dtypes.to_torch(self._laid_out()).to(device, copy=True)
         self.tensor = self._memory.as_strided(
             array.shape, placement.strides, GUARD + placement.offset
         ).detach()
 
+    def _laid_out(self) -> Array:
+        """What the memory should hold. Only its checksum is kept, since a copy may be gigabytes."""
+        array, placement = self._array, self._placement
+        # Room for a kernel that takes a stride-0 view for a dense one, so that it meets poison, not the heap.
+        span = max(placement.span(array.shape), placement.offset + array.size)
+        flat = np.empty(GUARD + span + tail(span), array.dtype)
+        name = dtypes.name_of(array.dtype)
+        if self._large:
+            flat[:] = min(LARGE, FLOATS[name].largest) if name in FLOATS else 0
+        else:
+            dtypes.bits(flat)[:] = POISON[name]
+        dtypes.bits(self._view(flat))[...] = dtypes.bits(array)
+        self._length, self._checksum = len(flat), scanning.checksum(flat)
+        return flat
+
     def refill(self, array: Array) -> None:
         """In place, as an optimiser changes a weight: the tensor is the same object, in a new version."""
-        self._view(self._before)[...] = array
-        self._memory.copy_(dtypes.to_torch(self._before))
+        self._array = array
+        self._memory.copy_(dtypes.to_torch(self._laid_out()))
         # Through the tensor as well, since a kernel may have given it other `.data`.
         distinct = tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride())
         self.tensor.detach()[distinct].copy_(dtypes.to_torch(np.array(array))[distinct])
 
     def read(self) -> tuple[Array, int, list[int]]:
         """The tensor now; how many of its elements changed; and the offsets from it of other changes."""
-        after = dtypes.to_numpy(self._memory)[: len(self._before)]
-        changed = dtypes.bits(after) != dtypes.bits(self._before)
-        if not changed.any():
+        after = dtypes.to_numpy(self._memory)[: self._length]
+        if scanning.checksum(after) == self._checksum:
             return self._view(after), 0, []
+        changed = dtypes.bits(after) != dtypes.bits(self._laid_out())
         inside = int(self._view(changed).sum())
         self._view(changed)[...] = False
         return self._view(after), inside, (np.flatnonzero(changed) - GUARD - self._placement.offset).tolist()
@@ -83,7 +94,7 @@ class Buffer:
     def _view(self, flat: Array) -> Array:
         strides = [stride * flat.itemsize for stride in self._placement.strides]
         start = (GUARD + self._placement.offset) * flat.itemsize
-        return np.ndarray(self._shape, flat.dtype, dtypes.bits(flat).data, start, strides)
+        return np.ndarray(self._array.shape, flat.dtype, dtypes.bits(flat).data, start, strides)
 
 
 def stray_write(where: str, offsets: list[int]) -> str:
@@ -100,17 +111,16 @@ _MOST_SUSPECTS = 8
 
 def has_nan(outputs: Outputs) -> bool:
     with np.errstate(invalid="ignore"):
-        return any(np.isnan(array).any() for array in outputs.values())
+        return any(map(scanning.has_nan, outputs.values()))
 
 
 def misreads(case: Case, usual: Outputs, run: Callable[[Poison], Outputs]) -> list[Problem]:
     """`usual` is what `run` gave with NaN everywhere."""
-    everywhere = Poison(frozenset(case.tensors), fresh=True)
-    swayed = _differences(usual, run(everywhere))
+    swayed = _differences(usual, run(everywhere(case)))
     for is_other in _TRIALS:
         if not swayed:
             return []
-        found = _differences(usual, run(everywhere if is_other else Poison()))
+        found = _differences(usual, run(everywhere(case) if is_other else Poison()))
         swayed = {name: where for name, where in swayed.items() if (name in found) == is_other}
     return list(_causes(case, usual, swayed, run)) if swayed else []
 
@@ -145,6 +155,8 @@ def _differences(first: Outputs, second: Outputs) -> dict[str, Array]:
     """Where the two are further apart than any order of summation is likely to put them."""
     found = {}
     for name in [name for name in first if name in second and first[name].shape == second[name].shape]:
+        if scanning.checksum(first[name]) == scanning.checksum(second[name]):
+            continue
         with np.errstate(all="ignore"):
             a, b = first[name].astype(np.float64), second[name].astype(np.float64)
             scale = np.abs(a).max(initial=0, where=np.isfinite(a))

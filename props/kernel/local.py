@@ -54,12 +54,14 @@ class Caller:
             with _ONE_AT_A_TIME, self._kernel.context():
                 return self._once(case, poison, guard, may_compile, begin)
 
+        # The probe of a vast case comes first and leaves only digests, so that one result is held at a time.
+        probed = run(guards.everywhere(case)).digests() if case.is_vast and self._is_due(case) else None
         outcome = run()
         if _raised(outcome) and self._guards(case) and not self._is_broken:
             # A guarded tensor cannot grow in C++, for instance. A kernel that raises by chance still fails.
             plain = run(guard=False)
             return plain if not _raised(plain) and _raised(run()) else outcome
-        if self._should_probe(case, outcome):
+        if self._should_probe(case, outcome) and not (probed and probed == outcome.digests()):
             misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
             outcome.problems += misreads
             self._has_misread |= bool(misreads)
@@ -117,8 +119,11 @@ class Caller:
     def _should_probe(self, case: Case, outcome: Outcome) -> bool:
         if self._kernel.reference or not outcome.outputs or _raised(outcome):
             return False
-        is_due = self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
-        return (is_due and case.state == USUAL) or self._has_misread or guards.has_nan(outcome.outputs)
+        return self._is_due(case) or self._has_misread or guards.has_nan(outcome.outputs)
+
+    def _is_due(self, case: Case) -> bool:
+        is_its_turn = self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
+        return is_its_turn and case.state == USUAL and not self._kernel.reference
 
 
 def _loaded() -> tuple[bool, bool]:

@@ -1,12 +1,12 @@
 """How a kernel was called on one case, and what came of it."""
 
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
 
 Digests = dict[str, tuple[Shape, int]]
@@ -41,8 +41,7 @@ class Outcome:
     retry: "Callable[[], Outcome] | None" = None  # for a hang that was not given the whole timeout
 
     def digests(self) -> Digests:
-        """Outputs with other bits get the same once in 2^32 times."""
-        return {name: (each.shape, zlib.crc32(each.tobytes())) for name, each in self.outputs.items()}
+        return {name: (each.shape, scanning.checksum(each)) for name, each in self.outputs.items()}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from ulpcheck.errors import BadValue
+
 CGROUP = Path("/sys/fs/cgroup")
 # For cgroups 2 and 1: the limit, the use, and the line of memory.stat that gives the cache within that use.
 _CGROUP_FILES = {
@@ -64,3 +66,11 @@ def _numbers(*names: str) -> list[int]:
         return []
     words = [word for name in names for word in (CGROUP / name).read_text().split()]
     return list(map(int, words)) if all(map(str.isdigit, words)) else []
+
+
+def require_bytes(needed: int, subject: str, remedy: str) -> None:
+    """Raises BadValue, before the system would end the process without a word."""
+    if needed > (free := free_bytes()):
+        raise BadValue(
+            f"{subject} needs about {needed / 2**30:,.1f} GiB, and {free / 2**30:.1f} are free; {remedy}"
+        )

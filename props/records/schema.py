@@ -14,14 +14,16 @@ from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
 from ulpcheck.props.cases.states import MODES, ORDERS, OVERLAPPING, USUAL, State, fits
 from ulpcheck.props.cases.values import FAMILIES
+from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.process import machine
 
 MOST_ELEMENTS = 2**28
 MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _OF_FORMAT_2 = ("tentative", "outputs", "call")
-_OF_TENSORS_IN_FORMAT_2 = ("scale", "limits", "nonfinite", "kept", "assorted")
+_OF_TENSORS_IN_FORMAT_2 = ("scale", "limits", "nonfinite", "kept", "assorted", "slab")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
@@ -60,10 +62,11 @@ def conditions_data(conditions: Conditions) -> dict[str, Any]:
 
 def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     tensors = {name: _read_tensor(operator, name, each) for name, each in data["tensors"].items()}
-    check(
-        sum(math.prod(size or 1 for size in each.shape) for each in tensors.values()) <= MOST_ELEMENTS,
-        f"it has over {MOST_ELEMENTS} elements",
+    most, elements = (
+        _most_elements(tensors),
+        sum(math.prod(n or 1 for n in x.shape) for x in tensors.values()),
     )
+    check(elements <= most, f"it has over {most} elements")
     check(is_count(data["seed"]) and data["output_dtype"] in FLOATS, "its seed or dtype is not valid")
     options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
     outputs = dict(data.get("outputs", {}))
@@ -116,11 +119,27 @@ def read_conditions(data: Mapping[str, Any]) -> Conditions:
     return found
 
 
+def _most_elements(tensors: Mapping[str, TensorRecipe]) -> int:
+    """Tensors that are drawn in slabs need little beyond their own memory, and are limited by that."""
+    slabs = [
+        each
+        for each in tensors.values()
+        if 0 < each.slab * math.prod(each.shape[x] for x in each.along) <= 2**24
+    ]
+    needed = sum(math.prod(each.shape) * dtypes.NUMPY[each.dtype].itemsize for each in slabs)
+    if needed:
+        machine.require_bytes(needed * COPIES, "it", "replay it on a larger machine")
+    return MOST_ELEMENTS + sum(math.prod(each.shape) for each in slabs)
+
+
 def check_case(case: Case) -> None:
     """Options such as a padding can make a huge result of small tensors."""
     check_arguments(case)
     sizes = (math.prod(each.shape) for each in case.expected(STRICT).values())
-    check(sum(sizes) <= MOST_ELEMENTS, f"its results have over {MOST_ELEMENTS} elements")
+    most = _most_elements(case.recipe.tensors if case.recipe else {}) + sum(
+        x.size for x in case.inputs.values()
+    )
+    check(sum(sizes) <= most, f"its results have over {most} elements")
     check(fits(case), "its state of training does not fit its tensors")
     if case.state.other:
         check_case(case.other())
@@ -151,7 +170,8 @@ def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> Tens
     )
     is_valid = (
         tensor.along == tuple(axis for axis in range(rank) if axis in tensor.along)
-        and all(map(is_count, (*tensor.along, tensor.variant)))
+        and all(map(is_count, (*tensor.along, tensor.variant, tensor.slab)))
+        and not (tensor.slab and tensor.form)
         and all(type(each) is int and abs(each) < 2**30 for each in (tensor.level, tensor.scale))
         and (tensor.limits == () or limits.are_valid(tensor.limits))
         and all(is_count(at) and at < size and type(value) is float for at, value in tensor.plants)

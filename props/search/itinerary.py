@@ -78,6 +78,8 @@ class Itinerary:
             tried = self._tried[kind, arguments, len(every)]
             untried = [each for each in variants if each not in tried] if is_telling else []
             is_new = kind not in self._traits or (kind.follows_traits and not traits <= self._traits[kind])
+            if case.is_vast and (kind in self._traits or kind in (TWO_CALLS, CHANGED, AGAIN)):
+                continue
             if variants and (is_lucky or ((untried or is_new) and not self.space.brief)):
                 pool = untried or variants
                 picked = variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.judge import Judgement
@@ -15,7 +16,7 @@ RESULT_FACTS = ("finite", "got", "ratio")
 STATE_FACTS = ("mode", "frozen", "order", "out", "alias", "circumstance")
 
 # What takes a pass over every tensor is found once, since a long list can have thousands of problems.
-_Overall = tuple[list[str], dict[str, bool], dict[str, Any]]
+_Overall = tuple[list[str], dict[str, bool], dict[str, float], dict[str, Any]]
 _OVERALL: WeakKeyDictionary[Judgement, _Overall] = WeakKeyDictionary()
 
 
@@ -30,7 +31,7 @@ def facts(judgement: Judgement, problem: Problem | None = None) -> dict[str, Any
     member = problem.subject.removeprefix(base_name(problem.subject)) if problem else ""
     if judgement not in _OVERALL:
         _OVERALL[judgement] = _overall(judgement)
-    bases, finite, operators_own = _OVERALL[judgement]
+    bases, finite, largest, operators_own = _OVERALL[judgement]
     for base in bases:
         name = next((each for each in (base, base + member, f"{base}[0]") if each in case.tensors), None)
         found[f"{base}.present"] = name is not None
@@ -42,7 +43,7 @@ def facts(judgement: Judgement, problem: Problem | None = None) -> dict[str, Any
             "dtype": array.dtype.name,
             "rank": array.ndim,
             "elements": array.size,
-            "largest": float(np.abs(array[np.isfinite(array)]).max(initial=0)),
+            "largest": largest.get(name) or largest.setdefault(name, scanning.largest(array)),
             "contiguous": placement.is_dense_in(array.shape, "contiguous"),
             "channels_last": array.ndim > 2 and placement.is_dense_in(array.shape, "channels_last"),
             **{f"size{axis}": size for axis, size in enumerate(array.shape)},
@@ -63,7 +64,7 @@ def _overall(judgement: Judgement) -> _Overall:
     case, finite = judgement.case, dict[str, bool]()
     for name, array in judgement.outcome.outputs.items():
         key = f"{base_name(name)}.finite"
-        finite[key] = finite.get(key, True) and bool(np.isfinite(array).all())
+        finite[key] = finite.get(key, True) and scanning.is_finite(array)
     bases = list(dict.fromkeys([*case.operator.tensors, *map(base_name, case.tensors)]))
     with np.errstate(all="ignore"):  # a total may overflow, and that is a fact like any other
-        return bases, finite, dict(case.operator.facts(case))
+        return bases, finite, {}, dict(case.operator.facts(case))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FLOATS
+from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.judge import Judgement
@@ -63,8 +64,7 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
 
 def _residue(case: Case) -> float:
     """What a few roundings can leave of a result that cancels, such as softmax's gradient of a sum."""
-    floating = [np.abs(x.astype(np.float64)) for x in case.tensors.values() if x.dtype.name in FLOATS]
-    sizes = [float(each[np.isfinite(each)].max(initial=0)) for each in floating]
+    sizes = [scanning.largest(each) for each in case.tensors.values() if each.dtype.name in FLOATS]
     return _ROUNDINGS * case.storage.unit * min(filter(None, sizes), default=0)
 
 
@@ -77,13 +77,20 @@ def _share(score: Score) -> tuple[float, float]:
 
 
 def has_ordinary_values(case: Case) -> bool:
-    for array in [each for each in case.tensors.values() if each.dtype.name in FLOATS]:
-        values = array.astype(np.float64)
-        is_mask = values < _MASK
-        has_masks = is_mask.any() and not is_mask.all() and values.min() == values[is_mask].max()
-        sizes = np.abs(values[(values != 0) & ~(is_mask & has_masks)])
-        if sizes.size and not (
-            sizes.max() <= _LARGEST and sizes.min() >= _LEAST and np.median(sizes) >= _LEAST_MEDIAN
-        ):
+    return all(_is_ordinary(each) for each in case.tensors.values() if each.dtype.name in FLOATS)
+
+
+def _is_ordinary(array: Array) -> bool:
+    """A mask is one very low number, in some of the elements."""
+    masks, masked, counted, small = set[float](), 0, 0, 0
+    for values in scanning.runs(array):
+        low, sizes = values[values < _MASK], np.abs(values[(values != 0) & ~(values < _MASK)])
+        masks.update([low.min(), low.max()] if low.size else [])
+        if len(masks) > 1 or not ((sizes <= _LARGEST) & (sizes >= _LEAST)).all():
             return False
-    return True
+        masked, counted, small = (
+            masked + low.size,
+            counted + sizes.size,
+            small + (sizes < _LEAST_MEDIAN).sum(),
+        )
+    return 2 * small <= counted and not 0 < masked == array.size

@@ -4,6 +4,7 @@ Such a bound excuses nothing. Where torch is wrong there all the same, its fault
 it makes, and each kind is recognised from the result.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -12,12 +13,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ulpcheck.oracles.contracts import Contract
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.engine.regions import cut
+from ulpcheck.oracles.engine.regions import flat_positions
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.props.cases import scanning
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.ordinary import why_not_ordinary
+from ulpcheck.props.verdicts.ordinary import spread_over, why_not_ordinary
 from ulpcheck.props.verdicts.scores import measure
 from ulpcheck.props.verdicts.typical import GROSS
 
@@ -35,10 +38,12 @@ _UNDERFLOWS = 8  # outside that sum
 _SLIGHT = 2.0**-7
 # So many different values are not all one multiple of the exact ones by chance.
 _TELLING = 4
+_ALL_MEASURED = 2**22  # elements of an output
 _MULTIPLES = {0.0: "zero", -1.0: "negated", 2.0: "doubled", 0.5: "halved"}
 
 
 class _Measures(NamedTuple):
+    place: Array  # row-major
     exact: Array
     error: Array
     bound: Array
@@ -55,7 +60,7 @@ class Errors:
         self._wrong = own.ratio > 1 if (own.ratio > 1).any() else own.error > 0
         self.exact, self.error = own.exact[self._wrong], own.error[self._wrong]
         self._is_marginal = ((own.ratio > 1) & (own.ratio < _MARGINAL))[self._wrong]
-        self.got = np.asarray(judgement.outcome.outputs[name], np.float64).ravel()[self._wrong]
+        self.got = _got(judgement, name)[self._wrong]
         # What has cancelled to nearly nothing is measured beside the typical element.
         sizes = np.abs(own.exact[np.isfinite(own.exact) & (own.exact != 0)])
         self.scale = np.fmax(np.abs(self.exact), np.median(sizes) if sizes.size else 0)
@@ -107,8 +112,7 @@ class Errors:
     def by_underflow(self) -> float:
         """Half the format's least step in each term of the longest sum, which an argument may multiply."""
         case = self._judgement.case
-        floating = [np.abs(each) for each in case.tensors.values() if each.dtype.name in FLOATS]
-        largest = max(float(each[np.isfinite(each)].max(initial=1)) for each in floating)
+        largest = max(1, *(scanning.largest(x) for x in case.tensors.values() if x.dtype.name in FLOATS))
         terms = self._judgement.scores[self._name].depth + _UNDERFLOWS
         return terms * case.storage.smallest / 2 * largest
 
@@ -137,8 +141,8 @@ class Errors:
 
 def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterator[str]:
     """Two results that are some other fault's, whatever the bound: all zeros, and the exact one negated."""
-    exact, _, bound, _ = _measured(judgement, judgement.contract)[name]
-    got = np.asarray(judgement.outcome.outputs[name], np.float64).ravel()
+    own, got = _measured(judgement, judgement.contract)[name], _got(judgement, name)
+    exact, bound = own.exact, own.bound
     with np.errstate(all="ignore"):
         is_judged = np.abs(exact) > bound
         if len(np.unique(exact[is_judged])) < _TELLING:
@@ -186,24 +190,52 @@ KINDS: dict[str, Callable[[Errors], Array]] = {
 _MEASURED: WeakKeyDictionary[Judgement, dict[Contract, dict[str, _Measures]]] = WeakKeyDictionary()
 
 
+def _got(judgement: Judgement, name: str) -> Array:
+    places = _measured(judgement, judgement.contract)[name].place
+    return np.asarray(judgement.outcome.outputs[name].flat[places], np.float64)
+
+
 def _measured(judgement: Judgement, contract: Contract) -> dict[str, _Measures]:
-    """Every element of each wrong output, by the screen."""
+    """The elements of each wrong output, by the screen. Every contract gets the same ones."""
     known = _MEASURED.setdefault(judgement, {})
     if contract not in known:
-        names, formulas = (
-            [n for n, s in judgement.scores.items() if s.is_wrong],
+        own = {} if contract == judgement.contract else _measured(judgement, judgement.contract)
+        names = [name for name, score in judgement.scores.items() if score.is_wrong]
+        formulas, outputs = (
             judgement.case.expected(contract),
+            [judgement.outcome.outputs[name] for name in names],
         )
-        arithmetic = formulas[names[0]].arithmetic
-        found = {name: np.empty((len(_Measures._fields), *formulas[name].shape)) for name in names}
+        arithmetic, found = formulas[names[0]].arithmetic, [list[_Measures]() for _ in names]
         evaluation = Evaluation(screen_for(arithmetic), [formulas[name].node for name in names])
-        with np.errstate(all="ignore"):
-            for position, region, ball in evaluation.pieces():
-                if (got := cut(judgement.outcome.outputs[names[position]], region)).size:
-                    box = (slice(None), *(slice(*span) for span in region))
-                    found[names[position]][box] = [
-                        ball.numbers.lower(ball.value),
-                        *measure(got, ball, arithmetic),
-                    ]
-        known[contract] = {name: _Measures(*each.reshape(len(each), -1)) for name, each in found.items()}
+
+        def digest(position: int, ball: Ball, got: Array) -> list[Array]:
+            return [ball.numbers.lower(ball.value), *measure(got, ball, arithmetic)]
+
+        for position, region, arrays in evaluation.digests(digest, outputs):
+            places, shape = flat_positions(region, outputs[position].shape), outputs[position].shape
+            chosen = (
+                _among(places, own[names[position]].place) if own else _telling(arrays[-1], math.prod(shape))
+            )
+            found[position].append(_Measures(places[chosen], *(each.flat[chosen] for each in arrays)))
+        joined = [[np.concatenate(each) for each in zip(*pieces, strict=True)] for pieces in found]
+        known[contract] = {
+            name: _Measures(*(each[order] for each in arrays))
+            for name, arrays in zip(names, joined, strict=True)
+            for order in [np.argsort(arrays[0], kind="stable")]
+        }
     return known[contract]
+
+
+def _telling(ratio: Array, elements: int) -> Array:
+    """All of a tile; or of a large output, the tile's worst elements and as many from all over it."""
+    if elements <= _ALL_MEASURED:
+        return np.arange(ratio.size)
+    count = -(-ratio.size * _ALL_MEASURED // (8 * elements))
+    return np.union1d(np.argpartition(ratio, -count, None)[-count:], spread_over(ratio.size, count))
+
+
+def _among(places: Array, wanted: Array) -> Array:
+    """Where in `places` the wanted ones are. Both are sorted."""
+    near = wanted[slice(*np.searchsorted(wanted, [places[0], places[-1] + 1]))]
+    found = np.searchsorted(places, near)
+    return np.asarray(found[places[found] == near])

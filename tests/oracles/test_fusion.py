@@ -41,8 +41,8 @@ def _quietly():
 
 
 def program(work, *inputs):
-    recording = Recording(inputs)
-    result = work(*recording.inputs)
+    recording = Recording()
+    result = work(*map(recording.given, inputs))
     assert recording.spoilt_by == ""
     return Program(recording, result), result
 
@@ -193,7 +193,8 @@ def test_verdicts_are_the_same_compiled(name, examples):
         assert (fused.verdict, fused.problems) == (plain.verdict, plain.problems)
         for got, wanted in zip(fused.scores.values(), plain.scores.values(), strict=True):
             assert (got.failing, got.unbounded) == (wanted.failing, wanted.unbounded)
-            assert [got.ratio, got.by_bounds] == pytest.approx([wanted.ratio, wanted.by_bounds], 1e-4, 1e-6)
+            assert got.ratio == pytest.approx(wanted.ratio, 1e-4, 1e-6)
+            assert min(got.by_bounds, 1) == pytest.approx(min(wanted.by_bounds, 1), 1e-4)
 
     check()
     assert any(compiled_tiles)

@@ -50,7 +50,7 @@ IN_NO_BOUND = [
     "tiling.KEPT",
     "tiling.WON_BACK",
     "tiling.BUFFER",
-    "tiling.THREADS",
+    "threads.THREADS",
     "tensor_lists.BATCH",
     "windows.HOLE",
 ]

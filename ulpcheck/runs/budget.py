@@ -3,15 +3,14 @@
 import math
 from dataclasses import replace
 
-from ulpcheck.errors import BadValue
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.process import machine
 from ulpcheck.runs.jobs import Job
 
 # Up to so many elements in the largest tensor a run has all its cases. Past that it has this many in all.
 _USUAL, _IN_ALL = 2**21, 2**26
 _LEAST_CASES, _ELEMENTS_A_CASE = 4, 2**17
-# Of the largest tensor, as measured for a norm: its draws in float64, guarded copies, and the results.
-_BYTES_AN_ELEMENT = 320
 
 
 def afforded(job: Job) -> Job:
@@ -21,11 +20,14 @@ def afforded(job: Job) -> Job:
     shape = max(least, key=math.prod, default=[])
     if (elements := math.prod(shape)) <= _USUAL:
         return job
-    if (needed := elements * _BYTES_AN_ELEMENT) > (free := machine.free_bytes()):
-        raise BadValue(
-            f"a case of shape {tuple(shape)} needs about {needed / 2**30:,.1f} GiB, and {free / 2**30:.1f} "
-            "are free; pin fewer rows, or for a built-in operator use `ulpcheck large`"
-        )
+    machine.require_bytes(
+        elements
+        * dtypes.NUMPY[space.dtypes[""]].itemsize
+        * 2
+        * COPIES,  # with as much for the kernel's own use
+        f"a case of shape {tuple(shape)}",
+        "pin fewer rows, or for a built-in operator use `ulpcheck large`",
+    )
     stride = max(space.stride, elements // _ELEMENTS_A_CASE * 2)
     cases = max(_IN_ALL // elements, _LEAST_CASES)
     return replace(job, space=replace(space, stride=stride, most_cases=cases))

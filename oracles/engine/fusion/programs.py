@@ -61,7 +61,7 @@ class Program:
         results = [*leaves(self._result, Op), *(check(*each) for each in recording.branches.items())]
         self._ops = in_order(results, lambda op: op.operands)
         self._numbers = numbers = {op: number for number, op in enumerate(self._ops)}
-        self._inputs = [numbers.get(each.op) for each in recording.inputs]
+        self._inputs = [numbers.get(each) for each in recording.inputs]
         self._constants = [
             Slot(op.detail, address(op.detail)) if op.name == CONSTANT else None for op in self._ops
         ]
@@ -124,8 +124,8 @@ class Programs:
         if not record or self._recordings >= _MOST_PROGRAMS:
             return work(inputs)
         self._recordings += 1
-        recording = Recording(inputs)
-        result = work(recording.inputs)
+        recording = Recording()
+        result = work([recording.given(each) for each in inputs])
         if not recording.spoilt_by:
             self._known[key] = [Program(recording, result), *self._known.get(key, [])]
         return mapped(result, Noted, lambda each: each.value)  # type: ignore[no-any-return]

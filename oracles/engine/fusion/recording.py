@@ -60,11 +60,16 @@ def leaves(tree: Any, kind: type) -> list[Any]:
 class Recording:
     """Equal operations on equal operands are noted once."""
 
-    def __init__(self, inputs: Sequence[Array]) -> None:
+    def __init__(self) -> None:
         self._ops: dict[Hashable, Op] = {}
-        self.inputs = [self.noted(INPUT, (), None, each, index) for index, each in enumerate(inputs)]
+        self.inputs: list[Op] = []
         self.branches: dict[Op, bool] = {}  # each condition that a rule asked about, with the answer
         self.spoilt_by = ""  # an operation that took values out of the record
+
+    def given(self, array: Array) -> "Noted":
+        stand_in = self.noted(INPUT, (), None, array, len(self.inputs))
+        self.inputs.append(stand_in.op)
+        return stand_in
 
     def noted(self, name: str, operands: tuple[Op, ...], detail: Any, value: Any, key: Any = None) -> "Noted":
         array = np.asarray(value)

@@ -47,6 +47,12 @@ _IGNORE_INDEX: dict[str, Callable[[int], int]] = {
 }
 
 
+def _of_each_row(function: Callable[[Array], Array], logits: Array) -> Array:
+    """In float64, and a few rows at a time, since logits may be gigabytes."""
+    parts = np.array_split(logits, logits.size // 2**20 + 1)
+    return np.concatenate([function(each.astype(np.float64)) for each in parts])
+
+
 def _anywhere(draft: Draft, logits: Array) -> Array:
     return draft.stream.integers(logits.shape[1], len(logits))
 
@@ -63,26 +69,25 @@ def _in_turn(draft: Draft, logits: Array) -> Array:
 
 
 def _likeliest(draft: Draft, logits: Array) -> Array:
-    return np.asarray(logits.argmax(1))
+    return _of_each_row(lambda rows: rows.argmax(1), logits)
 
 
 def _needles(cost: Callable[[Array], Array], draft: Draft, logits: Array) -> Array:
     """Each row's cheapest class, but its dearest in the end rows and two more, which so carry the sum."""
     places = edges(len(logits))
     rows = [*places[:2], *np.take(places, draft.stream.integers(len(places), 2))]
-    costs = cost(logits)
-    classes: Array = costs.argmin(1)
-    classes[rows] = costs[rows].argmax(1)
+    classes = _of_each_row(lambda each: cost(each).argmin(1), logits)
+    classes[rows] = _of_each_row(lambda each: cost(each).argmax(1), logits[rows])
     return classes
 
 
 def _indices(choose: Callable[[Draft, Array], Array], draft: Draft, avoid_masked: bool = True) -> Array:
     given = draft.built["input"]
-    logits = np.moveaxis(given, min(given.ndim - 1, 1), -1).reshape(draft.values.size, -1).astype(np.float64)
+    logits = np.moveaxis(given, min(given.ndim - 1, 1), -1).reshape(draft.values.size, -1)
     classes = choose(draft, logits)
     if avoid_masked:  # one infinite loss would hide all the others
-        masked = logits[np.arange(len(logits)), classes] == -np.inf
-        classes[masked] = logits[masked].argmax(1)
+        masked = logits[np.arange(len(logits)), classes].astype(np.float64) == -np.inf
+        classes[masked] = _of_each_row(lambda rows: rows.argmax(1), logits[masked])
     ignore_index, ignored = draft.recipe.options["ignore_index"], draft.values.ravel() < -FLOAT16.largest
     classes[classes == ignore_index] = (ignore_index + 1) % logits.shape[1]
     if draft.tensor.layout == "broadcast" and not ignored.all():
@@ -295,8 +300,8 @@ def _loss_facts(case: Case) -> dict[str, Any]:
     shape, target = case.tensors["input"].shape, case.tensors["target"]
     classes, is_soft = shape[min(len(shape) - 1, 1)], target.shape == shape
     kept = np.zeros(0, np.int64) if is_soft else target[target != case.options["ignore_index"]]
-    logits, axis = case.tensors["input"].astype(np.float32), min(len(shape) - 1, 1)
-    denominators = np.exp(logits - logits.max(axis, keepdims=True, initial=-np.inf)).sum(axis)
+    logits = np.moveaxis(case.tensors["input"], min(len(shape) - 1, 1), -1).reshape(-1, classes)
+    denominators = _of_each_row(lambda x: np.exp(x - x.max(1, keepdims=True)).sum(1), logits)
     return {
         "classes": classes,
         "denominator": float(np.fmax.reduce(denominators, None, initial=0)),

@@ -1,0 +1,35 @@
+"""Questions about all of a tensor, answered in little memory however large it is."""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from ulpcheck.oracles.formats import Array
+
+_RUN = 2**17
+
+
+def runs(array: Array) -> Iterator[Array]:
+    """Its elements in float64, a few at a time. Each run is overwritten by the next."""
+    if array.size <= _RUN:
+        return iter([array.astype(np.float64).ravel()])
+    return iter(np.nditer(array, ["external_loop", "buffered"], op_dtypes=np.float64, buffersize=_RUN))  # type: ignore[arg-type]
+
+
+def is_finite(array: Array) -> bool:
+    return all(np.isfinite(each).all() for each in runs(array))
+
+
+def has_nan(array: Array) -> bool:
+    return any(np.isnan(each).any() for each in runs(array))
+
+
+def largest(array: Array) -> float:
+    """The largest finite magnitude, or 0."""
+    return max(float(np.abs(each).max(initial=0, where=np.isfinite(each))) for each in runs(array))
+
+
+def checksum(array: Array) -> int:
+    """Other bits give the same once in 2^32 times, and never if only one element of up to 32 bits differs."""
+    return zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data) if array.size else 0
