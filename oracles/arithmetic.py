@@ -64,7 +64,15 @@ class Arithmetic:
 
     def within(self, format: Format) -> "Arithmetic":
         """The arithmetic of a step whose result is held in `format`."""
-        return self if format is self.working else replace(self, own_format=format)
+        if format is self.working:
+            return self
+        if format.name not in self._within:  # each has found its own cached properties
+            self._within[format.name] = replace(self, own_format=format)
+        return self._within[format.name]
+
+    @cached_property
+    def _within(self) -> dict[str, "Arithmetic"]:
+        return {}
 
     def rounds_between_stages(self, tensor: Format | None = None) -> bool:
         """Whether a result that is handed on in a tensor, by default one in storage, may lose precision."""

@@ -23,6 +23,8 @@ class StandIn:
 
 def asarray(values: Any, dtype: DTypeLike | None = None, order: Literal["C", "K"] = "K") -> NDArray[Any]:
     """numpy's, which cannot return a stand-in. A rule that calls that one is right, but is not compiled."""
+    if type(values) is np.ndarray and dtype is None:
+        return values
     if isinstance(values, StandIn):
         same: Any = values if dtype is None else values.astype(dtype, order, copy=False)
         return same  # type: ignore[no-any-return]

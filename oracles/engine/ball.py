@@ -23,9 +23,11 @@ class Ball:
     __slots__ = ("_size", "error", "numbers", "value")
 
     def __init__(self, numbers: Evaluator, value: Array, error: Array = NO_ERROR, size: Array | None = None):
-        self.numbers, self.value, self._size = numbers, asarray(value), size
-        fits = error is NO_ERROR or np.shape(error) == self.value.shape
-        self.error = asarray(error) if fits else np.broadcast_to(error, self.value.shape)
+        self.numbers, self._size = numbers, size
+        self.value = value if type(value) is np.ndarray else asarray(value)
+        error = error if type(error) is np.ndarray else asarray(error)
+        fits = error is NO_ERROR or error.shape == self.value.shape
+        self.error = error if fits else np.broadcast_to(error, self.value.shape)
 
     @property
     def size(self) -> Array:
@@ -45,7 +47,7 @@ class Ball:
     @property
     def errors(self) -> Array:
         """`error` at the full shape of `value`."""
-        return np.broadcast_to(self.error, self.value.shape)
+        return np.broadcast_to(NO_ERROR, self.value.shape) if self.is_exact else self.error
 
     def with_error(self, error: Array) -> "Ball":
         return Ball(self.numbers, self.value, error, self._size)

@@ -1,23 +1,41 @@
 """A reduction's result, put together from tiles."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Reduction
+from ulpcheck.oracles.engine.plans import Request
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, within
+from ulpcheck.oracles.engine.sweeps import Part
 from ulpcheck.oracles.engine.tables import Tally
 
 
 class Gathering:
     """Of one `region` of the result."""
 
-    def __init__(self, reading: Values, node: Reduction, region: Region) -> None:
-        self._reading, self._node, self._region = reading, node, region
+    def __init__(
+        self, reading: Values, node: Reduction, region: Region, balls: Callable[[list[Request]], list[Ball]]
+    ) -> None:
+        self._reading, self._node, self._region, self._balls = reading, node, region, balls
         self._tallies: dict[Region, list[tuple[int, Tally]]] = {}  # each with its count of terms
         self.ball: Ball
 
-    def joined(self, space: Region, tally: Tally) -> Tally | None:
+    def add(self, part: Part, result: Any) -> None:
+        """`result` is the part's tally, or if it is finished its value and error."""
+        if not part.folds:
+            self._place(part.region, Ball(self._reading.numbers, *result))
+            return
+        node, region = self._node, self._node.result_of(part.region)
+        with np.errstate(all="ignore"):
+            if (tally := self._joined(part.region, result)) is not None:
+                start = self._balls(node.needs(region)[node.folded :])
+                self._place(region, self._reading.finish(node, tally, *start))
+
+    def _joined(self, space: Region, tally: Tally) -> Tally | None:
         """The tally of all the terms of those results, once this is the last of them.
 
         Tallies of like size are joined first, which keeps the screen's own rounding that of a pairwise sum.
@@ -32,7 +50,7 @@ class Gathering:
             stack.append((terms, tally))
         return tally if is_last else None
 
-    def place(self, region: Region, ball: Ball) -> None:
+    def _place(self, region: Region, ball: Ball) -> None:
         if region == self._region:
             self.ball = ball
             return

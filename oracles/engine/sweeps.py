@@ -33,6 +33,13 @@ class Part(NamedTuple):
             return self.node.needs_to_fold(self.region)
         return [(self.node, self.region)]
 
+    def finished(self) -> "Part":
+        """A reduction that has all its terms in a tile is finished there, and other parts can share it."""
+        node, region = self.node, self.region
+        if self.folds and isinstance(node, Reduction) and node.spanned(region) == region:
+            return Part(node, node.result_of(region))
+        return self
+
     def cut(self, axis: int, start: int, length: int) -> "Part":
         low, high = self.region[axis]
         return self._replace(
@@ -58,7 +65,7 @@ class Sweep(NamedTuple):
     size: int  # that a tile's arrays are meant to stay within
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return math.prod(self.lengths[:-1]) * -(-math.prod(self.lengths[-1:]) // self.step)
 
     def tile(self, number: int) -> list[Part]:
@@ -69,7 +76,7 @@ class Sweep(NamedTuple):
                 part.cut(axes[level], index * steps[level], steps[level])
                 for part, axes in zip(parts, self.axes, strict=True)
             ]
-        return parts
+        return [each.finished() if self.tiles > 1 else each for each in parts]
 
 
 def sweeps(parts: Sequence[Part], sizes: Sizes, is_given: Callable[[Node, Region], bool]) -> Iterator[Sweep]:
@@ -124,7 +131,7 @@ def _best_halving(part: Part, size: int, is_given: Callable[[Node, Region], bool
         if not any(largest[node] > size for node in shrunk):
             continue
         products = [node for node, _ in after if isinstance(node, Reduction) and node.folded > 1]
-        beside = {each for node in [*products] for each in (node, *node.operands)}
+        beside = {each for node in products for each in (node, *node.operands)}
         reused = max((n for node, n in after if node in beside and node not in shrunk), default=0)
         saved = 1 - sum(n for _, n in after) / sum(n for _, n in before)
         found.append(_Halving(axis, saved, -(-max(shrunk.values()) // (length // 2)), reused))

@@ -1,5 +1,6 @@
 """Running a formula's graph, with memory bounded whatever the size of its tensors."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -61,9 +62,9 @@ class Evaluation:
 
         It gets that region of each of the node's arrays `beside`. It may depend on nothing else that changes.
         """
-        parts = [Part(node, whole(node.shape)) for node in self.nodes]
+        parts = {position: Part(node, whole(node.shape)) for position, node in enumerate(self.nodes)}
         if not self._tiled:
-            for position, ball in enumerate(self.balls([part[:2] for part in parts])):
+            for position, ball in enumerate(self.balls([part[:2] for part in parts.values()])):
                 with np.errstate(all="ignore"):
                     found = digest(position, ball, *(each[position] for each in beside))
                 yield position, parts[position].region, found
@@ -71,24 +72,30 @@ class Evaluation:
         # A result that is far smaller than the tensors behind it waits for their reductions, which share a
         # pass with the large results.
         feet = _feet(self.nodes)
-        gatherings = {node: Gathering(self._reading, node, whole(node.shape)) for node in feet}
-        is_late = [bool(feet) and _is_small(node) for node in self.nodes]
-        for turn in (False, True):
-            positions = [position for position, each in enumerate(is_late) if each == turn]
-            wanted = [
-                *map(_all_terms, () if turn else feet),
-                *dict.fromkeys(parts[each] for each in positions),
-            ]
-            for sweep in self._sweeps(wanted):
-                own = [[each for each in positions if parts[each] == part] for part in sweep.parts]
-                for tile, results in self._swept(sweep, own, digest, beside):
-                    for part, at, result in zip(tile, own, results, strict=True):
-                        if not at:
-                            self._gather(gatherings[part.node], part, result)  # type: ignore[index]
-                        yield from (
-                            (each, part.region, found) for each, found in zip(at, result, strict=False)
-                        )
-                self._whole |= {part.node: gatherings[part.node].ball for part in sweep.parts if part.folds}  # type: ignore[index]
+        late = {position: part for position, part in parts.items() if feet and _is_small(part.node)}
+        early = {position: part for position, part in parts.items() if position not in late}
+        yield from self._pass(early, feet, digest, beside)
+        yield from self._pass(late, [], digest, beside)
+
+    def _pass(
+        self,
+        parts: dict[int, Part],
+        feet: list[Reduction],
+        digest: Callable[..., T],
+        beside: Sequence[Sequence[Array]],
+    ) -> Iterator[tuple[int, Region, T]]:
+        gatherings = {
+            Part(node, whole(node.space), True): self._gathering(node, whole(node.shape)) for node in feet
+        }
+        for sweep in self._sweeps([*gatherings, *dict.fromkeys(parts.values())]):
+            positions = [[position for position in parts if parts[position] == part] for part in sweep.parts]
+            for tile, results in self._swept(sweep, positions, digest, beside):
+                for entire, part, own, result in zip(sweep.parts, tile, positions, results, strict=True):
+                    if entire in gatherings:
+                        gatherings[entire].add(part, result)
+                    else:
+                        yield from zip(own, itertools.repeat(part.region), result)
+            self._whole |= {part.node: gatherings[part].ball for part in sweep.parts if part in gatherings}
 
     def balls(self, requests: Sequence[Request]) -> list[Ball]:
         with self._lock:
@@ -119,23 +126,14 @@ class Evaluation:
         return self._keep(request, ball) if is_reused else ball
 
     def _streamed(self, node: Reduction, region: Region) -> Ball:
-        gathering = Gathering(self._reading, node, region)
+        gathering = self._gathering(node, region)
         (sweep,) = self._sweeps([Part(node, node.spanned(region), folds=True)])
         for (part,), (result,) in self._swept(sweep, [[]]):
-            self._gather(gathering, part, result)
+            gathering.add(part, result)
         return gathering.ball
 
-    def _gather(self, gathering: Gathering, part: Part, result: Any) -> None:
-        node = part.node
-        assert isinstance(node, Reduction)
-        if not part.folds:
-            gathering.place(part.region, Ball(self.numbers, *result))
-            return
-        with np.errstate(all="ignore"):
-            if (tally := gathering.joined(part.region, result)) is not None:
-                region = node.result_of(part.region)
-                start = self.balls(node.needs(region)[node.folded :])
-                gathering.place(region, self._reading.finish(node, tally, *start))
+    def _gathering(self, node: Reduction, region: Region) -> Gathering:
+        return Gathering(self._reading, node, region, self.balls)
 
     def _sweeps(self, parts: Sequence[Part]) -> list[Sweep]:
         sizes = Sizes(TILE, LONGEST_ROW, 2 * AT_ONCE)
@@ -152,7 +150,7 @@ class Evaluation:
         programs, steady = Programs(), self._steady(sweep)
 
         def computed(number: int) -> tuple[list[Part], list[Any]]:
-            parts = _of_tile(sweep, number)
+            parts = sweep.tile(number)
             tile = self._tile(parts, steady, sweep.size)
             extra = [
                 cut(each[position], part.region)
@@ -169,7 +167,7 @@ class Evaluation:
                     for part, own, result in zip(parts, positions, tile.results(inputs), strict=True)
                 ]
 
-            pays = self.numbers is DOUBLE and sweep.count - number > WON_BACK
+            pays = self.numbers is DOUBLE and sweep.tiles - number > WON_BACK
             with np.errstate(all="ignore"):
                 np.setbufsize(BUFFER)
                 return parts, programs.run(tile.key, results, [*tile.inputs, *extra], pays)
@@ -177,7 +175,7 @@ class Evaluation:
         # The first goes alone, since it finds the long sums and the program that the others need too.
         yield computed(0)
         is_threaded = isinstance(self.numbers, Screen) and threading.get_ident() == self._owner
-        yield from in_threads(computed, range(1, sweep.count), THREADS if is_threaded else 1)
+        yield from in_threads(computed, range(1, sweep.tiles), THREADS if is_threaded else 1)
 
     def _plan(self, parts: Sequence[Part], steady: dict[Request, Ball], size: int) -> Plan:
         def is_given(node: Node, region: Region) -> bool:
@@ -188,10 +186,10 @@ class Evaluation:
 
     def _steady(self, sweep: Sweep) -> dict[Request, Ball]:
         """What the first tile and the last both read, such as weights, is computed once."""
-        if sweep.count < 2:
+        if sweep.tiles < 2:
             return {}
-        first, last = (self._plan(_of_tile(sweep, each), {}, sweep.size) for each in (0, sweep.count - 1))
-        wanted = [need for part in _of_tile(sweep, 0) for need in part.needs()]
+        first, last = (self._plan(sweep.tile(each), {}, sweep.size) for each in (0, sweep.tiles - 1))
+        wanted = [need for part in sweep.tile(0) for need in part.needs()]
         wanted += [need for request, needs in first.items() if request not in last for need in needs]
         shared = [each for each in dict.fromkeys(wanted) if each in last]
         return dict(zip(shared, self.balls(shared), strict=True))
@@ -241,17 +239,3 @@ def _feet(nodes: Sequence[Node]) -> list[Reduction]:
     feet = [node for node in reached if isinstance(node, Reduction) and _is_long(node, whole(node.shape))]
     volumes = [volume(whole(node.shape)) for node in feet]
     return feet if all(volumes) and sum(volumes) <= KEPT else []
-
-
-def _all_terms(node: Reduction) -> Part:
-    return Part(node, whole(node.space), folds=True)
-
-
-def _of_tile(sweep: Sweep, number: int) -> list[Part]:
-    """A reduction that has all its terms in the tile is finished there, and other parts can share it."""
-    return [
-        Part(node, node.result_of(region))
-        if folds and axes and isinstance(node, Reduction) and not set(axes) & set(node.axes)
-        else Part(node, region, folds)
-        for (node, region, folds), axes in zip(sweep.tile(number), sweep.axes, strict=True)
-    ]

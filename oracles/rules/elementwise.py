@@ -218,7 +218,7 @@ def _rounded(
     floor = max(arithmetic.floor, relative * arithmetic.working.smallest_normal)  # an ulp stops shrinking
     size = y.size
     error = size * relative
-    if np.size(carried) < size.size:  # a row's or a constant's, so it is cheap to scale
+    if carried.size < size.size:  # a row's or a constant's, so it is cheap to scale
         error += carried * (1 + relative) + floor
     else:
         error += carried * (1 + relative)

@@ -146,13 +146,13 @@ class Case:
     @property
     def differentiable(self) -> list[str]:
         specs = self.operator.tensors
-        floating = [name for name, each in self.inputs.items() if each.dtype.name in FLOATS]
+        floating = [name for name, each in self.inputs.items() if dtypes.name_of(each.dtype) in FLOATS]
         return [name for name in floating if specs[base_name(name)].differentiable] if self.upstream else []
 
-    @property
+    @cached_property
     def storage(self) -> Format:
         """The narrowest format of any tensor, but for fp8, which nothing is rounded to unasked."""
-        names = {each.dtype.name for each in self.tensors.values()} | {
+        names = {dtypes.name_of(each.dtype) for each in self.tensors.values()} | {
             self.output_dtype,
             self.operator.narrowest,
         }
@@ -165,7 +165,7 @@ class Case:
         """An updated tensor keeps its dtype, and a gradient has that of its input."""
         source = self.tensors.get(output, self.tensors.get(output.removeprefix(GRADIENT)))
         if source is not None:
-            return source.dtype.name
+            return dtypes.name_of(source.dtype)
         return self.recipe.outputs.get(output, self.output_dtype) if self.recipe else self.output_dtype
 
     @cached_property
@@ -384,6 +384,6 @@ def check_arguments(case: Case) -> None:
     for name, array in case.tensors.items():
         declared = operator.tensors.get(base_name(name))
         allowed = declared.dtypes if declared else tuple(FLOATS)
-        if array.dtype.name not in allowed:
-            raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(allowed)}")
+        if dtypes.name_of(array.dtype) not in allowed:
+            raise BadValue(f"{name} is {dtypes.name_of(array.dtype)}; it must be {' or '.join(allowed)}")
     case.expected(STRICT)

@@ -21,7 +21,13 @@ _ALIASES = {
 }
 
 
+# numpy takes microseconds to spell a name, and a case asks for dozens.
+_NAMES: dict[object, str] = {dtype: name for name, dtype in NUMPY.items()}
+
+
 def name_of(dtype: object) -> str:
+    if isinstance(dtype, np.dtype) and dtype in _NAMES:
+        return _NAMES[dtype]
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         dtype = np.dtype(dtype)
     return str(dtype).removeprefix("torch.")
@@ -60,7 +66,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    if is_foreign(name := array.dtype.name):
+    if is_foreign(name := name_of(array.dtype)):
         return torch.from_numpy(bits(array)).view(getattr(torch, name))
     return torch.from_numpy(array)
 

@@ -14,7 +14,7 @@ def runs(array: Array) -> Iterator[Array]:
     """Its elements in float64, a few at a time. Each run is overwritten by the next."""
     if array.size <= _RUN:
         return iter([array.astype(np.float64).ravel()])
-    return iter(np.nditer(array, ["external_loop", "buffered"], op_dtypes=np.float64, buffersize=_RUN))  # type: ignore[arg-type]
+    return iter(np.nditer(array, ["external_loop", "buffered"], op_dtypes=np.float64, buffersize=_RUN))
 
 
 def is_finite(array: Array) -> bool:

@@ -9,7 +9,11 @@ from ulpcheck.props.cases.layouts import Placement
 
 def has_changed(tensor: torch.Tensor, copy: Array) -> bool:
     """Not if it was freed or resized, which no reader could miss."""
-    if not _address(tensor) or tensor.shape != copy.shape or dtypes.name_of(tensor.dtype) != copy.dtype.name:
+    if (
+        not _address(tensor)
+        or tensor.shape != copy.shape
+        or dtypes.name_of(tensor.dtype) != dtypes.name_of(copy.dtype)
+    ):
         return False
     span = Placement(tensor.stride(), int(tensor.storage_offset())).span(copy.shape)
     if span * tensor.element_size() > tensor.untyped_storage().nbytes():

@@ -165,7 +165,7 @@ def _enter(band: _Band, judgement: Judgement, name: str, sketch: Sketch | None) 
     band.is_open |= score.is_ordinary and score.unbounded == score.elements
     if not score.is_ordinary or not score.relative_bounds:
         return
-    band.has_had_mixed |= bool(score.typical)
+    band.has_had_mixed |= bool(score.typical) or (judgement.case.is_vast and judgement.case.well_mixed)
     if not band.best or score.resolution < band.best.resolution:
         band.best, band.blind = score, None if score.resolution < GROSS else (judgement, name)
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ulpcheck.props.cases import scanning
+from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.judge import Judgement
@@ -40,7 +40,7 @@ def facts(judgement: Judgement, problem: Problem | None = None) -> dict[str, Any
         array, placement = case.tensors[name], case.placement(name)
         recipe = case.recipe.tensors.get(name) if case.recipe else None
         own = {
-            "dtype": array.dtype.name,
+            "dtype": dtypes.name_of(array.dtype),
             "rank": array.ndim,
             "elements": array.size,
             "largest": largest.get(name) or largest.setdefault(name, scanning.largest(array)),

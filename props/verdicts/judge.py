@@ -21,6 +21,7 @@ from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
+from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -165,7 +166,7 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
 def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:
     """The bound is little more than the last rounding; or it is narrow, and the error too slight to fail."""
     is_slight = score.squared_error <= shared_error(arithmetic) ** 2 * score.squared_value
-    return score.by_bounds <= max(SHARP * FLOATS[got.dtype.name].unit, NARROW * is_slight)
+    return score.by_bounds <= max(SHARP * FLOATS[dtypes.name_of(got.dtype)].unit, NARROW * is_slight)
 
 
 def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
@@ -270,7 +271,9 @@ def _as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic
     """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
 
     def unrounded(array: Array) -> Bounded:
-        return Bounded.stored(array, arithmetic).admitting(last_rounding, to=FLOATS[array.dtype.name])
+        return Bounded.stored(array, arithmetic).admitting(
+            last_rounding, to=FLOATS[dtypes.name_of(array.dtype)]
+        )
 
     given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
     return given | {name: unrounded(array) for name, array in outputs.items()}

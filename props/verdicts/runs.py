@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class _OfTheKernel(NamedTuple):
 
 class _OfARun(NamedTuple):
     error: list[Array]
-    along_exact: list[Array]
+    along_exact: list[Any]
     kernel: _OfTheKernel | None
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ulpcheck.oracles.engine.numbers import Evaluator
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import FLOATS, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error
+from ulpcheck.props.cases import dtypes
 from ulpcheck.props.verdicts.ordinary import spread_over
 from ulpcheck.props.verdicts.typical import GROSS, Typical
 
@@ -59,10 +60,8 @@ def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Measured | None:
     if not got.size:
         return None
     error, bound, ratio = measure(got, ball, arithmetic)
-    sight, squares = (
-        _sight(ball.size, bound, FLOATS[got.dtype.name]),
-        [np.vdot(x, x) for x in (error, ball.size)],
-    )
+    sight = _sight(ball.size, bound, FLOATS[dtypes.name_of(got.dtype)])
+    squares: list[Any] = [np.vdot(each, each) for each in (error, ball.size)]
     return Measured(ball.value, ball.error, error, bound, ratio, sight, *squares)
 
 
@@ -159,7 +158,7 @@ class Score:
         if found is None:
             return
         value, error, bound, ratio = found.value, found.error, found.bound, found.ratio
-        self._add_sight(found.sight, FLOATS[got.dtype.name])
+        self._add_sight(found.sight, FLOATS[dtypes.name_of(got.dtype)])
         self.squared_error += float(found.squared_error)
         self.squared_value += float(found.squared_value)
 
@@ -212,7 +211,7 @@ class Score:
 
 def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
     """Each element's error, its bound with the last rounding to storage, and the ratio of the two."""
-    output, numbers = FLOATS[got.dtype.name], ball.numbers
+    output, numbers = FLOATS[dtypes.name_of(got.dtype)], ball.numbers
     if output.quantises:
         got, ball = _within_range(got.astype(np.float64), ball, output)
     error = numbers.size(numbers.lift(got) - ball.value)

@@ -118,7 +118,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
 
 def _of_the_budget(job: Job) -> Iterator[str]:
     if job.space.most_cases:
-        yield "so large a shape gets few cases and states, with several kinds of rows in each; check a small one too"
+        yield "so large a shape gets few cases, with several kinds of rows in each; check a small one too"
     elif job.space.stride > 1:
         yield f"even its smallest case is dear, so one in {job.space.stride} of the usual cases ran"
 

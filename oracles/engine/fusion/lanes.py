@@ -83,9 +83,8 @@ class Lanes:
         if name == "view":
             return self.cast("bitcast", *operands[0], result)
         if name == "where":
-            return self.select(
-                operands[0][0], *(self.converted(*each, result) for each in operands[1:]), result
-            )  # type: ignore[call-arg,arg-type]
+            a, b = (self.converted(*each, result) for each in operands[1:])
+            return self.select(operands[0][0], a, b, result)
         common = _common([dtype for _, dtype in operands], result)
         values, how = [self.converted(*each, common) for each in operands], _OPERATIONS[common][name]
         return self.binary(how, values[0], values[1], common) if isinstance(how, str) else how(self, *values)

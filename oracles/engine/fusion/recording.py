@@ -183,7 +183,8 @@ class Noted(NDArrayOperatorsMixin, StandIn):
         np.asarray(self)[key] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
-        keywords.pop("out", None)  # from `a += b`, which binds `a` to the result
+        if "out" in keywords:
+            return self._in_place(getattr(ufunc, method), args, **keywords)
         function, name, operands = getattr(ufunc, method), ufunc.__name__, args
         if method == "reduce" and keywords.get("where", True) is not True and name in lanes.STARTS:
             args = (np.where(keywords.pop("where"), args[0], lanes.STARTS[name]),)
@@ -201,6 +202,17 @@ class Noted(NDArrayOperatorsMixin, StandIn):
         elif method == "reduce":
             found = self._reduced(name, value, **keywords)
         return self.recording.call(function, args, keywords, value) if found is None else found
+
+    def _in_place(self, function: Callable[..., Any], args: Any, out: tuple[Any], **keywords: Any) -> Any:
+        """As for `a += b`."""
+        (target,) = out
+        if type(target) is Noted and target is args[0] and not keywords:
+            result = function(*args).astype(target.dtype)
+            target.op, target.value = result.op, result.value
+        else:
+            self.recording.spoilt_by = "out="
+            function(*_values(args), out=_values(target), **_values(keywords))
+        return target
 
     def _reduced(
         self,
