@@ -11,6 +11,7 @@ import numpy as np
 
 from ulpcheck.oracles import pullbacks
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
@@ -70,7 +71,7 @@ def parts_in_any_order(
     arithmetic: Arithmetic, own: Ball, *parts: Ball, roundings: float, held_in: Format, each: float | None
 ) -> Array:
     """`each` is lost by every addition but that of a zero, which is all that most slices add."""
-    mass = np.asarray(sum(part.reach for part in parts))
+    mass = asarray(sum(part.reach for part in parts))
     additions = np.maximum(sum(part.reach > held_in.smallest for part in parts) - 1, 0) if each else 0
     return np.where(mass < held_in.overflow, (roundings + additions * (each or 0)) * mass, np.inf)
 

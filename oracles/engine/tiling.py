@@ -167,7 +167,7 @@ class Evaluation:
                     for part, own, result in zip(parts, positions, tile.results(inputs), strict=True)
                 ]
 
-            pays = self.numbers is DOUBLE and sweep.tiles - number > WON_BACK
+            pays = self.numbers is DOUBLE and (sweep.tiles - number - 1) * sweep.size >= WON_BACK * TILE
             with np.errstate(all="ignore"):
                 np.setbufsize(BUFFER)
                 return parts, programs.run(tile.key, results, [*tile.inputs, *extra], pays)

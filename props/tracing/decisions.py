@@ -13,6 +13,7 @@ import numpy as np
 
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import screen_for
@@ -115,4 +116,4 @@ def _differing(own: Bounded, exact: Array, bound: Array, others: Sequence[tuple[
             ((value == exact) | (np.abs(value - exact) <= noise)) & ~(its_bound > _SAME_TERMS * bound)
             for value, its_bound in others
         ]
-    return np.asarray(~np.all(same, 0) * 1.0)
+    return asarray(~np.all(same, 0) * 1.0)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
@@ -43,4 +44,4 @@ def exact_value(
 
 @allowance
 def made_in_steps(arithmetic: Arithmetic, own: Ball, largest: Ball) -> Array:
-    return np.asarray(_STEP_ROUNDINGS * arithmetic.unit * largest.size)
+    return asarray(_STEP_ROUNDINGS * arithmetic.unit * largest.size)

@@ -126,6 +126,8 @@ class Programs:
         self._recordings += 1
         recording = Recording()
         result = work([recording.given(each) for each in inputs])
-        if not recording.spoilt_by:
+        if recording.spoilt_by:  # as the other tiles' would be
+            self._recordings = _MOST_PROGRAMS
+        else:
             self._known[key] = [Program(recording, result), *self._known.get(key, [])]
         return mapped(result, Noted, lambda each: each.value)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
@@ -78,7 +79,7 @@ def any_of_its_tie(arithmetic: Arithmetic, own: Ball, doubt: Ball) -> Array:
 @derived_bound
 def as_its_neighbours(arithmetic: Arithmetic, own: Ball, widest: Ball) -> Array:
     """The number of a given rank moves no further than some number of its tie does."""
-    return np.asarray(np.maximum(own.error, widest.size))
+    return asarray(np.maximum(own.error, widest.size))
 
 
 def _last(x: Bounded, dim: int) -> Bounded:
