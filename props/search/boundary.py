@@ -49,6 +49,8 @@ def _of_a_large_shape(space: Space) -> Iterator[Theme]:
     yield replace(plain, values="near_overflow", level=2, plants=True)
     hostile = (Theme(5, 3, name, each.levels[-1]) for name, each in _families(space).items())
     yield from filter(None, chain.from_iterable(zip_longest(strided[1:], hostile)))
+    rest = zip_longest(space.operator.boundary, _combinations(), _values(space), _layouts(space))
+    yield from filter(None, chain.from_iterable(rest))
 
 
 def _sketched(space: Space, theme: Theme, number: int, reasons: list[str]) -> Sketch | None:

@@ -24,7 +24,7 @@ from ulpcheck.props.process import worker
 from ulpcheck.props.search.evidence import Record, Traits, is_spelt, plain_error
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
-from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.judge import Judgement, judge, still_fails
 from ulpcheck.props.verdicts.typical import GROSS
 from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 
@@ -244,6 +244,8 @@ def _pass_with(cases: Cases, option: str, value: Any) -> bool:
         tensors = case.inputs if judgement.mismatches else case.tensors
         changed = replace(case, tensors=tensors, options=case.options | {option: value})
         try:
+            if still_fails(judgement, changed, judgement.contract):
+                return False
             other = judge(changed, judgement.outcome, judgement.contract, confirm=False)
         except ValueError:  # it does not fit these tensors
             return False
@@ -324,6 +326,8 @@ def _explains(contract: Contract, cases: Cases, is_noisy: bool) -> bool:
     """No case fails under it, and it could still see a gross error: in the worst case, if that has one."""
     found = []
     for each in cases:
+        if still_fails(each, each.case, contract):
+            return False
         found.append(other := _under(contract, each))
         runs = [other.scores[n].typical for n, x in each.scores.items() if x.is_atypical]
         if other.problems or any(x.whole.found < _AS_NOISY for x in runs if x):

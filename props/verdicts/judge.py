@@ -31,12 +31,13 @@ from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
-from ulpcheck.props.verdicts.scores import Element, Score, measured
+from ulpcheck.props.verdicts.scores import Element, Score, measure, measured
 from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
 
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
+_DEAR = 2**24  # operations of a case that is not judged again without need
 _CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
@@ -236,6 +237,21 @@ def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
         for decided in _by_mpmath([score.worst], formula, got):
             if decided.ratio > 1:
                 score.failing, score.worst = 1, decided
+
+
+@keeping_subnormals()
+def still_fails(judgement: Judgement, case: Case, contract: Contract) -> bool:
+    """Whether one element of a large failure shows that it would fail so too. False settles nothing."""
+    name, score = next(((n, each) for n, each in judgement.scores.items() if each.failing), ("", Score()))
+    if judgement.work < _DEAR or not score.worst:
+        return False
+    formula, got = case.expected(contract).get(name), judgement.outcome.outputs[name]
+    if formula is None or formula.shape != got.shape:
+        return False
+    request = _request(score.worst, formula)
+    (ball,) = Evaluation(screen_for(formula.arithmetic), [formula.node]).balls([request])
+    with np.errstate(all="ignore"):  # a long sum's bound depends a little on how it is cut
+        return bool(measure(cut(got, request[1]), ball, formula.arithmetic)[2].max() > 2)
 
 
 def _is_cheap_to_confirm(element: Element, formula: Bounded) -> bool:

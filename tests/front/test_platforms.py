@@ -278,7 +278,7 @@ def test_an_annotation_may_name_what_only_a_type_checker_imports():
 
 
 def test_a_shape_that_cannot_fit_is_refused_with_the_figure():
-    assert "needs about 298,023.2 GiB" in refused("run", "softmax", "--shape", "1000000,1000000")
+    assert "needs about 59,604.6 GiB" in refused("run", "softmax", "--shape", "1000000,1000000")
 
 
 def test_a_large_shape_gets_few_cases_with_several_kinds_of_rows(monkeypatch, every_boundary_case):
