@@ -22,7 +22,7 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return min(times)
 
 
-def verify(operator: str, kernel: Callable[..., Any] | None = None, **keywords: Any) -> ulpcheck.Report:
+def verify(operator: Any, kernel: Callable[..., Any] | None = None, **keywords: Any) -> ulpcheck.Report:
     with contextlib.redirect_stdout(io.StringIO()):
         return ulpcheck.verify(operator, kernel, **keywords)
 

@@ -229,7 +229,7 @@ def _rounded(
 
     reach = _plus(size, carried)
     special = np.False_ if singular is None else singular()
-    certain, has_nan = np.True_, np.False_
+    certain, has_nan = asarray(True), asarray(False)
     for operand in operands:
         known = np.isfinite(operand.error)
         special = special | ~m.numbers.is_finite(operand.value)

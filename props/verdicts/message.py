@@ -135,7 +135,9 @@ def _tensor(case: Case, name: str) -> str:
         )
         values = f"torch.tensor({literal(array)}{dtype})"
     elif array.size and recipe:
-        family = f"{recipe.family} values" + (f" as {recipe.form}" if recipe.form else "")
+        family = ("assorted rows" if recipe.assorted else f"{recipe.family} values") + (
+            f" as {recipe.form}" if recipe.form else ""
+        )
         values = f"<{family}, {float(array.min()):.4g} to {float(array.max()):.4g}>"
     else:
         values = f"<{array.dtype.name}>"

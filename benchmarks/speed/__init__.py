@@ -1,0 +1,1 @@
+"""What a check costs, beside the usual one and beside the last release."""

@@ -1,0 +1,92 @@
+"""The tables of speed in docs/results.md. With no part named it makes them all, in about 40 minutes.
+
+python -m benchmarks.speed [judge] [attention] [verify] [vast] [default] [audit]
+"""
+
+import itertools
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed import costs, release
+from benchmarks.speed.workloads import ATTENTION
+
+WIDTH, ROWS = 1000, 3000
+Rows = Iterator[list[object]]
+
+
+def _fresh(measure: Callable[..., costs.Cost], *arguments: Any) -> costs.Cost:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def judge() -> Rows:
+    yield ["judge", "elements", "usual, s", "judge / usual", "the first time", "extra MiB"]
+    kinds = [("float32", False, False), ("float32", False, True), ("bfloat16", True, False)]
+    names, sizes = ["softmax", "layer_norm", "cross_entropy"], [ROWS, 10 * ROWS]
+    for (dtype, backward, is_traced), name, rows in itertools.product(kinds, names, sizes):
+        cost = _fresh(costs.of_judge, name, rows, WIDTH, dtype, backward, is_traced)
+        label = f"{name}, {dtype}{', traced' * is_traced}{', gradients' * backward}"
+        yield [label, rows * WIDTH, cost.usual, cost.later / cost.usual, cost.first / cost.usual, cost.extra]
+
+
+def attention() -> Rows:
+    yield ["attention's length", "usual, s", "judge / usual", "judge / half the length", "extra MiB"]
+    before = float("nan")
+    for length in (512, 1024, 2048, 4096, 8192):
+        cost = _fresh(costs.of_judge, ATTENTION, length, 0, "bfloat16", True)
+        yield [length, cost.usual, cost.later / cost.usual, cost.later / before, cost.extra]
+        before = cost.later
+
+
+def _verified(*runs: tuple[Any, ...]) -> Rows:
+    yield ["verify", "shape", "seconds", "verify / usual", "MiB beyond the kernel's"]
+    for name, rows, width, is_traced, has_usual in runs:
+        cost = _fresh(costs.of_verify, name, rows, width, is_traced, has_usual)
+        yield [name + ", traced" * is_traced, (rows, width), cost.first, cost.first / cost.usual, cost.extra]
+
+
+def verify() -> Rows:
+    yield from _verified(*(("rms_norm", 4096, 4096, is_traced, True) for is_traced in (False, True)))
+
+
+def vast() -> Rows:
+    """The usual check of that cross entropy would need over 20 GiB."""
+    yield from _verified(
+        ("cross_entropy", 4096, 128256, False, False), ("rms_norm", 40960, 4096, False, True)
+    )
+
+
+def _beside_the_release(measure: Callable[..., float], *runs: tuple[str, ...]) -> Rows:
+    yield ["run", "seconds", "over the release's"]
+    with tempfile.TemporaryDirectory() as folder:
+        release.unpack(Path(folder))
+        for arguments in runs:
+            now, then = (measure(tree, *arguments) for tree in (release.ROOT, Path(folder)))
+            yield [", ".join(arguments) or "the audit", now, now / then]
+
+
+def default() -> Rows:
+    names = ["softmax", "layer_norm", "cross_entropy", "conv2d"]
+    yield from _beside_the_release(release.of_verify, *itertools.product(names, ["float32", "bfloat16"]))
+
+
+def audit() -> Rows:
+    yield from _beside_the_release(release.of_audit, ())
+
+
+PARTS = {each.__name__: each for each in (judge, attention, verify, vast, default, audit)}
+
+if __name__ == "__main__":
+    if not PARTS.keys() >= set(sys.argv[1:]):
+        raise SystemExit(__doc__)
+    for part in sys.argv[1:] or PARTS:
+        for row in PARTS[part]():
+            print(
+                "|", " | ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in row), "|", flush=True
+            )
+        print()

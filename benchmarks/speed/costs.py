@@ -1,0 +1,58 @@
+"""One measurement each. They are run in fresh processes, so that each compiles for itself."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import ulpcheck
+from benchmarks.running import peak_memory, seconds, verify
+from benchmarks.speed.workloads import Workload
+
+
+class Cost(NamedTuple):
+    first: float  # seconds, with the compiling
+    later: float
+    usual: float
+    extra: int  # MiB at the peak, beyond what the process held before
+
+
+def _with_memory(work: Callable[[], object]) -> tuple[float, int]:
+    with peak_memory() as peak:
+        before, time = peak[0], seconds(work, 1)
+    return time, (peak[0] - before) >> 20
+
+
+def _judging(workload: Workload, is_traced: bool) -> tuple[Callable[[], None], Callable[[], None]]:
+    results = workload.results()
+    inputs = workload.inputs | ({"grad_output": workload.upstream} if workload.backward else {})
+
+    def judge() -> None:
+        judgement = ulpcheck.judge(workload.kernel if is_traced else workload.name, inputs, results)
+        if judgement.verdict != "pass":
+            raise SystemExit(f"a correct result did not pass:\n{judgement}")
+
+    return judge, partial(workload.usual_check, results)
+
+
+def of_judge(name: str, rows: int, width: int, dtype: str, backward: bool, is_traced: bool = False) -> Cost:
+    _judging(Workload(name, 8, 8, dtype, backward), is_traced)[0]()  # pays for the imports
+    judge, usual = _judging(Workload(name, rows, width, dtype, backward), is_traced)
+    first, extra = _with_memory(judge)
+    return Cost(first, seconds(judge, 3 if first < 3 else 1), seconds(usual, 3 if first < 3 else 2), extra)
+
+
+def of_verify(name: str, rows: int, width: int, is_traced: bool = False, has_usual: bool = True) -> Cost:
+    """Of a default run in bfloat16. Its memory is counted beyond that of one plain call of the kernel."""
+    verify("relu", shape=(1,), examples=1)
+    make = partial(Workload, name, rows, width, "bfloat16", True)
+    _, own = _with_memory(lambda: make().results())
+    kernel: Any = Workload(name, 1, 1, "bfloat16", True).kernel
+    keywords: dict[str, Any] = {"dtype": "bfloat16", "shape": (rows, width)}
+    if is_traced:
+        keywords = {"example": make().inputs, "shape": "example"}
+    time, extra = _with_memory(partial(verify, kernel if is_traced else name, kernel, **keywords))
+    usual = float("nan")
+    if has_usual:
+        workload = make()
+        usual = seconds(partial(workload.usual_check, workload.results()), 2)
+    return Cost(time, time, usual, extra - own)
