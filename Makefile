@@ -10,8 +10,8 @@ JOBS ?= 2
 ENVS ?= build/envs
 PYTHON_lowest ?= $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 PYTHON_newest ?= 3.15
-RESOLUTION_lowest = lowest-direct
-RESOLUTION_newest = highest
+# Each floor as a pin. uv's own lowest-direct takes a later version in silence if that resolves more easily.
+PINS_lowest = $(shell sed -n '/^dependencies/,/^lint/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | tr '>' =)
 # DEVICE=cpu rehearses `make gpu`, as far as a CPU allows.
 DEVICE ?= cuda
 GPU_JOBS ?= 8
@@ -34,7 +34,7 @@ test-lowest test-newest: test-%: env-%
 # Made afresh each time, since an environment that is kept would keep its versions.
 env-lowest env-newest: env-%:
 	uv venv --clear --python $(PYTHON_$*) $(ENVS)/$*
-	uv pip install --python $(ENVS)/$* --resolution $(RESOLUTION_$*) --only-binary :all: -e ".[test]"
+	uv pip install --python $(ENVS)/$* --only-binary :all: -e ".[test]" $(PINS_$*)
 
 lint: $(SETUP)
 	$(PY) -m ruff check .

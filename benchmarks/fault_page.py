@@ -39,7 +39,8 @@ No kind but `zero` excuses a whole result of zeros on normal values, and none a 
 _DEVICES = {
     "cpu": (
         "On the CPU",
-        "Recorded on torch 2.13.0 and 2.14.1, on x86-64. Those named `avx512-` need that instruction set.",
+        "Recorded on x86-64, on torch 2.13.0 and 2.14.1 unless one says otherwise.\n"
+        "Those named `avx512-` need that instruction set.",
     ),
     "cuda": (
         "On CUDA",

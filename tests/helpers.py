@@ -1,6 +1,5 @@
 """Shared by the tests of the oracles."""
 
-import importlib
 from contextlib import contextmanager
 from functools import cache
 
@@ -54,8 +53,8 @@ def onnx_cases(op_type, module=None):
     onnx = pytest.importorskip("onnx")
     from onnx.backend.test.case import node
 
-    # Building all of them takes many seconds.
-    importlib.import_module(f"{node.__name__}.{module or op_type.lower()}")
+    # Building all of them takes many seconds. An older onnx lacks some of these modules.
+    pytest.importorskip(f"{node.__name__}.{module or op_type.lower()}")
     graphs = [(case.model.graph.node, case.data_sets[0]) for case in node._NodeTestCases]
     return [
         ({each.name: onnx.helper.get_attribute_value(each) for each in nodes[0].attribute}, *data)

@@ -69,9 +69,7 @@ def run(
 
     options.say(f"ulpcheck: seed {chosen_seed}")
     if not (operators or worker.IS_AVAILABLE):
-        options.say(
-            "ulpcheck: torch's convolutions are left out, since they can crash and Windows has no workers"
-        )
+        options.say("ulpcheck: torch's kernels that can crash are left out, since Windows has no workers")
     runs, errors = pool.run_all(planner, positions, examples, chosen_seed, processes, seconds)
     part = Shard(number, count, shards.digest(planned, examples)) if shard else None
     report = Report(chosen_seed, runs, environment(planned[0].conditions.device), part)

@@ -15,6 +15,7 @@ _PATIENCE = 10  # seconds before one run gets a bar
 
 def bar() -> progress.Progress:
     console = Console(stderr=True)
+    console.quiet = not (console.is_terminal or console.is_jupyter)  # rich 13 ends even a hidden bar's line
     return progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -24,7 +25,7 @@ def bar() -> progress.Progress:
         console=console,
         transient=True,
         speed_estimate_period=3600,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=console.quiet,
     )
 
 

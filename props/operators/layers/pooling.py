@@ -7,6 +7,7 @@ from functools import partial
 from inspect import Parameter, Signature, signature
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from ulpcheck.oracles import pooling as oracle
@@ -150,7 +151,9 @@ def _reference(
     parameters = [own[each.name].replace(kind=Parameter.POSITIONAL_ONLY) for each in declarations]
     kernel.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     lacks = (("cpu", "float16"), ("cpu", "bfloat16")) if function is F.avg_pool3d else ()
-    return Reference(kernel, aliases=(function,), lacks=lacks)
+    # Its known fault can write outside the gradient.
+    can_crash = function in (F.adaptive_max_pool1d, F.adaptive_max_pool2d) and torch.__version__ < "2.11"
+    return Reference(kernel, aliases=(function,), lacks=lacks, isolate=can_crash)
 
 
 def _has_blank(case: Case) -> bool:

@@ -103,8 +103,11 @@ def test_a_fault_of_the_compiler_alone_is_found():
     def wrong(graph, examples):
         return lambda *arguments: [each * 1.001 for each in graph(*arguments)]
 
+    kernel = torch.compile(
+        lambda x: x.softmax(-1), backend=wrong
+    )  # torch 2.7 has given up on `softmax` by now
     with pytest.raises(ulpcheck.Failure, match="output is wrong"):
-        ulpcheck.verify("softmax", torch.compile(softmax, backend=wrong), shape=(2, 3), **NARROW)
+        ulpcheck.verify("softmax", kernel, shape=(2, 3), **NARROW)
 
 
 def test_the_checks_do_not_change_what_is_compiled():
@@ -114,7 +117,9 @@ def test_the_checks_do_not_change_what_is_compiled():
         modes.append(torch.are_deterministic_algorithms_enabled())
         return graph
 
-    ulpcheck.verify("softmax", torch.compile(softmax, backend=backend), shape=(2, 3), **NARROW)
+    ulpcheck.verify(
+        "softmax", torch.compile(lambda x: x.softmax(-1), backend=backend), shape=(2, 3), **NARROW
+    )
     assert set(modes) == {False}
 
 

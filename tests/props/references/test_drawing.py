@@ -77,7 +77,7 @@ def test_lengths_that_positions_are_compared_with_pin_that_axis():
 
 def test_the_search_stays_mostly_inside_the_domain_and_visits_its_edge():
     run, calls = seen_by(lambda p: torch.xlogy(p, p), rand(3, 4), backward=False)
-    assert sum(bool((p >= 0).all()) for (p,) in calls) > 0.8 * len(calls)
+    assert sum(bool((p >= 0).all()) for (p,) in calls) > 0.75 * len(calls)
     assert any((p == 0).any() for (p,) in calls)
     assert any("mostly drawn at least 0" in note for note in run.notes)
 

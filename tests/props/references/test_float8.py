@@ -30,6 +30,8 @@ def test_every_code_and_every_tie_agrees_with_ml_dtypes(format):
     assert (format.largest, format.smallest) == (values.max(), values[values > 0].min())
     assert (format.round(values) == values).all()
     ties = (values[1:] + values[:-1]) / 2
+    if format.name == "float8_e8m0fnu" and np.float32(3).astype(dtype) == 2:
+        pytest.skip("ml_dtypes 0.5.0 rounds a tie to the even exponent, where later ones round up")
     near = np.concatenate([ties * (1 - 2.0**-10), ties, ties * (1 + 2.0**-10)])
     near = near[np.abs(near) > 2.0**-126]  # ml_dtypes goes by way of float32
     assert (format.round(near) == near.astype(dtype).astype(np.float64)).all()
