@@ -44,6 +44,8 @@ class Contract:
     truncating_sums: bool | None = None
     reduced_precision_sums: bool | None = None  # a long matrix product's partial sums go through storage
     transform_ulps: float = 0  # Winograd's or FFT convolution, in ulps of the product of its operands' norms
+    fp8_sum_bits: int | None = None  # the fractional bits that a tensor core keeps in a scaled product's sums
+    promote_every: str | int = 128  # terms, after which such a sum is added to a float32 one; or "never"
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -62,7 +64,7 @@ class Contract:
 
     @staticmethod
     def named(contract: "str | Contract") -> "Contract":
-        """`strict`, `standard`, `eager` or `loose`. A Contract is returned as it is."""
+        """`strict`, `standard`, `eager`, `loose`, or a GPU's name. A Contract is returned as it is."""
         if isinstance(contract, Contract):
             return contract
         if isinstance(contract, str) and contract in CONTRACTS:
@@ -74,9 +76,13 @@ def _expected(field: "dataclasses.Field[Any]", value: object) -> str | None:
     """What the field should hold, if `value` is not that."""
     if field.name in ("accumulator", "intermediates"):
         return None if value in _FORMAT_CHOICES else f"one of {', '.join(_FORMAT_CHOICES)}"
+    is_count = type(value) is int and 1 <= value < 2**63
     if field.name == "sum_depth":
-        is_depth = type(value) is int and 1 <= value < 2**63
-        return None if is_depth or value in ("any", "tree") else '"any", "tree" or a positive integer'
+        return None if is_count or value in ("any", "tree") else '"any", "tree" or a positive integer'
+    if field.name == "promote_every":
+        return None if is_count or value == "never" else '"never" or a positive integer'
+    if field.name == "fp8_sum_bits":
+        return None if value is None or (is_count and value in range(53)) else "None or from 1 to 52"
     if field.name.startswith("tf32_"):
         return (
             None if isinstance(value, bool | None) or value == "bfloat16" else 'True or False, or "bfloat16"'
@@ -109,5 +115,9 @@ STRICT = STANDARD.replace(
 )
 EAGER = STANDARD.replace(name="eager", intermediates="storage")
 LOOSE = STANDARD.replace(name="loose", accumulator="storage", intermediates="storage")
+# `standard`, with the fp8 tensor cores of one GPU. notebooks/quantised.ipynb has the model and its source.
+ADA = STANDARD.replace(name="ada", fp8_sum_bits=13)
+HOPPER = STANDARD.replace(name="hopper", fp8_sum_bits=13)
+BLACKWELL = STANDARD.replace(name="blackwell", fp8_sum_bits=25, promote_every="never")
 
-CONTRACTS = {each.name: each for each in (STRICT, STANDARD, EAGER, LOOSE)}
+CONTRACTS = {each.name: each for each in (STRICT, STANDARD, EAGER, LOOSE, ADA, HOPPER, BLACKWELL)}

@@ -1,7 +1,7 @@
 """Binary floating-point formats, as data."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -74,13 +74,17 @@ class Format:
         # A power of two is itself exact, so the narrower gap below it is the one that counts.
         return asarray(self.spacing(size * (1 - 2.0**-53)) * 0.5)
 
-    def round(self, values: Array | float) -> Array:
-        """Float64 values, rounded once to nearest with ties to even, and returned as float64."""
+    def round(self, values: Array | float, way: Callable[[Array], Array] = np.rint) -> Array:
+        """Float64 values, rounded once, by default to nearest with ties to even, and returned as float64."""
         values = asarray(values, dtype=np.float64)
         with np.errstate(all="ignore"):
             step = self.spacing(np.fmin(np.abs(values), self.largest))
-            rounded = np.rint(values / step) * step
+            rounded = way(values / step) * step
         return np.where(np.abs(rounded) > self.largest, np.copysign(self.beyond, values), rounded)
+
+    def saturate(self, values: Array, way: Callable[[Array], Array] = np.rint) -> Array:
+        """Likewise, but whatever lies past the largest number becomes that."""
+        return self.round(np.clip(values, -self.largest, self.largest), way)
 
 
 FLOAT64 = Format("float64", 53, 1023)
@@ -98,13 +102,17 @@ FLOAT8 = (
     Format("float8_e4m3fnuz", 4, 7, -7, beyond=math.nan),
     Format("float8_e5m2fnuz", 3, 15, -15, beyond=math.nan),
 )
-# The elements of block-scaled formats, and their scale, which has no sign and no zero. No tensor holds these.
+# The elements of block-scaled formats, and their scale, which has no sign and no zero. None is computed in.
 IN_BLOCKS = (
     Format("float6_e2m3fn", 4, 2, 0, beyond=7.5),
     Format("float6_e3m2fn", 3, 4, -2, beyond=28),
     Format("float4_e2m1fn", 2, 2, 0, beyond=6),
     Format("float8_e8m0fnu", 1, 127, -127, beyond=math.nan),
 )
+
+# Those that hold a quantiser's codes, by such names as "e4m3".
+ELEMENTS = {each.name.partition("_")[2].removesuffix("fn"): each for each in FLOAT8 + IN_BLOCKS[:-1]}
+E8M0 = IN_BLOCKS[-1]
 
 # All that a tensor can have. FORMATS are those that arithmetic is done in, and that are checked unasked.
 FLOATS = FORMATS | {each.name: each for each in FLOAT8}

@@ -168,6 +168,12 @@ class Case:
             return dtypes.name_of(source.dtype)
         return self.recipe.outputs.get(output, self.output_dtype) if self.recipe else self.output_dtype
 
+    def decoded(self, results: dict[str, Any]) -> dict[str, Any]:
+        """A kernel's tensors, as the numbers that they stand for."""
+        if not (decode := self.operator.decode):
+            return results
+        return decode(results, {name: each.shape for name, each in self.inputs.items()}, self.options)
+
     @cached_property
     def has_nonfinite(self) -> bool:
         """Whether `nonfinite=` drew a NaN or an infinity, or a reference is given one."""
@@ -271,7 +277,7 @@ class Draft:
 
 
 def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
-    drawn = [each for each in tensors if each.dtype in FLOATS and not each.kept]
+    drawn = [each for each in tensors if each.dtype in (*FLOATS, *dtypes.CODES) and not each.kept]
     return all(each.family == WELL_MIXED and not each.plants for each in drawn)
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.formats import FLOATS, FORMATS, Array, Shape
 
 if TYPE_CHECKING:
     from ulpcheck.oracles.bounded import Bounded
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Accepts(NamedTuple):
     description: str
     test: Callable[[Any], bool]
+    spelt: Callable[[Any], Any] = lambda value: value  # the one way to write it, if there are several
 
 
 def one_of(*values: object) -> Accepts:
@@ -44,6 +45,7 @@ class Option:
     accepts: Accepts
     default: Any = None
     required: bool = False
+    explains: bool = True  # a kernel that passes with another value may be said to have that built in
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,13 @@ class Operator:
     narrowest: str = "float64"
     # Changes the outputs' and gradients' formulas, once they are all there.
     finish: Callable[[Case, dict[str, Bounded]], dict[str, Bounded]] = lambda case, formulas: formulas
+    # For results that are codes, or whose dtype is the kernel's choice. From what the kernel returned, its
+    # inputs' shapes and the options, it gives floating tensors by name. A script gets a copy of its module.
+    decode: Callable[[Any, Mapping[str, Shape], Mapping[str, Any]], dict[str, Any]] | None = None
+    dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked
+    # Completes the dtypes that the user named, as a Space has them, given the fixed arguments.
+    settle_dtypes: Callable[[dict[str, str], Mapping[str, Any]], dict[str, str]] = lambda named, fixed: named
+    nonfinite: bool = False  # NaN and infinities are drawn unasked
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -184,7 +193,8 @@ class Operator:
             raise BadValue(f"{where} names {unknown[0]!r}, but {self.name} has only {', '.join(known)}")
 
     def checked_option(self, name: str, value: Any) -> Any:
-        value, option = plain(value), self.options[name]
+        option = self.options[name]
+        value = option.accepts.spelt(plain(value))
         if not (
             (value is None and option.default is None and not option.required) or option.accepts.test(value)
         ):

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.kernel.guards import GUARD, LARGE, POISON, stray_write, tail
+from ulpcheck.props.kernel.guards import GUARD, POISON, large_in, stray_write, tail
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
@@ -29,7 +29,7 @@ _FILLED = frozenset(
 )
 _FACTORIES = _EMPTY | _FILLED
 _RESIZES = frozenset([torch.Tensor.resize_, torch.Tensor.resize_as_])
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Guarded tensors are kept until the call is over, so a loop that allocates gets guards for its first ones.
 _MOST_TENSORS, _MOST_BYTES = 64, 2**28
 
@@ -85,9 +85,11 @@ class Allocations(TorchFunctionMode):
         dtype, size = dtypes.name_of(made.dtype), made.element_size()
         span = made.untyped_storage().nbytes() // size
         if dtype not in FLOATS:
-            poison = 0x5A5A
+            poison = 0x5A5A >> 8 * (size == 1)
         elif self._large:
-            poison = int(torch.tensor(LARGE, dtype=made.dtype, device="cpu").view(_BITS[size]))
+            poison = int(torch.tensor(large_in(dtype), dtype=made.dtype, device="cpu").view(_BITS[size]))
+        elif size == 1:  # the other sign, where there is a NaN of each
+            poison = POISON[dtype] | -0x80
         else:
             poison = POISON[dtype] + 1  # not an input's, or a copy from band to band would not show
         if len(self.guarded) == _MOST_TENSORS or self._bytes + span * size > _MOST_BYTES:
@@ -136,7 +138,7 @@ def _is_plain(made: Any, keywords: Mapping[str, Any]) -> bool:
         not internals.is_traced()
         and _has_memory(made)
         and made.numel() > 0
-        and dtypes.name_of(made.dtype) in (*FLOATS, "int32", "int64")
+        and dtypes.name_of(made.dtype) in (*FLOATS, *dtypes.CODES, "int32", "int64")
         and keywords.get("out") is None
         and not keywords.get("pin_memory")
         and not (made.is_cuda and torch.cuda.is_current_stream_capturing())

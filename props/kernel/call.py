@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulpcheck.errors import BadType
+from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
@@ -85,7 +85,15 @@ class Call:
         written = {"output": out.detach()} if out is not None and case.state.has_out else {}
         self.begin("forward")
         returned = self._passes.forward(self.kernel, tensors, options, as_given=True)
-        self._collect("forward", written or returned)
+        self._collect("forward", self._decoded(written or returned))
+
+    def _decoded(self, results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        try:
+            with _blamed("forward", BadValue):
+                return self.case.decoded(results)
+        except BadValue as error:
+            self._outcome.problems.append(Problem("dtype", "forward", str(error)))
+            return {}
 
     def _out(self) -> torch.Tensor | None:
         case, state = self.case, self.case.state
@@ -220,10 +228,10 @@ def _responds(device: torch.device) -> bool:
 
 
 @contextmanager
-def _blamed(direction: str) -> Iterator[None]:
+def _blamed(direction: str, *spared: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except BadType:  # such as a reference's results that the kernel's do not match
+    except (BadType, *spared):  # such as a reference's results that the kernel's do not match
         raise
     except (Exception, SystemExit) as error:
         raise KernelRaised(direction, error) from error

@@ -108,13 +108,15 @@ def is_fragile(device: str) -> bool:
 
 def has_dtype(device: torch.device, dtype: str) -> bool:
     try:
-        torch.zeros(1, dtype=getattr(torch, dtype), device=device)
+        torch.empty(1, dtype=getattr(torch, dtype), device=device)
     except (TypeError, RuntimeError):
         return False
     return True
 
 
 def check_dtype(device: torch.device, dtype: str) -> None:
+    if not hasattr(torch, dtype):
+        raise BadValue(f"torch {torch.__version__} has no {dtype}; upgrade it, or pass another dtype")
     if not has_dtype(device, dtype):
         raise BadValue(f"the device {device} has no {dtype}; pass another dtype")
 

@@ -27,6 +27,8 @@ POISON = {
     "float8_e5m2": 0x7D,
     "float8_e4m3fnuz": -0x80,
     "float8_e5m2fnuz": -0x80,
+    "float8_e8m0fnu": -1,
+    "uint8": -1,
     "int64": 1,
     "bool": 1,
 }
@@ -48,6 +50,10 @@ def everywhere(case: Case) -> Poison:
 def tail(span: int) -> int:
     """Elements after a tensor. A block with no mask overshoots by up to a row, or by a usual block size."""
     return min(max(span, 1024), 2**15)
+
+
+def large_in(dtype: str) -> float:
+    return min(LARGE, FLOATS[dtype].largest) if dtype in FLOATS else 2**14 * dtype.startswith("float")
 
 
 class Buffer:

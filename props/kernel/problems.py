@@ -33,7 +33,8 @@ def misfit(case: Case, name: str, tensor: torch.Tensor, device: torch.device) ->
     dtype, wanted = dtypes.name_of(tensor.dtype), case.dtype_of(name)
     if tensor.device != device:
         return Problem("device", name, f"{name} is on {tensor.device}, not {device}")
-    if dtype != wanted and (case.recipe or not case.operator.call):  # only a recipe lists a reference's
+    is_stated = case.recipe or not case.operator.call  # only a recipe lists a reference's
+    if dtype != wanted and is_stated and not case.operator.decode:
         remedy = f"; if that is meant, pass dtype={{{name!r}: {dtype!r}, ...}}" if name == "output" else ""
         return Problem("dtype", name, f"{name} is {dtype}, not {wanted}{remedy}")
     return None

@@ -60,7 +60,8 @@ class Kernel:
                 value = f"={given[name]!r}" if name in given else ""
                 return f"the case has {name}{value}, which the kernel does not take"
         for name, value in self.bound.items():
-            if name in case.options and plain(value) != case.options[name]:
+            option = case.operator.options.get(name)
+            if option and option.accepts.spelt(plain(value)) != case.options[name]:
                 return f"the case has {name}={case.options[name]!r}, but the kernel binds {value!r}"
         single = [
             name for name, each in case.operator.tensors.items() if not each.many

@@ -48,7 +48,7 @@ class Example:
         odd = {
             name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()
         }
-        call["integers"] = {name: each for name, each in odd.items() if each not in dtypes.NUMPY}
+        call["integers"] = {name: each for name, each in odd.items() if each not in dtypes.USUAL}
         return found
 
     def _tree(self, name: str, value: Any, is_top: bool = False) -> list[Any]:

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.contracts import STANDARD, Contract
+from ulpcheck.oracles.contracts import HOPPER, STANDARD, Contract
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.formats import FLOATS, TF32
+from ulpcheck.oracles.scaled_products import has_scaled_product, kept_bits
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
@@ -56,11 +58,13 @@ def passes_when(
     """
     if cases[0].case.state != USUAL:
         return [*_state(examiner, cases[-1]), *_layouts(examiner, cases[-1:])]
+    usual_error = plain_error(failing, every) if failing else 1
     causes = [
-        *_assumptions(examiner, cases, relatives, plain_error(failing, every) if failing else 1),
+        *([*_tensor_cores([*cases, *relatives])] or _assumptions(examiner, cases, relatives, usual_error)),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
         *_masks(examiner, cases),
+        *_nonfinite(examiner, cases),
         *_built_in(examiner, [*cases, *relatives]),
     ]
     causes = causes or [*_overwrites(examiner, cases[-1]), *_options(examiner, cases, failing)]
@@ -161,6 +165,18 @@ def _masks(examiner: Examiner, cases: Cases) -> Iterator[str]:
             yield f"{name} has no -inf"
 
 
+def _nonfinite(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    """Where they are drawn unasked."""
+
+    def finite(case: Case) -> Case:
+        tensors = {n: np.where(np.isfinite(x), x, np.ones_like(x)) for n, x in case.tensors.items()}
+        return replace(case, tensors=tensors)
+
+    is_drawn = all(each.case.operator.nonfinite and each.case.has_nonfinite for each in cases)
+    if is_drawn and _is_cured(examiner, cases, finite):
+        yield "the input has no NaN or infinity (if the kernel is not meant for those, pass nonfinite=False)"
+
+
 def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     """autograd refuses a write to an input before the write can be seen."""
     if not any("in-place operation" in each.message for each in judgement.problems):
@@ -211,11 +227,15 @@ def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """An option that the kernel does not take is judged at its default, which may not be the kernel's own."""
     case = cases[0].case
-    if any(each.outcome.problems for each in cases) or examiner.kernel.reference or case.operator.call:
+    is_coded = bool(case.operator.decode)  # its options say how its results are read, and may be misstated
+    problems = [x for each in cases for x in each.outcome.problems if not (is_coded and x.cause == "dtype")]
+    if problems or examiner.kernel.reference or case.operator.call:
         return
-    stated = {*examiner.kernel.arguments, *examiner.kernel.bound, *examiner.conditions.fixed}
-    for name in [name for name in case.options if name not in stated]:
-        values = [x for x in _other_values(case, name) if _pass_with(cases, name, x)]
+    stated = {*examiner.kernel.arguments, *examiner.kernel.bound, *examiner.conditions.fixed * (not is_coded)}
+    for name in [
+        name for name, each in case.operator.options.items() if each.explains and name not in stated
+    ]:
+        values = [x for x in _other_values(case, name) if _pass_with(examiner, cases, name, x)]
         if values:  # small cases may not tell them apart
             listed = " or ".join(map(repr, values[:3]))
             yield f"{name} is {listed} (if the kernel has that built in, say so with fixed=)"
@@ -236,7 +256,7 @@ def _other_values(case: Case, option: str) -> list[Any]:
     return [each for each in values if each != case.options[option]]
 
 
-def _pass_with(cases: Cases, option: str, value: Any) -> bool:
+def _pass_with(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
     """The same results, judged with that value. Backward has not run if the output's shape was wrong."""
     sees = False
     for judgement in cases:
@@ -244,15 +264,44 @@ def _pass_with(cases: Cases, option: str, value: Any) -> bool:
         tensors = case.inputs if judgement.mismatches else case.tensors
         changed = replace(case, tensors=tensors, options=case.options | {option: value})
         try:
-            if still_fails(judgement, changed, judgement.contract):
+            if not case.operator.decode and still_fails(judgement, changed, judgement.contract):
                 return False
-            other = judge(changed, judgement.outcome, judgement.contract, confirm=False)
+            outcome = examiner.run(changed) if case.operator.decode else judgement.outcome
+            other = judge(changed, outcome, judgement.contract, confirm=False)
         except ValueError:  # it does not fit these tensors
             return False
         if other.problems:
             return False
         sees |= any(other.scores[x.subject].sees for x in judgement.problems if x.subject in other.scores)
+        sees |= other.verdict == "pass"
     return sees
+
+
+def _tensor_cores(cases: Cases) -> Iterator[str]:
+    """The shortest run between promotions that explains every case, while some case still sees."""
+    contract = cases[0].contract
+    if any(problem.cause != "value" for each in cases for problem in each.problems):
+        return
+    if not has_scaled_product([*cases[0].case.expected(contract).values()]):
+        return
+    longest = max(score.depth for each in cases for score in each.scores.values())
+    own, bits = kept_bits(contract), HOPPER.fp8_sum_bits
+    runs = [2**power for power in range(7, longest.bit_length() - 1)]
+    for kept, run in product(dict.fromkeys([own or bits, bits]), [contract.promote_every, *runs, "never"]):
+        relaxed = contract.replace(name=contract.name, fp8_sum_bits=kept, promote_every=run)
+        found = list(takewhile(lambda x: not x.problems, (_under(relaxed, each) for each in cases)))
+        if len(found) == len(cases):
+            if any(score.resolution < GROSS for each in found for score in each.scores.values()):
+                yield _in_words_of_a_tensor_core(kept if kept != own else None, run)
+            return
+
+
+def _in_words_of_a_tensor_core(bits: int | None, run: int | str) -> str:
+    promoted = "never promoted" if run == "never" else f"promoted every {run} terms"
+    if bits is None:
+        return f"it is {promoted} (if that is meant, the contract needs promote_every={run!r})"
+    more = f", with promote_every={run!r}" * (run != HOPPER.promote_every)
+    return f'it is {promoted}, and its sums keep {bits} bits (if that is meant, pass contract="hopper"{more})'
 
 
 def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: float) -> Iterator[str]:
@@ -311,11 +360,11 @@ def _relaxations(storage: str) -> dict[str, tuple[dict[str, Any], float]]:
 
 
 def _under(contract: Contract, judgement: Judgement) -> Judgement:
-    """Only what was wrong, since the other outputs would cost simulated runs."""
+    """Only what was wrong, since the other outputs would cost simulated runs. Codes need their scales."""
     wrong = {
         n: x
         for n, x in judgement.outcome.outputs.items()
-        if n in judgement.scores and judgement.scores[n].is_wrong
+        if n in judgement.scores and (judgement.scores[n].is_wrong or judgement.case.operator.decode)
     }
     return judge(
         judgement.case, replace(judgement.outcome, outputs=wrong), contract, confirm=False, partial=True

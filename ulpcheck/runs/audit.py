@@ -53,10 +53,10 @@ def within_budget(*arguments: Any, **settings: Any) -> list[Job]:
 
 
 def every_dtype(operator: Operator) -> list[Any]:
-    """The four formats, and float32 parameters beside each half-precision one."""
+    """Its formats, and float32 parameters beside each half-precision one."""
     parameters = {name: "float32" for name, tensor in operator.tensors.items() if tensor.parameter}
     mixed = [{operator.required[0]: half, **parameters} for half in ("float16", "bfloat16") if parameters]
-    return [*FORMATS, *mixed]
+    return [*operator.dtypes, *mixed]
 
 
 def _on_device(dtypes: list[Any], settings: Mapping[str, Any]) -> list[Any]:
@@ -67,11 +67,9 @@ def _on_device(dtypes: list[Any], settings: Mapping[str, Any]) -> list[Any]:
 
 def _usual(operator: Operator | Unbound, settings: Mapping[str, Any]) -> Sequence[str | None]:
     """An example has dtypes of its own."""
-    return (
-        [None]
-        if isinstance(operator, Unbound) and settings["example"] is not None
-        else _on_device([*FORMATS], settings)
-    )
+    if isinstance(operator, Unbound):
+        return _on_device([*FORMATS], settings) if settings["example"] is None else [None]
+    return _on_device([*operator.dtypes], settings)
 
 
 def _torchs(

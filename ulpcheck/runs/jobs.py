@@ -78,8 +78,9 @@ def jobs(
             raise BadType(
                 f"an example is for a reference, and {operator.name} draws its own arguments; use shape="
             )
+        nonfinite = operator.nonfinite if nonfinite is None else bool(nonfinite)
         return plan(
-            operator, dtype, device or "cpu", _pins(operator, shape), values or {}, bool(nonfinite), mutates
+            operator, dtype, device or "cpu", _pins(operator, shape), values or {}, nonfinite, mutates
         )
     planned = []
     for each in _listed(dtype):
@@ -165,7 +166,8 @@ def _jobs(
         "nonfinite": nonfinite,
     }
     source = None if reference else import_name(kernel)
-    spaces = [Space(operator, _dtypes(operator, each), **common) for each in _listed(dtype)]
+    settled = [operator.settle_dtypes(_dtypes(operator, each), constants) for each in _listed(dtype)]
+    spaces = [Space(operator, each, **common) for each in settled]
     for each in {name for space in spaces for name in space.dtypes.values()}:
         devices.check_dtype(place, each)
     for name, span in common["limits"].items():
@@ -215,7 +217,8 @@ def _constants(operator: Operator, kernel: Kernel, fixed: Mapping[str, Any]) -> 
             constants[name] = operator.checked_option(name, value)
         else:
             is_absent = value is None and name in operator.optional
-            constants[name] = None if is_absent else dtypes.as_array(f"fixed {name}", value)
+            declared = operator.tensors[name].dtypes
+            constants[name] = None if is_absent else dtypes.as_array(f"fixed {name}", value, declared)
     return constants
 
 
@@ -252,10 +255,11 @@ def _listed(dtype: Any) -> list[Any]:
 
 
 def _dtypes(operator: Operator, dtype: Any) -> dict[str, str]:
+    declared = [name for each in operator.tensors.values() for name in each.dtypes]
     if not isinstance(dtype, Mapping):
-        return {"": dtypes.float_name("float32" if dtype is None else dtype)}
+        return {"": dtypes.float_name("float32" if dtype is None else dtype, declared)}
     operator.check_names(dtype, "dtype", [*operator.tensors, "output"])
-    named = {name: dtypes.float_name(each) for name, each in dtype.items()}
+    named = {name: dtypes.float_name(each, declared) for name, each in dtype.items()}
     return {"": named.get(operator.required[0], "float32"), **named}
 
 

@@ -11,7 +11,7 @@ from ulpcheck.oracles.contracts import STRICT, Contract
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, check_arguments
-from ulpcheck.props.cases.operator import Operator, base_name, flattened
+from ulpcheck.props.cases.operator import Operator, Tensor, base_name, flattened
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import schema
@@ -55,11 +55,11 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
     known = [each.name for each in operator.arguments]
     upstream = [name for name in inputs if str(name).startswith(GRADIENT) and name not in known]
     operator.check_names([name for name in inputs if name not in upstream], "inputs")
-    tensors = _arrays({name: inputs.get(name) for name in [*operator.tensors, *upstream]})
+    tensors = _arrays({name: inputs.get(name) for name in [*operator.tensors, *upstream]}, operator.tensors)
     options = schema.read_options(
         {name: inputs[name] for name in operator.options if name in inputs}, operator
     )
-    results = _arrays(outputs)
+    results = _arrays(_decoded(Case(operator, tensors, options, "float32"), outputs), {})
     absent = [name for name, value in outputs.items() if value is None]
     if not results and absent:
         raise _is_none(absent[0])
@@ -98,13 +98,24 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
     return case, Outcome(results)
 
 
+def _decoded(case: Case, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not case.operator.decode:
+        return outputs
+    check_arguments(case)
+    arrays = {n: dtypes.as_array(n, x, dtypes.CODES + dtypes.USUAL) for n, x in flattened(outputs).items()}
+    return case.decoded({name: dtypes.to_torch(each.copy()) for name, each in arrays.items()})
+
+
 def _is_none(name: str) -> BadValue:
     cause = ", as when the graph is cut or its input needs no gradient" if name.startswith(GRADIENT) else ""
     return BadValue(f"{name} is None{cause}; pass a tensor, or leave {name} out to judge only the rest")
 
 
-def _arrays(values: Mapping[str, Any]) -> dict[str, Array]:
+def _arrays(values: Mapping[str, Any], specs: Mapping[str, Tensor]) -> dict[str, Array]:
     for name, value in flattened(values).items():
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_meta):
             raise BadValue(f"{name} must be a dense tensor that holds values")
-    return {name: dtypes.as_array(name, value) for name, value in flattened(values).items()}
+    return {
+        name: dtypes.as_array(name, value, specs[name].dtypes if name in specs else ())
+        for name, value in flattened(values).items()
+    }

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from ulpcheck.oracles.contracts import STANDARD, STRICT, Contract
+from ulpcheck.oracles.contracts import STANDARD, STRICT
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, Array
@@ -100,7 +100,7 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
         *calls,
         [
             "passed = [",
-            *_checks(case, conditions.contract, changed, _atypical(recording)),
+            *_checks(recording, changed, _atypical(recording)),
             "]" + _GUARDS * has_guards,
         ],
         ["sys.exit(0 if all(passed) else 1)"],
@@ -140,10 +140,17 @@ def _atypical(recording: Recording) -> dict[str, Figure]:
     }
 
 
-def _checks(
-    case: Case, contract: Contract, changed: Collection[str], atypical: Mapping[str, Figure]
-) -> Iterator[str]:
-    checks = {name: (_output(case, name), *each) for name, each in _exact(case, contract).items()}
+def _dtype_of(recording: Recording, output: str) -> str:
+    """Where that is the kernel's choice, it is the one that the kernel chose."""
+    case, outputs = recording.case, recording.outcome.outputs if recording.outcome else {}
+    if not case.operator.decode:
+        return case.dtype_of(output)
+    return outputs[output].dtype.name if output in outputs else "bfloat16"
+
+
+def _checks(recording: Recording, changed: Collection[str], atypical: Mapping[str, Figure]) -> Iterator[str]:
+    case = recording.case
+    checks = {name: (_output(case, name), *each) for name, each in _exact(recording).items()}
     for name in [name for name in changed if name in case.tensors]:
         before = case.tensors[name].astype(np.float64)
         checks[f"{name}, which should not change"] = variable(name), before, np.zeros(before.shape)
@@ -154,7 +161,7 @@ def _checks(
             yield f"    check_typical(\n        {name + part!r}, {got}{part},"
             yield f"        exact={values(exact)}{part},\n        {limit},\n    ),"
             continue
-        yield f"    check(\n        {name!r}, {got}, torch.{case.dtype_of(name.partition(',')[0])},"
+        yield f"    check(\n        {name!r}, {got}, torch.{_dtype_of(recording, name.partition(',')[0])},"
         yield f"        exact={values(exact)},\n        bound={values(_short(bound))},\n    ),"
 
 
@@ -165,14 +172,14 @@ def _short(bound: Array) -> Array:
         return np.asarray(np.ldexp(np.ceil(fraction * 2**12), exponent - 12))
 
 
-def _exact(case: Case, contract: Contract) -> dict[str, tuple[Array, Array]]:
+def _exact(recording: Recording) -> dict[str, tuple[Array, Array]]:
     found = {}
-    for name, formula in case.expected(contract).items():
+    for name, formula in recording.case.expected(recording.conditions.contract).items():
         exact, bound = np.empty(formula.shape), np.empty(formula.shape)
         numbers = screen_for(formula.arithmetic)
         for _, region, ball in Evaluation(numbers, [formula.node]).pieces():
             part = tuple(slice(*each) for each in region)
-            if (ideal := np.zeros_like(exact[part], dtypes.NUMPY[case.dtype_of(name)])).size:
+            if (ideal := np.zeros_like(exact[part], dtypes.NUMPY[_dtype_of(recording, name)])).size:
                 with np.errstate(all="ignore"):
                     exact[part], bound[part] = (
                         numbers.lower(ball.value),

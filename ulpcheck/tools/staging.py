@@ -1,8 +1,10 @@
 """A case's calls as lines of a script: its tensors, and each pass in the order of its state of training."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +43,8 @@ class Stage:
         yield self._tensors(case, case.tensors)
         if not self.kernel.reference:
             yield self._import(case)
+        if case.operator.decode and not self.kernel.reference:
+            yield [_standing_alone(inspect.getmodule(case.operator.decode))]
         forward = self._forward(case) + ["outputs = {n: each.clone() for n, each in outputs.items()}"] * (
             self.copies_outputs and bool(case.differentiated)
         )
@@ -102,9 +106,7 @@ class Stage:
         adapter = inspect.getmodule(getattr(operator.adapt, "func", operator.adapt))
         if adapter is None or type(self.kernel.function).__module__ != adapter.__name__:
             return lines
-        text = inspect.getsource(adapter).replace(
-            "from ulpcheck.errors import BadType", "BadType = TypeError"
-        )
+        text = _standing_alone(adapter)
         if not isinstance(operator, OfReference):
             return [text, "", *lines, f"kernel = {operator.adapt.__name__}(kernel)"]
         source = operator.import_name if owner_of(operator.reference_function) is not None else None
@@ -121,6 +123,9 @@ class Stage:
             ]
         has_out = state.has_out or self.kernel.needs_out
         lines, result = [], 'result if isinstance(result, dict) else {"output": result}'
+        if decode := case.operator.decode:
+            shapes = {name: each.shape for name, each in case.inputs.items()}
+            result = f"{decode.__name__}(result, {shapes}, {case.options})"
         if has_out:
             lines = [f"{OUT} = {named(state.alias) if state.alias else self._made(*out_buffer(case))}"]
             result = (
@@ -145,6 +150,12 @@ class Stage:
             *(f"{key}={each!r}" for key, each in case.circumstantial.items()),
         ]
         return [*lines, *_within(state.mode, f"result = kernel({', '.join(words)})"), f"{to} = {result}"]
+
+
+def _standing_alone(module: Any) -> str:
+    """The source of one that imports nothing of ulpcheck's but exceptions."""
+    text = inspect.getsource(module)
+    return re.sub(r"^from ulpcheck\S* import (\w+)$", r"\1 = Exception", text, flags=re.MULTILINE)
 
 
 def _importing(target: str, source: str) -> list[str]:

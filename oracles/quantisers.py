@@ -1,0 +1,251 @@
+"""Quantisers: to fp8 with float32 scales, to MX, and to NVFP4. notebooks/quantised.ipynb derives the rules.
+
+Each finds a scale for every block from its largest magnitude, and then rounds each element over its scale
+to a code. Where several scales are admissible, a code must suit the one that the kernel chose. So each
+formula can be given that kernel's own scales, as `chosen`.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.formats import E8M0, ELEMENTS, Array, Format
+from ulpcheck.oracles.functions import maximum, undefined
+from ulpcheck.oracles.parts.blocks import Block, Blocks
+from ulpcheck.oracles.rules import grids, selection
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
+
+MODES = ("floor", "rceil", "even", "ceil")
+E4M3, E2M1 = ELEMENTS["e4m3"], ELEMENTS["e2m1"]
+
+Chosen = Mapping[str, Bounded]
+
+
+class Quantised(NamedTuple):
+    """`quotient` is what each code is rounded from."""
+
+    results: dict[str, Bounded]
+    quotient: Bounded
+
+
+def quantize(
+    input: Bounded,
+    scale: Bounded | None = None,
+    *,
+    format: str = "e4m3",
+    block: Block = "row",
+    inverse: bool = False,
+    amax_eps: float = 1e-4,
+    stochastic: bool = False,
+    chosen: Chosen | None = None,
+) -> Quantised:
+    """scales = amax / largest, unless they are given as `scale`; codes = round(input / scales)."""
+    element, blocks = ELEMENTS[format], _blocks(input, block)
+    if scale is not None:
+        _check_fit(scale, blocks)
+        found = _rounded(_over(input, blocks.spread(scale), inverse), element, stochastic, {})
+        return found if chosen else _beside_nonfinite(found, input, input)
+    amax = blocks.maxima(abs(input))
+    scales = _float_scale(amax, element.largest, amax_eps, inverse)
+    used = blocks.spread(_before_storing(chosen["scales"]) if chosen else scales)
+    found = _rounded(_over(input, used, inverse), element, stochastic, {"scales": _if_finite(scales, amax)})
+    return found if chosen else _beside_nonfinite(found, input, blocks.spread(amax))
+
+
+def quantize_mx(
+    input: Bounded,
+    *,
+    format: str = "e4m3",
+    block: Block = 32,
+    mode: str = "floor",
+    inverse: bool = False,
+    amax_eps: float = 0,
+    stochastic: bool = False,
+    swizzled: bool = False,
+    chosen: Chosen | None = None,
+) -> Quantised:
+    """Each scale is a power of two, which `mode` finds from the block's largest magnitude."""
+    element, blocks = ELEMENTS[format], _blocks(input, block)
+    amax = blocks.maxima(abs(input))
+    raised = _between(amax, maximum(amax, amax_eps)) if amax_eps else amax
+    power = partial(_power_of_two, element, mode)
+    size = (raised / element.largest).admitting(exact_at_a_step, raised) if mode == "rceil" else raised
+    # A kernel that flushes subnormals cannot hold the least scale, and may take the next.
+    least = E8M0.smallest * (2 if input.contract.flush_to_zero else 1)
+    down, up = partial(power, E8M0.smallest), partial(power, least)
+    if inverse:
+        size, down, up = -size, _reciprocal(up), _reciprocal(down)
+    scales = _or_any(apply(grids.on_a_grid, size, down=down, up=up), _may_vanish(amax, 1))
+    used = blocks.spread(chosen["scales"].exact() if chosen else scales)
+    quotient = _over(input, used, inverse)
+    if input.contract.flush_to_zero:
+        is_least = (used.exact() > 1 / least if inverse else used.exact() < least).exact()
+        quotient = where(is_least, _between(0, quotient), quotient)
+    found = _rounded(quotient, element, stochastic, {"scales": _if_finite(scales, amax)})
+    return found if chosen else _beside_nonfinite(found, input, blocks.spread(amax))
+
+
+def quantize_nvfp4(
+    input: Bounded,
+    scale: Bounded | None = None,
+    *,
+    block: Block = 16,
+    two_level: bool = False,
+    inverse: bool = False,
+    amax_eps: float = 1e-4,
+    stochastic: bool = False,
+    swizzled: bool = False,
+    chosen: Chosen | None = None,
+) -> Quantised:
+    """e2m1 codes, e4m3 scales, and a scale for the tensor, which is given, or with `two_level` computed."""
+    blocks, whole, results = _blocks(input, block), _blocks(input, "tensor"), {}
+    amax = spoiled = blocks.maxima(abs(input))
+    if scale is not None:
+        _check_fit(scale, whole)
+    elif two_level:
+        spoiled = amax.max()
+        scale = _float_scale(spoiled, E4M3.largest * E2M1.largest, amax_eps, inverse)
+        results["tensor_scale"] = _if_finite(scale, spoiled).reshape(())
+        scale = _before_storing(chosen["tensor_scale"]) if chosen else scale
+    wanted = amax / E2M1.largest
+    if scale is not None:
+        wanted = _over(wanted, scale := whole.spread(scale), inverse)
+    # Some kernels keep subnormal scales, and others raise them to the least normal number.
+    down, up = partial(_e4m3_scale, 0), partial(_e4m3_scale, E4M3.smallest_normal)
+    scales = _or_any(apply(grids.on_a_grid, wanted, down=down, up=up), _may_vanish(amax, E2M1.largest))
+    results["scales"] = scales if chosen else _if_finite(scales, spoiled)
+
+    used = chosen["scales"].exact() if chosen else scales
+    if scale is not None:
+        used = _over(used, scale, not inverse)
+    quotient = _over(input, blocks.spread(used), False)
+    found = _rounded(quotient, E2M1, stochastic, results)
+    spoiled = blocks.spread(spoiled) if spoiled is amax else spoiled
+    return found if chosen else _beside_nonfinite(found, input, spoiled)
+
+
+def _blocks(input: Bounded, block: Block) -> Blocks:
+    if not input.ndim or 0 in input.shape:
+        raise BadValue(f"the input has shape {input.shape}; a quantiser needs an axis, and an element")
+    return Blocks.of(input.shape, block)
+
+
+def _check_fit(scale: Bounded, blocks: Blocks) -> None:
+    if not blocks.fit(scale.shape):
+        raise BadValue(
+            f"scale has shape {scale.shape}, but an input of shape {blocks.shape} in blocks of "
+            f"{blocks.sizes} needs {blocks.counts}; change the scale, or block"
+        )
+
+
+def _rounded(quotient: Bounded, element: Format, stochastic: bool, scales: dict[str, Bounded]) -> Quantised:
+    down, up = (np.floor, np.ceil) if stochastic else (np.rint, np.rint)
+    ways = {"down": partial(element.saturate, way=down), "up": partial(element.saturate, way=up)}
+    return Quantised(scales | {"codes": apply(grids.on_a_grid, quotient, **ways)}, quotient)
+
+
+# Scales
+
+
+def _float_scale(amax: Bounded, largest: float, eps: float, inverse: bool) -> Bounded:
+    """Kernels clamp the largest magnitude, or add to it, so as not to divide by zero."""
+    ends = [largest / each if inverse else each / largest for each in (amax, amax + eps if eps else amax)]
+    return _or_any(_between(*(each.admitting(another_division) for each in ends)), _may_vanish(amax, largest))
+
+
+def _power_of_two(element: Format, mode: str, least: float, size: Array) -> Array:
+    """`size` is the largest magnitude, or for "rceil" that over the element's largest number."""
+    size = np.clip(size, least * 2.0**-64, 2.0**256)
+    if mode == "even":  # to the element's precision; a tie at the step goes up, since that is to even
+        size = size / (1 - element.unit / 2)
+    fraction, exponent = np.frexp(size)
+    exponent = exponent - (fraction == 0.5 if mode.endswith("ceil") else 1)
+    exponent = exponent - (0 if mode == "rceil" else element.max_exponent)
+    return np.clip(np.ldexp(1.0, exponent), least, E8M0.largest)
+
+
+def _reciprocal(power: grids.Monotone) -> grids.Monotone:
+    """Of the negated size, so that it rises too."""
+    return lambda negated: 1 / power(-negated)
+
+
+def _e4m3_scale(least: float, wanted: Array) -> Array:
+    return E4M3.saturate(np.maximum(wanted, least))
+
+
+def _may_vanish(amax: Bounded, divisor: float) -> Bounded:
+    return (amax <= divisor * amax.arithmetic.floor).exact()
+
+
+def _or_any(scales: Bounded, condition: Bounded) -> Bounded:
+    """Every finite scale gives a block of zeros its value."""
+    return where(condition, _between(0, scales.constant(E8M0.largest).exact()), scales)
+
+
+def _before_storing(scales: Bounded) -> Bounded:
+    """The kernel may have divided by another rounding of it, or multiplied by largest / amax."""
+    return scales.exact().admitting(another_division).admitting(another_division)
+
+
+def _between(a: Operand, b: Operand) -> Bounded:
+    return apply(grids.between, a, b)
+
+
+@allowance
+def another_division(arithmetic: Arithmetic, own: Ball) -> Array:
+    return own.reach * arithmetic.function_error(arithmetic.contract.divide_ulps) + arithmetic.floor
+
+
+@derived_bound
+def exact_at_a_step(arithmetic: Arithmetic, own: Ball, amax: Ball) -> Array:
+    """Where amax / largest is a power of two, so is amax times the rounded reciprocal, for every format."""
+    is_step = (amax.error == 0) & _is_power_of_two(own.size, arithmetic.working)
+    return np.where(is_step & (arithmetic.working is arithmetic.registers), 0, own.error)
+
+
+# Quotients
+
+
+def _over(x: Bounded, scale: Bounded, inverse: bool) -> Bounded:
+    """A kernel may take reciprocals on the way."""
+    quotient = (x * scale if inverse else x / scale).admitting(another_division)
+    return quotient.admitting(exact_by_a_power_of_two, x, scale)
+
+
+@derived_bound
+def exact_by_a_power_of_two(arithmetic: Arithmetic, own: Ball, x: Ball, scale: Ball) -> Array:
+    """So a tie stays a tie, and must go to even."""
+    working = arithmetic.working
+    is_exact = (x.error == 0) & (scale.error == 0) & _is_power_of_two(scale.size, working)
+    return np.where(is_exact & ((own.size >= working.smallest_normal) | (x.size == 0)), 0, own.error)
+
+
+def _is_power_of_two(size: Array, format: Format) -> Array:
+    return np.asarray((np.frexp(size)[0] == 0.5) & (size >= format.smallest_normal))
+
+
+# NaN and infinity
+
+
+def _is(test: Any, x: Bounded) -> Bounded:
+    return apply(selection.is_special, x.exact(), test=test)
+
+
+def _is_nonfinite(x: Bounded) -> Bounded:
+    return maximum(_is(np.isnan, x), _is(np.isinf, x))
+
+
+def _if_finite(scales: Bounded, amax: Bounded) -> Bounded:
+    return undefined(scales, _is_nonfinite(amax), "its block has a NaN or an infinity")
+
+
+def _beside_nonfinite(found: Quantised, input: Bounded, amax: Bounded) -> Quantised:
+    """A NaN must stay one. Kernels agree on nothing else in its block, or in that of an infinity."""
+    codes = where(_is(np.isnan, input), np.nan, _if_finite(found.results["codes"], amax))
+    return found._replace(results=found.results | {"codes": codes})

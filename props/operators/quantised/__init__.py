@@ -1,0 +1,1 @@
+"""Quantisers, and the matrix product of their codes."""

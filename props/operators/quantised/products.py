@@ -1,0 +1,172 @@
+"""scaled_mm: the product of two matrices of codes, each with its scales."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles.formats import ELEMENTS, FORMATS, Array
+from ulpcheck.oracles.scaled_products import FP8, PACKED, SCALINGS, Scaling, scaled_mm
+from ulpcheck.props.cases.case import Draft
+from ulpcheck.props.cases.operator import Operator, Option, Reference, Tensor, declared, one_of
+from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.cases.values import WELL_MIXED
+from ulpcheck.props.operators.quantised import decoding
+
+_E2M1 = ELEMENTS["e2m1"]
+_SCALES = ("scale_a", "scale_b")
+_SCALE_DTYPES = tuple(dict.fromkeys(name for each in SCALINGS.values() for name in each.scales))
+# Tensor cores take K and N in multiples of this, so a kernel may refuse others.
+_TILE = 16
+
+
+def _codes(draft: Draft) -> Array:
+    """As they are, or for fp4 with a second number beside each."""
+    if draft.tensor.dtype not in PACKED:
+        return draft.values
+    pair = _E2M1.saturate(
+        2 * np.stack([draft.values, np.roll(draft.values, draft.values.shape[1] // 2 + 1, 1)])
+    )
+    low, high = np.searchsorted([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.abs(pair)) + 8 * np.signbit(pair)
+    return np.asarray(low + 16 * high)
+
+
+def _stalling(draft: Draft) -> Array:
+    """One large product, and then products that 13 bits just fail to see beside it."""
+    values = np.full(draft.values.shape, 1.0 if draft.built else 1.75)
+    values[:, 0] = 128
+    return _codes(replace(draft, values=values))
+
+
+def _scales(draft: Draft) -> Array:
+    """Near 1, each unlike its neighbours; all 1; or far apart, and some of them the least there is."""
+    stream, shape, family = draft.stream, draft.values.shape, draft.tensor.family
+    dtype = draft.tensor.dtype
+    is_power = dtype in SCALINGS["mxfp8"].scales
+    spread = {"wide": 24 if dtype != FP8[0] else 8, "constant": 0}.get(family, 1)
+    fraction = 1.0 if is_power or not spread else 1 + stream.uniform(*shape)
+    values = np.ldexp(fraction, stream.integers(2 * spread + 1, *shape) - spread)
+    if family == "wide":
+        values = np.where(stream.integers(8, *shape), values, 2.0**-127 if is_power else 0)
+    return np.asarray(np.frexp(values)[1] + 126 if dtype == "uint8" else values)
+
+
+def _plan(plan: Plan) -> None:
+    name = plan.option("scaling", [*SCALINGS]) or plan.choose("scales for each", ["tensor", "row", "row"])
+    scaling, pins = SCALINGS[name], plan.space.pins
+    per_byte = 2 if scaling.codes == PACKED else 1
+    is_ragged = plan.choose("ragged", [False] * 7 + [True]) and per_byte == 1
+    a_pin, b_pin = (pins.get(each, (None, None)) for each in "ab")
+    plan.require(len(a_pin) == len(b_pin) == 2, "a and b have two axes")
+    units = {
+        "K": 1 if a_pin[1] or b_pin[0] else max(scaling.terms or 1, _TILE * per_byte) // per_byte,
+        "N": 1 if b_pin[1] else max(scaling.columns or 1, _TILE),
+    }
+    # An axis that counts blocks is short, so that its length follows the theme's.
+    k = units["K"] * Axis("K", "width", least=1, most=2**14 // units["K"])
+    n = units["N"] * Axis("N", "free", least=1, among=(1, 1, 2, 3))
+    m = Axis("M", "rows", least=1, most=1025)
+    theme = plan.theme
+    plan.theme = replace(theme, width=_in_units(theme.width, units["K"]))
+    shapes = plan.shapes({"a": [m, k], "b": [k, n]}, [[m, n]], least_budget=max(2**16, 1024 * units["N"]))
+    plan.theme = theme
+    (rows, terms), (_, columns) = shapes["a"], shapes["b"]
+    if is_ragged:
+        terms, columns = terms - (units["K"] > 1) * _TILE // 2, columns - (units["N"] > 1) * 3
+        terms -= units["K"] == _TILE
+    plan.is_tentative = (rows, terms, columns) != (*shapes["a"], shapes["b"][1])
+
+    forms = ["codes"] * 7 + ["stalling"] if theme.values == "normal" else ["codes"]
+    form = plan.choose("form a", forms)
+    for tensor, shape, along in [("a", (rows, terms), 1), ("b", (terms, columns), 0)]:
+        plan.tensor(tensor, shape, along, form=form, dtype=_dtype(plan, tensor, scaling.codes))
+    families = ["constant"] if form == "stalling" else [WELL_MIXED] * 4 + ["constant", "wide"]
+    blocks = scaling.blocks("a", (rows, terms * per_byte)), scaling.blocks("b", (terms * per_byte, columns))
+    for tensor, each in zip(_SCALES, blocks, strict=True):
+        shape = () if name == "tensor" else each.counts
+        plan.tensor(tensor, shape, families=families, dtype=_dtype(plan, tensor, scaling.scales))
+    plan.tensor("bias", (columns,))
+    plan.tensor("alpha", (), families=[WELL_MIXED, "constant"])
+
+
+def _in_units(width: int, unit: int) -> int:
+    """Short sums still get several."""
+    return max(-(-width // unit), min(-(-width // 3), 3))
+
+
+def _dtype(plan: Plan, tensor: str, allowed: tuple[str, ...]) -> str:
+    wished = plan.space.dtypes.get(tensor, plan.space.dtypes[""] if tensor in "ab" else "")
+    return wished if wished in allowed else allowed[0]
+
+
+def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str, str]:
+    """One dtype is that of the codes, if it could be, and otherwise that of the result and the bias."""
+    name = fixed.get("scaling")
+    scaling = SCALINGS.get(str(name), Scaling(None, None))
+    if named[""] in FORMATS and "a" not in named:
+        named = named | {"": scaling.codes[0], "output": named.get("output", named[""])}
+    for tensor in ("", "b", *_SCALES):
+        allowed = scaling.scales if tensor in _SCALES else scaling.codes
+        if tensor in named and named[tensor] not in allowed:
+            raise BadValue(
+                f"{tensor or 'a'} cannot be {named[tensor]} with scaling={name!r}; "
+                f"use {' or '.join(allowed)}, or fix another scaling"
+            )
+    if not hasattr(torch, wanted := scaling.scales[0]) and not named.keys() >= set(_SCALES):
+        remedy = dict.fromkeys(_SCALES, "uint8")
+        raise BadValue(f"torch {torch.__version__} has no {wanted}; upgrade it, or pass dtype={remedy}")
+    output = named.get("output", "float32")
+    return named | {"output": output, "bias": named.get("bias", output if output in FORMATS else "float32")}
+
+
+def torchs(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    scales = [each.clone(memory_format=torch.contiguous_format) for each in (scale_a, scale_b)]
+    return torch._scaled_mm(a.contiguous(), b.T.contiguous().T, *scales, bias, out_dtype=torch.float32)
+
+
+def _corners() -> tuple[Theme, ...]:
+    plain = {"ragged": False, "form a": "codes", "scales for each": "row"}
+    return (
+        *(Theme(width, 2, prefer=plain | {"form a": "stalling", "size N": 1}) for width in (256, 1024, 4096)),
+        # As many blocks down as across, so that scales could be transposed; and past a tile each way.
+        *(Theme(3 * each, each, prefer=plain | {"size K": each, "size N": each}) for each in (2, 3, 4)),
+        Theme(384, 130, WELL_MIXED, prefer=plain | {"size N": 3}),
+        *(Theme(width, 5, WELL_MIXED, prefer=plain | {"ragged": True}) for width in (6, 300)),
+        Theme(9, 5, prefer=plain | {f"values {each}": "wide" for each in _SCALES}),
+    )
+
+
+def _tensor(name: str, dtypes: tuple[str, ...], **forms: Any) -> Tensor:
+    return Tensor(name, differentiable=False, dtypes=dtypes, forms=forms)
+
+
+OPERATORS = (
+    Operator(
+        "scaled_mm",
+        scaled_mm,
+        declared(
+            scaled_mm,
+            *(_tensor(each, FP8 + PACKED, codes=_codes, stalling=_stalling) for each in "ab"),
+            *(_tensor(each, _SCALE_DTYPES, scales=_scales) for each in _SCALES),
+            _tensor("bias", ("float32", "bfloat16", "float16")),
+            _tensor("alpha", ("float32",), scales=_scales),
+            Option("scaling", one_of(*SCALINGS)),
+        ),
+        _plan,
+        (Reference(torchs, devices=("cpu",)),),
+        _corners(),
+        decode=decoding.product,
+        dtypes=FP8[:1],
+        settle_dtypes=_settle_dtypes,
+    ),
+)

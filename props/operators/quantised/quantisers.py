@@ -1,0 +1,139 @@
+"""quantize, quantize_mx and quantize_nvfp4."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles import quantisers as oracle
+from ulpcheck.oracles.formats import ELEMENTS, FLOATS
+from ulpcheck.oracles.parts.blocks import Blocks
+from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Tensor, declared, one_of
+from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.cases.values import WELL_MIXED
+from ulpcheck.props.operators.quantised import consistency, decoding, hostile
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_FP8 = [name for name, each in ELEMENTS.items() if each.name in FLOATS]
+
+
+def _format_named(value: Any) -> Any:
+    """Also torch's dtypes, and names such as "fp6_e2m3"."""
+    found = re.search(r"e\dm\d(fnuz)?", str(value).lower())
+    return found[0] if found else value
+
+
+def _formats(names: list[str]) -> Option:
+    return Option("format", one_of(*names)._replace(spelt=_format_named))
+
+
+def _is_block(value: Any) -> bool:
+    sizes = value if isinstance(value, tuple) and len(value) == 2 else (value,)
+    return value in ("tensor", "row") or all(type(each) is int and 0 < each <= 2**16 for each in sizes)
+
+
+_BLOCK = Option("block", Accepts('"tensor", "row", a length up to 65,536, or a pair of them', _is_block))
+# Also the members of torchao's enumeration.
+_MODE = Option("mode", one_of(*oracle.MODES)._replace(spelt=lambda x: str(x).rpartition(".")[2].lower()))
+_COMMON = (
+    Option("inverse", FLAG),
+    Option("amax_eps", Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)),
+    Option("stochastic", FLAG, explains=False),  # on a few elements, so does truncation pass
+)
+_SWIZZLED = Option("swizzled", FLAG)
+_SCALE = Tensor("scale", differentiable=False, dtypes=("float32",), forms={"calibrated": hostile.calibrated})
+
+_BLOCKS = [32, 128, 16, 64]
+_CANDIDATES: dict[str, list[Any]] = {"mode": [*oracle.MODES], "amax_eps": [1e-4, 1e-2, 1e-12]}
+
+
+def _plan(plan: Plan) -> None:
+    operator, options = plan.space.operator, {}
+    for name, option in operator.options.items():
+        others = _CANDIDATES.get(name, [False, True])
+        if name == "format":
+            others = list(filter(option.accepts.test, ELEMENTS))
+        elif name == "block":  # a kernel that takes one takes a length
+            others = _BLOCKS if name in plan.space.always else ["row", "tensor", *_BLOCKS, (128, 128)]
+        options[name] = plan.option(name, [option.default] * (option.default in others) + others)
+    shape = _shape(plan, options["block"])
+    # A form takes the place of ordinary values only, so that the other families still have their turn.
+    form = plan.choose("form input", ["", "", *hostile.FORMS] if plan.theme.values == "normal" else [""])
+    plan.tensor("input", shape, form=form)
+    if "scale" in operator.tensors:
+        block = "tensor" if "two_level" in options else options["block"]
+        counts = () if block == "tensor" else Blocks.of(shape, block).counts
+        plan.tensor("scale", counts, families=[WELL_MIXED], plants=(), nonfinite=False)
+
+
+def _shape(plan: Plan, block: Any) -> tuple[int, ...]:
+    """Mostly whole blocks. Unless the user's shape asks for a partial one, a kernel may refuse it."""
+    rank = plan.rank("input", [2])
+    sizes = () if isinstance(block, str) else (block,) if isinstance(block, int) else block
+    plan.require(rank >= max(len(sizes), 1), f"block={block!r} does not fit rank {rank}")
+    pins = plan.space.pins.get("input", (None,) * rank)
+    units = [1 if pin else size for pin, size in zip(pins, (1,) * (rank - len(sizes)) + sizes, strict=True)]
+    axes = [unit * Axis(f"rows {axis}", "rows", least=1) for axis, unit in enumerate(units[:-1])]
+    axes.append(units[-1] * Axis("width", "width", least=1))
+    least_budget = 2**14 if len(sizes) < 2 else 6 * sizes[0] * sizes[1]
+    shape = plan.shapes({"input": axes}, least_budget=least_budget)["input"]
+    lacking = [
+        plan.choose(f"lacking {axis - rank}", [0] * 9 + [unit // 4, 1, max(unit - 3, 0)]) if unit > 1 else 0
+        for axis, unit in enumerate(units)
+    ]
+    plan.is_tentative = any(lacking)
+    return tuple(size - each for size, each in zip(shape, lacking, strict=True))
+
+
+def _corners() -> tuple[Theme, ...]:
+    whole = {"lacking -1": 0, "lacking -2": 0}
+    return (
+        *(
+            Theme(width, rows, prefer=whole | {"form input": form, "has scale": has_scale})
+            for form in hostile.FORMS
+            for width, rows, has_scale in [(2, 2, False), (9, 33, True), (67, 24, False)]
+        ),
+        *(
+            Theme(width, 3, values, prefer={"form input": "", "lacking -1": lacking})
+            for width, values in [(1, "normal"), (3, "normal"), (5, "ramp")]
+            for lacking in (1, 4, 8, 32)  # a quarter of each usual block
+        ),
+        # Past one tile of swizzled scales each way, and with as many blocks down as across.
+        *(Theme(width, rows, WELL_MIXED, prefer=whole) for width, rows in [(6, 130), (4, 4), (2048, 64)]),
+    )
+
+
+def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str, str]:
+    if named[""] not in (*_DTYPES, "float64"):
+        raise BadValue(
+            f"dtype is that of a quantiser's input; for its codes, pass fixed={ {'format': named['']} }"
+        )
+    return named
+
+
+def _quantiser(formula: Callable[..., oracle.Quantised], *arguments: Tensor | Option) -> Operator:
+    input = Tensor("input", differentiable=False, dtypes=(*_DTYPES, "float64"), forms=hostile.FORMS)
+    order = list(inspect.signature(formula).parameters)
+    return Operator(
+        formula.__name__,
+        lambda **given: formula(**given).results,
+        declared(formula, *sorted([input, _BLOCK, *_COMMON, *arguments], key=lambda x: order.index(x.name))),
+        _plan,
+        boundary=_corners(),
+        invariants=partial(consistency.invariants, formula),
+        narrowest="float32",
+        decode=decoding.quantised,
+        dtypes=_DTYPES,
+        settle_dtypes=_settle_dtypes,
+        nonfinite=True,
+    )
+
+
+OPERATORS = (
+    _quantiser(oracle.quantize, _SCALE, _formats(_FP8)),
+    _quantiser(oracle.quantize_mx, _formats([*ELEMENTS]), _MODE, _SWIZZLED),
+    _quantiser(oracle.quantize_nvfp4, _SCALE, Option("two_level", FLAG), _SWIZZLED),
+)
