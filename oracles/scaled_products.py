@@ -16,11 +16,10 @@ from ulpcheck.oracles.contracts import HOPPER, Contract
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.engine.tables import Fold, primitive, unchanged
+from ulpcheck.oracles.engine.tables import PULLBACKS, Fold, primitive, unchanged
 from ulpcheck.oracles.formats import ELEMENTS, FLOAT8, FLOAT32, FLOATS, Array, Format, Shape
 from ulpcheck.oracles.functions import concatenate, maximum
 from ulpcheck.oracles.parts.blocks import Blocks
-from ulpcheck.oracles.parts.rewriting import nodes_of
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.rounding import widened
 from ulpcheck.oracles.rules.sums import Axes, contract
@@ -58,6 +57,7 @@ SCALINGS = {
     "mxfp4": Scaling(32, 1, PACKED, _E8M0),
     "nvfp4": Scaling(16, 1, PACKED, ("float8_e4m3fn",)),
 }
+SCALE_DTYPES = tuple(dict.fromkeys(name for each in SCALINGS.values() for name in each.scales))
 
 
 def scaled_mm(
@@ -69,6 +69,7 @@ def scaled_mm(
     alpha: Bounded | None = None,
     *,
     scaling: str | None = None,
+    use_fast_accum: bool = False,
 ) -> Bounded:
     """alpha * (a * scale_a) @ (b * scale_b) + bias. With no `scaling`, the shapes and dtypes say which."""
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
@@ -89,7 +90,8 @@ def scaled_mm(
     most = x.shape[1] * first.format.largest * second.format.largest
     tops = first.tops(1).unsqueeze(2), second.tops(0).unsqueeze(0)
     total = total.admitting(scales_in_any_order, *tops, most=most)
-    return _on_a_tensor_core(total, first, second).squeeze(1)
+    every = "never" if use_fast_accum else total.contract.promote_every
+    return _on_a_tensor_core(total, first, second, every).squeeze(1)
 
 
 class _Operand(NamedTuple):
@@ -108,7 +110,7 @@ class _Operand(NamedTuple):
 
 
 def _operand(name: str, codes: Bounded, scale: Bounded, scaling: str | None) -> _Operand:
-    dtype, scale_dtype, axis = _dtype(codes, FP8[0]), _dtype(scale, "float32"), int(name == "a")
+    dtype, scale_dtype, axis = _dtype(codes, FP8 + PACKED), _dtype(scale, SCALE_DTYPES), int(name == "a")
     if dtype in PACKED:
         codes = _unpacked(codes, axis)
 
@@ -133,10 +135,9 @@ def _operand(name: str, codes: Bounded, scale: Bounded, scaling: str | None) -> 
     return _Operand(codes, blocks.spread(scale), FLOATS.get(dtype, ELEMENTS["e2m1"]))
 
 
-def _dtype(x: Bounded, otherwise: str) -> str:
-    """Inside a longer formula, a tensor is computed, and has none."""
-    name = x.leaf.dtype.name if x.leaf else otherwise
-    return otherwise if name == "float64" else name
+def _dtype(x: Bounded, among: tuple[str, ...]) -> str:
+    """Inside a longer formula, a tensor is computed, and is taken for the first."""
+    return x.leaf.dtype.name if x.leaf and x.leaf.dtype.name in among else among[0]
 
 
 def _unpacked(packed: Bounded, axis: int) -> Bounded:
@@ -173,19 +174,15 @@ def scales_in_any_order(arithmetic: Arithmetic, own: Ball, a: Ball, b: Ball, *, 
 # The tensor core
 
 
-def has_scaled_product(results: list[Bounded]) -> bool:
-    return any(node.primitive == scales_in_any_order for node in nodes_of(results))
-
-
 def kept_bits(contract: Contract) -> int | None:
     """On a GPU that the contract does not name, the fewest that any keeps."""
     return contract.fp8_sum_bits or (HOPPER.fp8_sum_bits if contract.truncating_sums else None)
 
 
-def _on_a_tensor_core(total: Bounded, first: _Operand, second: _Operand) -> Bounded:
+def _on_a_tensor_core(total: Bounded, first: _Operand, second: _Operand, every: int | str) -> Bounded:
     if not (bits := kept_bits(total.contract)):
         return total
-    terms, every = first.codes.shape[1], total.contract.promote_every
+    terms = first.codes.shape[1]
     x, y = first.aligned.unsqueeze(2).node, second.aligned.unsqueeze(0).node
     powers = (0, 1, 2) if total.arithmetic.simulated else (0, 1)
     sums = [Bounded(Reduction(sum_of_powers, [x, y], (1,), power=power)) for power in powers]
@@ -221,6 +218,9 @@ def cut_off(
     steps = np.minimum(count.size, math.ceil(run / LEAST_STEP))
     share = (products + steps) * 2.0**-bits + steps * max(2.0**-bits, 2 * FLOAT32.unit)
     return widened(own, np.minimum(share, 1) * mass.size)
+
+
+PULLBACKS[cut_off] = (lambda g, *_, **__: g,)
 
 
 @noise_of(cut_off)

@@ -15,8 +15,11 @@ from ulpcheck.oracles.formats import FLOATS, FORMATS, Array, Shape
 
 if TYPE_CHECKING:
     from ulpcheck.oracles.bounded import Bounded
+    from ulpcheck.oracles.contracts import Contract
     from ulpcheck.props.cases.case import Case, Draft
     from ulpcheck.props.cases.plan import Plan, Theme
+
+    Outputs = Callable[[Case], Mapping[str, Array]]
 
 
 class Accepts(NamedTuple):
@@ -153,6 +156,9 @@ class Operator:
     dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked
     # Completes the dtypes that the user named, as a Space has them, given the fixed arguments.
     settle_dtypes: Callable[[dict[str, str], Mapping[str, Any]], dict[str, str]] = lambda named, fixed: named
+    # Measures the arithmetic of a kernel that failed a case under a contract, given a way to get its outputs.
+    # It yields each finding in words, with the changes to the contract that would admit it.
+    experiment: Callable[[Case, Contract, Outputs], Iterable[tuple[str, dict[str, Any]]]] = lambda *_: ()
     nonfinite: bool = False  # NaN and infinities are drawn unasked
 
     @cached_property

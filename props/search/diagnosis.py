@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.contracts import HOPPER, STANDARD, Contract
+from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.formats import FLOATS, TF32
-from ulpcheck.oracles.scaled_products import has_scaled_product, kept_bits
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
@@ -60,7 +58,10 @@ def passes_when(
         return [*_state(examiner, cases[-1]), *_layouts(examiner, cases[-1:])]
     usual_error = plain_error(failing, every) if failing else 1
     causes = [
-        *([*_tensor_cores([*cases, *relatives])] or _assumptions(examiner, cases, relatives, usual_error)),
+        *(
+            [*_measured(examiner, [*cases, *relatives])]
+            or _assumptions(examiner, cases, relatives, usual_error)
+        ),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
         *_masks(examiner, cases),
@@ -277,31 +278,15 @@ def _pass_with(examiner: Examiner, cases: Cases, option: str, value: Any) -> boo
     return sees
 
 
-def _tensor_cores(cases: Cases) -> Iterator[str]:
-    """The shortest run between promotions that explains every case, while some case still sees."""
-    contract = cases[0].contract
+def _measured(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    """What the operator's own experiment finds of the kernel's arithmetic, if that explains every case."""
     if any(problem.cause != "value" for each in cases for problem in each.problems):
         return
-    if not has_scaled_product([*cases[0].case.expected(contract).values()]):
-        return
-    longest = max(score.depth for each in cases for score in each.scores.values())
-    own, bits = kept_bits(contract), HOPPER.fp8_sum_bits
-    runs = [2**power for power in range(7, longest.bit_length() - 1)]
-    for kept, run in product(dict.fromkeys([own or bits, bits]), [contract.promote_every, *runs, "never"]):
-        relaxed = contract.replace(name=contract.name, fp8_sum_bits=kept, promote_every=run)
-        found = list(takewhile(lambda x: not x.problems, (_under(relaxed, each) for each in cases)))
-        if len(found) == len(cases):
-            if any(score.resolution < GROSS for each in found for score in each.scores.values()):
-                yield _in_words_of_a_tensor_core(kept if kept != own else None, run)
-            return
-
-
-def _in_words_of_a_tensor_core(bits: int | None, run: int | str) -> str:
-    promoted = "never promoted" if run == "never" else f"promoted every {run} terms"
-    if bits is None:
-        return f"it is {promoted} (if that is meant, the contract needs promote_every={run!r})"
-    more = f", with promote_every={run!r}" * (run != HOPPER.promote_every)
-    return f'it is {promoted}, and its sums keep {bits} bits (if that is meant, pass contract="hopper"{more})'
+    deepest = max(cases, key=lambda each: max(score.depth for score in each.scores.values()))
+    case, contract = deepest.case, deepest.contract
+    for words, changes in case.operator.experiment(case, contract, lambda each: examiner.run(each).outputs):
+        if not any(_under(contract.replace(**changes), each).problems for each in cases):
+            yield words
 
 
 def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: float) -> Iterator[str]:

@@ -4,6 +4,7 @@ The results may come in any order, or in a dict. Codes and scales may be bytes, 
 or be plain floats. A script for a bug report gets a copy of this file, so it needs only torch.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -123,6 +124,7 @@ def _values(name: str, tensor: torch.Tensor, format: str, shape: Shape) -> torch
     return _table(format).to(bits.device)[bits]
 
 
+@functools.cache
 def _table(format: str) -> torch.Tensor:
     """The value of each byte, or NaN for one that is no code."""
     if format == "e8m0":

@@ -1,6 +1,6 @@
 """scaled_mm: the product of two matrices of codes, each with its scales."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +8,19 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import ELEMENTS, FORMATS, Array
-from ulpcheck.oracles.scaled_products import FP8, PACKED, SCALINGS, Scaling, scaled_mm
-from ulpcheck.props.cases.case import Draft
-from ulpcheck.props.cases.operator import Operator, Option, Reference, Tensor, declared, one_of
+from ulpcheck.oracles.contracts import HOPPER, Contract
+from ulpcheck.oracles.formats import ELEMENTS, FLOATS, FORMATS, Array
+from ulpcheck.oracles.scaled_products import (
+    FP8,
+    PACKED,
+    SCALE_DTYPES,
+    SCALINGS,
+    Scaling,
+    kept_bits,
+    scaled_mm,
+)
+from ulpcheck.props.cases.case import Case, Draft, TensorRecipe, build
+from ulpcheck.props.cases.operator import FLAG, Operator, Option, Reference, Tensor, declared, one_of
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -19,9 +28,10 @@ from ulpcheck.props.operators.quantised import decoding
 
 _E2M1 = ELEMENTS["e2m1"]
 _SCALES = ("scale_a", "scale_b")
-_SCALE_DTYPES = tuple(dict.fromkeys(name for each in SCALINGS.values() for name in each.scales))
 # Tensor cores take K and N in multiples of this, so a kernel may refuse others.
 _TILE = 16
+# Every fp8 format holds both. The first is just under 2^-13 of the second's square.
+_SMALL, _LARGE = 1.75, 128
 
 
 def _codes(draft: Draft) -> Array:
@@ -37,8 +47,8 @@ def _codes(draft: Draft) -> Array:
 
 def _stalling(draft: Draft) -> Array:
     """One large product, and then products that 13 bits just fail to see beside it."""
-    values = np.full(draft.values.shape, 1.0 if draft.built else 1.75)
-    values[:, 0] = 128
+    values = np.full(draft.values.shape, 1.0 if draft.built else _SMALL)
+    values[:, 0] = _LARGE
     return _codes(replace(draft, values=values))
 
 
@@ -57,6 +67,7 @@ def _scales(draft: Draft) -> Array:
 
 def _plan(plan: Plan) -> None:
     name = plan.option("scaling", [*SCALINGS]) or plan.choose("scales for each", ["tensor", "row", "row"])
+    plan.option("use_fast_accum", [False, True])
     scaling, pins = SCALINGS[name], plan.space.pins
     per_byte = 2 if scaling.codes == PACKED else 1
     is_ragged = plan.choose("ragged", [False] * 7 + [True]) and per_byte == 1
@@ -123,6 +134,43 @@ def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str,
     return named | {"output": output, "bias": named.get("bias", output if output in FORMATS else "float32")}
 
 
+def _promotion(
+    case: Case, contract: Contract, outputs: Callable[[Case], Mapping[str, Array]]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A stalling sum loses each small product until it is first promoted, so the loss counts them."""
+    if case.recipe is None or case.tensors["a"].dtype.name in PACKED:
+        return
+    forms = {"a": "stalling", "b": "stalling", "bias": ""}
+    tensors = {
+        name: TensorRecipe(each.shape, each.dtype, each.along, "constant", 0, forms.get(name, "scales"))
+        for name, each in case.recipe.tensors.items()
+    }
+    got = outputs(build(case.operator, replace(case.recipe, tensors=tensors))).get("output")
+    if got is None or not got.size:
+        return
+    terms = case.tensors["a"].shape[1]
+    exact = np.asarray(_LARGE**2 + _SMALL * (terms - 1))
+    lost, doubt = (
+        each / _SMALL for each in (exact - float(got.flat[0]), FLOATS[got.dtype.name].spacing(exact) / 2)
+    )
+    runs = [terms, *(2**power for power in range(4, terms.bit_length()))]
+    run = next((each for each in runs if abs(each - 1 - lost) <= doubt < lost), None)
+    if run is None:
+        return
+    every = "never" if run == terms else run
+    words = "it is never promoted" if every == "never" else f"it is promoted every {run} terms"
+    remedy = f"the contract needs promote_every={every!r}"
+    if kept_bits(contract) != HOPPER.fp8_sum_bits:
+        words += f", and its sums keep {HOPPER.fp8_sum_bits} bits"
+        remedy = 'pass contract="hopper"' + f", with promote_every={every!r}" * (
+            every != HOPPER.promote_every
+        )
+    yield (
+        f"{words} (if that is meant, {remedy})",
+        {"fp8_sum_bits": HOPPER.fp8_sum_bits, "promote_every": every},
+    )
+
+
 def torchs(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -157,10 +205,11 @@ OPERATORS = (
         declared(
             scaled_mm,
             *(_tensor(each, FP8 + PACKED, codes=_codes, stalling=_stalling) for each in "ab"),
-            *(_tensor(each, _SCALE_DTYPES, scales=_scales) for each in _SCALES),
+            *(_tensor(each, SCALE_DTYPES, scales=_scales) for each in _SCALES),
             _tensor("bias", ("float32", "bfloat16", "float16")),
             _tensor("alpha", ("float32",), scales=_scales),
             Option("scaling", one_of(*SCALINGS)),
+            Option("use_fast_accum", FLAG, explains=False),  # the hint speaks of promotion instead
         ),
         _plan,
         (Reference(torchs, devices=("cpu",)),),
@@ -168,5 +217,6 @@ OPERATORS = (
         decode=decoding.product,
         dtypes=FP8[:1],
         settle_dtypes=_settle_dtypes,
+        experiment=_promotion,
     ),
 )

@@ -12,6 +12,7 @@ from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Shape
 from ulpcheck.oracles.functions import either, with_gradient
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
+from ulpcheck.oracles.scaled_products import scaled_mm
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import log_sigmoid
 from ulpcheck.props.tracing.aten.ordering import Order
@@ -46,6 +47,21 @@ def _added_product(start: Bounded, a: Bounded, b: Bounded, *, beta: float = 1, a
     product = held(_matmul(a, b))
     product = product if alpha == 1 else held(product * alpha)
     return product + (start if beta == 1 else held(start * beta)) if beta else product
+
+
+def _scaled_product(
+    a: Bounded,
+    b: Bounded,
+    scale_a: Bounded,
+    scale_b: Bounded,
+    bias: Bounded | None = None,
+    scale_result: Bounded | None = None,
+    out_dtype: Any = None,
+    use_fast_accum: bool = False,
+) -> Any:
+    if scale_result is not None:  # whose meaning depends on the device
+        return NotImplemented
+    return scaled_mm(a, b, scale_a, scale_b, bias, use_fast_accum=use_fast_accum)
 
 
 def _einsum(equation: str, operands: Sequence[Bounded], path: Any = None) -> Any:
@@ -177,6 +193,7 @@ define(
         "matmul mm bmm mv dot vdot": _matmul,
         "addmm addmv baddbmm": _added_product,
         "einsum": _einsum,
+        "_scaled_mm": _scaled_product,
         "convolution _convolution": _convolution,
         "_softmax": lambda x, dim, half_to_float: softmax.softmax(x, dim),
         "_safe_softmax": lambda x, dim, dtype=None: softmax.softmax(x, dim, masked_rows="zero"),
