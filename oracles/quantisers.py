@@ -75,10 +75,11 @@ def quantize_mx(
     amax = blocks.maxima(abs(input))
     raised = _between(amax, maximum(amax, amax_eps)) if amax_eps else amax
     power = partial(_power_of_two, element, mode)
-    size = (raised / element.largest).admitting(exact_at_a_step, raised) if mode == "rceil" else raised
+    size = (raised / element.largest).admitting(by_a_logarithm, raised) if mode == "rceil" else raised
     # A kernel that flushes subnormals cannot hold the least scale, and may take the next.
     least = E8M0.smallest * (2 if input.contract.flush_to_zero else 1)
-    down, up = partial(power, E8M0.smallest), partial(power, least)
+    down: grids.Monotone = partial(power, E8M0.smallest)
+    up: grids.Monotone = partial(power, least)
     if inverse:
         size, down, up = -size, _reciprocal(up), _reciprocal(down)
     scales = _or_any(apply(grids.on_a_grid, size, down=down, up=up), _may_vanish(amax, 1))
@@ -145,9 +146,9 @@ def _check_fit(scale: Bounded, blocks: Blocks) -> None:
 
 
 def _rounded(quotient: Bounded, element: Format, stochastic: bool, scales: dict[str, Bounded]) -> Quantised:
-    down, up = (np.floor, np.ceil) if stochastic else (np.rint, np.rint)
-    ways = {"down": partial(element.saturate, way=down), "up": partial(element.saturate, way=up)}
-    return Quantised(scales | {"codes": apply(grids.on_a_grid, quotient, **ways)}, quotient)
+    ways = (np.floor, np.ceil) if stochastic else (np.rint, np.rint)
+    down, up = (partial(element.saturate, way=each) for each in ways)
+    return Quantised(scales | {"codes": apply(grids.on_a_grid, quotient, down=down, up=up)}, quotient)
 
 
 # Scales
@@ -185,7 +186,8 @@ def _may_vanish(amax: Bounded, divisor: float) -> Bounded:
 
 def _or_any(scales: Bounded, condition: Bounded) -> Bounded:
     """Every finite scale gives a block of zeros its value."""
-    return where(condition, _between(0, scales.constant(E8M0.largest).exact()), scales)
+    largest = scales.constant(E8M0.largest).exact()
+    return where(condition, _between(-largest, largest), scales)
 
 
 def _before_storing(scales: Bounded) -> Bounded:
@@ -203,10 +205,16 @@ def another_division(arithmetic: Arithmetic, own: Ball) -> Array:
 
 
 @derived_bound
-def exact_at_a_step(arithmetic: Arithmetic, own: Ball, amax: Ball) -> Array:
-    """Where amax / largest is a power of two, so is amax times the rounded reciprocal, for every format."""
+def by_a_logarithm(arithmetic: Arithmetic, own: Ball, amax: Ball) -> Array:
+    """Many kernels take ceil(log2(amax / largest)) as it stands, so the logarithm's error can move the step.
+
+    Where the quotient is a power of two there is no doubt: amax times the rounded reciprocal is exact too.
+    """
+    contract, size = arithmetic.contract, np.clip(own.size, E8M0.smallest, E8M0.largest)
+    shift = np.abs(np.log(size)) * arithmetic.function_error(contract.log_ulps)
+    shift += 2 * contract.log_absolute_ulps * arithmetic.registers.unit
     is_step = (amax.error == 0) & _is_power_of_two(own.size, arithmetic.working)
-    return np.where(is_step & (arithmetic.working is arithmetic.registers), 0, own.error)
+    return np.where(is_step & (arithmetic.working is arithmetic.registers), 0, own.error + size * shift)
 
 
 # Quotients

@@ -30,6 +30,7 @@ def test_mx_swizzled():
     verify("quantize_mx", lambda x: to_mx(x, E4M3, 32, is_swizzled_scales=True), fixed={"swizzled": True})
 
 
+@fault(reason="under the scale 2^-127 it divides by 2^-126, which halves the block")
 def test_mx_strictly():
     verify("quantize_mx", lambda x: to_mx(x, E4M3, 32), contract="strict")
 
@@ -43,6 +44,7 @@ def two_levels(x):
     return scale, *nvfp4_quantize(x, 16, scale)
 
 
+@fault(reason="a tensor of zeros has the scale 0, and its blocks' scales are NaN")
 def test_nvfp4_with_two_levels():
     verify("quantize_nvfp4", two_levels, fixed={"two_level": True})
 
@@ -59,13 +61,33 @@ def test_float8_for_training(format, block):
     verify("quantize", kernel, dtype="bfloat16", fixed={"format": format, "block": block, "inverse": True})
 
 
-def for_inference(x):
-    cast = Float8Tensor.from_hp(x, granularity=PerRow())
+def for_inference(x, least=None):
+    cast = Float8Tensor.from_hp(x, granularity=PerRow(), hp_value_lb=least)
     return cast.qdata, cast.scale
 
 
+with_a_floor = partial(for_inference, least=1e-12)
+WIDE = (None, range(2, 5000))
+
+
+@fault(reason="a row of zeros has the scale 0, and gives NaN")
 def test_float8_for_inference():
-    verify("quantize", for_inference, dtype=["float32", "bfloat16"])
+    verify("quantize", for_inference, shape=WIDE)
+
+
+def test_float8_for_inference_with_a_floor():
+    verify("quantize", with_a_floor, shape=WIDE)
+    verify("quantize", with_a_floor, shape=WIDE, dtype="bfloat16", contract="eager")
+
+
+@fault(reason="the float32 scale is computed in bfloat16")
+def test_float8_for_inference_in_bfloat16():
+    verify("quantize", with_a_floor, shape=WIDE, dtype="bfloat16")
+
+
+@fault(reason="rows of one element get one scale, which cannot be reshaped")
+def test_float8_for_inference_of_one_column():
+    verify("quantize", with_a_floor, shape=(2, 1))
 
 
 @pytest.mark.parametrize("out_dtype", [torch.float32, torch.bfloat16, torch.float16, E4M3], ids=str)

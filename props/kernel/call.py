@@ -228,10 +228,10 @@ def _responds(device: torch.device) -> bool:
 
 
 @contextmanager
-def _blamed(direction: str, *spared: type[Exception]) -> Iterator[None]:
+def _blamed(direction: str, spared: type[Exception] = BadType) -> Iterator[None]:
     try:
         yield
-    except (BadType, *spared):  # such as a reference's results that the kernel's do not match
+    except (BadType, spared):  # such as a reference's results that the kernel's do not match
         raise
     except (Exception, SystemExit) as error:
         raise KernelRaised(direction, error) from error

@@ -25,6 +25,7 @@ NEEDS = {
     "transformers_layers": ["transformers"],
     "onnxruntime_operators": ["onnx", "onnxruntime"],
     "torch_compile": [],
+    "torchao_casts": ["torchao"],
     "triton_softmax": ["triton"],
 }
 # The tests that must fail, and what each must say. Every other must pass.
@@ -38,6 +39,12 @@ FOUND = {
     },
     "onnxruntime_operators": {"test_group_norm": "output is wrong", "test_sigmoid": "output is wrong"},
     "torch_compile": {"test_avg_pool": "grad_input is wrong; output is within its bound"},
+    "torchao_casts": {
+        "test_mx_strictly": "codes is wrong.*flush_to_zero=True",
+        "test_nvfp4_with_two_levels": "codes.*got nan",
+        "test_float8_for_inference": "codes.*got nan",
+        "test_float8_for_inference_in_bfloat16": "scales.*wrong",
+    },
     "triton_softmax": {"test_softmax_without_its_guard": r"masked_block.*shape \(1, 8193\).*got nan"},
 }
 LARGE_MEAN = "x, one, zero = 40_000 + torch.arange(4.0).view(1, 1, 4), torch.ones(1), torch.zeros(1)\n"
@@ -58,6 +65,13 @@ REPRODUCTIONS = {
     "onnxruntime_operators": [
         LARGE_MEAN + "got = run('GroupNormalization', x, one, zero, num_groups=1)[0, 0, 3]; right = 1.3416",
         "got, right = run('Sigmoid', torch.tensor([-18.0])), 1.523e-8",
+    ],
+    "torchao_casts": [
+        "scale, codes = to_mx(torch.full((1, 32), 2.0**-120), E4M3, 32)\n"
+        "got, right = codes.float() * scale.float(), 2.0**-120",
+        "got, right = two_levels(torch.zeros(1, 16))[1].float(), 0",
+        "got, right = for_inference(torch.zeros(1, 8))[0].float(), 0",
+        "x = torch.tensor([[1.0]]).bfloat16()\ngot, right = (for_inference(x)[1] * 448 - 1).abs(), 0",
     ],
     "torch_compile": [
         "x = torch.ones(1, 1, 3, 2, requires_grad=True)\n"

@@ -27,7 +27,7 @@ def encoded(x: Tensor, sizes: Tensor, up: Rounding = to_even) -> Tensor:
     size = x.nan_to_num().abs().clamp(max=float(sizes[-1])).contiguous()
     low = (torch.bucketize(size, sizes, right=True) - 1).clamp(max=len(sizes) - 2)
     index = low + up(low, (size - sizes[low]) / (sizes[low + 1] - sizes[low]))
-    return (index + x.signbit() * 2 ** (len(sizes) - 1).bit_length()).to(torch.uint8)
+    return (index + x.signbit() * (1 << (len(sizes) - 1).bit_length())).to(torch.uint8)
 
 
 def packed(nibbles: Tensor) -> Tensor:
@@ -41,8 +41,12 @@ def unpacked(data: Tensor) -> Tensor:
     return torch.cat([FP4, -FP4])[nibbles]
 
 
+def in_blocks(x: Tensor, block: int) -> Tensor:
+    return torch.unflatten(F.pad(x, (0, -x.shape[-1] % block)), -1, (-1, block))
+
+
 def amax(x: Tensor, block: int) -> Tensor:
-    return F.pad(x.float().abs(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block)).amax(-1)
+    return in_blocks(x.float().abs(), block).amax(-1)
 
 
 def spread(scales: Tensor, block: int, length: int, dim: int = -1) -> Tensor:
@@ -86,7 +90,7 @@ def tensor_core(a: Tensor, b: Tensor, bits: int = 13, step: int = 32, promote: i
     """a @ b by the model of NVIDIA's fp8 units in MMA-Sim (arXiv 2511.10909). `promote` counts terms."""
     least = [torch.finfo(each.dtype).smallest_normal for each in (a, b)]
     run = promote or a.shape[1] + -a.shape[1] % step
-    x, y = (F.pad(each.double(), (0, -a.shape[1] % run)).unflatten(1, (-1, run)) for each in (a, b.T))
+    x, y = (in_blocks(each.double(), run) for each in (a, b.T))
     at_x, at_y = _exponents(x, least[0]), _exponents(y, least[1])
     total = torch.zeros(len(x), len(y), x.shape[1], dtype=torch.float64)  # of every run at once
     for start in range(0, run, step):

@@ -40,7 +40,7 @@ def product_on_blackwell(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor)
 @entered("scaled_mm", contract="hopper", scaling="128x128")
 def product_by_tiles_on_hopper(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     columns, total = spread(scale_b, 128, b.shape[1]), torch.zeros(len(a), b.shape[1])
-    for block, (left, right) in enumerate(zip(a.split(128, 1), b.split(128), strict=True)):
+    for block, (left, right) in enumerate(zip(torch.split(a, 128, 1), torch.split(b, 128), strict=True)):
         total += tensor_core(left, right) * (scale_a[:, block, None] * columns[block])
     return total
 
@@ -76,7 +76,7 @@ def product_is_promoted_every_512(a: Tensor, b: Tensor, scale_a: Tensor, scale_b
 def product_is_promoted_to_bfloat16(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     """The outer sum has the result's dtype."""
     total = torch.zeros(len(a), b.shape[1], dtype=torch.bfloat16)
-    for left, right in zip(a.split(128, 1), b.split(128), strict=True):
+    for left, right in zip(torch.split(a, 128, 1), torch.split(b, 128), strict=True):
         total += left.float() @ right.float() * scale_a * scale_b
     return total
 

@@ -302,5 +302,5 @@ def nvfp4_swizzle_pads_rows_to_32(x: Tensor) -> Results:
     """Rows 32 apart are not interleaved within a tile."""
     codes, scales = _nvfp4(x)
     padded = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
-    tiles = padded.unflatten(0, (-1, 4, 32)).unflatten(-1, (-1, 4)).permute(0, 3, 1, 2, 4)
+    tiles = padded.reshape(len(padded) // 128, 4, 32, -1, 4).permute(0, 3, 1, 2, 4)
     return codes, tiles.flatten().view(E4M3)

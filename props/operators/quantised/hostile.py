@@ -38,7 +38,7 @@ class _Blocked(NamedTuple):
     def powers(self) -> Array:
         """Of two, for the scales: those that e4m3 holds, as far as float16 holds the elements."""
         most = min(9, FLOATS[self.draft.tensor.dtype].max_exponent - self.element.max_exponent)
-        return np.ldexp(1.0, most - 1 - self.each(15))
+        return np.asarray(np.ldexp(1.0, most - 1 - self.each(15)))
 
 
 def _ids(recipe: Recipe, is_whole: bool = False) -> Array:
@@ -86,7 +86,10 @@ def _steps(b: _Blocked) -> Array:
     steps = np.take([power, element.largest, power * (2 - element.unit)], b.each(3)) * b.powers()
     if "two_level" in b.draft.recipe.options:
         steps = element.largest * _ties_of(E4M3, b.each(2**16))
-    top = b.nudged(steps, np.take([0, 0, -1, 1, -2, 2, -16, 16], b.each(8)))
+    elif b.draft.tensor.dtype != "float16":  # a logarithm is coarser far from 1
+        steps = np.ldexp(steps, b.each(2) * (b.each(81) - 60))
+    ulps = [0, 0, -1, 1, -2, 2, *[-1024, 1024] * (b.draft.tensor.dtype == "float32")]
+    top = b.nudged(steps, np.take(ulps, b.each(len(ulps))))
     return b.led_by(top, top * b.draft.stream.uniform(*top.shape))
 
 
@@ -102,7 +105,7 @@ def _outliers(b: _Blocked) -> Array:
 
 def _uneven(b: _Blocked) -> Array:
     """Neighbours have other scales, down to e4m3's subnormal ones."""
-    return np.ldexp(b.draft.values, 4 - b.each(24))
+    return np.asarray(np.ldexp(b.draft.values, 4 - b.each(24)))
 
 
 def _least(b: _Blocked) -> Array:

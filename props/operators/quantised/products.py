@@ -98,8 +98,8 @@ def _plan(plan: Plan) -> None:
     families = ["constant"] if form == "stalling" else [WELL_MIXED] * 4 + ["constant", "wide"]
     blocks = scaling.blocks("a", (rows, terms * per_byte)), scaling.blocks("b", (terms * per_byte, columns))
     for tensor, each in zip(_SCALES, blocks, strict=True):
-        shape = () if name == "tensor" else each.counts
-        plan.tensor(tensor, shape, families=families, dtype=_dtype(plan, tensor, scaling.scales))
+        counts = () if name == "tensor" else each.counts
+        plan.tensor(tensor, counts, families=families, dtype=_dtype(plan, tensor, scaling.scales))
     plan.tensor("bias", (columns,))
     plan.tensor("alpha", (), families=[WELL_MIXED, "constant"])
 
@@ -178,8 +178,10 @@ def torchs(
     scale_b: torch.Tensor,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    scales = [each.clone(memory_format=torch.contiguous_format) for each in (scale_a, scale_b)]
-    return torch._scaled_mm(a.contiguous(), b.T.contiguous().T, *scales, bias, out_dtype=torch.float32)
+    scale_a, scale_b = (each.clone(memory_format=torch.contiguous_format) for each in (scale_a, scale_b))
+    return torch._scaled_mm(
+        a.contiguous(), b.T.contiguous().T, scale_a, scale_b, bias, out_dtype=torch.float32
+    )
 
 
 def _corners() -> tuple[Theme, ...]:

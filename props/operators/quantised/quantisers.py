@@ -1,6 +1,7 @@
 """quantize, quantize_mx and quantize_nvfp4."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -78,7 +79,7 @@ def _shape(plan: Plan, block: Any) -> tuple[int, ...]:
     units = [1 if pin else size for pin, size in zip(pins, (1,) * (rank - len(sizes)) + sizes, strict=True)]
     axes = [unit * Axis(f"rows {axis}", "rows", least=1) for axis, unit in enumerate(units[:-1])]
     axes.append(units[-1] * Axis("width", "width", least=1))
-    least_budget = 2**14 if len(sizes) < 2 else 6 * sizes[0] * sizes[1]
+    least_budget = max(2**14, 6 * math.prod(sizes))
     shape = plan.shapes({"input": axes}, least_budget=least_budget)["input"]
     lacking = [
         plan.choose(f"lacking {axis - rank}", [0] * 9 + [unit // 4, 1, max(unit - 3, 0)]) if unit > 1 else 0

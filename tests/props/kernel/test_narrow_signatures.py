@@ -8,7 +8,8 @@ import ulpcheck
 from benchmarks.zoo.references import reference
 from ulpcheck.props import operators
 
-NAMES = [name for name in operators.built_in() if name != "chain"]  # which has no optional option
+# A chain has no optional option. Those that deal in codes have such kernels in their own zoo.
+NAMES = [name for name, each in operators.built_in().items() if name != "chain" and not each.decode]
 
 
 @pytest.mark.parametrize("name", NAMES)
