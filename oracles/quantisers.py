@@ -119,8 +119,9 @@ def quantize_nvfp4(
         wanted = _over(wanted, scale := whole.spread(scale), inverse)
     # Some kernels keep subnormal scales, and others raise them to the least normal number.
     down, up = partial(_e4m3_scale, 0), partial(_e4m3_scale, E4M3.smallest_normal)
-    scales = _or_any(apply(grids.on_a_grid, wanted, down=down, up=up), _may_vanish(amax, E2M1.largest))
-    results["scales"] = scales if chosen else _if_finite(scales, spoiled)
+    may_vanish = maximum(_may_vanish(amax, E2M1.largest), _may_vanish(wanted, 1))
+    scales = _or_any(apply(grids.on_a_grid, wanted, down=down, up=up), may_vanish)
+    results["scales"] = _if_finite(scales, spoiled)
 
     used = chosen["scales"].exact() if chosen else scales
     if scale is not None:
@@ -180,8 +181,8 @@ def _e4m3_scale(least: float, wanted: Array) -> Array:
     return E4M3.saturate(np.maximum(wanted, least))
 
 
-def _may_vanish(amax: Bounded, divisor: float) -> Bounded:
-    return (amax <= divisor * amax.arithmetic.floor).exact()
+def _may_vanish(size: Bounded, divisor: float) -> Bounded:
+    return (size <= divisor * size.arithmetic.floor).exact()
 
 
 def _or_any(scales: Bounded, condition: Bounded) -> Bounded:

@@ -44,6 +44,7 @@ FOUND = {
         "test_nvfp4_with_two_levels": "codes.*got nan",
         "test_float8_for_inference": "codes.*got nan",
         "test_float8_for_inference_in_bfloat16": "scales.*wrong",
+        "test_float8_for_inference_of_one_column": "forward raised RuntimeError",
     },
     "triton_softmax": {"test_softmax_without_its_guard": r"masked_block.*shape \(1, 8193\).*got nan"},
 }
@@ -71,7 +72,8 @@ REPRODUCTIONS = {
         "got, right = codes.float() * scale.float(), 2.0**-120",
         "got, right = two_levels(torch.zeros(1, 16))[1].float(), 0",
         "got, right = for_inference(torch.zeros(1, 8))[0].float(), 0",
-        "x = torch.tensor([[1.0]]).bfloat16()\ngot, right = (for_inference(x)[1] * 448 - 1).abs(), 0",
+        "scale = for_inference(torch.ones(1, 8).bfloat16())[1]\n"
+        "got, right = (scale * 448 - 1).abs().clamp(min=1e-6), 1e-6",
     ],
     "torch_compile": [
         "x = torch.ones(1, 1, 3, 2, requires_grad=True)\n"

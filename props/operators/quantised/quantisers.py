@@ -108,7 +108,9 @@ def _corners() -> tuple[Theme, ...]:
 
 
 def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str, str]:
-    if named[""] not in (*_DTYPES, "float64"):
+    if named[""] == "float64":
+        raise BadValue(f"a quantiser's scales do not reach float64's range; use {', '.join(_DTYPES)}")
+    if named[""] not in _DTYPES:
         raise BadValue(
             f"dtype is that of a quantiser's input; for its codes, pass fixed={ {'format': named['']} }"
         )
@@ -116,7 +118,7 @@ def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str,
 
 
 def _quantiser(formula: Callable[..., oracle.Quantised], *arguments: Tensor | Option) -> Operator:
-    input = Tensor("input", differentiable=False, dtypes=(*_DTYPES, "float64"), forms=hostile.FORMS)
+    input = Tensor("input", differentiable=False, dtypes=_DTYPES, forms=hostile.FORMS)
     order = list(inspect.signature(formula).parameters)
     return Operator(
         formula.__name__,

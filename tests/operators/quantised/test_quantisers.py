@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
 
 import ulpcheck
 from benchmarks.zoo.quantised import parts
@@ -81,6 +82,16 @@ def test_codes_must_suit_the_scale_that_was_chosen():
 )
 def test_a_nan_must_survive_and_an_infinity_may_saturate(special, code, scale, found):
     assert verdict("quantize_mx", [[special, 0]], [[code, 0]], [[scale]], format="e2m1") == found
+
+
+def test_no_block_scale_is_asked_for_under_an_infinite_tensor_scale():
+    inputs = {"input": torch.tensor([[1.0, torch.inf]]), "block": 1, "two_level": True}
+    outputs = {
+        "codes": torch.zeros(1, 2),
+        "scales": torch.ones(1, 2),
+        "tensor_scale": torch.tensor(torch.inf),
+    }
+    assert not ulpcheck.judge("quantize_nvfp4", inputs, outputs).problems
 
 
 def test_only_a_kernel_that_may_flush_can_misuse_the_least_scale():
@@ -180,6 +191,16 @@ def failure(operator, kernel, **keywords):
 )
 def test_a_failure_names_the_convention_that_the_kernel_has(operator, kernel, hint, own_corners):
     assert f"passes when: {hint}" in str(failure(operator, kernel))
+
+
+def test_a_drawn_case_lets_a_kernel_have_its_conventions_built_in():
+    @settings(max_examples=3)
+    @given(ulpcheck.cases("quantize_mx", fixed={"format": "e2m1"}, shape=(2, 32)))
+    def holds(case):
+        assert list(case.arguments) == ["input", "format"]
+        case.check(zoo.mxfp4)
+
+    holds()
 
 
 def test_truncation_is_not_taken_for_stochastic_rounding():
