@@ -108,7 +108,7 @@ def is_fragile(device: str) -> bool:
 
 def has_dtype(device: torch.device, dtype: str) -> bool:
     try:
-        torch.empty(1, dtype=getattr(torch, dtype), device=device)
+        torch.zeros(1, dtype=getattr(torch, dtype), device=device)
     except (TypeError, RuntimeError):
         return False
     return True

@@ -42,7 +42,7 @@ def test_a_derived_contract_says_what_changed():
     derived = Contract.named("strict").replace(exp_ulps=8)
     assert (derived.name, derived.exp_ulps, derived.sum_depth) == ("strict(exp_ulps=8)", 8, "tree")
     assert Contract() == STANDARD
-    assert list(CONTRACTS) == ["strict", "standard", "eager", "loose"]
+    assert list(CONTRACTS) == ["strict", "standard", "eager", "loose", "ada", "hopper", "blackwell"]
 
 
 @pytest.mark.parametrize(

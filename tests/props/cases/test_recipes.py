@@ -103,7 +103,9 @@ def test_the_gradient_gets_true_softmaxes_and_signed_and_subnormal_ones():
 
 @pytest.mark.parametrize("name", operators.built_in())
 def test_drawn_cases_are_valid_within_budget_and_rebuilt_from_their_choices(name):
-    brief = replace(space(name), brief=True)
+    operator = operators.find(name)
+    own = {} if operator.references else {"kernel": lambda input, **_: None, "vary": operator.optional}
+    brief = replace(space(name, **own), brief=True)
     for found in sketches(brief, examples=10)[::3]:
         assert max(math.prod(each.shape) for each in found.recipe.tensors.values()) <= 8 * BUDGET
         assert (
