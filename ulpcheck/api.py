@@ -63,7 +63,7 @@ def verify(
         example: a reference's arguments, as a tuple or as a dict by name.
         dtype: one, several, or a mapping from argument and output names. Else the example's, or float32.
         device: any torch device. By default the example's, or the CPU.
-        contract: "strict", "standard", "eager", "loose", or a Contract.
+        contract: "strict", "standard", "eager", "loose", a GPU's name such as "hopper", or a Contract.
         backward: whether to judge gradients too. By default, if the operator has any.
         layouts: "any", "contiguous", or a list of layout names.
         shape: the first tensor's sizes, each a number, a range or None; or a mapping from tensor names.

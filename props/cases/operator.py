@@ -159,6 +159,7 @@ class Operator:
     # Measures the arithmetic of a kernel that failed a case under a contract, given a way to get its outputs.
     # It yields each finding in words, with the changes to the contract that would admit it.
     experiment: Callable[[Case, Contract, Outputs], Iterable[tuple[str, dict[str, Any]]]] = lambda *_: ()
+    essential: tuple[Theme, ...] = ()  # more corners, which even a large pinned shape gets
     nonfinite: bool = False  # NaN and infinities are drawn unasked
 
     @cached_property

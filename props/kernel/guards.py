@@ -72,7 +72,7 @@ class Buffer:
         flat = np.empty(GUARD + span + tail(span), array.dtype)
         name = dtypes.name_of(array.dtype)
         if self._large:
-            flat[:] = min(LARGE, FLOATS[name].largest) if name in FLOATS else 0
+            flat[:] = large_in(name)
         else:
             dtypes.bits(flat)[:] = POISON[name]
         dtypes.bits(self._view(flat))[...] = dtypes.bits(array)

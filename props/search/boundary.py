@@ -34,9 +34,14 @@ def boundary_sketches(space: Space) -> Iterator[Sketch]:
 
 
 def boundary_themes(space: Space) -> list[Theme]:
+    essential, own = space.operator.essential, space.operator.boundary
     if space.most_cases:
-        return [*islice(_of_a_large_shape(space), space.most_cases), *islice(_nonfinite(space), 1)]
-    return [*_affordable(space), *space.operator.boundary, *_nonfinite(space), *_DEEP * (not space.brief)]
+        return [
+            *islice(_of_a_large_shape(space), space.most_cases),
+            *essential,
+            *islice(_nonfinite(space), 1),
+        ]
+    return [*_affordable(space), *essential, *own, *_nonfinite(space), *_DEEP * (not space.brief)]
 
 
 def _of_a_large_shape(space: Space) -> Iterator[Theme]:

@@ -32,6 +32,7 @@ _SCALES = ("scale_a", "scale_b")
 _TILE = 16
 # Every fp8 format holds both. The first is just under 2^-13 of the second's square.
 _SMALL, _LARGE = 1.75, 128
+_PLAIN: dict[str, Any] = {"ragged": False, "form a": "codes", "scales for each": "row"}
 
 
 def _codes(draft: Draft) -> Array:
@@ -184,15 +185,18 @@ def torchs(
     )
 
 
+def _stalled(terms: int) -> Theme:
+    return Theme(terms, 2, prefer=_PLAIN | {"form a": "stalling", "size N": 1, "use_fast_accum": False})
+
+
 def _corners() -> tuple[Theme, ...]:
-    plain = {"ragged": False, "form a": "codes", "scales for each": "row"}
     return (
-        *(Theme(width, 2, prefer=plain | {"form a": "stalling", "size N": 1}) for width in (256, 1024, 4096)),
+        *map(_stalled, (256, 1024)),
         # As many blocks down as across, so that scales could be transposed; and past a tile each way.
-        *(Theme(3 * each, each, prefer=plain | {"size K": each, "size N": each}) for each in (2, 3, 4)),
-        Theme(384, 130, WELL_MIXED, prefer=plain | {"size N": 3}),
-        *(Theme(width, 5, WELL_MIXED, prefer=plain | {"ragged": True}) for width in (6, 300)),
-        Theme(9, 5, prefer=plain | {f"values {each}": "wide" for each in _SCALES}),
+        *(Theme(3 * each, each, prefer=_PLAIN | {"size K": each, "size N": each}) for each in (2, 3, 4)),
+        Theme(384, 130, WELL_MIXED, prefer=_PLAIN | {"size N": 3}),
+        *(Theme(width, 5, WELL_MIXED, prefer=_PLAIN | {"ragged": True}) for width in (6, 300)),
+        Theme(9, 5, prefer=_PLAIN | {f"values {each}": "wide" for each in _SCALES}),
     )
 
 
@@ -216,6 +220,7 @@ OPERATORS = (
         _plan,
         (Reference(torchs, devices=("cpu",)),),
         _corners(),
+        essential=(_stalled(4096),),
         decode=decoding.product,
         dtypes=FP8[:1],
         settle_dtypes=_settle_dtypes,

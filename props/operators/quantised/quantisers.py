@@ -47,6 +47,7 @@ _COMMON = (
 _SWIZZLED = Option("swizzled", FLAG)
 _SCALE = Tensor("scale", differentiable=False, dtypes=("float32",), forms={"calibrated": hostile.calibrated})
 
+_WHOLE: dict[str, Any] = {"lacking -1": 0, "lacking -2": 0}
 _BLOCKS = [32, 128, 16, 64]
 _CANDIDATES: dict[str, list[Any]] = {"mode": [*oracle.MODES], "amax_eps": [1e-4, 1e-2, 1e-12]}
 
@@ -90,12 +91,11 @@ def _shape(plan: Plan, block: Any) -> tuple[int, ...]:
 
 
 def _corners() -> tuple[Theme, ...]:
-    whole = {"lacking -1": 0, "lacking -2": 0}
     return (
         *(
-            Theme(width, rows, prefer=whole | {"form input": form, "has scale": has_scale})
+            Theme(width, rows, prefer=_WHOLE | {"form input": form, "has scale": has_scale})
             for form in hostile.FORMS
-            for width, rows, has_scale in [(2, 2, False), (9, 33, True), (67, 24, False)]
+            for width, rows, has_scale in [(9, 33, True), (67, 24, False)]
         ),
         *(
             Theme(width, 3, values, prefer={"form input": "", "lacking -1": lacking})
@@ -103,7 +103,7 @@ def _corners() -> tuple[Theme, ...]:
             for lacking in (1, 4, 8, 32)  # a quarter of each usual block
         ),
         # Past one tile of swizzled scales each way, and with as many blocks down as across.
-        *(Theme(width, rows, WELL_MIXED, prefer=whole) for width, rows in [(6, 130), (4, 4), (2048, 64)]),
+        *(Theme(width, rows, WELL_MIXED, prefer=_WHOLE) for width, rows in [(6, 130), (4, 4), (2048, 64)]),
     )
 
 
@@ -126,6 +126,9 @@ def _quantiser(formula: Callable[..., oracle.Quantised], *arguments: Tensor | Op
         declared(formula, *sorted([input, _BLOCK, *_COMMON, *arguments], key=lambda x: order.index(x.name))),
         _plan,
         boundary=_corners(),
+        essential=tuple(
+            Theme(2, 2, prefer=_WHOLE | {"form input": form, "has scale": False}) for form in hostile.FORMS
+        ),
         invariants=partial(consistency.invariants, formula),
         narrowest="float32",
         decode=decoding.quantised,

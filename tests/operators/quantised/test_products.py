@@ -1,6 +1,7 @@
 """scaled_mm: its exact value, its bound on a tensor core, and what it refuses."""
 
 import runpy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ import ulpcheck
 from benchmarks.zoo.quantised import parts
 from benchmarks.zoo.quantised import products as zoo
 from tests.compatibility.helpers import cli
+from ulpcheck.props import operators
 from ulpcheck.props.operators.quantised.products import torchs
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.runs.jobs import jobs
 
 E4M3 = torch.float8_e4m3fn
 ONE = torch.tensor(1.0)
@@ -130,6 +134,12 @@ def test_packed_operands_replay_and_go_into_a_script(scales, tmp_path):
             cli("repro", case, "--kernel", f"{zoo.__name__}:{name}", "-o", tmp_path / "bug.py")
             with pytest.raises(SystemExit, match=str(status)):
                 runpy.run_path(str(tmp_path / "bug.py"))
+
+
+def test_a_large_shape_gets_its_stalling_sum_too():
+    (job,) = jobs(operators.find("scaled_mm"), shape={"a": (1, 256), "b": (256, 1)})
+    sketches = boundary_sketches(replace(job.space, most_cases=1))
+    assert [each.recipe.tensors["a"].form for each in sketches] == ["codes", "stalling"]
 
 
 def test_torchs_product_is_judged_in_a_reference_and_under_watch():
