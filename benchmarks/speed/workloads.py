@@ -33,7 +33,7 @@ def cross_entropy(input: Tensor, target: Tensor) -> Tensor:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(*map(_wide, (query, key, value))).to(query.dtype)
+    return F.scaled_dot_product_attention(_wide(query), _wide(key), _wide(value)).to(query.dtype)
 
 
 KERNELS: dict[str, Callable[..., Tensor]] = {
@@ -75,7 +75,7 @@ class Workload:
         )
         found: dict[str, Any] = {"output": output.detach()}
         if self.backward:
-            output.backward(self.upstream.to(output.dtype))
+            torch.autograd.backward(output, self.upstream.to(output.dtype))
             found |= {f"grad_{name}": each.grad for name, each in floating.items()}
         return {name: each.to(self.upstream.dtype) for name, each in found.items()}
 
