@@ -1,7 +1,7 @@
 """Simulated runs of a case's formula, each pooled as the kernel's own error is."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.chance import Chance
 from ulpcheck.oracles.engine.graph import in_order
-from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
+from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.engine.simulation import Simulation
 from ulpcheck.oracles.engine.tiling import Evaluation
@@ -109,25 +110,28 @@ class Runs:
         self._seed = [zlib.crc32(each.flat[:64].tobytes()) for each in list(case.tensors.values())[:8]]
 
     def run(self, wanted: Mapping[str, Errors]) -> None:
-        outputs = list(wanted.values())
-        evaluation = self.next(list(wanted))
-        with np.errstate(all="ignore"):
-            for position, region, found in evaluation.digests(
-                lambda position, *tile: outputs[position].measured(*tile),
-                [each.got for each in outputs],
-                [each.left_out for each in outputs],
-            ):
-                outputs[position].add(found, region)
-            self.work += evaluation.work
-            for each in outputs:
-                each.end_run()
-
-    def next(self, names: list[str]) -> Evaluation:
         """One more run of those outputs."""
         draws = np.random.default_rng([self.count, *self._seed]).random(
             (len(self._nodes), len(Chance._fields))
         )
         chances = dict(zip(self._nodes, map(Chance._make, draws.tolist()), strict=True))
-        nodes = [self._formulas[name].node for name in names]
+        self.work += pooled(self._formulas, wanted, partial(Simulation, chances=chances))
         self.count += 1
-        return Evaluation(screen_for(nodes[0].arithmetic), nodes, partial(Simulation, chances=chances))
+
+
+def pooled(
+    formulas: Mapping[str, Bounded], wanted: Mapping[str, Errors], reading: Callable[[Evaluator], Values]
+) -> int:
+    """Adds one reading of those outputs to their errors, and gives the operations that it took."""
+    nodes, outputs = [formulas[name].node for name in wanted], list(wanted.values())
+    evaluation = Evaluation(screen_for(nodes[0].arithmetic), nodes, reading)
+    with np.errstate(all="ignore"):
+        for position, region, found in evaluation.digests(
+            lambda position, *tile: outputs[position].measured(*tile),
+            [each.got for each in outputs],
+            [each.left_out for each in outputs],
+        ):
+            outputs[position].add(found, region)
+        for each in outputs:
+            each.end_run()
+    return evaluation.work

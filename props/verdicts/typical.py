@@ -7,17 +7,18 @@ import bisect
 import math
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.simulation import MARGIN
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.ordinary import why_unmixed
-from ulpcheck.props.verdicts.runs import Errors, Runs
+from ulpcheck.props.verdicts.runs import Errors, Runs, pooled
 
 # The least of the gross errors, which are a wrong sign, a zero and a factor of 2 either way.
 GROSS = 0.5
@@ -34,6 +35,8 @@ MOSTLY_SCATTER, QUIETEST = 1 / 20, 1 / 2
 QUIETEST_PART = 1 / 4
 # Unmixed data is tested only where nothing else could see a gross error, and no smaller error fails there.
 COARSE = 1 / 8
+# In elements of an output. A sample understates what could be seen, so it stands only if that is still fine.
+SAMPLED_FROM, SAMPLE, FINE_ENOUGH = 2**18, 2**16, 1 / 16
 
 
 class Figure(NamedTuple):
@@ -84,12 +87,55 @@ def typical_errors(
 
     Once the case has failed, whether here or before, an output that is still in doubt gets no more runs.
     """
-    runs, found = Runs(case, formulas), dict[str, Typical]()
     least = COARSE if not case.recipe and why_unmixed(case) else 0
-    undecided = {
-        name: Errors(outputs[name], each.arithmetic, max(shared_error(each.arithmetic), least))
-        for name, each in formulas.items()
+
+    def errors(name: str, box: Any = ...) -> Errors:
+        arithmetic = formulas[name].arithmetic
+        return Errors(outputs[name][box], arithmetic, max(shared_error(arithmetic), least))
+
+    # A large output may pass whatever the runs would show. They then only say how much the test could see,
+    # and a sample will do for that.
+    large = {name: errors(name) for name, each in formulas.items() if _can_be_sampled(each)}
+    work = pooled(formulas, large, Values) if large else 0
+    boxes = {name: _middle(each.got.shape) for name, each in large.items() if _passes_without_runs(each)}
+    runs = Runs(case, {name: formulas[name][box] for name, box in boxes.items()})
+    found = _by_runs(runs, {name: errors(name, box) for name, box in boxes.items()}, has_failed)
+    found = {
+        name: each
+        for name, each in found.items()
+        if each.resolution < FINE_ENOUGH and not (each.fails or each.left_out)
     }
+    rest = Runs(case, formulas)
+    found |= _by_runs(rest, {name: errors(name) for name in formulas if name not in found}, has_failed)
+    return found, work + runs.work + rest.work
+
+
+def _can_be_sampled(formula: Bounded) -> bool:
+    """A part of a small result, such as a weight's gradient, costs as much as all of it."""
+    return math.prod(formula.shape) > max(SAMPLED_FROM, formula.node.largest // 4)
+
+
+def _middle(shape: Shape) -> tuple[slice, ...]:
+    """About SAMPLE elements. Rows may grow along an axis, as causal ones do, so the middle is typical."""
+    counts = [min(max(SAMPLE // math.prod(shape[axis + 1 :]), 1), size) for axis, size in enumerate(shape)]
+    return tuple(
+        slice(None) if count == size else slice((size - count) // 2, (size + count) // 2)
+        for count, size in zip(counts, shape, strict=True)
+    )
+
+
+def _passes_without_runs(errors: Errors) -> bool:
+    """Every figure is within the limit that it would have if the runs had no error, which is its least."""
+    pools = zip(errors.kernel.totals, errors.last_rounding.totals, errors.exact.totals, strict=True)
+    is_quiet = all((own <= MARGIN**2 * last + errors.shared**2 * exact).all() for own, last, exact in pools)
+    least_slope = errors.shared + errors.arithmetic.storage.unit / 2
+    return (
+        is_quiet and not errors.count_left_out and abs(errors.along_exact) <= least_slope * errors.exact.whole
+    )
+
+
+def _by_runs(runs: Runs, undecided: dict[str, Errors], has_failed: bool) -> dict[str, Typical]:
+    found = dict[str, Typical]()
     for look in LOOKS:
         while undecided and runs.count < look:
             runs.run(undecided)
@@ -98,7 +144,7 @@ def typical_errors(
         undecided = {name: each for name, each in undecided.items() if name not in found}
         if look in FAILING_LOOKS and (has_failed or any(each.fails for each in found.values())):
             break
-    return found, runs.work
+    return found
 
 
 def shared_error(arithmetic: Arithmetic) -> float:

@@ -1,4 +1,8 @@
-"""LLVM, by way of llvmlite, which is imported only when something is to be compiled."""
+"""LLVM, by way of llvmlite, which is imported only when something is to be compiled.
+
+The same loop of 322 operations took numba 47 times as long to compile, and torch.compile 120 times, and ran
+3 to 4 times slower. At some 50 ms a loop, code is cached in the process and never written to disk.
+"""
 
 import ctypes
 import threading

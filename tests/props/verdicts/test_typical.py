@@ -202,3 +202,29 @@ def test_long_ties_in_every_window_are_no_error_of_scale(name, size, seed):
     )
     assert not ulpcheck.judge(name, inputs, {"grad_input": gradient}).problems
     assert ulpcheck.judge(name, inputs, {"grad_input": gradient * 0.5}).problems
+
+
+def two_products(x, weight):
+    return x @ weight @ weight
+
+
+@pytest.mark.parametrize(
+    ("where", "change"),
+    [(np.s_[:], 1.0), (np.s_[:], 1.005), (np.s_[3], 1.011), (np.s_[:, 2], 1.012), (np.s_[:16, :16], 1.012)],
+)
+def test_a_sample_saves_runs_and_changes_no_verdict(where, change, monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, 256, 256, generator=random).bfloat16()
+    exact = x.double() @ weight.double() @ weight.double()
+    exact[where] *= change
+
+    def judged():
+        return ulpcheck.judge(two_products, {"x": x, "weight": weight}, {"output": exact.bfloat16()})
+
+    whole = judged()
+    monkeypatch.setattr("ulpcheck.props.verdicts.typical.SAMPLED_FROM", 2**10)
+    monkeypatch.setattr("ulpcheck.props.verdicts.typical.SAMPLE", 2**10)
+    sampled = judged()
+    assert sampled.verdict == whole.verdict == ("pass" if change == 1 else "fail")
+    assert whole.scores["output"].typical
+    assert (sampled.work < whole.work) == (change == 1)

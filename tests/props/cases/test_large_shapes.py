@@ -1,0 +1,146 @@
+"""Large pinned shapes: their slabs, their budget of cases, and their memory."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ulpcheck
+from ulpcheck.oracles.contracts import LOOSE, STANDARD
+from ulpcheck.props import operators
+from ulpcheck.props.cases import case, plan, scanning
+from ulpcheck.props.cases.case import Recipe, TensorRecipe, build
+from ulpcheck.props.cases.dtypes import NUMPY
+from ulpcheck.props.kernel.outcome import Conditions, Outcome
+from ulpcheck.props.records import tokens
+from ulpcheck.props.verdicts import judge, unseen
+from ulpcheck.runs import budget
+from ulpcheck.runs.jobs import jobs
+
+SOFTMAX = operators.find("softmax")
+TOKEN = (
+    "ulp2_ePnpCakMwxE4xflpJbmJFQTCyMRAx9QAKaCQohoRUkB2MdCEEpDvIUmpOCcxScnKGHsQ6ijlJhZnA51clF8Oivi8xDwlzGB"
+    "FsonEcAV5GgBuKVLD"
+)
+
+
+def recipe(shape=(40, 50), along=(1,), dtype="bfloat16", **traits):
+    return Recipe(
+        "softmax", {"input": TensorRecipe(shape, dtype, along, **traits)}, dict(SOFTMAX.defaults), dtype
+    )
+
+
+def drawn(*arguments, **traits):
+    return build(SOFTMAX, recipe(*arguments, **traits)).tensors["input"].astype(float)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_stored_token_of_slabs_makes_the_same_bits(threads, monkeypatch):
+    monkeypatch.setattr(case, "THREADS", threads)
+    found = tokens.decode(TOKEN, operators.find)[0]
+    assert found.recipe == recipe(slab=3, assorted=True)
+    assert scanning.checksum(found.tensors["input"]) == 2649063599
+
+
+def test_slabs_differ_and_carry_on_each_others_patterns():
+    assert len(np.unique(drawn(slab=1), axis=0)) == 40
+    for traits in ({"family": "needle", "level": 48}, {"family": "masked_block", "level": 1}):
+        patterns = [np.isin(drawn(slab=slab, **traits), [0, -np.inf]) for slab in (0, 3)]
+        np.testing.assert_array_equal(*patterns)
+    assert np.flatnonzero(~drawn(slab=3, assorted=True).any(1)).tolist() == [4, 17, 30]
+
+
+def test_a_planted_value_lands_in_its_place_in_any_slab():
+    found = drawn((6, 5, 7), (1,), slab=4, plants=((0, 89.0), (100, -20.0), (209, 104.0)))
+    assert found.flat[[0, 100, 209]].tolist() == [89, -20, 104]
+
+
+def test_a_token_too_large_for_this_machine_is_refused():
+    token = tokens.encode(recipe((2**24, 2**16), slab=2), Conditions())
+    with pytest.raises(ValueError, match=r"needs about 8,192\.0 GiB"):
+        tokens.decode(token, operators.find)
+
+
+@pytest.mark.parametrize("size", [0, 5, 2**17 + 3])
+def test_a_scan_sees_the_last_element(size):
+    array = np.ones((2, size), NUMPY["bfloat16"]).T
+    assert (scanning.is_finite(array), scanning.has_nan(array)) == (True, False)
+    array[-1:] = [-3, np.nan]
+    found = scanning.is_finite(array), scanning.has_nan(array), scanning.largest(array)
+    assert found == ((False, True, 3) if size else (True, False, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "cases"),
+    [
+        ("softmax", (8, 4096), None),
+        ("softmax", (1024, 1024), 64),
+        ("scaled_dot_product_attention", {"query": (1, 1, 2048, 64), "key": (1, 1, 2048, 64)}, 16),
+        ("linear", {"input": (1024, 1024), "weight": (1024, 1024)}, 16),
+    ],
+)
+def test_the_budget_follows_the_work(name, shape, cases):
+    (job,) = jobs(operators.find(name), None, dtype="float32", shape=shape)
+    assert budget.afforded(job).space.most_cases == cases
+
+
+@pytest.fixture
+def all_is_vast(monkeypatch):
+    for module, name in [
+        (case, "VAST"),
+        (plan, "_AT_ONCE"),
+        (plan, "_SLAB"),
+        (budget, "_USUAL"),
+        (budget, "_IN_ALL"),
+    ]:
+        monkeypatch.setattr(module, name, 2**8)
+
+
+def test_a_vast_case_is_still_probed_for_stray_reads(all_is_vast):
+    def reads_past_the_end(x):
+        beyond = x.as_strided((1,), (1,), x.storage_offset() + x.numel())
+        return torch.fmax(x, beyond).softmax(-1)
+
+    settings = {"shape": (20, 50), "layouts": ["contiguous"], "backward": False, "examples": 0}
+    assert ulpcheck.verify("softmax", lambda x: x.softmax(-1), **settings).verdict == "pass"
+    with pytest.raises(ulpcheck.Failure, match="read outside input"):
+        ulpcheck.verify("softmax", reads_past_the_end, **settings)
+
+
+def test_drawing_needs_little_more_than_the_tensor(monkeypatch):
+    monkeypatch.setattr(case, "THREADS", 1)
+    tracemalloc.start()
+    tensor = build(SOFTMAX, recipe((512, 1024), slab=4)).tensors["input"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * tensor.nbytes
+
+
+def wrong_in_one_element():
+    given = build(SOFTMAX, recipe())
+    output = F.softmax(torch.tensor(given.tensors["input"].astype(float)), -1).numpy()
+    output[33, 7] *= 1.1
+    return judge.judge(given, Outcome({"output": output.astype(NUMPY["bfloat16"])}), STANDARD)
+
+
+def test_a_sample_of_a_large_output_holds_its_worst_elements(monkeypatch):
+    monkeypatch.setattr(unseen, "_ALL_MEASURED", 200)
+    judgement = wrong_in_one_element()
+    own, looser = (unseen._measured(judgement, each)["output"] for each in (STANDARD, LOOSE))
+    assert len(own.place) <= 50
+    assert own.place[own.ratio > 1].tolist() == [33 * 50 + 7]
+    np.testing.assert_array_equal([own.place, own.exact], [looser.place, looser.exact])
+
+
+def test_one_element_rules_out_only_what_a_whole_judgement_would(monkeypatch):
+    monkeypatch.setattr(judge, "_DEAR", 0)
+    judgement = wrong_in_one_element()
+    for contract, fails in [
+        (replace(STANDARD, exp_ulps=100), True),
+        (replace(STANDARD, exp_ulps=2**20), False),
+    ]:
+        assert judge.still_fails(judgement, judgement.case, contract) == fails
+        assert bool(judge.judge(judgement.case, judgement.outcome, contract).problems) == fails
