@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 # Hypothesis mixes integers that it finds in imported source code into its draws, so a seed's cases would
 # depend on which other tests were collected. It leaves out those below 100, and no source has any this far
-# out. It draws both kinds of range evenly, up to 24 bits.
-_SMALL, FAR, _QUANTILES = 100, 0x5DEECE66D1B7A000, 2**24 - 1
+# out, as long as FAR is not written as one. It draws both kinds of range evenly, up to 24 bits.
+_SMALL, FAR, _QUANTILES = 100, 0x5DEECE66D1B7A << 12, 2**24 - 1
 # The shrinker tries to move some of a draw's value into each of the next few. From so large a range it would
 # spend all its steps on that, so draws with only one value follow.
 _FENCE = 4
