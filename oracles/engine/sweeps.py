@@ -80,11 +80,8 @@ class Sweep(NamedTuple):
 
 
 def sweeps(parts: Sequence[Part], sizes: Sizes, is_given: Callable[[Node, Region], bool]) -> Iterator[Sweep]:
-    alike = defaultdict[tuple[int, ...], list[Sweep]](list)
-    for part in parts:
-        sweep = _alone(part, sizes, is_given)
-        alike[sweep.lengths].append(sweep)
-    for lengths, group in alike.items():
+    for group in _sharing([_alone(part, sizes, is_given) for part in parts], is_given):
+        lengths = group[0].lengths
         # A part that reuses a large operand needs its long step more than the others need a short one.
         size = max(each.size for each in group)
         step = min(each.step * size // each.size for each in group)
@@ -92,6 +89,21 @@ def sweeps(parts: Sequence[Part], sizes: Sizes, is_given: Callable[[Node, Region
         yield Sweep(
             [each.parts[0] for each in group], axes, lengths, _even(step, math.prod(lengths[-1:])), size
         )
+
+
+def _sharing(alone: list[Sweep], is_given: Callable[[Node, Region], bool]) -> list[list[Sweep]]:
+    """Groups that are cut alike and have a large array in common, as the tensors of a list do not."""
+    groups: dict[tuple[Node, tuple[int, ...]], list[Sweep]] = {}
+    found: list[list[Sweep]] = []
+    for sweep in alone:
+        arrays = _arrays(sweep.parts[0], is_given) if len(alone) > 1 else []
+        most = max((elements for _, elements in arrays), default=0)
+        keys = [(node, sweep.lengths) for node, elements in arrays if 4 * elements >= most]
+        group = next((groups[key] for key in keys if key in groups), [])
+        found += [] if group else [group]
+        group.append(sweep)
+        groups |= {key: group for key in keys if key not in groups}
+    return found
 
 
 def _alone(whole: Part, sizes: Sizes, is_given: Callable[[Node, Region], bool]) -> Sweep:

@@ -47,6 +47,8 @@ class Evaluation:
     ) -> None:
         self.numbers, self.nodes, self.work, self._reading = numbers, nodes, 0, reading(numbers)
         self._tiled = any(node.largest > AT_ONCE for node in nodes)
+        # Then its sweeps are likely to share their compiled code, as those of a list's tensors do.
+        self._is_much = sum(volume(whole(node.shape)) for node in nodes) > 4 * WON_BACK * TILE
         self._whole: dict[Node, Ball] = {}  # the reductions that small results stand on
         self._kept: dict[Request, Ball] = {}
         self._kept_volume, self._lock = 0, threading.Lock()
@@ -167,7 +169,8 @@ class Evaluation:
                     for part, own, result in zip(parts, positions, tile.results(inputs), strict=True)
                 ]
 
-            pays = self.numbers is DOUBLE and (sweep.tiles - number - 1) * sweep.size >= WON_BACK * TILE
+            left = (sweep.tiles - number - 1) * sweep.size
+            pays = self.numbers is DOUBLE and left >= (2 if self._is_much else WON_BACK) * TILE
             with np.errstate(all="ignore"):
                 np.setbufsize(BUFFER)
                 return parts, programs.run(tile.key, results, [*tile.inputs, *extra], pays)

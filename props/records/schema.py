@@ -62,11 +62,11 @@ def conditions_data(conditions: Conditions) -> dict[str, Any]:
 
 def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     tensors = {name: _read_tensor(operator, name, each) for name, each in data["tensors"].items()}
-    most, elements = (
-        _most_elements(tensors),
-        sum(math.prod(n or 1 for n in x.shape) for x in tensors.values()),
-    )
-    check(elements <= most, f"it has over {most} elements")
+    if slabbed := _slabbed(tensors):
+        needed = sum(math.prod(each.shape) * dtypes.NUMPY[each.dtype].itemsize for each in slabbed)
+        machine.require_bytes(needed * COPIES, "it", "replay it on a larger machine")
+    sizes = (math.prod(size or 1 for size in each.shape) for each in tensors.values() if each not in slabbed)
+    check(sum(sizes) <= MOST_ELEMENTS, f"it has over {MOST_ELEMENTS} elements")
     check(is_count(data["seed"]) and data["output_dtype"] in FLOATS, "its seed or dtype is not valid")
     options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
     outputs = dict(data.get("outputs", {}))
@@ -119,26 +119,17 @@ def read_conditions(data: Mapping[str, Any]) -> Conditions:
     return found
 
 
-def _most_elements(tensors: Mapping[str, TensorRecipe]) -> int:
-    """Tensors that are drawn in slabs need little beyond their own memory, and are limited by that."""
-    slabs = [
-        each
-        for each in tensors.values()
-        if 0 < each.slab * math.prod(each.shape[x] for x in each.along) <= 2**24
-    ]
-    needed = sum(math.prod(each.shape) * dtypes.NUMPY[each.dtype].itemsize for each in slabs)
-    if needed:
-        machine.require_bytes(needed * COPIES, "it", "replay it on a larger machine")
-    return MOST_ELEMENTS + sum(math.prod(each.shape) for each in slabs)
+def _slabbed(tensors: Mapping[str, TensorRecipe]) -> list[TensorRecipe]:
+    """Those that are drawn in short slabs need little beyond their own memory, and only that limits them."""
+    return [x for x in tensors.values() if 0 < x.slab * math.prod(x.shape[axis] for axis in x.along) <= 2**24]
 
 
 def check_case(case: Case) -> None:
     """Options such as a padding can make a huge result of small tensors."""
     check_arguments(case)
     sizes = (math.prod(each.shape) for each in case.expected(STRICT).values())
-    most = _most_elements(case.recipe.tensors if case.recipe else {}) + sum(
-        x.size for x in case.inputs.values()
-    )
+    slabbed = _slabbed(case.recipe.tensors) if case.recipe else []
+    most = MOST_ELEMENTS + 2 * sum(math.prod(each.shape) for each in slabbed)  # an output and a gradient
     check(sum(sizes) <= most, f"its results have over {most} elements")
     check(fits(case), "its state of training does not fit its tensors")
     if case.state.other:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
-from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.formats import FLOATS, TF32
+from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
@@ -207,7 +207,7 @@ def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Ite
 
 
 def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
-    """Leaving a tensor as it was, as a rate of zero does, is no cure."""
+    """Leaving a tensor as it was, as a rate of zero does, is no cure; nor is making it all zeros."""
     subject = harm.of(cases[0]).problem.subject
     is_forward = subject != "backward" and cases[0].case.direction(subject) == "forward"
 
@@ -217,9 +217,10 @@ def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
         )
 
     with suppress(ValueError):  # it does not fit these tensors
-        if subject in (first := changed(cases[0].case)).tensors:
-            exact = first.expected(cases[0].contract)[subject].evaluate(reading=Values).value
-            if np.array_equal(exact, first.tensors[subject].astype(np.float64)):
+        first = changed(cases[0].case)
+        if subject in cases[0].scores and (subject in first.tensors or value == 0):
+            (exact,) = values_of([first.expected(cases[0].contract)[subject]])
+            if not exact.any() or np.array_equal(exact, first.tensors.get(subject, ())):
                 return False
         return _is_cured(examiner, cases, changed)
     return False
