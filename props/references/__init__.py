@@ -91,8 +91,8 @@ def recorded(
     if function is None or (call["objects"] and not known):
         lacking = "the reference" if function is None else "the objects in its example"
         raise BadValue(
-            f"the case is one of {name}, and needs {lacking}; pass operator= (--operator module:name) for a "
-            "reference, or run its test with --ulpcheck-replay"
+            f"this case of {name!r} cannot be rebuilt without {lacking}; pass operator= "
+            "(--operator module:name) for a reference, or run its test with --ulpcheck-replay"
         )
     source = given.import_name if isinstance(given, Unbound) else None
     return operator_of(name, function, call, known.objects if known else (), import_name=source)
