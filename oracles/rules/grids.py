@@ -11,7 +11,7 @@ import numpy as np
 
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.engine.tables import Primitive, define
+from ulpcheck.oracles.engine.tables import Primitive, define, primitive
 from ulpcheck.oracles.formats import Array
 
 Ends = tuple[Array, Array]
@@ -52,6 +52,28 @@ def on_a_grid(a: Ball, *, down: Monotone, up: Monotone) -> Ends:
     """`down` and `up` give the least and the greatest admissible code of a number."""
     low, high = _ends(a)
     return down(low), up(high)
+
+
+def _of_a_cast(m: Machine, code: Ball, a: Ball) -> tuple[Array, Array, Array]:
+    """Where the cast is in doubt between finite codes; and the least and the greatest of those."""
+    low, high = map(m.arithmetic.working.round, _ends(a))
+    return (code.error > 0) & np.isfinite(code.error + low + high), low, high
+
+
+def _middle_code(m: Machine, code: Ball, a: Ball) -> Array:
+    if code.is_exact:
+        return code.value
+    is_in_doubt, low, high = _of_a_cast(m, code, a)
+    return np.where(is_in_doubt, m.numbers.lift(low / 2 + high / 2), code.value)
+
+
+@primitive(_middle_code)
+def admissible_codes(m: Machine, y: Ball, code: Ball, a: Ball) -> Array:
+    """Of `a`, whose nearest is `code`. That one's own bound would also admit its other neighbour."""
+    if code.is_exact:
+        return NO_ERROR
+    is_in_doubt, low, high = _of_a_cast(m, code, a)
+    return np.where(is_in_doubt, (high - low) * (_ROOM / 2), code.error)
 
 
 @noise_of(between, on_a_grid)

@@ -6,7 +6,7 @@ from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.formats import FLOAT32, Format
 from ulpcheck.oracles.functions import passed_on, rounded, with_gradient
 from ulpcheck.oracles.parts.rewriting import with_operands
-from ulpcheck.oracles.rules import rounding
+from ulpcheck.oracles.rules import grids, rounding
 
 # A search for the last rounding goes through no more views than this.
 _MOST_VIEWS = 8
@@ -21,7 +21,8 @@ def held(x: Bounded, format: Format | None, sharp: bool = False) -> Bounded:
     if format is None or not is_narrow(format, x):
         return x
     if format.quantises:  # torch's cast of a float64 goes by way of float32
-        return with_gradient(apply(rounding.quantise, held(x, FLOAT32, True), format=format), (x, passed_on))
+        code = apply(rounding.quantise, before := held(x, FLOAT32, True), format=format)
+        return with_gradient(apply(grids.admissible_codes, code, before, format=format), (x, passed_on))
     return with_gradient(rounded(x, format, sharp=sharp), (x, passed_on))
 
 

@@ -78,6 +78,15 @@ def test_a_faulty_quantiser_fails_and_replays(kernel, every_boundary_case):
         assert not ulpcheck.replay(case, by_a_reciprocal).problems
 
 
+@pytest.mark.parametrize(("x", "admitted"), [(63.0, [20, 22]), (63.1, [22])])
+def test_only_a_tie_admits_two_codes_and_none_admits_a_third(x, admitted):
+    def is_admitted(code):
+        outputs = {"output": torch.tensor([code]).to(E4M3)}
+        return not ulpcheck.judge(lambda x: (x / 3).to(E4M3), {"x": torch.tensor([x])}, outputs).problems
+
+    assert list(filter(is_admitted, [18.0, 20.0, 22.0, 24.0])) == admitted
+
+
 def test_a_kernel_may_not_skip_the_cast():
     def faked(x):
         return x.clamp(-448, 448).to(E4M3).float()
