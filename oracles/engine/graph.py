@@ -156,6 +156,8 @@ class Reduction(Node):
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.space))
         super().__init__(primitive, [*terms, *start], shape, {"axes": axes, **params})
         self.axes, self.folded = axes, len(terms)
+        # As a matrix product does its operands.
+        self.reuses = all(each.shape != self.space for each in terms)
         self.longest_sum = max(self.longest_sum, params.get("count", 1))
 
     def spanned(self, region: Region) -> Region:

@@ -142,7 +142,7 @@ def _best_halving(part: Part, size: int, is_given: Callable[[Node, Region], bool
         shrunk = {node: elements for node, elements in after if 4 * elements <= 3 * largest[node]}
         if not any(largest[node] > size for node in shrunk):
             continue
-        products = [node for node, _ in after if isinstance(node, Reduction) and node.folded > 1]
+        products = [node for node, _ in after if isinstance(node, Reduction) and node.reuses]
         beside = {each for node in products for each in (node, *node.operands)}
         reused = max((n for node, n in after if node in beside and node not in shrunk), default=0)
         saved = 1 - sum(n for _, n in after) / sum(n for _, n in before)

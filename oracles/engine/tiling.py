@@ -220,7 +220,7 @@ def _is_long(node: Node, region: Region, limit: int = 0) -> bool:
     """Whether it is a reduction with an operand that is too large to fold at once."""
     if not isinstance(node, Reduction):
         return False
-    limit = max(limit, AT_ONCE if node.folded > 1 else LONGEST_ROW)
+    limit = max(limit, AT_ONCE if node.reuses else LONGEST_ROW)
     return node.largest > limit and any(
         volume(each) > limit for _, each in node.needs_to_fold(node.spanned(region))
     )

@@ -106,8 +106,8 @@ def test_a_map_shows_one_wrong_element_where_it_is(shape, position, grid, cell):
 def test_a_map_is_the_same_when_made_piece_by_piece(monkeypatch):
     judgement = judged((3, 11, 70), (0, 0, 0), (2, 10, 69))
     (whole,), sizes, measure = error_maps.error_maps(judgement), [], error_maps.measure
-    monkeypatch.setattr(tiling, "AT_ONCE", 300)
-    monkeypatch.setattr(tiling, "TILE", 300)
+    for name in ("AT_ONCE", "TILE", "LONGEST_ROW"):
+        monkeypatch.setattr(tiling, name, 300)
     monkeypatch.setattr(
         error_maps, "measure", lambda got, *rest: sizes.append(got.size) or measure(got, *rest)
     )

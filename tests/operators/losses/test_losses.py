@@ -271,11 +271,11 @@ def test_staging_costs_only_what_the_number_loses():
 @pytest.mark.usefixtures("small_tiles")
 def test_judging_takes_far_less_memory_than_the_logits():
     x = normal(64, 1).expand(64, 50_000).add(normal(50_000, seed=1)).requires_grad_()
-    target, weight = torch.arange(64) * 793, normal(50_000).abs()
+    target, weight = torch.arange(128) * 390, normal(50_000).abs()
     loss = F.cross_entropy(x, target, weight)
     inputs = {"input": x, "target": target, "weight": weight, "grad_output": torch.tensor(1.0)}
     outputs = {"output": loss, "grad_input": torch.autograd.grad(loss, x)[0]}
-    assert verdict("nll_loss", {"input": x[:1], "target": target[:1]}, output=-x[0, 0]) == "pass"  # imports
+    verdict("cross_entropy", inputs, **outputs)  # imports and compiles
     tracemalloc.start()
     try:
         assert verdict("cross_entropy", inputs, **outputs) == "pass"

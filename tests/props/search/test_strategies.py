@@ -108,7 +108,7 @@ def test_hypothesis_does_not_reseed_a_flaky_kernel(shrunk):
 
     def flaky(x):
         numbers.append(random.random())
-        return kernels.right(x) * (1.5 if len(numbers) == 40 else 1)
+        return kernels.right(x) * (1.5 if 40 <= len(numbers) < 43 else 1)
 
     shrunk(flaky)
     assert len(set(numbers[:40])) == 40
