@@ -306,6 +306,11 @@ def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any
     return optimize(backend, **settings)(function)
 
 
+def scaled_mm(*arguments: Any, **keywords: Any) -> torch.Tensor:
+    Feature("call torch's own scaled product", ("_scaled_mm",)).require()
+    return torch._scaled_mm(*arguments, **keywords)
+
+
 # Triton
 
 

@@ -25,6 +25,7 @@ from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import decoding
+from ulpcheck.props.process import internals
 
 _E2M1 = ELEMENTS["e2m1"]
 _SCALES = ("scale_a", "scale_b")
@@ -180,7 +181,7 @@ def torchs(
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     scale_a, scale_b = (each.clone(memory_format=torch.contiguous_format) for each in (scale_a, scale_b))
-    return torch._scaled_mm(
+    return internals.scaled_mm(
         a.contiguous(), b.T.contiguous().T, scale_a, scale_b, bias, out_dtype=torch.float32
     )
 

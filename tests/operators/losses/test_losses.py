@@ -270,7 +270,7 @@ def test_staging_costs_only_what_the_number_loses():
 
 @pytest.mark.usefixtures("small_tiles")
 def test_judging_takes_far_less_memory_than_the_logits():
-    x = normal(64, 1).expand(64, 50_000).add(normal(50_000, seed=1)).requires_grad_()
+    x = normal(128, 1).expand(128, 50_000).add(normal(50_000, seed=1)).requires_grad_()
     target, weight = torch.arange(128) * 390, normal(50_000).abs()
     loss = F.cross_entropy(x, target, weight)
     inputs = {"input": x, "target": target, "weight": weight, "grad_output": torch.tensor(1.0)}
