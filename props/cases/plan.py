@@ -80,6 +80,7 @@ class Theme:
     # The case is run only if its formula meets this, and a kernel may then refuse it.
     only_if: Callable[[Graph], bool] | None = None
     pilot: "Theme | None" = None  # a smaller one, whose `only_if` is tested first
+    topmost: bool = False  # each pinned range is at its end, as far as the budget allows
 
 
 class Choice(NamedTuple):
@@ -281,6 +282,8 @@ class Plan:
     ) -> sizes.Sizes:
         theme = self.theme
         wished = {axis: floors[axis] for axis in axes if len(pinned.get(axis, "..")) == 1}
+        if theme.topmost:
+            wished, least_budget = {axis: allowed[-1] for axis, allowed in pinned.items()}, BUDGET
         if theme.thin and shapes[0] and isinstance(first := shapes[0][0], Axis):
             wished[first] = floors[first]
         for role, total in (("width", theme.width), ("rows", theme.rows)):

@@ -15,6 +15,12 @@ from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Family, Stream
 _ATTEMPTS = 40
 # Sums as long as those of training, with enough results for the typical-error test to pool.
 _DEEP = [Theme(8192, 8, WELL_MIXED), Theme(64, 2048, WELL_MIXED)]
+# The ends of the user's ranges, which other themes' budgets may stop short of. Either side may give way.
+_TOPMOST = [
+    replace(theme, width=width, rows=rows, topmost=True)
+    for width, rows in [(3, 2), (2, 3)]
+    for theme in [Theme(1, 1, WELL_MIXED), Theme(1, 1, "needle", 48, "needle")]
+]
 
 
 def boundary_sketches(space: Space) -> Iterator[Sketch]:
@@ -41,7 +47,9 @@ def boundary_themes(space: Space) -> list[Theme]:
             *essential,
             *islice(_nonfinite(space), 1),
         ]
-    return [*_affordable(space), *essential, *own, *_nonfinite(space), *_DEEP * (not space.brief)]
+    deep = _DEEP * (not space.brief)
+    has_range = any(each and len(each) > 1 for pin in space.pins.values() for each in pin)
+    return [*_affordable(space), *essential, *own, *_nonfinite(space), *deep, *_TOPMOST * has_range]
 
 
 def _of_a_large_shape(space: Space) -> Iterator[Theme]:

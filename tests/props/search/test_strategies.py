@@ -14,6 +14,7 @@ from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.sizes import LADDER
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.search import search, shrinker, strategies
+from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
@@ -112,3 +113,15 @@ def test_hypothesis_does_not_reseed_a_flaky_kernel(shrunk):
 
     shrunk(flaky)
     assert len(set(numbers[:40])) == 40
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "tensor", "end"),
+    [
+        ("softmax", (range(1, 91), range(1, 3001)), "input", (90, 3000)),
+        ("scaled_dot_product_attention", {"key": (1, 2, range(1, 521), 64)}, "key", (1, 2, 520, 64)),
+    ],
+)
+def test_the_boundary_reaches_the_end_of_a_range(name, shape, tensor, end):
+    (job,) = jobs(operators.find(name), shape=shape, backward=False)
+    assert end in {each.recipe.tensors[tensor].shape for each in boundary_sketches(job.space)}
