@@ -68,7 +68,7 @@ class Screen(Evaluator):
         self.name, self.dtype, self.unit = name, dtype, float(np.finfo(dtype).eps) / 2
 
     def lift(self, array: Array) -> Array:
-        exact_in_float64 = asarray(array, dtype=np.float64, order="C")
+        exact_in_float64 = _by_long_rows(array) if _is_thin(array) else asarray(array, np.float64, "C")
         return exact_in_float64.astype(self.dtype, copy=False)
 
     def apply(self, function: str, *values: Array) -> Array:
@@ -95,6 +95,18 @@ class Screen(Evaluator):
         for coefficients in series[-2::-1]:
             total = total * offset + coefficients[nearest]
         return asarray(np.copysign(total, x))
+
+
+def _is_thin(array: Array) -> bool:
+    """numpy pays for each row that it starts, which for rows this short is far more than their arithmetic."""
+    is_large = type(array) is np.ndarray and array.size >= 1024
+    return is_large and next(size for size in reversed(array.shape) if size > 1) <= 8
+
+
+def _by_long_rows(array: Array) -> Array:
+    """In float64, with its longest axis innermost in memory. numpy's results keep that order."""
+    order = np.argsort(array.shape, kind="stable")
+    return asarray(array.transpose(order), np.float64, "C").transpose(np.argsort(order))
 
 
 _ERF_STEPS = 64

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from ulpcheck.oracles.engine.plans import Plan, Request, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
 from ulpcheck.oracles.engine.sweeps import Part, Sizes, Sweep, sweeps
-from ulpcheck.oracles.engine.threads import THREADS, in_threads
+from ulpcheck.oracles.engine.threads import THREADS, in_threads, share_of_blas
 from ulpcheck.oracles.engine.tiles import Tile, carried_out, flat
 from ulpcheck.oracles.formats import Array
 
@@ -66,10 +67,12 @@ class Evaluation:
         """
         parts = {position: Part(node, whole(node.shape)) for position, node in enumerate(self.nodes)}
         if not self._tiled:
-            for position, ball in enumerate(self.balls([part[:2] for part in parts.values()])):
-                with np.errstate(all="ignore"):
-                    found = digest(position, ball, *(each[position] for each in beside))
-                yield position, parts[position].region, found
+            with _computing():
+                found = [
+                    (position, parts[position].region, digest(position, ball, *(x[position] for x in beside)))
+                    for position, ball in enumerate(self.balls([part[:2] for part in parts.values()]))
+                ]
+            yield from found
             return
         # A result that is far smaller than the tensors behind it waits for their reductions, which share a
         # pass with the large results.
@@ -103,8 +106,7 @@ class Evaluation:
         with self._lock:
             plan = planned(requests, self._is_given)
             done = {request: self._kept[request] for request in plan if request in self._kept}
-        with np.errstate(all="ignore"):
-            np.setbufsize(BUFFER)  # until the block ends
+        with _computing():
             return carried_out(plan, requests, done, self._compute)
 
     def _is_given(self, node: Node, region: Region, limit: int = 0) -> bool:
@@ -171,8 +173,7 @@ class Evaluation:
 
             left = (sweep.tiles - number - 1) * sweep.size
             pays = self.numbers is DOUBLE and left >= (2 if self._is_much else WON_BACK) * TILE
-            with np.errstate(all="ignore"):
-                np.setbufsize(BUFFER)
+            with _computing():
                 return parts, programs.run(tile.key, results, [*tile.inputs, *extra], pays)
 
         # The first goes alone, since it finds the long sums and the program that the others need too.
@@ -214,6 +215,13 @@ class Evaluation:
             self._kept_volume += 0 if request in self._kept else ball.value.size
             self._kept[request] = ball
         return ball
+
+
+@contextmanager
+def _computing() -> Iterator[None]:
+    with np.errstate(all="ignore"), share_of_blas:
+        np.setbufsize(BUFFER)  # until the block ends
+        yield
 
 
 def _is_long(node: Node, region: Region, limit: int = 0) -> bool:

@@ -6,13 +6,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ulpcheck
 from tests.helpers import bounded
 from ulpcheck.oracles.bounded import dot
-from ulpcheck.oracles.engine import tiling
+from ulpcheck.oracles.engine import threads, tiling
 from ulpcheck.oracles.engine.numbers import DOUBLE, MPMATH
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
@@ -129,3 +130,25 @@ def test_the_users_mpmath_precision_is_left_alone():
         third = (bounded(np.float32([1])) / 3).evaluate(MPMATH).value[0]
         assert mpmath.mp.prec == 10
     assert abs(3 * third - 1) < 1e-45
+
+
+def test_a_thin_tensor_is_read_along_its_long_axis_with_the_same_result():
+    array = np.random.default_rng(0).normal(size=(600, 2, 1)).astype(np.float32)
+    thin, wide = softmax(bounded(array), 1).evaluate(), softmax(bounded(array.T.copy()), 1).evaluate()
+    assert thin.value.strides[0] == thin.value.itemsize
+    np.testing.assert_allclose([thin.value.T, thin.error.T], [wide.value, wide.error], rtol=1e-14)
+
+
+def test_blas_gets_its_threads_back_when_the_last_user_leaves(monkeypatch):
+    def counts():
+        found = threadpoolctl.threadpool_info()
+        return {each["num_threads"] for each in found if each["filepath"] in paths}
+
+    if not (paths := [each.filepath for each in threads._blas().lib_controllers]):
+        pytest.skip("this numpy's BLAS has no threads of its own")
+    monkeypatch.setattr(threads, "_CORES", threads.THREADS)
+    with threads._blas().limit(limits=2):
+        with threads.share_of_blas:
+            softmax(bounded(np.ones(3, np.float32)), 0).evaluate()
+            assert counts() == {1}
+        assert counts() == {2}
