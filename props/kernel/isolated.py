@@ -30,10 +30,16 @@ _HISTORY_BYTES = 2**28
 _PATIENCE, _PATIENCE_AFTER_HANG, _STEADY_PATIENCE = 4, 0.5, 5
 
 
+class _AfterReturning(Exception):
+    """Holds an exception from a worker in which the same case had already run to its end."""
+
+
 class _Escaped(Exception):
     """An exception from ulpcheck's own code in the worker, and the crash that it may stand for."""
 
     def __init__(self, error: Exception, direction: str, lead: str) -> None:
+        self.may_be_misuse = not isinstance(error, _AfterReturning)
+        error = error if self.may_be_misuse else error.args[0]
         message = f"{lead} left the worker broken ({type(error).__name__}: {error})"
         self.error, self.outcome = error, Outcome(problems=[Problem("crash", direction, message)])
 
@@ -113,13 +119,15 @@ class Isolated:
         try:
             return self._once(case, may_compile, patient)
         except _Escaped as first:
-            crash = first.outcome
+            crash, may_be_misuse = first.outcome, may_be_misuse and first.may_be_misuse
         if not may_be_misuse:
             return crash
         try:
             again = self._once(case, may_compile, patient)
         except _Escaped as second:
-            raise second.error from None
+            if second.may_be_misuse:
+                raise second.error from None
+            return crash
         self.retire()
         return again if _died(again) else crash
 
@@ -210,8 +218,11 @@ def _call(bare: Case, may_compile: bool, is_first: bool) -> Outcome:
 
     outcome = caller(case, may_compile, begin)
     if is_first and not outcome.broke_device:
-        caller(case, may_compile, begin)
-        stir()
+        try:
+            caller(case, may_compile, begin)
+            stir()
+        except Exception as error:
+            raise _AfterReturning(error) from None
     return outcome
 
 

@@ -165,6 +165,12 @@ def test_an_exception_from_a_used_worker_is_a_crash():
     assert after.verdict == "pass"
 
 
+def test_an_exception_in_every_fresh_workers_second_call_is_a_crash():
+    calls = []
+    (judgement,) = examined(raising_after(lambda _: calls.append(0) or len(calls) > 2), [2])  # past the probe
+    assert "left the worker broken (TypeError" in judgement.problems[0].message
+
+
 def test_an_exception_that_does_not_recur_is_a_crash(tmp_path):
     marker = tmp_path / "raised"
     (judgement,) = examined(raising_after(lambda _: not marker.exists() and not marker.touch()), [2])
