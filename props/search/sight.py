@@ -55,6 +55,7 @@ class _Band:
     least: int
     most: int
     sketch: Sketch | None = None  # the largest that reached it, of any values
+    elements: int = -1  # of that
     has_had_mixed: bool = False
     best: Score | None = None
     blind: tuple[Judgement, str] | None = None  # the case of `best` and its output, while that is blind
@@ -78,13 +79,15 @@ class Survey:
         if judgement.outcome.skipped:
             self._widest_skipped = max(self._widest_skipped, width)
             return
-        self._widest = max(self._widest, width)
+        self._widest, elements = max(self._widest, width), sketch.elements if sketch else -1
         for name, score in judgement.scores.items():
             if score.elements:
                 place = base_name(name), math.ceil(math.log(max(score.depth, 2), BAND) - 1e-9)
                 band = self._bands.setdefault(place, _Band(score.depth, score.depth))
                 band.direction = case.direction(name)
-                _enter(band, judgement, name, sketch)
+                if elements > band.elements:
+                    band.sketch, band.elements = sketch, elements
+                _enter(band, judgement, name)
 
     def closer_looks(self, space: Space) -> Iterator[Sketch]:
         """For each band that needs one, a case of well-mixed values. Enter each in turn.
@@ -157,11 +160,9 @@ def _forward_first(item: tuple[Place, _Band]) -> tuple[bool, Place]:
     return band.direction != "forward", place
 
 
-def _enter(band: _Band, judgement: Judgement, name: str, sketch: Sketch | None) -> None:
+def _enter(band: _Band, judgement: Judgement, name: str) -> None:
     score = judgement.scores[name]
     band.least, band.most = min(band.least, score.depth), max(band.most, score.depth)
-    if sketch and (not band.sketch or sketch.elements > band.sketch.elements):
-        band.sketch = sketch
     band.is_open |= score.is_ordinary and score.unbounded == score.elements
     if not score.is_ordinary or not score.relative_bounds:
         return
