@@ -26,7 +26,8 @@ run: $(SETUP)
 
 test: $(SETUP)
 	$(PY) -m pytest -n $(JOBS) --dist worksteal tests --hypothesis-profile $(PROFILE)
-	$(PY) -m pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg notebooks
+	$(PY) -m pytest -n $(JOBS) --dist loadfile --nbval --nbval-current-env \
+		--nbval-sanitize-with notebooks/nbval.cfg notebooks
 
 test-lowest test-newest: test-%: env-%
 	$(MAKE) test PY=$(ENVS)/$*/bin/python SETUP=

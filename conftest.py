@@ -8,7 +8,7 @@ import pytest
 pytest_plugins = ["pytester"]
 
 # Examples for a property test of our own code, and cases drawn by each run of ulpcheck itself.
-PROFILES = {"quick": (60, 10), "thorough": (1000, 1000), "soak": (20_000, 20_000)}
+PROFILES = {"quick": (40, 10), "thorough": (1000, 1000), "soak": (20_000, 20_000)}
 
 for name, (max_examples, _) in PROFILES.items():
     hypothesis.settings.register_profile(
@@ -60,6 +60,13 @@ def _a_first_failure_ends_the_search(monkeypatch, request):
 @pytest.fixture
 def whole_search():
     pass
+
+
+@pytest.fixture
+def unshrunk(monkeypatch, request):
+    """For a sweep that reads only verdicts."""
+    if profile(request.config) == "quick":
+        monkeypatch.setattr("ulpcheck.props.search.shrinker._ATTEMPTS", 0)
 
 
 @pytest.fixture

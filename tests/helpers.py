@@ -61,3 +61,11 @@ def onnx_cases(op_type, module=None):
         for nodes, data in graphs
         if [each.op_type for each in nodes] == [op_type]
     ]
+
+
+def quick_first(cases, count=1):
+    """Parameters of a slow test, of which only the thorough profile runs more than `count`."""
+    return [
+        pytest.param(*each if type(each) is tuple else [each], marks=[pytest.mark.thorough] * (at >= count))
+        for at, each in enumerate(cases)
+    ]

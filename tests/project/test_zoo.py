@@ -24,7 +24,8 @@ def test_a_correct_kernel_passes(entry, examples):
     assert verified(entry, dtypes, examples=examples).ratio <= 1
 
 
-@pytest.mark.parametrize("entry", some_of(FAULTY, 13))
+@pytest.mark.parametrize("entry", some_of(FAULTY, 21))
+@pytest.mark.usefixtures("unshrunk")
 def test_a_faulty_kernel_fails(entry):
     with pytest.raises(ulpcheck.Failure) as caught:
         verified(entry, entry.dtypes[0])

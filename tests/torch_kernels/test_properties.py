@@ -117,6 +117,7 @@ def every_kernel_and_dtype():
 
 
 @pytest.mark.parametrize("job", list(every_kernel_and_dtype()))
+@pytest.mark.usefixtures("unshrunk")
 def test_torch_is_within_its_bounds(job, examples):
     """The boundary cases that `verify` starts with, then drawn ones in which every argument varies."""
     space, is_quick = job.space, examples < 100

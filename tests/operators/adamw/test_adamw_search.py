@@ -54,6 +54,7 @@ def test_other_correct_forms_pass(kernel, dtype, examples):
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), list(in_each_dtype(TUNED_ON, quick=len(TUNED_ON))))
+@pytest.mark.usefixtures("unshrunk")
 def test_faulty_kernels_fail_with_no_luck(kernel, dtype):
     assert brief(kernel, dtype=dtype).verdict == "fail"
 

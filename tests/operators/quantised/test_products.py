@@ -142,6 +142,7 @@ def test_a_large_shape_gets_its_stalling_sum_too():
     assert [each.recipe.tensors["a"].form for each in sketches] == ["codes", "stalling"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no scaled product on the CPU")
 def test_torchs_product_is_judged_in_a_reference_and_under_watch():
     inputs = operands(64)
     right = torchs(**inputs)

@@ -6,7 +6,7 @@ import torch
 
 import ulpcheck
 from benchmarks.zoo import CORRECT
-from tests.helpers import bounded, onnx_cases
+from tests.helpers import bounded, onnx_cases, quick_first
 from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.gradients import gradients
@@ -167,7 +167,9 @@ def through_block_maxima(x):
 
 @pytest.mark.parametrize(
     ("kernel", "contract"),
-    [(through_max, "strict"), (through_running_max, "standard"), (through_block_maxima, "standard")],
+    quick_first(
+        [(through_max, "strict"), (through_running_max, "standard"), (through_block_maxima, "standard")], 2
+    ),
 )
 def test_autograd_through_the_shift_passes(kernel, contract, examples):
     assert ulpcheck.verify("softmax", kernel, contract=contract, examples=examples).ratio <= 1

@@ -18,6 +18,7 @@ from hypothesis.database import InMemoryExampleDatabase
 
 import ulpcheck
 from tests.front import kernels
+from tests.helpers import quick_first
 from ulpcheck.props import operators
 from ulpcheck.props.search import boundary
 
@@ -55,7 +56,7 @@ def saved_files():
     return list(Path(os.environ["ULPCHECK_DIR"]).glob("*"))
 
 
-@pytest.mark.parametrize(("seed", "width"), list(enumerate([17, 300, 1024, 4096])))
+@pytest.mark.parametrize(("seed", "width"), quick_first(enumerate([17, 300, 1024, 4096]), 2))
 def test_a_fault_above_some_width_shrinks_to_the_next(seed, width):
     case, failure = shrunk(wrong_if(lambda x, dim: x.shape[-1] > width), seed=seed, backward=False)
     assert repr(case) == f"<softmax: float32; input ({width + 1},)>"

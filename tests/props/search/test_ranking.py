@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.compatibility.helpers import cli
+from tests.helpers import quick_first
 from ulpcheck.props.search import boundary
 
 pytestmark = pytest.mark.usefixtures("whole_search")
@@ -153,7 +154,7 @@ IN_STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", IN_STEPS)
+@pytest.mark.parametrize("name", quick_first(IN_STEPS))
 def test_bfloat16_steps_pass_eager_and_fail_it_with_a_gradient_two_percent_off(name):
     kernel, fixed = IN_STEPS[name]
     settings = {"dtype": "bfloat16", "fixed": fixed, "layouts": "contiguous"}
@@ -255,11 +256,13 @@ def attention(query, key, value, attn_mask=None, is_causal=False, *, hidden=-tor
 
 @pytest.mark.parametrize(
     ("how", "fixed"),
-    [
-        ({}, {"masked_rows": "nan"}),
-        ({"hidden": 0.0}, {"masked_rows": "mean"}),
-        ({"hidden": 0.0, "offset": True}, {"masked_rows": "mean", "causal_corner": "bottom_right"}),
-    ],
+    quick_first(
+        [
+            ({"hidden": 0.0, "offset": True}, {"masked_rows": "mean", "causal_corner": "bottom_right"}),
+            ({}, {"masked_rows": "nan"}),
+            ({"hidden": 0.0}, {"masked_rows": "mean"}),
+        ]
+    ),
 )
 def test_attentions_conventions(how, fixed):
     def kernel(query, key, value, attn_mask=None, is_causal=False):

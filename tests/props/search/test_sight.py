@@ -58,6 +58,7 @@ def test_a_gradient_5_percent_too_large_fails_at_512_keys():
     assert "grad_query is wrong" in str(found)
 
 
+@pytest.mark.thorough
 def test_newton_schulz_is_seen_through_all_its_steps():
     pinned = {"dtype": "bfloat16", "shape": (16, 64), "backward": False}
     report = ulpcheck.verify(orthogonalised, lambda x: kernels.newton_schulz(x), examples=5, **pinned)
