@@ -19,6 +19,9 @@ Beside what softmax.py admits, a kernel may
   multiplies it; and the totals of the losses and of the weights. Only the totals must not overflow there,
   since a finite mean must not become infinite just because the batch is large.
 
+A reference that widens its logits first means its gradient to be good to a few roundings. It admits none of
+the stored logarithms, and no stored p before 1 is subtracted.
+
 A running sum in half precision, and a rounded sum of exponentials, need `loose`.
 """
 
@@ -110,16 +113,19 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     all_ignored: str = "nan",
+    is_upcast: bool = False,
 ) -> Bounded:
+    """`is_upcast` if a reference widens the logits first, so that p - 1 is formed before it is stored."""
     batch = Batch(input, target, weight, ignore_index, reduction)
     softmax, wanted = Softmax(input, batch.axis), _Wanted(batch, target, label_smoothing)
-    sources: list[tuple[Bounded, Pullback]] = [(input, partial(_input_gradient, softmax, wanted))]
+    sources: list[tuple[Bounded, Pullback]] = [(input, partial(_input_gradient, softmax, wanted, is_upcast))]
     if batch.index is None:
         sources.append((target, partial(_target_gradient, softmax, wanted)))
     return with_gradient(batch.or_if_all_ignored(_loss(softmax, wanted), all_ignored), *sources)
 
 
-def logsumexp(input: Bounded, dim: Dims = -1, keepdim: bool = False) -> Bounded:
+def logsumexp(input: Bounded, dim: Dims = -1, keepdim: bool = False, is_upcast: bool = False) -> Bounded:
+    """`is_upcast` if a reference widens the logits first, so that the result is saved as wide."""
     axes = input.axes(dim)
     shape = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
     if len(axes) == 1:
@@ -135,7 +141,8 @@ def logsumexp(input: Bounded, dim: Dims = -1, keepdim: bool = False) -> Bounded:
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
         p = exp(softmax.log_probabilities)
-        from_saved = _recomputed(p, softmax) * dy if x.arithmetic.rounds_between_stages() else None
+        recomputed = staged(p) if is_upcast else _recomputed(p, softmax)
+        from_saved = recomputed * dy if x.arithmetic.rounds_between_stages() else None
         return either(through_shift(p * dy, x, axis), from_saved_logarithms=from_saved)
 
     result = with_gradient(where(is_infinite, top, softmax.logsumexp), (x, gradient)).reshape(shape)
@@ -217,7 +224,7 @@ def _parts_reduced_apart(parts: list[_Part], batch: Batch) -> Bounded:
 # Cross entropy, backward.
 
 
-def _input_gradient(softmax: Softmax, wanted: _Wanted, dy: Bounded, _: Bounded) -> Bounded:
+def _input_gradient(softmax: Softmax, wanted: _Wanted, is_upcast: bool, dy: Bounded, _: Bounded) -> Bounded:
     batch, p = wanted.batch, exp(softmax.log_probabilities)
     scales = batch.scales(dy)
     dx = through_shift(_from_probabilities(p, wanted, scales[0], lambda each: each), batch.x, batch.axis)
@@ -226,6 +233,10 @@ def _input_gradient(softmax: Softmax, wanted: _Wanted, dy: Bounded, _: Bounded) 
         dx = dx.admitting(target_from_the_others, at_target, p, count=dx.count(batch.axis))
     if not dx.arithmetic.rounds_between_stages():
         return dx
+    if is_upcast:  # a stored scale still costs only one more rounding of the result
+        return _stored_before_scaling(
+            rounded(dx, dx.arithmetic.storage, scale=1, in_range=True), batch.by_row(dy)
+        )
     in_stages = _from_probabilities(_recomputed(p, softmax), wanted, scales[-1], staged)
     return either(_stored_before_scaling(dx, batch.by_row(dy)), in_stages=in_stages)
 

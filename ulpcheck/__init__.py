@@ -14,6 +14,7 @@ from ulpcheck.version import __version__ as __version__
 if TYPE_CHECKING:
     from ulpcheck import formula
     from ulpcheck.api import cases, either, judge, replay, verify
+    from ulpcheck.errors import UncheckedWarning
     from ulpcheck.oracles.contracts import Contract
     from ulpcheck.props.kernel.signature import Unsupported
     from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
@@ -32,6 +33,7 @@ __all__ = [
     "Inconclusive",
     "Judgement",
     "Report",
+    "UncheckedWarning",
     "Unsupported",
     "cases",
     "compare",
@@ -51,6 +53,7 @@ _HOMES = {
     "Inconclusive": "report.model",
     "Judgement": "report.model",
     "Report": "report.model",
+    "UncheckedWarning": "errors",
     "Unsupported": "props.kernel.signature",
     "cases": "api",
     "compare": "tools.compare",

@@ -8,7 +8,7 @@ import torch
 from hypothesis.strategies import SearchStrategy
 
 from ulpcheck import settings
-from ulpcheck.errors import BadValue
+from ulpcheck.errors import BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import references
 from ulpcheck.props.cases.operator import Operator
@@ -24,7 +24,7 @@ from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.runs.progress import of_a_run
 from ulpcheck.settings import EXAMPLES, SEED
 from ulpcheck.tools import large
-from ulpcheck.tools.judge import judged
+from ulpcheck.tools.judge import judged, unchecked
 from ulpcheck.tools.replay import replayed
 
 Subject = (
@@ -83,7 +83,9 @@ def verify(
 
     Raises:
         Failure: the kernel is wrong.
-        Inconclusive: no error could have been seen.
+        Inconclusive: no error could have been seen, in some result.
+
+    A pass that left something unchecked says so in an `UncheckedWarning`.
     """
     __tracebackhide__ = True
     is_default = examples is EXAMPLES and settings.current().examples is None
@@ -118,6 +120,7 @@ def verify(
         settings.test.reports.append(report)
     if runs and report.verdict != "pass":
         raise Failure(report) if report.failures else Inconclusive(report)
+    warn(planned[0].space.operator.name, report.warnings, 1)
     return report
 
 
@@ -170,6 +173,7 @@ def judge(
     if oracle not in ("auto", "mpmath"):
         raise BadValue(f'unknown oracle {oracle!r}; use "auto" or "mpmath"')
     found = judged(references.find(operator), inputs, outputs, Contract.named(contract), oracle == "auto")
+    warn(found.case.operator.name, [] if found.problems else list(unchecked(found)), 1)
     return Judgement.of(found)
 
 

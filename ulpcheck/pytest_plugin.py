@@ -117,6 +117,8 @@ class _Plugin:
         test = settings.test
         if test and test.reports and not any(each.runs for each in test.reports):
             pytest.skip("the case given to --ulpcheck-replay is not of this test")
+        for conclude in test.conclusions.values() if test else ():
+            conclude()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:

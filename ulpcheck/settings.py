@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -167,6 +167,7 @@ class RunningTest:
     saved: list[str] = field(default_factory=list)  # the tokens with which it failed last time
     replay: str | None = None  # the only case to run, if there is one
     reports: list[Any] = field(default_factory=list)
+    conclusions: dict[Any, Callable[[], None]] = field(default_factory=dict)  # to call if the test passes
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 

@@ -44,6 +44,11 @@ class TensorRecipe:
     assorted: bool = False  # its rows take several families in turn
     slab: int = 0  # so many rows are drawn at a time, each slab from a stream of its own; 0 is all
 
+    @property
+    def source(self) -> str:
+        """Of its values, for reports."""
+        return "example" if self.kept else self.family
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -92,6 +97,11 @@ class Case:
     @property
     def state(self) -> State:
         return self.recipe.state if self.recipe else USUAL
+
+    @property
+    def is_drawn(self) -> bool:
+        """Its values are of ulpcheck's families, and not the user's own."""
+        return self.recipe is not None and not next(iter(self.recipe.tensors.values())).kept
 
     @property
     def has_reference(self) -> bool:
@@ -162,10 +172,10 @@ class Case:
         return self.placements.get(name) or place("contiguous", self.tensors[name].shape)
 
     def dtype_of(self, output: str) -> str:
-        """An updated tensor keeps its dtype, and a gradient has that of its input."""
+        """An updated tensor keeps its dtype, and a gradient has its input's. Integers come as float64."""
         source = self.tensors.get(output, self.tensors.get(output.removeprefix(GRADIENT)))
         if source is not None:
-            return dtypes.name_of(source.dtype)
+            return dtypes.name_of(source.dtype) if source.dtype.name in FLOATS else "float64"
         return self.recipe.outputs.get(output, self.output_dtype) if self.recipe else self.output_dtype
 
     def decoded(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -194,7 +204,17 @@ class Case:
 
     def arithmetic(self, contract: Contract) -> Arithmetic:
         nonfinite, selects = self.has_nonfinite, self.has_nonfinite_gradients
-        return Arithmetic(contract, self.storage, self.well_mixed, nonfinite=nonfinite, selects=selects)
+        masks = nonfinite and self._has_only_masks
+        return Arithmetic(
+            contract, self.storage, self.well_mixed, nonfinite=nonfinite, selects=selects, masks=masks
+        )
+
+    @cached_property
+    def _has_only_masks(self) -> bool:
+        """Whatever is not finite in it is -inf, in a tensor that takes masks."""
+        odd = {name: each for name, each in self.tensors.items() if not scanning.is_finite(each)}
+        specs = [self.operator.tensors.get(base_name(name)) for name in odd]
+        return all(spec and spec.masks for spec in specs) and all((x < np.inf).all() for x in odd.values())
 
     def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
         """Every output and gradient, as a formula not yet evaluated. `reading` changes its arithmetic."""
@@ -352,7 +372,7 @@ def _drawn(
         values = operator.tensors[base_name(name)].forms[tensor.form](
             Draft(values, stream, tensor, recipe, built)
         )
-    if tensor.dtype in FLOATS:
+    if tensor.dtype in FLOATS and not (tensor.kept and tensor.nonfinite):
         values = _in_range(values, grid.format)
     if tensor.limits and (tensor.dtype in FLOATS or tensor.form):
         values = limits.within(

@@ -150,6 +150,12 @@ class Operator:
     narrowest: str = "float64"
     # Changes the outputs' and gradients' formulas, once they are all there.
     finish: Callable[[Case, dict[str, Bounded]], dict[str, Bounded]] = lambda case, formulas: formulas
+    # For a case with elements of no one finite value, and given the kernel's outputs: the same case with
+    # those settled, in each admissible way. The kernel must pass one of them.
+    variants: Callable[[Case, Contract, Mapping[str, Array]], Iterable[Case]] = lambda *_: ()
+    # Measures from the outputs a liberty that the options leave the kernel: its size, and a warning of it.
+    liberty: Callable[[Case, Mapping[str, Array]], tuple[float, str] | None] = lambda case, outputs: None
+    example: Theme | None = None  # the user's own, which is the first case
     # For results that are codes, or whose dtype is the kernel's choice. From what the kernel returned, its
     # inputs' shapes and the options, it gives floating tensors by name. A script gets a copy of its module.
     decode: Callable[[Any, Mapping[str, Shape], Mapping[str, Any]], dict[str, Any]] | None = None

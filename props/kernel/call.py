@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement, place
@@ -175,7 +175,10 @@ class Call:
         for name, buffer in self._buffers.items():
             array, count, strays = buffer.read()
             if case.operator.updates(name):
-                self._outcome.outputs.setdefault(name, array.copy())
+                # Integers and masks are judged in float64, as those that it returns are.
+                self._outcome.outputs.setdefault(
+                    name, array.astype(array.dtype if array.dtype.name in FLOATS else float)
+                )
             is_out = name not in case.tensors or name == case.state.alias
             if count and not (is_out or may_overwrite(case, name, self.mutates)):
                 problems.append(overwritten(name, f"{count} of {array.size} elements"))

@@ -134,7 +134,7 @@ class Ledger:
             f"torch.compile: compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
         )
         rest = "; to leave out fewer cases, raise examples, or narrow shape, layouts and fixed"
-        states = f"torch.compile: {self.states_left_out} call(s) in other states of training were left out"
+        states = f"warning: torch.compile: {self.states_left_out} call(s) in other states were left out"
         return [proof + rest * bool(self.left_out)] * bool(self.compiled) + [states] * bool(
             self.states_left_out
         )

@@ -10,14 +10,19 @@ from ulpcheck.oracles.engine.graph import in_order
 _MOST_NAMED = 4
 
 
-def behind(outputs: Iterable[torch.Tensor], kernel: object) -> tuple[str, ...]:
-    """Those that backward would reach. Autograd's graph has them even if the kernel only wraps a module."""
+def leaves_behind(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that backward would reach."""
 
     def earlier(node: Any) -> list[Any]:
         return [each for each, _ in node.next_functions if each is not None]
 
-    nodes = in_order([each.grad_fn for each in outputs if each.grad_fn is not None], earlier)
-    reached = [each for node in nodes if isinstance(each := getattr(node, "variable", 0), torch.nn.Parameter)]
+    nodes: list[Any] = in_order([each.grad_fn for each in outputs if each.grad_fn is not None], earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def behind(outputs: Iterable[torch.Tensor], kernel: object) -> tuple[str, ...]:
+    """Autograd's graph has them even if the kernel only wraps a module."""
+    reached = [each for each in leaves_behind(outputs) if isinstance(each, torch.nn.Parameter)]
     module = getattr(kernel, "__self__", kernel)
     named = module.named_parameters() if reached and isinstance(module, torch.nn.Module) else []
     names = {id(each): name for name, each in named}

@@ -19,6 +19,7 @@ from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example, defaults_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 from ulpcheck.props.references.rehearsal import Rehearsal
+from ulpcheck.props.verdicts.account import WARNING
 
 EXAMPLE = "example"  # as a shape, or among the values
 
@@ -40,6 +41,8 @@ def bound(
     values: Mapping[str, Any],
     fixed: Mapping[str, Any],
     read_pin: Callable[[str, Any], Pin],
+    backward: bool,
+    has_workspace: bool,
 ) -> Bound:
     """For one dtype: None, a name, or a mapping."""
     if (key := repr(dtype)) in reference.bound:
@@ -47,13 +50,22 @@ def bound(
         return found
     defaults = defaults_of(reference.function)
     more = {name: fixed.get(name, defaults[name]) for name in [*values, *fixed] if name in defaults}
-    given = Example.of(
-        reference.function, _from_shapes(reference, shape) if example is None else example, more
+    arguments = _from_shapes(reference, shape) if example is None else example
+    rehearsal, casts = _rehearsed(
+        reference, Example.of(reference.function, arguments, more), dtype, [*values]
     )
+    if backward and rehearsal.held and owner_of(reference.function) is None:
+        rehearsal, casts = _rehearsed(
+            reference, Example.of(reference.function, arguments, more, True), dtype, [*values]
+        )
+    if backward and rehearsal.held:
+        raise BadValue(
+            f"the reference holds a tensor of shape {tuple(rehearsal.held[0].shape)} that needs a gradient, "
+            "and is no argument and no parameter of one module; make it an argument of both sides, or pass a "
+            "module that owns it. If its gradient is not wanted, detach it or call requires_grad_(False)"
+        )
+    given = rehearsal.example
     floating = [name for name, each in given.tensors.items() if each.is_floating_point()]
-    named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
-    casts = {name: dtypes.float_name(each) for name, each in named.items()}
-    rehearsal = Rehearsal(reference.function, given, {n: casts[n] for n in floating if n in casts}, [*values])
     arrays = rehearsal.arrays
 
     if isinstance(shape, str) and shape == EXAMPLE:
@@ -71,7 +83,7 @@ def bound(
     drawing = rehearsal.drawing(kept, [name for name in values if name not in kept], pins)
     if not drawing.scales:
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
-    operator = operator_for(reference, rehearsal, drawing)
+    operator = operator_for(reference, rehearsal, drawing, has_workspace)
     operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
     own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FLOATS}
     reference.bound[key] = found = Bound(
@@ -85,14 +97,31 @@ def bound(
     return found
 
 
-def operator_for(reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None) -> OfReference:
+def _rehearsed(
+    reference: Unbound, example: Example, dtype: Any, wanted: list[str]
+) -> tuple[Rehearsal, dict[str, str]]:
+    """With the dtypes that `dtype` gives to tensors and results."""
+    floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
+    named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
+    casts = {name: dtypes.float_name(each) for name, each in named.items()}
+    return Rehearsal(
+        reference.function, example, {n: casts[n] for n in floating if n in casts}, wanted
+    ), casts
+
+
+def operator_for(
+    reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None, has_workspace: bool = False
+) -> OfReference:
     objects = rehearsal.example.objects
     call: dict[str, Any] = rehearsal.call | {"fingerprint": reference.fingerprint, "objects": len(objects)}
     if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
         first = next(iter(drawing.scales))
         call["names"] = [first, *(name for name in call["names"] if name != first)]
         drawing = replace(drawing, arrays={first: drawing.arrays[first], **drawing.arrays})
-    return operator_of(reference.name, reference.function, call, objects, drawing, reference.import_name)
+    operator = operator_of(reference.name, reference.function, call, objects, drawing, reference.import_name)
+    notes = (*operator.notes, *(WARNING + each for each in rehearsal.warnings()))
+    doubts = tuple(rehearsal.doubts(has_workspace))
+    return replace(operator, notes=notes, doubts=doubts, dtypes_of_results=rehearsal.dtypes_of_results)
 
 
 def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:

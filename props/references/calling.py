@@ -5,6 +5,7 @@ it needs only torch.
 """
 
 import copy
+import dataclasses
 import functools
 import inspect
 import sys
@@ -28,11 +29,13 @@ class Called:
     def __init__(
         self, function: Any, call: Mapping[str, Any], objects: Sequence[Any] = (), owner: Any = None
     ) -> None:
-        self.function, self._call, self._objects = function, call, objects
+        self.function, self._call, self._objects, self._owner = function, call, objects, owner
         modules = modules_of(function)
         self._modules = [*modules, *[owner] * (owner is not None and owner not in modules)]
-        self._buffers = dict(owner.named_buffers()) if owner is not None else {}
+        self._handed = {} if owner is None else saved_buffers(owner)
         self._own = [] if owner is None else _matched(owner, call["parameters"])
+        self.opaque: list[str] = []  # the last call's results that hold tensors, and are of no known kind
+        self.assigned: dict[str, torch.Tensor] = {}  # and the modules' attributes that it set
         self._appended: list[str] = []
         self._named: dict[str, str] = {}
         others = [each for each in modules if each is not owner and list(each.parameters())]
@@ -49,13 +52,11 @@ class Called:
         return {name: each if each.is_floating_point() else each.double() for name, each in found.items()}
 
     def results(self, given: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        call = self._call
-        given = {
-            **given,
-            **{name: given[name].to(getattr(torch, each)) for name, each in call["integers"].items()},
-        }
+        call, wide = self._call, given
+        given = {**wide, **{name: wide[name].to(getattr(torch, x)) for name, x in call["integers"].items()}}
         device = next(each.device for each in given.values() if isinstance(each, torch.Tensor))
         arguments, named = (self._filled(call[part], given, device) for part in ("positional", "named"))
+        self.assigned = {}
         with ExitStack() as stack:
             for module in self._modules:
                 stack.enter_context(self._holding(module, given, device))
@@ -68,7 +69,11 @@ class Called:
                 **{key: given[name] for key, name in self._named.items()},
                 **keywords,
             )
+        for name in call["integers"]:  # it may have changed the narrower copy that it was given
+            if given[name] is not wide[name] and not torch.equal(given[name].long(), wide[name]):
+                wide[name].copy_(given[name])
         returned = keywords.get("out") if returned is None else returned
+        self.opaque = _opaque(returned)
         found = {
             name: torch.as_tensor(each, dtype=torch.float64, device=device)
             if isinstance(each, int | float)
@@ -119,24 +124,38 @@ class Called:
             (module, dict(vars(module)), dict(module._parameters), dict(module._buffers))
             for module in root.modules()
         ]
-        updated = []
+        updated, constant, own = [], [], saved_buffers(root)
         for path, module in root.named_modules():
             module._parameters.update(
                 {key: drawn[id(x)] for key, x in module._parameters.items() if id(x) in drawn}
             )
             for key, buffer in module._buffers.items():
                 name = f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
-                if name in self._call["buffers"]:
-                    module._buffers[key] = given[name]
-                    updated.append((module, key, given[name]))
+                if drawn_as := next((x for x in (f"self.{name}", name) if x in self._call["buffers"]), None):
+                    module._buffers[key] = given[drawn_as]
+                    updated.append((module, key, given[drawn_as]))
                 elif buffer is not None:
-                    module._buffers[key] = self._buffer(name, buffer, device)
+                    is_handed = name in own and _is_alike(self._handed.get(name), buffer)
+                    module._buffers[key] = self._cast(
+                        self._handed[name] if is_handed else buffer, buffer, device
+                    )
+                    if is_handed and root is not self._owner:
+                        constant.append((module, key, name))
         try:
             yield
             with torch.no_grad():
                 for module, key, tensor in updated:
                     if module._buffers[key] is not tensor:
                         tensor.copy_(module._buffers[key])
+            for (path, module), (_, attributes, *_) in zip(root.named_modules(), before, strict=False):
+                new = {
+                    k: x for k, x in vars(module).items() if torch.is_tensor(x) and x is not attributes.get(k)
+                }
+                self.assigned |= {f"{path}.{key}".lstrip("."): each for key, each in new.items()}
+            for module, key, name in constant:
+                now = module._buffers[key]
+                if _is_alike(now, self._handed[name]) and _differ(now, self._handed[name]):
+                    raise RuntimeError(f"it changed its buffer {name}, which the reference leaves as it is")
         finally:
             for module, attributes, parameters, buffers in before:
                 tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
@@ -145,12 +164,24 @@ class Called:
                     now.clear()
                     now.update(then)
 
-    def _buffer(self, name: str, own: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """The reference's, where it has one of that name. It is cast as the example's tensors were."""
-        buffer = self._buffers.get(name, own)
-        buffer = buffer if buffer.shape == own.shape else own
-        dtype = self._call["casts"].get(str(own.dtype).removeprefix("torch."))
-        return buffer.to(device, getattr(torch, dtype) if dtype else own.dtype, copy=True)
+    def _cast(self, buffer: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """A copy, cast as the example's tensors were."""
+        dtype = self._call["casts"].get(str(like.dtype).removeprefix("torch."))
+        return buffer.to(device, getattr(torch, dtype) if dtype else like.dtype, copy=True)
+
+    def replaced_buffers(self) -> list[str]:
+        """The kernel's own that differ from the reference's, whose values they are given."""
+        theirs = {
+            **self._handed,
+            **{n: x for n, x in _buffers(self._owner).items() if n in self._call["buffers"]},
+        }
+        return [
+            name
+            for module in self._modules
+            for name, own in _buffers(module).items()
+            if name in self._call["buffers"] or name in saved_buffers(module)
+            if _is_alike(theirs.get(name), own) and _differ(own, theirs[name])
+        ]
 
     def _route_parameters(self) -> None:
         """To a function that takes them after the example's arguments, by name or else in order."""
@@ -204,8 +235,37 @@ def autocasting(device: str, dtype: torch.dtype | None) -> Iterator[None]:
         switch(*before)
 
 
-def owner_of(reference: Any) -> torch.nn.Module | None:
-    """The module whose parameters are drawn: the reference, or the one bound as its first argument."""
+def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those that `load_state_dict` sets."""
+    unsaved = {
+        f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
+        for path, each in module.named_modules()
+        for key in each._non_persistent_buffers_set
+    }
+    return {name: each for name, each in _buffers(module).items() if name not in unsaved}
+
+
+def _buffers(module: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+    named = module.named_buffers() if module is not None else ()
+    return {name.replace(_COMPILED, ""): each for name, each in named}
+
+
+def _is_alike(first: torch.Tensor | None, second: torch.Tensor) -> bool:
+    return first is not None and first.shape == second.shape
+
+
+def _differ(own: Any, theirs: torch.Tensor) -> bool:
+    theirs = theirs.to(own.device, own.dtype)
+    return bool(((own != theirs) & (own == own)).any())
+
+
+def owner_of(reference: Any, in_closure: bool = False) -> torch.nn.Module | None:
+    """The module whose parameters are drawn: the reference, or the one bound as its first argument.
+
+    With `in_closure`, it is the first with parameters that the reference names.
+    """
+    if in_closure:
+        return next((each for each in modules_of(reference) if list(each.parameters())), None)
     if isinstance(reference, functools.partial):
         owners = [owner_of(reference.func), *reference.args[:1]]
         return next((each for each in owners if isinstance(each, torch.nn.Module)), None)
@@ -226,7 +286,6 @@ def signature_of(function: Any) -> inspect.Signature | None:
 
 def flat_results(returned: Any, taken: Sequence[str]) -> dict[str, Any]:
     """One tensor is `output`, and those of a tuple `output.0` and so on. A dict's have their keys."""
-    found = flat("", returned) if isinstance(returned, Mapping) else flat("output", returned)
 
     def free(name: str) -> str:
         return (
@@ -235,10 +294,30 @@ def flat_results(returned: Any, taken: Sequence[str]) -> dict[str, Any]:
             else name
         )
 
-    return {free(name): each for name, each in found.items() if isinstance(each, torch.Tensor | int | float)}
+    return {
+        free(n): each for n, each in _leaves(returned).items() if isinstance(each, torch.Tensor | int | float)
+    }
+
+
+def _leaves(returned: Any) -> dict[str, Any]:
+    return flat("" if isinstance(returned, Mapping) else "output", returned)
+
+
+def _opaque(returned: Any) -> list[str]:
+    def holds_tensors(value: Any, depth: int) -> bool:
+        if isinstance(value, torch.Tensor) or not depth or callable(value):
+            return isinstance(value, torch.Tensor)
+        return any(
+            holds_tensors(each, depth - 1) for each in flat("", getattr(value, "__dict__", {})).values()
+        )
+
+    leaves = _leaves(returned).items()
+    return [name for name, each in leaves if not isinstance(each, torch.Tensor) and holds_tensors(each, 3)]
 
 
 def flat(name: str, value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if not isinstance(value, list | tuple | Mapping):
         return {name: value}
     items = value.items() if isinstance(value, Mapping) else enumerate(value)

@@ -1,5 +1,6 @@
 """The cases of a reference: its example's tensors, at the sizes and values that it takes."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
+from ulpcheck.props.cases import limits, scanning
 from ulpcheck.props.cases.axes import LEAD_CHOICE
 from ulpcheck.props.cases.case import TensorRecipe
+from ulpcheck.props.cases.layouts import VARIANTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.plan import Plan, Theme, spelt_out
 from ulpcheck.props.cases.sizes import Axes, Axis
@@ -18,10 +21,14 @@ from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, edges
 from ulpcheck.props.references.axes import Tie
 from ulpcheck.props.references.survey import Survey
+from ulpcheck.props.references.values import ALL_DISTINCT
+from ulpcheck.props.verdicts.account import WARNING
+from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
 AS_IN_THE_EXAMPLE, MASK = "the example's", "a mask"
+_IS_EXAMPLE = "is the example"
 # A token spells out a tensor that is kept, up to this size. For a larger one it needs the example.
-_MOST_SPELT = 2**13
+MOST_SPELT = 2**13
 _EXTREMES = ("amax", "amin", "max", "min")
 _MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
 # The work of a case, in elements: a call costs so many, and a usual run has this much for each case.
@@ -37,6 +44,9 @@ class Drawing:
     kept: Sequence[str]
     scales: Mapping[str, int]  # of the floating-point tensors that are drawn
     domains: Mapping[str, Limits]
+    forms: Mapping[str, str]  # of the indices that are drawn
+    unasked: Sequence[str]  # those of `kept` that the user did not ask to keep
+    later: Mapping[str, Array]  # integer state, as one call of the reference leaves it
 
     @cached_property
     def _free(self) -> list[Tie]:
@@ -65,6 +75,8 @@ class Drawing:
         }
         shapes = plan.shapes(tensors, self._work(axes))
 
+        if plan.choose(_IS_EXAMPLE, [False, True], False):
+            return self._keep_all(plan, shapes)
         may_leave = bool(self.domains.keys() - plan.space.limits.keys())
         is_outside = may_leave and plan.choose(
             "outside", [False] * 7 + [True], None if plan.theme.values != WELL_MIXED else False
@@ -78,19 +90,37 @@ class Drawing:
             if name in plan.space.fixed:
                 plan.tensor(name, shape, form="")
             elif name in self.kept:
-                plan.require(
-                    shape == self.arrays[name].shape and _fits(plan, name, shape), f"{name} keeps its shape"
-                )
-                plan.keep(name, _kept(self.arrays[name]))
+                self._keep(plan, name, shape)
             elif name in self.scales:
                 domain = () if is_outside else self.domains.get(name, ())
                 plan.tensor(name, shape, along, form="", scale=self.scales[name], limits=domain)
             elif self.arrays[name].dtype == bool:
                 plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
             else:
-                plan.tensor(name, shape, families=["normal"], form="", **self._indices(name, shapes))
+                plan.tensor(name, shape, families=["normal"], **self._indices(plan, name, shapes))
 
-    def _indices(self, name: str, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    def _keep_all(self, plan: Plan, shapes: Mapping[str, Shape]) -> None:
+        """The example itself, unless the user's keywords rule it out."""
+        for name, shape in shapes.items():
+            span = plan.space.limits.get(name, (None, None))
+            plan.require(limits.holds(span, self.arrays[name]), f"{name} is outside its range")
+            if name in plan.space.fixed:
+                plan.tensor(name, shape, form="")
+            else:
+                self._keep(plan, name, shape, is_example=True)
+
+    def _keep(self, plan: Plan, name: str, shape: Shape, is_example: bool = False) -> None:
+        array = self.arrays[name]
+        plan.require(shape == array.shape and _fits(plan, name, shape), f"{name} keeps its shape")
+        together = self.arrays.values() if is_example and name not in self.kept else [array]
+        if name in self.later and not is_example and plan.choose("after one call", [False, True]):
+            array = self.later[name]
+        recipe = _kept(array, is_spelt=sum(each.size for each in together) <= MOST_SPELT)
+        if is_example and not plan.space.operator.tensors[name].is_dense:
+            recipe = replace(recipe, **_layout_like(array, plan.space.layouts))
+        plan.keep(name, recipe)
+
+    def _indices(self, plan: Plan, name: str, shapes: Mapping[str, Shape]) -> dict[str, Any]:
         uses = [each for each in self.survey.uses[name] if each]
         along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
         below = min(along or [each.below for each in uses] or [1])
@@ -98,7 +128,12 @@ class Drawing:
             each.ignored for each in uses if each.ignored is not None and each.ignored in self.arrays[name]
         ]
         places = edges(math.prod(shapes[name]))[1::2]
-        return {
+        form = self.forms.get(name, "")
+        distinct = math.prod(shapes[name] if form == ALL_DISTINCT else shapes[name][-1:]) if form else 0
+        plan.require(distinct <= below, f"{name} cannot have so many distinct indices")
+        unrepeated = {"layout": "contiguous", "variant": 0} if form else {}
+        return unrepeated | {
+            "form": form,
             "limits": (0, max(below - 1, 0)),
             "plants": tuple((at, float(ignored[0])) for at in places if ignored),
         }
@@ -115,9 +150,18 @@ class Drawing:
             largest[key] = max(largest.get(key, 1), round(constant))
         return [[constant, *key] for key, constant in largest.items()]
 
+    @property
+    def _own_sizes(self) -> dict[str, Any]:
+        return {f"size {each.name}": each.size // each.step for each in self._free}
+
+    def example(self) -> Theme:
+        """Its upstream gradients are well mixed only if it is, since that turns the statistical rules on."""
+        family = WELL_MIXED if looks_well_mixed(self.arrays.items()) else "constant"  # beside normal ones
+        return Theme(2, 2, family, prefer=self._own_sizes | {_IS_EXAMPLE: True})
+
     def themes(self) -> Iterator[Theme]:
         """The example's own sizes, and then each axis long in turn."""
-        own = {f"size {each.name}": each.size // each.step for each in self._free} | {"outside": False}
+        own = self._own_sizes | {"outside": False}
         yield from (Theme(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
         for tie in self._free:
             yield from (Theme(width, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name}) for width in (65, 1025))
@@ -152,7 +196,10 @@ class Drawing:
             [f"axes that vary: {', '.join(free) or 'none'}", *[f"pinned: {', '.join(pinned)}"] * bool(pinned)]
         )
         if self.kept:
-            yield f"kept as in the example: {', '.join(self.kept)}"
+            kept = f"kept as in the example: {', '.join(self.kept)}"
+            yield f"{WARNING}{kept}; no other values were tried" if self.unasked else kept
+        for name in [name for name, form in self.forms.items() if form]:
+            yield f"{WARNING}{name} was drawn without repeats, as in the example; to try them, give it one"
         for name, (low, high) in self.domains.items():
             span = (
                 f"at least {low}"
@@ -195,15 +242,23 @@ def _fits(plan: Plan, name: str, shape: Shape) -> bool:
     )
 
 
-def _kept(array: Array) -> TensorRecipe:
-    if array.size > _MOST_SPELT:
-        return TensorRecipe(
-            array.shape,
-            array.dtype.name,
-            (*range(array.ndim),),
-            "constant",
-            form=AS_IN_THE_EXAMPLE,
-            kept=True,
-        )
+def _kept(array: Array, is_spelt: bool) -> TensorRecipe:
+    """One that is not spelt out has a digest for its level, so that no other example can stand in for it."""
     is_odd = array.dtype.name in FLOATS and not np.isfinite(array).all()
-    return replace(spelt_out(array), kept=True, nonfinite=is_odd)
+    if is_spelt:
+        return replace(spelt_out(array), kept=True, nonfinite=is_odd)
+    recipe = TensorRecipe(array.shape, array.dtype.name, (*range(array.ndim),), "constant", digest(array))
+    return replace(recipe, form=AS_IN_THE_EXAMPLE, kept=True, nonfinite=is_odd)
+
+
+def digest(array: Array) -> int:
+    return scanning.checksum(array) % 2**29 + 1
+
+
+def _layout_like(array: Array, layouts: Sequence[str]) -> dict[str, Any]:
+    """The first that has its strides, if one has."""
+    strides = tuple(each // array.itemsize for each in array.strides)
+    for layout, variant in itertools.product(layouts, range(VARIANTS)):
+        if place(layout, array.shape, variant) == Placement(strides):
+            return {"layout": layout, "variant": variant}
+    return {}

@@ -22,13 +22,21 @@ class Example:
     options: dict[str, Any] = field(default_factory=dict)
     objects: list[Any] = field(default_factory=list)
     call: dict[str, Any] = field(default_factory=dict)
+    shares: bool = False  # a tensor that is passed twice stays one tensor
 
     @staticmethod
-    def of(reference: Any, arguments: Any, more: Mapping[str, Any]) -> "Example":
-        """`more` are further arguments by name."""
+    def of(
+        reference: Any,
+        arguments: Any,
+        more: Mapping[str, Any],
+        in_closure: bool = False,
+        shares: bool = False,
+    ) -> "Example":
+        """`more` are further arguments by name. `in_closure` is as for `owner_of`."""
         positional, named = _split(reference, arguments)
-        found, owner = Example(), owner_of(reference)
+        found, owner = Example(shares=shares), owner_of(reference, in_closure)
         call = found.call
+        call["in_closure"] = in_closure
         call["positional"] = ["tuple", [found._tree(name, each, True) for name, each in positional.items()]]
         extra = {name: each for name, each in more.items() if name not in positional}
         call["named"] = ["dict", {key: found._tree(key, each, True) for key, each in (extra | named).items()}]
@@ -40,7 +48,9 @@ class Example:
                 raise BadType(f"the reference's {name} has no shape yet; call the module once first")
             found.tensors[name], call["parameters"][name] = each, list(each.shape)
         for name, buffer in owner.named_buffers() if owner is not None else ():
-            if buffer.is_floating_point() and name not in found.tensors:
+            name = name.replace("_orig_mod.", "")
+            name = f"self.{name}" if name in found.tensors or name in found.options else name
+            if buffer.layout is torch.strided and not buffer.is_complex():
                 found.tensors[name] = buffer
                 call["buffers"].append(name)
         if not any(each.is_floating_point() for each in found.tensors.values()):
@@ -57,6 +67,8 @@ class Example:
         if isinstance(value, torch.Tensor):
             if value.layout is not torch.strided or value.is_meta:
                 raise BadType(f"the example's {name} must be a dense tensor that holds values")
+            if self.shares:
+                name = next((earlier for earlier, each in self.tensors.items() if each is value), name)
             self.tensors[name] = value
             return ["given", name]
         if is_top and (type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))):

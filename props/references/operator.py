@@ -13,10 +13,12 @@ from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import Draft
 from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
 from ulpcheck.props.cases.plan import Plan
+from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called, owner_of
-from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing
+from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest
 from ulpcheck.props.references.survey import holding_to
-from ulpcheck.props.references.traced import Traced, within_the_domain
+from ulpcheck.props.references.traced import Traced
+from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
 from ulpcheck.props.tracing.invariants import conserved
 
 OWN_KERNEL = "reference"
@@ -31,7 +33,20 @@ class OfReference(Operator):
     reference_function: Any
     objects: Sequence[Any]
     import_name: str | None = None  # by which the command line was given it
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
+    doubts: Sequence[str] = ()  # of its results that cannot be judged at all
+    dtypes_of_results: Mapping[str, str] = field(default_factory=dict)  # on the example; integers' is float64
+    kept: Sequence[str] = ()  # the tensors that keep the example's values
+
+    @property
+    def doubt(self) -> str | None:
+        """Why no run of it can be a pass."""
+        assert isinstance(self.formula, Traced)
+        errors = [
+            f"ulpcheck failed on a case that the reference takes, so please report this: {each}"
+            for each in self.formula.own_errors
+        ]
+        return next(iter([*self.doubts, *errors]), None)
 
 
 def operator_of(
@@ -43,7 +58,9 @@ def operator_of(
     import_name: str | None = None,
 ) -> OfReference:
     """Without a `drawing` it judges and replays cases, and draws none."""
-    adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference))
+    adapt = partial(
+        Called, call=call, objects=objects, owner=owner_of(reference, call.get("in_closure", False))
+    )
     formula = Traced(called := adapt(reference), call)
     if drawing:
         formula.watch = partial(holding_to, drawing.survey.pattern)
@@ -59,10 +76,13 @@ def operator_of(
         call=call,
         narrowest=call["narrowest"],
         finish=within_the_domain,
+        variants=variants,
+        example=drawing.example() if drawing else None,
         reference_function=reference,
         objects=objects,
         import_name=import_name,
         notes=tuple(drawing.notes()) if drawing else (),
+        kept=drawing.kept if drawing else (),
     )
 
 
@@ -76,7 +96,12 @@ def _argument(name: str, call: Mapping[str, Any], drawing: Drawing | None) -> Te
         updated=name in call["updated"],
         masks=name in call["masks"],
         is_dense=name in call["parameters"] or name in call["buffers"],
-        forms={MASK: _allowed, AS_IN_THE_EXAMPLE: partial(_as_given, name, drawing and drawing.arrays[name])},
+        forms={
+            MASK: _allowed,
+            AS_IN_THE_EXAMPLE: partial(_as_given, name, drawing and drawing.arrays[name]),
+            ALL_DISTINCT: distinct,
+            DISTINCT_IN_A_ROW: distinct,
+        },
     )
 
 
@@ -85,7 +110,7 @@ def _allowed(draft: Draft) -> Array:
 
 
 def _as_given(name: str, array: Any, draft: Draft) -> Array:
-    if array is None or array.shape != draft.tensor.shape:
+    if array is None or array.shape != draft.tensor.shape or draft.tensor.level not in (0, digest(array)):
         raise BadValue(f"it lacks the example's {name}, which is too large for a token; replay the case file")
     return np.asarray(array, np.float64).reshape(draft.values.shape)
 

@@ -1,7 +1,7 @@
 """Running a reference on its example, to learn what its signature cannot say."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +17,13 @@ from ulpcheck.oracles.formats import FLOATS, Array, Shape, narrowest
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Typed
 from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.cases.states import WORKSPACE
+from ulpcheck.props.kernel.parameters import leaves_behind
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.references import values
 from ulpcheck.props.references.axes import Explorer
 from ulpcheck.props.references.calling import Called, owner_of
-from ulpcheck.props.references.drawing import Drawing
+from ulpcheck.props.references.drawing import MOST_SPELT, Drawing
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.survey import Survey
 from ulpcheck.props.references.traced import Traced
@@ -46,6 +48,8 @@ class Rehearsal:
         self.call |= {key: [] for key in ("gradients", "updated", "overwrites", "differentiable")}
         first = next(name for name, each in tensors.items() if each.is_floating_point())
         self.call["casts"] = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
+        self.gradientless: list[str] = []  # inputs that cannot have one
+        self.held: list[torch.Tensor] = []  # leaves that need a gradient, and are no argument or parameter
         self._name_the_arguments()
         try:
             self.survey, _ = self._surveyed(self.arrays)
@@ -73,6 +77,7 @@ class Rehearsal:
             each for each in self.call["buffers"] if each not in drawn and not each.endswith(_STATISTICS)
         ]
         self.call["buffers"] = [each for each in self.call["buffers"] if each not in constant]
+        self.call["integers"] = {n: each for n, each in self.call["integers"].items() if n not in constant}
         self.arrays = {name: each for name, each in self.arrays.items() if name not in constant}
         self._name_the_arguments()
 
@@ -81,39 +86,58 @@ class Rehearsal:
         floating = [
             name for name in self.arrays if name not in call["discrete"] and name not in call["buffers"]
         ]
-        if self._natively(self.arrays, floating) is None:  # as for a loss's class weights
-            floating = [name for name in floating if self._natively(self.arrays, [name]) is not None]
-        given: dict[str, Any] = {}
-        returned = self._natively(self.arrays, [], given) or {}
-        handed_back = {name for name in written for each in returned.values() if each.is_set_to(given[name])}
-        call["updated"] = [name for name in self.arrays if name in written - handed_back]
-        call["overwrites"] = [
-            name for name in self.arrays if name in written and (name in floating or name in handed_back)
-        ]
+        if (first := self.natively(self.arrays, floating)) is None:  # as for a loss's class weights
+            working = [name for name in floating if self.natively(self.arrays, [name]) is not None]
+            needed = [name for name in floating if self.example.tensors[name].requires_grad or not working]
+            self.gradientless = [name for name in needed if name not in working]
+            floating, first = working, self.natively(self.arrays, working)
+        call["updated"] = [name for name in self.arrays if name in written]
+        call["overwrites"] = [name for name in floating if name in written]
         call["gradients"] = floating
         self.survey, results = self._surveyed(self.arrays)
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
         call["results"] = [name for name in results if name not in call["updated"]]
-        tracked = self._natively(self.arrays, floating) or {}
+        tracked = self.natively(self.arrays, floating) or {}
         call["differentiable"] = [name for name, each in tracked.items() if each.requires_grad]
         if not call["differentiable"]:
-            call["gradients"], call["overwrites"] = [], sorted(handed_back)
-        found = self.survey.dtypes | {each.dtype for each in results.values()}
-        call["narrowest"] = narrowest(found).name
+            call["gradients"], call["overwrites"] = [], []
+        # A leaf that two calls reach is neither an argument nor made by the call.
+        earlier = {id(each) for each in leaves_behind((first or {}).values())}
+        self.held = [each for each in leaves_behind(tracked.values()) if id(each) in earlier]
+        self.dtypes_of_results = {name: each.dtype for name, each in results.items()}
+        call["narrowest"] = narrowest(self.survey.dtypes | {*self.dtypes_of_results.values()}).name
+
+    def warnings(self) -> Iterator[str]:
+        for name in self.gradientless:
+            yield f"no gradient of {name} is judged, since the reference raises if that needs one"
+        for name in self.survey.assigned:
+            yield f"the reference sets its attribute {name}, which is not judged; make it a buffer"
+
+    def doubts(self, has_workspace: bool) -> Iterator[str]:
+        """Results that cannot be judged at all."""
+        for name in self._opaque:
+            yield f"{name} is an object whose tensors are not judged; return them in a tuple or a dict"
+        for each in [] if has_workspace else self.survey.written_outside:
+            yield (
+                f"the reference writes to a tensor of shape {tuple(each.shape)} that is no argument and no "
+                f"buffer, so it is not judged; make it one, or for scratch pass mutates=[{WORKSPACE!r}]"
+            )
 
     def _called(self) -> Called:
-        return Called(self.reference, self.call, self.example.objects, owner_of(self.reference))
+        owner = owner_of(self.reference, self.call["in_closure"])
+        return Called(self.reference, self.call, self.example.objects, owner)
 
     def _surveyed(self, arrays: Mapping[str, Array]) -> tuple[Survey, dict[str, Typed]]:
         arithmetic, survey = Arithmetic(STANDARD, narrowest(x.dtype.name for x in arrays.values())), Survey()
         stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
-        results: Any = Traced(self._called(), self.call, survey.watch)(**stored, **self.example.options)
-        with recording_gradients():  # as the trace ran, or every input would seem to have been written
-            survey.finish()
+        called = self._called()
+        results: Any = Traced(called, self.call, survey.watch)(**stored, **self.example.options)
+        survey.finish(called.assigned)
+        self._opaque = called.opaque
         return survey, results
 
-    def _natively(
+    def natively(
         self, arrays: Mapping[str, Array], tracked: Sequence[str] = (), given: dict[str, Any] | None = None
     ) -> dict[str, torch.Tensor] | None:
         """Its results, or None if it raises. `given` gets the tensors that it was called with."""
@@ -129,13 +153,13 @@ class Rehearsal:
             return self._called().results(given | self.example.options, {})
         return None
 
-    def drawing(self, kept: Sequence[str], ranged: Sequence[str], pins: Mapping[str, Pin]) -> Drawing:
-        """`kept` tensors keep their values, and `ranged` ones are drawn whatever they are."""
+    def drawing(self, asked: Sequence[str], ranged: Sequence[str], pins: Mapping[str, Pin]) -> Drawing:
+        """`asked` tensors keep their values, and `ranged` ones are drawn whatever they are."""
         arrays, call, uses = self.arrays, self.call, self.survey.uses
         undrawn = [
             name for name in uses if name not in ranged and not values.can_be_drawn(arrays[name], uses[name])
         ]
-        kept = [name for name in arrays if name in kept or name in undrawn]
+        kept = [name for name in arrays if name in asked or name in undrawn]
         scales = {
             name: values.scale_of(x) for name, x in arrays.items() if name not in kept and name not in uses
         }
@@ -146,11 +170,21 @@ class Rehearsal:
         largest = [int(arrays[name].max(initial=0)) for name in kept if call["discrete"].get(name) == "int64"]
         shapes = {name: each.shape for name, each in arrays.items()}
         ties = Explorer(shapes, self.survey, self._probe, fixed, largest, pins).ties()
-        return Drawing(arrays, self.survey, ties, kept, scales, domains)
+        drawn = [name for name in uses if name not in [*kept, *ranged] and arrays[name].dtype != bool]
+        forms = {name: values.distinctness(arrays[name], uses[name]) for name in drawn}
+        unasked = [name for name in undrawn if name not in asked and name not in call["buffers"]]
+        # State that starts at zero would hide a kernel that overwrites what it should add to.
+        state = [
+            n for n in call["updated"] if n in undrawn and n not in asked and arrays[n].size <= MOST_SPELT
+        ]
+        after: dict[str, Any] = {}
+        is_known = bool(state) and self.natively(arrays, given=after) is not None
+        later = {name: dtypes.as_array(name, after[name]) for name in state if is_known}
+        return Drawing(arrays, self.survey, ties, kept, scales, domains, forms, unasked, later)
 
     def _failures(self, arrays: Mapping[str, Array]) -> float:
         given: dict[str, Any] = {}
-        if (results := self._natively(arrays, given=given)) is None:
+        if (results := self.natively(arrays, given=given)) is None:
             return np.inf
         return sum(
             int((~each.double().isfinite()).sum())

@@ -83,23 +83,24 @@ class Survey:
     uses: dict[str, list[Use | None]] = field(default_factory=dict)  # of integer inputs; None is any other
     indexed: list[Any] = field(default_factory=list)  # the sizes that integers may be held against
     written: set[str] = field(default_factory=set)
+    written_outside: list[torch.Tensor] = field(default_factory=list)  # that are no argument and no buffer
+    assigned: list[str] = field(default_factory=list)  # modules' attributes, set to what it computed
 
     def watch(self, trace: Trace, given: Mapping[str, Any]) -> None:
         self._origins = {storage_key(x): name for name, x in given.items() if not x.is_floating_point()}
         self._given, self._trace, self._alive = given, trace, list[Any]()
-        self._before = {
-            name: trace.tensors.read(x).node for name, x in given.items() if x.is_floating_point()
-        }
         self.uses = {name: [] for name in self._origins.values()}
         trace.observe, trace.is_rehearsal = self._observe, True
 
-    def finish(self) -> None:
+    def finish(self, assigned: Mapping[str, torch.Tensor]) -> None:
         """Also lets go of the trace."""
-        read = self._trace.tensors.read
-        self.written = {
-            name for name, node in self._before.items() if read(self._given[name]).node is not node
-        }
-        del self._given, self._trace, self._alive, self._before
+        tensors = self._trace.tensors
+        self.written = {name for name, each in self._given.items() if tensors.was_written(each)}
+        self.written_outside = tensors.written_outside()
+        self.assigned = [
+            name for name, each in assigned.items() if tensors.knows(each) and tensors.varies(each)
+        ]
+        del self._given, self._trace, self._alive
 
     def _observe(self, name: str, rule: Rule | None, arguments: Sequence[Any], result: Any) -> None:
         if (found := broadcasts(name, rule, arguments, result)) is not None:
@@ -136,7 +137,8 @@ class Survey:
             self._alive.append(made[0])
         elif name in _INDEXING and arguments[_INDEXING[name][0]] is tensor:
             ignored = (*arguments[4:], -100)[0] if "loss" in name else None
-            uses.append(Use(_INDEXING[name][1](arguments), ignored, name in _LOOKUPS))
+            takes_one = name == "gather" and tensor.shape[arguments[1] :][:1] == (1,)  # of each row
+            uses.append(Use(_INDEXING[name][1](arguments), ignored, name in _LOOKUPS or takes_one))
         elif name == "index" and tensor.dtype is not torch.bool:
             axis = next(at for at, each in enumerate(arguments[1]) if each is tensor)
             uses.append(Use(arguments[0].shape[axis], None, False))

@@ -1,33 +1,34 @@
 """A reference's formula: the trace of one call, in which each dtype is a rounding that a kernel may make."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from ulpcheck.errors import MISUSE, OutsideDomain
-from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.errors import MISUSE, OutsideDomain, Untraceable
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.simulation import Step, noise_of
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
-from ulpcheck.oracles.rules.allowances import derived_bound
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import Case, Typed
+from ulpcheck.props.cases.case import Typed
+from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
 from ulpcheck.props.references.calling import Called, autocasting
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
-from ulpcheck.props.tracing.decisions import Decisions
+from ulpcheck.props.tracing.decisions import Answers, Decisions
 from ulpcheck.props.tracing.graphs import joined
 from ulpcheck.props.tracing.rounding import before_last_rounding
 from ulpcheck.props.tracing.trace import Trace
 
+T = TypeVar("T")
 
-@dataclasses.dataclass
+
+@dataclass
 class Traced:
     """`watch` is given the first trace of each call, with its real arguments, before it runs."""
 
@@ -35,45 +36,43 @@ class Traced:
     call: Mapping[str, Any]
     watch: Callable[[Trace, Mapping[str, Any]], None] = lambda trace, given: None
     has_autograd: bool = False
+    answers: Answers = field(default_factory=Answers)
+    # Why ulpcheck failed on cases that the reference takes. Such a case is dropped as it is drawn.
+    own_errors: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, /, **arguments: Any) -> dict[str, Bounded]:
+        return self._tracing(self._results, arguments)
+
+    def decisions(self, arguments: Mapping[str, Any]) -> Decisions:
+        """Those of the first trace alone."""
+
+        def first(arguments: Mapping[str, Any]) -> Decisions:
+            self._trace(arguments, _inputs(arguments), decisions := Decisions())
+            return decisions
+
+        return self._tracing(first, arguments)
+
+    def _tracing(self, work: Callable[[Mapping[str, Any]], T], arguments: Mapping[str, Any]) -> T:
         try:
-            return self._results(arguments)
+            with _plainly():
+                return work(arguments)
         except NeedsAutograd:
             self.has_autograd = True
-            return self._results(arguments)
+            return self._tracing(work, arguments)
+        except Untraceable as error:
+            if all(0 not in each.shape for each in _stored(arguments).values()):
+                self.own_errors[str(error).partition("\n")[0]] += 1
+            raise
 
     def _results(self, arguments: Mapping[str, Any]) -> dict[str, Bounded]:
-        stored = {name: each for name, each in arguments.items() if isinstance(each, Bounded)}
-        floating = {name: each for name, each in stored.items() if _array(each).dtype.name in FLOATS}
-        inputs = {name: _as_input(each) for name, each in floating.items()}
-        dtype_of: dict[str, str] = {}
+        inputs, dtype_of = _inputs(arguments), dict[str, str]()
 
         def run(decisions: Decisions) -> dict[str, Bounded]:
-            trace = Trace(next(iter(floating.values())).arithmetic, decisions, rounds=True)
-            trace.has_autograd = self.has_autograd
-            trace.tensors.inputs += inputs.values()
-            real = {name: dtypes.to_torch(np.array(_array(each), order="C")) for name, each in stored.items()}
-            for name, tensor in real.items():
-                trace.tensors.bind(tensor, inputs.get(name), varies=name in inputs)
-                tensor.requires_grad_(name in self.call["gradients"] and name not in self.call["overwrites"])
-            if decisions == Decisions():
-                self.watch(trace, real)
-            found = self._returned(trace, {**arguments, **real}) | {n: real[n] for n in self.call["updated"]}
-            dtype_of.update({name: dtypes.name_of(each.dtype) for name, each in found.items()})
-            return {
-                name: _as_result(trace.tensors.result(trace.tensors.own(x)), dtype_of[name])
-                for name, x in found.items()
-            }
+            found = self._trace(arguments, inputs, decisions)
+            dtype_of.update({name: dtype for name, (_, dtype) in found.items()})
+            return {name: result for name, (result, _) in found.items()}
 
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            autocasting("cpu", None),
-            warnings.catch_warnings(),
-        ):
-            warnings.simplefilter("ignore")  # of odd cases, which are not the user's doing
-            results = joined(run, list(inputs.values()), list(floating.values()))
+        results = joined(run, list(inputs.values()), [arguments[name] for name in inputs], self.answers)
         return {
             name: Typed(each, dtype_of[name], name in self.call["differentiable"])
             if dtype_of[name] in FLOATS
@@ -81,14 +80,67 @@ class Traced:
             for name, each in results.items()
         }
 
-    def _returned(self, trace: Trace, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def _trace(
+        self, arguments: Mapping[str, Any], inputs: Mapping[str, Bounded], decisions: Decisions
+    ) -> dict[str, tuple[Bounded, str]]:
+        """Each result, with its dtype."""
+        trace = Trace(next(iter(inputs.values())).arithmetic, decisions, rounds=True)
+        trace.has_autograd, tensors, real = self.has_autograd, trace.tensors, self._real(arguments)
+        tensors.inputs += inputs.values()
+        for name, tensor in real.items():
+            tensors.bind(tensor, inputs.get(name), varies=name in inputs)
+        if decisions.is_first:
+            self.watch(trace, real)
+        found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call["updated"]}
+        results = {}
+        for name, tensor in found.items():
+            own, dtype = tensors.own(tensor), dtypes.name_of(tensor.dtype)
+            if indices := tensors.indices(own):
+                decisions.returned[name] = indices
+            results[name] = _as_result(tensors.result(own), dtype), dtype
+        return results
+
+    def _real(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        tracked = set(self.call["gradients"]) - set(self.call["overwrites"])
+        arrays = {
+            name: np.array(_array(each), self.call["integers"].get(name), order="C")
+            for name, each in _stored(arguments).items()
+        }
+        return {name: dtypes.to_torch(each).requires_grad_(name in tracked) for name, each in arrays.items()}
+
+    def _returned(
+        self, trace: Trace, arguments: Mapping[str, Any], real: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
         try:
             with intercepted(trace):
-                return self.called.results(given, {})
+                return self.called.results({**arguments, **real}, {})
         except MISUSE:
             raise
         except Exception as error:
+            if self._runs_untraced(arguments):
+                raise Untraceable(raised("tracing the reference", error).message) from error
             raise OutsideDomain(raised("the reference", error).message) from error
+
+    def _runs_untraced(self, arguments: Mapping[str, Any]) -> bool:
+        with suppress(Exception):
+            self.called.results({**arguments, **self._real(arguments)}, {})
+            return True
+        return False
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    with recording_gradients(), autocasting("cpu", None), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of odd cases, which are not the user's doing
+        yield
+
+
+def _stored(arguments: Mapping[str, Any]) -> dict[str, Bounded]:
+    return {name: each for name, each in arguments.items() if isinstance(each, Bounded)}
+
+
+def _inputs(arguments: Mapping[str, Any]) -> dict[str, Bounded]:
+    return {n: _as_input(each) for n, each in _stored(arguments).items() if _array(each).dtype.name in FLOATS}
 
 
 def _array(stored: Bounded) -> Array:
@@ -103,37 +155,3 @@ def _as_input(stored: Bounded) -> Bounded:
 
 def _as_result(x: Bounded, dtype: str) -> Bounded:
     return with_gradient(before_last_rounding(x, FLOATS[dtype]), (x, passed_on)) if dtype in FLOATS else x
-
-
-def within_the_domain(case: Case, formulas: dict[str, Bounded]) -> dict[str, Bounded]:
-    """An element whose exact value is NaN or infinite from finite inputs is not judged."""
-    finite = formulas
-    if case.has_nonfinite:
-        tensors = {name: _made_finite(each) for name, each in case.tensors.items()}
-        try:
-            found = dataclasses.replace(case, tensors=tensors).expected(
-                next(iter(formulas.values())).contract
-            )
-            finite = {
-                name: found[name] if found[name].shape == x.shape else x for name, x in formulas.items()
-            }
-        except (OutsideDomain, KeyError):
-            pass
-    return {name: each.admitting(outside_the_domain, finite[name]) for name, each in formulas.items()}
-
-
-def _made_finite(array: Array) -> Array:
-    is_finite = np.isfinite(array)
-    return np.where(is_finite, array, array[is_finite][0] if is_finite.any() else np.ones((), array.dtype))
-
-
-@derived_bound
-def outside_the_domain(arithmetic: Arithmetic, own: Ball, from_finite_inputs: Ball) -> Array:
-    if np.isfinite(own.size.max(initial=0)):
-        return own.error
-    return np.where(np.isfinite(own.size) | np.isfinite(from_finite_inputs.size), own.error, np.inf)
-
-
-@noise_of(outside_the_domain)
-def _adds_none(step: Step, own: Ball, other: Ball) -> Array:
-    return step.y.error

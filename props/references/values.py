@@ -7,10 +7,12 @@ import numpy as np
 
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import limits
+from ulpcheck.props.cases.case import Draft
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.references.survey import Use
 
+ALL_DISTINCT, DISTINCT_IN_A_ROW = "distinct indices", "distinct indices in each row"  # tokens hold these
 # The domains of the usual functions, the widest first.
 _DOMAINS: tuple[Limits, ...] = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))
 # Beyond this a negative number is a mask, and says nothing of the others' size.
@@ -40,12 +42,42 @@ def can_be_drawn(array: Array, uses: Sequence[Use | None]) -> bool:
     if array.dtype == bool:
         steps = np.diff(np.atleast_1d(array).astype(np.int8))
         return bool((steps > 0).any() and (steps < 0).any())
-    if not uses or all(each and each.is_lookup for each in uses):
+    if not uses or _are_lookups(uses):
         return bool(uses)
-    rows = np.atleast_1d(array).reshape(-1, np.atleast_1d(array).shape[-1])
+    rows = _rows(array.squeeze())
     is_sorted = array.size >= _TELLING and bool((np.diff(rows) >= 0).all())
-    has_repeats = bool((np.diff(np.sort(rows)) == 0).any())
-    return not is_sorted and (has_repeats or rows.shape[1] == 1) and bool((array >= 0).all())
+    return not is_sorted and bool((array >= 0).all())
+
+
+def distinctness(array: Array, uses: Sequence[Use | None]) -> str:
+    """The form of indices that are drawn. A kernel may count on there being no repeats, as of a top-k's."""
+    rows = _rows(array)
+    if _are_lookups(uses) or array.size == 1:
+        return ""
+    if len(np.unique(array)) == array.size:
+        return ALL_DISTINCT
+    return DISTINCT_IN_A_ROW if rows.shape[1] > 1 and np.diff(np.sort(rows)).all() else ""
+
+
+def distinct(draft: Draft) -> Array:
+    """Indices within the tensor's limits. Each end is among them more often than by chance."""
+    assert draft.tensor.limits
+    count, shape = int(limits.ends(draft.tensor.limits)[1]) + 1, draft.values.shape
+    rows, width = (1, draft.values.size) if draft.tensor.form == ALL_DISTINCT else shape
+    # Any sorted numbers below count - width + 1 are distinct and below count, once 0, 1, 2 ... are added.
+    spread = limits.integers(draft.stream, (rows, min(width, 2)), (0, count - width))
+    rest = draft.stream.integers(count - width + 1, rows, width - spread.shape[1])
+    ordered = np.sort(np.concatenate([spread, rest], 1)) + np.arange(width)
+    shuffle = np.argsort(draft.stream.normal(rows, width), kind="stable")
+    return np.take_along_axis(ordered, shuffle, -1).reshape(shape)
+
+
+def _are_lookups(uses: Sequence[Use | None]) -> bool:
+    return all(each and each.is_lookup for each in uses)
+
+
+def _rows(array: Array) -> Array:
+    return np.atleast_1d(array).reshape(-1, np.atleast_1d(array).shape[-1])
 
 
 def domains(

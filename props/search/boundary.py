@@ -1,6 +1,7 @@
 """The corners that every run visits before it searches, so that finding them takes no luck."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, cycle, islice, product, zip_longest
 
@@ -26,6 +27,8 @@ _TOPMOST = [
 def boundary_sketches(space: Space) -> Iterator[Sketch]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
     seen, reasons = set(), [""]
+    if example := example_sketch(space):
+        yield example
     for number, theme in enumerate(boundary_themes(space)):
         if theme.pilot and not _sketched(space, theme.pilot, number, reasons):
             continue
@@ -37,6 +40,14 @@ def boundary_sketches(space: Space) -> Iterator[Sketch]:
         raise BadValue(
             f"no case of {space.operator.name} fits the given shape and fixed arguments: {reasons[-1]}"
         )
+
+
+def example_sketch(space: Space) -> Sketch | None:
+    """The user's example with its own values, if the run has one that its keywords admit."""
+    if theme := space.operator.example:
+        with suppress(Unfit):
+            return sketch(space, theme, Stream(0, "example").index)
+    return None
 
 
 def boundary_themes(space: Space) -> list[Theme]:

@@ -40,7 +40,7 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
             traits |= {f"{each}.shape[{axis - array.ndim}]": size for axis, size in enumerate(array.shape)}
         else:
             traits["the count of tensors"] = sum(base_name(x) == base_name(name) for x in case.inputs)
-    traits |= {"values": first.family, "first": name, "options": case.options}
+    traits |= {"values": first.source, "first": name, "options": case.options}
     traits["changed"] = {n for n, x in case.options.items() if not is_spelt(x, case.operator.defaults[n])}
     traits["tensors"] = set(map(base_name, case.inputs))
     if score := judgement.scores.get(output):

@@ -24,6 +24,7 @@ from ulpcheck.props.search.sight import Survey
 from ulpcheck.props.search.tour import Tour
 from ulpcheck.props.search.worsening import worse_than
 from ulpcheck.props.verdicts import harm
+from ulpcheck.props.verdicts.account import WARNING, Account
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION, RANKS
@@ -85,7 +86,7 @@ class Search:
     statistical: int = 0
     spot_checks: int = 0
     samples: list[Sample] = field(default_factory=list)
-    skipped: Counter[str] = field(default_factory=Counter)
+    account: Account = field(default_factory=Account)
     failing_ranks: Sequence[str] = RANKS
     groups: dict[Key, Group] = field(default_factory=dict)
     fatal: Discovery | None = None  # the failure that ended the search
@@ -97,7 +98,6 @@ class Search:
     had_gradient: bool = False
     survey: Survey = field(default_factory=Survey)
     typical: int = 0  # cases that reached the typical-error test
-    excused: Counter[str] = field(default_factory=Counter)  # elements on which the reference is no better
     first_excused: Judgement | None = None
 
     @property
@@ -117,14 +117,16 @@ class Search:
         """With no `examples`, draws until late."""
         if not all(self.visit(sketch) is not None for sketch in boundary_sketches(self.space)):
             if self.is_late() and not self.has_failed:
-                self.notes.append("the time ran out before the last boundary case; allow more")
+                self.notes.append(f"{WARNING}the time ran out before the last boundary case; allow more")
         elif examples is not None:
             explore(self.space, examples, seed, self.visit)
         else:
             for number in itertools.count():
                 self.try_states()
                 if not number and self.is_late() and not self.has_failed:
-                    self.notes.append("the time ran out before the last state of training; allow more")
+                    self.notes.append(
+                        f"{WARNING}the time ran out before the last state of training; allow more"
+                    )
                 before = self.cases
                 explore(self.space, _ROUND, seed + (number << 64), self.visit)
                 if self._is_over() or self.cases == before:
@@ -152,11 +154,11 @@ class Search:
         """Takes in the screen's judgements of one case and its sequels."""
         self.on_case()
         self.survey.enter(judgements[0], sketch)
-        self.excused.update(judgements[-1].excused)
         if judgements[-1].excused and not self.first_excused:
             self.first_excused = judgements[-1]
-        if reason := judgements[0].outcome.skipped:
-            self.skipped[reason] += 1
+        for each in judgements:
+            self.account.enter(each)
+        if judgements[0].outcome.skipped:
             return 0.0
         self._require_gradient(judgements[0])
         last = judgements[-1] = self._spot_checked(judgements[-1])
@@ -243,7 +245,7 @@ class Search:
         return bool(self.fatal) or is_hopeless or self.cases - self.failed_at >= GOING_ON // self.space.stride
 
     def _is_over(self) -> bool:
-        has_begun = bool(self.cases or self.skipped)
+        has_begun = bool(self.cases or self.account.skipped)
         return self._has_seen_enough() or self.is_interrupted() or (has_begun and self.is_late())
 
     def _require_gradient(self, judgement: Judgement) -> None:
@@ -310,7 +312,7 @@ class Search:
                 base_name(name),
                 case.direction(name),
                 self.cases,
-                first.family,
+                first.source,
                 math.prod(first.shape),
                 float(score.ratio),
                 float(score.resolution),

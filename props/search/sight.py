@@ -85,7 +85,7 @@ class Survey:
                 place = base_name(name), math.ceil(math.log(max(score.depth, 2), BAND) - 1e-9)
                 band = self._bands.setdefault(place, _Band(score.depth, score.depth))
                 band.direction = case.direction(name)
-                if elements > band.elements:
+                if elements > band.elements and case.is_drawn:
                     band.sketch, band.elements = sketch, elements
                 _enter(band, judgement, name)
 
@@ -135,7 +135,7 @@ class Survey:
         band = next(each for each in bands if each.least == sight.least)
         assert band.blind is not None
         judgement, name = band.blind
-        formula = judgement.case.expected(judgement.contract)[name]
+        formula = judgement.formulas()[name]
         found = formula.culprits(*(size // 2 for size in formula.shape))
         if judgement.scores[name].by_bounds < math.inf:
             return f"its bound is {', '.join(map(str, found[:2]))}" if found else "rounding can do as much"

@@ -49,6 +49,7 @@ class Memory:
     base: torch.Tensor
     content: Bounded | Choice | None = None
     varies: bool = False  # with the case's floating-point inputs
+    was_written: bool = False  # since it was bound
     views: dict[Geometry, Bounded] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -62,6 +62,12 @@ def held(x: Bounded) -> Bounded:
     return rounding.held(x, CALL.get().format)
 
 
+def is_upcast() -> bool:
+    """Whether a reference makes this call in a wider dtype than its narrowest."""
+    call = CALL.get()
+    return call.format is not None and not call.arithmetic.storage.holds(call.format)
+
+
 def constant(value: Array | float) -> Bounded:
     return Bounded.stored(np.asarray(value, np.float64), CALL.get().arithmetic)
 

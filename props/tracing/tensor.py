@@ -19,7 +19,7 @@ from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.operators import built_in
 from ulpcheck.props.tracing import names
 from ulpcheck.props.tracing.algorithms import any_of
-from ulpcheck.props.tracing.decisions import Decisions
+from ulpcheck.props.tracing.decisions import Answers, Decisions
 from ulpcheck.props.tracing.graphs import joined
 from ulpcheck.props.tracing.trace import Trace
 
@@ -149,7 +149,7 @@ def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
                 n: trace.tensors.result(each._actual) for n, each in named.items() if isinstance(each, Tensor)
             }
 
-    found = joined(run, list(inputs.values()), list(given.values()))
+    found = joined(run, list(inputs.values()), list(given.values()), Answers())
     return {**returned[0], **found} if isinstance(returned[0], Mapping) else found.get("", returned[0])
 
 

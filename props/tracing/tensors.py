@@ -13,8 +13,9 @@ from ulpcheck.oracles.gradients import depends_on
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.tracing import rounding
-from ulpcheck.props.tracing.decisions import TURNED, Decisions
+from ulpcheck.props.tracing.decisions import Decisions
 from ulpcheck.props.tracing.memory import Choice, Geometry, Memory, fills_its_storage
+from ulpcheck.props.tracing.ranking import TURNED, Indices
 
 
 class Tensors:
@@ -25,11 +26,16 @@ class Tensors:
         self.inputs: list[Bounded] = []  # those that can get a gradient
         self._memories: dict[int, Memory] = {}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.fresh: set[int] = (
+            set()
+        )  # the storages of copies of what the code made itself, as by torch.tensor
         self._detached: dict[int, torch.Tensor] = {}
 
     def format(self, tensor: torch.Tensor) -> Format | None:
         format = FLOATS.get(dtypes.name_of(tensor.dtype))
-        return format if self.rounds or (format and format.quantises) else None
+        if format and format.quantises:
+            return self.decisions.cast_to(format)
+        return format if self.rounds else None
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
         """One that the trace did not make is copied to the CPU, so that the user's is never written to."""
@@ -60,6 +66,21 @@ class Tensors:
     def varies(self, tensor: torch.Tensor) -> bool:
         return self._memory(tensor).varies
 
+    def was_written(self, tensor: torch.Tensor) -> bool:
+        return self._memory(tensor).was_written
+
+    def written_outside(self) -> list[torch.Tensor]:
+        """Those that the trace neither made nor was given, and that the code wrote to."""
+        copies = self._copies.values()
+        return [x for x, copy in copies if self.was_written(copy) and storage_key(copy) not in self.fresh]
+
+    def indices(self, tensor: torch.Tensor) -> Indices | None:
+        """If it holds a ranking's."""
+        memory, view = self._memory(tensor), Geometry.of(tensor)
+        if not isinstance(memory.content, Indices):
+            return None
+        return memory.content.rearranged(lambda each: memory.seen_as(each, view))
+
     def is_concrete(self, tensor: torch.Tensor) -> bool:
         """Whether it is integers or a mask, and its real numbers are the right ones."""
         return not tensor.is_floating_point() and self._memory(tensor).content is None
@@ -76,6 +97,8 @@ class Tensors:
             array = tensor.numpy().astype(bool if tensor.dtype is torch.bool else np.int64)
             return Bounded.stored(array, self.arithmetic)
         memory, view = self._memory(tensor), Geometry.of(tensor)
+        if isinstance(memory.content, Indices):
+            return self.read(self.settled(tensor))
         if tensor.dtype != memory.base.dtype:
             raise UnsupportedFormula("reading a tensor's bits as another dtype is not supported")
         if view not in memory.views:
@@ -112,11 +135,11 @@ class Tensors:
     def settle_in_place(self, tensor: torch.Tensor) -> None:
         memory = self._memory(tensor)
         memory.base.copy_(self.settled(memory.base))
-        memory.content, memory.views = None, {}
+        memory.content, memory.views, memory.was_written = None, {}, True
 
     def write(self, tensor: torch.Tensor, new: Bounded, varies: bool) -> None:
         memory, view = self._memory(tensor), Geometry.of(tensor)
-        memory.varies |= varies
+        memory.varies, memory.was_written = memory.varies or varies, True
         if self.is_cut(tensor) and torch.is_grad_enabled() and depends_on(new, self.inputs):
             del self._detached[id(tensor)]
         elif self.is_cut(tensor):  # autograd does not see the change, so the gradient is the old value's
@@ -138,9 +161,8 @@ class Tensors:
 
     def _value(self, memory: Memory) -> Bounded:
         if memory.content is None:
-            memory.content = Bounded.stored(
-                dtypes.as_array("a constant", memory.base.clone()), self.arithmetic
-            )
+            array = dtypes.as_array("a constant", memory.base.clone())
+            memory.content = Bounded.stored(self.decisions.constant(array), self.arithmetic)
         return memory.choices[0] if callable(memory.content) else memory.content
 
 

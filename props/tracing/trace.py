@@ -1,5 +1,6 @@
 """The one front end: it runs torch code for real, and builds the graph from the ATen calls that it meets."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ulpcheck.errors import OutsideDomain
+from ulpcheck.errors import OutsideDomain, Untraceable
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula
 from ulpcheck.oracles.formats import FLOATS, Format
@@ -28,6 +29,7 @@ Observer = Callable[[str, Rule | None, Arguments, Any], None]
 
 # What these say of a result, the real call's result says too.
 _OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_INDEX_DTYPES = (None, torch.int64, torch.int32, torch.int16)  # None is the same as before
 _ACTIVE = threading.local()
 
 
@@ -61,6 +63,9 @@ class Trace(internals.DispatchMode):
         arguments, keywords = mapped(self.tensors.own, (args, keywords))
         op = described(function)
         rule = RULES.get(op.name)
+        if "norm" not in op.name:  # there an infinity names the norm
+            arguments = tuple(map(self._constant, arguments))
+            keywords = {key: self._constant(each) for key, each in keywords.items()}
         if op.of_each:
             return self._for_each(op, arguments, keywords)
         if op.is_composite and (op.outs or not rule):
@@ -75,6 +80,10 @@ class Trace(internals.DispatchMode):
                 return aten.REWRITTEN[op.name](*arguments, **keywords)
         if op.name == "_local_scalar_dense":
             return self._number(arguments[0])
+        keeps_indices = op.name in ("_to_copy", "clone") and keywords.get("dtype") in _INDEX_DTYPES
+        if keeps_indices and (indices := self.tensors.indices(arguments[0])):
+            self.tensors.bind(copy := self._real(function, op, None, arguments, keywords), indices, True)
+            return copy
         if self._is_of_integers(op, arguments, keywords):
             return self._natively(function, op, arguments, keywords)
         if op.name == "copy_":
@@ -107,6 +116,11 @@ class Trace(internals.DispatchMode):
         self.observe(op.name, rule, arguments, result)
         return result
 
+    def _constant(self, argument: Any) -> Any:
+        if type(argument) is not float or math.isfinite(argument):
+            return argument
+        return float(self.tensors.decisions.constant(np.asarray(argument)))
+
     def _is_computed(self, tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and self.tensors.varies(tensor)
 
@@ -131,6 +145,8 @@ class Trace(internals.DispatchMode):
         source = arguments[0]
         is_cut, was_empty = self.tensors.is_cut(source), not source.numel()
         result = self._real(function, op, None, arguments, keywords)
+        if op.name == "lift_fresh":
+            self.tensors.fresh.add(internals.storage_key(result))
         if op.name.startswith("resize") and was_empty:
             self.tensors.bind(result.zero_(), None)
         elif op.name.startswith("detach") or (is_cut and torch.Tag.inplace_view not in function.tags):
@@ -295,7 +311,7 @@ class Trace(internals.DispatchMode):
             if isinstance(content, Bounded):
                 content = content.expand(tuple(each.shape)) if rule.is_elementwise else content
                 if content.shape != each.shape:
-                    raise OutsideDomain(f"the oracle of {op.name} does not take these shapes{_place()}")
+                    raise Untraceable(f"the oracle of {op.name} does not take these shapes{_place()}")
                 content = rounding.held(content, self.tensors.format(each)) if rule.rounds else content
             self.tensors.bind(each, content if content is not None else _refusing(op.name, at), varies)
         return type(result)(real) if isinstance(result, list | tuple) else real[0]
@@ -317,7 +333,7 @@ def _applied(rule: Rule, op: Overload, call: Call, operands: Arguments, keywords
     except (ValueError, IndexError) as error:  # torch took arguments that the oracle does not
         if op.is_composite and not isinstance(error, OutsideDomain):
             return NotImplemented
-        raise OutsideDomain(
+        raise Untraceable(
             f"the oracle of {op.name} does not take these arguments: {error}{_place()}"
         ) from error
     finally:

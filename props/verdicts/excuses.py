@@ -1,4 +1,7 @@
-"""A reference is its own first kernel. Where it fails too, a kernel that is no further off is excused."""
+"""A reference is its own first kernel. Where it fails too, a kernel that is no further off is excused.
+
+A gross error is excused only if it is the reference's own.
+"""
 
 from __future__ import annotations
 
@@ -15,26 +18,31 @@ from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.kernel.training import perform
-from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.account import REFERENCE_RAISES
+from ulpcheck.props.verdicts.scores import Score, measure
 from ulpcheck.props.verdicts.typical import Typical
 
 if TYPE_CHECKING:
     from ulpcheck.props.verdicts.judge import Judgement
 
+# An error is gross from this share of its element, or of the typical one if that is more.
+_SLIGHT = 1 / 4
+
 
 def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement]) -> Judgement:
     """Raises OutsideDomain if the reference raises on the case, as it may on a layout."""
     case, outcome = judgement.case, judgement.outcome
-    assert case.operator.call is not None
-    plain = case.in_state(replace(case.state, out="", alias="")) if case.recipe else case
-    own = perform(
-        bind(case.operator, None), plain, torch.device(outcome.device), case.operator.call["overwrites"]
-    )
-    if own.skipped or any(each.cause == "exception" for each in own.problems):
-        raise OutsideDomain("the reference raises on it too")
+    own = references_own(case, outcome.device)
+    if _has_raised(own):
+        # Were it to raise on every call, as in a backward pass, no wrong result would be left to fail.
+        plain = replace(case, placements={})
+        if _has_raised(outcome) or not _has_raised(references_own(plain, outcome.device, USUAL)):
+            raise OutsideDomain(REFERENCE_RAISES)
     theirs = {name: each for name, each in own.outputs.items() if name in judgement.scores}
 
     formulas = case.expected(judgement.contract)
@@ -53,7 +61,7 @@ def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement])
         wanted = theirs if conserved else {name: theirs[name] for name in pooled}
         other = found if is_same else judged(Outcome(wanted), partial=True)
         for name in pooled:
-            if _is_no_worse(found.scores[name].typical, other.scores[name].typical):
+            if is_same or _is_no_worse(found.scores[name], other.scores[name].typical):
                 found.scores[name].typical, excused[name] = None, found.scores[name].elements
                 found.scores[name].aside = "the reference fails it too"
         shared = [each for each in conserved if each in other.mismatches]
@@ -61,6 +69,17 @@ def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement])
         excused |= {each.subject: excused.get(each.subject, 0) + 1 for each in shared}
     found.outcome, found.excused = outcome, excused
     return found
+
+
+def references_own(case: Case, device: str, state: State | None = None) -> Outcome:
+    """In the case's own state unless given another, but with no buffer for the output."""
+    assert case.operator.call is not None
+    called = case.in_state(state or replace(case.state, out="", alias="")) if case.recipe else case
+    return perform(bind(case.operator, None), called, torch.device(device), case.operator.call["overwrites"])
+
+
+def _has_raised(outcome: Outcome) -> bool:
+    return bool(outcome.skipped) or any(each.cause == "exception" for each in outcome.problems)
 
 
 def _compared(
@@ -85,18 +104,28 @@ def _compared(
             limit = 1 - ball.numbers.doubt(arithmetic)
             exact, is_wrong, is_excused = found[name]
             exact[box], is_wrong[box] = ball.numbers.lower(ball.value), their_ratio > limit
-            is_excused[box] = (ratio > limit) & (their_ratio > limit) & (error <= their_error)
+            is_shared = _is_shared(cut(mine[name], region), cut(theirs[name], region), exact[box])
+            is_excused[box] = (ratio > limit) & is_wrong[box] & (error <= their_error) & is_shared
     return found
+
+
+def _is_shared(mine: Array, theirs: Array, exact: Array) -> Array:
+    """The kernel's error is slight, or the kernel is nearer to the reference than to the exact value."""
+    mine, theirs, sizes = mine.astype(np.float64), theirs.astype(np.float64), np.abs(exact)
+    finite = sizes[np.isfinite(sizes)]
+    error, typical = np.abs(mine - exact), np.median(finite) if finite.size else 0
+    is_same = (mine == theirs) | (np.isnan(mine) & np.isnan(theirs))
+    return np.asarray(is_same | (error < _SLIGHT * np.fmax(sizes, typical)) | (np.abs(mine - theirs) < error))
 
 
 def _mended(array: Array, exact: Array, where: Array) -> Array:
     return np.where(where, FLOATS[array.dtype.name].round(exact).astype(array.dtype), array)
 
 
-def _is_no_worse(mine: Typical | None, theirs: Typical | None) -> bool:
-    if mine is None or theirs is None or not theirs.fails:
+def _is_no_worse(score: Score, theirs: Typical | None) -> bool:
+    """And not gross, since figures cannot show whether that would be the same error."""
+    if (mine := score.typical) is None or theirs is None or not theirs.fails:
         return False
-    pairs = zip(
-        [mine.slope, mine.whole, *mine.parts], [theirs.slope, theirs.whole, *theirs.parts], strict=True
-    )
-    return all(own.ratio <= max(other.ratio, 1) for own, other in pairs)
+    pairs = zip(mine.figures, theirs.figures, strict=False)
+    is_slight = score.squared_error < _SLIGHT**2 * score.squared_value
+    return is_slight and all(own.ratio <= max(other.ratio, 1) for own, other in pairs)

@@ -1,8 +1,9 @@
 """Judging a kernel's outputs: the screen first, and mpmath for whatever matters."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
-from ulpcheck.oracles.parts.rewriting import values_of
+from ulpcheck.oracles.parts.rewriting import nodes_of, values_of
+from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes
@@ -33,6 +35,7 @@ from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
 from ulpcheck.props.verdicts.scores import Element, Score, measure, measured
 from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
+from ulpcheck.props.verdicts.updates import update_in
 
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
 # losses, keeps the screen's verdict, and its report names the screen.
@@ -54,7 +57,17 @@ class Judgement:
     scores: dict[str, Score] = field(default_factory=dict)
     mismatches: list[Problem] = field(default_factory=list)
     work: int = 0
-    excused: dict[str, int] = field(default_factory=dict)  # elements on which the reference is no better
+    excused: dict[str, int] = field(default_factory=dict)  # elements on which the reference is as far off
+    variant: Case | None = None  # the case as the kernel settled its ties, if it had any to settle
+
+    def formulas(self, contract: Contract | None = None, **reading: Any) -> dict[str, Bounded]:
+        """Those that the outputs were held to."""
+        return (self.variant or self.case).expected(contract or self.contract, **reading)
+
+    @property
+    def unjudged(self) -> dict[str, dict[str, int]]:
+        """For each result, how many of its elements were not judged, by reason."""
+        return {name: score.unjudged for name, score in self.scores.items() if score.blind}
 
     @property
     def problems(self) -> list[Problem]:
@@ -90,7 +103,7 @@ class Judgement:
     def resolution(self) -> float:
         """The least relative error that would have shown in whichever output it was made."""
         return max(
-            (score.resolution for score in self.scores.values() if score.elements), default=float("inf")
+            (score.of_update for score in self.scores.values() if score.elements), default=float("inf")
         )
 
     def __str__(self) -> str:
@@ -127,20 +140,54 @@ def _judged(
     judgement = Judgement(case, contract, outcome)
     if outcome.skipped:
         return judgement
-    formulas = _comparable(judgement, partial)
-    if formulas:
-        arithmetic = next(iter(formulas.values())).arithmetic
-        numbers = screen_for(arithmetic) if screen else MPMATH
-        judgement.scores, judgement.work = _scores(formulas, outcome.outputs, numbers)
+    how = functools.partial(_by_bounds, screen=screen, confirm=confirm, partial=partial)
+    how(judgement)
+    if not judgement.problems and any(score.undefined for score in judgement.scores.values()):
+        judgement = _best_variant(judgement, how)
+    if judgement.scores:
+        _by_typical_error(judgement, case.arithmetic(contract))
+    return judgement
+
+
+def _best_variant(first: Judgement, by_bounds: Callable[[Judgement], None]) -> Judgement:
+    """The first that the kernel passes, or else the one that it is nearest to."""
+    case, failed = first.case, list[Judgement]()
+    for variant in case.operator.variants(case, first.contract, first.outcome.outputs):
+        judgement = Judgement(case, first.contract, first.outcome, variant=variant)
+        try:
+            by_bounds(judgement)
+        except OutsideDomain:  # it may be the kernel's, so the elements stay open
+            return first
+        judgement.work += first.work
+        if not judgement.problems:
+            return judgement
+        failed.append(judgement)
+    return min(failed, key=lambda each: sum(x.failing for x in each.scores.values()), default=first)
+
+
+def _by_bounds(judgement: Judgement, *, screen: bool, confirm: bool, partial: bool) -> None:
+    """The first test, of each element and of each invariant."""
+    case, outputs = judgement.case, judgement.outcome.outputs
+    if not (formulas := _comparable(judgement, partial)):
+        return
+    arithmetic = next(iter(formulas.values())).arithmetic
+    numbers = screen_for(arithmetic) if screen else MPMATH
+    judgement.scores, judgement.work = _scores(formulas, outputs, numbers)
     for name, score in judgement.scores.items():
-        _settle(score, formulas[name], outcome.outputs[name], confirm)
-    if formulas and case.operator.invariants:
-        values = _as_bounded(case, {name: outcome.outputs[name] for name in formulas}, arithmetic)
+        _settle(score, formulas[name], outputs[name], confirm)
+        score.why_undefined = _why_undefined(formulas[name]) if score.undefined else ""
+        score.update = update_in(case, name, formulas[name], outputs[name])
+    if case.operator.invariants:
+        values = _as_bounded(case, {name: outputs[name] for name in formulas}, arithmetic)
         for invariant in case.operator.invariants(case, values, formulas):
             _check(invariant, judgement, numbers, confirm)
-    if formulas:
-        _by_typical_error(judgement, arithmetic)
-    return judgement
+
+
+def _why_undefined(formula: Bounded) -> str:
+    marks = [node for node in nodes_of([formula]) if node.primitive == selection.undefined]
+    return ", or ".join(
+        dict.fromkeys([*(node.params["because"] for node in marks), "it has no finite value"])
+    )
 
 
 def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
@@ -154,9 +201,9 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
         score.aside = hostile or _why_unsuited(score, case, arithmetic)
         wanted += [] if score.aside else [name]
     if wanted:
-        formulas = case.expected(judgement.contract, simulated=True)
+        formulas, updates = judgement.formulas(simulated=True), {n: scores[n].update for n in wanted}
         found, operations = typical_errors(
-            case, {name: formulas[name] for name in wanted}, outputs, bool(judgement.problems)
+            case, {name: formulas[name] for name in wanted}, outputs, updates, bool(judgement.problems)
         )
         judgement.work += operations
         for name in wanted:
@@ -171,7 +218,7 @@ def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:
 
 
 def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
-    if case.recipe and not case.well_mixed:
+    if case.is_drawn and not case.well_mixed:
         return f"of the drawn cases, it takes only those of the {WELL_MIXED} family"
     if screen_for(arithmetic) is MPMATH:
         return "this platform has no extended precision"
@@ -183,7 +230,7 @@ def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
 
 def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
     case, outcome = judgement.case, judgement.outcome
-    formulas = case.expected(judgement.contract)
+    formulas = judgement.formulas()
     case.operator.check_names(outcome.outputs, "the result", formulas)
     comparable = {}
     for name, formula in formulas.items():
@@ -194,7 +241,7 @@ def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
         elif got is not None or not (partial or outcome.problems or judgement.mismatches):
             judgement.mismatches.append(problem)
     if case.has_nonfinite_gradients:
-        masked = case.expected(judgement.contract, selects=False)
+        masked = judgement.formulas(selects=False)
         for name in [name for name in comparable if case.direction(name) == "backward"]:
             comparable[name] = _or_masked(comparable[name], masked[name], outcome.outputs[name])
     return comparable

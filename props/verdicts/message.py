@@ -13,6 +13,7 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.states import in_words
 from ulpcheck.props.subnormals import keeping_subnormals
+from ulpcheck.props.verdicts.account import Account
 from ulpcheck.props.verdicts.scores import Element, Score
 
 if TYPE_CHECKING:
@@ -38,10 +39,7 @@ def describe(judgement: Judgement, setting: str = "") -> str:
         f"the typical-error test stepped aside for {_listed([n for n in asides if asides[n] == why])}: {why}"
         for why in dict.fromkeys(asides.values())
     ]
-    lines += [
-        f"{name}: {count:,} element(s) are excused, on which the reference itself is no nearer"
-        for name, count in judgement.excused.items()
-    ]
+    lines += [] if judgement.problems else Account.of(judgement).notes
     lines += [
         f"every number of {name} is one of {narrow}; if it was computed in that and saved wider, cast it back"
         for name in failing
@@ -135,9 +133,9 @@ def _tensor(case: Case, name: str) -> str:
         )
         values = f"torch.tensor({literal(array)}{dtype})"
     elif array.size and recipe:
-        family = ("assorted rows" if recipe.assorted else f"{recipe.family} values") + (
-            f" as {recipe.form}" if recipe.form else ""
-        )
+        family = "assorted rows" if recipe.assorted else f"{recipe.source} values"
+        if recipe.form and not recipe.kept:
+            family += f" as {recipe.form}"
         values = f"<{family}, {float(array.min()):.4g} to {float(array.max()):.4g}>"
     else:
         values = f"<{array.dtype.name}>"
@@ -170,6 +168,11 @@ def _atypical(name: str, typical: Typical) -> str:
     kind, subscript, found, limit, *_ = typical.evidence
     if kind == "slope":
         return f"it is {1 + found:.6g} times the exact value, where rounding explains 1 +- {limit:.2g}"
+    if kind == "update":
+        change = f"its change from {subscript} is {1 + found:.6g} times the exact one"
+        return f"{change}, where rounding explains 1 +- {limit:.2g}"
+    if kind == "term":
+        return f"it is off by {found:.3g} times {subscript}, where rounding explains {limit:.2g} times"
     where = f"in the {kind} {name}{subscript}, " if subscript else ""
     overall = f" ({typical.whole.found:.2g} times over all of it)" if subscript else ""
     if math.isinf(found):

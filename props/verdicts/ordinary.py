@@ -23,7 +23,7 @@ _MANY = 256
 def why_not_ordinary(case: Case) -> str | None:
     if case.position or case.arithmetic(STRICT).lengths:
         return "its values are not drawn at random"
-    if case.recipe:
+    if case.recipe and case.is_drawn:
         drawn = case.recipe.tensors.items()
         odd = next((name for name, each in drawn if not _is_plain(each)), None)
         return odd and f"the values of {odd} are hostile by design"
@@ -32,7 +32,7 @@ def why_not_ordinary(case: Case) -> str | None:
 
 def is_random(case: Case) -> bool:
     """Its values are ordinary, but for a moderate scale."""
-    if not case.recipe:
+    if not (case.recipe and case.is_drawn):
         return not why_not_ordinary(case)
     drawn = case.recipe.tensors.values()
     return not case.position and all(_is_plain(replace(each, level=0)) for each in drawn)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ulpcheck.oracles.engine.chance import Chance
 from ulpcheck.oracles.engine.graph import in_order
 from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
 from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.engine.regions import Region, cut
 from ulpcheck.oracles.engine.simulation import Simulation
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array
@@ -37,6 +38,27 @@ class _OfARun(NamedTuple):
     error: list[Array]
     along_exact: list[Any]
     kernel: _OfTheKernel | None
+    tiles: list[Array]  # of an update: the exact value, the run's error, and in the first run the kernel's
+
+
+@dataclass
+class Direction:
+    """The errors' products with one array: an update, which is the exact value less `array`, or an input."""
+
+    name: str
+    array: Array
+    is_update: bool
+    squares: float = 0
+    kernel: float = 0
+    simulated: list[float] = field(default_factory=lambda: [0.0])  # of each run, the last still being added
+
+    def add(self, region: Region, exact: Array, error: Array, own: Array | None = None) -> None:
+        given = cut(self.array, region).astype(np.float64)
+        along = np.where(np.isfinite(given), exact - given if self.is_update else given, 0)
+        self.simulated[-1] += float(np.vdot(error, along))
+        if own is not None:
+            self.squares += float(np.vdot(along, along))
+            self.kernel += float(np.vdot(own, along))
 
 
 class Errors:
@@ -45,7 +67,10 @@ class Errors:
     An element of which the first run knows nothing is left out of both. In a later run it is infinite.
     """
 
-    def __init__(self, got: Array, arithmetic: Arithmetic, shared: float) -> None:
+    def __init__(
+        self, got: Array, arithmetic: Arithmetic, shared: float, directions: list[Direction]
+    ) -> None:
+        self.directions = directions
         self.got, self.arithmetic, self.format = got, arithmetic, FLOATS[got.dtype.name]
         self.shared = shared  # a relative error that every element may have
         self.exact, self.kernel, self.last_rounding = Pool(got.shape), Pool(got.shape), Pool(got.shape)
@@ -69,18 +94,22 @@ class Errors:
             return np.where(left_out, 0, values) if has_gaps else values
 
         exact, error, kernel = kept(exact), kept(error), None
+        tiles = [exact, error]
         if not self.runs:
             own = kept(numbers.lower(numbers.lift(got) - ball.value))
             last = rounding_error(self.arithmetic, self.format, np.abs(exact), in_range=True)
             squares = map(folded, [exact**2, np.where(np.isnan(own), np.inf, own**2), last**2 / 3])
             kernel = _OfTheKernel(left_out if has_gaps else None, *squares, np.vdot(own, exact))  # type: ignore[call-arg,arg-type]
+            tiles.append(own)
         # Nearly equal numbers all round the same way, which can make a slope, or by chance hide one.
         along = [np.vdot(error, exact), np.vdot(self.format.round(exact + error) - exact, exact)]
-        return _OfARun(folded(error**2), along, kernel)
+        return _OfARun(folded(error**2), along, kernel, tiles if self.directions else [])
 
     def add(self, found: _OfARun, region: Region) -> None:
         self._run.add(found.error, region)
         self._along += found.along_exact
+        for direction in self.directions:
+            direction.add(region, *found.tiles)
         if not (kernel := found.kernel):
             return
         self.exact.add(kernel.exact, region)
@@ -97,6 +126,8 @@ class Errors:
         for first, second, squares in moments:
             first += squares
             second += squares**2
+        for direction in self.directions:
+            direction.simulated.append(0.0)
         self.simulated_along.append(float(np.abs(self._along).max()))
         self.runs, self._run, self._along = self.runs + 1, Pool(self.got.shape), np.zeros(2)
 

@@ -17,12 +17,15 @@ from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.verdicts.ordinary import spread_over
 from ulpcheck.props.verdicts.typical import GROSS, Typical
+from ulpcheck.props.verdicts.updates import Update
 
 # A bound larger than its own element still says something if it is this small beside the largest one.
 _NEGLIGIBLE = 2.0**-10
 _CLOSE_CALLS = 8
 # Of each tile, about this many bounds stand for them all.
 _SAMPLE = 512
+OVERFLOW = "its bound is infinite, as where the allowed arithmetic could overflow"
+TOO_WIDE = "rounding alone could be as large as the element"
 
 
 class Element(NamedTuple):
@@ -40,6 +43,8 @@ class Sight(NamedTuple):
 
     finest: Array
     unbounded: Array
+    open: Array  # how many of those have an infinite bound
+    undefined: Array  # and how many of those no finite value
     counted: Array  # each one's relative bound, or NaN if it does not count
 
 
@@ -70,13 +75,15 @@ def _sight(size: Array, bound: Array, output: Format) -> Sight:
     # An infinite value has no relative error.
     finest = np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf)
     if relative.max() < GROSS and relative.min() > 0:
-        return Sight(finest, np.zeros((), int), relative)
+        none = np.zeros((), int)
+        return Sight(finest, none, none, none, relative)
     peak = size.max(initial=0, where=np.isfinite(size))
     least = np.maximum(_NEGLIGIBLE * np.where(peak > 0, peak, 1), output.smallest)
     is_large, is_open = bound > least, np.isinf(bound)
     counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
     counted = np.where(counts | (is_open & np.isfinite(size)), np.where(is_open, np.inf, relative), np.nan)
-    return Sight(finest, ((bound >= size) & is_large | is_open).sum(), counted)  # also where the exact is NaN
+    unbounded, undefined = (bound >= size) & is_large | is_open, is_open & ~np.isfinite(size)
+    return Sight(finest, unbounded.sum(), is_open.sum(), undefined.sum(), counted)
 
 
 @dataclass
@@ -86,6 +93,9 @@ class Score:
     elements: int = 0
     failing: int = 0  # elements outside their bounds
     unbounded: int = 0  # elements whose bound says nothing
+    open: int = 0  # of those, the ones whose bound is infinite
+    undefined: int = 0  # and of those, the ones with no one finite value
+    why_undefined: str = ""
     finest: float = np.inf  # the least relative error that some element would have shown
     worst: Element | None = None
     close_calls: list[Element] = field(default_factory=list)  # too near their bound for the screen
@@ -101,6 +111,7 @@ class Score:
     grossest: Element | None = None
     gross_share: float = 0
     failing_box: Region | None = None  # the least that holds them all
+    update: Update | None = None  # if it is an input with a small change
 
     @property
     def is_atypical(self) -> bool:
@@ -141,11 +152,27 @@ class Score:
         return self.unbounded
 
     @property
+    def of_update(self) -> float:
+        """The resolution, as a share of its change from an input if it is an update of one."""
+        if not self.update:
+            return self.resolution
+        by_slope = self.typical.of_update if self.typical and self.by_typical_error < np.inf else np.inf
+        by_size = self.typical.by_spread if self.typical and self.by_typical_error < np.inf else np.inf
+        return min(by_slope, min(self.by_bounds, by_size) / self.update.share)
+
+    @property
+    def unjudged(self) -> dict[str, int]:
+        """The `blind` elements, by their reason."""
+        undefined, open = min(self.undefined, self.blind), min(self.open, self.blind)
+        counts = {self.why_undefined: undefined, OVERFLOW: open - undefined, TOO_WIDE: self.blind - open}
+        return {reason: count for reason, count in counts.items() if count}
+
+    @property
     def sees(self) -> bool:
-        """Whether a gross error in all of it would have shown, if only in a few elements."""
+        """Whether a gross error in all of it would have shown: in a typical element, or if hostile in any."""
         if self.is_ordinary and self.relative_bounds and not self.aside:
-            return min(self.resolution, self.finest) < GROSS
-        return self.elements > 0 and (min(self.finest, self.by_invariant) < 1 or not self.unbounded)
+            return self.resolution < GROSS
+        return self.elements > 0 and (min(self.finest, self.by_invariant) < GROSS or not self.unbounded)
 
     def consider(self, element: Element) -> None:
         if self.worst is None or element.ratio > self.worst.ratio:
@@ -201,6 +228,8 @@ class Score:
         # A result that is checked bit for bit shows any change large enough to survive rounding.
         self.finest = min(self.finest, max(float(sight.finest), output.unit / 2))
         self.unbounded += int(sight.unbounded)
+        self.open += int(sight.open)
+        self.undefined += int(sight.undefined)
         sample = sight.counted.flat[spread_over(sight.counted.size, _SAMPLE)]
         if 4 * np.isnan(sample).sum() > sample.size:
             counted = sight.counted[~np.isnan(sight.counted)]
@@ -231,7 +260,8 @@ def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Arra
     threshold = output.overflow if output.precision < 53 else output.largest
     error = np.where(np.isinf(given), np.maximum(threshold - np.sign(given) * exact, 0), error)
     matches = (given == exact) | (np.isnan(given) & np.isnan(exact))
-    matches |= arithmetic.nonfinite & ~np.isfinite(given)
+    if arithmetic.nonfinite:
+        matches |= ~np.isfinite(given) & ~(arithmetic.masks & (exact == -np.inf))
     error = np.where(special, np.where(matches, 0, np.inf), np.where(np.isnan(error), np.inf, error))
     bound = np.where(special | np.isinf(given), ball.error, bound)
     return error, bound, np.where((error == 0) | np.isinf(bound), 0, error / bound)

@@ -18,11 +18,13 @@ from ulpcheck.oracles.engine.simulation import MARGIN
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.ordinary import why_unmixed
-from ulpcheck.props.verdicts.runs import Errors, Runs, pooled
+from ulpcheck.props.verdicts.runs import Direction, Errors, Runs, pooled
+from ulpcheck.props.verdicts.updates import Update
 
 # The least of the gross errors, which are a wrong sign, a zero and a factor of 2 either way.
 GROSS = 0.5
-# For one output of one case: half for its slope, and half for all its root mean squares together.
+# For one output of one case: half for its slope, and half for all its root mean squares together. An update's
+# further slopes get as much again as the first.
 FALSE_ALARMS = 1e-6
 # The figures are looked at after so many runs. An output may pass at any look, and fail at the last four.
 LOOKS = (2, 4, 8, 16, 32, 64)
@@ -42,8 +44,8 @@ SAMPLED_FROM, SAMPLE, FINE_ENOUGH = 2**18, 2**16, 1 / 16
 class Figure(NamedTuple):
     """The slope of the error against the exact value, or a part's rms error over the simulated one."""
 
-    kind: str  # "slope", or the name of a partition
-    subscript: str
+    kind: str  # "slope", "update", "term", or the name of a partition
+    subscript: str  # of a part; or the input that is updated, or that the error follows
     found: float
     limit: float
     resolution: float  # the least error of scale that would reach the limit
@@ -62,6 +64,7 @@ class Typical(NamedTuple):
     is_of_scale: bool  # the slope accounts for nearly all of the kernel's error
     left_out: int  # elements that the simulation knows nothing of
     runs: int
+    directions: list[Figure]  # of an update: the slope against it, and then against other inputs
 
     @property
     def fails(self) -> bool:
@@ -69,33 +72,52 @@ class Typical(NamedTuple):
 
     @property
     def resolution(self) -> float:
-        figures = [self.slope, self.whole, *self.parts]
-        return float(np.fmin.reduce([each.resolution for each in figures], initial=np.inf))
+        return float(np.fmin(self.slope.resolution, self.by_spread))
+
+    @property
+    def by_spread(self) -> float:
+        return float(np.fmin.reduce([each.resolution for each in [self.whole, *self.parts]], initial=np.inf))
+
+    @property
+    def of_update(self) -> float:
+        return float(np.fmin.reduce([each.resolution for each in self.directions[:1]], initial=np.inf))
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [self.whole, *self.parts, self.slope, *self.directions]
 
     @property
     def evidence(self) -> Figure:
         """The figure that says most of what is wrong, or else the nearest to its limit."""
         if self.slope.ratio > 1 and self.is_of_scale:
             return self.slope
-        return max([self.whole, *self.parts, self.slope], key=lambda each: each.ratio)
+        return max(self.figures, key=lambda each: each.ratio)
 
 
 def typical_errors(
-    case: Case, formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], has_failed: bool
+    case: Case,
+    formulas: Mapping[str, Bounded],
+    outputs: Mapping[str, Array],
+    updates: Mapping[str, Update | None],
+    has_failed: bool,
 ) -> tuple[dict[str, Typical], int]:
     """Of each of the `formulas`, which are built for simulation; and the operations that it took.
 
     Once the case has failed, whether here or before, an output that is still in doubt gets no more runs.
     """
-    least = COARSE if not case.recipe and why_unmixed(case) else 0
+    least = COARSE if not case.is_drawn and why_unmixed(case) else 0
 
     def errors(name: str, box: Any = ...) -> Errors:
-        arithmetic = formulas[name].arithmetic
-        return Errors(outputs[name][box], arithmetic, max(shared_error(arithmetic), least))
+        arithmetic, update = formulas[name].arithmetic, updates[name]
+        inputs = [update.base, *update.terms] if update else []
+        directions = [Direction(each, case.inputs[each][box], each == inputs[0]) for each in inputs]
+        return Errors(outputs[name][box], arithmetic, max(shared_error(arithmetic), least), directions)
 
     # A large output may pass whatever the runs would show. They then only say how much the test could see,
     # and a sample will do for that.
-    large = {name: errors(name) for name, each in formulas.items() if _can_be_sampled(each)}
+    large = {
+        name: errors(name) for name, each in formulas.items() if _can_be_sampled(each) and not updates[name]
+    }
     work = pooled(formulas, large, Values) if large else 0
     boxes = {name: _middle(each.got.shape) for name, each in large.items() if _passes_without_runs(each)}
     runs = Runs(case, {name: formulas[name][box] for name, box in boxes.items()})
@@ -161,7 +183,7 @@ def _decided(errors: Errors) -> Typical | None:
         return now
     # Few runs give a rough scale, so an early pass needs room to spare, and so does its claim to have seen.
     found, room = _figures(errors, last), 1 - runs**-0.5
-    is_clear = not found.fails and found.slope.ratio <= room
+    is_clear = not found.fails and all(each.ratio <= room for each in [found.slope, *found.directions])
     is_clear &= runs in FAILING_LOOKS or all(each.found <= MARGIN for each in [found.whole, *found.parts])
     is_clear &= runs > FAILING_LOOKS[0] or not room / 2 < found.resolution / GROSS < 2 / room
     return found if is_clear or runs == last else None
@@ -177,7 +199,9 @@ def _figures(errors: Errors, look: int) -> Typical:
     parts = [_spread(errors, index, look, chance / count, level) for index in range(1, count)]
     of_scale = np.nan_to_num(np.float64(errors.along_exact) ** 2 / errors.exact.whole / errors.kernel.whole)
     slope = _slope(errors, student(look, chance), whole.found * math.sqrt(max(1 - of_scale, 0)))
-    return Typical(slope, whole, parts, bool(of_scale > 0.9), errors.count_left_out, errors.runs)
+    t = student(look, chance / max(len(errors.directions), 1))
+    directions = [_along(errors, each, t, whole.found) for each in errors.directions]
+    return Typical(slope, whole, parts, bool(of_scale > 0.9), errors.count_left_out, errors.runs, directions)
 
 
 def _spread(errors: Errors, index: int, look: int, chance: float, level: float) -> Figure:
@@ -218,6 +242,23 @@ def _slope(errors: Errors, t: float, scatter: float) -> Figure:
         return errors.shared + float(np.hypot(errors.arithmetic.storage.unit / 2, by_chance))
 
     return Figure("slope", "", float(errors.along_exact / exact), limit(1), limit(_caution(errors.runs)))
+
+
+def _along(errors: Errors, direction: Direction, t: float, noise: float) -> Figure:
+    """Likewise against another array. What every element may share is a share of the result, as there."""
+    squares = np.float64(direction.squares)
+    explained = np.nan_to_num(direction.kernel**2 / squares / errors.kernel.whole)
+    spread = math.hypot(*direction.simulated) / math.sqrt(errors.runs) / squares
+    by_chance = t * spread * np.fmax(noise * math.sqrt(max(1 - explained, 0)), 1)
+    scale = np.sqrt(errors.exact.whole / squares)
+
+    def limit(caution: float) -> float:
+        return float(
+            errors.shared * scale + np.hypot(scale * errors.arithmetic.storage.unit / 2, caution * by_chance)
+        )
+
+    kind, found = "update" if direction.is_update else "term", float(direction.kernel / squares)
+    return Figure(kind, direction.name, found, limit(1), limit(_caution(errors.runs)))
 
 
 def _caution(runs: int) -> float:

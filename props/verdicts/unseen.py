@@ -202,7 +202,7 @@ def _measured(judgement: Judgement, contract: Contract) -> dict[str, _Measures]:
         own = {} if contract == judgement.contract else _measured(judgement, judgement.contract)
         names = [name for name, score in judgement.scores.items() if score.is_wrong]
         formulas, outputs = (
-            judgement.case.expected(contract),
+            judgement.formulas(contract),
             [judgement.outcome.outputs[name] for name in names],
         )
         arithmetic, found = formulas[names[0]].arithmetic, [list[_Measures]() for _ in names]

@@ -24,9 +24,10 @@ from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.ordinary import spread_over
 from ulpcheck.props.watching import built_in
-from ulpcheck.props.watching.sampling import Sampler
+from ulpcheck.props.watching.sampling import Position, Sampler
 
 ELEMENTS, OPERATIONS = 2048, 2**20  # of one call's sample
+_END = 64  # elements at each end of an elementwise call, which its sample always has
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 # Their tags do not say so.
 _POINTWISE = (
@@ -66,14 +67,14 @@ class Taken:
     def __init__(self, function: AtenCall, given: Mapping[str, Any], member: int | None) -> None:
         self.function, self.name, self._member, self.real = function, function.__name__, member, given
         self.is_pointwise = _is_pointwise(function.overload)
-        self._cut: Callable[[torch.Tensor], torch.Tensor] = _to_cpu
-        if self.is_pointwise:
-            shape = np.broadcast_shapes(*(each.shape for each in tensors_in(given)))
-            self._cut = _scattered(shape) if math.prod(shape) > ELEMENTS else _to_cpu
+        self._shape = np.broadcast_shapes(*(x.shape for x in tensors_in(given))) if self.is_pointwise else ()
+        self._cut = _scattered(self._shape) if math.prod(self._shape) > ELEMENTS else _to_cpu
+        self.suspects: dict[int, Position] = {}  # by the number of the result
         self.given = {name: mapped(self._cut, each) for name, each in given.items()}
         self.given |= {n: mapped(torch.clone, self.given[n]) for n in function.written if n in given}
 
     def finish(self, returned: Any) -> None:
+        self._result = returned
         if self._member is not None and returned is not None:
             returned = [returned[self._member]]
         self.made = self.function.results(returned, self.real)
@@ -85,6 +86,17 @@ class Taken:
         self._after = {
             n: mapped(self._cut, self.real.get(n)) for n in self.function.written if self._is_built_in
         }
+
+    def look_at(self, number: int, position: Position) -> None:
+        """Makes that element of a result one of the sample. Raises BadValue if its operands are gone."""
+        if self._cut is _to_cpu:
+            self.suspects[number] = position
+        elif not self.function.written and len(position) == len(self._shape):
+            self._cut = _scattered(self._shape, position)
+            self.given = {name: mapped(self._cut, each) for name, each in self.real.items()}
+            self.finish(self._result)
+        elif self.results[number].double().isfinite().all():
+            raise BadValue("it makes a NaN or an infinity in place, outside the sample")
 
     @property
     def _is_built_in(self) -> bool:
@@ -129,7 +141,9 @@ class CallJudge:
         case, results = call.case(eps)
         device, self.calls = call.made[0].device, self.calls + 1
         outcome = Outcome({n: as_judged(each) for n, each in results.items()}, device=str(device))
-        part = self.sampler.part(case, outcome, contract, self.calls, has_masks)
+        places = {call.made[number].shape: position for number, position in call.suspects.items()}
+        suspects = {name: places[x.shape] for name, x in results.items() if x.shape in places}
+        part = self.sampler.part(case, outcome, contract, self.calls, has_masks, suspects)
         judgement = judge(*part, contract, confirm=False, partial=True)
         if judgement.outcome.skipped:
             raise BadValue(judgement.outcome.skipped)
@@ -140,8 +154,8 @@ class CallJudge:
         if checked.is_wrong:
             checked.judgement = judge(*part, contract, partial=True)
             checked.sample = [
-                f"positions count within {name}[{_spelt(box)}], the part that was judged"
-                for name, box in part[0].boxes.items()
+                f"positions count within {_spelt(name, boxes)}, the part that was judged"
+                for name, boxes in part[0].boxes.items()
                 if part[1].outputs[name].shape != outcome.outputs[name].shape
                 and judgement.scores[name].is_wrong
             ] + [f"these are {ELEMENTS:,} elements from all over the call's"] * (
@@ -150,8 +164,9 @@ class CallJudge:
         return checked
 
 
-def _spelt(box: Region) -> str:
-    return ", ".join(f"{start}:{stop}" for start, stop in box)
+def _spelt(name: str, boxes: list[Region]) -> str:
+    parts = [f"{name}[{', '.join(f'{start}:{stop}' for start, stop in box)}]" for box in boxes]
+    return f"torch.cat([{', '.join(parts)}])" if parts[1:] else parts[0]
 
 
 def as_judged(result: torch.Tensor) -> Any:
@@ -185,10 +200,15 @@ def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @lru_cache(256)
-def _scattered(shape: Shape) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Takes the same elements of each tensor, from all over it and from its very end."""
+def _scattered(shape: Shape, suspect: Position | None = None) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Takes the same elements of each tensor: its two ends, the suspect, and others from all over it."""
     size = math.prod(shape)
-    flat = np.append(spread_over(size, ELEMENTS - 1), size - 1)
+    ends = [
+        *range(_END),
+        *range(size - _END, size),
+        *([np.ravel_multi_index(suspect, shape)] if suspect else []),
+    ]
+    flat = np.append(spread_over(size, ELEMENTS - len(ends)), ends)
     index = tuple(map(torch.from_numpy, np.unravel_index(flat, shape)))
     # A tensor with no axes stays so, since its dtype then counts for less.
     return lambda tensor: _to_cpu(tensor.detach().expand(shape)[index] if tensor.ndim else tensor)

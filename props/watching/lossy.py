@@ -36,6 +36,7 @@ class Tag(NamedTuple):
     coarsest: Rounding | None = None  # of its factors too
     least: float = 0
     most: float = 0
+    is_spoiled: bool = False  # it holds a NaN, or an infinity that is no mask
 
 
 class Loss(NamedTuple):
@@ -80,8 +81,10 @@ class Losses:
             elif name in ("to_copy", "copy"):
                 yield from of_integers(next(tensors_in({k: call.given[k] for k in given})), call.results[0])
         for each in [x for x in call.made if _format(x) and x.numel()]:
-            new = self._tags[each.untyped_storage()] = _tag_of(call, name, each, tags, place)
-            if not self._has_overflowed and _has_overflowed(call, new, tags):
+            new = _tag_of(call, name, each, tags, place)
+            is_new = _has_overflowed(call, new, tags)
+            self._tags[each.untyped_storage()] = new._replace(is_spoiled=is_new or not new.most < math.inf)
+            if is_new and not self._has_overflowed:
                 self._has_overflowed, held_in = True, dtypes.name_of(each.dtype)
                 remedy = "compute it in float32" if each.element_size() < 4 else "look at its operands"
                 yield Loss("overflow", math.inf, f"makes the first inf or NaN, in {held_in}", remedy)

@@ -1,6 +1,7 @@
-"""Judging a part of a call's results: one box of each, from only what that depends on."""
+"""Judging a part of a call's results: a few boxes of each, from only what those depend on."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.plans import planned, work
 from ulpcheck.oracles.engine.regions import Region, cut, volume, whole
 from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.oracles.functions import concatenate
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.verdicts.judge import LEAST_ELEMENTS
@@ -24,13 +26,17 @@ _DEAR = 64
 _GOLDEN = 0.6180339887498949
 
 
+Position = tuple[int, ...]
+_BOXES = 3  # the first along every axis, the last, and one that moves from call to call
+
+
 @dataclass(frozen=True, eq=False)
 class Part(Case):
-    """A case whose results are cut to their `boxes`. A result with no box is left out."""
+    """A case whose results are cut to their `boxes`, joined along the first axis. Others are left out."""
 
-    boxes: dict[str, Region] = field(default_factory=dict)
+    boxes: dict[str, list[Region]] = field(default_factory=dict)
     has_masks: bool = False
-    _formulas: dict[Any, dict[str, Bounded]] = field(default_factory=dict)
+    _formulas: dict[Any, dict[str, Bounded]] = field(default_factory=dict, init=False)
 
     @cached_property
     def has_nonfinite(self) -> bool:
@@ -51,26 +57,35 @@ class Part(Case):
 
     def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
         formulas = self.whole(contract, **reading)
-        return {name: formulas[name][tuple(slice(*span) for span in box)] for name, box in self.boxes.items()}
+        pieces = {
+            n: [formulas[n][tuple(slice(*span) for span in box)] for box in x] for n, x in self.boxes.items()
+        }
+        return {name: concatenate(each, 0) if each[1:] else each[0] for name, each in pieces.items()}
 
 
 @dataclass
 class Sampler:
-    """A box has up to `elements`, and fewer if it would take more than `operations`."""
+    """A result's boxes have up to `elements` in all, and fewer if they would take more than `operations`."""
 
     elements: int
     operations: int
     _extents: dict[Any, tuple[Shape, float]] = field(default_factory=dict)
 
     def part(
-        self, case: Case, outcome: Outcome, contract: Contract, number: int, has_masks: bool
+        self,
+        case: Case,
+        outcome: Outcome,
+        contract: Contract,
+        number: int,
+        has_masks: bool,
+        suspects: Mapping[str, Position],
     ) -> tuple[Part, Outcome]:
-        """Boxes move with `number`. Every third is at the far end, where kernels lose their tails."""
+        """One box moves with `number`. A result's suspect element gets another, whatever that costs."""
         fields = (case.tensors, case.options, case.output_dtype, case.placements)
         part = Part(replace(case.operator, invariants=None), *fields, has_masks=has_masks)
         formulas, shapes = part.whole(contract), tuple(each.shape for each in case.tensors.values())
         if misshapen := {
-            n: whole(x.shape) for n, x in formulas.items() if outcome.outputs.get(n, x).shape != x.shape
+            n: [whole(x.shape)] for n, x in formulas.items() if outcome.outputs.get(n, x).shape != x.shape
         }:
             part.boxes.update(misshapen)
             return part, Outcome({name: outcome.outputs[name] for name in misshapen})
@@ -78,25 +93,34 @@ class Sampler:
         new = {key: self._extent(formulas[name]) for name, key in keys.items() if key not in self._extents}
         self._extents |= new
         affordable = max(_DEAR * self.operations, min(self._extents[key][1] for key in keys.values()))
+        outputs = {}
         for name, key in keys.items():
-            if key in new or self._extents[key][1] <= affordable:
-                part.boxes[name] = _placed(self._extents[key][0], outcome.outputs[name], number)
-        outputs = {name: cut(outcome.outputs[name], box) for name, box in part.boxes.items()}
+            (extent, cost), got = self._extents[key], outcome.outputs[name]
+            if key in new or cost <= affordable or name in suspects:
+                boxes = part.boxes[name] = _placed(extent, got, number, suspects.get(name))
+                outputs[name] = (
+                    np.concatenate([cut(got, box) for box in boxes]) if boxes[1:] else cut(got, boxes[0])
+                )
         return part, Outcome(outputs, device=outcome.device)
 
     def _extent(self, formula: Bounded) -> tuple[Shape, float]:
+        """Of one box, with the cost of them all."""
         extent = list(formula.shape)
-        while math.prod(extent) > self.elements:  # rows stay longer than columns, as memory has them
+        if math.prod(extent) <= self.elements:
+            cost = _cost(formula, extent)
+            if cost <= self.operations or math.prod(extent) < 2 * LEAST_ELEMENTS:
+                return formula.shape, cost
+        while _BOXES * math.prod(extent) > self.elements:  # rows stay longer than columns, as in memory
             axis = max(range(len(extent)), key=lambda at: extent[at] / (8 if at == len(extent) - 1 else 1))
             extent[axis] = (extent[axis] + 1) // 2
         cost = _cost(formula, extent)
-        while cost > self.operations and math.prod(extent) >= 2 * LEAST_ELEMENTS:
+        while _BOXES * cost > self.operations and math.prod(extent) >= LEAST_ELEMENTS:
             halved = [[*extent[:at], (n + 1) // 2, *extent[at + 1 :]] for at, n in enumerate(extent) if n > 1]
             least, smaller = min((_cost(formula, each), each) for each in halved)
             if least > 0.9 * cost:
                 break
             cost, extent = least, smaller
-        return tuple(extent), cost
+        return tuple(extent), _BOXES * cost
 
 
 def _cost(formula: Bounded, extent: list[int]) -> float:
@@ -104,13 +128,14 @@ def _cost(formula: Bounded, extent: list[int]) -> float:
     return sum(volume(box) + work(node, box) * _IN_A_PRODUCT for node, box in needs if node.origin is node)
 
 
-def _placed(extent: Shape, got: Array, number: int) -> Region:
-    def around(shares: Any) -> Region:
-        starts = (round(share * (size - n)) for share, size, n in zip(shares, got.shape, extent, strict=True))
+def _placed(extent: Shape, got: Array, number: int, suspect: Position | None) -> list[Region]:
+    def around(position: Any) -> Region:
+        ends = zip(position, got.shape, extent, strict=True)
+        starts = (max(min(int(at) - n // 2, size - n), 0) for at, size, n in ends)
         return tuple((start, start + size) for start, size in zip(starts, extent, strict=True))
 
-    box = around([1 if number % 3 == 0 else (number + at) * _GOLDEN % 1 for at in range(got.ndim)])
-    if got.size and not cut(got, box).any():  # as in most rows of an embedding's gradient
-        first = np.unravel_index(np.argmax(got.view(f"i{got.itemsize}") != 0), got.shape)
-        return around(np.divide(first, np.maximum(np.subtract(got.shape, 1), 1)))
-    return box
+    moving = around([(number + axis) * _GOLDEN % 1 * size for axis, size in enumerate(got.shape)])
+    if got.size and not cut(got, moving).any():  # as in most rows of an embedding's gradient
+        moving = around(np.unravel_index(np.argmax(got.view(f"i{got.itemsize}") != 0), got.shape))
+    boxes = [around([0] * got.ndim), moving, around(got.shape)]
+    return list(dict.fromkeys([*boxes, around(suspect)] if suspect else boxes))

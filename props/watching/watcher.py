@@ -20,6 +20,7 @@ from ulpcheck.props.tracing import factories
 from ulpcheck.props.tracing.overloads import described, tensors_in
 from ulpcheck.props.watching import lossy
 from ulpcheck.props.watching.calls import CallJudge, Checked, Taken, taken
+from ulpcheck.props.watching.nonfinite import NOT_FINITE, Origins, first_nonfinite
 from ulpcheck.props.watching.places import OPTIMIZER, Place, Places
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ class Watcher(internals.Onlooker):
         self.places, self.losses, self.listener = Places(model), lossy.Losses(), listener
         self.within_kernels: set[int] = set()  # the numbers of autograd's nodes that are judged with a module
         self.is_within_a_kernel = False
+        self.origins = Origins()
+        self.doubt: str | None = None
         self._contract, self._judge, self._contracts = contract, CallJudge(), dict[torch.device, Contract]()
         self._eps: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         self._unwritten: WeakKeyDictionary[torch.UntypedStorage, Place] = WeakKeyDictionary()
@@ -64,10 +67,6 @@ class Watcher(internals.Onlooker):
     def close(self) -> None:
         self._thread.shutdown()
 
-    @property
-    def has_compiled_code(self) -> bool:
-        return any(hasattr(each, "get_compiler_config") for each in self.places.paths)
-
     def is_judging(self) -> bool:
         return threading.current_thread().name.startswith("ulpcheck-judge")
 
@@ -76,22 +75,26 @@ class Watcher(internals.Onlooker):
             self._contracts[device] = devices.resolved(self._contract, device)
         return self._contracts[device]
 
-    def apart(self, place: Place, name: str, work: Callable[[], T]) -> T | None:
-        """In a thread of its own, which has none of the watched code's modes, hooks or autocast."""
-        with self.noting(place, name):
-            return self._thread.submit(subnormals.keeping_subnormals()(work)).result()
-        return None
+    def in_its_thread(self, work: Callable[[], T]) -> T:
+        """That has none of the watched code's modes, hooks or autocast."""
+        return self._thread.submit(subnormals.keeping_subnormals()(work)).result()
 
     @contextmanager
-    def noting(self, place: Place, name: str) -> Iterator[None]:
+    def noting(self, place: Place, name: str, is_needed: bool = False) -> Iterator[None]:
         """Whatever stops a call from being judged must not stop the step."""
         try:
             with internals.without_modes():
                 yield
         except MISUSE as error:
-            self.listener.unjudged(place, name, str(error).partition("\n")[0])
+            self.leave_out(place, name, str(error).partition("\n")[0], is_needed)
         except Exception as error:
-            self.listener.unjudged(place, name, f"ulpcheck could not follow it: {error!r}"[:200])
+            self.leave_out(place, name, f"ulpcheck could not follow it: {error!r}"[:200], is_needed=True)
+
+    def leave_out(self, place: Place, name: str, reason: str, is_needed: bool) -> None:
+        """Without a call that `is_needed`, the step is no pass."""
+        self.listener.unjudged(place, name, reason)
+        if is_needed and not self.doubt:
+            self.doubt = f"{name} in {place.module or 'the top level'} could not be judged: {reason}"
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(each is not torch.Tensor for each in types):  # a subclass makes plain calls, which come here
@@ -116,6 +119,12 @@ class Watcher(internals.Onlooker):
         name, given = function.__name__, function.by_name(arguments, keywords)
         is_factory = name in _IDLE or factories.is_factory(name, arguments) or name.endswith("_like")
         has_floats = any(each.is_floating_point() for each in tensors_in(given))
+        if name in ("ones_like", "_local_scalar_dense") and has_floats and arguments[0].numel() == 1:
+            with self.noting(place, name):
+                if name == "_local_scalar_dense":
+                    self.origins.enter_item(place, arguments[0])
+                elif arguments[0].requires_grad:  # autograd makes a loss's first gradient so
+                    self.origins.enter_loss(place, arguments[0])
         if not is_factory and (has_floats or name == "_to_copy"):
             with self.noting(place, name):
                 self._notice_unseen([x for key, x in given.items() if key not in function.written])
@@ -141,18 +150,23 @@ class Watcher(internals.Onlooker):
         )
         for loss in list(self.losses.of_the_values(call, place, is_update)):
             self.listener.lossy(place, call.name, loss)
+        floats = {at: each for at, each in enumerate(call.made) if each.is_floating_point() and each.numel()}
+        spoiled = {at: self.losses.tag(each).is_spoiled for at, each in floats.items()}
+        self.origins.enter(place, call.name, call.real, [(floats[at], spoiled[at]) for at in floats])
         if not has_floats:
             return
         if "eps" in call.given and len(call.made) > 1:
             self._eps[call.made[-1].untyped_storage()] = call.given["eps"]
         if not all(each.most < math.inf for each in tags):
-            raise BadValue("its operands hold NaN or infinity")
+            raise BadValue(NOT_FINITE)
+        for at in [at for at in floats if spoiled[at]]:
+            call.look_at(at, first_nonfinite(floats[at]))
         eps = self._eps.get(call.real["rstd"].untyped_storage()) if "rstd" in call.real else None
         contract, has_masks = self.contract_on(call.made[0].device), any(x.least == -math.inf for x in tags)
-        if checked := self.apart(place, call.name, lambda: self._judge.check(call, contract, eps, has_masks)):
-            self.listener.checked(place, checked)
-            for loss in [] if checked.is_wrong or checked.known else lossy.of_the_errors(checked):
-                self.listener.lossy(place, call.name, loss)
+        checked = self.in_its_thread(lambda: self._judge.check(call, contract, eps, has_masks))
+        self.listener.checked(place, checked)
+        for loss in [] if checked.is_wrong or checked.known else lossy.of_the_errors(checked):
+            self.listener.lossy(place, call.name, loss)
 
     def _made(self, place: Place, name: str, arguments: Any, result: Any) -> None:
         for each in _dense(result):

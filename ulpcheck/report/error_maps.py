@@ -53,7 +53,7 @@ def error_maps(judgement: Judgement) -> list[ErrorMap]:
     names = sorted(names, key=lambda name: -scores[name].ratio)[:MOST_MAPS]
     if not names:
         return []
-    expected = judgement.case.expected(judgement.contract)
+    expected = judgement.formulas()
     formulas = [expected[name] for name in names]
     maps = [ErrorMap(name, list(map(int, expected[name].shape)), []) for name in names]
     grids = [np.full(_grid(each.folded), NO_BOUND) for each in maps]

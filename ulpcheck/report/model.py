@@ -36,6 +36,9 @@ class Judgement(judge.Judgement):
     def of(cls, judgement: judge.Judgement) -> "Judgement":
         return cls(**vars(judgement))
 
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
     def _repr_html_(self) -> str | None:
         return of_judgement(self)
 
@@ -106,6 +109,8 @@ class Run:
     samples: list[Sample] = field(default_factory=list, repr=False)
     typical: int = 0  # cases that reached the typical-error test
     sights: list[Sight] = field(default_factory=list, repr=False)
+    warnings: list[str] = field(default_factory=list, repr=False)  # of what was not checked
+    of_updates: float = 0.0  # the coarsest resolution of a result's small change from an input, up to 1
     # Of a step that was watched:
     lossy: list[Lossy] = field(default_factory=list, repr=False)
     unjudged: list[Unjudged] = field(default_factory=list, repr=False)
@@ -129,6 +134,8 @@ class Run:
         # Without an ordinary case, as in a replay or a report of version 1, the median case stands for all.
         seen = [[each.resolution for each in output if each.resolution < 1] for output in outputs]
         resolutions = [each.resolution for each in self.sights if each.direction == direction]
+        if resolutions and direction == "forward":
+            resolutions.append(self.of_updates)
         sees = bool(outputs) and all(any(each.sees for each in output) for output in outputs)
         sees &= not any(each.direction == direction for each in self.blind_spots)
         mine = [finding for finding in self.findings if direction in finding.directions]
@@ -218,6 +225,11 @@ class Report:
     def known(self) -> list[Finding]:
         return [finding for run in self.runs for finding in run.findings if finding.known]
 
+    @property
+    def warnings(self) -> list[str]:
+        """Of what was not checked."""
+        return list(dict.fromkeys(each for run in self.runs for each in run.warnings))
+
     def to_json(self) -> dict[str, Any]:
         """Strict JSON, in which a number that is not finite is a string."""
         runs = [vars(run) | {"findings": list(map(_stored, run.findings))} for run in self.runs]
@@ -243,6 +255,9 @@ class Report:
         if not is_sound:
             raise BadValue("this is not a report of ulpcheck's, or it is damaged; write it again with --json")
         return report
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
 
     def __str__(self) -> str:
         return as_text(self)

@@ -3,11 +3,13 @@
 import atexit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ulpcheck import settings
+from ulpcheck.errors import warn
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.process import worker
@@ -18,22 +20,67 @@ from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.tour import Tour
 from ulpcheck.props.verdicts import harm
+from ulpcheck.props.verdicts.account import Account, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.report.environment import environment
-from ulpcheck.report.model import Failure, Report
+from ulpcheck.report.model import Failure, Inconclusive, Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
+
+# So few cases may all be empty or hostile by chance.
+_ENOUGH = 10
+
+
+@dataclass
+class _Checked:
+    """What one kernel's checks have covered. Calling it concludes a test that passed."""
+
+    job: Job
+    account: Account = field(default_factory=Account)
+    caveats: dict[str, None] = field(default_factory=dict)
+    cases: int = 0
+    has_failed: bool = False
+
+    def enter(self, judgements: list[Judgement], examiner: Examiner) -> None:
+        self.cases += 1
+        self.has_failed |= bool(judgements[-1].problems)
+        self.caveats |= dict.fromkeys(examiner.caveats)
+        for each in judgements:
+            self.account.enter(each)
+
+    @property
+    def warnings(self) -> list[str]:
+        notes = [*running.notes_of(self.job), *self.caveats]
+        return [*warnings_in(notes), *self.account.warnings, *filter(None, [running.doubt_of(self.job)])]
+
+    def __call__(self) -> None:
+        __tracebackhide__ = True
+        if self.has_failed:
+            return
+        job, account = self.job, self.account
+        is_telling = self.cases >= _ENOUGH or (account.skipped and not account.results)
+        if doubt := running.doubt_of(job) or (is_telling and account.doubt):
+            run = replace(running.blank(job), skipped=dict(account.skipped), notes=[doubt], doubt=doubt)
+            raise Inconclusive(Report(settings.chosen()[1], [run], environment(job.conditions.device)))
+        warn(job.space.operator.name, self.warnings, 0)
 
 
 def check(job: Job, case: Case, example: hosting.Example, suspects: set[str]) -> None:
     """`suspects` names the kernels that mpmath has found wrong, and that Hypothesis is now shrinking."""
     __tracebackhide__ = True
     name, test = job.kernel.name, settings.test
-    work = partial(_examined, job, case, name in suspects)
+    checked = _Checked(job)
+    if test:  # only its end shows what all its cases left unchecked
+        kept = test.conclusions.setdefault((job.space.operator, job.dtype, name), checked)
+        assert isinstance(kept, _Checked)
+        checked = kept
+    work = partial(_examined, job, case, name in suspects, checked)
     is_watched = example.is_early and not suspects  # a failure ends the health checks
     judgements, is_wrong = work() if is_watched else example.untimed(work, f"check {name}")
     _tell_hypothesis(name, judgements)
+    if not test:
+        warn(job.space.operator.name, [] if is_wrong else checked.warnings, 2)
     is_wrong = is_wrong and harm.of(judgements[-1]).rank in settings.current().fail_on
     if is_wrong and not hosting.is_reported(f"ulpcheck rejects {name}"):
         suspects.add(name)
@@ -45,15 +92,15 @@ def check(job: Job, case: Case, example: hosting.Example, suspects: set[str]) ->
 
 
 def rehearse(job: Job) -> None:
-    _examined(job, _first_case(job), is_suspect=False)
+    _examined(job, _first_case(job), False, _Checked(job))
 
 
-def _examined(job: Job, case: Case, is_suspect: bool) -> tuple[list[Judgement], bool]:
+def _examined(job: Job, case: Case, is_suspect: bool, checked: _Checked) -> tuple[list[Judgement], bool]:
     """Also whether no known fault explains some problem. As in `verify`, shrinking trusts the screen."""
     with _examiner(job) as examiner:
-        judgements = examiner.examine(case)
+        checked.enter(judgements := examiner.examine(case), examiner)
         if _is_excused(examiner, judgements[-1]):
-            if not (wrong := _wrong_in_a_state(job, examiner, judgements[0])):
+            if not (wrong := _wrong_in_a_state(job, examiner, judgements[0], checked)):
                 return judgements, False
             judgements = [wrong]
         last = judgements[-1]
@@ -68,11 +115,12 @@ def _is_excused(examiner: Examiner, judgement: Judgement) -> bool:
     return all(examiner.explanation(judgement, problem) for problem in judgement.problems)
 
 
-def _wrong_in_a_state(job: Job, examiner: Examiner, usual: Judgement) -> Judgement | None:
+def _wrong_in_a_state(job: Job, examiner: Examiner, usual: Judgement, checked: _Checked) -> Judgement | None:
     """One state of each kind. The case's seed picks them, so they stay the same while it shrinks."""
     tour = Tour(job.space, examiner)
     tour.add(usual, None)
     for judgement, _ in tour.run():
+        checked.enter([judgement], examiner)
         if reason := judgement.outcome.skipped:
             hosting.count(f"ulpcheck skipped: {reason}")
         elif not _is_excused(examiner, judgement):

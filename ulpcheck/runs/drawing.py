@@ -19,7 +19,7 @@ from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.references import Unbound
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_sketches, example_sketch
 from ulpcheck.props.search.hosting import Clock, Example
 from ulpcheck.props.search.strategies import sketches
 from ulpcheck.report.model import Report
@@ -51,6 +51,10 @@ def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.Se
                 assert case.recipe is not None
                 return DrawnCase(source, Sketch(case.recipe, {}, {}), Example(draw(st.data()), False), case)
         source = draw(st.sampled_from(sources))
+        if source.example and draw(
+            st.booleans()
+        ):  # it takes no further draw, so Hypothesis seldom repeats it
+            return DrawnCase(source, source.example, Example(draw(st.data()), False))
         return DrawnCase(source, *clock.draw(draw, sketches(source.job.space)))
 
     return cases()
@@ -79,6 +83,7 @@ class _Source:
 
     def __post_init__(self) -> None:
         self._implied = next(boundary_sketches(self.job.space)).implied  # raises if no case fits
+        self.example = example_sketch(self.job.space)
 
     def job_for(self, kernel: Callable[..., Any] | Reference | None) -> Job:
         job = jobs(self.subject, kernel, **self.keywords)[self.number]
@@ -183,5 +188,5 @@ def _summary(recipe: Recipe, stated: set[str]) -> str:
 
 def _traits(tensor: TensorRecipe) -> str:
     """The shape, and whatever is not plain."""
-    unusual = [each for each in (tensor.family, tensor.layout) if each not in ("normal", "contiguous")]
-    return " ".join([str(tensor.shape), *unusual, *["planted"] * bool(tensor.plants)])
+    unusual = [each for each in (tensor.source, tensor.layout) if each not in ("normal", "contiguous")]
+    return " ".join([str(tensor.shape), *unusual, *["planted"] * bool(tensor.plants and not tensor.kept)])

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from ulpcheck import settings
 from ulpcheck.props import operators
+from ulpcheck.props.cases.case import Recipe
 from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import casefiles, tokens
+from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import FATAL, Examiner
@@ -31,6 +33,7 @@ from ulpcheck.runs.importing import import_name
 from ulpcheck.runs.jobs import Job
 
 _REPEATS = 3
+_LONGEST_TOKEN = 2000  # in a message; a longer one gives way to its case file
 _MOST_FOLLOWED = 2**19  # elements of a case
 
 
@@ -41,12 +44,15 @@ def finding(
     case = judgement.case
     assert case.recipe is not None
     token = tokens.encode(case.recipe, job.conditions)
-    command, hint = _command(job, token, settings.test.selector if settings.test else None)
-    lines, path, worst_token = describe(judgement, job.conditions.device).split("\n  ", 1), None, None
+    path = (
+        None if fault else saved_case(job, judgement)
+    )  # first, since the kernel may not survive another call
+    replayed = token if _is_pasteable(case.recipe, token) else path or token
+    command, hint = _command(job, replayed, settings.test.selector if settings.test else None)
+    lines, worst_token = describe(judgement, job.conditions.device).split("\n  ", 1), None
     if fault:
         lines.append(f"known fault {fault}")
     else:
-        path = _save_case(job, judgement, token)  # first, since the kernel may not survive another call
         is_flaky = _is_flaky(examiner, discovery)
         why = list(_diagnosis(examiner, discovery, is_flaky))
         first = why[:1] if not is_flaky and any(each.is_eager for each in _of_contracts(discovery)) else []
@@ -54,7 +60,9 @@ def finding(
         if worst := _worst(discovery):
             assert worst.judgement.case.recipe is not None
             worst_token = tokens.encode(worst.judgement.case.recipe, job.conditions)
-            lines += [f"at worst: {_in_one_line(worst)}", f"  its token: {worst_token}"]
+            is_short = _is_pasteable(worst.judgement.case.recipe, worst_token)
+            where = f"its token: {worst_token}" if is_short else f"saved: {saved_case(job, worst.judgement)}"
+            lines += [f"at worst: {_in_one_line(worst)}", f"  {where}"]
         lines += why[len(first) :]
         lines += [
             f"not known fault {each.id}: {next(each.objections(judgement, discovery.problem), 'it is more')}"
@@ -131,7 +139,7 @@ def _in_one_line(worst: Failing) -> str:
     score = worst.judgement.scores[name]
     assert case.recipe is not None
     tensors = ", ".join(
-        f"{key} {x.shape} of {x.family} values" for key, x in list(case.recipe.tensors.items())[:4]
+        f"{key} {x.shape} of {x.source} values" for key, x in list(case.recipe.tensors.items())[:4]
     )
     if (element := score.worst if worst.harm.rank == PRECISION else score.grossest) and not score.is_atypical:
         found = f"is {element.got:.6g} for {element.exact:.6g}, {element.ratio:.3g} times its bound"
@@ -203,8 +211,15 @@ def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
     return f"ulpcheck.replay({token!r}, kernel{', operator=reference' * bool(operator.call)})", hint
 
 
-def _save_case(job: Job, judgement: Judgement, token: str) -> str:
+def _is_pasteable(recipe: Recipe, token: str) -> bool:
+    """Not if it spells out an example's values, or lacks them."""
+    return len(token) <= _LONGEST_TOKEN and all(x.form != AS_IN_THE_EXAMPLE for x in recipe.tensors.values())
+
+
+def saved_case(job: Job, judgement: Judgement) -> str:
     case, machine = judgement.case, environment(job.conditions.device)
+    assert case.recipe is not None
+    token = tokens.encode(case.recipe, job.conditions)
     recording = casefiles.Recording(case, job.conditions, judgement.outcome, job.kernel.name, machine)
     return _saved(job, token, case.storage.name, ".npz", lambda path: casefiles.save(path, recording))
 

@@ -84,7 +84,8 @@ def jobs(
         )
     planned = []
     for each in _listed(dtype):
-        found = binding.bound(operator, example, each, shape, values or {}, fixed or {}, _pin)
+        wants = (backward is None or bool(backward), WORKSPACE in _names(mutates, "mutates"))
+        found = binding.bound(operator, example, each, shape, values or {}, fixed or {}, _pin, *wants)
         assert found.operator.call is not None
         found.operator.check_names(found.pins, "shape", found.operator.tensors)
         found.operator.check_names(values or {}, "values")

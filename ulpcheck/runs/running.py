@@ -8,16 +8,19 @@ from dataclasses import replace
 from ulpcheck import settings
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.sight import Survey
+from ulpcheck.props.verdicts.account import WARNING, warnings_in
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.props.watching.culprits import Calls
 from ulpcheck.report.model import Run
 from ulpcheck.runs import corpus
-from ulpcheck.runs.findings import finding
+from ulpcheck.runs.findings import finding, saved_case
 from ulpcheck.runs.jobs import Job
 
 _ONLY_TRIVIAL = "the kernel refused every case wider than 1; pass a shape= that it takes"
@@ -76,9 +79,17 @@ def blank(job: Job) -> Run:
         device=job.conditions.device,
         contract=job.conditions.contract.name,
         directions=["forward", "backward"] if job.space.backward else ["forward"],
-        varied=list(job.space.varied),
+        varied=_varied(job.space),
         brief=job.space.brief,
     )
+
+
+def _varied(space: Space) -> list[str]:
+    """A reference's options keep the example's values, unless they are given a range."""
+    if not isinstance(operator := space.operator, OfReference):
+        return list(space.varied)
+    kept = {*operator.kept, *operator.options} - set(space.limits)
+    return [name for name in space.varied if name not in kept]
 
 
 def written_up(job: Job, search: Search, seed: int | None) -> Run:
@@ -87,33 +98,43 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     findings = [finding(job, examiner, each, seed, examiner.known) for each in search.discoveries()]
     has_failed = any(each.fails for each in findings)
     interrupted |= has_failed and search.is_interrupted()  # while it was being shrunk
+    # One case, as of a replay, is no survey; and a failure needs none.
+    account, is_survey = search.account, search.cases > 1 and not has_failed
+    notes = [*_of_the_budget(job), *_of_the_reference(job, search), *search.notes]
+    notes += [*examiner.ledger.notes, *examiner.caveats]
     result = replace(
         blank(job),
         cases=search.cases,
         statistical=search.statistical,
         spot_checks=search.spot_checks,
-        skipped=dict(search.skipped),
+        skipped=dict(account.skipped),
         findings=findings,
-        notes=[
-            *_of_the_budget(job),
-            *_of_the_reference(job, search),
-            *search.notes,
-            *examiner.ledger.notes,
-            *examiner.caveats,
-        ],
+        notes=notes,
         interrupted=interrupted,
-        doubt=examiner.ledger.doubt
-        or search.tour.doubt
-        or (_ONLY_TRIVIAL if search.survey.skips_left_nothing else None),
+        doubt=None if has_failed else _doubt(job, search),
         samples=search.samples,
         typical=search.typical,
-        # One case, as of a replay, is no survey; and a failure needs none.
-        sights=search.survey.sights() if search.cases > 1 and not has_failed else [],
+        sights=search.survey.sights() if is_survey else [],
+        of_updates=min(account.of_updates, 1.0),
     )
     if not (has_failed or interrupted):
         result.unseen = {fault.id: n for fault, n in search.exposed.items() if fault not in search.recognised}
-        result.notes += _of_blindness(result, search.survey)
+        notes += _of_blindness(result, search.survey)
+    result.warnings = [*warnings_in(notes), *account.warnings]
+    notes += [] if has_failed else account.notes
     return result
+
+
+def _doubt(job: Job, search: Search) -> str | None:
+    """Why the run is no pass, though nothing failed."""
+    doubts = [
+        search.examiner.ledger.doubt,
+        search.tour.doubt,
+        _ONLY_TRIVIAL if search.survey.skips_left_nothing else None,
+        doubt_of(job),
+        search.account.doubt,
+    ]
+    return next(filter(None, doubts), None)
 
 
 def _of_the_budget(job: Job) -> Iterator[str]:
@@ -124,18 +145,26 @@ def _of_the_budget(job: Job) -> Iterator[str]:
 
 
 def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
+    yield from notes_of(job)
+    if excused := search.first_excused:
+        names = Calls.of(bind(job.space.operator, None), excused, job.conditions).known
+        cause = f"torch's known fault {', '.join(names)}" if names else "a fault of torch's or of ulpcheck's"
+        yield f"{WARNING}the reference is outside its own bounds, by {cause}; see {saved_case(job, excused)}"
+
+
+def doubt_of(job: Job) -> str | None:
+    return job.space.operator.doubt if isinstance(job.space.operator, OfReference) else None
+
+
+def notes_of(job: Job) -> Iterator[str]:
+    """What is known before any case has run."""
     if not isinstance(operator := job.space.operator, OfReference):
         return
     yield from operator.notes
-    if search.first_excused:
-        counts = ", ".join(f"{count:,} of {name}" for name, count in search.excused.items())
-        names = Calls.of(bind(operator, None), search.first_excused, job.conditions).known
-        cause = (
-            f"by torch's known fault {', '.join(names)}"
-            if names
-            else "by a fault of torch's or of ulpcheck's"
-        )
-        yield f"the reference is outside its own bounds, {cause}; excused as no further off: {counts}"
+    if job.kernel.reference:
+        yield f"{WARNING}no kernel was given, so only the reference was checked, against its own bounds"
+    elif isinstance(called := job.kernel.function, Called) and (names := called.replaced_buffers()):
+        yield f"{WARNING}the kernel's own {', '.join(names)} differed from the reference's, and was not used"
 
 
 def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
@@ -145,22 +174,10 @@ def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
         sums = first._replace(most=max(each.most for each in [first, *others])).sums
         where = f"a gross error in {output} would not have been seen where its longest sum has {sums} terms"
         if first.sharper:
-            warning = "" if first in run.blind_spots else "warning: "
+            warning = "" if first in run.blind_spots else WARNING
             yield f"{warning}{where}: contract {run.contract} admits one, and {first.sharper} does not"
         else:
             yield f"{where}: {survey.why_blind(first)}; {_REMEDY}"
     for output, terms in survey.unjudged().items():
-        yield (
-            f"warning: no element of {output} was judged where its longest sum has {terms:,} terms: it has "
-            "no finite value there, or rounding could turn a discrete step round, such as a top-k"
-        )
-    if any(row.verdict == "inconclusive" for row in run.rows) and (run.doubt or not run.blind_spots):
-        yield run.doubt or _why_inconclusive(run)
-
-
-def _why_inconclusive(run: Run) -> str:
-    if any(each.elements for each in run.samples):
-        return (
-            "the bounds of some output were too wide in every case; try a tighter contract or a smaller shape"
-        )
-    return "no case had an element to judge"
+        yield f"{WARNING}no element of {output} was judged where its longest sum has {terms:,} terms"
+    yield from filter(None, [run.doubt])

@@ -97,7 +97,7 @@ class Seeds:
         for report in self.failing:
             for job, run in zip(self.planned, report.runs, strict=True):
                 for finding in run.findings:
-                    if finding.judgement and finding.fails:
+                    if finding.judgement is not None and finding.fails:
                         return job, finding.judgement.case
         job = self.planned[0]
         largest = max(boundary_sketches(job.space), key=lambda each: each.elements)

@@ -1,6 +1,6 @@
 """Judging tensors that the user supplies."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,9 @@ from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import schema
 from ulpcheck.props.references import Unbound
 from ulpcheck.props.references.binding import for_judging
+from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.subnormals import keeping_subnormals
+from ulpcheck.props.verdicts.account import Account, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
@@ -42,6 +44,21 @@ def judged(
     )
     outcome.device = str(device)
     return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
+
+
+def unchecked(judgement: Judgement) -> Iterator[str]:
+    """What a pass does not cover, or why it is none."""
+    case, outputs, account = judgement.case, judgement.outcome.outputs, Account.of(judgement)
+    yield from account.warnings
+    if judgement.verdict == "inconclusive" and account.doubt:
+        yield account.doubt
+    for name in [name for name in case.inputs if case.operator.updates(name) and name not in outputs]:
+        yield f"{name} is changed in place, and its new value is not among the outputs"
+    if isinstance(case.operator, OfReference):
+        yield from warnings_in(case.operator.notes)
+        for name, dtype in case.operator.dtypes_of_results.items():
+            if name in outputs and not FLOATS[outputs[name].dtype.name].holds(FLOATS[dtype]):
+                yield f"{name} is judged as {outputs[name].dtype.name}, though the reference gives {dtype}"
 
 
 def _check_both_are_dicts(inputs: Any, outputs: Any) -> None:

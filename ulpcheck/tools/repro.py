@@ -1,24 +1,24 @@
 """A case as a script that needs only torch: its bits and strides, the call, the exact results and bounds."""
 
 import textwrap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, STRICT
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOAT64, Array
+from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.states import in_words
 from ulpcheck.props.kernel import devices
-from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.outcome import Conditions, Outcome
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.subnormals import keeping_subnormals
-from ulpcheck.props.verdicts.judge import judge
+from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.scores import measure
 from ulpcheck.props.verdicts.typical import Figure
 from ulpcheck.tools.spelling import values, variable
@@ -68,10 +68,11 @@ def check(name, got, dtype, exact, bound):
     return bool(right.all())
 ''',
     "check_typical(": '''
-def check_typical(name, got, exact, slope=inf, norm=inf):
+def check_typical(name, got, exact, slope=inf, norm=inf, against=None):
     """Whether the errors, taken together, are as small as those of correct kernels."""
-    error, exact = (got.detach().cpu().double() - exact)[exact.isfinite()], exact[exact.isfinite()]
-    along = (error @ exact / (exact @ exact)).nan_to_num()
+    error = (got.detach().cpu().double() - exact)[exact.isfinite()]
+    against = (exact if against is None else against)[exact.isfinite()]
+    along = (error @ against / (against @ against)).nan_to_num()
     print(f"{name}: error of norm {error.norm():.3g} (limit {norm:g}), slope {along:.3g} (limit {slope:g})")
     return bool(error.norm() <= norm and along.abs() <= slope)
 ''',
@@ -100,7 +101,7 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
         *calls,
         [
             "passed = [",
-            *_checks(recording, changed, _atypical(recording)),
+            *_checks(recording, changed),
             "]" + _GUARDS * has_guards,
         ],
         ["sys.exit(0 if all(passed) else 1)"],
@@ -124,20 +125,10 @@ def _device_flags(conditions: Conditions) -> Iterator[str]:
 
 def _output(case: Case, name: str) -> str:
     if case.operator.updates(name):
-        return variable(name)
+        return variable(name) if case.tensors[name].dtype.name in FLOATS else f"{variable(name)}.double()"
     if case.direction(name) == "backward":
         return f"{variable(name.removeprefix(GRADIENT))}.grad"
     return member("outputs", name)
-
-
-def _atypical(recording: Recording) -> dict[str, Figure]:
-    """The figure by which each output failed the typical-error test."""
-    if not recording.outcome:
-        return {}
-    scores = judge(recording.case, recording.outcome, recording.conditions.contract, confirm=False).scores
-    return {
-        name: each.typical.evidence for name, each in scores.items() if each.typical and each.typical.fails
-    }
 
 
 def _dtype_of(recording: Recording, output: str) -> str:
@@ -148,21 +139,31 @@ def _dtype_of(recording: Recording, output: str) -> str:
     return outputs[output].dtype.name if output in outputs else "bfloat16"
 
 
-def _checks(recording: Recording, changed: Collection[str], atypical: Mapping[str, Figure]) -> Iterator[str]:
+def _checks(recording: Recording, changed: Collection[str]) -> Iterator[str]:
     case = recording.case
-    checks = {name: (_output(case, name), *each) for name, each in _exact(recording).items()}
+    found = judge(case, recording.outcome or Outcome(), recording.conditions.contract, confirm=False)
+    atypical = {name: x.typical.evidence for name, x in found.scores.items() if x.typical and x.typical.fails}
+    checks = {name: (_output(case, name), *each) for name, each in _exact(recording, found).items()}
     for name in [name for name in changed if name in case.tensors]:
         before = case.tensors[name].astype(np.float64)
         checks[f"{name}, which should not change"] = variable(name), before, np.zeros(before.shape)
     for name, (got, exact, bound) in checks.items():
         if figure := atypical.get(name):
-            limit = f"{'slope' if figure.kind == 'slope' else 'norm'}={figure.limit * figure.unit:.6g}"
-            part = figure.subscript
-            yield f"    check_typical(\n        {name + part!r}, {got}{part},"
-            yield f"        exact={values(exact)}{part},\n        {limit},\n    ),"
+            yield _typical_check(case, name, got, exact, figure)
             continue
         yield f"    check(\n        {name!r}, {got}, torch.{_dtype_of(recording, name.partition(',')[0])},"
         yield f"        exact={values(exact)},\n        bound={values(_short(bound))},\n    ),"
+
+
+def _typical_check(case: Case, name: str, got: str, exact: Array, figure: Figure) -> str:
+    part, limit = "", f"slope={figure.limit:.6g}"
+    if figure.kind in ("update", "term"):
+        given = case.inputs[figure.subscript].astype(np.float64)
+        limit += f", against={values(exact - given if figure.kind == 'update' else given)}"
+    elif figure.kind != "slope":
+        part, limit = figure.subscript, f"norm={figure.limit * figure.unit:.6g}"
+    words = [f"{name + part!r}, {got}{part},", f"exact={values(exact)}{part},", f"{limit},"]
+    return "\n        ".join(["    check_typical(", *words]) + "\n    ),"
 
 
 def _short(bound: Array) -> Array:
@@ -172,9 +173,9 @@ def _short(bound: Array) -> Array:
         return np.asarray(np.ldexp(np.ceil(fraction * 2**12), exponent - 12))
 
 
-def _exact(recording: Recording) -> dict[str, tuple[Array, Array]]:
+def _exact(recording: Recording, judgement: Judgement) -> dict[str, tuple[Array, Array]]:
     found = {}
-    for name, formula in recording.case.expected(recording.conditions.contract).items():
+    for name, formula in judgement.formulas().items():
         exact, bound = np.empty(formula.shape), np.empty(formula.shape)
         numbers = screen_for(formula.arithmetic)
         for _, region, ball in Evaluation(numbers, [formula.node]).pieces():

@@ -109,9 +109,17 @@ class Stage:
         text = _standing_alone(adapter)
         if not isinstance(operator, OfReference):
             return [text, "", *lines, f"kernel = {operator.adapt.__name__}(kernel)"]
-        source = operator.import_name if owner_of(operator.reference_function) is not None else None
+        in_closure = bool(operator.call and operator.call.get("in_closure"))
+        source = (
+            operator.import_name if owner_of(operator.reference_function, in_closure) is not None else None
+        )
         lines += _importing("reference", source) if source else ["reference = None"]
-        return [text, "", *lines, f"kernel = Called(kernel, {operator.call!r}, (), owner_of(reference))"]
+        return [
+            text,
+            "",
+            *lines,
+            f"kernel = Called(kernel, {operator.call!r}, (), owner_of(reference, {in_closure}))",
+        ]
 
     def _forward(self, case: Case, named: Callable[[str], str] = variable, to: str = "outputs") -> list[str]:
         state = case.state

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ulpcheck.errors import BadType
+from ulpcheck.errors import BadType, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.process.internals import WATCHING
 from ulpcheck.props.watching.modules import Kernels
@@ -36,12 +36,14 @@ def watch(
         contract: as in `verify`.
 
     The report is filled in when the block ends. A wrong call is in its `failures`, and nothing is raised.
+    Whatever could not be judged is named in an `UncheckedWarning`.
     """
     _check(model, references := {} if references is None else references)
     report, log, chosen = Report(0, [], {}), Log(), Contract.named(contract)
     if WATCHING.loss:  # the step still runs
         report.runs = [Run(STEP, "watch", "", "cpu", chosen.name, [], [], doubt=WATCHING.loss)]
         yield report
+        warn("the step", [WATCHING.loss], 2)
         return
     watcher, is_finished = Watcher(model, chosen, log), False
     try:
@@ -61,6 +63,7 @@ def watch(
             for finding in run.findings:
                 finding.message = f"rank {rank}: {finding.message}"
         report.runs, report.environment = [run], environment(run.device)
+    warn("the step", [*filter(None, [run.doubt]), *run.warnings], 2)
 
 
 def _check(model: Any, references: Any) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,11 @@ from ulpcheck.props.records import casefiles
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.message import describe, headline
+from ulpcheck.props.verdicts.verdict import GROSS_ERROR
 from ulpcheck.props.watching.calls import Checked
 from ulpcheck.props.watching.lossy import Loss
 from ulpcheck.props.watching.modules import Kernels
+from ulpcheck.props.watching.nonfinite import Origin
 from ulpcheck.props.watching.places import BACKWARD, FORWARD, OPTIMIZER, Place, folded
 from ulpcheck.props.watching.watcher import Watcher
 from ulpcheck.report import step
@@ -38,7 +40,6 @@ class Log:
     device: str = "cpu"
     samples: list[Sample] = field(default_factory=list)
     typical: int = 0
-    names: Counter[str] = field(default_factory=Counter)
     errors: dict[tuple[str, str], step.Errors] = field(default_factory=dict)
     findings: dict[Any, _Repeated] = field(default_factory=dict)
     losses: dict[Any, _Repeated] = field(default_factory=dict)
@@ -47,7 +48,6 @@ class Log:
     def checked(self, place: Place, checked: Checked) -> None:
         judgement, scores = checked.judgement, checked.judgement.scores.values()
         self.device = checked.outcome.device if self.device == "cpu" else self.device
-        self.names[checked.name] += 1
         self.typical += any(each.typical for each in scores)
         is_excused = bool(judgement.problems) and not checked.is_wrong
         ratio, judged = 0.0 if is_excused else judgement.ratio, sum(each.elements for each in scores)
@@ -74,7 +74,7 @@ class Log:
                 self.findings[fault.id] = _Repeated(finding, place)
             self.findings[fault.id].modules.append(place.module)
         if checked.is_wrong:
-            if (key := (folded(place.module), *place[1:], checked.name)) not in self.findings:
+            if (key := _key(place, checked.name)) not in self.findings:
                 self.findings[key] = _Repeated(_failure(place, checked), place)
             self.findings[key].modules.append(place.module)
 
@@ -86,7 +86,16 @@ class Log:
     def unjudged(self, place: Place, call: str, reason: str) -> None:
         self.missed[call, reason].append(place.module)
 
+    def _enter_nonfinite(self, origin: Origin, spoiled: str) -> None:
+        """A call that is wrong in itself has its finding already."""
+        place = origin.place
+        message = f"{origin.call}{place.line} {origin.what}, and {spoiled} is then not finite"
+        finding = _Repeated(Finding(message, [], "", "", rank=GROSS_ERROR), place, [place.module])
+        self.findings.setdefault(_key(place, origin.call), finding)
+
     def written_up(self, contract: str, kernels: Kernels, watcher: Watcher) -> Run:
+        for origin, spoiled in watcher.origins.failures():
+            self._enter_nonfinite(origin, spoiled)
         seen = {each.direction for each in self.samples}
         lossy = [
             step.Lossy(
@@ -103,12 +112,10 @@ class Log:
             where = (step.in_brief if each.first.known else step.listed)(each.modules)
             each.first.message = f"{where}, {each.place.direction}: {each.first.message}"
             each.first.cases, each.first.directions = len(each.modules), [each.place.direction]
-        notes = [
-            f"no module is a {each.__name__}, so its reference was not used" for each in kernels.unmatched
-        ]
-        if watcher.has_compiled_code:
-            notes.append("compiled code is judged only where its module is in references=")
-        unseen = [name for name in kernels.called if not self.names[name]]
+        unjudged = [step.Unjudged(c, step.in_brief(x), why, len(x)) for (c, why), x in self.missed.items()]
+        notes = list(kernels.warnings())
+        missed = [f"{x.calls} call(s) of {x.call} in {x.modules}: {x.reason}" for x in unjudged]
+        doubts = [watcher.doubt, *kernels.doubts(), None if self.samples else "no call was judged"]
         return Run(
             STEP,
             "watch",
@@ -120,18 +127,25 @@ class Log:
             cases=len(self.samples),
             findings=[each.first for each in self.findings.values()],
             notes=notes,
-            doubt=f"no call of {unseen[0]} could be judged against its reference" if unseen else None,
+            doubt=next(filter(None, doubts), None),
+            warnings=[*notes, *missed],
             samples=self.samples,
             typical=self.typical,
             lossy=sorted(lossy, key=lambda each: -each.bits),
-            unjudged=[step.Unjudged(c, step.in_brief(x), why, len(x)) for (c, why), x in self.missed.items()],
+            unjudged=unjudged,
             errors=list(self.errors.values()),
         )
+
+
+def _key(place: Place, call: str) -> tuple[str, ...]:
+    return folded(place.module), *place[1:], call
 
 
 def _failure(place: Place, checked: Checked) -> Finding:
     """The case file is written at once, since the step may go on to change the tensors."""
     case, judgement, device = checked.case, checked.judgement, checked.outcome.device
+    if checked.outcome.problems:  # of its dtypes or its graph, which no case file holds
+        return Finding(f"{checked.name}{place.line}: {headline(judgement)}", [], "", "", rank=GROSS_ERROR)
     conditions = Conditions(judgement.contract, device)
     with without_modes():
         recording = casefiles.Recording(case, conditions, checked.outcome, checked.name, environment(device))

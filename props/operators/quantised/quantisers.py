@@ -15,7 +15,7 @@ from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Optio
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import WELL_MIXED
-from ulpcheck.props.operators.quantised import consistency, decoding, hostile
+from ulpcheck.props.operators.quantised import consistency, decoding, floors, hostile
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _FP8 = [name for name, each in ELEMENTS.items() if each.name in FLOATS]
@@ -130,6 +130,7 @@ def _quantiser(formula: Callable[..., oracle.Quantised], *arguments: Tensor | Op
             Theme(2, 2, prefer=_WHOLE | {"form input": form, "has scale": False}) for form in hostile.FORMS
         ),
         invariants=partial(consistency.invariants, formula),
+        liberty=floors.floor_of,
         narrowest="float32",
         decode=decoding.quantised,
         dtypes=_DTYPES,

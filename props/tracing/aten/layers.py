@@ -8,16 +8,16 @@ import numpy as np
 
 from ulpcheck.oracles import activations, attention, convolution, losses, norms, pooling, softmax
 from ulpcheck.oracles.bounded import Bounded, dot
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Shape
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
 from ulpcheck.oracles.functions import either, with_gradient
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
 from ulpcheck.oracles.scaled_products import scaled_mm
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import log_sigmoid
-from ulpcheck.props.tracing.aten.ordering import Order
-from ulpcheck.props.tracing.memory import Choice
-from ulpcheck.props.tracing.table import CALL, Updating, constant, define, held
+from ulpcheck.props.tracing.aten.ordering import FIRST
+from ulpcheck.props.tracing.ranking import Indices, Ranking
+from ulpcheck.props.tracing.table import CALL, Updating, constant, define, held, is_upcast
 
 _REDUCTIONS = ("none", "mean", "sum")
 _RANKS = (1, 2, 3)
@@ -144,22 +144,21 @@ def _flash_attention(query: Bounded, key: Bounded, value: Bounded, *rest: Any, *
     return found if found is NotImplemented else (found, None)
 
 
-def _winners(x: Bounded, windows: Windows) -> Choice:
-    def choices() -> list[Bounded]:
-        channels, table = x.shape[: -len(windows.inputs)], windows.table
-        order = Order(windows.gather(x.reshape(*channels, -1), -np.inf), descending=True)
-        found = order.indices(np.zeros(1, int), lambda tap: table[np.arange(len(table))[:, None], tap])
-        return [each.reshape(channels + windows.outputs) for each in found]
+def _winners(x: Bounded, windows: Windows) -> Indices:
+    channels = x.shape[: -len(windows.inputs)]
 
-    return choices
+    def ranking(given: Array | None) -> Ranking:
+        return Ranking(windows.gather(x.reshape(*channels, -1), -np.inf), FIRST, given, labels=windows.table)
+
+    return CALL.get().decisions.rank(ranking, lambda each: each.reshape(channels + windows.outputs))
 
 
-def _max_pool(rank: int, x: Bounded, *options: Any) -> tuple[Bounded, Choice]:
+def _max_pool(rank: int, x: Bounded, *options: Any) -> tuple[Bounded, Indices]:
     windows = sliding(spatial_sizes(x.shape, rank), pooling.slides(rank, *options))
     return pooling.max_pool(x, *options, rank=rank), _winners(x, windows)
 
 
-def _adaptive_max_pool(rank: int, x: Bounded, size: Shape) -> tuple[Bounded, Choice]:
+def _adaptive_max_pool(rank: int, x: Bounded, size: Shape) -> tuple[Bounded, Indices]:
     return pooling.adaptive_max_pool(x, size, rank=rank), _winners(
         x, pooling.adaptive_windows(x.shape, size, rank)
     )
@@ -203,7 +202,9 @@ define(
         "group_norm": lambda x, *rest: norms.group_norm(x, *rest[:4]),
         "batch_norm": partial(_by_channel, norms.batch_norm),
         "instance_norm": partial(_by_channel, norms.instance_norm),
-        "cross_entropy_loss": partial(_loss, losses.cross_entropy),
+        "cross_entropy_loss": lambda *given: _loss(
+            partial(losses.cross_entropy, is_upcast=is_upcast()), *given
+        ),
         "nll_loss_nd": partial(_loss, losses.nll_loss),
         "binary_cross_entropy_with_logits": _binary_cross_entropy_of_logits,
         "scaled_dot_product_attention": _attention,

@@ -14,7 +14,7 @@ from ulpcheck.oracles.moments import about_mean
 from ulpcheck.oracles.rules import elementwise
 from ulpcheck.oracles.rules.allowances import more_roundings
 from ulpcheck.props.tracing.aten.elementwise import logaddexp
-from ulpcheck.props.tracing.table import constant, define, held, number
+from ulpcheck.props.tracing.table import constant, define, held, is_upcast, number
 
 Join = Callable[[Bounded, Bounded], Bounded]
 
@@ -119,7 +119,9 @@ define(
         "linalg_vector_norm": _norm,
         "prod": product,
         "cumprod": lambda x, dim: scan(lambda a, b: held(operator.mul(a, b)), x, dim),
-        "logsumexp": lambda x, dim, keepdim=False: losses.logsumexp(number(x), _axes(dim), keepdim),
+        "logsumexp": lambda x, dim, keepdim=False: losses.logsumexp(
+            number(x), _axes(dim), keepdim, is_upcast()
+        ),
         "logcumsumexp": _logcumsumexp,
     },
     steps=3,

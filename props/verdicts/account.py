@@ -1,0 +1,126 @@
+"""The account of what was judged. Each element of each result is held to a bound or to a set of admissible
+answers, or else it is counted here with its reason.
+
+`verify`, `cases`, `judge` and `watch` all keep one, and take from it their warnings and their doubt.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.verdicts.typical import GROSS
+
+if TYPE_CHECKING:
+    from ulpcheck.props.verdicts.judge import Judgement
+
+WARNING = "warning: "  # begins a note that says that something was not checked
+REFERENCE_RAISES = "the reference raises on it too"
+# A few elements of any ordinary result cancel to less than their bound. More than this share gets a warning.
+_USUAL = 1 / 8
+
+
+@dataclass
+class Tally:
+    """The elements of one result, over some cases."""
+
+    elements: int = 0
+    unjudged: Counter[str] = field(default_factory=Counter)  # by reason
+
+    @property
+    def share(self) -> float:
+        return self.unjudged.total() / max(self.elements, 1)
+
+    def __str__(self) -> str:
+        reasons = "; ".join(f"{count:,} since {reason}" for reason, count in self.unjudged.most_common())
+        return f"{self.unjudged.total():,} of {self.elements:,} elements ({reasons})"
+
+
+@dataclass
+class Result:
+    every: Tally = field(default_factory=Tally)
+    ordinary: Tally = field(default_factory=Tally)  # in the cases of ordinary values alone
+    is_seen: bool = False  # a gross error would have shown in some case
+    excused: int = 0  # elements on which the reference is as far off
+    update: tuple[float, str] | None = (
+        None  # the finest resolution of its change from an input, and that input
+    )
+
+
+@dataclass
+class Account:
+    results: defaultdict[str, Result] = field(default_factory=lambda: defaultdict(Result))
+    skipped: Counter[str] = field(default_factory=Counter)  # cases, by reason
+    _unchecked: Counter[str] = field(default_factory=Counter)  # those of them that a user could meet
+    _liberty: tuple[float, str] = (0, "")
+
+    @staticmethod
+    def of(judgement: Judgement) -> Account:
+        (account := Account()).enter(judgement)
+        return account
+
+    def enter(self, judgement: Judgement) -> None:
+        case, outcome = judgement.case, judgement.outcome
+        if reason := outcome.skipped:
+            self.skipped[reason] += 1
+            if not reason.endswith(REFERENCE_RAISES) and all(each.size for each in case.inputs.values()):
+                self._unchecked[reason] += 1
+            return
+        for name, score in judgement.scores.items():
+            if not score.elements:
+                continue
+            result = self.results[base_name(name)]
+            result.is_seen |= score.sees
+            result.excused += judgement.excused.get(name, 0)
+            for tally in [result.every, result.ordinary] if score.is_ordinary else [result.every]:
+                tally.elements += score.elements
+                tally.unjudged.update(score.unjudged)
+            if score.update and score.is_ordinary:
+                own = score.of_update, score.update.base
+                result.update = min(result.update or own, own)
+        if judgement.scores and not judgement.problems:
+            self._liberty = max(self._liberty, case.operator.liberty(case, outcome.outputs) or (0, ""))
+
+    @property
+    def of_updates(self) -> float:
+        return max((each.update[0] for each in self.results.values() if each.update), default=0.0)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why this is no pass, though nothing failed."""
+        for name, result in self.results.items():
+            if result.ordinary.share == 1:
+                return f"no element of {name} was judged on ordinary values: {result.ordinary}"
+            if not result.is_seen:
+                return f"a gross error in {name} would not have shown; try a tighter contract or shape"
+        return None if self.results else "no case had an element to judge"
+
+    @property
+    def notes(self) -> Iterator[str]:
+        for name, result in self.results.items():
+            if result.ordinary.share > _USUAL:
+                yield f"{WARNING}not judged in {name}, on ordinary values: {result.ordinary}"
+            elif result.every.unjudged:
+                yield f"not judged in {name}: {result.every}"
+            if result.excused:
+                yield f"{WARNING}{result.excused:,} excused in {name}, where the reference is as far off"
+            if result.update:
+                resolution, base = result.update
+                note = f"{name} is {base} with a small update, of which the resolution is {resolution:.2g}"
+                yield (
+                    note if resolution < GROSS else f"{WARNING}{note}; a gross error in that could be missed"
+                )
+        if words := self._liberty[1]:
+            yield WARNING + words
+
+    @property
+    def warnings(self) -> list[str]:
+        skips = [f"{count} case(s) skipped: {reason}" for reason, count in self._unchecked.most_common()]
+        return [*warnings_in(self.notes), *skips]
+
+
+def warnings_in(notes: Iterable[str]) -> list[str]:
+    return [each.removeprefix(WARNING) for each in notes if each.startswith(WARNING)]
