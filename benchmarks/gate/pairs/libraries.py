@@ -57,11 +57,8 @@ def experts(dtype: torch.dtype, implementation: str) -> Sides:
         torch.nn.init.normal_(each, std=0.15)
     kernel.load_state_dict(reference.state_dict())
     weights, index = torch.randn(10, 4).softmax(-1).topk(2)
-    return (
-        reference,
-        kernel,
-        (randn(dtype, 10, 32), index, (weights / weights.sum(-1, keepdim=True)).to(dtype)),
-    )
+    shares = (weights / weights.sum(-1, keepdim=True)).to(dtype)
+    return reference, kernel, (randn(dtype, 10, 32), index, shares)
 
 
 @pair()
