@@ -19,7 +19,7 @@ GPU_PARTS = $(addprefix gpu-,faults arithmetic typical attention triton streams 
 LIMIT ?= 9m
 REPORTS ?= build/gpu
 
-.PHONY: run test test-lowest test-newest env-lowest env-newest lint lab scoreboard gpu gpu-present $(GPU_PARTS)
+.PHONY: run test test-lowest test-newest env-lowest env-newest lint lab scoreboard gate gpu gpu-present $(GPU_PARTS)
 
 run: $(SETUP)
 	$(PY) -m ulpcheck run
@@ -50,6 +50,10 @@ lab: $(SETUP)
 # The whole scoreboard, which the tests only sample. It fails on a miss or a false alarm.
 scoreboard: $(SETUP)
 	$(PY) -m benchmarks.scoreboard $(KERNELS:%='%')
+
+# Counts the right verdicts against plain references. For a part: make gate KERNELS='pair/*' FLAGS='--json a.json'
+gate: $(SETUP)
+	$(PY) -m benchmarks.gate --jobs $(JOBS) $(FLAGS) $(KERNELS:%='%')
 
 # Each part has a limit of time, and leaves its report in $(REPORTS) whatever the others find.
 gpu: gpu-present
