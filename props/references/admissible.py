@@ -74,7 +74,7 @@ def _returned_indices(decisions: Decisions, outputs: Mapping[str, Array]) -> dic
 
 
 def _ways(decisions: Decisions, answered: Mapping[int, Array]) -> list[dict[int, Array]]:
-    """To break the ties of the first ranking that has few. A later one's depend on those, and stay open."""
+    """To break one tie, of the first ranking that has a small one. All the others stay open."""
     for step, ranking in sorted(decisions.rankings.items()):
         if ranking.is_used and step not in answered and (ways := ranking.ways()):
             return [{step: each} for each in ways]

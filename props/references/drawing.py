@@ -170,6 +170,8 @@ class Drawing:
                 f"values {n}": "constant" for n in self.scales
             }
             yield from (many_ties(f"size {t.name}", plain | {LEAD_CHOICE: t.name}) for t in self._free)
+        if any(name in _TURNING for name, _ in self.survey.sizes):  # short ties, which can be tried each way
+            yield from (Theme(width, 3, "ties", 8, prefer={"outside": False}) for width in (3, 4, 6, 8, 12))
         if self.domains:
             yield from (
                 Theme(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")

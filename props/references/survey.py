@@ -139,7 +139,7 @@ class Survey:
             ignored = (*arguments[4:], -100)[0] if "loss" in name else None
             takes_one = name == "gather" and tensor.shape[arguments[1] :][:1] == (1,)  # of each row
             uses.append(Use(_INDEXING[name][1](arguments), ignored, name in _LOOKUPS or takes_one))
-        elif name == "index" and tensor.dtype is not torch.bool:
+        elif name == "index" and tensor.dtype is not torch.bool and tensor is not arguments[0]:
             axis = next(at for at, each in enumerate(arguments[1]) if each is tensor)
             uses.append(Use(arguments[0].shape[axis], None, False))
         elif tensor.dtype is torch.bool:

@@ -19,7 +19,7 @@ def joined(
     """`trace` builds the results from `inputs`, which stand for the `stored` arrays."""
     results = dict(trace(decisions := Decisions(answers)))
     if decisions.has_too_many:
-        if not (decisions.returned or any(each.ways() for each in decisions.rankings.values())):
+        if not decisions.returned:
             raise OutsideDomain(f"{TURNED} in too many ways")
         return {name: _left_open(each, inputs) for name, each in results.items()}
     turned, moved = decisions.others()

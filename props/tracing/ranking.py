@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -21,8 +21,8 @@ from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 TURNED = "rounding or a tie could turn a discrete step round"
 # Each other order of a tie takes one more trace. A longer tie whose indices are used leaves everything open.
 _LONGEST_TIE = 4
-# With no more ways than this to break its exact ties, each is tried.
-_MOST_WAYS = 6
+# An exact tie is broken in each way if it has no more than so many, in a ranking of few elements.
+_MOST_WAYS, _SMALL = 6, 2048
 
 
 class _Sorted(NamedTuple):
@@ -101,32 +101,27 @@ class Ranking:
         return self._x.constant(np.arange(math.prod(self.shape)).reshape(self.shape))
 
     def ways(self) -> list[Array]:
-        """Every admissible answer, if it has ties, all of them exact, and few ways to break them."""
-        found, ranks = self._sorted, np.broadcast_to(self._ranks, self.shape)
-        ties = []
-        for row, members, places in itertools.islice(self._open_ties(), _MOST_WAYS):
-            keys = found.key[row][members]
-            if (keys != keys[0]).any() or len(keys) > _MOST_WAYS:
-                return []
-            orders = itertools.permutations(found.element[row][members], len(places))
-            ties.append([(row, places, each) for each in orders])
-        if self._in_any_order or not ties or math.prod(map(len, ties)) > _MOST_WAYS:
+        """Every answer to one exact tie that has few: by choice, one of which some element is left out."""
+        if self._in_any_order or math.prod(self._x.shape) > _SMALL:
             return []
+        found, lengths = self._sorted, self._open_lengths
+        firsts, ties = _at(found.first, self._chosen.rank), []
+        for *index, place in np.argwhere((lengths > 1) & (np.diff(firsts, prepend=-1) != 0)).tolist():
+            row = tuple(index)
+            ranks = firsts[row][place] + np.arange(lengths[row][place])
+            places, keys = np.flatnonzero(firsts[row] == ranks[0]), found.key[row][ranks]
+            if (keys == keys[0]).all() and math.perm(len(ranks), len(places)) <= _MOST_WAYS:
+                ties.append((len(places) == len(ranks), row, places, found.element[row][ranks]))
+        if not ties:
+            return []
+        _, row, places, members = min(ties, key=lambda tie: tie[0])
         ways = []
-        for combination in itertools.product(*ties):
-            way = self._at_rank(ranks)
-            for row, places, elements in combination:
-                way[row][places] = elements
-            ways.append(self._labelled(way))
+        for elements in itertools.permutations(members, len(places)):
+            chosen, way = self._chosen.element.copy(), np.full(self.shape, np.nan)
+            chosen[row][places] = elements
+            way[row][places] = self._labelled(chosen)[row][places]
+            ways.append(way)
         return ways
-
-    def _open_ties(self) -> Iterator[tuple[tuple[int, ...], slice, Array]]:
-        """Each one's row, its ranks, and the places in the result that it fills."""
-        lengths, firsts = self._open_lengths, _at(self._sorted.first, self._chosen.rank)
-        begins = (lengths > 1) & (np.diff(firsts, prepend=-1) != 0)
-        for *row, place in np.argwhere(begins).tolist():
-            own, first = tuple(row), firsts[(*row, place)]
-            yield own, slice(first, first + lengths[own][place]), np.flatnonzero(firsts[own] == first)
 
     @cached_property
     def _open_lengths(self) -> Array:

@@ -93,8 +93,9 @@ class ModuleCall:
         results = {name: results[name] for name in call["results"]}
         ends = {n: x for n, x in results.items() if x.requires_grad and n in call["differentiable"]}
         inner = {n: x for n, x in ends.items() if get_gradient_edge(x)[:2] not in self._edges}
-        returned = self._followed(inner, returned) if self._edges else returned
-        connected = [name for name in ends if self.waiting or name not in inner]
+        made = {name: each for name, each in inner.items() if each.grad_fn is not None}
+        returned = self._followed(made, returned) if self._edges else returned
+        connected = [name for name in ends if name not in inner or (name in made and self.waiting)]
         problems = [*_of_dtypes(rehearsal, results), *self._of_the_graph(rehearsal, connected)]
         now = real | dict(self._module.named_buffers())  # it may have put others in its buffers' place
         changed = {n: now[n] for n in call["updated"] if not isinstance(now[n], torch.nn.Parameter)}

@@ -97,7 +97,7 @@ class Watcher(internals.Onlooker):
             self.doubt = f"{name} in {place.module or 'the top level'} could not be judged: {reason}"
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each is not torch.Tensor for each in types):  # a subclass makes plain calls, which come here
+        if not set(types) <= {torch.Tensor, torch.nn.Parameter}:  # a subclass's own plain calls come here
             return NotImplemented
         kwargs, node = kwargs or {}, internals.running_node()
         is_within = node is not None and internals.number_of(node) in self.within_kernels

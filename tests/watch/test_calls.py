@@ -58,7 +58,8 @@ def test_a_step_passes_with_all_its_calls_judged_and_no_bit_changed(name):
     for is_watched in (False, True):
         torch.manual_seed(0)
         model, batch = make()
-        watching = ulpcheck.watch(model, REFERENCES) if is_watched else nullcontext()
+        references = REFERENCES if any(isinstance(each, Fused) for each in model.modules()) else None
+        watching = ulpcheck.watch(model, references) if is_watched else nullcontext()
         report, state = train(model, batch, watching, **options)
         states.append(state)
     assert states[0] == states[1]

@@ -228,3 +228,14 @@ def test_a_write_past_the_codes_is_seen(dtype):
         return own, scales
 
     assert "wrote outside" in str(failure("quantize", kernel))
+
+
+@pytest.mark.parametrize("floor", [1e-5, 1e-12])
+def test_a_floor_that_amax_eps_admits_is_measured(floor):
+    def kernel(x):
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=floor) / 448
+        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    report = ulpcheck.verify("quantize", kernel, examples=0)
+    floors = [each for each in report.warnings if "raises a block's largest magnitude" in each]
+    assert ["up to 1e-05" in each for each in floors] == ([True] if floor > 1e-12 else [])

@@ -103,7 +103,8 @@ def test_a_reference_that_works_in_place_is_judged_by_what_it_leaves():
 
 
 def test_a_module_that_works_in_place_needs_no_setting():
-    passes(nn.ReLU(inplace=True), F.relu, randn(3, 4))
+    passes(nn.ReLU(inplace=True), lambda x: x.clamp_(min=0), randn(3, 4))
+    assert "input is wrong" in str(fails(nn.ReLU(inplace=True), F.relu, randn(3, 4)))
 
 
 @pytest.mark.parametrize(

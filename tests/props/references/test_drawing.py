@@ -64,7 +64,7 @@ def test_offsets_keep_their_values_and_the_size_that_they_index():
     run, calls = seen_by(segments, randn(9, 4), tensor([0, 2, 9]))
     assert {(len(x), *starts.tolist()) for x, starts in calls} == {(9, 0, 2, 9)}
     assert len({x.shape[1] for x, _ in calls}) > 3
-    assert "kept as in the example: starts" in run.notes
+    assert "kept as in the example: starts; no other values were tried" in run.warnings
 
 
 def test_lengths_that_positions_are_compared_with_pin_that_axis():

@@ -50,9 +50,10 @@ def test_the_references_own_failure_excuses_only_a_kernel_that_is_no_further_off
 
 def test_the_report_counts_what_was_excused_and_names_torchs_fault():
     report = ulpcheck.verify(lambda x: F.log_softmax(x, -1), example=(randn(3, 9).bfloat16(),), examples=5)
-    (note,) = [each for each in report.runs[0].notes if "excused" in each]
+    (note,) = [each for each in report.warnings if "outside its own bounds" in each]
     assert "log-softmax-rounds-its-sum" in note
-    assert " of output" in note
+    assert ulpcheck.replay(note.rpartition("see ")[2]).excused
+    assert any("excused in output" in each for each in report.warnings)
 
 
 def router(x, weight):
