@@ -19,12 +19,12 @@ def _function(name: str) -> Rule:
 
 @primitive(lambda m, a, b: a.value + b.value)
 def add(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
-    return _rounded(m, y, _plus(a.error, b.error), (a, b))
+    return _added(m, y, a, b)
 
 
 @primitive(lambda m, a, b: a.value - b.value)
 def subtract(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
-    return _rounded(m, y, _plus(a.error, b.error), (a, b))
+    return _added(m, y, a, b)
 
 
 @primitive(lambda m, a, b, **_: a.value * b.value)
@@ -178,6 +178,14 @@ def negate(m: Machine, y: Ball, a: Ball) -> Array:
 @primitive(lambda m, a: np.abs(a.value))
 def absolute(m: Machine, y: Ball, a: Ball) -> Array:
     return a.error
+
+
+def _added(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
+    """Exact numbers that cancel give exactly zero, so that a pole such as log(1 - 1) is certain."""
+    carried = _plus(a.error, b.error)
+    error = _rounded(m, y, carried, (a, b))
+    may_cancel = (a.is_exact or b.is_exact) and not y.size.all()
+    return np.where(y.size + carried == 0, 0, error) if may_cancel else error
 
 
 def _plus(a: Array, b: Array) -> Array:

@@ -41,6 +41,8 @@ def round(m: Machine, y: Ball, a: Ball, sharp: bool = False, **how: Any) -> Arra
     if sharp:
         least = reach if a.error.any() else np.fmin(reach, np.abs(format.round(reach) - reach))
         error = np.where(np.isinf(error), error, np.minimum(error, least))
+    elif not reach.all():
+        error = np.where(reach == 0, 0, error)
     return widened(a, error)
 
 

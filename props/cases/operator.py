@@ -150,9 +150,9 @@ class Operator:
     narrowest: str = "float64"
     # Changes the outputs' and gradients' formulas, once they are all there.
     finish: Callable[[Case, dict[str, Bounded]], dict[str, Bounded]] = lambda case, formulas: formulas
-    # For a case with elements of no one finite value, and given the kernel's outputs: the same case with
-    # those settled, in each admissible way. The kernel must pass one of them.
-    variants: Callable[[Case, Contract, Mapping[str, Array]], Iterable[Case]] = lambda *_: ()
+    # For a case with open elements, and given the kernel's outputs: groups of variants of it, each of which
+    # settles some of those in every admissible way. The kernel must pass one variant of each group.
+    variants: Callable[[Case, Contract, Mapping[str, Array]], Iterable[Iterable[Case]]] = lambda *_: ()
     # Measures from the outputs a liberty that the options leave the kernel: its size, and a warning of it.
     liberty: Callable[[Case, Mapping[str, Array]], tuple[float, str] | None] = lambda case, outputs: None
     example: Theme | None = None  # the user's own, which is the first case

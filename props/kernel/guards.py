@@ -1,6 +1,7 @@
 """Tensors placed in poisoned buffers, so that a stray write shows and a stray read spoils the result."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -82,10 +83,11 @@ class Buffer:
     def refill(self, array: Array) -> None:
         """In place, as an optimiser changes a weight: the tensor is the same object, in a new version."""
         self._array = array
-        self._memory.copy_(dtypes.to_torch(self._laid_out()))
-        # Through the tensor as well, since a kernel may have given it other `.data`.
         distinct = tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride())
-        self.tensor.detach()[distinct].copy_(dtypes.to_torch(np.array(array))[distinct])
+        with torch.inference_mode() if self.tensor.is_inference() else nullcontext():
+            self._memory.copy_(dtypes.to_torch(self._laid_out()))
+            # Through the tensor as well, since a kernel may have given it other `.data`.
+            self.tensor.detach()[distinct].copy_(dtypes.to_torch(np.array(array))[distinct])
 
     def read(self) -> tuple[Array, int, list[int]]:
         """The tensor now; how many of its elements changed; and the offsets from it of other changes."""

@@ -14,11 +14,21 @@ _LIBRARY, _HERE = sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])
 
 def users_place(innermost_first: Iterable[tuple[str, Any]]) -> str:
     """The first file and line that is not in torch, Python's library or ulpcheck, ready for a message."""
-    for file, line in innermost_first:
-        is_pythons = file.startswith(("<", _LIBRARY)) and "-packages" not in file
-        if not is_pythons and not file.startswith((torch.__path__[0] + os.sep, _HERE + os.sep)):
-            return f" (at {os.path.basename(file)}:{line})"
-    return ""
+    places = (f" (at {os.path.basename(file)}:{line})" for file, line in innermost_first if _is_users(file))
+    return next(places, "")
+
+
+def users_code_names(keyword: str) -> bool:
+    """Whether the innermost function of the user's that is running passes that keyword to any call."""
+    frame: Any = sys._getframe()
+    while frame and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return bool(frame) and any(type(each) is tuple and keyword in each for each in frame.f_code.co_consts)
+
+
+def _is_users(file: str) -> bool:
+    is_pythons = file.startswith(("<", _LIBRARY)) and "-packages" not in file
+    return not is_pythons and not file.startswith((torch.__path__[0] + os.sep, _HERE + os.sep))
 
 
 def stack() -> Iterator[tuple[str, int]]:

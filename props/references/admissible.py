@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +19,20 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, noise_of
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import FLOAT16, Array
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import derived_bound
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.references.traced import Traced
 from ulpcheck.props.tracing.decisions import Answers, Decisions
+from ulpcheck.props.verdicts.excuses import references_own
 
 Formulas = dict[str, Bounded]
 Finish = Callable[[Case, Formulas], Formulas]
+Way = dict[int, Array]  # indices, by the number of their ranking
+
+# How many ties are tried, and in a ranking of up to how many elements. A search has many cases to try.
+_OF_A_DRAWN_CASE, _OF_A_GIVEN_CASE = (2, 2**11), (8, 2**16)
 
 
 def within_the_domain(case: Case, formulas: Formulas) -> Formulas:
@@ -34,8 +40,8 @@ def within_the_domain(case: Case, formulas: Formulas) -> Formulas:
     return {name: x.admitting(outside_the_domain, x, holds_nan=False) for name, x in formulas.items()}
 
 
-def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> Iterator[Case]:
-    """The case with its open elements settled, in each admissible way. `outputs` are the kernel's."""
+def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> Iterator[Iterator[Case]]:
+    """For each tie that is tried, the case with it broken in each way. `outputs` are the kernel's."""
     arithmetic, traced = case.arithmetic(contract), case.operator.formula
     assert isinstance(traced, Traced)
     stored = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
@@ -43,15 +49,21 @@ def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> It
     finish: Finish = within_the_domain
     if decisions.nonfinite or case.has_nonfinite:
         finish = partial(_holding_nonfinite, holds_nan=case.has_nonfinite or "nan" in decisions.nonfinite)
+    if case.storage is FLOAT16 and case.has_reference:
+        theirs = references_own(case, "cpu").outputs
+        finish = partial(_past_overflows, mine=outputs, theirs=theirs, finish=finish)
     own = _returned_indices(decisions, outputs)
-    ways = _ways(decisions, own)
-    if finish is within_the_domain and not own and not ways:
-        return
-    for saturates in [False, True] if decisions.may_saturate else [False]:
-        answers = [Answers(own | way, saturates) for way in ways or [{}]]
-        yield from (_answered(case, each, finish) for each in answers)
-        if ways and case.differentiated:
-            yield _answered(case, answers[0], partial(_sharing_gradients, answers=answers, finish=finish))
+    ties = _ties(case, decisions, own)
+
+    def each_way(ways: Sequence[Way]) -> Iterator[Case]:
+        for saturates in [False, True] if decisions.may_saturate else [False]:
+            answers = [Answers(own | way, saturates) for way in ways]
+            yield from (_answered(case, each, finish) for each in answers)
+            if answers[1:] and case.differentiated:
+                yield _answered(case, answers[0], partial(_sharing_gradients, answers=answers, finish=finish))
+
+    if ties or own or finish is not within_the_domain:
+        yield from map(each_way, ties) if ties else [each_way([{}])]
 
 
 def _answered(case: Case, answers: Answers, finish: Finish) -> Case:
@@ -73,11 +85,13 @@ def _returned_indices(decisions: Decisions, outputs: Mapping[str, Array]) -> dic
     return found
 
 
-def _ways(decisions: Decisions, answered: Mapping[int, Array]) -> list[dict[int, Array]]:
-    """To break one tie, of the first ranking that has a small one. All the others stay open."""
+def _ties(case: Case, decisions: Decisions, answered: Way) -> list[list[Way]]:
+    """Those of the first ranking that has short ones. While one is tried, all the others stay open."""
+    most, largest = _OF_A_DRAWN_CASE if case.is_drawn else _OF_A_GIVEN_CASE
     for step, ranking in sorted(decisions.rankings.items()):
-        if ranking.is_used and step not in answered and (ways := ranking.ways()):
-            return [{step: each} for each in ways]
+        is_open = ranking.is_used and step not in answered and ranking.elements <= largest
+        if is_open and (ties := ranking.ties(most)):
+            return [[{step: way} for way in ways] for ways in ties]
     return []
 
 
@@ -107,6 +121,21 @@ def _holding_nonfinite(case: Case, formulas: Formulas, holds_nan: bool) -> Formu
     return {n: x.admitting(outside_the_domain, finite[n], holds_nan=holds_nan) for n, x in formulas.items()}
 
 
+def _past_overflows(
+    case: Case, formulas: Formulas, mine: Mapping[str, Array], theirs: Mapping[str, Array], finish: Finish
+) -> Formulas:
+    """Training reaches float16's overflows, and a reference may be right despite one, as in tanh(inf)."""
+    traced = case.operator.formula
+    assert isinstance(traced, Traced)
+    wide = _whole(_answered(case, replace(traced.answers, is_unbounded=True), lambda _, x: x), formulas)
+    narrowed = dict(formulas)
+    for name, x in formulas.items():
+        if name in mine and name in theirs and mine[name].shape == theirs[name].shape == wide[name].shape:
+            own = x.constant(np.where(np.isfinite(mine[name]), theirs[name].astype(np.float64), np.nan))
+            narrowed[name] = x.admitting(unless_it_overflowed, wide[name], own)
+    return finish(case, narrowed)
+
+
 def _whole(case: Case, like: Formulas) -> Formulas:
     """Its formulas, uncut if it is a sample, and in the arithmetic of `like`."""
     arithmetic = next(iter(like.values())).arithmetic
@@ -129,6 +158,16 @@ def outside_the_domain(arithmetic: Arithmetic, own: Ball, finite: Ball, *, holds
     return np.where(np.isfinite(own.size) | is_meant, own.error, np.inf)
 
 
-@noise_of(outside_the_domain)
-def _adds_none(step: Step, own: Ball, other: Ball, *, holds_nan: bool) -> Array:
+@derived_bound
+def unless_it_overflowed(arithmetic: Arithmetic, own: Ball, wide: Ball, references: Ball) -> Array:
+    """The bound that a wider range would give, where the reference's own result is within it.
+
+    That is NaN where the kernel's is not finite, since its own steps may overflow in other places.
+    """
+    is_right = own.numbers.size(references.value - own.value) <= wide.error + FLOAT16.spacing(own.size)
+    return np.where(np.isinf(own.error) & is_right, wide.error, own.error)
+
+
+@noise_of(outside_the_domain, unless_it_overflowed)
+def _adds_none(step: Step, *operands: Ball, **params: Any) -> Array:
     return step.y.error

@@ -31,6 +31,7 @@ class Tie:
     most: int = LADDER[-1]
     powers: tuple[int, ...] = ()  # of this size, in the elements of each of the example's calls
     indices: tuple[str, ...] = ()  # integer inputs that are positions along it
+    is_equal_by_chance: bool = False  # two are of one tensor, which the reference also takes if they differ
 
     @property
     def name(self) -> str:
@@ -135,7 +136,12 @@ class Explorer:
         if (growth := (len(other.sizes) - len(own.sizes)) / (size - tie.size)) > 0:
             most = min(most, tie.size + int(max(MOST_CALLS - len(own.sizes), 0) / growth))
         powers = tuple(_powers(own.sizes, other.sizes, size / tie.size))
-        return replace(tie, least=least, most=most, powers=powers, indices=tuple(moved))
+        names = [name for name, _ in tie.places]
+        seconds = [place for at, place in enumerate(tie.places) if place[0] in names[:at]]
+        parts = any(self._at((replace(tie, places=(each,)), size)) for each in seconds[:1])
+        return replace(
+            tie, least=least, most=most, powers=powers, indices=tuple(moved), is_equal_by_chance=parts
+        )
 
 
 def _divisors(size: int) -> list[int]:

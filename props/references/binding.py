@@ -91,7 +91,7 @@ def bound(
         own | {name: each for name, each in casts.items() if name not in floating},
         pins,
         next(iter(given.tensors.values())).device,
-        not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
+        rehearsal.survey.tests_for_nan or not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
         drawing.cost(pins),
     )
     return found

@@ -46,6 +46,7 @@ class Drawing:
     domains: Mapping[str, Limits]
     forms: Mapping[str, str]  # of the indices that are drawn
     unasked: Sequence[str]  # those of `kept` that the user did not ask to keep
+    numbers: Mapping[str, Sequence[float]]  # other values for the options that it only computes with
     later: Mapping[str, Array]  # integer state, as one call of the reference leaves it
 
     @cached_property
@@ -54,7 +55,11 @@ class Drawing:
 
     def plan(self, plan: Plan) -> None:
         for name, option in plan.space.operator.options.items():
-            plan.option(name, [option.default])
+            values = [option.default, *self.numbers.get(name, ())]
+            is_free = name not in plan.space.fixed and name not in plan.space.limits
+            value = plan.choose(f"other {name}", values if is_free else values[:1], option.default)
+            plan.is_tentative |= value != option.default
+            plan.option(name, [value])
         first = next(iter(self.arrays))
         batch = [
             t for t in self._free if any((first, at) in t.places for at in range(self.arrays[first].ndim - 1))
@@ -125,7 +130,9 @@ class Drawing:
         along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
         below = min(along or [each.below for each in uses] or [1])
         ignored = [
-            each.ignored for each in uses if each.ignored is not None and each.ignored in self.arrays[name]
+            each.ignored
+            for each in uses
+            if each.ignored is not None and (each.names_ignored or each.ignored in self.arrays[name])
         ]
         places = edges(math.prod(shapes[name]))[1::2]
         form = self.forms.get(name, "")
@@ -163,6 +170,9 @@ class Drawing:
         """The example's own sizes, and then each axis long in turn."""
         own = self._own_sizes | {"outside": False}
         yield from (Theme(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
+        for name, others in self.numbers.items():  # an epsilon shows only beside small values
+            for value, family in itertools.product(others, (WELL_MIXED, "near_zero")):
+                yield Theme(2, 2, family, prefer=own | {f"other {name}": value})
         for tie in self._free:
             yield from (Theme(width, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name}) for width in (65, 1025))
         if any(name in _EXTREMES for name, _ in self.survey.sizes):
@@ -200,6 +210,8 @@ class Drawing:
         if self.kept:
             kept = f"kept as in the example: {', '.join(self.kept)}"
             yield f"{WARNING}{kept}; no other values were tried" if self.unasked else kept
+        for tie in [each for each in self._free if each.is_equal_by_chance]:
+            yield f"{WARNING}{tie.name} were only tried equal; to part them, give the example other sizes"
         for name in [name for name, form in self.forms.items() if form]:
             yield f"{WARNING}{name} was drawn without repeats, as in the example; to try them, give it one"
         for name, (low, high) in self.domains.items():

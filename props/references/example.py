@@ -54,6 +54,8 @@ class Example:
                 found.tensors[name] = buffer
                 call["buffers"].append(name)
         if not any(each.is_floating_point() for each in found.tensors.values()):
+            if not in_closure and owner_of(reference, True) is not None:
+                return Example.of(reference, arguments, more, True, shares)
             raise BadType("the example has no floating-point tensor, so there is nothing to draw")
         odd = {
             name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()

@@ -36,7 +36,7 @@ class OfReference(Operator):
     notes: Sequence[str] = ()
     doubts: Sequence[str] = ()  # of its results that cannot be judged at all
     dtypes_of_results: Mapping[str, str] = field(default_factory=dict)  # on the example; integers' is float64
-    kept: Sequence[str] = ()  # the tensors that keep the example's values
+    kept: Sequence[str] = ()  # the arguments that keep the example's values
 
     @property
     def doubt(self) -> str | None:
@@ -82,7 +82,7 @@ def operator_of(
         objects=objects,
         import_name=import_name,
         notes=tuple(drawing.notes()) if drawing else (),
-        kept=drawing.kept if drawing else (),
+        kept=[*drawing.kept, *(call["options"].keys() - drawing.numbers.keys())] if drawing else (),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulpcheck.errors import BadValue, OutsideDomain
+from ulpcheck.errors import MISUSE, BadValue, OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
@@ -128,11 +128,15 @@ class Rehearsal:
         owner = owner_of(self.reference, self.call["in_closure"])
         return Called(self.reference, self.call, self.example.objects, owner)
 
-    def _surveyed(self, arrays: Mapping[str, Array]) -> tuple[Survey, dict[str, Typed]]:
+    def _surveyed(
+        self, arrays: Mapping[str, Array], options: Mapping[str, Any] | None = None
+    ) -> tuple[Survey, dict[str, Typed]]:
         arithmetic, survey = Arithmetic(STANDARD, narrowest(x.dtype.name for x in arrays.values())), Survey()
         stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
         called = self._called()
-        results: Any = Traced(called, self.call, survey.watch)(**stored, **self.example.options)
+        results: Any = Traced(called, self.call, survey.watch)(
+            **stored, **{**self.example.options, **(options or {})}
+        )
         survey.finish(called.assigned)
         self._opaque = called.opaque
         return survey, results
@@ -180,7 +184,23 @@ class Rehearsal:
         after: dict[str, Any] = {}
         is_known = bool(state) and self.natively(arrays, given=after) is not None
         later = {name: dtypes.as_array(name, after[name]) for name in state if is_known}
-        return Drawing(arrays, self.survey, ties, kept, scales, domains, forms, unasked, later)
+        numbers = {
+            name: x for name in self.example.options if name not in asked and (x := self._others(name))
+        }
+        return Drawing(arrays, self.survey, ties, kept, scales, domains, forms, unasked, numbers, later)
+
+    def _others(self, option: str) -> list[float]:
+        """Values of a number with which the reference makes the same calls, on other numbers alone."""
+        value = self.example.options[option]
+        if type(value) not in (int, float) or not value > 0:  # zero often turns a feature off
+            return []
+        found = []
+        for other in [value + 1, value + 9] if type(value) is int else [value / 2]:
+            with suppress(*MISUSE):
+                survey, _ = self._surveyed(self.arrays, {option: other})
+                is_same = (survey.settings, survey.sizes) == (self.survey.settings, self.survey.sizes)
+                found += [other] if is_same and survey.numbers != self.survey.numbers else []
+        return found
 
     def _failures(self, arrays: Mapping[str, Array]) -> float:
         given: dict[str, Any] = {}

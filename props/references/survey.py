@@ -10,7 +10,8 @@ from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import storage_key
-from ulpcheck.props.process.places import stack, users_place
+from ulpcheck.props.process.places import stack, users_code_names, users_place
+from ulpcheck.props.references.calling import flat
 from ulpcheck.props.tracing.overloads import tensors_in
 from ulpcheck.props.tracing.table import Rule
 from ulpcheck.props.tracing.trace import Trace
@@ -33,6 +34,8 @@ _INDEXING: dict[str, tuple[int, Callable[[Sequence[Any]], int]]] = {
 # Any indices will do for these. A kernel of the others may count on an example that is in order.
 _LOOKUPS = ("embedding", "cross_entropy_loss", "nll_loss_nd")
 _COPIES = ("clone", "_to_copy", "constant_pad_nd", "repeat", "flip", "roll", "cat")
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_SCALINGS = ("mul", "div", "abs", "clone", "_to_copy")
 _SLICES = ("slice", "select", "split", "split_with_sizes", "index_select", "gather", "index_add")
 
 Broadcast = tuple[int, int]  # an operand, and an axis from the right
@@ -43,6 +46,7 @@ class Use(NamedTuple):
     below: int
     ignored: int | None
     is_lookup: bool
+    names_ignored: bool = False  # the reference says which index is ignored, so kernels must ignore it
 
 
 def broadcasts(name: str, rule: Rule | None, arguments: Sequence[Any], result: Any) -> set[Broadcast] | None:
@@ -82,12 +86,19 @@ class Survey:
     dtypes: set[str] = field(default_factory=set)  # that calls round to
     uses: dict[str, list[Use | None]] = field(default_factory=dict)  # of integer inputs; None is any other
     indexed: list[Any] = field(default_factory=list)  # the sizes that integers may be held against
+    # The calls' arguments that they compute with; and those that choose an axis, a size or an algorithm.
+    numbers: list[float] = field(default_factory=list)
+    settings: list[Any] = field(default_factory=list)
+    tests_for_nan: bool = False  # in an input
     written: set[str] = field(default_factory=set)
     written_outside: list[torch.Tensor] = field(default_factory=list)  # that are no argument and no buffer
     assigned: list[str] = field(default_factory=list)  # modules' attributes, set to what it computed
 
     def watch(self, trace: Trace, given: Mapping[str, Any]) -> None:
         self._origins = {storage_key(x): name for name, x in given.items() if not x.is_floating_point()}
+        self._inputs = {
+            storage_key(x) for x in given.values() if x.is_floating_point()
+        }  # and their multiples
         self._given, self._trace, self._alive = given, trace, list[Any]()
         self.uses = {name: [] for name in self._origins.values()}
         trace.observe, trace.is_rehearsal = self._observe, True
@@ -107,6 +118,15 @@ class Survey:
             self.pattern.setdefault(_site(name), set()).update(found)
         given, made = list(tensors_in(arguments)), list(tensors_in(result))
         is_view = bool(made) and storage_key(made[0]) in map(storage_key, given)
+        for each in [x for x in flat("", arguments).values() if not isinstance(x, torch.Tensor)]:
+            is_number = type(each) is float or (type(each) is int and name in _ARITHMETIC)
+            (self.numbers if is_number else self.settings).append(each)
+        if given and storage_key(given[0]) in self._inputs:
+            is_beside_itself = name in ("eq", "ne") and arguments[0] is arguments[1]
+            self.tests_for_nan |= name in ("isnan", "isfinite") or is_beside_itself
+            if name in _SCALINGS:
+                self._inputs.add(storage_key(made[0]))
+                self._alive.append(made[0])
         if made and not is_view:
             self.sizes.append((name, max(each.numel() for each in made)))
         if rule and rule.rounds and not rule.is_step:
@@ -137,8 +157,9 @@ class Survey:
             self._alive.append(made[0])
         elif name in _INDEXING and arguments[_INDEXING[name][0]] is tensor:
             ignored = (*arguments[4:], -100)[0] if "loss" in name else None
+            is_named = ignored is not None and (ignored != -100 or users_code_names("ignore_index"))
             takes_one = name == "gather" and tensor.shape[arguments[1] :][:1] == (1,)  # of each row
-            uses.append(Use(_INDEXING[name][1](arguments), ignored, name in _LOOKUPS or takes_one))
+            uses.append(Use(_INDEXING[name][1](arguments), ignored, name in _LOOKUPS or takes_one, is_named))
         elif name == "index" and tensor.dtype is not torch.bool and tensor is not arguments[0]:
             axis = next(at for at, each in enumerate(arguments[1]) if each is tensor)
             uses.append(Use(arguments[0].shape[axis], None, False))

@@ -146,6 +146,7 @@ def _after_changing(arguments: Names, differentiable: Names) -> Iterator[State]:
     yield changed
     yield replace(changed, frozen=tuple(name for name in differentiable if base_name(name) in arguments))
     yield replace(changed, mode="no_grad")
+    yield replace(changed, mode="inference_mode", frozen=differentiable)  # whose tensors have no version
 
 
 def _arguments(case: Case) -> Names:

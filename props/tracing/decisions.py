@@ -17,7 +17,7 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.formats import FLOAT64, Array, Format
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format
 from ulpcheck.oracles.functions import undefined
 from ulpcheck.oracles.parts.rewriting import found_later, screened
 from ulpcheck.oracles.rules.allowances import allowance
@@ -29,6 +29,7 @@ _MOST_NUMBERS = 4
 _SAME_TERMS = 1.25
 # Stands for an infinite constant. Its exp overflows as the constant's does, so that a pole remains one.
 _LARGE = 2.0**14
+_UNBOUNDED_FLOAT16 = Format("float16, unbounded", FLOAT16.precision, FLOAT32.max_exponent, -14)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Answers:
 
     indices: Mapping[int, Array] = field(default_factory=dict)  # by the number of the ranking
     saturates: bool = False  # a cast to fp8 gives the largest number for whatever lies past it
-    is_finite: bool = False  # no kernel's: each infinite or NaN constant is replaced, to see what it caused
+    # These two are no kernel's, but show what caused an element to be open.
+    is_finite: bool = False  # each infinite or NaN constant is replaced
+    is_unbounded: bool = False  # float16 never overflows
 
 
 @dataclass
@@ -105,8 +108,10 @@ class Decisions:
         return stand_in.astype(value.dtype)
 
     def cast_to(self, format: Format) -> Format:
-        """An fp8 format, with what it makes of a number past its largest."""
-        if format.beyond == format.largest:
+        """The format, with what it makes of a number past its largest."""
+        if format is FLOAT16 and self.answers.is_unbounded:
+            return _UNBOUNDED_FLOAT16
+        if not format.quantises or format.beyond == format.largest:
             return format
         self.may_saturate = True
         self.nonfinite.add(str(format.beyond))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -21,8 +21,8 @@ from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 TURNED = "rounding or a tie could turn a discrete step round"
 # Each other order of a tie takes one more trace. A longer tie whose indices are used leaves everything open.
 _LONGEST_TIE = 4
-# An exact tie is broken in each way if it has no more than so many, in a ranking of few elements.
-_MOST_WAYS, _SMALL = 6, 2048
+# An exact tie is broken in each way if it has no more than so many.
+_MOST_WAYS = 6
 
 
 class _Sorted(NamedTuple):
@@ -62,7 +62,7 @@ class Ranking:
     ) -> None:
         self._x, self._ranks, self._sign, self._stable = x, ranks, -1 if descending else 1, stable
         self._in_any_order, self._labels = in_any_order, labels
-        self.shape = (*x.shape[:-1], len(ranks))
+        self.shape, self.elements = (*x.shape[:-1], len(ranks)), math.prod(x.shape)
         self._given = given if given is not None and given.shape == self.shape else None
         self.is_used = False  # its indices or its gradient, which depend on how its ties are broken
 
@@ -100,28 +100,30 @@ class Ranking:
         """0, 1, 2 and so on, in the shape of its indices."""
         return self._x.constant(np.arange(math.prod(self.shape)).reshape(self.shape))
 
-    def ways(self) -> list[Array]:
-        """Every answer to one exact tie that has few: by choice, one of which some element is left out."""
-        if self._in_any_order or math.prod(self._x.shape) > _SMALL:
+    def ties(self, most: int) -> list[list[Array]]:
+        """For some exact ties that have few answers, all of those."""
+        if self._in_any_order:
             return []
         found, lengths = self._sorted, self._open_lengths
-        firsts, ties = _at(found.first, self._chosen.rank), []
+        firsts = _at(found.first, self._chosen.rank)
+        # Those from which some element is left out, and those that are only put in order.
+        cut, whole = list[Iterator[Array]](), list[Iterator[Array]]()
         for *index, place in np.argwhere((lengths > 1) & (np.diff(firsts, prepend=-1) != 0)).tolist():
             row = tuple(index)
             ranks = firsts[row][place] + np.arange(lengths[row][place])
             places, keys = np.flatnonzero(firsts[row] == ranks[0]), found.key[row][ranks]
             if (keys == keys[0]).all() and math.perm(len(ranks), len(places)) <= _MOST_WAYS:
-                ties.append((len(places) == len(ranks), row, places, found.element[row][ranks]))
-        if not ties:
-            return []
-        _, row, places, members = min(ties, key=lambda tie: tie[0])
-        ways = []
+                kind = whole if len(places) == len(ranks) else cut
+                kind.append(self._ways(row, places, found.element[row][ranks]))
+        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(cut, whole)))
+        return [list(ways) for ways in itertools.islice(in_turn, most)]
+
+    def _ways(self, row: tuple[int, ...], places: Array, members: Array) -> Iterator[Array]:
         for elements in itertools.permutations(members, len(places)):
             chosen, way = self._chosen.element.copy(), np.full(self.shape, np.nan)
             chosen[row][places] = elements
             way[row][places] = self._labelled(chosen)[row][places]
-            ways.append(way)
-        return ways
+            yield way
 
     @cached_property
     def _open_lengths(self) -> Array:

@@ -33,9 +33,7 @@ class Tensors:
 
     def format(self, tensor: torch.Tensor) -> Format | None:
         format = FLOATS.get(dtypes.name_of(tensor.dtype))
-        if format and format.quantises:
-            return self.decisions.cast_to(format)
-        return format if self.rounds else None
+        return self.decisions.cast_to(format) if format and (self.rounds or format.quantises) else None
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
         """One that the trace did not make is copied to the CPU, so that the user's is never written to."""

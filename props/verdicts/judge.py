@@ -1,7 +1,7 @@
 """Judging a kernel's outputs: the screen first, and mpmath for whatever matters."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
+from ulpcheck.oracles.formats import FLOAT16, FLOAT64, FLOATS, Array, Format
 from ulpcheck.oracles.parts.rewriting import nodes_of, values_of
 from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
@@ -142,18 +142,23 @@ def _judged(
         return judgement
     how = functools.partial(_by_bounds, screen=screen, confirm=confirm, partial=partial)
     how(judgement)
-    if not judgement.problems and any(score.undefined for score in judgement.scores.values()):
-        judgement = _best_variant(judgement, how)
+    scores = judgement.scores.values()
+    if not judgement.problems and any(x.open if case.storage is FLOAT16 else x.undefined for x in scores):
+        for group in case.operator.variants(case, contract, outcome.outputs):
+            if (judgement := _best_variant(judgement, group, how)).problems:
+                break
     if judgement.scores:
         _by_typical_error(judgement, case.arithmetic(contract))
     return judgement
 
 
-def _best_variant(first: Judgement, by_bounds: Callable[[Judgement], None]) -> Judgement:
+def _best_variant(
+    first: Judgement, group: Iterable[Case], by_bounds: Callable[[Judgement], None]
+) -> Judgement:
     """The first that the kernel passes, or else the one that it is nearest to."""
-    case, failed = first.case, list[Judgement]()
-    for variant in case.operator.variants(case, first.contract, first.outcome.outputs):
-        judgement = Judgement(case, first.contract, first.outcome, variant=variant)
+    failed = []
+    for variant in group:
+        judgement = Judgement(first.case, first.contract, first.outcome, variant=variant)
         try:
             by_bounds(judgement)
         except OutsideDomain:  # it may be the kernel's, so the elements stay open
@@ -162,7 +167,7 @@ def _best_variant(first: Judgement, by_bounds: Callable[[Judgement], None]) -> J
         if not judgement.problems:
             return judgement
         failed.append(judgement)
-    return min(failed, key=lambda each: sum(x.failing for x in each.scores.values()), default=first)
+    return min(failed, key=lambda each: sum(x.failing for x in each.scores.values()))
 
 
 def _by_bounds(judgement: Judgement, *, screen: bool, confirm: bool, partial: bool) -> None:

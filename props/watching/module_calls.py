@@ -20,6 +20,7 @@ from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement
+from ulpcheck.props.kernel import handed
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.references import binding
@@ -100,6 +101,12 @@ class ModuleCall:
         now = real | dict(self._module.named_buffers())  # it may have put others in its buffers' place
         changed = {n: now[n] for n in call["updated"] if not isinstance(now[n], torch.nn.Parameter)}
         self._judge(self.place, case, results | changed, problems)
+        for name in [name for name in case.inputs if name not in call["updated"]]:
+            if not isinstance(real[name], torch.nn.Parameter) and handed.has_changed(
+                real[name], case.inputs[name]
+            ):
+                reason = f"it overwrites {name}, which its reference leaves as it is"
+                watcher.leave_out(self.place, self.name, reason, is_needed=False)
         held = ["its reference holds a tensor that needs a gradient; make that a parameter or an argument"]
         for reason in [*rehearsal.doubts(False), *(held if rehearsal.held and self._edges else [])]:
             watcher.leave_out(self.place, self.name, reason, is_needed=True)

@@ -28,7 +28,16 @@ T = TypeVar("T")
 UNSEEN = "code that torch cannot see"
 _PASS_ITS_MODULE = "pass its module in references="
 # These have no arithmetic to judge.
-_IDLE = ("fill_", "zero_", "_foreach_zero_", "_local_scalar_dense", "bernoulli_", "normal_", "uniform_")
+_IDLE = (
+    "fill_",
+    "zero_",
+    "_foreach_zero_",
+    "_local_scalar_dense",
+    "bernoulli_",
+    "normal_",
+    "uniform_",
+    "_amp_update_scale_",
+)
 _LIBRARIES = ("c10d", "_c10d_functional", "profiler", "prim", "inductor")
 
 

@@ -202,6 +202,12 @@ def test_an_argument_that_the_reference_overwrites_is_judged():
     assert "residual is wrong" in report.failures[0].message
 
 
+def test_an_argument_that_only_the_module_overwrites_is_a_warning():
+    module = nn.ReLU(inplace=True)
+    with pytest.warns(ulpcheck.UncheckedWarning, match="it overwrites input, which its reference leaves"):
+        assert watched(module, {nn.ReLU: lambda m, input: input.relu()}, lambda: module(torch.randn(64)))
+
+
 def test_an_error_of_ulpchecks_own_leaves_the_step_inconclusive(monkeypatch):
     monkeypatch.setattr("ulpcheck.props.watching.calls.CallJudge.check", lambda *_: 1 / 0)
     report = watched(nn.Sequential(Norm(), nn.Tanh()))

@@ -85,11 +85,8 @@ def blank(job: Job) -> Run:
 
 
 def _varied(space: Space) -> list[str]:
-    """A reference's options keep the example's values, unless they are given a range."""
-    if not isinstance(operator := space.operator, OfReference):
-        return list(space.varied)
-    kept = {*operator.kept, *operator.options} - set(space.limits)
-    return [name for name in space.varied if name not in kept]
+    kept = space.operator.kept if isinstance(space.operator, OfReference) else ()
+    return [name for name in space.varied if name not in kept or name in space.limits]
 
 
 def written_up(job: Job, search: Search, seed: int | None) -> Run:

@@ -50,7 +50,8 @@ def placed(values, strides, offset):
 def refill(tensor, values):
     """In place, as an optimiser changes a weight."""
     distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    tensor.detach()[distinct].copy_(values[distinct])
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.detach()[distinct].copy_(values[distinct])
 ''',
     "check(": '''
 def check(name, got, dtype, exact, bound):

@@ -432,11 +432,13 @@ def test_indices_without_repeats_are_drawn_without_them(ids):
 
 
 def test_what_is_kept_is_not_listed_as_varied():
-    def reference(x, starts, scale):
-        return x[starts] * scale
+    def reference(x, starts, scale, dim):
+        return x[starts].cumsum(dim) * scale
 
     with pytest.warns(ulpcheck.UncheckedWarning, match="kept as in the example: starts"):
-        assert passes(reference, reference, torch.randn(9), torch.tensor([0, 2, 3, 7]), 0.5).varied == ["x"]
+        run, calls = seen_by(reference, torch.randn(9, 4, 4), torch.tensor([0, 2, 3, 7]), 0.5, 1)
+    assert run.varied == ["x", "scale"]
+    assert {(scale, dim) for _, _, scale, dim in calls} == {(0.5, 1), (0.25, 1)}
 
 
 # Precision that the reference asks for
