@@ -24,6 +24,10 @@ class OutsideDomain(BadValue):
     """A case that says nothing of a kernel, since the formula has no one result for it."""
 
 
+class Undecided(OutsideDomain):
+    """A case that the reference takes, but with more right results than can be followed."""
+
+
 class Untraceable(OutsideDomain):
     """A case that the reference takes, and on which ulpcheck itself failed."""
 

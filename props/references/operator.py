@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.errors import BadValue
+from ulpcheck.errors import BadValue, Undecided, Untraceable
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import Draft
 from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
@@ -20,6 +20,7 @@ from ulpcheck.props.references.survey import holding_to
 from ulpcheck.props.references.traced import Traced
 from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
 from ulpcheck.props.tracing.invariants import conserved
+from ulpcheck.props.verdicts.account import WARNING
 
 OWN_KERNEL = "reference"
 _PLAIN = Accepts(
@@ -41,12 +42,22 @@ class OfReference(Operator):
     @property
     def doubt(self) -> str | None:
         """Why no run of it can be a pass."""
-        assert isinstance(self.formula, Traced)
-        errors = [
-            f"ulpcheck failed on a case that the reference takes, so please report this: {each}"
-            for each in self.formula.own_errors
+        errors = self._dropped(Untraceable)
+        failed = [
+            f"ulpcheck failed on a case that the reference takes, so please report this: {x}" for x in errors
         ]
-        return next(iter([*self.doubts, *errors]), None)
+        return next(iter([*self.doubts, *failed]), None)
+
+    @property
+    def notes_so_far(self) -> list[str]:
+        return [
+            *self.notes,
+            *(f"{WARNING}some cases were not run, since {x}" for x in self._dropped(Undecided)),
+        ]
+
+    def _dropped(self, error: type) -> list[str]:
+        assert isinstance(self.formula, Traced)
+        return [reason for kind, reason in self.formula.dropped if kind is error]
 
 
 def operator_of(

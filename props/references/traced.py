@@ -1,7 +1,6 @@
 """A reference's formula: the trace of one call, in which each dtype is a rounding that a kernel may make."""
 
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ulpcheck.errors import MISUSE, OutsideDomain, Untraceable
+from ulpcheck.errors import MISUSE, OutsideDomain, Undecided, Untraceable
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
@@ -37,8 +36,8 @@ class Traced:
     watch: Callable[[Trace, Mapping[str, Any]], None] = lambda trace, given: None
     has_autograd: bool = False
     answers: Answers = field(default_factory=Answers)
-    # Why ulpcheck failed on cases that the reference takes. Such a case is dropped as it is drawn.
-    own_errors: Counter[str] = field(default_factory=Counter)
+    # Why cases that the reference takes were dropped as they were drawn: each error, with its message.
+    dropped: dict[tuple[type, str], None] = field(default_factory=dict)
 
     def __call__(self, /, **arguments: Any) -> dict[str, Bounded]:
         return self._tracing(self._results, arguments)
@@ -59,9 +58,9 @@ class Traced:
         except NeedsAutograd:
             self.has_autograd = True
             return self._tracing(work, arguments)
-        except Untraceable as error:
+        except (Undecided, Untraceable) as error:
             if all(0 not in each.shape for each in _stored(arguments).values()):
-                self.own_errors[str(error).partition("\n")[0]] += 1
+                self.dropped[type(error), str(error).partition("\n")[0]] = None
             raise
 
     def _results(self, arguments: Mapping[str, Any]) -> dict[str, Bounded]:

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ulpcheck.errors import OutsideDomain
+from ulpcheck.errors import OutsideDomain, Undecided
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
@@ -122,7 +122,7 @@ class Decisions:
         if not bound.any() or not np.isfinite(exact).all():
             return float(exact.item())
         if not np.isfinite(bound).all():
-            raise OutsideDomain("a number that may have overflowed is taken out of its tensor")
+            raise Undecided("a number that may have overflowed is taken out of its tensor")
         self.numbers += 1
         if self.numbers > _MOST_NUMBERS:
             return float(self.choose(exact, [exact - bound, exact + bound]).item())
@@ -153,7 +153,7 @@ class Whichever:
 
     def __call__(self, own: Bounded, *others: Bounded) -> Bounded:
         if any(each.shape != own.shape for each in others):
-            raise OutsideDomain(f"{TURNED}, and change a result's shape")
+            raise Undecided(f"{TURNED}, and change a result's shape")
         turned, moved = others[: self._turns], others[self._turns :]
         for down, up in zip(moved[::2], moved[1::2], strict=True):
             own = own.admitting(as_a_number_moves, down, up)

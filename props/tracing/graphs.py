@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from ulpcheck.errors import OutsideDomain
+from ulpcheck.errors import Undecided
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.functions import undefined, with_gradient
 from ulpcheck.oracles.gradients import with_gradients_of
@@ -20,14 +20,14 @@ def joined(
     results = dict(trace(decisions := Decisions(answers)))
     if decisions.has_too_many:
         if not decisions.returned:
-            raise OutsideDomain(f"{TURNED} in too many ways")
+            raise Undecided(f"{TURNED} in too many ways")
         return {name: _left_open(each, inputs) for name, each in results.items()}
     turned, moved = decisions.others()
     others = [trace(each) for each in [*turned, *moved]]
     if any(each.has_too_many for each in [*turned, *moved]):
-        raise OutsideDomain(f"{TURNED} in too many ways")
+        raise Undecided(f"{TURNED} in too many ways")
     if any(each.keys() != results.keys() for each in others):
-        raise OutsideDomain(f"{TURNED}, and change what is returned")
+        raise Undecided(f"{TURNED}, and change what is returned")
     combine = Whichever(len(turned))
     for name in results if others else ():
         spellings = [results[name], *(each[name] for each in others)]

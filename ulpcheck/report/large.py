@@ -71,15 +71,18 @@ class LargeReport(Report):
         table = [text_table((*headings, "check/kernel", "verdict"), rows)] if rows else []
         return "\n".join([*table, *self._remarks()])
 
+    @property
+    def warnings(self) -> list[str]:
+        unjudged = [each for each in self.results if each.verdict not in ("fail", *ACCEPTED)]
+        return [f"{each.label}: {each.verdict}: {each.message}".replace("\n", "\n  ") for each in unjudged]
+
     def _remarks(self) -> Iterator[str]:
         if any(each.is_tightened for each in self.results):
             yield _TIGHTENED_NOTE
         known = [each for each in self.results if each.verdict == "known"]
         for line, count in Counter(line for each in known for line in each.message.splitlines()).items():
             yield f"{line} ({count} row(s))"
-        for each in self.results:
-            if each.verdict not in ("fail", *ACCEPTED):
-                yield f"{each.label}: {each.verdict}: {each.message}".replace("\n", "\n  ")
+        yield from self.warnings
         yield from (f"\n{each.message}" for each in self.findings)
         counts = Counter(each.verdict for each in self.results)
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())

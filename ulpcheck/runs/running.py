@@ -154,10 +154,10 @@ def doubt_of(job: Job) -> str | None:
 
 
 def notes_of(job: Job) -> Iterator[str]:
-    """What is known before any case has run."""
+    """Of its reference, if it has one."""
     if not isinstance(operator := job.space.operator, OfReference):
         return
-    yield from operator.notes
+    yield from operator.notes_so_far
     if job.kernel.reference:
         yield f"{WARNING}no kernel was given, so only the reference was checked, against its own bounds"
     elif isinstance(called := job.kernel.function, Called) and (names := called.replaced_buffers()):

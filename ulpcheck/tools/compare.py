@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ulpcheck import settings
-from ulpcheck.errors import BadType, BadValue
+from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
@@ -114,7 +114,10 @@ def compare(
     sides = [
         jobs(found, each, device=at, **keywords) for each, at in zip((first, second), places, strict=True)
     ]
-    return _compared(sides[0], sides[1], *settings.chosen(examples, seed))
+    comparison = _compared(sides[0], sides[1], *settings.chosen(examples, seed))
+    unchecked = dict.fromkeys([*comparison.first.warnings, *comparison.second.warnings])
+    warn(found.name, [*unchecked], 1)
+    return comparison
 
 
 def _compared(firsts: Sequence[Job], seconds: Sequence[Job], examples: int, seed: int) -> Comparison:

@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 
 from ulpcheck import settings
-from ulpcheck.errors import BadType, BadValue
+from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator, Reference, plain
@@ -76,6 +76,7 @@ def large(
         raise KeyboardInterrupt(str(report))
     if report.verdict != "pass":
         raise Failure(report) if report.failures else Inconclusive(report)
+    warn(operator, report.warnings, 1)
     return report
 
 

@@ -172,6 +172,14 @@ def test_a_result_that_no_ordinary_case_judges_makes_the_run_inconclusive():
     assert "it has no finite value" in message
 
 
+def test_cases_with_more_ties_than_can_be_followed_are_a_warning():
+    def reference(x):
+        return x.cumsum(-1).gather(-1, x.argmax(-1, keepdim=True))
+
+    with pytest.warns(ulpcheck.UncheckedWarning, match="some cases were not run, since .* too many ways"):
+        passes(reference, reference, torch.randn(4, 8))
+
+
 def test_an_object_that_holds_tensors_makes_the_run_inconclusive():
     def reference(x, factor=3):
         return x * 2, types.SimpleNamespace(cache=[x * factor])
