@@ -35,13 +35,15 @@ def with_held_gradient(x: Bounded, format: Format | None, times: int = 1) -> Bou
     """`x` as it is, with a gradient that is rounded so many `times` on its way back."""
     if format is None or not (times and is_narrow(format, x)):
         return x
+    return with_gradient(x, (x, lambda g, _: rounded(in_partial_products(g, format, times - 1), format)))
 
-    def gradient(g: Bounded, _: Bounded) -> Bounded:
-        for _time in range(times - 1):  # of a partial product, which has another place in its binade
-            g = rounded(g, format, scale=1)
-        return rounded(g, format)
 
-    return with_gradient(x, (x, gradient))
+def in_partial_products(x: Bounded, format: Format | None, times: int) -> Bounded:
+    """`x`, after so many roundings of some multiple of it, which has another place in its binade."""
+    if format is not None and is_narrow(format, x):
+        for _ in range(times):
+            x = rounded(x, format, scale=1)
+    return x
 
 
 def gathering(x: Bounded, format: Format) -> Bounded:

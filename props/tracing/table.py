@@ -7,7 +7,8 @@ apart by torch's own decomposition; so is one whose rule returns NotImplemented.
 """
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Operand
 from ulpcheck.oracles.formats import Array, Format
+from ulpcheck.oracles.functions import either, with_gradient
+from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.decisions import Decisions
 
@@ -66,6 +69,44 @@ def is_upcast() -> bool:
     """Whether a reference makes this call in a wider dtype than its narrowest."""
     call = CALL.get()
     return call.format is not None and not call.arithmetic.storage.holds(call.format)
+
+
+def is_narrow() -> bool:
+    """Whether `held` rounds."""
+    return rounding.is_narrow(CALL.get().format, constant(0))
+
+
+def with_steps(x: Bounded, steps: int) -> Bounded:
+    """`x` as it is. Here torch's backward rounds so many more products than the rule's own `steps`."""
+    format = CALL.get().format
+    if not is_narrow():
+        return x
+    return with_gradient(x, (x, lambda g, _: rounding.in_partial_products(g, format, steps)))
+
+
+def also_by(value: Callable[..., Bounded], *slopes: Callable[..., Bounded]) -> Callable[..., Bounded]:
+    """A function whose gradients may also be torch's: a `slope(g, *x, saved y)` for its first operands."""
+
+    def rule(*operands: Bounded) -> Bounded:
+        cuts, context = [each.detach() for each in operands], copy_context()
+        y = value(*cuts)
+        kept = held(y)
+
+        def gradient(at: int, g: Bounded, _: Bounded) -> Bounded:
+            (derived,) = gradients([(y, g)], [cuts[at]])
+            if at >= len(slopes):
+                return derived
+            # The call is over by now, and `held` still needs its format.
+            return either(context.copy().run(slopes[at], g, *operands, kept), step_by_step=derived)
+
+        return with_gradient(y, *((each, partial(gradient, at)) for at, each in enumerate(operands)))
+
+    return rule
+
+
+def in_half_also_by(value: Callable[..., Bounded], *slopes: Callable[..., Bounded]) -> Callable[..., Bounded]:
+    """For slopes that lose more than the derived ones only where their steps are `held`."""
+    return lambda *x: also_by(value, *slopes)(*x) if is_narrow() else value(*x)
 
 
 def constant(value: Array | float) -> Bounded:

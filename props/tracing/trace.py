@@ -1,5 +1,6 @@
 """The one front end: it runs torch code for real, and builds the graph from the ATen calls that it meets."""
 
+import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -214,6 +215,8 @@ class Trace(internals.DispatchMode):
             if op.name in aten.BY_THE_COMPILER or not op.is_composite
             else None
         )
+        if parts and op.name in aten.UNFUSED and arguments[0].dtype in (torch.float16, torch.bfloat16):
+            parts = inspect.unwrap(parts)  # it is a decorator that widens the arguments
         is_circular = not op.is_composite and self._opened.count(function) > 1
         if is_circular or not (parts or op.is_composite):
             outer = next((each for each in self._opened if each.namespace == "aten"), function)

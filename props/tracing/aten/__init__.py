@@ -7,3 +7,8 @@ from ulpcheck.props.tracing.aten.rewritten import REWRITTEN as REWRITTEN
 UPDATING = ("batch_norm", "instance_norm")
 # torch's own way to take these apart may end in a library's call for the whole of them.
 BY_THE_COMPILER = ("lstm",)
+# Their decompositions widen half precision first. torch's own kernels, or their gradients, round each step.
+UNFUSED = (
+    *("linalg_cross", "glu", "logit", "sinc", "special_entr", "logaddexp2"),
+    *("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy"),
+)

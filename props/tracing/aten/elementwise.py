@@ -29,39 +29,31 @@ from ulpcheck.oracles.functions import (
     sqrt,
     with_gradient,
 )
-from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.rules import elementwise, selection
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings
-from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand
+from ulpcheck.props.tracing.table import (
+    CALL,
+    also_by,
+    constant,
+    define,
+    held,
+    in_half_also_by,
+    is_narrow,
+    number,
+    operand,
+    with_steps,
+)
 
 # A library's function is within 3 ulps, which is so many roundings. Spelt by others, it may come to fewer.
 _LIBRARY_ROUNDINGS = 6
 _LONGEST_PRODUCT = 64
 
 
-def _also_by(
-    value: Callable[[Bounded], Bounded], slope: Callable[..., Bounded]
-) -> Callable[[Bounded], Bounded]:
-    """A function whose gradient may also be torch's `slope(g, x, y)`, from the saved result y."""
-
-    def rule(x: Bounded) -> Bounded:
-        cut = x.detach()
-        y = value(cut)
-        kept = held(y)
-
-        def gradient(g: Bounded, _: Bounded) -> Bounded:
-            return either(slope(g, x, kept), step_by_step=gradients([(y, g)], [cut])[0])
-
-        return with_gradient(y, (x, gradient))
-
-    return rule
-
-
 def _library(value: Callable[..., Bounded]) -> Callable[..., Bounded]:
     return lambda *x: value(*x).admitting(more_roundings, times=_LIBRARY_ROUNDINGS, by="a library's function")
 
 
-def _scaled(x: Operand, factor: float) -> Bounded:
+def scaled(x: Operand, factor: float) -> Bounded:
     return operand(x) if factor == 1 else held(operand(x) * operand(factor))
 
 
@@ -151,21 +143,28 @@ def _remainder(mode: str, a: Operand, b: Operand) -> Bounded:
 
 def _power(base: Operand, exponent: Operand) -> Bounded:
     if isinstance(exponent, Bounded):
-        return _any_power(operand(base), exponent)
+        # torch's gradient in the exponent holds both the result and the logarithm.
+        return in_half_also_by(_any_power, _in_its_base)(operand(base), with_steps(exponent, 1))
     assert isinstance(base, Bounded)
-    exponent = float(exponent)
-    if not exponent:
+    n = float(exponent)
+    if not n:
         return with_gradient(constant(1).expand(base.shape), (base, lambda g, _: g * 0))
-    if exponent % 1 == 0 and 0 < exponent <= _LONGEST_PRODUCT:
-        return base ** float(exponent)
+    if n in (1, 2) or (n % 1 == 0 and 0 < n <= _LONGEST_PRODUCT and not is_narrow()):
+        return base**n
+    return also_by(partial(raised, n=n), lambda g, x, y: g * held(held(raised(x, n - 1)) * n))(base)
 
-    if 2 * exponent % 1 or abs(exponent) >= _LONGEST_PRODUCT:
-        power = operand(exponent)
-        value, lower = partial(_any_power, exponent=power), _any_power(base, power - 1)
-    else:
-        value, lower = partial(pow, exp=float(exponent)), base ** float(exponent - 1)
-    slope = held(lower)
-    return _also_by(value, lambda g, x, y: g * (slope * exponent))(base)
+
+def raised(x: Bounded, n: float) -> Bounded:
+    """torch takes three of the powers in two steps, and holds the first."""
+    if n in (3, -2):
+        return held(x * x) * x if n == 3 else 1 / held(x * x)
+    if n == -0.5:
+        return 1 / held(sqrt(x))
+    return _any_power(x, operand(n)) if 2 * n % 1 or abs(n) > _LONGEST_PRODUCT else x**n
+
+
+def _in_its_base(g: Bounded, base: Bounded, exponent: Bounded, y: Bounded) -> Bounded:
+    return where(abs(exponent) > 0, g * held(exponent * held(_any_power(base, held(exponent - 1)))), 0)
 
 
 def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
@@ -187,7 +186,7 @@ def _nan_where(mask: Bounded) -> Callable[[Bounded, Bounded], Bounded]:
 
 def _xlog(logarithm: Callable[[Bounded], Bounded], pole: float, x: Operand, y: Operand) -> Bounded:
     x, y = operand(x), operand(y)
-    return where(where(equal(x, 0), y <= pole, 0), 0, x * logarithm(y))
+    return where(where(equal(x, 0), y <= pole, 0), 0, x * held(logarithm(y)))
 
 
 def logaddexp(a: Bounded, b: Bounded) -> Bounded:
@@ -218,6 +217,10 @@ def _over(divisor: Bounded) -> Callable[[Bounded, Bounded], Bounded]:
     return lambda g, y: g / divisor
 
 
+def _squares(a: Bounded, b: Bounded) -> Bounded:
+    return held(held(a * a) + held(b * b))
+
+
 def _lerp(start: Bounded, end: Bounded, weight: Operand) -> Bounded:
     share, gap = operand(weight), held(end - start)
     return either(start + share * gap, from_the_end=end - gap * (1 - share))
@@ -228,25 +231,31 @@ def log_sigmoid(x: Bounded) -> Bounded:
     return with_gradient(y, (x, lambda g, _: g * either(activations.sigmoid(-x), 1 - activations.sigmoid(x))))
 
 
+def _from_the_saved_exponential(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
+    small = held(exp(-abs(x)))
+    return g * where(x.exact() < 0, 1 - small / (1 + small), small / (1 + small))
+
+
+_erf = in_half_also_by(functions.erf, lambda g, x, y: g * (2 / sqrt(functions.pi(x))) * exp(-held(x * x)))
 _elementwise = partial(define, is_elementwise=True)
 
 _elementwise(
     {
-        "add": lambda a, b, alpha=1: operand(a) + _scaled(b, alpha),
-        "sub": lambda a, b, alpha=1: operand(a) - _scaled(b, alpha),
-        "rsub": lambda a, b, alpha=1: operand(b) - _scaled(a, alpha),
+        "add": lambda a, b, alpha=1: operand(a) + scaled(b, alpha),
+        "sub": lambda a, b, alpha=1: operand(a) - scaled(b, alpha),
+        "rsub": lambda a, b, alpha=1: operand(b) - scaled(a, alpha),
     },
     steps=0,
 )
 _elementwise(
     {
         "mul": lambda a, b: number(a) * b,
-        "exp": _also_by(exp, lambda g, x, y: g * y),
+        "exp": also_by(exp, lambda g, x, y: g * y),
         "log": log,
         "silu": activations.silu,
         "gelu": activations.gelu,
         "softplus": activations.softplus,
-        "log_sigmoid": log_sigmoid,
+        "log_sigmoid": in_half_also_by(log_sigmoid, _from_the_saved_exponential),
     }
 )
 _elementwise(
@@ -254,30 +263,36 @@ _elementwise(
         "div": _quotient,
         "remainder": partial(_remainder, "floor"),
         "fmod": partial(_remainder, "trunc"),
-        "addcmul": lambda x, a, b, value=1: x + held(_scaled(a, value) * b),
-        "addcdiv": lambda x, a, b, value=1: x + held(_scaled(a, value) / b),
+        "addcmul": lambda x, a, b, value=1: x + held(scaled(a, value) * b),
+        "addcdiv": lambda x, a, b, value=1: x + held(scaled(a, value) / b),
         "lerp": _lerp,
         "pow": _power,
-        "reciprocal": _also_by(lambda x: 1 / x, lambda g, x, y: -(g * (y * y))),
-        "sqrt": _also_by(sqrt, lambda g, x, y: g / (2 * y)),
-        "rsqrt": _also_by(lambda x: x**-0.5, lambda g, x, y: -0.5 * g * y**3),
+        "reciprocal": also_by(lambda x: 1 / x, lambda g, x, y: -(g * (y * y))),
+        "sqrt": also_by(sqrt, lambda g, x, y: g / (2 * y)),
+        "rsqrt": also_by(partial(raised, n=-0.5), lambda g, x, y: -0.5 * g * y**3),
         "hypot": lambda a, b: sqrt(a * a + b * b),
-        "exp2": _also_by(lambda x: exp(x * log(x.constant(2))), lambda g, x, y: g * y * log(x.constant(2))),
-        "expm1": _also_by(expm1, lambda g, x, y: g * (y + 1)),
+        "exp2": also_by(lambda x: exp(x * log(x.constant(2))), lambda g, x, y: g * y * log(x.constant(2))),
+        "expm1": also_by(expm1, lambda g, x, y: g * (y + 1)),
         "log1p": log1p,
         "log2": lambda x: log(x) / log(constant(2)),
         "log10": lambda x: log(x) / log(constant(10)),
         "xlogy": partial(_xlog, log, 0),
         "special_xlog1py": partial(_xlog, log1p, -1),
-        "logaddexp": logaddexp,
+        "logaddexp": in_half_also_by(
+            logaddexp,
+            lambda g, a, b, y: g * activations.sigmoid(held(a - b)),
+            lambda g, a, b, y: g * activations.sigmoid(held(b - a)),
+        ),
         "sigmoid": activations.sigmoid,
         "tanh": activations.tanh,
-        "erf": functions.erf,
-        "erfc": lambda x: 1 - functions.erf(x),
+        "erf": _erf,
+        "erfc": lambda x: 1 - _erf(x),
         "sin": sin,
         "cos": cos,
-        "tan": _also_by(lambda x: sin(x) / cos(x), lambda g, x, y: g * (1 + y * y)),
-        "atan2": arctan2,
+        "tan": also_by(lambda x: sin(x) / cos(x), lambda g, x, y: g * (1 + held(y * y))),
+        "atan2": in_half_also_by(
+            arctan2, lambda g, a, b, y: g * b / _squares(a, b), lambda g, a, b, y: -g * a / _squares(a, b)
+        ),
         "atan": lambda x: arctan2(x, 1),
         "asin": lambda x: with_gradient(arctan2(x, _cosine_of(x)), (x, _over(_cosine_of(x)))),
         "acos": lambda x: with_gradient(arctan2(_cosine_of(x), x), (x, _over(-_cosine_of(x)))),
@@ -285,7 +300,9 @@ _elementwise(
         "cosh": _library(_cosh),
         "asinh": _library(_asinh),
         "acosh": _library(lambda x: log(x + sqrt(either((x - 1) * (x + 1), held(x * x) - 1)))),
-        "atanh": _library(lambda x: (log1p(x) - log1p(-x)) / 2),
+        "atanh": also_by(
+            _library(lambda x: (log1p(x) - log1p(-x)) / 2), lambda g, x, y: g / (1 - held(x * x))
+        ),
     },
     steps=3,
 )

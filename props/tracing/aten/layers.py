@@ -9,15 +9,26 @@ import numpy as np
 from ulpcheck.oracles import activations, attention, convolution, losses, norms, pooling, softmax
 from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
-from ulpcheck.oracles.functions import either, with_gradient
 from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.moments import about_mean
 from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
 from ulpcheck.oracles.scaled_products import scaled_mm
 from ulpcheck.props.tracing import rounding
-from ulpcheck.props.tracing.aten.elementwise import log_sigmoid
+from ulpcheck.props.tracing.aten.elementwise import log_sigmoid, scaled
 from ulpcheck.props.tracing.aten.ordering import FIRST
 from ulpcheck.props.tracing.ranking import Indices, Ranking
-from ulpcheck.props.tracing.table import CALL, Updating, constant, define, held, is_upcast
+from ulpcheck.props.tracing.table import (
+    CALL,
+    Updating,
+    also_by,
+    constant,
+    define,
+    held,
+    in_half_also_by,
+    is_narrow,
+    is_upcast,
+    with_steps,
+)
 
 _REDUCTIONS = ("none", "mean", "sum")
 _RANKS = (1, 2, 3)
@@ -44,9 +55,23 @@ def _matmul(first: Bounded, second: Bounded) -> Bounded:
 def _added_product(start: Bounded, a: Bounded, b: Bounded, *, beta: float = 1, alpha: float = 1) -> Bounded:
     if (beta, alpha, a.ndim, b.ndim, start.shape) == (1, 1, 2, 2, b.shape[1:]):
         return convolution.linear(a, b.T, start)
-    product = held(_matmul(a, b))
-    product = product if alpha == 1 else held(product * alpha)
-    return product + (start if beta == 1 else held(start * beta)) if beta else product
+    if alpha == 1:
+        product = held(_matmul(a, b))
+    else:  # backward, too, holds each product before it scales it
+        product = held(held(_matmul(with_steps(a, 1), with_steps(b, 1))) * alpha)
+    if beta not in (0, 1):  # and it scales the gradient before it sums over a broadcast
+        start = held(with_steps(start.expand(product.shape), 1) * beta)
+    return product + start if beta else product
+
+
+def _added_outer(start: Bounded, a: Bounded, b: Bounded, *, beta: float = 1, alpha: float = 1) -> Bounded:
+    """Unlike the other products, it rounds its factors to the dtype, and scales `a` first."""
+    if alpha != 1:
+        a, b = scaled(with_steps(a, 1), alpha), with_steps(b, 1)
+    product = held(a.unsqueeze(1) * b)
+    if beta not in (0, 1):
+        start = scaled(with_steps(start.expand(product.shape), 1), beta)
+    return product + start if beta else product
 
 
 def _scaled_product(
@@ -77,9 +102,10 @@ def _einsum(equation: str, operands: Sequence[Bounded], path: Any = None) -> Any
         return ordered[tuple(slice(None) if letter in term else None for letter in letters)]
 
     summed = range(len(result), len(letters))
-    return dot(aligned(terms[0], operands[0]), aligned(terms[1], operands[1]), summed, blas=True).squeeze(
-        summed
-    )
+    a, b = map(aligned, terms, operands)
+    if is_narrow() and a.count(summed) == b.count(summed) == 1:  # torch multiplies, and backward holds that
+        return NotImplemented
+    return dot(a, b, summed, blas=True).squeeze(summed)
 
 
 def _convolution(x: Bounded, weight: Bounded, bias: Bounded | None, *options: Any) -> Bounded:
@@ -92,6 +118,23 @@ def _convolution(x: Bounded, weight: Bounded, bias: Bounded | None, *options: An
 def _rms_norm(x: Bounded, shape: Shape, weight: Bounded | None = None, eps: float | None = None) -> Bounded:
     default = 2 * (FLOAT64 if CALL.get().dtype == "float64" else FLOAT32).unit
     return norms.rms_norm(x, shape, weight, default if eps is None else eps)
+
+
+def _statistics(rows: Bounded, axes: tuple[int, ...], eps: float, shape: Shape) -> list[Bounded]:
+    moments = about_mean(rows, axes, eps)
+    assert moments.mean is not None
+    return [moments.mean.reshape(shape), moments.rstd.reshape(shape)]
+
+
+def _native_layer_norm(x: Bounded, shape: Shape, weight: Any, bias: Any, eps: float) -> list[Bounded]:
+    axes, kept = x.axes(range(-len(shape), 0)), x.shape[: -len(shape)] + (1,) * len(shape)
+    return [norms.layer_norm(x, shape, weight, bias, eps), *_statistics(x, axes, eps, kept)]
+
+
+def _native_group_norm(x: Bounded, weight: Any, bias: Any, *options: Any) -> list[Bounded]:
+    samples, channels, positions, groups, eps = options
+    rows = x.reshape(samples, groups, channels // groups * positions)
+    return [norms.group_norm(x, groups, weight, bias, eps), *_statistics(rows, (2,), eps, (samples, groups))]
 
 
 def _by_channel(norm: Callable[..., Any], x: Bounded, weight: Any, bias: Any, *rest: Any) -> Any:
@@ -110,7 +153,7 @@ def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any = N
 
 
 def _reduced(each: Bounded, reduction: int) -> Bounded:
-    each = rounding.with_held_gradient(held(each), CALL.get().format) if reduction else each
+    each = with_steps(held(each), 1) if reduction else each
     return each.mean(keepdim=False) if reduction == 1 else each.sum(keepdim=False) if reduction else each
 
 
@@ -118,18 +161,24 @@ def _binary_cross_entropy_of_logits(
     x: Bounded, target: Bounded, weight: Any = None, positive: Any = None, reduction: int = 1
 ) -> Bounded:
     """torch's gradient is sigmoid(x) - target, which cancels."""
-    format, cut = CALL.get().format, x.detach()
-    gain = constant(1) if positive is None else held(1 + held(held(positive - 1) * target))
-    loss = held(held(1 - target) * cut) - held(gain * held(log_sigmoid(cut)))
-    slope = held(gain * held(activations.sigmoid(x))) - (
-        target if positive is None else held(positive * target)
-    )
 
-    def gradient(g: Bounded, _: Bounded) -> Bounded:
-        return either(g * rounding.held(slope, format), step_by_step=gradients([(loss, g)], [cut])[0])
+    def gain(target: Bounded) -> Bounded:
+        return constant(1) if positive is None else held(1 + held(held(positive - 1) * target))
 
-    each = with_gradient(loss, (loss, lambda g, _: g), (x, gradient))
-    return _reduced(each if weight is None else held(each) * weight, reduction)
+    def loss(x: Bounded, target: Bounded) -> Bounded:
+        return held(held(1 - target) * x) - held(gain(target) * held(log_sigmoid(x)))
+
+    def in_x(g: Bounded, x: Bounded, target: Bounded, _: Bounded) -> Bounded:
+        wanted = target if positive is None else held(positive * target)
+        return g * held(held(gain(target) * held(activations.sigmoid(x))) - wanted)
+
+    def in_target(g: Bounded, x: Bounded, target: Bounded, _: Bounded) -> Bounded:
+        if positive is None:
+            return g * -x
+        return g * held(held(log_sigmoid(-x)) - held(positive * held(log_sigmoid(x))))
+
+    each = also_by(loss, in_x, in_target)(x, target)
+    return _reduced(each if weight is None else with_steps(held(each), 1) * weight, reduction)
 
 
 def _attention(query: Bounded, key: Bounded, value: Bounded, mask: Any = None, *rest: Any, **how: Any) -> Any:
@@ -170,6 +219,17 @@ def _back(forward: Callable[..., Any], g: Bounded, *inputs: Bounded) -> list[Bou
     return gradients([(forward(*cuts), g)], cuts)
 
 
+def _softmax_backward(g: Bounded, y: Bounded, dim: int, dtype: Any) -> Bounded:
+    """Its own gradient in y is a chain of calls."""
+
+    def in_y(upstream: Bounded, g: Bounded, y: Bounded, _: Bounded) -> Bounded:
+        first, second = (held(held(held(y * a).sum(dim)) * b) for a, b in ((g, upstream), (upstream, g)))
+        return held(held(upstream * g) - first) - second
+
+    whole = partial(softmax.softmax_backward, dim=dim)
+    return in_half_also_by(whole, lambda upstream, g, y, _: whole(upstream, y), in_y)(g, y)
+
+
 def _convolution_backward(g: Bounded, x: Bounded, weight: Bounded, bias: Any, *options: Any) -> list[Bounded]:
     zeros = constant(0).expand(g.shape[1:2])
     return _back(lambda *tensors: _convolution(*tensors, *options), g, x, weight, zeros)
@@ -191,6 +251,7 @@ define(
         "linear": convolution.linear,
         "matmul mm bmm mv dot vdot": _matmul,
         "addmm addmv baddbmm": _added_product,
+        "addr": _added_outer,
         "einsum": _einsum,
         "_scaled_mm": _scaled_product,
         "convolution _convolution": _convolution,
@@ -198,6 +259,8 @@ define(
         "_safe_softmax": lambda x, dim, dtype=None: softmax.softmax(x, dim, masked_rows="zero"),
         "_log_softmax": lambda x, dim, half_to_float: softmax.log_softmax(x, dim),
         "layer_norm": lambda x, *rest: norms.layer_norm(x, *rest[:4]),
+        "native_layer_norm": _native_layer_norm,
+        "native_group_norm": _native_group_norm,
         "rms_norm": _rms_norm,
         "group_norm": lambda x, *rest: norms.group_norm(x, *rest[:4]),
         "batch_norm": partial(_by_channel, norms.batch_norm),
@@ -226,7 +289,7 @@ define(
 )
 define(
     {
-        "_softmax_backward_data": lambda g, y, dim, dtype: softmax.softmax_backward(g, y, dim),
+        "_softmax_backward_data": _softmax_backward,
         "_log_softmax_backward_data": lambda g, y, dim, dtype: softmax.log_softmax_backward(g, y, dim),
         "convolution_backward": _convolution_backward,
         **{

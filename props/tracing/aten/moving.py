@@ -16,7 +16,7 @@ from ulpcheck.oracles.functions import concatenate, flip, scattered, with_gradie
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.process import internals
 from ulpcheck.props.tracing.aten.reductions import product
-from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand
+from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand, with_steps
 
 Indices = Sequence[Array | None]
 
@@ -117,7 +117,8 @@ def _combined(x: Bounded, at: Array, values: Bounded, how: str = "sum", include_
         return where(used, table, -math.inf).max(1).reshape(x.shape)
     if how == "amin":
         return -where(used, -table, -math.inf).max(1).reshape(x.shape)
-    return product(where(used, table, 1), 1).reshape(x.shape)
+    # Backward multiplies by the whole product, and then divides by a factor.
+    return with_steps(product(where(used, table, 1), 1), 1).reshape(x.shape)
 
 
 def _scatter(x: Bounded, dim: int, index: Array, source: Any, reduce: str = "sum", **how: bool) -> Bounded:

@@ -1,22 +1,34 @@
 """Sums, products, extremes, norms and scans."""
 
 import math
-import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ulpcheck.oracles import losses
 from ulpcheck.oracles.bounded import Bounded, Dims, Operand, apply, where
-from ulpcheck.oracles.functions import concatenate, cumsum, either, log, sqrt
+from ulpcheck.oracles.functions import concatenate, cumsum, either, exp, flip, log, sqrt
 from ulpcheck.oracles.moments import about_mean
 from ulpcheck.oracles.rules import elementwise
 from ulpcheck.oracles.rules.allowances import more_roundings
-from ulpcheck.props.tracing.aten.elementwise import logaddexp
-from ulpcheck.props.tracing.table import constant, define, held, is_upcast, number
+from ulpcheck.props.tracing import rounding
+from ulpcheck.props.tracing.aten.elementwise import logaddexp, raised
+from ulpcheck.props.tracing.table import (
+    CALL,
+    also_by,
+    constant,
+    define,
+    held,
+    in_half_also_by,
+    is_upcast,
+    number,
+    with_steps,
+)
 
 Join = Callable[[Bounded, Bounded], Bounded]
+_LOG_OF_ZERO = -1024  # its exponential is below every float64, and its bound is finite
 
 
 def _axes(dim: Dims) -> Dims:
@@ -49,7 +61,7 @@ def _sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Bounded:
     return number(x).sum(_axes(dim), keepdim)
 
 
-def _mean(x: Bounded, dim: Dims = None, keepdim: bool = False, **_: Any) -> Bounded:
+def _mean(x: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
     return x.mean(_axes(dim), keepdim)
 
 
@@ -59,11 +71,27 @@ def _norm(x: Bounded, order: float = 2, dim: Dims = None, keepdim: bool = False)
         result = (abs(x) > 0).sum(axes, same_terms=True)
     elif order in (1, math.inf, -math.inf):
         result = abs(x).sum(axes) if order == 1 else abs(x).max(axes) if order > 0 else -(-abs(x)).max(axes)
-    else:  # at zero torch takes the gradient to be zero
-        is_zero = abs(x).max(axes) <= 0
-        total = where(is_zero, 1, (x * x if order == 2 else _raised(abs(x), order)).sum(axes))
-        result = where(is_zero, 0, sqrt(total) if order == 2 else _raised(total, 1 / order))
+    elif order == 2:
+        result = _root_of_powers(x, order, axes)
+    else:
+        value = partial(_root_of_powers, order=order, axes=axes)
+        result = in_half_also_by(value, partial(_from_the_saved_norm, order))(x)
     return result if keepdim else result.squeeze(axes)
+
+
+def _root_of_powers(x: Bounded, order: float, axes: Dims) -> Bounded:
+    is_zero = abs(x).max(axes) <= 0  # there torch takes the gradient to be zero
+    total = where(is_zero, 1, (x * x if order == 2 else _raised(abs(x), order)).sum(axes))
+    return where(is_zero, 0, sqrt(total) if order == 2 else _raised(total, 1 / order))
+
+
+def _from_the_saved_norm(order: float, g: Bounded, x: Bounded, norm: Bounded) -> Bounded:
+    power = held(raised(abs(x), order - 1))
+    if order < 1:
+        size = held(power * g) * held(raised(norm, 1 - order))
+    else:
+        size = power * held(g / held(raised(norm, order - 1)))
+    return where(x > 0, size, where(x < 0, -size, 0))
 
 
 def _raised(size: Bounded, power: float) -> Bounded:
@@ -81,7 +109,8 @@ def product(x: Bounded, dim: int | None = None, keepdim: bool = False) -> Bounde
     (axis,) = x.axes(dim)
     while (count := x.shape[axis]) > 1:
         half = count // 2
-        pairs = held(_part(x, axis, 0, half) * _part(x, axis, half, 2 * half))
+        pairs = _part(x, axis, 0, half) * _part(x, axis, half, 2 * half)
+        pairs = rounding.in_partial_products(pairs, CALL.get().format, 1)
         x = concatenate([pairs, _part(x, axis, 2 * half, count)], axis) if count % 2 else pairs
     x = x if count else x.sum(axis) + 1
     return x if keepdim else x.squeeze(axis)
@@ -97,7 +126,26 @@ def scan(join: Join, x: Bounded, dim: int) -> Bounded:
     return x
 
 
+def _logsumexp(x: Operand, dim: Dims, keepdim: bool = False) -> Bounded:
+    value = partial(losses.logsumexp, dim=_axes(dim), keepdim=True, is_upcast=is_upcast())
+    y = in_half_also_by(value, lambda g, x, y: g * exp(held(x - y)))(number(x))
+    return y if keepdim else y.squeeze(_axes(dim))
+
+
 def _logcumsumexp(x: Bounded, dim: int) -> Bounded:
+    """torch's gradient sums the upstream one in logarithms, its positive and negative parts apart."""
+
+    def of_positive(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
+        terms = held(where(g > 0, held(log(g)), _LOG_OF_ZERO) - y)
+        return held(exp(held(held(flip(_running_logsumexp(flip(terms, dim), dim), dim)) + x)))
+
+    def slope(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
+        return of_positive(g.exact(), x, y) - of_positive(-g.exact(), x, y)
+
+    return also_by(partial(_running_logsumexp, dim=dim), slope)(x)
+
+
+def _running_logsumexp(x: Bounded, dim: int) -> Bounded:
     count = x.arithmetic.effective_depth(x.count(dim))
     y = scan(logaddexp, x, dim).admitting(more_roundings, times=count, by="joining one term at a time")
     return y + log(constant(1).admitting(more_roundings, times=count, by="a running sum of exponentials"))
@@ -113,15 +161,13 @@ define(
     {
         "mean": _mean,
         "var": _by_correction(_variance),
-        "std": _by_correction(lambda *x, **how: sqrt(_variance(*x, **how))),
-        "var_mean": _by_correction(lambda *x, **how: (_variance(*x, **how), _mean(*x, **how))),
-        "std_mean": _by_correction(lambda *x, **how: (sqrt(_variance(*x, **how)), _mean(*x, **how))),
+        # Backward divides by the saved result, and goes on as the variance's.
+        "std": _by_correction(lambda *x, **how: with_steps(sqrt(_variance(*x, **how)), 2)),
         "linalg_vector_norm": _norm,
         "prod": product,
-        "cumprod": lambda x, dim: scan(lambda a, b: held(operator.mul(a, b)), x, dim),
-        "logsumexp": lambda x, dim, keepdim=False: losses.logsumexp(
-            number(x), _axes(dim), keepdim, is_upcast()
-        ),
+        # Backward multiplies by the saved result before it sums, and divides by x afterwards.
+        "cumprod": lambda x, dim: with_steps(scan(lambda a, b: held(a * b), x, dim), 2),
+        "logsumexp": _logsumexp,
         "logcumsumexp": _logcumsumexp,
     },
     steps=3,

@@ -1,4 +1,4 @@
-"""Operators that torch has no decomposition for, written as other calls of torch's."""
+"""Operators written as other calls of torch's, where its decomposition is missing or rounds too seldom."""
 
 import itertools
 import math
@@ -40,10 +40,16 @@ def _count_below(
     return is_below.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
+def _renorm(x: Tensor, p: float, dim: int, most: float) -> Tensor:
+    others = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+    norms = torch.linalg.vector_norm(x, p, others, keepdim=True)
+    is_over = norms > most
+    return torch.where(is_over, x * (most / (torch.where(is_over, norms, 1) + 1e-7)), x)
+
+
 def _renormed(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
-    norms = torch.linalg.vector_norm(weight, p, 1, keepdim=True)
     is_used = torch.zeros(len(weight), 1, dtype=torch.bool).index_fill(0, indices.flatten().long(), True)
-    return torch.where(is_used & (norms > most), weight * (most / (norms + 1e-7)), weight)
+    return torch.where(is_used, _renorm(weight, p, 0, most), weight)
 
 
 def _in_groups(
@@ -70,15 +76,37 @@ def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: 
         paths[sample, 1 : 2 * length : 2] = labels[sample][:length]
     may_skip, places = pad(paths, (2, 0), value=blank)[:, :-2] != paths, torch.arange(paths.shape[1])
     is_running = (torch.arange(len(log_p))[:, None] < frames).unsqueeze(-1)
-    alpha = torch.where(places == 0, 0, _VERY_UNLIKELY).to(log_p.dtype).expand(paths.shape)
-    for frame, runs in zip(log_p.gather(2, paths.expand(len(log_p), -1, -1)), is_running, strict=True):
-        earlier = pad(alpha, (2, 0), value=_VERY_UNLIKELY)
-        ways = [alpha, earlier[:, 1:-1], torch.where(may_skip, earlier[:, :-2], _VERY_UNLIKELY)]
-        alpha = torch.where(runs, torch.stack(ways).logsumexp(0) + frame, alpha)
     is_end = (places == 2 * lengths[:, None]) | (places == 2 * lengths[:, None] - 1)
-    loss = -torch.where(is_end, alpha, _VERY_UNLIKELY).logsumexp(1)
+    chosen = log_p.gather(2, paths.expand(len(log_p), -1, -1)).clamp(min=_VERY_UNLIKELY)
+    steps = list(zip(chosen.detach(), is_running, strict=True))
+    # Alpha and beta are the log-probabilities of all the ways to a place, and of all the ways on from it.
+    first = torch.where(places == 0, 0, _VERY_UNLIKELY).to(log_p.dtype).expand(paths.shape)
+    alphas, betas = [first], [torch.where(is_end, 0, _VERY_UNLIKELY).to(log_p.dtype)]
+    for frame, runs in steps:
+        alphas.append(torch.where(runs, _joined(alphas[-1], may_skip) + frame, alphas[-1]))
+    may_be_skipped = pad(may_skip, (0, 2))[:, 2:].flip(1)
+    for frame, runs in steps[:0:-1]:
+        onward = _joined((betas[-1] + frame).flip(1), may_be_skipped).flip(1)
+        betas.append(torch.where(runs, onward, betas[-1]))
+    loss = -torch.where(is_end, alphas[-1], _VERY_UNLIKELY).logsumexp(1)
+    shares = (torch.stack(alphas[1:]) + torch.stack(betas[::-1]) + loss[:, None]).exp()
+    # These two are zero, and carry the gradient.
     mass = torch.where(is_running, log_p.exp(), 0).sum((0, 2))
-    return torch.where(loss > -_VERY_UNLIKELY / 2, math.inf, loss + (mass - mass.detach())), torch.zeros(0)
+    taken = torch.where(is_running, shares * (chosen - chosen.detach()), 0).sum((0, 2))
+    found = loss + (mass - mass.detach()) - taken
+    return torch.where(loss > -_VERY_UNLIKELY / 2, math.inf, found), torch.zeros(0)
+
+
+def _joined(log_p: Tensor, may_skip: Tensor) -> Tensor:
+    """The three ways to a place: from itself, from the one before, and past a blank."""
+    earlier = pad(log_p, (2, 0), value=_VERY_UNLIKELY)
+    ways = [log_p, earlier[:, 1:-1], torch.where(may_skip, earlier[:, :-2], _VERY_UNLIKELY)]
+    return torch.stack(ways).logsumexp(0)
+
+
+def _and_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Backward finds the two gradients apart, and adds them."""
+    return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim, how.get("keepdim", False)))
 
 
 def _ignoring_nan(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -98,6 +126,9 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "equal": lambda a, b: a.shape == b.shape and bool((a == b).all()),
     "allclose": lambda *arguments: bool(torch.isclose(*arguments).all()),
     "searchsorted": _count_below,
+    "var_mean": _and_mean(torch.ops.aten.var.correction),
+    "std_mean": _and_mean(torch.ops.aten.std.correction),
+    "renorm": _renorm,
     "embedding_renorm": _renormed,
     "_grouped_mm": _in_groups,
     "_ctc_loss": _ctc_loss,
