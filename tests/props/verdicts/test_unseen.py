@@ -20,7 +20,11 @@ from ulpcheck.props.verdicts.judge import judge
 from ulpcheck.props.verdicts.known import read
 from ulpcheck.runs.jobs import jobs
 
-LOOSER = [fault for fault in operators.known_faults() if fault.within is not None]
+BUILT_IN = [
+    replace(fault, operators=[name for name in fault.operators if name in operators.built_in()])
+    for fault in operators.known_faults()
+]
+LOOSER = [fault for fault in BUILT_IN if fault.operators and fault.within is not None]
 SIZES = ((5, 3), (600, 2), (3, 600), (40, 40), (3000, 1), (2, 3000))
 GROSS = {"zero": np.zeros_like, "negated": np.negative}
 
