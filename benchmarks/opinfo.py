@@ -2,7 +2,8 @@
 
 python -m benchmarks.opinfo [--own DTYPE] [NAME ...]
 
-With `--own`, each is its own kernel in that dtype, and must be within its bounds with nothing excused.
+With `--own`, each is its own kernel in that dtype. It must be within its bounds, or else be excused by a
+recorded fault of torch's, which is named. One that is excused by none counts as wrong.
 Needs expecttest, as the databases do.
 """
 
@@ -16,13 +17,20 @@ import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ulpcheck
 from ulpcheck.errors import MISUSE
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props.cases.case import GRADIENT
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.operators import known_faults
 from ulpcheck.props.references.calling import flat, flat_results
+from ulpcheck.props.verdicts.judge import judge
+from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.watching.culprits import Calls
 
 SAMPLES = 8  # of each, spread over all that it has
 # Beside the largest element. torch itself has float32 constants here and there, such as hardsigmoid's 1/6.
@@ -108,15 +116,19 @@ def judged(sample: Sample) -> ulpcheck.Judgement | None:
         if isinstance(function, torch.nn.Module)
         else {}
     )
-    try:
-        inputs, outputs = _results(function, _copied(sample.arguments, True))
-    except RuntimeError:
-        inputs, outputs = _results(function, _copied(sample.arguments, False), has_gradients=False)
+    inputs, outputs = _with_any_gradients(sample)
     if isinstance(function, torch.nn.Module):
         function.load_state_dict(state)
     if not any(each.numel() for each in outputs.values()):
         return None
     return ulpcheck.judge(function, _copied(sample.arguments, False) | inputs, outputs)
+
+
+def _with_any_gradients(sample: Sample) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        return _results(sample.function, _copied(sample.arguments, True))
+    except RuntimeError:
+        return _results(sample.function, _copied(sample.arguments, False), has_gradients=False)
 
 
 def _results(
@@ -162,14 +174,61 @@ def disagreement(judgement: ulpcheck.Judgement) -> str | None:
 
 
 def own_failure(judgement: ulpcheck.Judgement) -> str | None:
-    if judgement.excused or judgement.problems:
-        return f"excused {judgement.excused}, problems {[each.message for each in judgement.problems]}"
-    return None
+    return "; ".join(each.message for each in judgement.problems) or None
+
+
+class _Names(TorchDispatchMode):
+    """Of the ATen calls that are made."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen: set[str] = set()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.add(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+def faults_behind(sample: Sample, judgement: ulpcheck.Judgement) -> list[str]:
+    """The recorded faults that account for all that was excused, or else none.
+
+    They are those that a run would name, from judging each call. Some calls cannot be judged alone, so
+    failing that, a fault that is recorded under the name of a call will do, and is marked.
+    """
+    calls = Calls.of(bind(judgement.case.operator, None), judgement, Conditions())
+    shown = [fault for _, checked in calls.wrong for fault in checked.known]
+    if _account_for(shown, judgement):
+        return calls.known
+    with _Names() as names:
+        _with_any_gradients(sample)
+    named = [
+        fault
+        for fault in known_faults()
+        for name in names.seen
+        # A backward call also has the faults of its operator's gradient.
+        for each, output in [(name, ""), (name.removesuffix("_backward"), "grad_input")]
+        if fault.applies(each, "torch", "cpu") and (each == name or output in fault.outputs)
+        if judgement.case.storage.name in fault.when.get("dtype", FORMATS)
+    ]
+    # The narrowest explanation comes first: a fault with a looser contract, which can be checked.
+    for fault in sorted(named, key=lambda each: each.within is None):
+        if _account_for([*shown, fault], judgement):
+            return [*calls.known, f"{fault.label} (by the call's name)"]
+    return []
+
+
+def _account_for(faults: list[KnownFault], judgement: ulpcheck.Judgement) -> bool:
+    """Whether nothing needs an excuse under their looser contracts. One that has none admits anything."""
+    if not faults or any(each.within is None for each in faults):
+        return bool(faults)
+    looser = {key: value for each in faults for key, value in (each.within or {}).items()}
+    again = judge(judgement.case, judgement.outcome, judgement.contract.replace(**looser), partial=True)
+    return not (again.excused or again.problems)
 
 
 def verdict(samples: list[Sample], check: Callable[[ulpcheck.Judgement], str | None]) -> tuple[str, str]:
-    """ "works" if every sample does; else "partly", "unsupported" or "wrong", with the first reason."""
-    refusals, agreed = [], 0
+    """ "works" if every sample does; else "known", "partly", "unsupported" or "wrong", with the reason."""
+    refusals, agreed, faults = [], 0, set[str]()
     for sample in samples:
         torch.manual_seed(0)
         try:
@@ -178,9 +237,15 @@ def verdict(samples: list[Sample], check: Callable[[ulpcheck.Judgement], str | N
                 refusals.append(reason)
             elif judgement is not None and (reason := check(judgement)):
                 return "wrong", reason
+            elif judgement is not None and judgement.excused and check is own_failure:
+                if not (behind := faults_behind(sample, judgement)):
+                    return "wrong", f"excused {judgement.excused} by no recorded fault"
+                faults.update(behind)
             agreed += judgement is not None and not judgement.outcome.skipped
         except MISUSE as error:
             refusals.append(str(error).partition(";")[0].partition(" (at ")[0])
+    if faults:
+        return "known", ", ".join(sorted(faults))
     if refusals:
         return "partly" if agreed else "unsupported", refusals[0]
     return "works" if agreed else "empty", ""
@@ -197,16 +262,21 @@ def main(words: list[str]) -> int:
                 torch.manual_seed(0)
                 try:
                     result, reason = verdict(samples(), own_failure if "--own" in words else disagreement)
+                except NotImplementedError as error:  # torch has no kernel for the dtype
+                    result, reason = "unsupported", str(error)
                 except Exception as error:
                     if names:
                         raise
                     result, reason = "wrong", f"{type(error).__name__}: {error}"
                 found.setdefault(result, []).append(name)
-                print(f"{result}: {name}: {reason[:200]}\n" * bool(reason), end="", flush=True)
+                if reason:
+                    print(f"{result}: {name}: {reason[:200]}", flush=True)
         print(f"{title}: " + ", ".join(f"{len(each)} {result}" for result, each in sorted(found.items())))
         for result in sorted(found.keys() - {"works", "empty"}):
             print(f"  {result}: {', '.join(found[result])}")
         wrong += len(found.get("wrong", []))
+    if "--own" in words:
+        print(f"wrong, or excused by no recorded fault: {wrong}")
     return 1 if wrong else 0
 
 
