@@ -85,7 +85,7 @@ def with_steps(x: Bounded, steps: int) -> Bounded:
 
 
 def also_by(value: Callable[..., Bounded], *slopes: Callable[..., Bounded]) -> Callable[..., Bounded]:
-    """A function whose gradients may also be torch's: a `slope(g, *x, saved y)` for its first operands."""
+    """A function whose gradients may also be torch's: a `slope(g, *x, saved y)` for each operand."""
 
     def rule(*operands: Bounded) -> Bounded:
         cuts, context = [each.detach() for each in operands], copy_context()
@@ -94,8 +94,6 @@ def also_by(value: Callable[..., Bounded], *slopes: Callable[..., Bounded]) -> C
 
         def gradient(at: int, g: Bounded, _: Bounded) -> Bounded:
             (derived,) = gradients([(y, g)], [cuts[at]])
-            if at >= len(slopes):
-                return derived
             # The call is over by now, and `held` still needs its format.
             return either(context.copy().run(slopes[at], g, *operands, kept), step_by_step=derived)
 

@@ -10,5 +10,5 @@ BY_THE_COMPILER = ("lstm",)
 # Their decompositions widen half precision first. torch's own kernels, or their gradients, round each step.
 UNFUSED = (
     *("linalg_cross", "glu", "logit", "sinc", "special_entr", "logaddexp2"),
-    *("mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy"),
+    *("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy"),
 )

@@ -41,7 +41,6 @@ from ulpcheck.props.tracing.table import (
     is_narrow,
     number,
     operand,
-    with_steps,
 )
 
 # A library's function is within 3 ulps, which is so many roundings. Spelt by others, it may come to fewer.
@@ -143,15 +142,20 @@ def _remainder(mode: str, a: Operand, b: Operand) -> Bounded:
 
 def _power(base: Operand, exponent: Operand) -> Bounded:
     if isinstance(exponent, Bounded):
-        # torch's gradient in the exponent holds both the result and the logarithm.
-        return in_half_also_by(_any_power, _in_its_base)(operand(base), with_steps(exponent, 1))
+        return in_half_also_by(_any_power, _in_its_base, _in_its_exponent)(operand(base), exponent)
     assert isinstance(base, Bounded)
     n = float(exponent)
     if not n:
         return with_gradient(constant(1).expand(base.shape), (base, lambda g, _: g * 0))
     if n in (1, 2) or (n % 1 == 0 and 0 < n <= _LONGEST_PRODUCT and not is_narrow()):
         return base**n
-    return also_by(partial(raised, n=n), lambda g, x, y: g * held(held(raised(x, n - 1)) * n))(base)
+
+    def slope(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
+        # Python's n - 1 may be rounded, which only a narrow dtype hides.
+        lower = _any_power(x, constant(n) - 1) if 2 * n % 1 and not is_narrow() else raised(x, n - 1)
+        return g * held(held(lower) * n)
+
+    return also_by(partial(raised, n=n), slope)(base)
 
 
 def raised(x: Bounded, n: float) -> Bounded:
@@ -165,6 +169,10 @@ def raised(x: Bounded, n: float) -> Bounded:
 
 def _in_its_base(g: Bounded, base: Bounded, exponent: Bounded, y: Bounded) -> Bounded:
     return where(abs(exponent) > 0, g * held(exponent * held(_any_power(base, held(exponent - 1)))), 0)
+
+
+def _in_its_exponent(g: Bounded, base: Bounded, exponent: Bounded, y: Bounded) -> Bounded:
+    return g * where(where(equal(base, 0), exponent >= 0, 0), 0, held(y * held(log(base))))
 
 
 def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
@@ -193,6 +201,15 @@ def logaddexp(a: Bounded, b: Bounded) -> Bounded:
     top = maximum(a, b).exact()
     shift = where(_is(np.isinf, top), 0, top)
     return shift + log(exp(a - shift) + exp(b - shift))
+
+
+def _share(a: Bounded, b: Bounded) -> Bounded:
+    """1 / (1 + exp(b - a)), which is 0 where the exponential overflows the call's dtype."""
+    share, format = activations.sigmoid(held(a - b)), CALL.get().format
+    assert format is not None
+    return where(
+        share.exact() < 2 / format.largest, apply(activations.overflow_to_zero, share, format=format), share
+    )
 
 
 def _sinh(x: Bounded) -> Bounded:
@@ -267,6 +284,7 @@ _elementwise(
         "addcdiv": lambda x, a, b, value=1: x + held(scaled(a, value) / b),
         "lerp": _lerp,
         "pow": _power,
+        "ldexp": lambda x, exponent: x * held(_power(2, exponent)),
         "reciprocal": also_by(lambda x: 1 / x, lambda g, x, y: -(g * (y * y))),
         "sqrt": also_by(sqrt, lambda g, x, y: g / (2 * y)),
         "rsqrt": also_by(partial(raised, n=-0.5), lambda g, x, y: -0.5 * g * y**3),
@@ -280,8 +298,8 @@ _elementwise(
         "special_xlog1py": partial(_xlog, log1p, -1),
         "logaddexp": in_half_also_by(
             logaddexp,
-            lambda g, a, b, y: g * activations.sigmoid(held(a - b)),
-            lambda g, a, b, y: g * activations.sigmoid(held(b - a)),
+            lambda g, a, b, y: g * _share(a, b),
+            lambda g, a, b, y: g * _share(b, a),
         ),
         "sigmoid": activations.sigmoid,
         "tanh": activations.tanh,

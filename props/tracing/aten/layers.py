@@ -9,6 +9,7 @@ import numpy as np
 from ulpcheck.oracles import activations, attention, convolution, losses, norms, pooling, softmax
 from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
+from ulpcheck.oracles.functions import either
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.moments import about_mean
 from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
@@ -121,9 +122,13 @@ def _rms_norm(x: Bounded, shape: Shape, weight: Bounded | None = None, eps: floa
 
 
 def _statistics(rows: Bounded, axes: tuple[int, ...], eps: float, shape: Shape) -> list[Bounded]:
-    moments = about_mean(rows, axes, eps)
-    assert moments.mean is not None
-    return [moments.mean.reshape(shape), moments.rstd.reshape(shape)]
+    """The mean and rstd. The plain formulas give their gradients, which a norm's moments lack."""
+    mean, moments = rows.mean(axes), about_mean(rows, axes, eps)
+    rstd = (((rows - mean) ** 2).mean(axes) + moments.eps) ** -0.5
+    return [
+        either(plain, as_a_norm_does=own).reshape(shape)
+        for plain, own in [(mean, moments.mean), (rstd, moments.rstd)]
+    ]
 
 
 def _native_layer_norm(x: Bounded, shape: Shape, weight: Any, bias: Any, eps: float) -> list[Bounded]:

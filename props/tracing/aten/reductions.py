@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpcheck.oracles import losses
 from ulpcheck.oracles.bounded import Bounded, Dims, Operand, apply, where
-from ulpcheck.oracles.functions import concatenate, cumsum, either, exp, flip, log, sqrt
+from ulpcheck.oracles.functions import concatenate, cumsum, either, exp, flip, log, sqrt, with_gradient
 from ulpcheck.oracles.moments import about_mean
 from ulpcheck.oracles.rules import elementwise
 from ulpcheck.oracles.rules.allowances import more_roundings
@@ -22,6 +22,7 @@ from ulpcheck.props.tracing.table import (
     define,
     held,
     in_half_also_by,
+    is_narrow,
     is_upcast,
     number,
     with_steps,
@@ -126,6 +127,17 @@ def scan(join: Join, x: Bounded, dim: int) -> Bounded:
     return x
 
 
+def _cumprod(x: Bounded, dim: int) -> Bounded:
+    """Backward sums the gradient times the saved result, and holds that sum before it divides by x."""
+    format = CALL.get().format
+
+    def divided(g: Bounded, _: Bounded) -> Bounded:
+        return where(abs(x.exact()) > 0, rounding.held(g * x.exact(), format) / x.exact(), g)
+
+    factors = with_gradient(x, (x, divided)) if is_narrow() else x
+    return with_steps(scan(lambda a, b: held(a * b), factors, dim), 2)
+
+
 def _logsumexp(x: Operand, dim: Dims, keepdim: bool = False) -> Bounded:
     value = partial(losses.logsumexp, dim=_axes(dim), keepdim=True, is_upcast=is_upcast())
     y = in_half_also_by(value, lambda g, x, y: g * exp(held(x - y)))(number(x))
@@ -136,7 +148,7 @@ def _logcumsumexp(x: Bounded, dim: int) -> Bounded:
     """torch's gradient sums the upstream one in logarithms, its positive and negative parts apart."""
 
     def of_positive(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
-        terms = held(where(g > 0, held(log(g)), _LOG_OF_ZERO) - y)
+        terms = where(g > 0, held(held(log(g)) - y), _LOG_OF_ZERO - y.exact())
         return held(exp(held(held(flip(_running_logsumexp(flip(terms, dim), dim), dim)) + x)))
 
     def slope(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
@@ -165,8 +177,7 @@ define(
         "std": _by_correction(lambda *x, **how: with_steps(sqrt(_variance(*x, **how)), 2)),
         "linalg_vector_norm": _norm,
         "prod": product,
-        # Backward multiplies by the saved result before it sums, and divides by x afterwards.
-        "cumprod": lambda x, dim: with_steps(scan(lambda a, b: held(a * b), x, dim), 2),
+        "cumprod": _cumprod,
         "logsumexp": _logsumexp,
         "logcumsumexp": _logcumsumexp,
     },

@@ -104,6 +104,13 @@ def _joined(log_p: Tensor, may_skip: Tensor) -> Tensor:
     return torch.stack(ways).logsumexp(0)
 
 
+def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
+    gap = (x - target).abs()
+    edge = gap.new_full((), delta)  # torch rounds it to the dtype
+    each = torch.where(gap < edge, 0.5 * gap * gap, edge * (gap - 0.5 * edge))
+    return each.mean() if reduction == 1 else each.sum() if reduction else each
+
+
 def _and_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
     """Backward finds the two gradients apart, and adds them."""
     return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim, how.get("keepdim", False)))
@@ -128,6 +135,7 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "searchsorted": _count_below,
     "var_mean": _and_mean(torch.ops.aten.var.correction),
     "std_mean": _and_mean(torch.ops.aten.std.correction),
+    "huber_loss": _huber_loss,
     "renorm": _renorm,
     "embedding_renorm": _renormed,
     "_grouped_mm": _in_groups,
