@@ -94,7 +94,7 @@ class Itinerary:
         # What a kernel first caches under inference_mode it can never use in training.
         if any(state.mode == "inference_mode" for _, state in chosen) and chosen[0][0] != NO_GRADIENT:
             chosen.insert(0, (NO_GRADIENT, State("no_grad", every)))
-        return chosen
+        return sorted(chosen, key=lambda each: (each[0] != NO_GRADIENT, each[1].mode != "inference_mode"))
 
     def _variants(self, case: Case, arguments: Names, every: Names) -> dict[Kind, list[State]]:
         variants = dict(_of_any_operator(arguments, every))

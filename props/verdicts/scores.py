@@ -132,7 +132,8 @@ class Score:
     def by_bounds(self) -> float:
         """The least relative error that the typical element would have shown."""
         sample = np.concatenate([np.zeros(0), *self.relative_bounds])
-        return float(np.partition(sample, sample.size // 2)[sample.size // 2]) if sample.size else np.inf
+        middle = (sample.size - 1) // 2
+        return float(np.partition(sample, middle)[middle]) if sample.size else np.inf
 
     @property
     def by_typical_error(self) -> float:
@@ -185,7 +186,7 @@ class Score:
         if found is None:
             return
         value, error, bound, ratio = found.value, found.error, found.bound, found.ratio
-        self._add_sight(found.sight, FLOATS[dtypes.name_of(got.dtype)])
+        self._add_sight(found.sight, output := FLOATS[dtypes.name_of(got.dtype)])
         self.squared_error += float(found.squared_error)
         self.squared_value += float(found.squared_value)
 
@@ -198,7 +199,9 @@ class Score:
         with np.errstate(all="ignore"):
             worst = element(int(ratio.argmax()))
             if worst.ratio > 1 - doubt:
-                is_close = np.abs(error - bound) < doubt * found.carried
+                # A sum's bound can be less than a rounding of its value, which the screen still rounds.
+                scale = np.fmax(found.carried, output.unit * np.nan_to_num(numbers.size(value), posinf=0))
+                is_close = np.abs(error - bound) < doubt * scale
                 close = np.flatnonzero(is_close)
                 self.close_calls += map(element, close[np.argsort(-ratio.flat[close])[:_CLOSE_CALLS]])
                 self.close_calls = sorted(self.close_calls, reverse=True)[:_CLOSE_CALLS]

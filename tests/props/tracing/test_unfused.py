@@ -88,7 +88,6 @@ def test_ctc_may_find_its_gradient_from_alpha_and_beta():
     check(loss, {"log_p": torch.randn(16, 3, 8) - 30})
 
 
-@pytest.mark.xfail(strict=True, reason="a tied index is taken to be off by at most 1")
 def test_tied_experts_may_be_any_of_them():
     def experts(x, gate, weights):
         shares, chosen = (x @ gate).softmax(-1).topk(2, -1)
@@ -100,11 +99,26 @@ def test_tied_experts_may_be_any_of_them():
 
     torch.manual_seed(0)
     x, weights = torch.randn(6, 4), torch.randn(4, 4, 4)
-    inputs, outputs = results_of(experts, x=x, gate=torch.ones(4, 4), weights=weights)
-    # Whichever experts this torch picks, a kernel may pick the last.
-    outputs["grad_weights"][3] += 1
-    judgement = ulpcheck.judge(experts, inputs, outputs)
-    assert (judgement.problems, judgement.excused) == ([], {})
+    # All four tie in the first token, and this torch picks other ones in each order.
+    x[0], gate = 0, torch.randn(4, 4)
+    for order in ([0, 1, 2, 3], [3, 2, 1, 0], [2, 3, 0, 1]):
+
+        def permuted(x, gate, weights, order=order):
+            return experts(x, gate[:, order], weights[order])
+
+        judgement = ulpcheck.judge(experts, *results_of(permuted, x=x, gate=gate, weights=weights))
+        assert (judgement.verdict, judgement.excused) == ("pass", {})
+
+
+def test_a_term_too_small_for_the_screen_needs_no_excuse():
+    def added(x, index, update):
+        return x.index_add(0, index, update)
+
+    torch.manual_seed(0)
+    inputs = {"x": torch.randn(2, 500) * 2e9, "index": torch.tensor([1]), "update": torch.randn(1, 500)}
+    given = ulpcheck.judge(added, inputs, {"output": added(**inputs)})
+    screened = judge(given.case, given.outcome, given.contract, confirm=False)
+    assert (screened.problems, screened.excused) == ([], {})
 
     inputs, outputs = results_of(experts, x=x, gate=torch.randn(4, 4), weights=weights)
     outputs["grad_weights"][3] += 1
