@@ -115,6 +115,8 @@ class Taken:
         if self.name == _UNSCALING:
             factors = {"input": given["input"][0], "other": given["inv_scale"]}
             return aten.case_of(aten.call_of(torch.ops.aten.mul.Tensor), factors, self.results[:1])
+        if self.name.startswith("as_strided"):
+            raise BadValue("it reads memory outside its operand")
         if described(self.function.overload).is_random:
             raise BadValue("it draws random numbers")
         if not aten.has_oracle(self.function.overload):

@@ -153,6 +153,12 @@ def test_a_sample_holds_both_ends_and_any_nan(call, position, value):
     assert [call.__name__ in each.message for each in report.failures] == [True], str(report)
 
 
+def test_a_call_that_reads_a_storage_is_not_judged_as_if_it_read_a_tensor():
+    x = torch.randn(6, 6)
+    with pytest.warns(ulpcheck.UncheckedWarning, match="as_strided_copy"):
+        assert watched(None, {}, lambda: torch.as_strided_copy(x[1:], (2, 2), (1, 2), 1).sin())
+
+
 def test_a_step_that_uses_none_of_its_references_is_inconclusive():
     with pytest.warns(ulpcheck.UncheckedWarning, match="none of references= was used") as caught:
         assert watched(Norm(negated), {nn.RMSNorm: plain}).verdict == "inconclusive"

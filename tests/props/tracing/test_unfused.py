@@ -107,7 +107,11 @@ def test_tied_experts_may_be_any_of_them():
             return experts(x, gate[:, order], weights[order])
 
         judgement = ulpcheck.judge(experts, *results_of(permuted, x=x, gate=gate, weights=weights))
-        assert (judgement.verdict, judgement.excused) == ("pass", {})
+        assert (judgement.problems, judgement.excused) == ([], {})
+
+    inputs, outputs = results_of(experts, x=torch.randn(6, 4), gate=gate, weights=weights)
+    outputs["grad_weights"][3] += 1
+    assert ulpcheck.judge(experts, inputs, outputs).verdict == "fail"
 
 
 def test_a_term_too_small_for_the_screen_needs_no_excuse():
@@ -119,10 +123,6 @@ def test_a_term_too_small_for_the_screen_needs_no_excuse():
     given = ulpcheck.judge(added, inputs, {"output": added(**inputs)})
     screened = judge(given.case, given.outcome, given.contract, confirm=False)
     assert (screened.problems, screened.excused) == ([], {})
-
-    inputs, outputs = results_of(experts, x=x, gate=torch.randn(4, 4), weights=weights)
-    outputs["grad_weights"][3] += 1
-    assert ulpcheck.judge(experts, inputs, outputs).verdict == "fail"
 
 
 def test_a_sum_in_half_precision_is_a_known_fault_and_a_negated_one_is_not():
