@@ -27,6 +27,7 @@ _USUAL = 1 / 8
 class Tally:
     """The elements of one result, over some cases."""
 
+    cases: int = 0
     elements: int = 0
     unjudged: Counter[str] = field(default_factory=Counter)  # by reason
 
@@ -52,6 +53,7 @@ class Result:
 
 @dataclass
 class Account:
+    enough: int = 1  # cases that show a result to be unjudged, where fewer could be chance
     results: defaultdict[str, Result] = field(default_factory=lambda: defaultdict(Result))
     skipped: Counter[str] = field(default_factory=Counter)  # cases, by reason
     _unchecked: Counter[str] = field(default_factory=Counter)  # those of them that a user could meet
@@ -76,6 +78,7 @@ class Account:
             result.is_seen |= score.sees
             result.excused += judgement.excused.get(name, 0)
             for tally in [result.every, result.ordinary] if score.is_ordinary else [result.every]:
+                tally.cases += 1
                 tally.elements += score.elements
                 tally.unjudged.update(score.unjudged)
             if score.update and score.is_ordinary:
@@ -92,9 +95,9 @@ class Account:
     def doubt(self) -> str | None:
         """Why this is no pass, though nothing failed."""
         for name, result in self.results.items():
-            if result.ordinary.share == 1:
+            if result.ordinary.share == 1 and result.ordinary.cases >= self.enough:
                 return f"no element of {name} was judged on ordinary values: {result.ordinary}"
-            if not result.is_seen:
+            if not result.is_seen and result.every.cases >= self.enough:
                 return f"a gross error in {name} would not have shown; try a tighter contract or shape"
         return None if self.results else "no case had an element to judge"
 

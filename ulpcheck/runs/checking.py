@@ -28,8 +28,8 @@ from ulpcheck.report.model import Failure, Inconclusive, Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
 
-# So few cases may all be empty or hostile by chance.
-_ENOUGH = 10
+# Hypothesis's draws are no survey: fewer cases may all be too small or too hostile by chance.
+_ENOUGH = 8
 
 
 @dataclass
@@ -37,13 +37,11 @@ class _Checked:
     """What one kernel's checks have covered. Calling it concludes a test that passed."""
 
     job: Job
-    account: Account = field(default_factory=Account)
+    account: Account = field(default_factory=lambda: Account(_ENOUGH))
     caveats: dict[str, None] = field(default_factory=dict)
-    cases: int = 0
     has_failed: bool = False
 
     def enter(self, judgements: list[Judgement], examiner: Examiner) -> None:
-        self.cases += 1
         self.has_failed |= bool(judgements[-1].problems)
         self.caveats |= dict.fromkeys(examiner.caveats)
         for each in judgements:
@@ -59,8 +57,8 @@ class _Checked:
         if self.has_failed:
             return
         job, account = self.job, self.account
-        is_telling = self.cases >= _ENOUGH or (account.skipped and not account.results)
-        if doubt := running.doubt_of(job) or (is_telling and account.doubt):
+        has_tried = account.results or account.skipped  # and not only empty tensors
+        if doubt := running.doubt_of(job) or (account.doubt if has_tried else None):
             run = replace(running.blank(job), skipped=dict(account.skipped), notes=[doubt], doubt=doubt)
             raise Inconclusive(Report(settings.chosen()[1], [run], environment(job.conditions.device)))
         warn(job.space.operator.name, self.warnings, 0)

@@ -213,12 +213,15 @@ def test_an_output_with_no_gradient_is_misuse():
         some(count=1, shape=(2, 3))[0].check(lambda x: kernels.right(x).detach())
 
 
-def test_a_case_that_shows_nothing_is_not_inconclusive():
-    def unsupported(x):
-        raise ulpcheck.Unsupported
+def test_one_case_that_shows_nothing_is_not_inconclusive():
+    def unless_narrow(x):
+        if x.shape[-1] < 9:
+            raise ulpcheck.Unsupported
+        return kernels.right(x)
 
-    assert some(count=1)[0].check(unsupported) is None
     assert some(count=1, shape=(0, 3))[0].check(kernels.right) is None
+    for width in (3, 9):
+        assert some(count=1, shape=(2, width))[0].check(unless_narrow) is None
 
 
 def test_memory_is_checked():
