@@ -32,7 +32,6 @@ class Called:
         self.function, self._call, self._objects, self._owner = function, call, objects, owner
         modules = modules_of(function)
         self._modules = [*modules, *[owner] * (owner is not None and owner not in modules)]
-        self._handed = {} if owner is None else saved_buffers(owner)
         self._own = [] if owner is None else _matched(owner, call["parameters"])
         self.opaque: list[str] = []  # the last call's results that hold tensors, and are of no known kind
         self.assigned: dict[str, torch.Tensor] = {}  # and the modules' attributes that it set
@@ -119,50 +118,38 @@ class Called:
         self, root: torch.nn.Module, given: Mapping[str, Any], device: torch.device
     ) -> Iterator[None]:
         """The case's tensors stand in for the module's own, and whatever the call changes is put back."""
-        drawn = {id(tensor): given[name] for name, tensor in self._own}
-        before = [
-            (module, dict(vars(module)), dict(module._parameters), dict(module._buffers))
-            for module in root.modules()
-        ]
-        updated, constant, own = [], [], saved_buffers(root)
-        for path, module in root.named_modules():
-            module._parameters.update(
-                {key: drawn[id(x)] for key, x in module._parameters.items() if id(x) in drawn}
-            )
-            for key, buffer in module._buffers.items():
-                name = f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
-                if drawn_as := next((x for x in (f"self.{name}", name) if x in self._call["buffers"]), None):
-                    module._buffers[key] = given[drawn_as]
-                    updated.append((module, key, given[drawn_as]))
-                elif buffer is not None:
-                    is_handed = name in own and _is_alike(self._handed.get(name), buffer)
-                    module._buffers[key] = self._cast(
-                        self._handed[name] if is_handed else buffer, buffer, device
-                    )
-                    if is_handed and root is not self._owner:
-                        constant.append((module, key, name))
-        try:
+        drawn, handed = {id(tensor): given[name] for name, tensor in self._own}, self._handed_to(root)
+        attributes, states = _attributes(root), {}
+        with _restored(root):
+            for module in root.modules():
+                module._parameters.update(
+                    {k: drawn[id(x)] for k, x in module._parameters.items() if id(x) in drawn}
+                )
+            for name, table, key in _buffer_slots(root):
+                if state := next((x for x in (f"self.{name}", name) if x in self._call["buffers"]), None):
+                    table[key] = states[name] = given[state]
+                else:
+                    table[key] = self._cast(handed.get(name, table[key]), table[key], device)
             yield
-            with torch.no_grad():
-                for module, key, tensor in updated:
-                    if module._buffers[key] is not tensor:
-                        tensor.copy_(module._buffers[key])
-            for (path, module), (_, attributes, *_) in zip(root.named_modules(), before, strict=False):
-                new = {
-                    k: x for k, x in vars(module).items() if torch.is_tensor(x) and x is not attributes.get(k)
-                }
-                self.assigned |= {f"{path}.{key}".lstrip("."): each for key, each in new.items()}
-            for module, key, name in constant:
-                now = module._buffers[key]
-                if _is_alike(now, self._handed[name]) and _differ(now, self._handed[name]):
+            for name, table, key in _buffer_slots(root):
+                # One that is replaced by another of a new shape is a cache, and no state.
+                if (
+                    name in states
+                    and table[key] is not states[name]
+                    and table[key].shape == states[name].shape
+                ):
+                    with torch.no_grad():
+                        states[name].copy_(table[key])
+                elif name not in states and name in handed and _differ(table[key], handed[name]):
                     raise RuntimeError(f"it changed its buffer {name}, which the reference leaves as it is")
-        finally:
-            for module, attributes, parameters, buffers in before:
-                tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
-                earlier: list[Any] = [parameters, buffers, attributes]
-                for now, then in zip(tables, earlier, strict=True):
-                    now.clear()
-                    now.update(then)
+            self.assigned |= {n: x for n, x in _attributes(root).items() if x is not attributes.get(n)}
+
+    def _handed_to(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """The reference's buffers that `load_state_dict` would give it."""
+        if self._owner is None or module is self._owner:
+            return {}
+        own, theirs = _buffers(module, only_saved=True), _buffers(self._owner, only_saved=True)
+        return {name: x for name, x in theirs.items() if name in own and own[name].shape == x.shape}
 
     def _cast(self, buffer: torch.Tensor, like: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A copy, cast as the example's tensors were."""
@@ -171,17 +158,14 @@ class Called:
 
     def replaced_buffers(self) -> list[str]:
         """The kernel's own that differ from the reference's, whose values they are given."""
-        theirs = {
-            **self._handed,
-            **{n: x for n, x in _buffers(self._owner).items() if n in self._call["buffers"]},
-        }
-        return [
-            name
-            for module in self._modules
-            for name, own in _buffers(module).items()
-            if name in self._call["buffers"] or name in saved_buffers(module)
-            if _is_alike(theirs.get(name), own) and _differ(own, theirs[name])
-        ]
+        states = {name: x for name, x in _buffers(self._owner).items() if name in self._call["buffers"]}
+        found = []
+        for module in self._modules:
+            theirs = states | self._handed_to(module)
+            found += [
+                name for name, x in _buffers(module).items() if name in theirs and _differ(x, theirs[name])
+            ]
+        return found
 
     def _route_parameters(self) -> None:
         """To a function that takes them after the example's arguments, by name or else in order."""
@@ -235,28 +219,52 @@ def autocasting(device: str, dtype: torch.dtype | None) -> Iterator[None]:
         switch(*before)
 
 
-def saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Those that `load_state_dict` sets."""
-    unsaved = {
-        f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
-        for path, each in module.named_modules()
-        for key in each._non_persistent_buffers_set
+@contextmanager
+def _restored(root: torch.nn.Module) -> Iterator[None]:
+    tables: list[Any] = [x for each in root.modules() for x in (each._parameters, each._buffers, vars(each))]
+    before = list(map(dict, tables))
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+
+
+def _buffer_slots(root: torch.nn.Module) -> list[tuple[str, Any, str]]:
+    """Each buffer's name, the table that holds it, and its key there."""
+    return [
+        (_joined(path, key), module._buffers, key)
+        for path, module in root.named_modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+
+
+def _buffers(root: torch.nn.Module | None, only_saved: bool = False) -> dict[str, torch.Tensor]:
+    return {
+        _joined(path, key): buffer
+        for path, module in (root.named_modules() if root is not None else ())
+        for key, buffer in module.named_buffers(recurse=False)
+        if not (only_saved and key in module._non_persistent_buffers_set)
     }
-    return {name: each for name, each in _buffers(module).items() if name not in unsaved}
 
 
-def _buffers(module: torch.nn.Module | None) -> dict[str, torch.Tensor]:
-    named = module.named_buffers() if module is not None else ()
-    return {name.replace(_COMPILED, ""): each for name, each in named}
+def _attributes(root: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that are neither parameters nor buffers."""
+    named = root.named_modules()
+    return {_joined(path, k): x for path, each in named for k, x in vars(each).items() if torch.is_tensor(x)}
 
 
-def _is_alike(first: torch.Tensor | None, second: torch.Tensor) -> bool:
-    return first is not None and first.shape == second.shape
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
 
 
-def _differ(own: Any, theirs: torch.Tensor) -> bool:
-    theirs = theirs.to(own.device, own.dtype)
-    return bool(((own != theirs) & (own == own)).any())
+def _differ(own: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """In their values. A cache that has grown does not count."""
+    return own.shape == theirs.shape and bool(
+        ((own != theirs.to(own.device, own.dtype)) & (own == own)).any()
+    )
 
 
 def owner_of(reference: Any, in_closure: bool = False) -> torch.nn.Module | None:

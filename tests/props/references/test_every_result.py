@@ -379,6 +379,20 @@ def test_a_kernel_may_not_change_a_buffer_that_the_reference_leaves():
     assert "it changed its buffer frequencies" in str(failure)
 
 
+def test_a_cached_mask_that_grows_is_no_state():
+    class Causal(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.ones(0, 0, dtype=torch.bool), persistent=False)
+
+        def forward(self, x):
+            if self.mask.shape != x.shape:
+                self.mask = torch.ones(x.shape, dtype=torch.bool).triu(1)
+            return x.masked_fill(self.mask, 0)
+
+    passes(Causal(), lambda x: x.tril(), torch.randn(3, 5))
+
+
 def test_a_leaf_in_a_closure_is_refused_unless_its_gradient_is_not_wanted():
     weight, x = torch.randn(8, requires_grad=True), torch.randn(4, 8)
     with pytest.raises(
