@@ -70,7 +70,7 @@ def verify(
             "example" keeps the example's.
         values: for an argument, a closed range such as (0, 1) or (None, 0); or "example" to keep its values.
         nonfinite: also draws NaN and infinities, which must not vanish. By default, if the example holds one,
-            or the reference tests an input for NaN.
+            and in any input that the reference tests for NaN.
         fixed: arguments and conventions that do not vary.
         vary: optional arguments to pass by keyword, for a signature that cannot name them. "out" is a
             buffer for the output, in any layout or aliasing an input.

@@ -52,12 +52,16 @@ class Space:
     contract: Contract = STANDARD  # that the cases will be judged by
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
     nonfinite: bool = False
+    only_nonfinite: Sequence[str] = ()  # the tensors that `nonfinite` is for, if not all
     stride: int = 1  # where every case is dear, only one boundary recipe in so many is run
     most_cases: int | None = None  # at a large pinned shape, in place of the boundary recipes
     is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
     def dtype(self, name: str) -> str:
         return self.dtypes.get(base_name(name), self.dtypes[""])
+
+    def draws_nonfinite(self, name: str) -> bool:
+        return self.nonfinite and (name in self.only_nonfinite or not self.only_nonfinite)
 
 
 @dataclass(frozen=True)
@@ -344,7 +348,7 @@ class Plan:
         )
 
     def _nonfinite(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        if not (self.space.nonfinite and dtype in FLOATS and 0 not in shape):
+        if not (self.space.draws_nonfinite(name) and dtype in FLOATS and 0 not in shape):
             return ()
         kind = self.choose(
             f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.theme.plants is False else None

@@ -23,7 +23,8 @@ def users_code_names(keyword: str) -> bool:
     frame: Any = sys._getframe()
     while frame and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
-    return bool(frame) and any(type(each) is tuple and keyword in each for each in frame.f_code.co_consts)
+    constants = frame.f_code.co_consts if frame else ()
+    return any(keyword in (each if type(each) is tuple else (each,)) for each in constants)
 
 
 def _is_users(file: str) -> bool:

@@ -131,7 +131,11 @@ def _past_overflows(
     narrowed = dict(formulas)
     for name, x in formulas.items():
         if name in mine and name in theirs and mine[name].shape == theirs[name].shape == wide[name].shape:
-            own = x.constant(np.where(np.isfinite(mine[name]), theirs[name].astype(np.float64), np.nan))
+            # A kernel's own steps may overflow in other places. But forward must make no NaN of that.
+            is_spared = (
+                np.isinf(mine[name]) if case.direction(name) == "forward" else ~np.isfinite(mine[name])
+            )
+            own = x.constant(np.where(is_spared, np.nan, theirs[name].astype(np.float64)))
             narrowed[name] = x.admitting(unless_it_overflowed, wide[name], own)
     return finish(case, narrowed)
 
@@ -160,10 +164,7 @@ def outside_the_domain(arithmetic: Arithmetic, own: Ball, finite: Ball, *, holds
 
 @derived_bound
 def unless_it_overflowed(arithmetic: Arithmetic, own: Ball, wide: Ball, references: Ball) -> Array:
-    """The bound that a wider range would give, where the reference's own result is within it.
-
-    That is NaN where the kernel's is not finite, since its own steps may overflow in other places.
-    """
+    """The bound that a wider range would give, where the reference's own result is within it."""
     is_right = own.numbers.size(references.value - own.value) <= wide.error + FLOAT16.spacing(own.size)
     return np.where(np.isinf(own.error) & is_right, wide.error, own.error)
 

@@ -30,6 +30,7 @@ class Bound(NamedTuple):
     pins: dict[str, Pin]
     device: torch.device
     has_nonfinite: bool
+    tested_for_nan: list[str]
     cost: float
 
 
@@ -91,7 +92,8 @@ def bound(
         own | {name: each for name, each in casts.items() if name not in floating},
         pins,
         next(iter(given.tensors.values())).device,
-        rehearsal.survey.tests_for_nan or not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
+        not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
+        sorted(rehearsal.survey.tested_for_nan),
         drawing.cost(pins),
     )
     return found

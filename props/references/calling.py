@@ -18,6 +18,7 @@ import torch
 from ulpcheck.errors import BadType
 
 _COMPILED = "_orig_mod."
+_FREEZING = "A module that the reference calls from a closure is left out once it has requires_grad_(False)"
 # Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
 _UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -379,7 +380,7 @@ def _matched(module: torch.nn.Module, shapes: Mapping[str, Sequence[int]]) -> li
         )
         raise BadType(
             f"the kernel's parameters ({mine}) do not match the reference's ({theirs}), by name or by order; "
-            "pass as the kernel a function that takes the reference's after its other arguments"
+            f"pass as the kernel a function that takes the reference's after its other arguments. {_FREEZING}"
         )
     return pairs
 
@@ -398,5 +399,5 @@ def _check_reach(results: Sequence[torch.Tensor], parameters: Sequence[torch.Ten
         nodes += [each for each, _ in node.next_functions if each is not None and each not in seen]
     raise BadType(
         "the reference's parameters cannot be given to this kernel; pass a module, or a function that takes "
-        "them after its other arguments"
+        f"them after its other arguments. {_FREEZING}"
     )

@@ -129,11 +129,7 @@ class Drawing:
         uses = [each for each in self.survey.uses[name] if each]
         along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
         below = min(along or [each.below for each in uses] or [1])
-        ignored = [
-            each.ignored
-            for each in uses
-            if each.ignored is not None and (each.names_ignored or each.ignored in self.arrays[name])
-        ]
+        ignored = self._ignored(name)
         places = edges(math.prod(shapes[name]))[1::2]
         form = self.forms.get(name, "")
         distinct = math.prod(shapes[name] if form == ALL_DISTINCT else shapes[name][-1:]) if form else 0
@@ -144,6 +140,15 @@ class Drawing:
             "limits": (0, max(below - 1, 0)),
             "plants": tuple((at, float(ignored[0])) for at in places if ignored),
         }
+
+    def _ignored(self, name: str) -> list[int]:
+        """The targets that a kernel is known to be meant to ignore."""
+        uses = [each for each in self.survey.uses[name] if each]
+        return [
+            x.ignored
+            for x in uses
+            if x.ignored is not None and (x.names_ignored or x.ignored in self.arrays[name])
+        ]
 
     def _work(self, axes: Mapping[Tie, Axis]) -> list[Axes]:
         """For each way in which an intermediate grows, the largest."""
@@ -210,6 +215,9 @@ class Drawing:
         if self.kept:
             kept = f"kept as in the example: {', '.join(self.kept)}"
             yield f"{WARNING}{kept}; no other values were tried" if self.unasked else kept
+        for name, uses in self.survey.uses.items():
+            if any(each and each.ignored is not None for each in uses) and not self._ignored(name):
+                yield f"{name} has no ignored target, since the example has none"
         for tie in [each for each in self._free if each.is_equal_by_chance]:
             yield f"{WARNING}{tie.name} were only tried equal; to part them, give the example other sizes"
         for name in [name for name, form in self.forms.items() if form]:

@@ -192,10 +192,17 @@ class Rehearsal:
     def _others(self, option: str) -> list[float]:
         """Values of a number with which the reference makes the same calls, on other numbers alone."""
         value = self.example.options[option]
-        if type(value) not in (int, float) or not value > 0:  # zero often turns a feature off
+        numbers = [
+            x for name, x in self.example.options.items() if name != option and type(x) in (int, float)
+        ]
+        sizes = {size for each in self.arrays.values() for size in (*each.shape, each.size)}
+        # Zero often turns a feature off, and a kernel may read a size from its tensors.
+        if type(value) not in (int, float) or not value > 0 or (value > 1 and value in sizes):
             return []
         found = []
         for other in [value + 1, value + 9] if type(value) is int else [value / 2]:
+            if type(value) is float and any(other <= each < value for each in numbers):  # as of two limits
+                continue
             with suppress(*MISUSE):
                 survey, _ = self._surveyed(self.arrays, {option: other})
                 is_same = (survey.settings, survey.sizes) == (self.survey.settings, self.survey.sizes)

@@ -89,16 +89,14 @@ class Survey:
     # The calls' arguments that they compute with; and those that choose an axis, a size or an algorithm.
     numbers: list[float] = field(default_factory=list)
     settings: list[Any] = field(default_factory=list)
-    tests_for_nan: bool = False  # in an input
+    tested_for_nan: set[str] = field(default_factory=set)  # of the inputs
     written: set[str] = field(default_factory=set)
     written_outside: list[torch.Tensor] = field(default_factory=list)  # that are no argument and no buffer
     assigned: list[str] = field(default_factory=list)  # modules' attributes, set to what it computed
 
     def watch(self, trace: Trace, given: Mapping[str, Any]) -> None:
         self._origins = {storage_key(x): name for name, x in given.items() if not x.is_floating_point()}
-        self._inputs = {
-            storage_key(x) for x in given.values() if x.is_floating_point()
-        }  # and their multiples
+        self._multiples = {storage_key(x): name for name, x in given.items() if x.is_floating_point()}
         self._given, self._trace, self._alive = given, trace, list[Any]()
         self.uses = {name: [] for name in self._origins.values()}
         trace.observe, trace.is_rehearsal = self._observe, True
@@ -121,11 +119,11 @@ class Survey:
         for each in [x for x in flat("", arguments).values() if not isinstance(x, torch.Tensor)]:
             is_number = type(each) is float or (type(each) is int and name in _ARITHMETIC)
             (self.numbers if is_number else self.settings).append(each)
-        if given and storage_key(given[0]) in self._inputs:
-            is_beside_itself = name in ("eq", "ne") and arguments[0] is arguments[1]
-            self.tests_for_nan |= name in ("isnan", "isfinite") or is_beside_itself
-            if name in _SCALINGS:
-                self._inputs.add(storage_key(made[0]))
+        if given and (source := self._multiples.get(storage_key(given[0]))):
+            if name in ("isnan", "isfinite") or (name in ("eq", "ne") and arguments[0] is arguments[1]):
+                self.tested_for_nan.add(source)
+            elif name in _SCALINGS:
+                self._multiples[storage_key(made[0])] = source
                 self._alive.append(made[0])
         if made and not is_view:
             self.sizes.append((name, max(each.numel() for each in made)))

@@ -104,7 +104,7 @@ def _affordable(space: Space) -> list[Theme]:
 
 
 def _nonfinite(space: Space) -> Iterator[Theme]:
-    names = [*space.operator.tensors, *[GRADIENT + OUTPUT] * space.backward] if space.nonfinite else []
+    names = filter(space.draws_nonfinite, [*space.operator.tensors, *[GRADIENT + OUTPUT] * space.backward])
     sizes = cycle([(5, 3), (67, 2), (1, 2), (1025, 2)])
     for name, kind in [*product(names, [*NONFINITE, "nan"])][:: space.stride]:
         yield Theme(*next(sizes), prefer={f"nonfinite {name}": kind})

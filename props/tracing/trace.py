@@ -252,6 +252,10 @@ class Trace(internals.DispatchMode):
         results = list(tensors_in(result))
         if not varies and (rule.is_step or not any(each.is_floating_point() for each in results)):
             return self._as_they_are(result)
+        if not varies and op.name == "log" and result.isinf().any() and not result.isnan().any():
+            stand_in = tensors.decisions.constant(dtypes.to_numpy(result))  # a mask, as of log(keep)
+            if tensors.decisions.answers.is_finite:
+                return self._as_they_are(dtypes.to_torch(stand_in))
         if rule.rounds and not results[0].is_floating_point():
             return NotImplemented
 

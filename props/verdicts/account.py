@@ -96,7 +96,8 @@ class Account:
         """Why this is no pass, though nothing failed."""
         for name, result in self.results.items():
             if result.ordinary.share == 1 and result.ordinary.cases >= self.enough:
-                return f"no element of {name} was judged on ordinary values: {result.ordinary}"
+                remedy = "if ties are the cause, return their indices too"
+                return f"no element of {name} was judged on ordinary values: {result.ordinary}; {remedy}"
             if not result.is_seen and result.every.cases >= self.enough:
                 return f"a gross error in {name} would not have shown; try a tighter contract or shape"
         return None if self.results else "no case had an element to judge"

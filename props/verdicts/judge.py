@@ -23,7 +23,7 @@ from ulpcheck.oracles.parts.rewriting import nodes_of, values_of
 from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -41,6 +41,7 @@ from ulpcheck.props.verdicts.updates import update_in
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
 _DEAR = 2**24  # operations of a case that is not judged again without need
+_CANCELLED = 2.0**-40  # of the smallest input: what the screen's own rounding leaves of a zero
 _CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
@@ -149,7 +150,18 @@ def _judged(
                 break
     if judgement.scores:
         _by_typical_error(judgement, case.arithmetic(contract))
+    for name, score in judgement.scores.items():
+        if score.unbounded and case.direction(name) == "backward" and _is_zero(score, case):
+            score.unbounded, score.relative_bounds = 0, []
     return judgement
+
+
+def _is_zero(score: Score, case: Case) -> bool:
+    """Throughout, as a key bias's gradient is. With no relative error, it is held to its absolute bound."""
+    if score.open or not score.is_ordinary:
+        return False
+    sizes = [scanning.largest(each) for each in case.tensors.values() if each.dtype.name in FLOATS]
+    return score.squared_value <= score.elements * (_CANCELLED * min(filter(None, sizes), default=0)) ** 2
 
 
 def _best_variant(

@@ -25,7 +25,7 @@ _CLOSE_CALLS = 8
 # Of each tile, about this many bounds stand for them all.
 _SAMPLE = 512
 OVERFLOW = "its bound is infinite, as where the allowed arithmetic could overflow"
-TOO_WIDE = "rounding alone could be as large as the element"
+TOO_WIDE = "rounding or a tie could move it by its whole size"
 
 
 class Element(NamedTuple):

@@ -72,6 +72,9 @@ class ModuleCall:
             # The kernel may overwrite an argument, but no one changes a parameter before backward.
             is_steady = isinstance(each, torch.nn.Parameter)
             self._example.tensors[name] = each.detach().to("cpu", copy=not is_steady)
+        parameters = {n: x for n, x in self._real.items() if isinstance(x, torch.nn.Parameter)}
+        self._versions = {name: internals.version_of(each) for name, each in parameters.items()}
+        self._unwanted: set[Edge] = set()  # torch.autograd.grad did not ask for their gradients
         self._nodes = range(internals.next_node_number(), 0)  # autograd's numbers for those that it makes
         self._upstream: dict[str, torch.Tensor] = {}
         self._parts: dict[Edge, list[torch.Tensor]] = {}
@@ -101,16 +104,18 @@ class ModuleCall:
         now = real | dict(self._module.named_buffers())  # it may have put others in its buffers' place
         changed = {n: now[n] for n in call["updated"] if not isinstance(now[n], torch.nn.Parameter)}
         self._judge(self.place, case, results | changed, problems)
-        for name in [name for name in case.inputs if name not in call["updated"]]:
-            if not isinstance(real[name], torch.nn.Parameter) and handed.has_changed(
-                real[name], case.inputs[name]
-            ):
-                reason = f"it overwrites {name}, which its reference leaves as it is"
-                watcher.leave_out(self.place, self.name, reason, is_needed=False)
+        for name in [name for name in real if name not in changed and self._has_changed(name, now[name])]:
+            reason = f"it overwrites {name}, whose new value is not judged"
+            watcher.leave_out(self.place, self.name, reason, is_needed=False)
         held = ["its reference holds a tensor that needs a gradient; make that a parameter or an argument"]
         for reason in [*rehearsal.doubts(False), *(held if rehearsal.held and self._edges else [])]:
             watcher.leave_out(self.place, self.name, reason, is_needed=True)
         return returned
+
+    def _has_changed(self, name: str, tensor: torch.Tensor) -> bool:
+        if name in self._versions:
+            return internals.version_of(tensor) != self._versions[name]
+        return handed.has_changed(tensor, dtypes.to_numpy(self._example.tensors[name]))
 
     def _rehearsed(self) -> tuple[Rehearsal, Case]:
         rehearsal = Rehearsal(self._reference.function, self._example)
@@ -140,7 +145,8 @@ class ModuleCall:
             edges = [_behind_a_cast(each, self._edges) for each in node.next_functions]
             if leaving := {at: each for at, each in enumerate(edges) if each in self._edges}:
                 self.waiting += 1
-                self._undo.callback(node.register_hook(partial(self._left, leaving)).remove)
+                is_torchs = not isinstance(node, torch.autograd.function.BackwardCFunction)
+                self._undo.callback(node.register_hook(partial(self._left, leaving, is_torchs)).remove)
             inner = {x for x in edges if x[0] is not None and x not in self._edges}
             inner = {x for x in inner if internals.number_of(x[0]) in self._nodes}
             read |= inner
@@ -154,13 +160,21 @@ class ModuleCall:
         return returned
 
     def _entered(self, name: str, gradient: torch.Tensor | None) -> None:
-        if gradient is not None and self.waiting:
+        if gradient is None:
+            return
+        if torch.is_grad_enabled() or not self.waiting:
+            self.waiting, self._case, reason = 0, None, "a second backward, or one with create_graph=True"
+            self._watcher.leave_out(
+                self.place._replace(direction=BACKWARD), self.name, reason, is_needed=False
+            )
+        else:
             with internals.without_modes():
                 self._upstream[GRADIENT + name] = gradient.detach().to("cpu", copy=True)
 
-    def _left(self, edges: Mapping[int, Edge], gradients: Any, _: Any) -> None:
+    def _left(self, edges: Mapping[int, Edge], is_torchs: bool, gradients: Any, _: Any) -> None:
         if not self.waiting:
             return
+        self._unwanted |= {edge for at, edge in edges.items() if is_torchs and gradients[at] is None}
         with internals.without_modes():
             for at in [at for at in edges if gradients[at] is not None]:
                 self._parts.setdefault(edges[at], []).append(gradients[at].detach().to("cpu", copy=True))
@@ -181,7 +195,8 @@ class ModuleCall:
             for edge, (name, *others) in self._edges.items():
                 if others:
                     raise BadValue(f"{name} and {others[0]} share one gradient, which cannot be taken apart")
-                if name in case.operator.call["gradients"] and (is_whole or edge in parts):
+                is_known = edge in parts or (is_whole and edge not in self._unwanted)
+                if is_known and name in case.operator.call["gradients"]:
                     like = self._example.tensors[name]
                     own = [each.to(like.dtype) for each in parts.get(edge, [torch.zeros_like(like)])]
                     found[GRADIENT + name] = sum(own[1:], own[0])

@@ -28,6 +28,7 @@ class Kernels:
         self._sampler = Sampler(ELEMENTS, OPERATIONS)
         self._accounts: defaultdict[Module, Account] = defaultdict(Account)  # of those that were called
         self._open: list[Module] = []
+        self._has_ended = False
         self._unfinished: list[ModuleCall] = []
         kinds = {
             each for key in given for each in _with_subclasses(key) if each is key or "forward" in vars(each)
@@ -40,8 +41,12 @@ class Kernels:
     def attach(self, module: Module) -> None:
         """One may have been given a `forward` of its own, as libraries do to patch in their kernels."""
         if self._key(module) and (own := vars(module).get("forward")):
-            wrapped = self._wrapped(lambda _, *arguments, **keywords: own(*arguments, **keywords))
-            self._undo.enter_context(patch.object(module, "forward", functools.partial(wrapped, module)))
+
+            def call(module: Module, own: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+                return self._called(module, own, arguments, keywords)
+
+            # A deep copy of the module copies a partial's arguments, and would share a closure's.
+            self._undo.enter_context(patch.object(module, "forward", functools.partial(call, module, own)))
 
     def _key(self, module: Module) -> type | None:
         return next((each for each in type(module).__mro__ if each in self._references), None)
@@ -49,13 +54,18 @@ class Kernels:
     def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
         def wrapper(module: Module, /, *arguments: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_compiling() or self._watcher.is_judging() or module in self._open:
-                return forward(module, *arguments, **keywords)
-            return self._judged(forward, module, arguments, keywords)
+            return self._called(module, functools.partial(forward, module), arguments, keywords)
 
         return wrapper
 
-    def _judged(self, forward: Callable[..., Any], module: Module, arguments: Any, keywords: Any) -> Any:
+    def _called(self, module: Module, forward: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            or self._has_ended
+            or self._watcher.is_judging()
+            or module in self._open
+        ):
+            return forward(*arguments, **keywords)
         watcher, name, key, call = self._watcher, type(module).__name__, self._key(module), None
         assert key is not None
         place = watcher.places.here()._replace(
@@ -70,7 +80,7 @@ class Kernels:
         self._open.append(module)
         watcher.is_within_a_kernel = True
         try:
-            returned = forward(module, *arguments, **keywords)
+            returned = forward(*arguments, **keywords)
         finally:
             self._open.pop()
             watcher.is_within_a_kernel = bool(self._open)
@@ -82,13 +92,13 @@ class Kernels:
 
     def _give_up(self) -> None:
         """Backward may have had no need of some of the nodes, as with torch.autograd.grad."""
+        self._has_ended = True
         for call in self._unfinished:
             call.end_backward()
 
     def doubts(self) -> Iterator[str]:
         """Why the step is no pass, though nothing failed."""
-        used, paths = set(map(self._key, self._accounts)), self._watcher.places.paths
-        compiled = {x for each in paths if _is_compiled(each) for x in each.modules()}
+        used, compiled = set(map(self._key, self._accounts)), self._compiled()
         for module in self._unseen():
             if module in compiled or self._key(module) not in used:
                 yield f"{self._label(module)} was not judged: it was not called, or only inside compiled code"
@@ -106,11 +116,18 @@ class Kernels:
             yield f"{self._label(module)} was not called, so its reference was not used for it"
         for module, account in self._accounts.items():
             yield from (f"{self._label(module)}: {each}" for each in account.warnings)
-        if any(map(_is_compiled, self._watcher.places.paths)):
+        if self._compiled():
             yield "compiled code is judged only if it is inside a module that is in references="
 
     def _unseen(self) -> list[Module]:
-        return [each for each in self._watcher.places.paths if self._key(each) and each not in self._accounts]
+        """But for those whose work a fused parent does, which is judged."""
+        covered = {each for module in self._accounts for each in module.modules()}
+        hidden = self._compiled()
+        matching = filter(self._key, self._watcher.places.paths)
+        return [x for x in matching if x not in self._accounts and (x in hidden or x not in covered)]
+
+    def _compiled(self) -> set[Module]:
+        return {x for each in self._watcher.places.paths if _is_compiled(each) for x in each.modules()}
 
     def _label(self, module: Module) -> str:
         path = self._watcher.places.paths.get(module)

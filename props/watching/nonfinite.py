@@ -1,15 +1,16 @@
 """NaN and infinities in a step: which call began each, and whether one reaches the loss or a weight."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
+from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.process.places import stack
 from ulpcheck.props.tracing.overloads import tensors_in
-from ulpcheck.props.watching.places import FORWARD, OPTIMIZER, Place
+from ulpcheck.props.watching.places import BACKWARD, FORWARD, Place
 from ulpcheck.props.watching.sampling import Position
 
 NOT_FINITE = "its operands hold NaN or infinity"
@@ -26,10 +27,12 @@ class Origin(NamedTuple):
 class Origins:
     """Of each storage that holds a NaN or an infinity. A mask's -inf has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Mapping[int, torch.Tensor]) -> None:
+        self._weights = weights  # by storage
         self.is_scaled = False  # a GradScaler has scaled a loss
         self._of: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         self._harms: dict[Origin, str] = {}
+        self._read_by_backward: set[Origin] = set()
         # Without a backward pass to point out the loss, it is any number that the step ends with.
         self._has_backward = False
         self._numbers: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
@@ -39,6 +42,8 @@ class Origins:
     def enter(self, place: Place, call: str, read: Any, made: Sequence[tuple[torch.Tensor, bool]]) -> None:
         """Each tensor that a call made comes with whether it holds a NaN, or an infinity that is no mask."""
         inherited = next(filter(None, map(self._origin, tensors_in(read))), None)
+        if inherited and place.direction == BACKWARD:
+            self._read_by_backward.add(inherited)
         for tensor, is_spoiled in made:
             is_scaling = not tensor.ndim and any(file == _SCALER for file, _ in stack())
             self.is_scaled |= is_scaling
@@ -49,7 +54,7 @@ class Origins:
             if place.direction == FORWARD and not tensor.ndim:
                 self._last_number = origin
                 self._numbers.update({storage: origin} if origin else {})
-            if origin and place.direction == OPTIMIZER and isinstance(tensor, torch.nn.Parameter):
+            if origin and storage_key(tensor) in self._weights:
                 self._harms.setdefault(origin, "a weight")
 
     def enter_unseen(self, place: Place, call: str, read: Any, made: Any) -> None:
@@ -74,9 +79,14 @@ class Origins:
     def failures(self) -> Iterator[tuple[Origin, str]]:
         """Each with what it spoiled. Call it as the step ends."""
         numbers = [] if self._has_backward else [*self._taken_out, *self._numbers.values(), self._last_number]
-        harms = {
-            each: "the loss" for each in numbers if each and each.place.direction == FORWARD
-        } | self._harms
+        gradients = [self._origin(each.grad) for each in self._weights.values() if each.grad is not None]
+        # No scaling explains one that began in forward.
+        found = {
+            **dict.fromkeys([each for each in gradients if each in self._read_by_backward], "a gradient"),
+            **dict.fromkeys(numbers, "the loss, or another number,"),
+        }
+        harms = {each: harm for each, harm in found.items() if each and each.place.direction == FORWARD}
+        harms |= self._harms
         return ((origin, harm) for origin, harm in harms.items() if not origin.is_scaling)
 
     def _origin(self, tensor: torch.Tensor) -> Origin | None:

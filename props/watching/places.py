@@ -38,6 +38,7 @@ class Places:
         self._by_node: dict[int, Place] = {}
         self._parameters: dict[int, str] = {}  # by storage; in a step, their gradients and states too
         self._stepping: str | None = None
+        self.weights: dict[int, torch.Tensor] = {}  # the parameters alone, by storage
 
     def follow(self, undo: ExitStack, is_ours: Any) -> None:
         """`is_ours()` tells the watched code from ulpcheck's own calls of the same modules."""
@@ -82,6 +83,7 @@ class Places:
         for path, each in root.named_parameters(prefix=prefix):
             if _is_plain(each):
                 self._parameters.setdefault(internals.storage_key(each), path)
+                self.weights[internals.storage_key(each)] = each
 
     def _enter(self, module: torch.nn.Module, _: Any) -> None:
         if module not in self.paths and not self._open:
@@ -94,6 +96,7 @@ class Places:
     def _begin_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._stepping, self._own = "", dict(self._parameters)
         for each in (x for group in optimizer.param_groups for x in group["params"]):
+            self.weights |= {internals.storage_key(each): each} if _is_plain(each) else {}
             companions = filter(_is_plain, tensors_in([each.grad, optimizer.state.get(each, {})]))
             self._parameters |= dict.fromkeys(map(internals.storage_key, companions), self.parameter([each]))
 

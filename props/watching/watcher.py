@@ -57,7 +57,7 @@ class Watcher(internals.Onlooker):
         self.places, self.losses, self.listener = Places(model), lossy.Losses(), listener
         self.within_kernels: set[int] = set()  # the numbers of autograd's nodes that are judged with a module
         self.is_within_a_kernel = False
-        self.origins = Origins()
+        self.origins = Origins(self.places.weights)
         self.doubt: str | None = None
         self._contract, self._judge, self._contracts = contract, CallJudge(), dict[torch.device, Contract]()
         self._eps: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
@@ -153,6 +153,8 @@ class Watcher(internals.Onlooker):
     def _finish(self, place: Place, call: Taken, has_floats: bool) -> None:
         if not any(each.numel() for each in call.made):
             return
+        if any(each.layout is not torch.strided for each in tensors_in([call.real, call.made])):
+            raise BadValue("sparse tensors are not supported")
         tags = [self.losses.tag(each) for each in tensors_in(call.real)]
         is_update = place.direction == OPTIMIZER and any(
             isinstance(each, torch.nn.Parameter) for each in call.made[:1]

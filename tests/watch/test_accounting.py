@@ -1,5 +1,6 @@
 """A module is held to all that `verify` holds it to, and a step passes only if its references were used."""
 
+import copy
 import warnings
 from types import MethodType
 
@@ -210,7 +211,7 @@ def test_an_argument_that_the_reference_overwrites_is_judged():
 
 def test_an_argument_that_only_the_module_overwrites_is_a_warning():
     module = nn.ReLU(inplace=True)
-    with pytest.warns(ulpcheck.UncheckedWarning, match="it overwrites input, which its reference leaves"):
+    with pytest.warns(ulpcheck.UncheckedWarning, match="it overwrites input, whose new value is not judged"):
         assert watched(module, {nn.ReLU: lambda m, input: input.relu()}, lambda: module(torch.randn(64)))
 
 
@@ -238,7 +239,7 @@ def test_a_loss_that_turns_nan_fails_at_the_call_that_began_it(ending):
 
     (failure,) = watched(model, {}, step).failures
     assert failure.message.startswith("1, forward: log (at ")
-    assert "makes the first NaN or inf, and the loss is then not finite" in failure.message
+    assert "makes the first NaN or inf, and the loss" in failure.message
 
 
 def test_a_loss_that_is_infinite_fails_and_so_does_nan_in_the_data():
@@ -289,3 +290,85 @@ def test_gradients_that_overflow_under_a_scaler_do_not_fail():
     with pytest.warns(ulpcheck.UncheckedWarning, match="its operands hold NaN or infinity"):
         report = watched(model, step=step)
     assert report, str(report)
+
+
+def test_a_weight_that_is_updated_by_hand_or_a_loss_with_its_own_gradient_still_fails():
+    model = nn.Linear(8, 8, bias=False)
+
+    def by_hand():
+        model(torch.zeros(4, 8)).square().sum().sqrt().backward()
+        model.weight.data.add_(model.weight.grad, alpha=-0.1)
+
+    assert "a weight is then not finite" in watched(model, {}, by_hand).failures[0].message
+    model = nn.Linear(8, 8)
+    report = watched(model, {}, lambda: model(torch.randn(4, 8)).sqrt().backward(torch.ones(4, 8)))
+    assert "forward: sqrt" in report.failures[0].message
+
+
+def test_an_integer_made_of_an_infinity_and_a_sparse_gradient_do_not_spoil_a_step():
+    table = nn.Embedding(10, 8, sparse=True)
+
+    def step():
+        torch.arange(4.0).log().long()
+        table(torch.tensor([1, 2, 2])).sin().sum().backward()
+
+    assert watched(table, {}, step)
+
+
+@pytest.mark.parametrize("factor", [0, 1])
+def test_a_gradient_that_is_zero_throughout_is_held_to_its_absolute_bound(factor):
+    class Shifted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = nn.Parameter(torch.randn(16, 1))
+
+        def forward(self, x):
+            return (x + self.bias).softmax(-1) + factor * (self.bias - self.bias.detach())
+
+    module, x = Shifted().bfloat16(), torch.randn(16, 8).bfloat16()
+    references = {Shifted: lambda m, x: (x + m.bias).softmax(-1)}
+    report = watched(module, references, lambda: (module(x) * 100).sin().sum().backward())
+    assert report.verdict == ("fail" if factor else "pass"), str(report)
+
+
+def test_a_module_whose_work_its_fused_parent_does_needs_no_call():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = Norm()
+
+        def forward(self, x):
+            return x + fused(self.norm, x)
+
+    assert watched(Block(), {Norm: plain, Block: lambda m, x: x + plain(m.norm, x)})
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_that_was_not_asked_for_is_not_missing(create_graph):
+    module, x = Norm(lambda m, x: x * m.weight), torch.randn(4, 8, requires_grad=True)
+
+    def step():
+        (gradient,) = torch.autograd.grad(module(x).sin().sum(), x, create_graph=create_graph)
+        gradient.square().sum().backward() if create_graph else None
+
+    report = watched(module, {Norm: lambda m, x: m.weight * x}, step)
+    assert report, str(report)
+    assert any("create_graph" in each for each in report.warnings) == create_graph
+
+
+def test_a_module_that_changes_its_own_parameter_is_a_warning():
+    def kernel(module, x):
+        with torch.no_grad():
+            module.weight.mul_(2)
+        return fused(module, x)
+
+    with pytest.warns(ulpcheck.UncheckedWarning, match="it overwrites weight"):
+        watched(Norm(kernel))
+
+
+def test_a_copy_of_a_patched_module_computes_with_its_own_weights():
+    module, copies, x = Norm(), [], torch.randn(4, 8)
+    module.forward = MethodType(fused, module)
+    watched(module, step=lambda: copies.append(copy.deepcopy(module)))
+    copies[0].weight.data.zero_()
+    assert not copies[0](x).any()

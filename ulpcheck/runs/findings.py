@@ -63,7 +63,7 @@ def finding(
             is_short = _is_pasteable(worst.judgement.case.recipe, worst_token)
             where = f"its token: {worst_token}" if is_short else f"saved: {saved_case(job, worst.judgement)}"
             lines += [f"at worst: {_in_one_line(worst)}", f"  {where}"]
-        lines += why[len(first) :]
+        lines += [*why[len(first) :], *_of_other_numbers(job, judgement)]
         lines += [
             f"not known fault {each.id}: {next(each.objections(judgement, discovery.problem), 'it is more')}"
             for each in known
@@ -102,6 +102,13 @@ def huge_finding(job: Job, result: Result) -> Finding:
     )
     message += f"\n  replay: {command}\n  saved: {result.path}"
     return Finding(message, [result.direction], token, command, result.path)
+
+
+def _of_other_numbers(job: Job, judgement: Judgement) -> Iterator[str]:
+    operator = job.space.operator
+    for name, value in judgement.case.options.items() if isinstance(operator, OfReference) else ():
+        if value != (own := operator.defaults[name]) and name not in [*job.space.limits, *job.space.fixed]:
+            yield f"the example's {name} is {own!r}; if the kernel takes no other, pass fixed={ {name: own} }"
 
 
 def _how_bad(discovery: Discovery, job: Job) -> str:

@@ -98,6 +98,8 @@ def jobs(
             found.has_nonfinite if nonfinite is None else nonfinite,
             [*dict.fromkeys([*_names(mutates, "mutates"), *found.operator.call["overwrites"]])],
         )
+        if nonfinite is None and found.tested_for_nan and not found.has_nonfinite:
+            job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
         if (key := f"depth of {each!r}") not in operator.bound:
             operator.bound[key] = is_deep(job.space)
         stride = max(int(found.cost * (_SIMULATED if operator.bound[key] else 1)), 1)

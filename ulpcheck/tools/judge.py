@@ -55,7 +55,7 @@ def unchecked(judgement: Judgement) -> Iterator[str]:
     for name in [name for name in case.inputs if case.operator.updates(name) and name not in outputs]:
         yield f"{name} is changed in place, and its new value is not among the outputs"
     if isinstance(case.operator, OfReference):
-        yield from warnings_in(case.operator.notes)
+        yield from [*warnings_in(case.operator.notes), *case.operator.doubts]
         for name, dtype in case.operator.dtypes_of_results.items():
             if name in outputs and not FLOATS[outputs[name].dtype.name].holds(FLOATS[dtype]):
                 yield f"{name} is judged as {outputs[name].dtype.name}, though the reference gives {dtype}"

@@ -27,6 +27,7 @@ from ulpcheck.oracles.functions import (
     passed_on,
     sin,
     sqrt,
+    undefined,
     with_gradient,
 )
 from ulpcheck.oracles.rules import elementwise, selection
@@ -83,7 +84,10 @@ def _of_masks(function: Callable[..., Bounded]) -> Callable[..., Any]:
 
 def _cast(x: Bounded, non_blocking: bool = False) -> Bounded:
     dtype = CALL.get().dtype
-    return _truth(x) if dtype == "bool" else _truncated(x) if "int" in dtype else x
+    if "int" in dtype:
+        is_odd = where(_is(np.isnan, x), 1, _is(np.isinf, x)).exact()
+        return undefined(_truncated(x), is_odd, "an integer is made of a NaN or an infinity")
+    return _truth(x) if dtype == "bool" else x
 
 
 def _clamp(x: Bounded, min: "Operand | None" = None, max: "Operand | None" = None) -> Bounded:

@@ -547,3 +547,49 @@ def test_an_update_that_rounding_hides_gets_a_warning():
             reference, reference, torch.randn(8, 32).bfloat16(), torch.randn(8, 32).bfloat16()
         )
     assert judgement.resolution > 0.5
+
+
+# What the reference shows that it handles
+
+
+def test_a_number_is_not_varied_past_another_or_if_it_is_a_size():
+    def reference(x, count, low, high):
+        return (x.sum(-1) / count).clamp(low, high)
+
+    _, calls = seen_by(reference, torch.randn(2, 4), 4, 0.8, 1.2, shape="example")
+    assert {tuple(each[1:]) for each in calls} == {(4, 0.8, 1.2), (4, 0.4, 1.2)}
+
+
+def test_a_kernel_that_ignores_a_number_fails_with_the_remedy():
+    def reference(x, scale):
+        return x * scale
+
+    assert "pass fixed={'scale': 0.3}" in str(fails(reference, lambda x, scale: x * 0.3, torch.randn(4), 0.3))
+    passes(reference, lambda x, scale: x * 0.3, torch.randn(4), 0.3, fixed={"scale": 0.3})
+
+
+def test_nan_is_drawn_only_in_the_input_that_is_tested_for_it():
+    _, calls = seen_by(lambda x, y: torch.where(y.isnan(), 0, x * y), torch.randn(4), torch.randn(4))
+    assert [any(each.isnan().any() for each in side) for side in zip(*calls, strict=True)] == [False, True]
+
+
+def test_the_logarithm_of_a_mask_is_a_constant():
+    def reference(x, keep):
+        return x + keep.float().log()
+
+    x, keep = torch.randn(6, 7), torch.randn(6, 7) > 0
+    assert of_example(reference, lambda x, keep: x.masked_fill(~keep, -torch.inf), x, keep).unjudged == {}
+    assert of_example(reference, lambda x, keep: x * keep, x, keep).verdict == "fail"
+
+
+def test_a_float16_overflow_that_the_reference_survives_makes_no_nan():
+    def reference(x):
+        return x * (x * x * x).tanh()
+
+    def kernel(x):
+        grown = (2 * x * x * x).exp()
+        return x * (grown - 1) / (grown + 1)
+
+    x = torch.tensor([60.0, -50]).half()
+    assert of_example(reference, lambda x: reference(x.float()).half(), x).unjudged == {}
+    assert of_example(reference, kernel, x).verdict == "fail"
