@@ -80,12 +80,10 @@ class Origins:
         """Each with what it spoiled. Call it as the step ends."""
         numbers = [] if self._has_backward else [*self._taken_out, *self._numbers.values(), self._last_number]
         gradients = [self._origin(each.grad) for each in self._weights.values() if each.grad is not None]
+        found = {each: "a gradient" for each in gradients if each and each in self._read_by_backward}
+        found |= {each: "the loss, or another number," for each in numbers if each}
         # No scaling explains one that began in forward.
-        found = {
-            **dict.fromkeys([each for each in gradients if each in self._read_by_backward], "a gradient"),
-            **dict.fromkeys(numbers, "the loss, or another number,"),
-        }
-        harms = {each: harm for each, harm in found.items() if each and each.place.direction == FORWARD}
+        harms = {each: harm for each, harm in found.items() if each.place.direction == FORWARD}
         harms |= self._harms
         return ((origin, harm) for origin, harm in harms.items() if not origin.is_scaling)
 
