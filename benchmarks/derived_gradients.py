@@ -19,7 +19,7 @@ from benchmarks.zoo.parts import normal
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.props import operators
 from ulpcheck.props.kernel.signature import bind
-from ulpcheck.props.tracing.tensor import over_bounded
+from ulpcheck.props.tracing.formulas import over_bounded
 from ulpcheck.tools.judge import given
 
 ROWS, WIDTH = 16, 100

@@ -26,9 +26,9 @@ class Arithmetic:
     lengths: tuple[tuple[int, int], ...] = ()
     own_format: Format | None = None  # of one step, in place of the contract's intermediates
     nonfinite: bool = False  # a NaN or an infinity among the inputs may come out as either
-    masks: bool = False  # but they are all masks, so a result of -inf must be just that
     selects: bool = False  # a gradient that is not chosen is 0, and not 0 times a NaN or an infinity
     simulated: bool = False  # the graph is for simulated runs, whose allowances are typical and not worst
+    masks: bool = False  # the infinities among the inputs are all masks, so a result of -inf must be that
 
     @cached_property
     def working(self) -> Format:

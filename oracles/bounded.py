@@ -20,7 +20,7 @@ from ulpcheck.oracles.engine.graph import Leaf, Node, Pointwise, Reduction
 from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import broadcast_shapes, whole
-from ulpcheck.oracles.engine.tables import Primitive, define
+from ulpcheck.oracles.engine.tables import Primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format, Shape
 from ulpcheck.oracles.rules import allowances, elementwise, noise, rounding, selection, sum_noise, sums  # noqa: F401
@@ -338,21 +338,6 @@ def step(a: Operand, b: Operand) -> Bounded:
 def widen(x: Bounded, extra: Callable[..., Array | float], *operands: Bounded) -> Bounded:
     """`x`, with `extra(*balls of operands)` added to its bound."""
     return x.admitting(allowances.widen, *operands, extra=extra)
-
-
-POINTWISE = define(
-    "pointwise",
-    lambda m, *balls, rule, **_: rule(m, *balls).value,
-    lambda m, y, *balls, rule, **_: rule(m, *balls).error,
-)
-
-
-def pointwise(
-    rule: Callable[..., Ball], operands: Sequence[Operand], *pullbacks: Pullback | None, shape: Shape = ()
-) -> Bounded:
-    """`rule(machine, *balls)` on the broadcast operands. An operand with no pullback gets no gradient."""
-    result = apply(POINTWISE, *operands, rule=rule, pullbacks=pullbacks)
-    return result.expand(broadcast_shapes(shape, result.shape))
 
 
 @lru_cache(1024)

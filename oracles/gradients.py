@@ -14,7 +14,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
+from ulpcheck.oracles.engine.graph import Node, in_order
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.engine.views import Held
 from ulpcheck.oracles.formats import Array, Format
@@ -79,12 +79,6 @@ def parts_in_any_order(
 @noise_of(parts_in_any_order)
 def _roundings_of_partial_sums(step: Step, own: Ball, *parts: Ball, **params: Any) -> Array:
     return step.plus(step.chance.scattered(moved(own), step.own_bound() / math.sqrt(len(parts))))
-
-
-def either_with_gradients(*spellings: Bounded) -> Bounded:
-    """`either`, whose gradient in the stored tensors may also be that of any spelling."""
-    leaves = [Bounded(node) for node in _sources(spellings) if isinstance(node, Leaf)]
-    return with_gradients_of(either(*spellings), spellings, leaves)
 
 
 def with_gradients_of(

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.oracles.bounded import POINTWISE, Bounded, Pullback, apply, dot, shared, step, where
+from ulpcheck.oracles.bounded import Bounded, Pullback, apply, dot, shared, step, where
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.tables import PULLBACKS
@@ -84,10 +84,6 @@ def _of_parts(node: views.Concatenate) -> list[Callable[..., Bounded]]:
     return [partial(part, *span) for span in zip(node.edges, node.edges[1:], strict=False)]
 
 
-def _given(node: Node) -> list[Callable[..., Bounded] | None]:
-    return [back and (lambda g, y, *_, back=back, **__: back(g, y)) for back in node.params["pullbacks"]]
-
-
 PULLBACKS.update(
     {
         elementwise.add: (_same, _same),
@@ -133,6 +129,5 @@ PULLBACKS.update(
         views.PERMUTE: (lambda g, y, x, order: g.permute(*np.argsort(order).tolist()),),
         views.TAKE: (lambda g, y, x, index, axis: scattered(g, index, x.shape[axis], axis),),
         views.CONCATENATE: _of_parts,
-        POINTWISE: _given,
     }
 )

@@ -1,15 +1,16 @@
 """Define an operator by its formula, and get its oracle, bounds, gradients and search.
 
+    import torch.nn.functional as F
     from ulpcheck import formula
 
     @formula.operator(gate="... width", up="... width")
     def swiglu(gate, up):
-        return formula.stored(formula.silu(gate)) * up
+        return formula.stored(F.silu(gate)) * up
 
     ulpcheck.verify(swiglu, my_kernel)
 
-A formula is written as for torch: with operators, tensor methods, torch's own functions, or their namesakes
-here, among which is every built-in operator. docs/own-operator.md has more.
+A formula is torch code. Each built-in operator is here too, as in `formula.rms_norm(x)`.
+docs/own-operator.md has more.
 """
 
 import inspect
@@ -25,12 +26,11 @@ from ulpcheck.props.cases import description
 from ulpcheck.props.cases.axes import AxisRule, axis
 from ulpcheck.props.cases.description import indices, mask, tensor
 from ulpcheck.props.cases.operator import Operator
-from ulpcheck.props.tracing import names
+from ulpcheck.props.tracing.formulas import call_built_in, either, over_bounded, saved, signature_of, stored
 from ulpcheck.props.tracing.invariants import conserved
-from ulpcheck.props.tracing.tensor import Tensor, call, over_bounded
+from ulpcheck.props.tracing.trace import active
 
 __all__ = [
-    "Tensor",
     "UnsupportedFormula",
     "axis",
     "either",
@@ -49,7 +49,7 @@ class _Own(Operator):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """The formula itself, for use inside another."""
-        if not any(isinstance(each, Tensor) for each in [*arguments, *keywords.values()]):
+        if active() is None:
             raise BadType(
                 f"{self.name} is an operator, not a kernel; write ulpcheck.verify({self.name}, kernel)"
             )
@@ -86,33 +86,13 @@ def operator(*axes: AxisRule, **arguments: object) -> Callable[[Callable[..., An
     return decorate
 
 
-def either(formula: Tensor, *alternatives: Tensor) -> Tensor:
-    """One value spelt several ways. A kernel may compute it, and its gradient, as any of them."""
-    result: Tensor = call("either", formula, *alternatives)
-    return result
-
-
-def stored(x: Tensor) -> Tensor:
-    """Admits a kernel that rounds `x` to the storage dtype, and the gradient that flows back through it."""
-    result: Tensor = call("stored", x)
-    return result
-
-
-def saved(x: Tensor) -> Tensor:
-    """`stored`, for what a kernel keeps for its backward pass. The `strict` contract does not admit that."""
-    result: Tensor = call("saved", x)
-    return result
-
-
 def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    known = names.known(name, f"formula.{name}")
-    function: Any = partial(call, known)
-    if known in operators.built_in():
-        function.__signature__ = names.signature_of(known)
+    if name.startswith("_") or name not in operators.built_in():
+        raise AttributeError(f"formula has no {name}; a formula calls torch's own functions")
+    function: Any = partial(call_built_in, operators.built_in()[name])
+    function.__signature__ = signature_of(operators.built_in()[name])
     return function
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *names.names()})
+    return sorted({*__all__, *operators.built_in()})

@@ -10,10 +10,10 @@ from torch import Tensor
 import ulpcheck
 from benchmarks.depth import kernels
 from ulpcheck import formula
+from ulpcheck.formula import stored
 
 Tensors = dict[str, Tensor]
 Kernel = Callable[..., Tensor]
-stored: Callable[[Any], Any] = formula.stored
 
 
 @formula.operator(x="rows width", gate="width hidden", up="width hidden", down="hidden width")

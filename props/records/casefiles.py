@@ -37,7 +37,7 @@ class Recording:
 def save(path: Path, recording: Recording) -> None:
     case, outcome = recording.case, recording.outcome or Outcome()
     header = {
-        "format": VERSION if case.operator.call else schema.format_of(case.recipe, recording.conditions),
+        "format": VERSION,
         "operator": case.operator.name,
         "tensors": {name: [array.dtype.name, *case.placement(name)] for name, array in case.tensors.items()},
         "options": case.options,

@@ -12,7 +12,7 @@ from ulpcheck.props.cases import dtypes, limits
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
-from ulpcheck.props.cases.states import MODES, ORDERS, OVERLAPPING, USUAL, State, fits
+from ulpcheck.props.cases.states import MODES, ORDERS, OVERLAPPING, State, fits
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.kernel.outcome import Conditions
@@ -22,29 +22,15 @@ MOST_ELEMENTS = 2**28
 MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-_OF_FORMAT_2 = ("tentative", "outputs", "call")
-_OF_TENSORS_IN_FORMAT_2 = ("scale", "limits", "nonfinite", "kept", "assorted", "slab")
+_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "call")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
-    data = {name: value for name, value in vars(recipe).items() if name not in ("state", *_OF_FORMAT_2)}
+    data = {name: value for name, value in vars(recipe).items() if name not in ("state", *_LEFT_OUT_IF_EMPTY)}
     data["tensors"] = {name: _changed(each) for name, each in recipe.tensors.items()}
     if state := _changed(recipe.state):
         data["state"] = state | ({"other": recipe_data(recipe.state.other)} if recipe.state.other else {})
-    return data | {name: value for name in _OF_FORMAT_2 if (value := getattr(recipe, name))}
-
-
-def format_of(recipe: Recipe | None, conditions: Conditions) -> int:
-    """The oldest that holds them, so that an earlier release opens whatever it can run."""
-    if "bfloat16" in (conditions.contract.tf32_matmul, conditions.contract.tf32_convolution):
-        return 2
-    if recipe is None:
-        return 1
-    held_in = [recipe.output_dtype, *(each.dtype for each in recipe.tensors.values())]
-    if any(name in FLOATS and FLOATS[name].quantises for name in held_in):
-        return 2
-    newer = [getattr(each, name) for each in recipe.tensors.values() for name in _OF_TENSORS_IN_FORMAT_2]
-    return 2 if recipe.state != USUAL or any(newer) or any(getattr(recipe, n) for n in _OF_FORMAT_2) else 1
+    return data | {name: value for name in _LEFT_OUT_IF_EMPTY if (value := getattr(recipe, name))}
 
 
 def operator_of(recipe: Mapping[str, Any] | None, name: str, find: Callable[..., Operator]) -> Operator:

@@ -35,11 +35,11 @@ class Envelope:
     most_bytes: int
     dictionary: bytes = b""
 
-    def pack(self, recipe: Mapping[str, Any], conditions: Conditions, version: int = 1) -> str:
+    def pack(self, recipe: Mapping[str, Any], conditions: Conditions) -> str:
         text = json.dumps(contents(recipe, conditions), separators=(",", ":"))
         compressor = zlib.compressobj(9, zdict=self.dictionary)
         packed = compressor.compress(text.encode()) + compressor.flush()
-        return f"{self.prefix}{version}_{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
+        return f"{self.prefix}{self.version}_{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
 
     def unpack(self, token: str) -> tuple[str, dict[str, Any]]:
         """The operator's name, and the `contents`, of which nothing else has been checked."""
@@ -76,7 +76,7 @@ def contents(recipe: Mapping[str, Any], conditions: Conditions) -> dict[str, Any
 
 
 def encode(recipe: Recipe, conditions: Conditions) -> str:
-    return ORDINARY.pack(schema.recipe_data(recipe), conditions, schema.format_of(recipe, conditions))
+    return ORDINARY.pack(schema.recipe_data(recipe), conditions)
 
 
 def decode(token: str, find: Callable[..., Operator]) -> tuple[Case, Conditions]:

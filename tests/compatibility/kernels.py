@@ -2,6 +2,8 @@
 
 import os
 
+import torch
+
 import ulpcheck
 from ulpcheck import formula
 
@@ -43,7 +45,7 @@ def stale_adamw(params, grads, exp_avgs, exp_avg_sqs, *, step):
     ignore_index=[-1],
 )
 def every_form(x, scale, keep, first, second, ignore_index=-100):
-    logits = formula.where(keep, x * scale, 0.0)
+    logits = torch.where(keep, x * scale, 0.0)
     return formula.nll_loss(logits, first) + formula.nll_loss(logits, second, ignore_index=ignore_index)
 
 

@@ -1,9 +1,8 @@
-"""Records what a release offers to programs. For a new one:
+"""Records the names that the manual and the notebooks show, and the commands. For a new one:
 
 python -m tests.compatibility.surface > tests/compatibility/release_COMMIT/surface.json
 """
 
-import ast
 import contextlib
 import dataclasses
 import importlib
@@ -11,6 +10,7 @@ import inspect
 import io
 import json
 import re
+from pathlib import Path
 
 import typer
 
@@ -18,32 +18,22 @@ import ulpcheck
 from tests.compatibility.helpers import python
 from ulpcheck.cli import app
 
-# The modules that the notebooks import.
-ORACLES = (
-    *("activations", "adamw", "arithmetic", "attention", "bounded", "convolution", "formats", "functions"),
-    *("gradients", "losses", "moments", "norms", "pooling", "softmax"),
-)
 # The syntax that a class may support, beside its named members.
 SYNTAX = re.compile(
     r"__(r?(add|sub|mul|truediv|matmul|pow|and|or)|neg|abs|invert|[gl][te]|getitem|len|iter)__"
 )
 
 
-def owners():
-    """What holds the public names. The classes of what `large` returns have no public name themselves."""
+def owner_of(title):
+    """A module, or a class of what `large` returns, which has no public name itself."""
+    if not title.startswith("large()"):
+        return importlib.import_module(title)
     with contextlib.redirect_stdout(io.StringIO()):
         try:
             ulpcheck.large("softmax", dtype="float32", shape=(2, 3), max_memory="1MiB")
         except ulpcheck.Inconclusive as refusal:
             report = refusal.report
-    return {
-        "ulpcheck": ulpcheck,
-        "ulpcheck.formula": ulpcheck.formula,
-        "ulpcheck.cli": importlib.import_module("ulpcheck.cli"),
-        **{name: importlib.import_module(name) for name in (f"ulpcheck.oracles.{each}" for each in ORACLES)},
-        "large()": type(report),
-        "large().results[0]": type(report.results[0]),
-    }
+    return type(report if title == "large()" else report.results[0])
 
 
 def members(kind):
@@ -84,44 +74,53 @@ def pytest_flags():
     return sorted(set(re.findall(r"--ulpcheck-[a-z-]+[a-z]", python("-m", "pytest", "--help"))))
 
 
-def _defined_in(module):
-    """From its source, since a constant does not say where it was defined."""
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                yield from (each.id for each in ast.walk(target) if isinstance(each, ast.Name))
+def _code_shown():
+    root = Path(ulpcheck.__file__).parents[1]
+    texts = [each.read_text("utf-8") for each in [root / "README.md", *root.glob("docs/*.md")]]
+    code = [each.read_text("utf-8") for each in root.glob("examples/*.py")]
+    for notebook in root.glob("notebooks/*.ipynb"):
+        for cell in json.loads(notebook.read_text("utf-8"))["cells"]:
+            (code if cell["cell_type"] == "code" else texts).append("".join(cell["source"]))
+    return "\n".join([*code, *re.findall(r"```.*?```|`[^`]+`", "\n".join(texts), re.DOTALL)])
 
 
-def _names(title, owner):
-    if inspect.isclass(owner):
-        return members(owner)
-    listed = {
-        "ulpcheck": ulpcheck.__all__,
-        "ulpcheck.formula": dir(ulpcheck.formula),
-        "ulpcheck.cli": ["app", "main"],
+def _names_by_module(code):
+    found = {"ulpcheck": set(ulpcheck.__all__), "ulpcheck.formula": set(re.findall(r"formula\.(\w+)", code))}
+    for module, names in re.findall(r"from (ulpcheck[\w.]*) import (\([^)]*\)|.*)", code):
+        found.setdefault(module, set()).update(re.findall(r"(?<!as )\b(?!as\b)\w+", names.partition("#")[0]))
+    for module, names in list(found.items()):
+        for name in [name for name in names if inspect.ismodule(getattr(owner_of(module), name, None))]:
+            found.setdefault(f"{module}.{name}", set()).update(re.findall(rf"\b{name}\.(\w+)", code))
+    return {
+        module: [x for x in sorted(names) if hasattr(owner_of(module), x)] for module, names in found.items()
     }
-    return listed.get(title) or [name for name in _defined_in(owner) if not name.startswith("_")]
+
+
+def _members_shown(kind, code):
+    words = set(re.findall(r"\w+", code))
+    return [name for name in members(kind) if name in words or name.startswith("_")]
 
 
 def _is_called(name, value):
-    if value is ulpcheck.formula.Tensor or SYNTAX.fullmatch(name):  # programs never call these by name
+    if SYNTAX.fullmatch(name):  # programs never call these by name
         return False
     if inspect.isclass(value):
         return inspect.isfunction(value.__init__) or inspect.isfunction(value.__new__)
     return inspect.isfunction(value) or inspect.ismethod(value) or hasattr(value, "__signature__")
 
 
-def _entries(owner, names, prefix=""):
+def _entries(owner, names, code, prefix=""):
     """Parameters for what is called, and None for what is read."""
     for name in names:
         value = getattr(owner, name, None)
         yield prefix + name, parameters(value) if _is_called(name, value) else None
         if inspect.isclass(value):
-            yield from _entries(value, members(value), f"{name}.")
+            yield from _entries(value, _members_shown(value, code), code, f"{name}.")
 
 
 if __name__ == "__main__":
-    names = {title: dict(_entries(owner, _names(title, owner))) for title, owner in owners().items()}
+    code = _code_shown()
+    shown = _names_by_module(code)
+    shown |= {title: _members_shown(owner_of(title), code) for title in ("large()", "large().results[0]")}
+    names = {title: dict(_entries(owner_of(title), shown[title], code)) for title in sorted(shown)}
     print(json.dumps({"names": names, "commands": commands(), "pytest": pytest_flags()}, indent=1))

@@ -1,6 +1,7 @@
 """Programs written against a release still run: its manual, its examples, and uses of its oracles."""
 
 import runpy
+from contextlib import suppress
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +11,7 @@ import ulpcheck
 from tests.compatibility.helpers import frozen, label, python
 
 # No public setting shortens the boundary cases, so each `verify` in the others takes seconds.
-QUICK = {"contracts", "reports", "softmax", "swiglu"}
+QUICK = {"contracts", "watch", "swiglu"}
 
 
 def programs(pattern):
@@ -35,9 +36,10 @@ def test_a_page_of_the_manual_runs(path):
     with patch("ulpcheck.verify", counting):
         for name, value in runpy.run_path(str(path), run_name="manual").items():
             if name.startswith("test_") and not hasattr(value, "pytestmark"):
-                value()
+                with suppress(ulpcheck.Failure):
+                    value()
     # A page that catches a Failure would also run to its end if there were none.
-    assert len(failures) == path.read_text().count("except ulpcheck.Failure")
+    assert len(failures) == sum(map(path.read_text().count, ["except ulpcheck.Failure", "# fails"]))
 
 
 @pytest.mark.parametrize("path", programs("examples/*.py"))

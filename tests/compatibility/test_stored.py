@@ -141,6 +141,13 @@ def test_settings_give_their_seed_and_excuse_their_fault(monkeypatch):
     assert ulpcheck.replay(raised.value.token, kernels.ignores_strides).verdict == "fail"
 
 
+def test_settings_of_version_2_choose_the_ranks_that_fail():
+    shutil.copy(FIRST.with_name("release_d526cbb") / "stored/ulpcheck.toml", ".")
+    report = ulpcheck.verify("softmax", kernels.scaled, **SLICED)
+    assert report.seed == 7
+    assert "fail_on in the settings leaves this rank out" in str(report)
+
+
 def test_every_key_of_the_settings_is_read(monkeypatch):
     shutil.copy(STORED / "every-key.toml", "mine.toml")
     monkeypatch.setenv("ULPCHECK_SETTINGS", "mine.toml")

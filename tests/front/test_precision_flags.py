@@ -51,7 +51,6 @@ def test_each_way_to_run_a_case_again_has_its_flags():
     before, kernel = torch_state.settable(), f"{__name__}:wrong_when_cut"
     with switched(matmul_precision="medium"):
         token = failure("relu", wrong_when_cut, **SMALL).token
-    assert token.startswith("ulp2_")  # a release that knows no such contract asks to be upgraded
     assert ulpcheck.replay(token, wrong_when_cut).verdict == "fail"
     assert cli("flaky", token, "--kernel", kernel, "--repeats", 2).status == 1
     assert torch_state.settable() == before

@@ -328,11 +328,6 @@ def test_more_ties_than_float16_can_count(axes, dim, pin, shapes):
     assert all((each.tensors["x"] == 1).all() and each.tensors["grad_output"].all() for each in cases)
 
 
-def test_only_a_case_that_needs_it_has_the_newer_format():
-    usual = failure(kernels.affine, kernels.overwrites_its_output)
-    assert (usual.token[:5], failure(kernels.affine, kernels.swaps_needs).token[:5]) == ("ulp1_", "ulp2_")
-
-
 @pytest.mark.parametrize(
     "state",
     [
@@ -350,4 +345,4 @@ def test_a_token_with_no_valid_state_is_refused(state):
     sound = tokens.encode(next(boundary.boundary_sketches(job.space)).recipe, Conditions())
     recipe = tokens.ORDINARY.unpack(sound)[1]["recipe"] | {"state": state}
     with pytest.raises(ValueError, match="state of training"):
-        ulpcheck.replay(tokens.ORDINARY.pack(recipe, Conditions(), 2))
+        ulpcheck.replay(tokens.ORDINARY.pack(recipe, Conditions()))

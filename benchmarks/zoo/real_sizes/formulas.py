@@ -1,17 +1,14 @@
 """The user formulas. Once this module is imported, `verify` finds each by its name."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ulpcheck import formula
+from ulpcheck.formula import stored
 
 QUINTIC = (3.4445, -4.775, 2.0315)  # Muon's coefficients
-
-# Untyped, since torch's annotations do not know a formula's tensors.
-stored: Callable[[Any], Any] = formula.stored
 
 
 @formula.operator(x="tokens hidden", weight="features hidden", bias="features")

@@ -15,7 +15,7 @@ from ulpcheck.oracles.engine import graph
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.operators import built_in
-from ulpcheck.props.tracing.tensor import over_bounded
+from ulpcheck.props.tracing.formulas import over_bounded
 
 X, Y = (normal(2, 3, 4, dtype=torch.float64, seed=seed) for seed in (1, 2))
 INDEX = torch.tensor([2, 0, 2, 1])
@@ -100,6 +100,8 @@ AS_IN_TORCH = {
     "sum of no axes": lambda x, y: x.sum([]) + y.amax([]),
     "var, by position": lambda x, y: x.var(False) + y.var(-1, unbiased=False),
     "a negative base": lambda x, y: x ** torch.tensor(2.0),
+    "into a new tensor": lambda x, y: torch.zeros(2, 3, 4, dtype=x.dtype).copy_(x).index_add_(2, INDEX, y),
+    "a float64 constant": lambda x, y: x @ torch.full((4,), 0.1, dtype=torch.float64),
     "detach": lambda x, y: x * y.detach(),
     "casts": lambda x, y: (x.double() * y).to(x.dtype).contiguous().type_as(y) * x.size(-1) * x.dim(),
 }
@@ -107,7 +109,7 @@ OWN = {
     "either": lambda x, y: formula.either(x * (y + 1), x * y + x),
     "stored": lambda x, y: formula.stored(x * y),
     "saved": lambda x, y: formula.saved(x * y),
-    "numpy": lambda x, y: np.exp(x) + np.ones(4) * np.maximum(x, y),
+    "a built-in operator": lambda x, y: formula.rms_norm(x, weight=y[0, 0], eps=0.5),
 }
 # Positional arguments, so that their order is checked too.
 BUILT_IN = {
@@ -187,17 +189,14 @@ def test_reverse_mode_is_mpmaths_numerical_derivative(name):
         (lambda x: x.sum(dtype=torch.float16), "a cast to torch.float16"),
         (lambda x: F.dropout(x), r"draws random numbers.*test_formula_functions.py:\d+"),
         (lambda x: torch.linalg.qr(x), r"linalg_qr is not supported.*test_formula_functions.py:\d+"),
-        (lambda x: formula.sinus(x), "formula.sinus"),
-        (lambda x: np.sum(x), "numpy's sum"),
-        (lambda x: np.asarray(x), "numpy array"),
-        (lambda x: math.exp(x), r"math.exp\(x\)"),
+        (lambda x: np.exp(x), "takes computed numbers out of torch"),
+        (lambda x: math.exp(x), "only one element tensors"),
+        (lambda x: torch.autograd.grad(x.sum(), x), "cannot run a backward pass"),
+        (lambda x: formula.rms_norm(x, epsilon=1), "rms_norm takes only"),
         (lambda x: max(x, 0), "more than one value is ambiguous"),
-        (lambda x: x - x.max(-1, keepdim=True), "with a tuple"),
         (lambda x: x[x], "indices must be"),
         (lambda x: ~x, "only implemented on integer and Boolean"),
         (lambda x: torch.einsum("ijj->i", x), "einsum"),
-        (lambda x: x * formula.sqrt(2), "use math"),
-        (lambda x: x + "1", "with a str"),
         (lambda x: formula.either(x, x.sum(-1, keepdim=True)), "spellings of one value"),
     ],
 )

@@ -9,7 +9,7 @@ from ulpcheck.oracles.activations import relu
 from ulpcheck.oracles.adamw import adamw
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.attention import scaled_dot_product_attention
-from ulpcheck.oracles.bounded import Bounded, dot, pointwise, where, widen
+from ulpcheck.oracles.bounded import Bounded, dot, where, widen
 from ulpcheck.oracles.convolution import conv, linear
 from ulpcheck.oracles.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS
 from ulpcheck.oracles.functions import either, exp, stored, with_gradient
@@ -84,11 +84,6 @@ assert np.allclose(widen(product, lambda ball: ball.reach / 8, x).evaluate().err
 assert np.allclose(widen(x, lambda ball: ball.error * 1000, product).evaluate().error, error * 1000, atol=0)
 noise = total(product, (1,), lambda ball: ball.error).evaluate().value
 assert np.allclose(np.asarray(noise, float), error.sum(1, keepdims=True), atol=0)
-
-blurred = pointwise(lambda machine, ball: ball.with_error(ball.error + 0.5), [x], lambda g, result: g * 2)
-assert np.array_equal(blurred.evaluate().value, a)
-assert np.allclose(blurred.evaluate().error, 0.5)
-check(gradients([(blurred, y)], [x])[0], 2 * ty)
 
 roundabout = (product + 1000) - 1000
 assert np.all(either(product, roundabout).evaluate().error >= roundabout.evaluate().error)

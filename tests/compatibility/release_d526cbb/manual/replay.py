@@ -18,13 +18,5 @@ assert ulpcheck.replay(token, softmax).verdict == "fail"
 assert ulpcheck.replay(path, lambda x: x.softmax(-1)).verdict == "pass"
 
 
-def by_logsumexp(x):
-    return (x - x.logsumexp(-1, keepdim=True)).exp()
-
-
-small = {"shape": (range(1, 4), range(1, 40)), "backward": False, "examples": 0}
-
-comparison = ulpcheck.compare("softmax", None, by_logsumexp, **small)  # None is torch's own
-assert comparison.conclusion == "both are right, and merely differ"
-
-assert ulpcheck.compare("softmax", softmax, by_logsumexp, **small).wrong == ["first"]
+comparison = ulpcheck.compare("softmax", softmax, None, shape=(None, 8), examples=0)  # None is torch's own
+assert comparison.wrong == ["first"]

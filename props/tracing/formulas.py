@@ -1,0 +1,217 @@
+"""Tracing a formula. It is torch code, as a reference is, but one formula serves every dtype."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ulpcheck.errors import MISUSE, OutsideDomain
+from ulpcheck.oracles import functions
+from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula
+from ulpcheck.oracles.formats import FLOAT64
+from ulpcheck.oracles.functions import passed_on, with_gradient
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.tracing.algorithms import any_of
+from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
+from ulpcheck.props.tracing.decisions import Answers, Decisions
+from ulpcheck.props.tracing.graphs import joined
+from ulpcheck.props.tracing.overloads import mapped, tensors_in
+from ulpcheck.props.tracing.trace import Trace, active
+
+_DTYPE_GETTER = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
+
+
+class _CallFailed(Exception):
+    """Carries an error past `+` and the other operators, which would swallow a TypeError."""
+
+
+def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
+    """Calls a user's formula on Bounded arrays."""
+    given = {name: value for name, value in arguments.items() if isinstance(value, Bounded)}
+    inputs = {name: _gathering(each) for name, each in given.items()}
+    returned: list[Any] = []
+
+    def run(decisions: Decisions) -> dict[str, Bounded]:
+        trace = Trace(next(iter(given.values())).arithmetic, decisions, rounds=False)
+        trace.tensors.inputs += inputs.values()
+        with torch.inference_mode(False), torch.enable_grad():
+            tensors = {name: _argument(trace, each) for name, each in inputs.items()}
+            with intercepted(trace), _WorkingPrecision(trace):
+                returned.append(result := function(**arguments | tensors))
+            named = result if isinstance(result, Mapping) else {"": result}
+            results = {name: trace.tensors.own(x) for name, x in named.items() if torch.is_tensor(x)}
+            return {name: trace.tensors.result(each) for name, each in results.items()}
+
+    try:
+        found = joined(run, list(inputs.values()), list(given.values()), Answers())
+    except _CallFailed as failure:
+        raise failure.args[0] from None
+    except NeedsAutograd:
+        raise UnsupportedFormula("a formula cannot run a backward pass; use a reference") from None
+    return {**returned[0], **found} if isinstance(returned[0], Mapping) else found.get("", returned[0])
+
+
+class _WorkingPrecision(TorchFunctionMode):
+    """Keeps every floating-point tensor in the working dtype, while its `dtype` reads as the storage's."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._working = _working_dtype(trace)
+        self._storage = getattr(torch, trace.tensors.arithmetic.storage.name)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == _DTYPE_GETTER:
+            return self._storage if args[0].is_floating_point() else args[0].dtype
+        keywords = dict(kwargs or {})
+        if self._casts_to_storage(function, [*args[1:], *keywords.values()]):
+            return stored(args[0].to(self._working))
+        if keywords.get("dtype") is self._storage:
+            keywords["dtype"] = self._working
+        name = getattr(function, "__name__", "a call")
+        try:
+            written = args[:1] if _is_in_place(name) else ()
+            read, keywords = mapped(self._widened, (args[len(written) :], keywords))
+            return mapped(self._result, function(*written, *read, **keywords))
+        except OutsideDomain:
+            raise
+        except MISUSE as error:
+            raise _CallFailed(error) from None
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            raise _CallFailed(_misfit(name, (args, keywords), error)) from None
+
+    def _casts_to_storage(self, function: Any, targets: Sequence[Any]) -> bool:
+        return function in (torch.Tensor.to, torch.Tensor.type_as) and any(
+            each is self._storage or (torch.is_tensor(each) and each.is_floating_point()) for each in targets
+        )
+
+    def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A formula's trace rounds at no cast, so even a float64 constant keeps its value."""
+        is_other = tensor.is_floating_point() and tensor.dtype is not self._working
+        return tensor.to(self._working) if is_other else tensor
+
+    def _result(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point() and tensor.element_size() < 4:
+            raise UnsupportedFormula(
+                f"a cast to {tensor.dtype} is not supported: a formula serves every dtype; use stored(x)"
+            )
+        return self._widened(tensor)
+
+
+def _is_in_place(name: str) -> bool:
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def either(formula: torch.Tensor, *alternatives: torch.Tensor) -> torch.Tensor:
+    """One value spelt several ways. A kernel may compute it, and its gradient, as any of them."""
+    with (trace := _trace_for("either")).paused():
+        spellings = [_bounded(trace, each) for each in (formula, *alternatives)]
+        if len({each.shape for each in spellings}) > 1:
+            shapes = [each.shape for each in spellings]
+            raise UnsupportedFormula(f"either takes spellings of one value, but these have shapes {shapes}")
+        return _tensor(trace, any_of(trace, spellings))
+
+
+def stored(x: torch.Tensor) -> torch.Tensor:
+    """Admits a kernel that rounds `x` to the storage dtype, and the gradient that flows back through it."""
+    return _rounded(_trace_for("stored"), x, functions.stored)
+
+
+def saved(x: torch.Tensor) -> torch.Tensor:
+    """`stored`, for what a kernel keeps for its backward pass. The `strict` contract does not admit that."""
+    return _rounded(_trace_for("saved"), x, functions.saved)
+
+
+def _rounded(trace: Trace, tensor: torch.Tensor, round: Callable[[Bounded], Bounded]) -> torch.Tensor:
+    with trace.paused():
+        x = _bounded(trace, tensor)
+        result = x if x.leaf else round(x)
+        if result is not x:
+            result.gathers_in = x.arithmetic.storage
+        return _tensor(trace, result)
+
+
+def call_built_in(operator: Operator, /, *arguments: Any, **keywords: Any) -> Any:
+    """Under its own signature, which may ask for less than torch's."""
+    trace, signature = _trace_for(operator.name), signature_of(operator)
+    try:
+        given = signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        raise UnsupportedFormula(f"in a formula, {operator.name} takes only {signature}: {error}") from None
+    given.apply_defaults()
+
+    def checked(name: str, value: Any) -> Any:
+        if name not in operator.tensors:
+            return operator.checked_option(name, value)
+        return mapped(lambda each: _bounded(trace, trace.tensors.settled(trace.tensors.own(each))), value)
+
+    with trace.paused():
+        try:
+            found = operator.formula(**{name: checked(name, each) for name, each in given.arguments.items()})
+        except ValueError as error:
+            raise _misfit(operator.name, (arguments, keywords), error) from None
+        return _tensors(trace, found)
+
+
+@cache
+def signature_of(operator: Operator) -> inspect.Signature:
+    parameter = partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    count = max(position for position, each in enumerate(operator.arguments, 1) if each.required)
+    required = [parameter(each.name) for each in operator.arguments[:count]]
+    optional = [parameter(x.name, default=getattr(x, "default", None)) for x in operator.arguments[count:]]
+    return inspect.Signature([*required, *optional])
+
+
+def _trace_for(name: str) -> Trace:
+    if (trace := active()) is None or trace.tensors.rounds:
+        raise UnsupportedFormula(f"formula.{name} works only in a function with @formula.operator")
+    return trace
+
+
+def _misfit(name: str, arguments: Any, error: Exception) -> Exception:
+    """The search skips a case that raises ValueError. Only an empty one may, or a mistake would hide."""
+    shapes = [tuple(each.shape) for each in tensors_in(arguments)]
+    kind = OutsideDomain if any(0 in each for each in shapes) else UnsupportedFormula
+    return kind(f"in the formula, {name} cannot take shapes {shapes}: {error}")
+
+
+def _gathering(given: Bounded) -> Bounded:
+    """Autograd adds the gradients of a leaf's uses in the leaf's dtype."""
+    own = with_gradient(given, (given, passed_on))
+    own.gathers_in, given.gathers_in = given.arithmetic.storage, given.arithmetic.working
+    return own
+
+
+def _working_dtype(trace: Trace) -> torch.dtype:
+    """It decides only defaults, such as an epsilon. The contract says how each step rounds."""
+    return torch.float64 if trace.tensors.arithmetic.storage is FLOAT64 else torch.float32
+
+
+def _argument(trace: Trace, given: Bounded) -> torch.Tensor:
+    assert given.leaf is not None
+    return _tensor(trace, given, {"b": torch.bool, "i": torch.int64}.get(given.leaf.dtype.kind))
+
+
+def _tensor(trace: Trace, value: Bounded, dtype: torch.dtype | None = None) -> torch.Tensor:
+    tensor = torch.zeros(value.shape, dtype=dtype or _working_dtype(trace), device="cpu")
+    trace.tensors.bind(tensor, value, varies=True)
+    return tensor
+
+
+def _tensors(trace: Trace, results: Any) -> Any:
+    if isinstance(results, Bounded):
+        return _tensor(trace, results)
+    if isinstance(results, Mapping):
+        return {name: _tensors(trace, each) for name, each in results.items()}
+    return tuple(_tensors(trace, each) for each in results)
+
+
+def _bounded(trace: Trace, value: object) -> Bounded:
+    if isinstance(value, torch.Tensor):
+        return trace.tensors.read(trace.tensors.own(value))
+    array = np.asarray(value, np.float64) if isinstance(value, int | float) else value
+    return Bounded.stored(dtypes.as_array("a constant", array), trace.tensors.arithmetic)
