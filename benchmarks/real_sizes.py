@@ -14,13 +14,11 @@ from benchmarks.zoo.real_sizes import CORRECT, FAULTY
 from ulpcheck.props import operators
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
-from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.jobs import jobs
 
 
 def verdict(entry: Entry, is_brief: bool) -> str:
     (job,) = jobs(operators.find(entry.operator), entry.kernel, dtype=entry.dtypes[0], **entry.settings)
-    job = afforded(job)
     run = running.run(
         replace(job, space=replace(job.space, brief=is_brief)),
         (10 if is_brief else 200) // job.space.stride,

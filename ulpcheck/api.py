@@ -18,7 +18,6 @@ from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
 from ulpcheck.runs import corpus, drawing, running
-from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.runs.progress import of_a_run
@@ -113,7 +112,7 @@ def verify(
     with worker.shared():
         runs = [
             run
-            for job in map(afforded, planned)
+            for job in planned
             for run in _runs(job, examples // (job.space.stride if is_default else 1), seed)
         ]
     report = Report(seed, runs, environment(planned[0].conditions.device))

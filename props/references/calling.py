@@ -35,9 +35,11 @@ class Called:
         self._modules = [*modules, *[owner] * (owner is not None and owner not in modules)]
         self._own = [] if owner is None else _matched(owner, call["parameters"])
         self.opaque: list[str] = []  # the last call's results that hold tensors, and are of no known kind
-        self.assigned: dict[str, torch.Tensor] = {}  # and the modules' attributes that it set
+        self.assigned: dict[str, torch.Tensor] = {}  # and the attributes and entries that it set
         self._appended: list[str] = []
         self._named: dict[str, str] = {}
+        attributes = [x for each in self._modules for x in _attributes(each).values() if not x.is_inference()]
+        self._originals = [(each, each.detach().clone()) for each in attributes]
         others = [each for each in modules if each is not owner and list(each.parameters())]
         if call["parameters"] and others:
             self._own += _first_match(others, call["parameters"])
@@ -56,8 +58,11 @@ class Called:
         given = {**wide, **{name: wide[name].to(getattr(torch, x)) for name, x in call["integers"].items()}}
         device = next(each.device for each in given.values() if isinstance(each, torch.Tensor))
         arguments, named = (self._filled(call[part], given, device) for part in ("positional", "named"))
-        self.assigned = {}
+        containers = _containers(arguments, named)
+        held, self.assigned = tensors_held("", containers), {}
         with ExitStack() as stack:
+            for tensor, original in self._originals:
+                stack.callback(_undo_writes, tensor, tensor._version, original)
             for module in self._modules:
                 stack.enter_context(self._holding(module, given, device))
             if dtype := call.get("autocast"):
@@ -69,6 +74,7 @@ class Called:
                 **{key: given[name] for key, name in self._named.items()},
                 **keywords,
             )
+        self.assigned |= {n: x for n, x in tensors_held("", containers).items() if x is not held.get(n)}
         for name in call["integers"]:  # it may have changed the narrower copy that it was given
             if given[name] is not wide[name] and not torch.equal(given[name].long(), wide[name]):
                 wide[name].copy_(given[name])
@@ -107,6 +113,9 @@ class Called:
         if kind == "object":  # a copy, since a call may change it, as it does a cache
             found = self._objects[content]
             return found if callable(found) else copy.deepcopy(found)
+        if kind == "attributes":
+            shell, parts = self._objects[content[0]], self._filled(content[1], given, device)
+            return copy.deepcopy(shell, {id(getattr(shell, key)): each for key, each in parts.items()})
         plain: dict[str, Any] = {
             "given": given.get,
             "dtype": functools.partial(getattr, torch),
@@ -199,6 +208,12 @@ class Called:
             ) from None
 
 
+def _containers(arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments in which a call could put one tensor in another's place."""
+    every = {f"arguments[{at}]": each for at, each in enumerate(arguments)} | dict(named)
+    return {name: each for name, each in every.items() if not torch.is_tensor(each)}
+
+
 @contextmanager
 def autocasting(device: str, dtype: torch.dtype | None) -> Iterator[None]:
     """Unlike torch.autocast, it leaves alone the cache of casts, which every thread shares and locks."""
@@ -230,6 +245,11 @@ def _restored(root: torch.nn.Module) -> Iterator[None]:
         for table, entries in zip(tables, before, strict=True):
             table.clear()
             table.update(entries)
+
+
+def _undo_writes(tensor: torch.Tensor, version: int, original: torch.Tensor) -> None:
+    if tensor._version != version:
+        tensor.data = original.clone()
 
 
 def _buffer_slots(root: torch.nn.Module) -> list[tuple[str, Any, str]]:
@@ -313,15 +333,18 @@ def _leaves(returned: Any) -> dict[str, Any]:
 
 
 def _opaque(returned: Any) -> list[str]:
-    def holds_tensors(value: Any, depth: int) -> bool:
-        if isinstance(value, torch.Tensor) or not depth or callable(value):
-            return isinstance(value, torch.Tensor)
-        return any(
-            holds_tensors(each, depth - 1) for each in flat("", getattr(value, "__dict__", {})).values()
-        )
+    return [name for name, x in _leaves(returned).items() if not torch.is_tensor(x) and tensors_held(name, x)]
 
-    leaves = _leaves(returned).items()
-    return [name for name, each in leaves if not isinstance(each, torch.Tensor) and holds_tensors(each, 3)]
+
+def tensors_held(name: str, value: Any, depth: int = 3) -> dict[str, torch.Tensor]:
+    """By their paths through containers, and through the attributes of up to `depth` objects."""
+    found = {}
+    for path, leaf in flat(name, value).items():
+        if torch.is_tensor(leaf):
+            found[path] = leaf
+        elif depth and not callable(leaf):
+            found |= tensors_held(path, getattr(leaf, "__dict__", {}), depth - 1)
+    return found
 
 
 def flat(name: str, value: Any) -> dict[str, Any]:

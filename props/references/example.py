@@ -1,9 +1,10 @@
 """An example's arguments, taken apart into named tensors and options, and the `call` that puts them back."""
 
+import copy
 import inspect
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ import torch
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.references.calling import owner_of, signature_of
+from ulpcheck.props.references.calling import owner_of, signature_of, tensors_held
+
+_DEEPEST = 32  # attributes within attributes
 
 
 @dataclass
@@ -86,7 +89,21 @@ class Example:
             return ["named tuple", [self._kept(type(value)), items]] if hasattr(value, "_fields") else items
         if isinstance(value, dict) and all(isinstance(key, str) for key in value):
             return ["dict", {key: self._tree(f"{name}.{key}", each) for key, each in value.items()}]
-        return ["object", self._kept(value)]
+        return ["object", self._kept(value)] if callable(value) else self._object(name, value)
+
+    def _object(self, name: str, value: Any) -> list[Any]:
+        """A copy without its tensors, which are drawn as any others are."""
+        if name.count(".") > _DEEPEST:
+            raise BadType(f"the example's {name.partition('.')[0]} holds itself; pass its tensors in a dict")
+        slots = [each.name for each in fields(value)] if is_dataclass(value) else []
+        attributes = {key: getattr(value, key) for key in [*slots, *getattr(value, "__dict__", ())]}
+        parts = {key: each for key, each in attributes.items() if tensors_held(key, each)}
+        try:
+            shell = copy.deepcopy(value, {id(each): object() for each in parts.values()})
+        except (TypeError, RuntimeError) as error:
+            raise BadType(f"the example's {name} cannot be copied ({error}); bind it in a closure") from None
+        at = self._kept(shell)
+        return ["attributes", [at, self._tree(name, parts)]] if parts else ["object", at]
 
     def _kept(self, value: Any) -> int:
         self.objects.append(value)

@@ -112,7 +112,7 @@ class Rehearsal:
         for name in self.gradientless:
             yield f"no gradient of {name} is judged, since the reference raises if that needs one"
         for name in self.survey.assigned:
-            yield f"the reference sets its attribute {name}, which is not judged; make it a buffer"
+            yield f"the reference sets {name}, which is not judged; return it, or change it in place"
 
     def doubts(self, has_workspace: bool) -> Iterator[str]:
         """Results that cannot be judged at all."""

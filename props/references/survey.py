@@ -92,7 +92,7 @@ class Survey:
     tested_for_nan: set[str] = field(default_factory=set)  # of the inputs
     written: set[str] = field(default_factory=set)
     written_outside: list[torch.Tensor] = field(default_factory=list)  # that are no argument and no buffer
-    assigned: list[str] = field(default_factory=list)  # modules' attributes, set to what it computed
+    assigned: list[str] = field(default_factory=list)  # attributes and entries, set to what it computed
 
     def watch(self, trace: Trace, given: Mapping[str, Any]) -> None:
         self._origins = {storage_key(x): name for name, x in given.items() if not x.is_floating_point()}

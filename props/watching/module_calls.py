@@ -50,14 +50,16 @@ class ModuleCall:
         self,
         watcher: Watcher,
         sampler: Sampler,
-        account: Account,
         undo: ExitStack,
+        in_backward: dict["ModuleCall", None],
+        account: Account,
         place: Place,
         reference: "partial[Any]",
         arguments: Any,
         keywords: Any,
     ) -> None:
         self._watcher, self._sampler, self._account, self._undo = watcher, sampler, account, undo
+        self._in_backward = in_backward
         self._module, self._reference = reference.args[0], references.Unbound(reference)
         self.place, self.name, self.waiting = place, type(self._module).__name__, 0
         self._example = Example.of(reference, arguments, keywords, shares=True)
@@ -168,6 +170,7 @@ class ModuleCall:
                 self.place._replace(direction=BACKWARD), self.name, reason, is_needed=False
             )
         else:
+            self._in_backward[self] = None
             with internals.without_modes():
                 self._upstream[GRADIENT + name] = gradient.detach().to("cpu", copy=True)
 
@@ -186,6 +189,7 @@ class ModuleCall:
     def end_backward(self) -> None:
         case, upstream, parts, is_whole = self._case, self._upstream, self._parts, self.waiting == 1
         self.waiting, self._case, self._upstream, self._parts = 0, None, {}, {}
+        self._in_backward.pop(self, None)
         if case is None or not upstream:
             return
         place = self.place._replace(direction=BACKWARD)

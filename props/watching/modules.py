@@ -29,7 +29,8 @@ class Kernels:
         self._accounts: defaultdict[Module, Account] = defaultdict(Account)  # of those that were called
         self._open: list[Module] = []
         self._has_ended = False
-        self._unfinished: list[ModuleCall] = []
+        # Until its backward begins only autograd's graph holds a call, so that the two are freed together.
+        self._in_backward: dict[ModuleCall, None] = {}
         kinds = {
             each for key in given for each in _with_subclasses(key) if each is key or "forward" in vars(each)
         }
@@ -74,9 +75,8 @@ class Kernels:
         account = self._accounts[module]
         with watcher.noting(place, name, is_needed=True):
             reference = functools.partial(self._references[key], module)
-            call = ModuleCall(
-                watcher, self._sampler, account, self._undo, place, reference, arguments, keywords
-            )
+            shared = watcher, self._sampler, self._undo, self._in_backward
+            call = ModuleCall(*shared, account, place, reference, arguments, keywords)
         self._open.append(module)
         watcher.is_within_a_kernel = True
         try:
@@ -87,13 +87,12 @@ class Kernels:
         if call:
             with watcher.noting(place, name, is_needed=True):
                 returned = call.end_forward(returned)
-            self._unfinished = [each for each in [*self._unfinished, call] if each.waiting]
         return returned
 
     def _give_up(self) -> None:
         """Backward may have had no need of some of the nodes, as with torch.autograd.grad."""
         self._has_ended = True
-        for call in self._unfinished:
+        for call in list(self._in_backward):
             call.end_backward()
 
     def doubts(self) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """A module is held to all that `verify` holds it to, and a step passes only if its references were used."""
 
 import copy
+import gc
 import warnings
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ulpcheck
+from ulpcheck.props.watching.module_calls import ModuleCall
 
 pytestmark = pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
 
@@ -372,3 +374,30 @@ def test_a_copy_of_a_patched_module_computes_with_its_own_weights():
     watched(module, step=lambda: copies.append(copy.deepcopy(module)))
     copies[0].weight.data.zero_()
     assert not copies[0](x).any()
+
+
+def test_a_call_whose_graph_is_gone_is_not_kept():
+    module = Norm()
+
+    def step():
+        for _ in range(5):
+            module(torch.randn(4, 8))
+        gc.collect()
+        assert not [each for each in gc.get_objects() if type(each) is ModuleCall and each.waiting]
+
+    assert watched(module, step=step)
+
+
+def test_a_reference_gets_a_cache_as_it_was_before_the_call():
+    class Summing(nn.Module):
+        def forward(self, x, cache):
+            cache.seen.append(x)
+            return sum(cache.seen) * 2
+
+    def reference(module, x, cache):
+        cache.seen.append(x)
+        return 2 * sum(cache.seen)
+
+    module, cache = Summing(), SimpleNamespace(seen=[])
+    report = watched(module, {Summing: reference}, lambda: [module(torch.randn(64), cache) for _ in range(3)])
+    assert report, str(report)

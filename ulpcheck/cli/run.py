@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -44,7 +44,8 @@ def run(
     """Audit torch's own kernels, or yours."""
     options.check_outputs(json_file, html_file)
     (number, count), seconds, chosen_seed = _shard(shard), options.seconds(time), options.seed_from(seed)
-    keywords, examples = search.keywords() | {"device": device, "timeout": timeout}, search.examples
+    keywords: dict[str, Any] = search.keywords() | {"device": device, "timeout": timeout}
+    examples = search.examples
 
     from ulpcheck.props.process import worker
     from ulpcheck.report.environment import environment
@@ -53,7 +54,7 @@ def run(
 
     brief = not (operators or time) and examples is None and settings.current().examples is None
     planner = functools.partial(
-        audit.within_budget, operators or [], kernel, options.dtypes(search.dtype), brief, **keywords
+        audit.plan, operators or [], kernel, options.dtypes(search.dtype), brief, **keywords
     )
     planned = planner()
     for output in (json_file, html_file):

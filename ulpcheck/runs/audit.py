@@ -11,7 +11,6 @@ from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import worker
 from ulpcheck.props.references import Unbound
-from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.importing import example_named, imported, operator_named
 from ulpcheck.runs.jobs import Job, jobs
 
@@ -46,10 +45,6 @@ def plan(
             "with --kernel, name the one operator that it computes, as in: ulpcheck run softmax --kernel ..."
         )
     return [replace(job, space=replace(job.space, brief=brief)) for job in planned]
-
-
-def within_budget(*arguments: Any, **settings: Any) -> list[Job]:
-    return list(map(afforded, plan(*arguments, **settings)))
 
 
 def every_dtype(operator: Operator) -> list[Any]:

@@ -12,7 +12,6 @@ from ulpcheck.props.cases.plan import Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.process import machine
-from ulpcheck.runs.jobs import Job
 
 # Up to so many elements in its smallest case, a run has all its cases. Past that it has this many in all.
 _USUAL, _IN_ALL = 2**18, 2**26
@@ -21,9 +20,8 @@ _LEAST_CASES, _ELEMENTS_A_CASE = 4, 2**16
 _PRODUCTS = 256
 
 
-def afforded(job: Job) -> Job:
+def afforded(space: Space) -> Space:
     """Raises BadValue before anything is allocated."""
-    space = job.space
     least = [[each[0] if each else 1 for each in pin] for pin in space.pins.values()]
     shape = max(least, key=math.prod, default=[])
     if (elements := math.prod(shape)) > _USUAL:
@@ -31,9 +29,9 @@ def afforded(job: Job) -> Job:
         remedy = "pin fewer rows, or for a built-in operator use `ulpcheck large`"
         machine.require_bytes(2 * ours, f"a case of shape {tuple(shape)}", remedy)  # half is the kernel's own
     if (elements := max(elements, _of_the_formula(space))) <= _USUAL:
-        return job
-    stride, cases = max(space.stride, elements // _ELEMENTS_A_CASE), max(_IN_ALL // elements, _LEAST_CASES)
-    return replace(job, space=replace(space, stride=stride, most_cases=cases))
+        return space
+    cases = max(_IN_ALL // elements, _LEAST_CASES)
+    return replace(space, stride=max(elements // _ELEMENTS_A_CASE, 1), most_cases=cases)
 
 
 def _of_the_formula(space: Space) -> int:

@@ -28,6 +28,7 @@ from ulpcheck.props.references.operator import OWN_KERNEL
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.sight import is_deep
 from ulpcheck.props.subnormals import keeping_subnormals
+from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.importing import import_name
 
 # A case that gets the typical-error test costs this many that do not.
@@ -65,14 +66,15 @@ def jobs(
     mutates: Sequence[str] = (),
     isolate: bool = False,
     timeout: float = 60,
+    is_searched: bool = True,
 ) -> list[Job]:
-    """The keywords are `verify`'s."""
+    """The keywords are `verify`'s. A shape that is only timed, and not searched, is held to no budget."""
     if not isinstance(fixed or {}, Mapping):
         raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
     if not isinstance(values or {}, Mapping):
         raise BadType(f"values must map argument names to ranges, as in {{'p': (0, 1)}}; got {values!r}")
     plan = partial(_jobs, kernel=kernel, contract=contract, backward=backward, layouts=layouts)
-    plan = partial(plan, fixed=fixed, vary=vary, isolate=isolate, timeout=timeout)
+    plan = partial(plan, fixed=fixed, vary=vary, isolate=isolate, timeout=timeout, is_searched=is_searched)
     if not isinstance(operator, Unbound):
         if example is not None or (isinstance(shape, str) and shape == EXAMPLE):
             raise BadType(
@@ -102,7 +104,7 @@ def jobs(
             job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
         if (key := f"depth of {each!r}") not in operator.bound:
             operator.bound[key] = is_deep(job.space)
-        stride = max(int(found.cost * (_SIMULATED if operator.bound[key] else 1)), 1)
+        stride = max(int(found.cost * (_SIMULATED if operator.bound[key] else 1)), job.space.stride)
         planned.append(replace(job, space=replace(job.space, stride=stride, is_deep=operator.bound[key])))
     return planned
 
@@ -124,6 +126,7 @@ def _jobs(
     vary: Sequence[str],
     isolate: bool,
     timeout: float,
+    is_searched: bool,
 ) -> list[Job]:
     vary, mutates = _names(vary, "vary"), _names(mutates, "mutates")
     operator.check_names([name for name in vary if name != OUT], "vary")
@@ -179,6 +182,7 @@ def _jobs(
         ):
             if (ends := limits.inner_ends(span, FLOATS[space.dtype(name)]))[0] > ends[1]:
                 raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
+    spaces = [afforded(each) if is_searched else each for each in spaces]
     if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(
             f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"

@@ -78,7 +78,8 @@ def plan(
             for layout in layouts:
                 for choice in choices:
                     jobs = partial(planner, [name], dtypes=[dtype], fixed=fixed | choice, layouts=[layout])
-                    yield from map(Setting, jobs(shape=shape), jobs(shape=None if is_whole else shape))
+                    timed = jobs(shape=shape, is_searched=False)
+                    yield from map(Setting, timed, jobs(shape=None if is_whole else shape))
 
 
 def run(

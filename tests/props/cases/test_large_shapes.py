@@ -17,7 +17,7 @@ from ulpcheck.props.cases.dtypes import NUMPY
 from ulpcheck.props.kernel.outcome import Conditions, Outcome
 from ulpcheck.props.records import tokens
 from ulpcheck.props.verdicts import judge, unseen
-from ulpcheck.runs import budget
+from ulpcheck.runs import audit, budget
 from ulpcheck.runs.jobs import jobs
 
 SOFTMAX = operators.find("softmax")
@@ -84,7 +84,7 @@ def test_a_scan_sees_the_last_element(size):
 )
 def test_the_budget_follows_the_work(name, shape, cases):
     (job,) = jobs(operators.find(name), None, dtype="float32", shape=shape)
-    assert budget.afforded(job).space.most_cases == cases
+    assert job.space.most_cases == cases
 
 
 @pytest.fixture
@@ -144,3 +144,15 @@ def test_one_element_rules_out_only_what_a_whole_judgement_would(monkeypatch):
     ]:
         assert judge.still_fails(judgement, judgement.case, contract) == fails
         assert bool(judge.judge(judgement.case, judgement.outcome, contract).problems) == fails
+
+
+def test_a_shape_that_cannot_fit_is_refused_by_whatever_would_search_it():
+    shape, example = (10**6, 10**6), torch.randn(3, 4)
+    for search in [
+        lambda: ulpcheck.verify(lambda x: x.tanh(), torch.tanh, example=example, shape=shape),
+        lambda: ulpcheck.compare("tanh", torch.tanh, None, shape=shape),
+        lambda: ulpcheck.cases("tanh", shape=shape).validate(),
+        lambda: audit.plan(["tanh"], None, [], shape=shape),
+    ]:
+        with pytest.raises(ValueError, match="pin fewer rows"):
+            search()
