@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
 from typing import Any, cast
 
 import torch
@@ -14,6 +15,7 @@ from ulpcheck.props import references
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge.records import is_huge
 from ulpcheck.props.process import worker
+from ulpcheck.props.search.deadlines import Deadlines
 from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
@@ -52,6 +54,7 @@ def verify(
     seed: int = SEED,
     isolate: bool = False,
     timeout: float = 60,
+    time: float | None = None,
 ) -> Report:
     """Searches for an input on which `kernel` is further from the exact result than rounding explains.
 
@@ -80,6 +83,8 @@ def verify(
             ULPCHECK_SEED and pytest's options may change the default.
         isolate: calls the kernel in a worker process, which may crash or hang.
         timeout: the seconds after which an isolated call counts as hung.
+        time: the seconds for all of it, shrinking and hints too. A step that has begun is finished, and
+            the report says what was left out.
 
     Raises:
         Failure: the kernel is wrong.
@@ -90,6 +95,7 @@ def verify(
     __tracebackhide__ = True
     is_default = examples is EXAMPLES and settings.current().examples is None
     examples, seed = settings.chosen(examples, seed)
+    end = monotonic() + settings.chosen_time(time)
     planned = jobs(
         references.find(operator),
         kernel,
@@ -109,12 +115,11 @@ def verify(
         timeout=timeout,
     )
     print(f"ulpcheck: {planned[0].space.operator.name}, seed {seed}", flush=True)  # first, to outlive a crash
+    runs = []
     with worker.shared():
-        runs = [
-            run
-            for job in planned
-            for run in _runs(job, examples // (job.space.stride if is_default else 1), seed)
-        ]
+        for done, job in enumerate(planned):
+            deadlines = Deadlines.within((end - monotonic()) / (len(planned) - done))
+            runs += _runs(job, examples // (job.space.stride if is_default else 1), seed, deadlines)
     report = Report(seed, runs, environment(planned[0].conditions.device))
     if settings.test:
         settings.test.reports.append(report)
@@ -124,14 +129,14 @@ def verify(
     return report
 
 
-def _runs(job: Job, examples: int, seed: int) -> list[Run]:
+def _runs(job: Job, examples: int, seed: int, deadlines: Deadlines) -> list[Run]:
     """One; or under --ulpcheck-replay none, for a job that the case is not of."""
     test = settings.test
     if test and test.replay:
         return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
     first = corpus.still_fitting(job.space, test.saved if test else [])
     with of_a_run(job, examples) as on_case:
-        return [running.run(job, examples, seed, on_case, first=first)]
+        return [running.run(job, examples, seed, on_case, first=first, deadlines=deadlines)]
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """A project's settings: its TOML file, then the environment, then pytest's options. No torch here."""
 
+import math
 import os
 import re
 import secrets
@@ -15,10 +16,10 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props import files
 from ulpcheck.props.verdicts.verdict import RANKS
 
-FORMAT_VERSION = 2  # which added fail_on
+FORMAT_VERSION = 3  # 2 added fail_on, and 3 time
 PROFILES = {"quick": 20, "thorough": 2000, "soak": 20_000}  # examples
 _OURS = re.compile(r"""^[\s\[]*(?:tool\s*[.=][\s{]*)?["']?ulpcheck["']?\s*[]=.]""", re.MULTILINE)
-_PROFILE_KEYS = ("seed", "examples")
+_PROFILE_KEYS = ("seed", "examples", "time")
 _KEYS = ("format", *_PROFILE_KEYS, "folder", "corpus", "fail_on", "profile", "fault")
 
 
@@ -41,6 +42,7 @@ class Settings:
     faults: Any = field(default_factory=list)  # the [[fault]] tables, which known_faults.read checks
     source: str = ""
     fail_on: tuple[str, ...] = RANKS
+    time: float = math.inf  # seconds for one call of `verify`
 
 
 # What pytest's options say, for as long as its session lasts. The keywords of `load`.
@@ -55,6 +57,16 @@ def chosen(examples: int | None = EXAMPLES, seed: int | None = SEED) -> tuple[in
     """Each number as given, or else as the settings have it, or else the default."""
     found = current()
     return _number("examples", examples, found.examples, EXAMPLES), _number("seed", seed, found.seed, SEED)
+
+
+def chosen_time(given: object) -> float:
+    return current().time if given is None else _seconds(given, "time")
+
+
+def _seconds(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise BadValue(f"{name} must be a number of seconds above 0, with no quotes; not {value!r}")
+    return value
 
 
 def _number(name: str, given: Any, setting: int | None, default: int) -> int:
@@ -150,6 +162,7 @@ def _numbers(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     numbers = {key: table[key] for key in _PROFILE_KEYS if key in table}
     if type(examples := numbers.get("examples", 0)) is not int or examples < 0:
         raise BadValue(f"{where}: examples must be a whole number from 0, with no quotes; not {examples!r}")
+    _seconds(numbers.get("time", math.inf), f"{where}: time")
     return numbers | ({"seed": read_seed(numbers["seed"], f"{where}: seed")} if "seed" in numbers else {})
 
 

@@ -14,6 +14,7 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.deadlines import Deadlines, has_passed
 from ulpcheck.props.search.diagnosis import passes_when, trigger_of
 from ulpcheck.props.search.evidence import Record, Traits, in_common, record_of
 from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
@@ -79,8 +80,8 @@ class Search:
     space: Space
     examiner: Examiner
     on_case: Callable[[], object] = lambda: None
-    is_late: Callable[[], bool] = lambda: False  # no more cases
-    is_interrupted: Callable[[], bool] = lambda: False  # and no more shrinking
+    deadlines: Deadlines = field(default_factory=Deadlines)
+    is_interrupted: Callable[[], bool] = lambda: False
 
     cases: int = 0
     statistical: int = 0
@@ -110,42 +111,46 @@ class Search:
 
     def try_states(self) -> None:
         """The cases so far, in the other states of training."""
-        for judgement, sketch in self.tour.run(self._is_over):
+        for judgement, sketch in self.tour.run(lambda: self._is_over(self.deadlines.states)):
             self.consider([judgement], sketch)
 
     def run(self, examples: int | None, seed: int) -> None:
         """With no `examples`, draws until late."""
         if not all(self.visit(sketch) is not None for sketch in boundary_sketches(self.space)):
-            if self.is_late() and not self.has_failed:
-                self.notes.append(f"{WARNING}the time ran out before the last boundary case; allow more")
+            self._note_if_late(self.deadlines.cases, "boundary case", WARNING)
         elif examples is not None:
             explore(self.space, examples, seed, self.visit)
+            self._note_if_late(self.deadlines.cases, "drawn case", "")
         else:
             for number in itertools.count():
                 self.try_states()
-                if not number and self.is_late() and not self.has_failed:
-                    self.notes.append(
-                        f"{WARNING}the time ran out before the last state of training; allow more"
-                    )
+                if not number:
+                    self._note_if_late(self.deadlines.states, "state of training", WARNING)
                 before = self.cases
                 explore(self.space, _ROUND, seed + (number << 64), self.visit)
-                if self._is_over() or self.cases == before:
+                if self._is_over(self.deadlines.cases) or self.cases == before:
                     break
         for sketch in self.survey.closer_looks(self.space):
-            if self.has_failed or self.is_interrupted():
+            if self.has_failed or self._must_stop():
                 break
             self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
         self.try_states()
+        if examples is not None:
+            self._note_if_late(self.deadlines.states, "state of training", WARNING)
         self._worsen()
+
+    def _note_if_late(self, deadline: float, part: str, prefix: str) -> None:
+        if has_passed(deadline) and not self.has_failed:
+            self.notes.append(f"{prefix}the time ran out before the last {part}; allow more")
 
     def revisit(self, cases: Iterable[Case]) -> None:
         for case in cases:
-            if not self._is_over():
+            if not self._is_over(self.deadlines.cases):
                 self.consider(self.examiner.examine(case), None)
 
     def visit(self, sketch: Sketch) -> float | None:
         """None once the search is over; otherwise how near the case came to failing."""
-        if self._is_over():
+        if self._is_over(self.deadlines.cases):
             return None
         nearness = self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
         return None if self._has_seen_enough() else nearness
@@ -194,9 +199,9 @@ class Search:
         records, said = [record for each in family for record in each.records], list[list[str]]()
         for group in family[:3]:
             relatives = [case for each in family if each is not group for case in each.cases[:3]]
-            hints = (
-                [] if self.fatal else passes_when(self.examiner, group.cases, relatives, records, self.traits)
-            )
+            hints = []
+            if not (self.fatal or has_passed(self.deadlines.diagnosis)):
+                hints = passes_when(self.examiner, group.cases, relatives, records, self.traits)
             if not said or (hints and hints not in said):
                 said.append(hints)
                 yield self._settled(
@@ -234,7 +239,7 @@ class Search:
         for first, *_ in families(list(self.groups.values()))[:2] if GOING_ON else ():
             if first.key.rank in (EXTREME, PRECISION) and first.smallest.sketch and not first.key.trigger:
                 for sketch in worse_than(self.space, first.smallest.sketch):
-                    if not (self.fatal or self.is_interrupted()):
+                    if not (self.fatal or self._must_stop()):
                         self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
 
     def _has_seen_enough(self) -> bool:
@@ -244,9 +249,12 @@ class Search:
         is_hopeless = gross >= max(_HOPELESS, 0.75 * self.cases)
         return bool(self.fatal) or is_hopeless or self.cases - self.failed_at >= GOING_ON // self.space.stride
 
-    def _is_over(self) -> bool:
+    def _is_over(self, deadline: float) -> bool:
         has_begun = bool(self.cases or self.account.skipped)
-        return self._has_seen_enough() or self.is_interrupted() or (has_begun and self.is_late())
+        return self._has_seen_enough() or self.is_interrupted() or (has_begun and has_passed(deadline))
+
+    def _must_stop(self) -> bool:
+        return self.is_interrupted() or has_passed(self.deadlines.diagnosis)
 
     def _require_gradient(self, judgement: Judgement) -> None:
         """A kernel may cut the graph where the gradient is zero, but not from its very first case."""
@@ -300,7 +308,7 @@ class Search:
             return found.judgement
         is_known = bool(found.known)
         return Shrinker(
-            self.space, self.examiner, found.sketch, found.judgement, recurs, is_known, self.is_interrupted
+            self.space, self.examiner, found.sketch, found.judgement, recurs, is_known, self._must_stop
         ).run()
 
     def _sample(self, judgement: Judgement, excused: Sequence[str]) -> None:

@@ -87,7 +87,7 @@ def test_pyproject_serves_too_and_is_found_from_below(tmp_path, monkeypatch):
         ("seed = 12", "seed = -1", "whole number"),
         ("seed = 12", "seed 12", "line 2"),
         ("seed = 12", "corpus = 'absent'", "is not a folder"),
-        ("format = 1", "format = 3", "upgrade"),
+        ("format = 1", "format = 4", "upgrade"),
         ("[[fault]]", "[[faults]]", "did you mean 'fault'"),
         ("[[fault]]", "[fault]", "double brackets"),
         ("outputs =", "output =", "fault ignores-strides: unknown key 'output'; did you mean 'outputs'"),

@@ -22,6 +22,7 @@ from rich.progress import Progress
 
 from ulpcheck.props.process import machine
 from ulpcheck.props.process.worker import Died, Worker, shared
+from ulpcheck.props.search.deadlines import Deadlines
 from ulpcheck.report.model import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
@@ -149,7 +150,9 @@ def _in_worker(planner: Planner, position: int, task: Callable[..., Run], share:
 
 
 def _run(job: Job, seconds: float, examples: int | None, seed: int, flag: Path) -> Run:
-    return running.run(job, examples, seed, seconds=seconds, is_interrupted=flag.exists)
+    return running.run(
+        job, examples, seed, deadlines=Deadlines.searching_for(seconds), is_interrupted=flag.exists
+    )
 
 
 @contextmanager

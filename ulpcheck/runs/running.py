@@ -1,7 +1,5 @@
 """Running a job."""
 
-import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,6 +10,7 @@ from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
+from ulpcheck.props.search.deadlines import Deadlines
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.sight import Survey
@@ -34,13 +33,12 @@ def run(
     on_case: Callable[[], object] = lambda: None,
     *,
     first: Sequence[Case] = (),
-    seconds: float = math.inf,
+    deadlines: Deadlines | None = None,
     is_interrupted: Callable[[], bool] = lambda: False,
 ) -> Run:
-    """`first` and the corpus, the boundary cases, then `examples` drawn ones; or with None, for `seconds`."""
-    deadline = time.monotonic() + seconds
+    """`first` and the corpus, the boundary cases, then `examples` drawn ones; or with None, until late."""
     with Examiner(job.kernel, job.conditions, known(job)) as examiner:
-        search = Search(job.space, examiner, on_case, lambda: time.monotonic() > deadline, is_interrupted)
+        search = Search(job.space, examiner, on_case, deadlines or Deadlines(), is_interrupted)
         search.failing_ranks = settings.current().fail_on
         search.revisit([*first, *corpus.corpus(job.space)])
         search.run(examples, seed)
