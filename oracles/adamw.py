@@ -25,7 +25,7 @@ from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import maximum, rounded, sqrt
-from ulpcheck.oracles.parts.adamw_scalars import Average, Settings, coefficients
+from ulpcheck.oracles.parts.adamw_scalars import Average, Hyperparameters, coefficients
 from ulpcheck.oracles.parts.tensor_lists import elementwise, format_of
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.ranges import range_error
@@ -80,11 +80,11 @@ def adamw(
         lists["max_exp_avg_sqs"] = max_exp_avg_sqs
     if found_inf:
         return elementwise(_unchanged, lists)
-    settings = Settings(step, lr, betas, eps, weight_decay, mode, bias_correction, grad_scale)
+    settings = Hyperparameters(step, lr, betas, eps, weight_decay, mode, bias_correction, grad_scale)
     return elementwise(partial(_update, settings, maximize, amsgrad), lists)
 
 
-def _update(settings: Settings, maximize: bool, amsgrad: bool, **old: Bounded) -> dict[str, Bounded]:
+def _update(settings: Hyperparameters, maximize: bool, amsgrad: bool, **old: Bounded) -> dict[str, Bounded]:
     w, g = old["params"], old["grads"]
     k = coefficients(settings, w.arithmetic)
     if settings.grad_scale is not None:

@@ -255,7 +255,8 @@ def _batch(query: Bounded, key: Bounded, value: Bounded, enable_gqa: bool) -> Sh
     """The output's leading axes."""
     shapes = f"query has shape {query.shape}, key {key.shape} and value {value.shape}"
     if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
-        raise BadValue(f"{shapes}; each must be (..., {'heads, ' * enable_gqa}length, head size)")
+        axes = "heads, length, head size" if enable_gqa else "length, head size"
+        raise BadValue(f"{shapes}; each must be (..., {axes})")
     if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise BadValue(f"{shapes}; key needs the head size of query and the length of value")
     leading = [each.shape[:-2] for each in (query, key, value)]

@@ -10,7 +10,7 @@ from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.engine.plans import Request
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, within
-from ulpcheck.oracles.engine.sweeps import Part
+from ulpcheck.oracles.engine.sweeps import NodeRegion
 from ulpcheck.oracles.engine.tables import Tally
 
 
@@ -24,7 +24,7 @@ class Gathering:
         self._tallies: dict[Region, list[tuple[int, Tally]]] = {}  # each with its count of terms
         self.ball: Ball
 
-    def add(self, part: Part, result: Any) -> None:
+    def add(self, part: NodeRegion, result: Any) -> None:
         """`result` is the part's tally, or if it is finished its value and error."""
         if not part.folds:
             self._place(part.region, Ball(self._reading.numbers, *result))

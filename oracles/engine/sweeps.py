@@ -21,7 +21,7 @@ _WELL_CUT = 0.4
 _ROUND = 16
 
 
-class Part(NamedTuple):
+class NodeRegion(NamedTuple):
     """A region of a node's elements; or with `folds`, of the space of a reduction's terms."""
 
     node: Node
@@ -33,14 +33,14 @@ class Part(NamedTuple):
             return self.node.needs_to_fold(self.region)
         return [(self.node, self.region)]
 
-    def finished(self) -> "Part":
+    def finished(self) -> "NodeRegion":
         """A reduction that has all its terms in a tile is finished there, and other parts can share it."""
         node, region = self.node, self.region
         if self.folds and isinstance(node, Reduction) and node.spanned(region) == region:
-            return Part(node, node.result_of(region))
+            return NodeRegion(node, node.result_of(region))
         return self
 
-    def cut(self, axis: int, start: int, length: int) -> "Part":
+    def cut(self, axis: int, start: int, length: int) -> "NodeRegion":
         low, high = self.region[axis]
         return self._replace(
             region=with_span(self.region, axis, (low + start, min(low + start + length, high)))
@@ -58,7 +58,7 @@ class Sizes(NamedTuple):
 class Sweep(NamedTuple):
     """Parts that are cut alike: one index at a time along their `axes`, but for `step` along the last."""
 
-    parts: list[Part]
+    parts: list[NodeRegion]
     axes: list[tuple[int, ...]]  # of each part
     lengths: tuple[int, ...]
     step: int
@@ -68,7 +68,7 @@ class Sweep(NamedTuple):
     def tiles(self) -> int:
         return math.prod(self.lengths[:-1]) * -(-math.prod(self.lengths[-1:]) // self.step)
 
-    def tile(self, number: int) -> list[Part]:
+    def tile(self, number: int) -> list[NodeRegion]:
         parts, steps = self.parts, [*[1] * len(self.lengths), self.step][1:]
         for level in reversed(range(len(self.lengths))):
             number, index = divmod(number, -(-self.lengths[level] // steps[level]))
@@ -79,7 +79,9 @@ class Sweep(NamedTuple):
         return [each.finished() if self.tiles > 1 else each for each in parts]
 
 
-def sweeps(parts: Sequence[Part], sizes: Sizes, is_given: Callable[[Node, Region], bool]) -> Iterator[Sweep]:
+def sweeps(
+    parts: Sequence[NodeRegion], sizes: Sizes, is_given: Callable[[Node, Region], bool]
+) -> Iterator[Sweep]:
     for group in _sharing([_alone(part, sizes, is_given) for part in parts], is_given):
         lengths = group[0].lengths
         # A part that reuses a large operand needs its long step more than the others need a short one.
@@ -106,7 +108,7 @@ def _sharing(alone: list[Sweep], is_given: Callable[[Node, Region], bool]) -> li
     return found
 
 
-def _alone(whole: Part, sizes: Sizes, is_given: Callable[[Node, Region], bool]) -> Sweep:
+def _alone(whole: NodeRegion, sizes: Sizes, is_given: Callable[[Node, Region], bool]) -> Sweep:
     part, lengths, size = whole, extent(whole.region), sizes.tile
     axes, step = list[int](), 1
     while halving := _best_halving(part, size, is_given):
@@ -127,7 +129,7 @@ class _Halving(NamedTuple):
     reused: int  # the largest operand or result of a product that does not, and so is read by every tile
 
 
-def _best_halving(part: Part, size: int, is_given: Callable[[Node, Region], bool]) -> _Halving | None:
+def _best_halving(part: NodeRegion, size: int, is_given: Callable[[Node, Region], bool]) -> _Halving | None:
     """None if no axis makes any array smaller that is above `size`."""
     before, largest = _arrays(part, is_given), defaultdict[Node, int](int)
     for node, elements in before:
@@ -152,7 +154,7 @@ def _best_halving(part: Part, size: int, is_given: Callable[[Node, Region], bool
     return max(found, key=lambda each: each.saved, default=None)
 
 
-def _arrays(part: Part, is_given: Callable[[Node, Region], bool]) -> list[tuple[Node, int]]:
+def _arrays(part: NodeRegion, is_given: Callable[[Node, Region], bool]) -> list[tuple[Node, int]]:
     """Each that the part takes, by its node and its count of elements."""
     found = [(node, volume(region)) for node, region in planned(part.needs(), is_given)]
     if part.folds and isinstance(part.node, Reduction):

@@ -9,7 +9,7 @@ from ulpcheck.oracles.engine.ball import NO_ERROR, Ball
 from ulpcheck.oracles.engine.graph import Reduction, Source
 from ulpcheck.oracles.engine.plans import Plan, Request
 from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.sweeps import Part
+from ulpcheck.oracles.engine.sweeps import NodeRegion
 from ulpcheck.oracles.formats import Array
 
 Compute = Callable[[Request, list[Ball]], Ball]
@@ -36,7 +36,7 @@ class Tile:
     def __init__(
         self,
         reading: Values,
-        parts: Sequence[Part],
+        parts: Sequence[NodeRegion],
         plan: Plan,
         steady: Mapping[Request, Ball],
         given: Mapping[Request, Ball],

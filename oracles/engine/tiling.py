@@ -16,7 +16,7 @@ from ulpcheck.oracles.engine.numbers import DOUBLE, Evaluator, Screen
 from ulpcheck.oracles.engine.plans import Plan, Request, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
-from ulpcheck.oracles.engine.sweeps import Part, Sizes, Sweep, sweeps
+from ulpcheck.oracles.engine.sweeps import NodeRegion, Sizes, Sweep, sweeps
 from ulpcheck.oracles.engine.threads import THREADS, in_threads, share_of_blas
 from ulpcheck.oracles.engine.tiles import Tile, carried_out, flat
 from ulpcheck.oracles.formats import Array
@@ -65,7 +65,7 @@ class Evaluation:
 
         It gets that region of each of the node's arrays `beside`. It may depend on nothing else that changes.
         """
-        parts = {position: Part(node, whole(node.shape)) for position, node in enumerate(self.nodes)}
+        parts = {position: NodeRegion(node, whole(node.shape)) for position, node in enumerate(self.nodes)}
         if not self._tiled:
             with _computing():
                 found = [
@@ -76,21 +76,22 @@ class Evaluation:
             return
         # A result that is far smaller than the tensors behind it waits for their reductions, which share a
         # pass with the large results.
-        feet = _feet(self.nodes)
-        late = {position: part for position, part in parts.items() if feet and _is_small(part.node)}
+        to_keep = _reductions_to_keep(self.nodes)
+        late = {position: part for position, part in parts.items() if to_keep and _is_small(part.node)}
         early = {position: part for position, part in parts.items() if position not in late}
-        yield from self._pass(early, feet, digest, beside)
+        yield from self._pass(early, to_keep, digest, beside)
         yield from self._pass(late, [], digest, beside)
 
     def _pass(
         self,
-        parts: dict[int, Part],
-        feet: list[Reduction],
+        parts: dict[int, NodeRegion],
+        to_keep: list[Reduction],
         digest: Callable[..., T],
         beside: Sequence[Sequence[Array]],
     ) -> Iterator[tuple[int, Region, T]]:
         gatherings = {
-            Part(node, whole(node.space), True): self._gathering(node, whole(node.shape)) for node in feet
+            NodeRegion(node, whole(node.space), True): self._gathering(node, whole(node.shape))
+            for node in to_keep
         }
         for sweep in self._sweeps([*gatherings, *dict.fromkeys(parts.values())]):
             positions = [[position for position in parts if parts[position] == part] for part in sweep.parts]
@@ -131,7 +132,7 @@ class Evaluation:
 
     def _streamed(self, node: Reduction, region: Region) -> Ball:
         gathering = self._gathering(node, region)
-        (sweep,) = self._sweeps([Part(node, node.spanned(region), folds=True)])
+        (sweep,) = self._sweeps([NodeRegion(node, node.spanned(region), folds=True)])
         for (part,), (result,) in self._swept(sweep, [[]]):
             gathering.add(part, result)
         return gathering.ball
@@ -139,7 +140,7 @@ class Evaluation:
     def _gathering(self, node: Reduction, region: Region) -> Gathering:
         return Gathering(self._reading, node, region, self.balls)
 
-    def _sweeps(self, parts: Sequence[Part]) -> list[Sweep]:
+    def _sweeps(self, parts: Sequence[NodeRegion]) -> list[Sweep]:
         sizes = Sizes(TILE, LONGEST_ROW, 2 * AT_ONCE)
         return list(sweeps(parts, sizes, lambda node, region: node in self._whole or not volume(region)))
 
@@ -149,11 +150,11 @@ class Evaluation:
         positions: Sequence[Sequence[int]],
         digest: Any = None,
         beside: Sequence[Sequence[Array]] = (),
-    ) -> Iterator[tuple[list[Part], list[Any]]]:
+    ) -> Iterator[tuple[list[NodeRegion], list[Any]]]:
         """Each tile's parts, with their digests at `positions`, or with none their tallies or arrays."""
         programs, steady = Programs(), self._steady(sweep)
 
-        def computed(number: int) -> tuple[list[Part], list[Any]]:
+        def computed(number: int) -> tuple[list[NodeRegion], list[Any]]:
             parts = sweep.tile(number)
             tile = self._tile(parts, steady, sweep.size)
             extra = [
@@ -181,7 +182,7 @@ class Evaluation:
         is_threaded = isinstance(self.numbers, Screen) and threading.get_ident() == self._owner
         yield from in_threads(computed, range(1, sweep.tiles), THREADS if is_threaded else 1)
 
-    def _plan(self, parts: Sequence[Part], steady: dict[Request, Ball], size: int) -> Plan:
+    def _plan(self, parts: Sequence[NodeRegion], steady: dict[Request, Ball], size: int) -> Plan:
         def is_given(node: Node, region: Region) -> bool:
             is_of_a_row = isinstance(node, Scan) and node.whole_rows(region) != region
             return (node, region) in steady or is_of_a_row or self._is_given(node, region, size)
@@ -198,7 +199,7 @@ class Evaluation:
         shared = [each for each in dict.fromkeys(wanted) if each in last]
         return dict(zip(shared, self.balls(shared), strict=True))
 
-    def _tile(self, parts: list[Part], steady: dict[Request, Ball], size: int) -> Tile:
+    def _tile(self, parts: list[NodeRegion], steady: dict[Request, Ball], size: int) -> Tile:
         plan = self._plan(parts, steady, size)
         asked = [each for each, needs in plan.items() if not needs and each not in steady]
         asked = [(node, region) for node, region in asked if node.operands or not volume(region)]
@@ -238,8 +239,8 @@ def _is_small(node: Node) -> bool:
     return 4 * volume(whole(node.shape)) <= node.largest
 
 
-def _feet(nodes: Sequence[Node]) -> list[Reduction]:
-    """The last long reductions on the way to the small ones of `nodes`, if their results can be kept."""
+def _reductions_to_keep(nodes: Sequence[Node]) -> list[Reduction]:
+    """The long reductions that the small `nodes` are computed from; none, if their results are too large."""
 
     def before(node: Node) -> Sequence[Node]:
         return (
@@ -247,6 +248,6 @@ def _feet(nodes: Sequence[Node]) -> list[Reduction]:
         )
 
     reached = in_order(filter(_is_small, nodes), before)
-    feet = [node for node in reached if isinstance(node, Reduction) and _is_long(node, whole(node.shape))]
-    volumes = [volume(whole(node.shape)) for node in feet]
-    return feet if all(volumes) and sum(volumes) <= KEPT else []
+    to_keep = [node for node in reached if isinstance(node, Reduction) and _is_long(node, whole(node.shape))]
+    volumes = [volume(whole(node.shape)) for node in to_keep]
+    return to_keep if all(volumes) and sum(volumes) <= KEPT else []

@@ -21,7 +21,7 @@ LERP_ROUNDINGS = 3
 DECAY_ROUNDINGS = 3
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     step: int
     lr: float
     betas: tuple[float, float]
@@ -68,7 +68,7 @@ class Coefficients(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def coefficients(s: Settings, arithmetic: Arithmetic) -> Coefficients:
+def coefficients(s: Hyperparameters, arithmetic: Arithmetic) -> Coefficients:
     contract, unit = arithmetic.contract, arithmetic.unit
     division, root = map(arithmetic.function_error, (contract.divide_ulps, contract.sqrt_ulps))
 

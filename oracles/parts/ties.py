@@ -99,7 +99,8 @@ def _tied_maxima(gradients: Sequence[Bounded]) -> list[_Maximum]:
         kept = each[0].operands[1].shape if len(each) == 1 else each[0].shape
         axes = (0, *(axis + 1 for axis, size in enumerate(each[0].shape) if size != kept[axis]))
         shares, doubt = (np.stack([next(arrays) for _ in each]) for arrays in (values, bounds))
-        found += [_Maximum(each, axes, shares, doubt > 0)] * bool(doubt.any())
+        if doubt.any():
+            found.append(_Maximum(each, axes, shares, doubt > 0))
     return found
 
 

@@ -127,7 +127,7 @@ def _wave(m: Machine, y: Ball, a: Ball) -> Array:
     shift = a.error + a.size * (contract.exp_ulps_per_unit * ulp)
     slope = np.sqrt(np.maximum(1 - y.size**2, 0) + 2.0**-50)
     moved = np.where(np.isinf(shift), np.inf, np.minimum(shift * (slope + shift / 2), 2))
-    absolute = (contract.log_absolute_ulps + contract.special_ulps) * ulp * bool(contract.log_absolute_ulps)
+    absolute = (contract.log_absolute_ulps + contract.special_ulps) * ulp if contract.log_absolute_ulps else 0
     return _special(m, y, a, moved + absolute)
 
 

@@ -1,1 +1,1 @@
-"""1. What a case is, and how one is made."""
+"""What a case is, and how one is made."""

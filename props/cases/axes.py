@@ -148,7 +148,7 @@ class Shapes:
                 wanted = ", ".join(str(_size(factors, sizes) or "_") for factors in spelt[name])
                 raise BadValue(f"{name} has shape {shape}, but here its axes {pattern.text!r} are ({wanted})")
 
-    def draw(self, plan: Plan, present: Sequence[str], options: Mapping[str, object]) -> "Drawn":
+    def draw(self, plan: Plan, present: Sequence[str], options: Mapping[str, object]) -> "DrawnAxes":
         count = self._count({name: len(pin) for name, pin in plan.space.pins.items()})
         if count is None:
             named = next((len(each.dimensions) for each in self.patterns.values() if each.has_leading), None)
@@ -156,7 +156,9 @@ class Shapes:
             count = (
                 0 if named is None else plan.choose("rank", [named + each for each in sorted(counts)]) - named
             )
-        return Drawn(self, plan, {name: self.patterns[name].spelt_out(count) for name in present}, options)
+        return DrawnAxes(
+            self, plan, {name: self.patterns[name].spelt_out(count) for name in present}, options
+        )
 
     def _count(self, ranks: Mapping[str, int]) -> int | None:
         """How many axes "..." stands for, if one of these tensors shows it."""
@@ -166,7 +168,7 @@ class Shapes:
         return None
 
 
-class Drawn:
+class DrawnAxes:
     """One case's `shapes`, and for each tensor the axis `along` which its values are laid out."""
 
     def __init__(

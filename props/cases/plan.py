@@ -203,7 +203,8 @@ class Plan:
         axes = list(dict.fromkeys(axis for shape in every for axis in shape if isinstance(axis, Axis)))
         pinned = sizes.allowed_sizes(tensors, self.space.pins)
         floors = {axis: pinned[axis][0] if axis in pinned else axis.least for axis in axes}
-        floors = {axis: floor or int(len(pinned.get(axis, "..")) > 1) for axis, floor in floors.items()}
+        only_empty = [axis for axis in pinned if floors.get(axis) == 0 and len(pinned[axis]) == 1]
+        floors = {axis: 0 if axis in only_empty else max(floor, 1) for axis, floor in floors.items()}
         wished = (
             floors
             if self._given is not None

@@ -73,7 +73,7 @@ class TableDraft:
         return max(axes, key=lambda axis: self.shape[axis])
 
 
-class Part(NamedTuple):
+class TablePlan(NamedTuple):
     shape: Shape
     fill: Callable[[TableDraft], Array]
     indexes: int = 0  # for integers: the length of the axis whose classes they name, where not negative
@@ -95,7 +95,7 @@ class HugePlan:
 
     shapes: Callable[[int], Mapping[str, Shape]]  # by name, given a number of elements to reach
     variants: Callable[[Shape], Sequence[Variant]]  # raises ValueError for a shape that it cannot use
-    parts: Callable[[Shape], Mapping[str, Part]]
+    parts: Callable[[Shape], Mapping[str, TablePlan]]
     upstream: Callable[[TableDraft], Array] = TableDraft.noise
     # Options that repeat the shape, which is not the same for the kernel and for the tables.
     shaped: Callable[[Shape], Mapping[str, Any]] = lambda shape: {}
@@ -204,7 +204,7 @@ def build(operator: Operator, recipe: HugeRecipe) -> HugeCase:
     options = {**operator.defaults, **recipe.options, **plan.shaped(small)}
     tables: dict[str, Array] = {}
 
-    def add(name: str, part: Part, dtype: str) -> None:
+    def add(name: str, part: TablePlan, dtype: str) -> None:
         values = part.fill(TableDraft(recipe, options, part.shape, lines, Stream(recipe.seed, name), tables))
         rounded = FORMATS[dtype].round(values) if dtype in FORMATS else values
         tables[name] = np.array(rounded, dtypes.NUMPY[dtype], order="C")
@@ -224,7 +224,7 @@ def build(operator: Operator, recipe: HugeRecipe) -> HugeCase:
     case.placements[case.first] = place(recipe.layout, small)
     if recipe.upstream != "none":
         shape = case.full(case.expected(STANDARD)["output"].shape)
-        add(UPSTREAM, Part(shape, plan.upstream), case.output_dtype)
+        add(UPSTREAM, TablePlan(shape, plan.upstream), case.output_dtype)
         case.tensors[UPSTREAM] = tables[UPSTREAM]
     if recipe.upstream == "shared":
         case.tensors[case.first] = tables[UPSTREAM]

@@ -22,7 +22,7 @@ PRIMES = (1021, 509, 251, 127, 61, 31, 13, 11, 7)
 POWERS = 4
 
 
-class Piece(NamedTuple):
+class Stretch(NamedTuple):
     """From position `start`, `repeats` times: `copies` times the classes in `classes`."""
 
     start: int
@@ -65,7 +65,7 @@ class Line:
                 counts[self.period + index] = 1
         return counts
 
-    def pieces(self, copies: int = 1) -> Iterator[Piece]:
+    def pieces(self, copies: int = 1) -> Iterator[Stretch]:
         """Every position once, in order, with whole periods grouped by `copies` where they can be."""
         start, period = 0, self.period
         for index, stop in enumerate((*self.marks, self.length)):
@@ -73,14 +73,14 @@ class Line:
                 phase, whole = start % period, (stop - start) // period
                 if phase or not whole:
                     width = min(period - phase, stop - start)
-                    yield Piece(start, 1, 1, slice(phase, phase + width))
+                    yield Stretch(start, 1, 1, slice(phase, phase + width))
                     start += width
                 else:
                     group = min(copies, whole)
-                    yield Piece(start, whole // group, group, slice(0, period))
+                    yield Stretch(start, whole // group, group, slice(0, period))
                     start += whole // group * group * period
             if stop < self.length:
-                yield Piece(stop, 1, 1, slice(period + index, period + index + 1))
+                yield Stretch(stop, 1, 1, slice(period + index, period + index + 1))
                 start += 1
 
 

@@ -31,7 +31,7 @@ from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.verdict import UNJUDGED
 
 
-class Stage(NamedTuple):
+class Phase(NamedTuple):
     direction: str
     activity: str  # "building", "running" or "checking"
 
@@ -64,7 +64,7 @@ class Trial:
         case: HugeCase,
         conditions: Conditions,
         known: Sequence[KnownFault],
-        tell: Callable[[Stage | Result], object],
+        tell: Callable[[Phase | Result], object],
     ) -> None:
         self._kernel, self._conditions, self._tell = kernel, conditions, tell
         self._case, self._device = case, devices.available(conditions.device)
@@ -141,7 +141,7 @@ class Trial:
 
     @contextmanager
     def _stage(self, direction: str, activity: str) -> Iterator[None]:
-        self._tell(Stage(direction, activity))
+        self._tell(Phase(direction, activity))
         clock = time.process_time if self._device.type == "cpu" else time.perf_counter
         is_kernel, start = activity == "running", clock()
         try:

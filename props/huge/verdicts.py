@@ -65,7 +65,7 @@ class Result:
             for name, value in recipe.options.items()
             if isinstance(value, str | bool)
         ]
-        return ", ".join([recipe.layout] * (recipe.layout != "contiguous") + shown)
+        return ", ".join(([recipe.layout] if recipe.layout != "contiguous" else []) + shown)
 
     @property
     def label(self) -> str:
@@ -144,7 +144,7 @@ class Assessor:
         if read.spread.any():
             with np.errstate(all="ignore"):
                 read.onset = reading.onset(case, tensor, read, Exact(case.expected(tight)[name]), is_wrong)
-        found = diagnosis.indexing(case, name, read, [self._tree, *[self._contract] * is_wrong])
+        found = diagnosis.indexing(case, name, read, [self._tree, *([self._contract] if is_wrong else [])])
         if not found and not is_wrong:
             blocked = self._judged([name], self._contract.replace(sum_depth=BLOCKED)).scores[name]
             if is_tightened and not (blocked.failing or _is_wide(blocked)):

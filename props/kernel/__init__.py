@@ -1,1 +1,1 @@
-"""3. From a case to an outcome: calling the kernel."""
+"""From a case to an outcome: calling the kernel."""

@@ -130,14 +130,15 @@ class Ledger:
 
     @property
     def notes(self) -> list[str]:
-        proof = (
-            f"torch.compile: compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
-        )
-        rest = "; to leave out fewer cases, raise examples, or narrow shape, layouts and fixed"
-        states = f"warning: torch.compile: {self.states_left_out} call(s) in other states were left out"
-        return [proof + rest * bool(self.left_out)] * bool(self.compiled) + [states] * bool(
-            self.states_left_out
-        )
+        notes = []
+        if self.compiled:
+            proof = f"compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
+            if self.left_out:
+                proof += "; to leave out fewer cases, raise examples, or narrow shape, layouts and fixed"
+            notes.append(f"torch.compile: {proof}")
+        if count := self.states_left_out:
+            notes.append(f"warning: torch.compile: {count} call(s) in other states were left out")
+        return notes
 
     @property
     def doubt(self) -> str | None:
@@ -151,7 +152,7 @@ class Ledger:
 
 def _guarded(state: State) -> State:
     """As much of a state as a graph depends on."""
-    return State(state.mode, state.frozen, out="contiguous" * state.has_out)
+    return State(state.mode, state.frozen, out="contiguous" if state.has_out else "")
 
 
 def _traits(case: Case) -> set[tuple[str, Any]]:

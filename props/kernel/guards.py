@@ -146,7 +146,7 @@ def _causes(
         if name in by_fresh and (untouched := by_fresh[name] & (fresh[name] == LARGE)).any():
             yield Problem("unwritten", name, f"the kernel left {_elements(name, untouched)} unwritten")
         elif name in by_fresh:
-            memory = f"memory that it allocated{', or out,' * case.state.has_out} and never wrote"
+            memory = f"memory that it allocated{', or out,' if case.state.has_out else ''} and never wrote"
             yield Problem(
                 "unwritten", name, f"the kernel read {memory}, which reached {_elements(name, where)}"
             )

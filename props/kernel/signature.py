@@ -98,7 +98,8 @@ def bind(
     function: Any = reference.function if reference else operator.adapt(kernel)
 
     parameters = _parameters(function)
-    positional, keywords = _routes(operator, parameters, bound, [*operator.optional, *[OUT] * takes_out])
+    optional = [*operator.optional, OUT] if takes_out else [*operator.optional]
+    positional, keywords = _routes(operator, parameters, bound, optional)
     for name in [name for name in vary if name not in [*positional, *keywords.values()]]:
         if parameters is not None and not any(each.kind is Parameter.VAR_KEYWORD for each in parameters):
             raise BadType(
@@ -159,12 +160,12 @@ def _routes(
         elif waiting and each.kind in _POSITIONAL:
             argument = waiting.pop(0)
         elif each.default is Parameter.empty:
+            is_out_unasked = OUT not in optional and any(one.name == OUT for one in named)
+            of_out = f". For a buffer to write to, pass vary=[{OUT!r}]" if is_out_unasked else ""
             raise BadType(
                 f"the kernel's parameter {each.name!r} is not an argument of {operator.name}; "
                 f"give it a default or rename it. By position: {', '.join(operator.required)}. "
-                f"By name: {', '.join(operator.optional) or 'nothing'}"
-                + f". For a buffer to write to, pass vary=[{OUT!r}]"
-                * (OUT not in optional and any(one.name == OUT for one in named))
+                f"By name: {', '.join(operator.optional) or 'nothing'}{of_out}"
             )
         else:
             in_order = False

@@ -1,1 +1,1 @@
-"""2. A function in a process that may die. It knows no case."""
+"""A function in a process that may die. It knows no case."""

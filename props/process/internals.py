@@ -92,7 +92,7 @@ COMPILING = Feature(
 
 def warnings() -> list[str]:
     """Of what any check of a kernel has lost."""
-    losses = [each.loss for each in (GUARDING, WATCHING, *[COMPILING] * is_dynamo_loaded())]
+    losses = [each.loss for each in (GUARDING, WATCHING, *([COMPILING] if is_dynamo_loaded() else []))]
     if _INTERPRETER in sys.modules and not can_hook_interpreter():
         losses.append("ulpcheck cannot tell whether this Triton interpreted the kernel")
     return [f"warning: {each}" for each in losses if each]

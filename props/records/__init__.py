@@ -1,1 +1,1 @@
-"""5. What outlives a run: tokens and case files."""
+"""What outlives a run: tokens and case files."""

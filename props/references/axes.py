@@ -73,7 +73,7 @@ class Explorer:
         wants_others = any(each is not None and tie.size not in each for each in labels)
         if len(labels) < 2 and not (wants_others or (tie.size == 1 and labels)):
             return [tie]
-        labels = [*labels, *[None] * (None not in labels)]
+        labels = list(labels) if None in labels else [*labels, None]
 
         def likeliest(place: Place) -> list[range | None]:
             from_right = place[1] - len(self.shapes[place[0]])

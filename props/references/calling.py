@@ -32,7 +32,7 @@ class Called:
     ) -> None:
         self.function, self._call, self._objects, self._owner = function, call, objects, owner
         modules = modules_of(function)
-        self._modules = [*modules, *[owner] * (owner is not None and owner not in modules)]
+        self._modules = modules if owner is None or owner in modules else [*modules, owner]
         self._own = [] if owner is None else _matched(owner, call["parameters"])
         self.opaque: list[str] = []  # the last call's results that hold tensors, and are of no known kind
         self.assigned: dict[str, torch.Tensor] = {}  # and the attributes and entries that it set

@@ -207,11 +207,10 @@ class Drawing:
         return float(traces * elements / _AFFORDABLE)
 
     def notes(self) -> Iterator[str]:
-        free = [f"{t.name}{f' in steps of {t.step}' * (t.step > 1)}" for t in self._free]
+        free = [f"{t.name} in steps of {t.step}" if t.step > 1 else t.name for t in self._free]
         pinned = [f"{_short(each)} at {each.size} ({each.pinned})" for each in self.ties if each.pinned]
-        yield "; ".join(
-            [f"axes that vary: {', '.join(free) or 'none'}", *[f"pinned: {', '.join(pinned)}"] * bool(pinned)]
-        )
+        axes = f"axes that vary: {', '.join(free) or 'none'}"
+        yield f"{axes}; pinned: {', '.join(pinned)}" if pinned else axes
         if self.kept:
             kept = f"kept as in the example: {', '.join(self.kept)}"
             yield f"{WARNING}{kept}; no other values were tried" if self.unasked else kept
@@ -235,7 +234,7 @@ class Drawing:
 
 def _short(tie: Tie) -> str:
     more = len(tie.places) - 3
-    return replace(tie, places=tie.places[:3]).name + f" and {more} more" * (more > 0)
+    return replace(tie, places=tie.places[:3]).name + (f" and {more} more" if more > 0 else "")
 
 
 def _least(tie: Tie, pins: Mapping[str, Any]) -> int:

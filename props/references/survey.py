@@ -162,8 +162,7 @@ class Survey:
             axis = next(at for at, each in enumerate(arguments[1]) if each is tensor)
             uses.append(Use(arguments[0].shape[axis], None, False))
         elif tensor.dtype is torch.bool:
-            uses += [None] * (
-                name in ("item", "nonzero", "index", "masked_select", "masked_scatter", "index_put")
-            )
+            if name in ("item", "nonzero", "index", "masked_select", "masked_scatter", "index_put"):
+                uses.append(None)
         elif name not in ("eq", "ne") or isinstance(arguments[1], torch.Tensor):
             uses.append(None)

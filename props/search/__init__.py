@@ -1,1 +1,1 @@
-"""6. Many cases: finding a failure, shrinking it and explaining it."""
+"""Many cases: finding a failure, shrinking it and explaining it."""

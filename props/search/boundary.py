@@ -104,7 +104,9 @@ def _affordable(space: Space) -> list[Theme]:
 
 
 def _nonfinite(space: Space) -> Iterator[Theme]:
-    names = filter(space.draws_nonfinite, [*space.operator.tensors, *[GRADIENT + OUTPUT] * space.backward])
+    names = filter(
+        space.draws_nonfinite, [*space.operator.tensors, *([GRADIENT + OUTPUT] if space.backward else [])]
+    )
     sizes = cycle([(5, 3), (67, 2), (1, 2), (1025, 2)])
     for name, kind in [*product(names, [*NONFINITE, "nan"])][:: space.stride]:
         yield Theme(*next(sizes), prefer={f"nonfinite {name}": kind})
@@ -164,7 +166,7 @@ def _layouts(space: Space) -> Iterator[Theme]:
     """Each layout on all the tensors, and on each of them alone."""
     slots = [
         *range(sum(not each.is_dense for each in space.operator.tensors.values())),
-        *[UPSTREAM] * space.backward,
+        *([UPSTREAM] if space.backward else []),
     ]
     for layout in _strided(space):
         for only in [None, *slots]:

@@ -59,7 +59,7 @@ def passes_when(
     usual_error = plain_error(failing, every) if failing else 1
     causes = [
         *(
-            [*_measured(examiner, [*cases, *relatives])]
+            [*_by_measurement(examiner, [*cases, *relatives])]
             or _assumptions(examiner, cases, relatives, usual_error)
         ),
         *_stages(examiner, cases[-1]),
@@ -197,8 +197,9 @@ def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Ite
         return
     for name in [x for x in operator.options if x not in (*examiner.conditions.fixed, *operator.required)]:
         default, own = operator.defaults[name], [each.traits["options"][name] for each in failing]
-        neutral = [default] * (default is not None or name not in examiner.kernel.always)
-        neutral += [0.0] * (isinstance(own[0], float) and name in examiner.kernel.arguments)
+        neutral = [default] if default is not None or name not in examiner.kernel.always else []
+        if isinstance(own[0], float) and name in examiner.kernel.arguments:
+            neutral.append(0.0)
         for value in dict.fromkeys(neutral):
             if not any(is_spelt(each, value) for each in own) and _cures(examiner, cases, name, value):
                 remedy = f"if the kernel is not meant for others, pass fixed={ {name: value}!r}"
@@ -279,7 +280,7 @@ def _pass_with(examiner: Examiner, cases: Cases, option: str, value: Any) -> boo
     return sees
 
 
-def _measured(examiner: Examiner, cases: Cases) -> Iterator[str]:
+def _by_measurement(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """What the operator's own experiment finds of the kernel's arithmetic, if that explains every case."""
     if any(problem.cause != "value" for each in cases for problem in each.problems):
         return

@@ -67,7 +67,7 @@ def in_common(failing: Sequence[Record], every: Sequence[Traits]) -> str:
         chosen.append(words)
         left = rest
     when = f"when {' and '.join(chosen)} ({len(failing)} of {len(left)} such cases, and none of the other"
-    parts = [_position(failing), f"{when} {len(every) - len(left)})" * bool(chosen)]
+    parts = [_position(failing), f"{when} {len(every) - len(left)})" if chosen else ""]
     return ", ".join(filter(None, parts))
 
 

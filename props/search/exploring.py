@@ -76,7 +76,7 @@ class _Run:
         outside = [random.getstate(), np.random.get_state()]
 
         @hypothesis.seed(self.seed)
-        @_settings(self.examples, [Phase.generate, *[Phase.target] * steers, *phases])
+        @_settings(self.examples, [Phase.generate, *([Phase.target] if steers else []), *phases])
         @_given(self.space)
         def search(found: Sketch) -> None:
             with _random_state(outside), _stopping():

@@ -47,7 +47,7 @@ class Clock:
     def __init__(self) -> None:
         self._watched = 0
 
-    def draw(self, draw: st.DrawFn, strategy: st.SearchStrategy[Sketch]) -> "tuple[Sketch, Example]":
+    def draw(self, draw: st.DrawFn, strategy: st.SearchStrategy[Sketch]) -> "tuple[Sketch, HostedExample]":
         chooser = draw(st.randoms(use_true_random=False))
         is_simplest = chooser.randint(FAR, FAR + 2**20) == FAR
         found = draw(strategy)
@@ -55,11 +55,11 @@ class Clock:
         for _ in range(_BALLAST * (found.elements > _LARGE)):
             chooser.randint(0, 0)
         self._watched = _WATCHED if is_simplest else max(self._watched - 1, 0)
-        return found, Example(draw(st.data()), is_early=self._watched > 0)
+        return found, HostedExample(draw(st.data()), is_early=self._watched > 0)
 
 
 @dataclass(frozen=True)
-class Example:
+class HostedExample:
     data: st.DataObject
     is_early: bool
 

@@ -98,7 +98,8 @@ class Itinerary:
 
     def _variants(self, case: Case, arguments: Names, every: Names) -> dict[Kind, list[State]]:
         variants = dict(_of_any_operator(arguments, every))
-        variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER * bool(self._earlier)
+        if self._earlier:
+            variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER
         variants[CIRCUMSTANCE] = [
             State(circumstance=name)
             for name, each in case.operator.circumstances.items()
@@ -124,13 +125,13 @@ def _of_any_operator(arguments: Names, every: Names) -> Mapping[Kind, list[State
     inference = [State("inference_mode", every), State("inference_mode")]
     return {
         NO_GRADIENT: [State("no_grad", every)],
-        MODE: inference + [State("no_grad"), State(frozen=every)] * bool(every),
+        MODE: inference + ([State("no_grad"), State(frozen=every)] if every else []),
         SUBSET: [State(frozen=each) for each in _proper_subsets(every)],
         TWO_CALLS: [
             State(order=order, differing=each) for order in OVERLAPPING for each in (arguments, arguments[:1])
         ],
         CHANGED: [each for names in [arguments, *zip(arguments)] for each in _after_changing(names, every)],
-        AGAIN: [State(order="again")] * bool(every),
+        AGAIN: [State(order="again")] if every else [],
     }
 
 

@@ -21,7 +21,7 @@ from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.props.search.groups import Failing, Group, Key, families, key_of
 from ulpcheck.props.search.shrinker import Shrinker
-from ulpcheck.props.search.sight import Survey
+from ulpcheck.props.search.sight import Coverage
 from ulpcheck.props.search.tour import Tour
 from ulpcheck.props.search.worsening import worse_than
 from ulpcheck.props.verdicts import harm
@@ -97,7 +97,7 @@ class Search:
     exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
     notes: list[str] = field(default_factory=list)
     had_gradient: bool = False
-    survey: Survey = field(default_factory=Survey)
+    survey: Coverage = field(default_factory=Coverage)
     typical: int = 0  # cases that reached the typical-error test
     first_excused: Judgement | None = None
 
@@ -210,8 +210,12 @@ class Search:
 
     def _discovery(self, group: Group, hints: list[str], records: list[Record]) -> Discovery:
         judgement, its_harm, sketch = group.smallest
-        by_trigger = {"layout": "only where a tensor is not contiguous", "state": ""}.get(group.key.trigger)
-        evidence = "" if hints else in_common(records, self.traits) if by_trigger is None else by_trigger
+        if hints or group.key.trigger == "state":
+            evidence = ""
+        elif group.key.trigger == "layout":
+            evidence = "only where a tensor is not contiguous"
+        else:
+            evidence = in_common(records, self.traits)
         return Discovery(
             judgement, its_harm.problem, sketch, None, len(records), its_harm.rank, group, hints, evidence
         )

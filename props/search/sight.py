@@ -47,7 +47,7 @@ class Sight(NamedTuple):
 
     @property
     def sums(self) -> str:
-        return f"{self.least:,}" + f" to {self.most:,}" * (self.most > self.least)
+        return f"{self.least:,}" + (f" to {self.most:,}" if self.most > self.least else "")
 
 
 @dataclass
@@ -64,7 +64,7 @@ class _Band:
 
 
 @dataclass
-class Survey:
+class Coverage:
     """Takes in a run's cases."""
 
     _bands: dict[Place, _Band] = field(default_factory=dict)

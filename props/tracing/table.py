@@ -38,7 +38,7 @@ class Updating(NamedTuple):
     updates: Mapping[int, Bounded]
 
 
-class Call(NamedTuple):
+class RuleContext(NamedTuple):
     """What a rule may need beside its arguments."""
 
     function: Any
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}
-CALL: ContextVar[Call] = ContextVar("call")
+CALL: ContextVar[RuleContext] = ContextVar("call")
 
 
 def define(rules: Mapping[str, Callable[..., Any]], **traits: Any) -> None:

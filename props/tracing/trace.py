@@ -20,7 +20,7 @@ from ulpcheck.props.process.places import stack, users_place
 from ulpcheck.props.tracing import aten, factories, rounding
 from ulpcheck.props.tracing.decisions import Decisions
 from ulpcheck.props.tracing.overloads import Overload, described, mapped, tensors_in
-from ulpcheck.props.tracing.table import CALL, RULES, Call, Rule, Updating
+from ulpcheck.props.tracing.table import CALL, RULES, Rule, RuleContext, Updating
 from ulpcheck.props.tracing.tensors import Tensors
 
 Arguments = Sequence[Any]
@@ -220,7 +220,7 @@ class Trace(internals.DispatchMode):
         is_circular = not op.is_composite and self._opened.count(function) > 1
         if is_circular or not (parts or op.is_composite):
             outer = next((each for each in self._opened if each.namespace == "aten"), function)
-            within = f", which {described(outer).name} calls," * (outer is not function)
+            within = f", which {described(outer).name} calls," if outer is not function else ""
             _refuse(f"the operator {op.name}{within} is not supported", "write that step with other calls")
         self._opened.append(function)
         try:
@@ -265,7 +265,9 @@ class Trace(internals.DispatchMode):
             lambda each: self._operand(each, rule, results[0], format, is_cast),
             (arguments, {key: each for key, each in keywords.items() if key not in _OF_THE_RESULT}),
         )
-        call = Call(function, tensors.arithmetic, dtypes.name_of(results[0].dtype), format, tensors.decisions)
+        call = RuleContext(
+            function, tensors.arithmetic, dtypes.name_of(results[0].dtype), format, tensors.decisions
+        )
         found = _applied(rule, op, call, operands, named)
         if found is NotImplemented:
             return found
@@ -332,7 +334,7 @@ def active() -> Trace | None:
     return getattr(_ACTIVE, "trace", None)
 
 
-def _applied(rule: Rule, op: Overload, call: Call, operands: Arguments, keywords: Keywords) -> Any:
+def _applied(rule: Rule, op: Overload, call: RuleContext, operands: Arguments, keywords: Keywords) -> Any:
     token = CALL.set(call)
     try:
         with np.errstate(all="ignore"):

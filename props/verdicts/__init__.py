@@ -1,1 +1,1 @@
-"""4. From an outcome to a judgement."""
+"""From an outcome to a judgement."""

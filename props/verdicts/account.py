@@ -41,7 +41,7 @@ class Tally:
 
 
 @dataclass
-class Result:
+class ResultAccount:
     every: Tally = field(default_factory=Tally)
     ordinary: Tally = field(default_factory=Tally)  # in the cases of ordinary values alone
     is_seen: bool = False  # a gross error would have shown in some case
@@ -54,7 +54,7 @@ class Result:
 @dataclass
 class Account:
     enough: int = 1  # cases that show a result to be unjudged, where fewer could be chance
-    results: defaultdict[str, Result] = field(default_factory=lambda: defaultdict(Result))
+    results: defaultdict[str, ResultAccount] = field(default_factory=lambda: defaultdict(ResultAccount))
     skipped: Counter[str] = field(default_factory=Counter)  # cases, by reason
     _unchecked: Counter[str] = field(default_factory=Counter)  # those of them that a user could meet
     _liberty: tuple[float, str] = (0, "")

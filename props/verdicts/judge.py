@@ -241,8 +241,9 @@ def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
         return "this platform has no extended precision"
     if not score.resolution < GROSS:  # its thresholds allow for what follows, and nothing else could see
         return ""
-    few = f"there are fewer than {LEAST_ELEMENTS} elements" * (score.elements < LEAST_ELEMENTS)
-    return few or why_unmixed(case) or ""
+    if score.elements < LEAST_ELEMENTS:
+        return f"there are fewer than {LEAST_ELEMENTS} elements"
+    return why_unmixed(case) or ""
 
 
 def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:

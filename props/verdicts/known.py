@@ -22,7 +22,7 @@ from ulpcheck.props.verdicts.facts import RESULT_FACTS, facts
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.ordinary import is_random
 from ulpcheck.props.verdicts.typical import GROSS
-from ulpcheck.props.verdicts.unseen import KINDS, Errors, as_a_whole
+from ulpcheck.props.verdicts.unseen import KINDS, ExcessErrors, as_a_whole
 
 # Of the files that ship with ulpcheck. A project's settings cannot have the keys that 2 added.
 FORMAT_VERSION = 2
@@ -110,7 +110,7 @@ class KnownFault:
         elif not (score.by_typical_error < GROSS and score.typical and not score.typical.left_out):
             if is_random(judgement.case):  # hostile values cancel or underflow to nothing in earnest
                 yield from as_a_whole(judgement, name, self.unseen)
-            yield from Errors(judgement, name, contract).objections(self.unseen)
+            yield from ExcessErrors(judgement, name, contract).objections(self.unseen)
 
 
 # Kept while the judgement lives, since a list of tensors can have thousands of problems to explain.

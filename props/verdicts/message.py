@@ -159,7 +159,7 @@ def _score(name: str, score: Score) -> str:
         return f"{name} is within its bound, but fails the typical-error test: {_atypical(name, typical)}"
     found = f"{score.failing} of {score.elements} elements fail"
     if not score.failing:
-        by = " by typical error" * (score.by_typical_error == score.resolution < math.inf)
+        by = " by typical error" if score.by_typical_error == score.resolution < math.inf else ""
         found = f"resolution {score.resolution:.2g}{by}, {percent(score.blind / score.elements)} unjudged"
     return f"worst {name}{list(worst.position) or ''}: {comparison(worst)}; {found}"
 

@@ -61,7 +61,7 @@ class Direction:
             self.kernel += float(np.vdot(own, along))
 
 
-class Errors:
+class PooledErrors:
     """Of one output: the kernel's, and the simulated ones so far.
 
     An element of which the first run knows nothing is left out of both. In a later run it is infinite.
@@ -140,7 +140,7 @@ class Runs:
         self._nodes = in_order([each.node for each in formulas.values()], lambda node: node.operands)
         self._seed = [zlib.crc32(each.flat[:64].tobytes()) for each in list(case.tensors.values())[:8]]
 
-    def run(self, wanted: Mapping[str, Errors]) -> None:
+    def run(self, wanted: Mapping[str, PooledErrors]) -> None:
         """One more run of those outputs."""
         draws = np.random.default_rng([self.count, *self._seed]).random(
             (len(self._nodes), len(Chance._fields))
@@ -151,7 +151,9 @@ class Runs:
 
 
 def pooled(
-    formulas: Mapping[str, Bounded], wanted: Mapping[str, Errors], reading: Callable[[Evaluator], Values]
+    formulas: Mapping[str, Bounded],
+    wanted: Mapping[str, PooledErrors],
+    reading: Callable[[Evaluator], Values],
 ) -> int:
     """Adds one reading of those outputs to their errors, and gives the operations that it took."""
     nodes, outputs = [formulas[name].node for name in wanted], list(wanted.values())

@@ -38,7 +38,7 @@ class Element(NamedTuple):
     oracle: str
 
 
-class Sight(NamedTuple):
+class Sensitivity(NamedTuple):
     """What the bounds of some elements could see."""
 
     finest: Array
@@ -56,7 +56,7 @@ class Measured(NamedTuple):
     error: Array
     bound: Array
     ratio: Array
-    sight: Sight
+    sight: Sensitivity
     squared_error: Array
     squared_value: Array
 
@@ -70,20 +70,20 @@ def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Measured | None:
     return Measured(ball.value, ball.error, error, bound, ratio, sight, *squares)
 
 
-def _sight(size: Array, bound: Array, output: Format) -> Sight:
+def _sight(size: Array, bound: Array, output: Format) -> Sensitivity:
     relative = asarray(bound / size)
     # An infinite value has no relative error.
     finest = np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf)
     if relative.max() < GROSS and relative.min() > 0:
         none = np.zeros((), int)
-        return Sight(finest, none, none, none, relative)
+        return Sensitivity(finest, none, none, none, relative)
     peak = size.max(initial=0, where=np.isfinite(size))
     least = np.maximum(_NEGLIGIBLE * np.where(peak > 0, peak, 1), output.smallest)
     is_large, is_open = bound > least, np.isinf(bound)
     counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
     counted = np.where(counts | (is_open & np.isfinite(size)), np.where(is_open, np.inf, relative), np.nan)
     unbounded, undefined = (bound >= size) & is_large | is_open, is_open & ~np.isfinite(size)
-    return Sight(finest, unbounded.sum(), is_open.sum(), undefined.sum(), counted)
+    return Sensitivity(finest, unbounded.sum(), is_open.sum(), undefined.sum(), counted)
 
 
 @dataclass
@@ -227,7 +227,7 @@ class Score:
         pairs = zip(box, self.failing_box or box, strict=True)
         self.failing_box = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
-    def _add_sight(self, sight: Sight, output: Format) -> None:
+    def _add_sight(self, sight: Sensitivity, output: Format) -> None:
         # A result that is checked bit for bit shows any change large enough to survive rounding.
         self.finest = min(self.finest, max(float(sight.finest), output.unit / 2))
         self.unbounded += int(sight.unbounded)

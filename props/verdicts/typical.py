@@ -18,7 +18,7 @@ from ulpcheck.oracles.engine.simulation import MARGIN
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.ordinary import why_unmixed
-from ulpcheck.props.verdicts.runs import Direction, Errors, Runs, pooled
+from ulpcheck.props.verdicts.runs import Direction, PooledErrors, Runs, pooled
 from ulpcheck.props.verdicts.updates import Update
 
 # The least of the gross errors, which are a wrong sign, a zero and a factor of 2 either way.
@@ -107,11 +107,11 @@ def typical_errors(
     """
     least = COARSE if not case.is_drawn and why_unmixed(case) else 0
 
-    def errors(name: str, box: Any = ...) -> Errors:
+    def errors(name: str, box: Any = ...) -> PooledErrors:
         arithmetic, update = formulas[name].arithmetic, updates[name]
         inputs = [update.base, *update.terms] if update else []
         directions = [Direction(each, case.inputs[each][box], each == inputs[0]) for each in inputs]
-        return Errors(outputs[name][box], arithmetic, max(shared_error(arithmetic), least), directions)
+        return PooledErrors(outputs[name][box], arithmetic, max(shared_error(arithmetic), least), directions)
 
     # A large output may pass whatever the runs would show. They then only say how much the test could see,
     # and a sample will do for that.
@@ -146,7 +146,7 @@ def _middle(shape: Shape) -> tuple[slice, ...]:
     )
 
 
-def _passes_without_runs(errors: Errors) -> bool:
+def _passes_without_runs(errors: PooledErrors) -> bool:
     """Every figure is within the limit that it would have if the runs had no error, which is its least."""
     pools = zip(errors.kernel.totals, errors.last_rounding.totals, errors.exact.totals, strict=True)
     is_quiet = all((own <= MARGIN**2 * last + errors.shared**2 * exact).all() for own, last, exact in pools)
@@ -156,7 +156,7 @@ def _passes_without_runs(errors: Errors) -> bool:
     )
 
 
-def _by_runs(runs: Runs, undecided: dict[str, Errors], has_failed: bool) -> dict[str, Typical]:
+def _by_runs(runs: Runs, undecided: dict[str, PooledErrors], has_failed: bool) -> dict[str, Typical]:
     found = dict[str, Typical]()
     for look in LOOKS:
         while undecided and runs.count < look:
@@ -176,20 +176,21 @@ def shared_error(arithmetic: Arithmetic) -> float:
     return 2 * ulps * arithmetic.registers.unit
 
 
-def _decided(errors: Errors) -> Typical | None:
+def _decided(errors: PooledErrors) -> Typical | None:
     """None while more runs could change the verdict."""
     runs, last = errors.runs, LOOKS[-1]
     if runs in FAILING_LOOKS and (now := _figures(errors, runs)).fails:
         return now
     # Few runs give a rough scale, so an early pass needs room to spare, and so does its claim to have seen.
     found, room = _figures(errors, last), 1 - runs**-0.5
-    is_clear = not found.fails and all(each.ratio <= room for each in [found.slope, *found.directions])
-    is_clear &= runs in FAILING_LOOKS or all(each.found <= MARGIN for each in [found.whole, *found.parts])
-    is_clear &= runs > FAILING_LOOKS[0] or not room / 2 < found.resolution / GROSS < 2 / room
+    slopes_have_room = all(each.ratio <= room for each in [found.slope, *found.directions])
+    spreads_have_room = runs in FAILING_LOOKS or all(x.found <= MARGIN for x in [found.whole, *found.parts])
+    may_be_blind = runs <= FAILING_LOOKS[0] and room / 2 < found.resolution / GROSS < 2 / room
+    is_clear = not found.fails and slopes_have_room and spreads_have_room and not may_be_blind
     return found if is_clear or runs == last else None
 
 
-def _figures(errors: Errors, look: int) -> Typical:
+def _figures(errors: PooledErrors, look: int) -> Typical:
     """With the limits of that look. Later looks know more, and get more of the false alarms."""
     chance = FALSE_ALARMS / 2 * look**2 / sum(each**2 for each in FAILING_LOOKS)
     count = len(errors.kernel.partitions)
@@ -204,7 +205,7 @@ def _figures(errors: Errors, look: int) -> Typical:
     return Typical(slope, whole, parts, bool(of_scale > 0.9), errors.count_left_out, errors.runs, directions)
 
 
-def _spread(errors: Errors, index: int, look: int, chance: float, level: float) -> Figure:
+def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: float) -> Figure:
     """Of the worst part in one partition."""
     partition, exact, runs = errors.kernel.partitions[index], errors.exact.totals[index], errors.runs
     mean, mean_square = errors.first_moment.totals[index] / runs, errors.second_moment.totals[index] / runs
@@ -229,7 +230,7 @@ def _spread(errors: Errors, index: int, look: int, chance: float, level: float) 
     )
 
 
-def _slope(errors: Errors, t: float, scatter: float) -> Figure:
+def _slope(errors: PooledErrors, t: float, scatter: float) -> Figure:
     """`scatter` is the kernel's rms error apart from its slope, over the simulated one."""
     exact = np.float64(errors.exact.whole)
     spread = math.hypot(*errors.simulated_along) / math.sqrt(errors.runs) / exact  # a square could underflow
@@ -244,7 +245,7 @@ def _slope(errors: Errors, t: float, scatter: float) -> Figure:
     return Figure("slope", "", float(errors.along_exact / exact), limit(1), limit(_caution(errors.runs)))
 
 
-def _along(errors: Errors, direction: Direction, t: float, noise: float) -> Figure:
+def _along(errors: PooledErrors, direction: Direction, t: float, noise: float) -> Figure:
     """Likewise against another array. What every element may share is a share of the result, as there."""
     squares = np.float64(direction.squares)
     explained = np.nan_to_num(direction.kernel**2 / squares / errors.kernel.whole)

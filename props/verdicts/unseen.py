@@ -50,12 +50,12 @@ class _Measures(NamedTuple):
     ratio: Array
 
 
-class Errors:
+class ExcessErrors:
     """Those of one output that the contract does not admit, beside the bound of a `looser` one."""
 
     def __init__(self, judgement: Judgement, name: str, looser: Contract) -> None:
         self._judgement, self._name, self._looser = judgement, name, looser
-        own = _measured(judgement, judgement.contract)[name]
+        own = _measures(judgement, judgement.contract)[name]
         # The typical-error test fails an output as a whole.
         self._wrong = own.ratio > 1 if (own.ratio > 1).any() else own.error > 0
         self.exact, self.error = own.exact[self._wrong], own.error[self._wrong]
@@ -117,7 +117,7 @@ class Errors:
         return terms * case.storage.smallest / 2 * largest
 
     def _bound(self, contract: Contract) -> Array:
-        return np.asarray(_measured(self._judgement, contract)[self._name].bound[self._wrong])
+        return np.asarray(_measures(self._judgement, contract)[self._name].bound[self._wrong])
 
     def _multiple(self, unseen: Array, kinds: Sequence[str]) -> str | None:
         """Rounding scatters. It does not make one gross multiple of many values, or of an uncancelled sum."""
@@ -141,7 +141,7 @@ class Errors:
 
 def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterator[str]:
     """Two results that are some other fault's, whatever the bound: all zeros, and the exact one negated."""
-    own, got = _measured(judgement, judgement.contract)[name], _got(judgement, name)
+    own, got = _measures(judgement, judgement.contract)[name], _got(judgement, name)
     exact, bound = own.exact, own.bound
     with np.errstate(all="ignore"):
         is_judged = np.abs(exact) > bound
@@ -152,30 +152,30 @@ def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterato
         yield f"{name} is {'negated' if is_negated else 'zero'}"
 
 
-def _rounding(errors: Errors) -> Array:
+def _rounding(errors: ExcessErrors) -> Array:
     """Where a step could have overflowed the bound says nothing, but a finite result did not overflow."""
     bound = np.where(np.isinf(errors.in_short_sums), _DRIFT * errors.scale, errors.in_short_sums)
     return np.asarray(np.isfinite(errors.got) & (errors.error <= bound))
 
 
-def _drift(errors: Errors) -> Array:
+def _drift(errors: ExcessErrors) -> Array:
     return np.asarray((errors.error < _DRIFT * errors.scale) & errors.is_patterned)
 
 
-def _stall(errors: Errors) -> Array:
+def _stall(errors: ExcessErrors) -> Array:
     """Terms of one sign leave a sum of that sign. Patterned ones that cancel later can leave anything."""
     share = errors.got / errors.exact
     keeps_sign = (share > 0) & (share < _MOST_OVERSHOOT)
     return np.where(errors.is_uncancelled, keeps_sign, np.isfinite(errors.got) & errors.is_patterned)
 
 
-def _overflow(errors: Errors) -> Array:
+def _overflow(errors: ExcessErrors) -> Array:
     is_lost = ~np.isfinite(errors.got)
     return is_lost & errors.may_overflow if is_lost.any() else is_lost
 
 
 # docs/torch-faults.md says what each means.
-KINDS: dict[str, Callable[[Errors], Array]] = {
+KINDS: dict[str, Callable[[ExcessErrors], Array]] = {
     "rounding": _rounding,
     "drift": _drift,
     "stall": _stall,
@@ -191,15 +191,15 @@ _MEASURED: WeakKeyDictionary[Judgement, dict[Contract, dict[str, _Measures]]] = 
 
 
 def _got(judgement: Judgement, name: str) -> Array:
-    places = _measured(judgement, judgement.contract)[name].place
+    places = _measures(judgement, judgement.contract)[name].place
     return np.asarray(judgement.outcome.outputs[name].flat[places], np.float64)
 
 
-def _measured(judgement: Judgement, contract: Contract) -> dict[str, _Measures]:
+def _measures(judgement: Judgement, contract: Contract) -> dict[str, _Measures]:
     """The elements of each wrong output, by the screen. Every contract gets the same ones."""
     known = _MEASURED.setdefault(judgement, {})
     if contract not in known:
-        own = {} if contract == judgement.contract else _measured(judgement, judgement.contract)
+        own = {} if contract == judgement.contract else _measures(judgement, judgement.contract)
         names = [name for name, score in judgement.scores.items() if score.is_wrong]
         formulas, outputs = (
             judgement.formulas(contract),

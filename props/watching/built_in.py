@@ -68,7 +68,7 @@ def case_of(
     if name == "_fused_adam_" and arguments["weight_decay"]:  # only without that is it AdamW
         return None
     if kind == "conv":
-        kind += "_transpose" * arguments["transposed"] + f"{arguments['input'].ndim - 2}d"
+        kind += ("_transpose" if arguments["transposed"] else "") + f"{arguments['input'].ndim - 2}d"
     if not _translated(kind, arguments, outputs, after):
         return None
     if "grad_bias" in outputs and arguments.get("bias") is None:

@@ -160,9 +160,9 @@ class CallJudge:
                 for name, boxes in part[0].boxes.items()
                 if part[1].outputs[name].shape != outcome.outputs[name].shape
                 and judgement.scores[name].is_wrong
-            ] + [f"these are {ELEMENTS:,} elements from all over the call's"] * (
-                call.results[0].shape != call.made[0].shape
-            )
+            ]
+            if call.results[0].shape != call.made[0].shape:
+                checked.sample.append(f"these are {ELEMENTS:,} elements from all over the call's")
         return checked
 
 

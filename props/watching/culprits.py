@@ -65,7 +65,8 @@ class Calls:
 
     def checked(self, place: Place, checked: Checked) -> None:
         self.count += 1
-        self.wrong += [(place, checked)] * bool(checked.is_wrong or checked.known)
+        if checked.is_wrong or checked.known:
+            self.wrong.append((place, checked))
         if self.count > _MOST_CALLS:
             raise _Enough
 

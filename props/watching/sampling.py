@@ -31,7 +31,7 @@ _BOXES = 3  # the first along every axis, the last, and one that moves from call
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Case):
+class SampledCase(Case):
     """A case whose results are cut to their `boxes`, joined along the first axis. Others are left out."""
 
     boxes: dict[str, list[Region]] = field(default_factory=dict)
@@ -79,10 +79,10 @@ class Sampler:
         number: int,
         has_masks: bool,
         suspects: Mapping[str, Position],
-    ) -> tuple[Part, Outcome]:
+    ) -> tuple[SampledCase, Outcome]:
         """One box moves with `number`. A result's suspect element gets another, whatever that costs."""
         fields = (case.tensors, case.options, case.output_dtype, case.placements)
-        part = Part(replace(case.operator, invariants=None), *fields, has_masks=has_masks)
+        part = SampledCase(replace(case.operator, invariants=None), *fields, has_masks=has_masks)
         formulas, shapes = part.whole(contract), tuple(each.shape for each in case.tensors.values())
         if misshapen := {
             n: [whole(x.shape)] for n, x in formulas.items() if outcome.outputs.get(n, x).shape != x.shape

@@ -58,7 +58,7 @@ def bench(
     finally:  # whatever ends the run, the rows so far are shown
         if rows:
             options.say(bench.as_text(rows))
-    verdict = overall([row.verdict for row in rows] + ["inconclusive"] * is_cut_short)
+    verdict = overall([row.verdict for row in rows] + (["inconclusive"] if is_cut_short else []))
     options.say(f"\n{verdict}: medians of {repeats} calls on {device}")
     if json_file:
         body = {**environment(device), "rows": list(map(vars, rows))}

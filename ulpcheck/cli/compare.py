@@ -22,7 +22,7 @@ def compare(
     second: Annotated[str, typer.Argument(help="Likewise.")] = "torch",
     device: Annotated[str, typer.Option(help="One torch device, or one for each: cpu,cuda.")] = "cpu",
     *,
-    search: options.Search,
+    search: options.SearchOptions,
     seed: options.SeedOption = None,
     timeout: options.TimeoutOption = 60,
 ) -> None:

@@ -35,7 +35,7 @@ def flaky(
     device: options.OtherDeviceOption = None,
     operator: options.OperatorOption = None,
     *,
-    search: options.Search,
+    search: options.SearchOptions,
 ) -> None:
     """Measure how often a case fails, or a range of seeds, and whether identical calls agree."""
     from ulpcheck.props import operators
@@ -48,7 +48,7 @@ def flaky(
     if seeds is None:
         if subject in operators.built_in():
             raise BadValue(f"for an operator, name the seeds, as in: ulpcheck flaky {subject} --seeds 0..19")
-        if replace(search, examples=search.examples or None) != options.Search():
+        if replace(search, examples=search.examples or None) != options.SearchOptions():
             raise BadValue("a case has its own settings; give it only --kernel, --device and --repeats")
         recording, function = options.opened(subject, operator, kernel)
         found = _repeat(replay.examiner(recording, function, device), recording.case, repeats or _REPEATS)

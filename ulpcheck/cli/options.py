@@ -135,7 +135,7 @@ def keywords(
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchOptions:
     """The options of every command that searches. One parameter of this type stands for them all."""
 
     dtype: DtypeOption = None
@@ -163,11 +163,11 @@ class Search:
 
 def with_search(command: Callable[..., None]) -> Callable[..., None]:
     """typer has no groups of options, so it is shown the fields of `search` in that parameter's place."""
-    shared = inspect.signature(Search).parameters
+    shared = inspect.signature(SearchOptions).parameters
 
     @functools.wraps(command)
     def spread(**arguments: Any) -> None:
-        command(search=Search(**{name: arguments.pop(name) for name in shared}), **arguments)
+        command(search=SearchOptions(**{name: arguments.pop(name) for name in shared}), **arguments)
 
     parameters = [
         each.replace(kind=each.KEYWORD_ONLY)

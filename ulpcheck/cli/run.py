@@ -21,7 +21,7 @@ def run(
     ] = None,
     kernel: options.KernelOption = None,
     *,
-    search: options.Search,
+    search: options.SearchOptions,
     device: options.DeviceOption = "cpu",
     seed: options.SeedOption = None,
     timeout: options.TimeoutOption = 60,

@@ -39,15 +39,15 @@ def _setting(recording: "Recording") -> Iterator[str]:
 
     case, conditions = recording.case, recording.conditions
     entries = {
-        "operator": f"{case.operator.name}, forward{' and backward' * bool(case.upstream)}",
+        "operator": f"{case.operator.name}, forward{' and backward' if case.upstream else ''}",
         "options": ", ".join(f"{name}={value!r}" for name, value in case.options.items()),
         "state": in_words(case),
         "kernel": recording.kernel or conditions.reference or "not one of torch's; a token does not name it",
         "device": conditions.device,
         "contract": conditions.contract.name,
         **{key: ", ".join(getattr(conditions, key)) for key in ("fixed", "vary", "mutates")},
-        "isolated": f"with a timeout of {conditions.timeout:g} s" * bool(conditions.isolate),
-        "sequence": f"call {case.position + 1}" * bool(case.position),
+        "isolated": f"with a timeout of {conditions.timeout:g} s" if conditions.isolate else "",
+        "sequence": f"call {case.position + 1}" if case.position else "",
         **{
             group: ", ".join(f"{key} {value}" for key, value in details.items())
             for group, details in recording.environment.items()
@@ -63,8 +63,8 @@ def _tensors(case: "Case") -> Iterator[str]:
         strides, offset = case.placement(name)
         yield f"\n{name}: {array.dtype.name}, shape {array.shape}, strides {strides}, offset {offset}"
         if recipe := case.recipe and case.recipe.tensors.get(name):
-            form = f", as {recipe.form}" * bool(recipe.form)
-            plants = f", {len(recipe.plants)} planted" * bool(recipe.plants)
+            form = f", as {recipe.form}" if recipe.form else ""
+            plants = f", {len(recipe.plants)} planted" if recipe.plants else ""
             yield f"  {recipe.family} values at level {recipe.level}{form}{plants}; {recipe.layout} layout"
         if array.size > _MOST_ELEMENTS:
             yield f"  from {float(array.min()):.6g} to {float(array.max()):.6g}"

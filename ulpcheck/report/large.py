@@ -33,7 +33,7 @@ class LargeReport(Report):
             e for e in self._judged if e.verdict != "inconclusive" or e.recipe.operator not in sighted
         ]
         verdicts = [each.verdict for each in (self.results if self.needs_all else decisive)]
-        return overall(verdicts + ["inconclusive"] * self.is_cut_short)
+        return overall(verdicts + (["inconclusive"] if self.is_cut_short else []))
 
     @property
     def _judged(self) -> list[Result]:
@@ -86,7 +86,8 @@ class LargeReport(Report):
         yield from (f"\n{each.message}" for each in self.findings)
         counts = Counter(each.verdict for each in self.results)
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-        yield f"\n{self.verdict}: {summary}{', then interrupted' * self.is_cut_short}; seed {self.seed}"
+        ending = ", then interrupted" if self.is_cut_short else ""
+        yield f"\n{self.verdict}: {summary}{ending}; seed {self.seed}"
 
 
 def _cells(result: Result) -> list[str]:
@@ -99,9 +100,9 @@ def _cells(result: Result) -> list[str]:
         recipe.operator,
         str(recipe.shape),
         result.dtype,
-        ", ".join(filter(None, [result.settings, "gradient is input" * is_shared])),
+        ", ".join(filter(None, [result.settings, "gradient is input" if is_shared else ""])),
         result.direction,
-        figure(result.ratio, ".3g") + "*" * result.is_tightened,
+        figure(result.ratio, ".3g") + ("*" if result.is_tightened else ""),
         figure(result.resolution, ".1e"),
         figure(result.check_time / max(result.kernel_time, 1e-9), ".2f"),
         f"{result.verdict} ({result.kind})" if result.kind else result.verdict,

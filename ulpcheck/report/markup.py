@@ -55,7 +55,7 @@ def tag(name: str, /, *contents: Content, kind: str = "", **attributes: str) -> 
 
 def table(headings: list[str], rows: list[list[Element]]) -> Element:
     """Each heading is aligned as its column is."""
-    kinds = ["number" * ("number" in cell.get("class", "")) for cell in rows[0]]
+    kinds = [("number" if "number" in cell.get("class", "") else "") for cell in rows[0]]
     head = tag("tr", *(tag("th", text, kind=kind) for text, kind in zip(headings, kinds, strict=True)))
     body = tag("tbody", *(tag("tr", *row) for row in rows))
     return tag("div", tag("table", tag("thead", head), body), kind="scroll")

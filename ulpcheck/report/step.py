@@ -48,22 +48,22 @@ def listed(paths: Iterable[str]) -> str:
     """Each path whole, as far as they fit."""
     names = [each or "the top level" for each in dict.fromkeys(paths)]
     more = len(names) - _MOST_PATHS
-    return ", ".join(names[:_MOST_PATHS]) + f" and {more} more" * (more > 0)
+    return ", ".join(names[:_MOST_PATHS]) + (f" and {more} more" if more > 0 else "")
 
 
 def in_brief(paths: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(paths))
     patterns = list(dict.fromkeys(map(folded, distinct))) if len(distinct) > 2 else distinct
-    return listed(patterns[:2]) + f" and {len(patterns) - 2} more" * (len(patterns) > 2)
+    return listed(patterns[:2]) + (f" and {len(patterns) - 2} more" if len(patterns) > 2 else "")
 
 
 def lossy_line(place: Lossy) -> str:
-    cost = (
-        "everything" if math.isinf(place.bits) else f"{place.bits:.0f} bit" + "s" * (round(place.bits) != 1)
-    )
-    return f"{cost}: {place.modules}, {place.direction}: {place.message}" + f" ({place.calls} calls)" * (
-        place.calls > 1
-    )
+    if math.isinf(place.bits):
+        cost = "everything"
+    else:
+        cost = "1 bit" if round(place.bits) == 1 else f"{place.bits:.0f} bits"
+    calls = f" ({place.calls} calls)" if place.calls > 1 else ""
+    return f"{cost}: {place.modules}, {place.direction}: {place.message}{calls}"
 
 
 def summary(report: "Report") -> Iterator[str]:
@@ -84,11 +84,9 @@ def summary(report: "Report") -> Iterator[str]:
 def lists(report: "Report", long: bool) -> dict[str, list[str]]:
     known = {each.known: each.message.replace("\n  ", "; ") for each in report.known}
     lossy = list(dict.fromkeys(map(lossy_line, report.lossy)))
-    more = 0 if long else max(len(lossy) - MOST_LOSSY, 0)
-    found = {
-        "Lossy places, by what they lose:": lossy[: len(lossy) - more] + [f"and {more} more"] * bool(more),
-        "Known faults of torch's:": list(known.values()),
-    }
+    if not long and len(lossy) > MOST_LOSSY:
+        lossy[MOST_LOSSY:] = [f"and {len(lossy) - MOST_LOSSY} more"]
+    found = {"Lossy places, by what they lose:": lossy, "Known faults of torch's:": list(known.values())}
     return {title: lines for title, lines in found.items() if lines}
 
 
@@ -98,7 +96,7 @@ def coverage(errors: Sequence[Errors], unjudged: Sequence[Unjudged]) -> Iterator
         yield "No floating-point call was made inside the block; put the training step in it."
         return
     share = sum(each.judged for each in errors) / max(sum(each.elements for each in errors), 1)
-    sample = f", on a sample of {percent(share)} of their elements" * (0 < share < 1)
+    sample = f", on a sample of {percent(share)} of their elements" if 0 < share < 1 else ""
     total = judged + missed
     yield f"Judged {judged:,} of {total:,} floating-point calls ({percent(judged / total)}){sample}."
     for each in sorted(unjudged, key=lambda each: -each.calls)[:MOST_UNJUDGED]:

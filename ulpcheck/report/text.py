@@ -76,7 +76,7 @@ def show(report: Report, console: Console, long: bool = False, verbose: bool = F
     write(f"{finding.message}\n  {seen}\n" for finding, seen in known_faults(report))
     is_grid = not long and len(report.rows) > _MOST_ROWS
     console.print(grid(report, by_kernel(report)) if is_grid else table(report))
-    write([_GRID_LEGEND] * is_grid)
+    write([_GRID_LEGEND] if is_grid else [])
     write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
     write(["", *remarks(report)])
 
@@ -176,7 +176,7 @@ def remarks(report: Report) -> Iterator[str]:
     if len({run.operator for run in runs}) == 1:
         yield f"Varied: {', '.join(report.varied)}."
     if len(runs) <= _MOST_SIGHTED:
-        yield from (line for run in runs for line in _sights(run, f"{run.dtype} " * (len(runs) > 1)))
+        yield from (line for run in runs for line in _sights(run, f"{run.dtype} " if len(runs) > 1 else ""))
     if any(run.sights for run in runs):
         yield _TYPICAL_NOTE.format(sum(run.typical for run in runs))
     if any(run.statistical for run in runs):
@@ -204,7 +204,7 @@ def _ending(report: Report) -> Iterator[str]:
 
 def _sights(run: Run, label: str) -> Iterator[str]:
     for output, bands in _grouped(run.sights, lambda each: each.output).items():
-        figures = [f"{'~' * each.by_typical_error}{each.resolution:.1e} to {each.most:,}" for each in bands]
+        figures = [f"{'~' if x.by_typical_error else ''}{x.resolution:.1e} to {x.most:,}" for x in bands]
         yield f"Resolution of {label}{output}, by the terms of its longest sum: {'; '.join(figures)}."
 
 
@@ -226,7 +226,9 @@ def by_kernel(report: Report) -> dict[str, list[Run]]:
     devices = len({run.device for run in report.runs}) > 1
 
     def label(run: Run) -> str:
-        details = [run.kernel] * (is_mixed and run.kernel != "torch") + [run.device] * devices
+        details = [run.kernel] if is_mixed and run.kernel != "torch" else []
+        if devices:
+            details.append(run.device)
         return f"{run.operator} ({', '.join(details)})" if details else run.operator
 
     return _grouped(report.runs, label)

@@ -64,7 +64,7 @@ class _Checked:
         warn(job.space.operator.name, self.warnings, 0)
 
 
-def check(job: Job, case: Case, example: hosting.Example, suspects: set[str]) -> None:
+def check(job: Job, case: Case, example: hosting.HostedExample, suspects: set[str]) -> None:
     """`suspects` names the kernels that mpmath has found wrong, and that Hypothesis is now shrinking."""
     __tracebackhide__ = True
     name, test = job.kernel.name, settings.test

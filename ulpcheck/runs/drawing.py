@@ -20,7 +20,7 @@ from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.references import Unbound
 from ulpcheck.props.search.boundary import boundary_sketches, example_sketch
-from ulpcheck.props.search.hosting import Clock, Example
+from ulpcheck.props.search.hosting import Clock, HostedExample
 from ulpcheck.props.search.strategies import sketches
 from ulpcheck.report.model import Report
 from ulpcheck.runs import checking, corpus
@@ -49,12 +49,14 @@ def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.Se
         for source in sources:
             for case in source.replayed():
                 assert case.recipe is not None
-                return DrawnCase(source, Sketch(case.recipe, {}, {}), Example(draw(st.data()), False), case)
+                return DrawnCase(
+                    source, Sketch(case.recipe, {}, {}), HostedExample(draw(st.data()), False), case
+                )
         source = draw(st.sampled_from(sources))
         if source.example and draw(
             st.booleans()
         ):  # it takes no further draw, so Hypothesis seldom repeats it
-            return DrawnCase(source, source.example, Example(draw(st.data()), False))
+            return DrawnCase(source, source.example, HostedExample(draw(st.data()), False))
         return DrawnCase(source, *clock.draw(draw, sketches(source.job.space)))
 
     return cases()
@@ -99,7 +101,9 @@ class _Source:
 class DrawnCase:
     """One call of an operator, as `ulpcheck.cases` draws it. Its tensors are built when first needed."""
 
-    def __init__(self, source: _Source, sketch: Sketch, example: Example, saved: Case | None = None) -> None:
+    def __init__(
+        self, source: _Source, sketch: Sketch, example: HostedExample, saved: Case | None = None
+    ) -> None:
         self._source, self._sketch, self._example, self._saved = source, sketch, example, saved
         self._space = source.job.space
 
@@ -176,7 +180,7 @@ def _misfit(kernel: Kernel, case: Case, space: Space) -> str | None:
 
 def _summary(recipe: Recipe, stated: set[str]) -> str:
     tensors = [f"{name} {_traits(each)}" for name, each in recipe.tensors.items()]
-    more = [f"{len(tensors) - _MOST_SHOWN} more tensors"] * (len(tensors) > _MOST_SHOWN)
+    more = [f"{len(tensors) - _MOST_SHOWN} more tensors"] if len(tensors) > _MOST_SHOWN else []
     options = [
         f"{name}={textwrap.shorten(repr(value), _LONGEST_SHOWN)}"
         for name, value in recipe.options.items()
@@ -189,4 +193,6 @@ def _summary(recipe: Recipe, stated: set[str]) -> str:
 def _traits(tensor: TensorRecipe) -> str:
     """The shape, and whatever is not plain."""
     unusual = [each for each in (tensor.source, tensor.layout) if each not in ("normal", "contiguous")]
-    return " ".join([str(tensor.shape), *unusual, *["planted"] * bool(tensor.plants and not tensor.kept)])
+    return " ".join(
+        [str(tensor.shape), *unusual, *(["planted"] if tensor.plants and not tensor.kept else [])]
+    )

@@ -182,9 +182,11 @@ def _diagnosis(examiner: Examiner, discovery: Discovery, is_flaky: bool) -> Iter
         # Whatever else was changed would seem to be the cure.
         yield "flaky: an identical call passed; `ulpcheck flaky` measures how often it fails"
     else:
-        yield from [f"passes when: {'; or '.join(discovery.hints)}"] * bool(discovery.hints)
+        if discovery.hints:
+            yield f"passes when: {'; or '.join(discovery.hints)}"
         yield from filter(None, [_culprit(examiner, discovery)])
-        yield from [f"fails: {discovery.evidence}"] * bool(discovery.evidence)
+        if discovery.evidence:
+            yield f"fails: {discovery.evidence}"
     if verdict := diagnosis.torchs_verdict(examiner, judgement):
         yield f"torch's own kernel: {verdict}"
 
@@ -215,7 +217,7 @@ def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
     hint = f"\n    (`ulpcheck replay` cannot import this {nameless[0]})"
     if test is not None:
         return shlex.join(["pytest", test, f"--ulpcheck-replay={token}"]), hint
-    return f"ulpcheck.replay({token!r}, kernel{', operator=reference' * bool(operator.call)})", hint
+    return f"ulpcheck.replay({token!r}, kernel{', operator=reference' if operator.call else ''})", hint
 
 
 def _is_pasteable(recipe: Recipe, token: str) -> bool:

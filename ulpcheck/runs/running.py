@@ -13,7 +13,7 @@ from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search.deadlines import Deadlines
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
-from ulpcheck.props.search.sight import Survey
+from ulpcheck.props.search.sight import Coverage
 from ulpcheck.props.verdicts.account import WARNING, warnings_in
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.props.watching.culprits import Calls
@@ -56,10 +56,9 @@ def rerun(job: Job, case: Case, seed: int) -> Run:
 def known(job: Job) -> list[KnownFault]:
     """torch's faults excuse only torch's own kernels; the user's, the kernels that they name."""
     own = settings.current()
-    faults = [
-        *read(own.faults, own.source),
-        *operators.known_faults() * bool(job.kernel.reference),
-    ]
+    faults = list(read(own.faults, own.source))
+    if job.kernel.reference:
+        faults += operators.known_faults()
     names = {job.kernel.name, job.source or job.kernel.name}
     return [
         fault
@@ -162,7 +161,7 @@ def notes_of(job: Job) -> Iterator[str]:
         yield f"{WARNING}the kernel's own {', '.join(names)} differed from the reference's, and was not used"
 
 
-def _of_blindness(run: Run, survey: Survey) -> Iterator[str]:
+def _of_blindness(run: Run, survey: Coverage) -> Iterator[str]:
     blind = [each for each in run.sights if each.is_blind]
     for output in dict.fromkeys(each.output for each in blind):
         first, *others = (each for each in blind if each.output == output)

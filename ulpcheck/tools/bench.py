@@ -89,7 +89,7 @@ def run(
     with Worker() as worker:
         for setting in settings:
             try:
-                rows = worker.call(_measured, setting, repeats, examples, seed, timeout=timeout)
+                rows = worker.call(_timings, setting, repeats, examples, seed, timeout=timeout)
             except Died as died:
                 rows = _blank(setting.timed, "fail")
                 rows[0].notes.append(f"the kernel {died}")
@@ -130,7 +130,7 @@ def _blank(job: Job, verdict: str) -> list[Timing]:
     return [Timing(*labels, space.fixed.get("reduction", ""), each, verdict) for each in directions]
 
 
-def _measured(setting: Setting, repeats: int, examples: int, seed: int) -> list[Timing]:
+def _timings(setting: Setting, repeats: int, examples: int, seed: int) -> list[Timing]:
     """A row's verdict is the graver of two: a search's, and that of the very case that is timed."""
     job, device = setting.timed, torch.device(setting.timed.conditions.device)
     recipe, rows = _from_tables(job, seed), _blank(job, "pass")

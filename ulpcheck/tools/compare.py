@@ -62,7 +62,8 @@ class Comparison:
     def verdict(self) -> str:
         """As a Report's: "pass" (known faults aside), "fail" or "inconclusive"."""
         verdicts = [self.first.verdict, self.second.verdict]
-        verdicts += ["inconclusive"] * (self.counts.total() == self.counts["undecided"])
+        if self.counts.total() == self.counts["undecided"]:
+            verdicts.append("inconclusive")
         return overall(verdicts)
 
     @property

@@ -20,7 +20,7 @@ CONFIDENCE = 0.95
 
 
 @dataclass
-class Tally:
+class FailureRate:
     """Verdicts of calls or of runs. One that is inconclusive is no trial."""
 
     unit: str
@@ -41,9 +41,8 @@ class Tally:
     def __str__(self) -> str:
         failures, (low, high) = self.verdicts["fail"], self.interval
         rate = f"failed {failures} of {self.trials} {self.unit}: rate {failures / max(self.trials, 1):.2%}"
-        rest = f"; {self.verdicts['inconclusive']} more were inconclusive" * bool(
-            self.verdicts["inconclusive"]
-        )
+        undecided = self.verdicts["inconclusive"]
+        rest = f"; {undecided} more were inconclusive" if undecided else ""
         return f"{rate}, {CONFIDENCE:.0%} interval {low:.2%} to {high:.2%}{rest}"
 
 
@@ -51,7 +50,7 @@ class Tally:
 class Repeats:
     """One case, called again and again."""
 
-    tally: Tally = field(default_factory=lambda: Tally("calls"))
+    tally: FailureRate = field(default_factory=lambda: FailureRate("calls"))
     results: Counter[bytes] = field(default_factory=Counter)  # by a digest of their bits
     first_failure: Judgement | None = None
 
@@ -84,13 +83,14 @@ class Seeds:
 
     planned: Sequence[Job]
     examples: int
-    tally: Tally = field(default_factory=lambda: Tally("seeds"))
+    tally: FailureRate = field(default_factory=lambda: FailureRate("seeds"))
     failing: list[Report] = field(default_factory=list)
 
     def add(self, seed: int) -> None:
         report = Report(seed, [running.run(job, self.examples, seed) for job in self.planned], {})
         self.tally.verdicts[report.verdict] += 1
-        self.failing += [report] * bool(report.failures)
+        if report.failures:
+            self.failing.append(report)
 
     def typical_case(self) -> tuple[Job, Case]:
         """The first that failed; or else the largest boundary case, where threads most likely race."""

@@ -150,8 +150,8 @@ def run(
 def _run_shown(console: Console, counter: str, planned: Planned, room: int, report: LargeReport) -> None:
     with console.status("") as status:
 
-        def show(event: trial.Stage | Result) -> None:
-            if isinstance(event, trial.Stage):
+        def show(event: trial.Phase | Result) -> None:
+            if isinstance(event, trial.Phase):
                 label = Result(planned.recipe, event.direction, "").label
                 status.update(console.render_str(f"{counter} {label}: {event.activity}"))
                 return
@@ -163,7 +163,7 @@ def _run_shown(console: Console, counter: str, planned: Planned, room: int, repo
         run_one(planned, room, show)
 
 
-def run_one(planned: Planned, room: int, tell: Callable[[trial.Stage | Result], object]) -> None:
+def run_one(planned: Planned, room: int, tell: Callable[[trial.Phase | Result], object]) -> None:
     """In a new worker, so that each case starts with all the memory, and a working device."""
     job, recipe = planned
     arguments = (job.kernel, job.space.operator, recipe, job.conditions, known(job), room)
@@ -172,7 +172,7 @@ def run_one(planned: Planned, room: int, tell: Callable[[trial.Stage | Result], 
             worker.call(trial.run, *arguments, timeout=job.conditions.timeout, on_progress=tell)
     except Died as died:
         stage = (
-            died.progress if isinstance(died.progress, trial.Stage) else trial.Stage("forward", "starting")
+            died.progress if isinstance(died.progress, trial.Phase) else trial.Phase("forward", "starting")
         )
         # Only the system sends SIGKILL, and for want of memory, which is no verdict on the kernel.
         verdict, kind = ("refused", "memory") if "SIGKILL" in str(died) else ("fail", died.cause)

@@ -45,9 +45,9 @@ class Stage:
             yield self._import(case)
         if case.operator.decode and not self.kernel.reference:
             yield [_standing_alone(inspect.getmodule(case.operator.decode))]
-        forward = self._forward(case) + ["outputs = {n: each.clone() for n, each in outputs.items()}"] * (
-            self.copies_outputs and bool(case.differentiated)
-        )
+        forward = self._forward(case)
+        if self.copies_outputs and case.differentiated:
+            forward = [*forward, "outputs = {n: each.clone() for n, each in outputs.items()}"]
         if order == "changed":
             yield from self._rehearsal(case)
         if order in ("nested", "staggered"):
@@ -93,7 +93,7 @@ class Stage:
             if name in case.tracked:
                 lines.append(f"{line}.requires_grad_()")
             else:
-                lines += _within("inference_mode" * (case.state.mode == "inference_mode"), line)
+                lines += _within("inference_mode" if case.state.mode == "inference_mode" else "", line)
         return lines
 
     def _made(self, array: Array, placement: Placement) -> str:
@@ -148,7 +148,7 @@ class Stage:
                 return OUT if has_out and name == OUT else repr(case.options.get(name))
             is_copied = name in self.mutates  # no one may write to a leaf
             listed = ", ".join(
-                named(each) + ".clone()" * (is_copied and each in case.tracked) for each in members
+                named(each) + (".clone()" if is_copied and each in case.tracked else "") for each in members
             )
             return listed if name in members else f"[{listed}]"
 
@@ -195,7 +195,8 @@ def _unseen_backward(
 ) -> list[str]:
     """One that leaves every `.grad` alone."""
     words = [_ends(case, outputs), f"[{', '.join(map(named, case.tracked))}]", _upstream(case, prefix)]
-    return [f"torch.autograd.grad({', '.join(words)}, allow_unused=True{more})"] * bool(case.differentiated)
+    call = f"torch.autograd.grad({', '.join(words)}, allow_unused=True{more})"
+    return [call] if case.differentiated else []
 
 
 def _transcribed(case: Case, kernel: Kernel) -> tuple[list[str], str]:

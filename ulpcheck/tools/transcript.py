@@ -50,7 +50,7 @@ class Transcript(TorchFunctionMode):
             return f"{{{', '.join(f'{key!r}: {self.source(each)}' for key, each in value.items())}}}"
         if isinstance(value, list | tuple):
             items = ", ".join(map(self.source, value))
-            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
         return "device" if isinstance(value, torch.device) else repr(value)
 
     def _add(self, call: str, result: Any, made: list[torch.Tensor]) -> None:

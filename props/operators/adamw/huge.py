@@ -3,7 +3,7 @@
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.huge.case import HugePlan, Part, TableDraft, Variant
+from ulpcheck.props.huge.case import HugePlan, TableDraft, TablePlan, Variant
 
 # So large that an element which missed its update, or got two, shows in bfloat16.
 _VISIBLE = {"step": 4, "lr": 0.5, "betas": (0.5, 0.75), "eps": 0.125, "weight_decay": 0.25}
@@ -17,12 +17,12 @@ def _squared(draft: TableDraft) -> Array:
     return np.square(draft.noise())
 
 
-def _parts(shape: Shape) -> dict[str, Part]:
+def _parts(shape: Shape) -> dict[str, TablePlan]:
     """A small tensor follows the huge one, at whose end a kernel that joins them starts it."""
     fills = dict.fromkeys(["params", "grads", "exp_avgs"], _signed)
     fills |= dict.fromkeys(["exp_avg_sqs", "max_exp_avg_sqs"], _squared)
     return {
-        f"{name}[{index}]": Part(each, fill)
+        f"{name}[{index}]": TablePlan(each, fill)
         for name, fill in fills.items()
         for index, each in enumerate([shape, (5,)])
     }

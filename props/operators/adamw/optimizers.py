@@ -55,11 +55,12 @@ class _Stepper:
         self._keys: dict[bool, _Keys] = {}
         own = inspect.signature(make).parameters
         named = ["step", *(name for name in _SETTINGS if name in own)]
+        optional = ["max_exp_avg_sqs"] if "amsgrad" in own else []
         self.__signature__ = inspect.Signature(
             [
                 *(Parameter(name, Parameter.POSITIONAL_ONLY) for name in _LISTS),
                 *(Parameter(name, Parameter.KEYWORD_ONLY) for name in named),
-                *[Parameter("max_exp_avg_sqs", Parameter.KEYWORD_ONLY, default=None)] * ("amsgrad" in own),
+                *(Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in optional),
                 Parameter("missed_steps", Parameter.KEYWORD_ONLY, default=()),
                 *(each for each in own.values() if each.kind is Parameter.VAR_KEYWORD),
             ]

@@ -136,7 +136,7 @@ class _Builder:
 
     def draw(self, place: str) -> None:
         is_spatial = 3 <= len(self.shape) <= 5
-        layers = [*_ANY_RANK, *[*_SPATIAL, "conv"] * is_spatial]
+        layers = [*_ANY_RANK, *([*_SPATIAL, "conv"] if is_spatial else [])]
         kinds = [*_VIEWS] if place.startswith("view") else layers
         blanks = {"layer 1": 1, "layer 3": 2 * len(kinds), "view 3": 6, "view 4": 6}.get(place, 2)
         if kind := self.plan.choose(place, [""] * blanks + kinds):
@@ -145,7 +145,9 @@ class _Builder:
             options = (_VIEWS | _SPATIAL | _ANY_RANK)[kind](pick, self.shape)
             tensors = [each for each in chains.PARAMETERS if each in options]
             options |= {each: len(self.parameters) + offset for offset, each in enumerate(tensors)}
-            self.add(place, (name + f"{len(self.shape) - 2}d" * (kind in _SPATIAL), *options.items()))
+            self.add(
+                place, (name + (f"{len(self.shape) - 2}d" if kind in _SPATIAL else ""), *options.items())
+            )
 
     def add(self, place: str, stage: Stage) -> None:
         shapes = self._parameter_shapes(self._picker(place), stage)

@@ -43,7 +43,7 @@ _LONG = ("channels", "space")
 def _plan_sliding(rank: int, plan: Plan) -> None:
     options = plan.space.operator.options
     kernel = axis_option(plan, "kernel_size", [windows.affordable(plan, _TAPS[rank], rank)] * rank)
-    stride, given = None, [False] * ("stride" not in plan.space.always) + [True, True]
+    stride, given = None, [True, True] if "stride" in plan.space.always else [False, True, True]
     if plan.choose("has stride", given) if plan.varies("stride") else plan.space.fixed.get("stride"):
         stride = axis_option(plan, "stride", [(1, 1, 2, 2, 3, 4, taps) for taps in kernel])
     sides = [[side for side in (0, 1, 2, taps // 2) if side <= taps // 2] for taps in kernel]
@@ -73,7 +73,7 @@ def _least_size(slide: Slide) -> int:
 
 
 def _plan_adaptive(rank: int, plan: Plan) -> None:
-    candidates = [[*_OUTPUTS, *[None] * (rank > 1), *[16, 33][: 3 - rank]]] * rank
+    candidates = [[*_OUTPUTS, *([None] if rank > 1 else []), *[16, 33][: 3 - rank]]] * rank
     drawn = [windows.each_axis(plan, "output_size", candidates)] if plan.varies("output_size") else []
     wanted = plan.option("output_size", drawn)
     counts = [each or 1 for each in (wanted if isinstance(wanted, tuple) else [wanted] * rank)]

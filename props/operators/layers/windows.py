@@ -96,7 +96,7 @@ def image(plan: Plan, least: Sequence[int], long: Sequence[str]) -> Image:
         )
         for axis, size in enumerate(least)
     ]
-    return Image([batch] * is_batched, space, chosen)
+    return Image([batch] if is_batched else [], space, chosen)
 
 
 def corner(width: int = 16, values: str = "normal", layout: str = "contiguous", **wishes: Any) -> Theme:

@@ -165,7 +165,7 @@ def _plan_indices(plan: Plan, shape: tuple[int, ...], classes: int, needs_a_row:
     # A kernel that does not name ignore_index has not claimed to ignore anything, not even -100.
     patterns = ["none"]
     if _is_stated(plan, "ignore_index"):
-        patterns += ["none"] * 3 + ["some"] * 6 + ["a block"] + ["all"] * (not needs_a_row)
+        patterns += ["none"] * 3 + ["some"] * 6 + ["a block"] + ([] if needs_a_row else ["all"])
     forms = ["edges"] * 4 + ["anywhere", "anywhere", "in turn", "likeliest", "needles", "masked too"]
     family, form = _IGNORED[plan.choose("ignored", patterns)], plan.choose("form target", forms)
     plan.tensor("target", shape, range(len(shape)), families=[family], form=form, dtype="int64")

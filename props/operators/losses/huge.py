@@ -8,7 +8,7 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.values import portable_exp, portable_log
-from ulpcheck.props.huge.case import LONG_SUM, HugePlan, HugeRecipe, Part, TableDraft, Variant, layouts
+from ulpcheck.props.huge.case import LONG_SUM, HugePlan, HugeRecipe, TableDraft, TablePlan, Variant, layouts
 from ulpcheck.props.huge.periods import line_of
 from ulpcheck.props.operators.softmax.huge import logits, shapes
 
@@ -72,11 +72,11 @@ def _logits(draft: TableDraft) -> Array:
     return _with_losses(draft, values, at_target) if 1 < draft.shape[1] <= LONG_SUM else values
 
 
-def _parts(fill: Callable[[TableDraft], Array], shape: Shape) -> dict[str, Part]:
+def _parts(fill: Callable[[TableDraft], Array], shape: Shape) -> dict[str, TablePlan]:
     return {
-        "target": Part(shape[:1], _targets, indexes=shape[1]),
-        "input": Part(shape, fill),
-        "weight": Part(shape[1:], lambda draft: 1 + draft.noise() / 8),
+        "target": TablePlan(shape[:1], _targets, indexes=shape[1]),
+        "input": TablePlan(shape, fill),
+        "weight": TablePlan(shape[1:], lambda draft: 1 + draft.noise() / 8),
     }
 
 

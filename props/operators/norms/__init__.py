@@ -129,7 +129,7 @@ def _plan_by_channel(plan: Plan, mode: str, is_batch_reduced: bool) -> None:
     batch = Axis("batch", "width") if is_batch_reduced else _instances(plan)
     channels = Axis("channels", "rows", least=1)
     shapes = plan.shapes({"input": [batch, channels, *spatial], **_parameters(plan, [channels])})
-    along = [0] * is_batch_reduced + list(range(2, 2 + len(spatial)))
+    along = ([0] if is_batch_reduced else []) + list(range(2, 2 + len(spatial)))
     count = math.prod(shapes["input"][axis] for axis in along)
     plan.require(count != 1 or not training, "torch's functions refuse the statistics of a single value")
     if not is_batch_reduced and shapes["input"][0] == 0:
@@ -227,7 +227,7 @@ def _facts(case: Case) -> dict[str, Any]:
                 for n in names
                 if n in case.tensors
             )
-            for layout in ["contiguous", *["channels_last"] * (case.tensors["input"].ndim > 3)]
+            for layout in ["contiguous", *(["channels_last"] if case.tensors["input"].ndim > 3 else [])]
         )
 
     x, groups = case.tensors["input"], case.options.get("num_groups")

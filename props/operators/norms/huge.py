@@ -8,7 +8,7 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge.case import HugePlan, HugeRecipe, Part, TableDraft, Variant, rows_of, summands
+from ulpcheck.props.huge.case import HugePlan, HugeRecipe, TableDraft, TablePlan, Variant, rows_of, summands
 from ulpcheck.props.huge.periods import LONG
 
 AFFINE, RUNNING = ("weight", "bias"), ("running_mean", "running_var")
@@ -24,14 +24,14 @@ def _spiked(draft: TableDraft, axes: Sequence[int]) -> Array:
     return np.asarray(scale * (noise + 0.5 + draft.needles(axis, needle, needle / 2) * (1 + noise / 16)))
 
 
-def _parameters(size: int) -> dict[str, Part]:
+def _parameters(size: int) -> dict[str, TablePlan]:
     fills = {
         "weight": lambda draft: 1 + draft.noise() / 8,
         "bias": lambda draft: draft.noise() / 4,
         "running_mean": lambda draft: draft.noise() / 4,
         "running_var": lambda draft: 1 + draft.noise() / 8,
     }
-    return {name: Part((size,), fill) for name, fill in fills.items()}
+    return {name: TablePlan((size,), fill) for name, fill in fills.items()}
 
 
 def _itemsize(recipe: HugeRecipe) -> int:
@@ -47,8 +47,8 @@ def _layer_variants(shape: Shape) -> list[Variant]:
     return [Variant(optional=AFFINE if math.prod(shape[:-1]) > 8 else ())]
 
 
-def _layer_parts(shape: Shape) -> dict[str, Part]:
-    return {"input": Part(shape, lambda draft: _spiked(draft, [-1])), **_parameters(shape[-1])}
+def _layer_parts(shape: Shape) -> dict[str, TablePlan]:
+    return {"input": TablePlan(shape, lambda draft: _spiked(draft, [-1])), **_parameters(shape[-1])}
 
 
 def _layer_scratch(recipe: HugeRecipe) -> tuple[float, float]:
@@ -81,8 +81,8 @@ def _reduced(draft: TableDraft) -> list[int]:
     return [0, *range(2, len(draft.shape))]
 
 
-def _batch_parts(shape: Shape) -> dict[str, Part]:
-    return {"input": Part(shape, lambda draft: _spiked(draft, _reduced(draft))), **_parameters(shape[1])}
+def _batch_parts(shape: Shape) -> dict[str, TablePlan]:
+    return {"input": TablePlan(shape, lambda draft: _spiked(draft, _reduced(draft))), **_parameters(shape[1])}
 
 
 def _batch_upstream(draft: TableDraft) -> Array:

@@ -58,7 +58,7 @@ def quantised(returned: Any, shapes: Mapping[str, Shape], options: Mapping[str, 
             return -1
         return 2 * is_shaped + 3 * (_name(tensor) == _DTYPES.get(format, format))
 
-    named = _named(returned, [*wanted, *["scale"] * ("scale" in shapes)], fit)
+    named = _named(returned, [*wanted, "scale"] if "scale" in shapes else [*wanted], fit)
     results = {name: read(name, named[name]) for name in reversed(wanted) if name in named}
     if results.keys() == wanted.keys() and all(x.shape == wanted[n][1] for n, x in results.items()):
         results["codes"] = _nan_where_its_scale_is(results, options)
@@ -116,7 +116,7 @@ def _values(name: str, tensor: torch.Tensor, format: str, shape: Shape) -> torch
     if format == "float32" or dtype not in (own, "uint8", "int8"):
         allowed = "float32" if format == "float32" else f"{own} or uint8" if own else "uint8"
         other = next((key for key, each in _DTYPES.items() if each == dtype), None)
-        remedy = f"; if that is meant, set format to {other!r}" * (name == "codes" and bool(other))
+        remedy = f"; if that is meant, set format to {other!r}" if name == "codes" and other else ""
         raise BadValue(f"{name} is {dtype}, but it must be {allowed}{remedy}")
     bits = tensor.detach().view(torch.uint8).long()
     if format == "e2m1" and bits.ndim and bits.shape[-1] == -(-shape[-1] // 2):  # the low nibble is first

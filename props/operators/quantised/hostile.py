@@ -88,7 +88,7 @@ def _steps(b: _Blocked) -> Array:
         steps = element.largest * _ties_of(E4M3, b.each(2**16))
     elif b.draft.tensor.dtype != "float16":  # a logarithm is coarser far from 1
         steps = np.ldexp(steps, b.each(2) * (b.each(81) - 60))
-    ulps = [0, 0, -1, 1, -2, 2, *[-1024, 1024] * (b.draft.tensor.dtype == "float32")]
+    ulps = [0, 0, -1, 1, -2, 2, *([-1024, 1024] if b.draft.tensor.dtype == "float32" else [])]
     top = b.nudged(steps, np.take(ulps, b.each(len(ulps))))
     return b.led_by(top, top * b.draft.stream.uniform(*top.shape))
 

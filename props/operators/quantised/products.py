@@ -164,9 +164,9 @@ def _promotion(
     remedy = f"the contract needs promote_every={every!r}"
     if kept_bits(contract) != HOPPER.fp8_sum_bits:
         words += f", and its sums keep {HOPPER.fp8_sum_bits} bits"
-        remedy = 'pass contract="hopper"' + f", with promote_every={every!r}" * (
-            every != HOPPER.promote_every
-        )
+        remedy = 'pass contract="hopper"'
+        if every != HOPPER.promote_every:
+            remedy += f", with promote_every={every!r}"
     yield (
         f"{words} (if that is meant, {remedy})",
         {"fp8_sum_bits": HOPPER.fp8_sum_bits, "promote_every": every},

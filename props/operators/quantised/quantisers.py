@@ -60,7 +60,7 @@ def _plan(plan: Plan) -> None:
             others = list(filter(option.accepts.test, ELEMENTS))
         elif name == "block":  # a kernel that takes one takes a length
             others = _BLOCKS if name in plan.space.always else ["row", "tensor", *_BLOCKS, (128, 128)]
-        options[name] = plan.option(name, [option.default] * (option.default in others) + others)
+        options[name] = plan.option(name, ([option.default] if option.default in others else []) + others)
     shape = _shape(plan, options["block"])
     # A form takes the place of ordinary values only, so that the other families still have their turn.
     form = plan.choose("form input", ["", "", *hostile.FORMS] if plan.theme.values == "normal" else [""])

@@ -9,8 +9,8 @@ from ulpcheck.props.huge.case import (
     LONG_SUM,
     HugePlan,
     HugeRecipe,
-    Part,
     TableDraft,
+    TablePlan,
     Variant,
     layouts,
     rows_of,
@@ -41,8 +41,8 @@ def _axis(draft: TableDraft) -> int:
     return int(dim)
 
 
-def _parts(shape: Shape) -> dict[str, Part]:
-    return {"input": Part(shape, lambda draft: logits(draft, _axis(draft)))}
+def _parts(shape: Shape) -> dict[str, TablePlan]:
+    return {"input": TablePlan(shape, lambda draft: logits(draft, _axis(draft)))}
 
 
 def _scratch(recipe: HugeRecipe) -> tuple[float, float]:

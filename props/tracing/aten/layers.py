@@ -247,7 +247,7 @@ def _flash_attention_backward(g: Bounded, *tensors_and_options: Any, **how: Any)
 
 def _pool_backward(pool: Any, rank: int, g: Bounded, x: Bounded, *options: Any) -> Bounded:
     plain = [each for each in options if each is not None]
-    adaptive = [g.shape[-rank:]] * (not plain)
+    adaptive = [] if plain else [g.shape[-rank:]]
     return _back(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]
 
 

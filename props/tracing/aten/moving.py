@@ -148,7 +148,7 @@ def _index_put(x: Bounded, indices: Indices, values: Bounded, accumulate: bool =
     keys = [None if each is None else torch.from_numpy(each) for each in indices]
     at = _positions(torch.ops.aten.index(_numbers(x.shape), keys))
     spread = _positions(
-        _numbers(values.shape).reshape(values.shape[-at.ndim :] * bool(at.ndim)).expand(at.shape)
+        _numbers(values.shape).reshape(values.shape[-at.ndim :] if at.ndim else ()).expand(at.shape)
     )
     return _combined(x, at, values.reshape(-1).take(spread, 0))
 

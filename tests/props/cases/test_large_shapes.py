@@ -129,7 +129,7 @@ def wrong_in_one_element():
 def test_a_sample_of_a_large_output_holds_its_worst_elements(monkeypatch):
     monkeypatch.setattr(unseen, "_ALL_MEASURED", 200)
     judgement = wrong_in_one_element()
-    own, looser = (unseen._measured(judgement, each)["output"] for each in (STANDARD, LOOSE))
+    own, looser = (unseen._measures(judgement, each)["output"] for each in (STANDARD, LOOSE))
     assert len(own.place) <= 50
     assert own.place[own.ratio > 1].tolist() == [33 * 50 + 7]
     np.testing.assert_array_equal([own.place, own.exact], [looser.place, looser.exact])
