@@ -18,7 +18,8 @@ from ulpcheck.props.process import worker
 from ulpcheck.props.search.deadlines import Deadlines
 from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
-from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report, Run
+from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
+from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus, drawing, running
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs

@@ -49,7 +49,8 @@ def run(
 
     from ulpcheck.props.process import worker
     from ulpcheck.report.environment import environment
-    from ulpcheck.report.model import Report, Shard
+    from ulpcheck.report.model import Report
+    from ulpcheck.report.results import Shard
     from ulpcheck.runs import audit, pool, shards
 
     brief = not (operators or time) and examples is None and settings.current().examples is None

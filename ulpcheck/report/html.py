@@ -1,11 +1,8 @@
 """A report or a judgement as HTML: a page of its own, or a notebook's output."""
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from ulpcheck.props.verdicts.judge import Judgement
@@ -14,6 +11,7 @@ from ulpcheck.props.verdicts.verdict import overall, rank
 from ulpcheck.report import markup, step
 from ulpcheck.report.error_maps import ErrorMap, error_maps
 from ulpcheck.report.markup import Content, tag
+from ulpcheck.report.results import Finding, Results, Row, Run
 from ulpcheck.report.text import (
     by_kernel,
     cell,
@@ -24,10 +22,6 @@ from ulpcheck.report.text import (
     verdict_of,
 )
 
-if TYPE_CHECKING:
-    from ulpcheck.report.model import Finding, Report, Row, Run
-
-
 NO_PLOTS = "For the plots, install matplotlib: pip install matplotlib"
 # A broken device fails every run. Past these, only the pictures are left out.
 _MOST_MAPPED_FAILURES, _MOST_MAPPED_FAULTS, _MOST_PLOTTED_KERNELS = 12, 60, 80
@@ -36,12 +30,12 @@ _RATIOS = "The worst error/bound by size (left) and by value family (right). Abo
 _GRID = "Each figure is the worst error/bound, forward and backward, leaving out known faults (*)."
 
 
-def page(report: Report) -> str:
+def page(report: Results) -> str:
     """One file that needs no other, and has no script."""
     return markup.document(f"ulpcheck: {report.verdict}", *_report(report, True), *_machine(report))
 
 
-def of_report(report: Report) -> str:
+def of_report(report: Results) -> str:
     """A report of huge cases has no runs, and a table of its own."""
     return markup.fragment(*(_report(report, False) if report.runs else [tag("pre", str(report))]))
 
@@ -63,7 +57,7 @@ def of_judgement(judgement: Judgement) -> str:
     )
 
 
-def _report(report: Report, is_page: bool) -> Iterator[Content]:
+def _report(report: Results, is_page: bool) -> Iterator[Content]:
     yield tag("h1" if is_page else "h2", "ulpcheck: ", _verdict("span", report.verdict))
     if report.is_of_a_step:
         yield from _step(report)
@@ -98,7 +92,7 @@ def _report(report: Report, is_page: bool) -> Iterator[Content]:
             yield details
 
 
-def _step(report: Report) -> Iterator[Element]:
+def _step(report: Results) -> Iterator[Element]:
     yield from (tag("p", each.removeprefix(f"{report.verdict}: ")) for each in step.summary(report))
     yield from (tag("div", *_finding(each, False), kind="finding") for each in report.failures)
     for title, lines in step.lists(report, long=False).items():
@@ -109,7 +103,7 @@ def _step(report: Report) -> Iterator[Element]:
         yield from [tag("h2", "Error by module"), markup.table(headings, cells), _aside(step.MAP_LEGEND)]
 
 
-def _failures(report: Report) -> Iterator[Element]:
+def _failures(report: Results) -> Iterator[Element]:
     runs = {id(finding): run for run in report.runs for finding in run.findings}
     found = [(runs[id(finding)], finding) for finding in [*report.failures, *tolerated(report)]]
     if found:
@@ -121,7 +115,7 @@ def _failures(report: Report) -> Iterator[Element]:
         yield _aside(f"Only the first {_MOST_MAPPED_FAILURES} failures have maps.")
 
 
-def _known_faults(report: Report) -> Iterator[Element]:
+def _known_faults(report: Results) -> Iterator[Element]:
     if faults := list(known_faults(report)):
         yield tag("h2", "Known faults")
     for number, (finding, seen) in enumerate(faults):
@@ -191,7 +185,7 @@ def _cell(rows: list[Row]) -> Element:
     return tag("td", text, kind=f"number {verdict_of(rows) if rows else ''}")
 
 
-def _machine(report: Report) -> Iterator[Element]:
+def _machine(report: Results) -> Iterator[Element]:
     yield tag("h2", "Machine")
     for name, facts in report.environment.items():
         if facts:

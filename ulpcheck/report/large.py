@@ -10,7 +10,9 @@ from typing import Any
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED, overall
 from ulpcheck.report.document import document
-from ulpcheck.report.model import FORMAT_VERSION, Finding, Report
+from ulpcheck.report.model import Report
+from ulpcheck.report.results import Finding
+from ulpcheck.report.storing import FORMAT_VERSION
 from ulpcheck.report.text import text_table
 
 _TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."

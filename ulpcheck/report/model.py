@@ -1,30 +1,14 @@
-"""What a run found, as plain data that goes to JSON."""
+"""What the public functions return and raise."""
 
-import math
-import statistics
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from types import GenericAlias
-from typing import Any, TypeVar
+from typing import Any
 
-from ulpcheck.errors import BadValue
-from ulpcheck.props.records.schema import MALFORMED, check_format
-from ulpcheck.props.search.search import Sample
-from ulpcheck.props.search.sight import Sight
 from ulpcheck.props.verdicts import judge
-from ulpcheck.props.verdicts.verdict import RANKS, overall
-from ulpcheck.report.document import document
-from ulpcheck.report.error_maps import ErrorMap
+from ulpcheck.report import storing
 from ulpcheck.report.html import of_judgement, of_report
-from ulpcheck.report.step import Errors, Lossy, Unjudged
+from ulpcheck.report.results import Results
 from ulpcheck.report.text import as_text
-
-T = TypeVar("T")
-
-FORMAT_VERSION = 2
-STEP = "step"  # in place of an operator
-_OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs")  # the others describe the machine
 
 
 class Judgement(judge.Judgement):
@@ -43,218 +27,15 @@ class Judgement(judge.Judgement):
         return of_judgement(self)
 
 
-@dataclass
-class Finding:
-    """A shrunk failure. `known` is the id of the known fault that explains it, if one does."""
-
-    message: str
-    directions: list[str]
-    token: str
-    command: str
-    path: str | None = None
-    known: str | None = None
-    cases: int = 1
-    judgement: Judgement | None = field(default=None, repr=False, compare=False)
-    maps: list[ErrorMap] = field(default_factory=list, repr=False)
-    rank: str = ""  # of verdict.RANKS
-    worst_token: str | None = None  # of the most harmful case that was found, if that is another
-    is_tolerated: bool = False  # the settings do not let its rank fail a test
-    fault: str = ""  # the known fault's id and summary
-
-    @property
-    def fails(self) -> bool:
-        return not (self.known or self.is_tolerated)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A judgement holds the operator's lambdas and a formula, so it stays in its process."""
-        return vars(self) | {"judgement": None}
-
-
-@dataclass(frozen=True)
-class Row:
-    """`ratio` leaves out known faults. `resolution` is that of the output and band of sizes seen least."""
-
-    operator: str
-    kernel: str
-    dtype: str
-    direction: str
-    cases: int
-    ratio: float
-    resolution: float
-    blind: float  # the share of elements that neither test judged, averaged over the cases
-    verdict: str  # "pass", "known", "fail", "inconclusive", or "stopped" by a failure in the other direction
-
-
-@dataclass
-class Run:
-    """One kernel, for one operator and dtype."""
-
-    operator: str
-    kernel: str
-    dtype: str
-    device: str
-    contract: str
-    directions: list[str]
-    varied: list[str]
-    cases: int = 0
-    statistical: int = 0  # cases under the statistical rule
-    spot_checks: int = 0  # cases that mpmath judged again in full
-    skipped: dict[str, int] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unseen: dict[str, int] = field(default_factory=dict)  # known faults: cases that should have shown each
-    brief: bool = False  # only the short list of boundary cases was run
-    interrupted: bool = False
-    doubt: str | None = None  # why the run is no pass, whatever its cases showed
-    samples: list[Sample] = field(default_factory=list, repr=False)
-    typical: int = 0  # cases that reached the typical-error test
-    sights: list[Sight] = field(default_factory=list, repr=False)
-    warnings: list[str] = field(default_factory=list, repr=False)  # of what was not checked
-    of_updates: float = 0.0  # the coarsest resolution of a result's small change from an input, up to 1
-    # Of a step that was watched:
-    lossy: list[Lossy] = field(default_factory=list, repr=False)
-    unjudged: list[Unjudged] = field(default_factory=list, repr=False)
-    errors: list[Errors] = field(default_factory=list, repr=False)
-
-    @property
-    def blind_spots(self) -> list[Sight]:
-        """Where a gross error could not have been seen, unless the chosen contract admits one just there."""
-        seen = {each.output for each in self.sights if not each.is_blind}
-        return [each for each in self.sights if each.is_blind and not (each.sharper and each.output in seen)]
-
-    @property
-    def rows(self) -> list[Row]:
-        return [self._row(direction) for direction in self.directions]
-
-    def _row(self, direction: str) -> Row:
-        samples = [each for each in self.samples if each.direction == direction and each.elements]
-        outputs = [
-            [each for each in samples if each.output == name] for name in {each.output for each in samples}
-        ]
-        # Without an ordinary case, as in a replay or a report of version 1, the median case stands for all.
-        seen = [[each.resolution for each in output if each.resolution < 1] for output in outputs]
-        resolutions = [each.resolution for each in self.sights if each.direction == direction]
-        if resolutions and direction == "forward":
-            resolutions.append(self.of_updates)
-        sees = bool(outputs) and all(any(each.sees for each in output) for output in outputs)
-        sees &= not any(each.direction == direction for each in self.blind_spots)
-        mine = [finding for finding in self.findings if direction in finding.directions]
-        if any(finding.fails for finding in self.findings):
-            verdict = "fail" if any(finding.fails for finding in mine) else "stopped"
-        elif self.interrupted or self.doubt or not sees:
-            verdict = "inconclusive"
-        else:
-            verdict = "known" if mine or any(each.excused for each in samples) else "pass"
-        return Row(
-            self.operator,
-            self.kernel,
-            self.dtype,
-            direction,
-            cases=len({each.case for each in self.samples if each.direction == direction}),
-            ratio=max((each.ratio for each in samples if not each.excused), default=0.0),
-            resolution=max(
-                resolutions or [statistics.median(each) for each in seen if each], default=math.inf
-            ),
-            blind=statistics.fmean(each.blind / each.elements for each in samples) if samples else 1.0,
-            verdict=verdict,
-        )
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Part `number` of `count`, from 1. `plan` is a digest of all the shards' jobs and their settings."""
-
-    number: int
-    count: int
-    plan: str
-
-
-@dataclass(repr=False)
-class Report:
-    seed: int
-    runs: list[Run]
-    environment: dict[str, Any]
-    shard: Shard | None = None
-
-    @property
-    def rows(self) -> list[Row]:
-        return [row for run in self.runs for row in run.rows]
-
-    @property
-    def verdict(self) -> str:
-        """ "pass" (known faults aside), "fail" or "inconclusive"."""
-        return "fail" if self.failures else overall(row.verdict for row in self.rows)
-
-    @property
-    def cases(self) -> int:
-        return sum(run.cases for run in self.runs)
-
-    @property
-    def skipped(self) -> int:
-        return sum(sum(run.skipped.values()) for run in self.runs)
-
-    @property
-    def ratio(self) -> float:
-        """The worst error / bound, known faults aside."""
-        return max((row.ratio for row in self.rows), default=0.0)
-
-    @property
-    def resolution(self) -> float:
-        return max((row.resolution for row in self.rows), default=math.inf)
-
-    @property
-    def varied(self) -> list[str]:
-        return list(dict.fromkeys(name for run in self.runs for name in run.varied))
-
-    @property
-    def failures(self) -> list[Finding]:
-        """The worst first."""
-        found = [finding for run in self.runs for finding in run.findings if finding.fails]
-        return sorted(found, key=lambda finding: RANKS.index(finding.rank or RANKS[0]))
-
-    @property
-    def lossy(self) -> list[Lossy]:
-        """Of a step that was watched: the places that lose the most bits first."""
-        return sorted((each for run in self.runs for each in run.lossy), key=lambda each: -each.bits)
-
-    @property
-    def is_of_a_step(self) -> bool:
-        return any(run.operator == STEP and not run.varied for run in self.runs)
-
-    @property
-    def known(self) -> list[Finding]:
-        return [finding for run in self.runs for finding in run.findings if finding.known]
-
-    @property
-    def warnings(self) -> list[str]:
-        """Of what was not checked."""
-        return list(dict.fromkeys(each for run in self.runs for each in run.warnings))
-
+class Report(Results):
     def to_json(self) -> dict[str, Any]:
         """Strict JSON, in which a number that is not finite is a string."""
-        runs = [vars(run) | {"findings": list(map(_stored, run.findings))} for run in self.runs]
-        shard = {"shard": vars(self.shard)} if self.shard else {}
-        body = {**self.environment, **shard, "rows": list(map(vars, self.rows)), "runs": runs}
-        return document(FORMAT_VERSION, self.verdict, self.seed, body)
+        return storing.to_json(self)
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "Report":
         """The inverse of `to_json`, but for the findings' judgements. Raises ValueError for anything else."""
-        version = data.get("format") if isinstance(data, Mapping) else None
-        if type(version) is int:
-            check_format("the report", version, FORMAT_VERSION)
-        try:
-            environment = {key: dict(value) for key, value in data.items() if key not in _OWN_KEYS}
-            shard = _typed(Shard, data["shard"]) if "shard" in data else None
-            report = Report(int(data["seed"]), list(map(_read_run, data["runs"])), environment, shard)
-            # Version 1 could write "pass" for a failure in a direction that has no row.
-            by_rows = overall("pass" if row.verdict == "stopped" else row.verdict for row in report.rows)
-            is_sound = type(version) is int and data["verdict"] in (report.verdict, by_rows)
-        except MALFORMED:
-            is_sound = False
-        if not is_sound:
-            raise BadValue("this is not a report of ulpcheck's, or it is damaged; write it again with --json")
-        return report
+        return Report(**vars(storing.from_json(data)))
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -300,41 +81,3 @@ class Inconclusive(AssertionError):
 
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_()
-
-
-def _stored(finding: Finding) -> dict[str, Any]:
-    kept = {key: value for key, value in vars(finding).items() if key != "judgement"}
-    return kept | {"maps": list(map(vars, finding.maps))}
-
-
-def _read_finding(data: Mapping[str, Any]) -> Finding:
-    if data.get("rank", "") not in ("", *RANKS):
-        raise ValueError
-    return _typed(Finding, {**data, "maps": list(map(ErrorMap.from_json, data.get("maps", [])))})
-
-
-def _read_run(data: Mapping[str, Any]) -> Run:
-    later: dict[str, Any] = {"sights": Sight, "lossy": Lossy, "unjudged": Unjudged, "errors": Errors}
-    tables = {name: _tuples(kind, data.get(name, [])) for name, kind in later.items()}
-    tables["samples"] = _tuples(Sample, data["samples"])
-    return _typed(Run, {**data, **tables, "findings": list(map(_read_finding, data["findings"]))})
-
-
-def _tuples(kind: type[T], rows: Iterable[Iterable[Any]]) -> list[T]:
-    kinds = kind.__annotations__.values()
-    return [kind(*(made(each) for made, each in zip(kinds, row, strict=True))) for row in rows]
-
-
-def _typed(kind: type[T], data: Mapping[str, Any]) -> T:
-    """Leaves out keys that a later version added."""
-    known = {name: each for name, each in kind.__annotations__.items() if name in data}
-    if not all(_is_a(data[name], wanted) for name, wanted in known.items()):
-        raise TypeError
-    return kind(**{name: data[name] for name in known})
-
-
-def _is_a(value: Any, wanted: Any) -> bool:
-    if not isinstance(wanted, GenericAlias):
-        return isinstance(value, wanted)
-    items = value.values() if isinstance(value, dict) else value
-    return type(value) is wanted.__origin__ and all(isinstance(each, wanted.__args__[-1]) for each in items)

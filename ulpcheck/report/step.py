@@ -1,47 +1,14 @@
-"""What `watch` found beside its failures, and the tables that show it."""
+"""The lists and tables that show what `watch` found."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.watching.places import folded
-
-if TYPE_CHECKING:
-    from ulpcheck.report.model import Report
+from ulpcheck.report.results import Errors, Lossy, Results, Unjudged
 
 MOST_LOSSY, MOST_UNJUDGED, MOST_MODULES = 5, 8, 40
 _MOST_PATHS = 8
-
-
-class Lossy(NamedTuple):
-    """A call that is right for its dtype, and loses `bits` all the same. Repeats over layers are folded."""
-
-    kind: str
-    bits: float
-    modules: str
-    direction: str
-    message: str
-    calls: int
-
-
-class Unjudged(NamedTuple):
-    call: str
-    modules: str
-    reason: str
-    calls: int
-
-
-class Errors(NamedTuple):
-    """Of one module's own calls, in one direction."""
-
-    module: str
-    direction: str
-    calls: int
-    ratio: float  # the worst error/bound, leaving out known faults
-    error: float  # the worst rms error of a result, over that result's rms
-    elements: int
-    judged: int  # of those elements
 
 
 def listed(paths: Iterable[str]) -> str:
@@ -66,7 +33,7 @@ def lossy_line(place: Lossy) -> str:
     return f"{cost}: {place.modules}, {place.direction}: {place.message}{calls}"
 
 
-def summary(report: "Report") -> Iterator[str]:
+def summary(report: Results) -> Iterator[str]:
     known = {each.known for each in report.known}
     counts = (
         f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's, {len(report.lossy)} lossy"
@@ -81,7 +48,7 @@ def summary(report: "Report") -> Iterator[str]:
     )
 
 
-def lists(report: "Report", long: bool) -> dict[str, list[str]]:
+def lists(report: Results, long: bool) -> dict[str, list[str]]:
     known = {each.known: each.message.replace("\n  ", "; ") for each in report.known}
     lossy = list(dict.fromkeys(map(lossy_line, report.lossy)))
     if not long and len(lossy) > MOST_LOSSY:

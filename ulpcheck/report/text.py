@@ -1,13 +1,11 @@
 """A report for the terminal."""
 
-from __future__ import annotations
-
 import io
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
@@ -17,10 +15,7 @@ from rich.text import Text
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import RANKS, gravest
 from ulpcheck.report import step
-
-if TYPE_CHECKING:
-    from ulpcheck.report.model import Finding, Report, Row, Run
-
+from ulpcheck.report.results import Finding, Results, Row, Run
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -62,7 +57,7 @@ _MEANINGS = {
 _BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
 
 
-def show(report: Report, console: Console, long: bool = False, verbose: bool = False) -> None:
+def show(report: Results, console: Console, long: bool = False, verbose: bool = False) -> None:
     """Known faults come first, so that the table and any failure are what stays on the screen."""
 
     def write(lines: Iterable[str]) -> None:
@@ -81,7 +76,7 @@ def show(report: Report, console: Console, long: bool = False, verbose: bool = F
     write(["", *remarks(report)])
 
 
-def _overview(report: Report, console: Console, write: Callable[[Iterable[str]], None]) -> None:
+def _overview(report: Results, console: Console, write: Callable[[Iterable[str]], None]) -> None:
     """Of many operators: a line for each, and what to do next."""
     console.print(grid(report, _grouped(report.runs, lambda run: run.operator)))
     write([_OVERVIEW_LEGEND])
@@ -98,7 +93,7 @@ def _overview(report: Report, console: Console, write: Callable[[Iterable[str]],
     write([*caveats, _NEXT, _MEANINGS[report.verdict], summary])
 
 
-def _of_a_step(report: Report, long: bool) -> Iterator[str]:
+def _of_a_step(report: Results, long: bool) -> Iterator[str]:
     yield from step.summary(report)
     yield from (f"\n{each.message}" for each in report.failures)
     for title, lines in step.lists(report, long).items():
@@ -108,7 +103,7 @@ def _of_a_step(report: Report, long: bool) -> Iterator[str]:
         yield f"\n{shown}\n{step.MAP_LEGEND}"
 
 
-def as_text(report: Report, long: bool = False, verbose: bool = False) -> str:
+def as_text(report: Results, long: bool = False, verbose: bool = False) -> str:
     return _plain(lambda console: show(report, console, long, verbose), width=200)
 
 
@@ -119,7 +114,7 @@ def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return _plain(lambda console: console.print(result), width=400)
 
 
-def table(report: Report) -> Table:
+def table(report: Results) -> Table:
     """A row for each operator, kernel, dtype and direction."""
     numeric = ["cases", "error/bound", "resolution", "blind"]
     result = _table(["operator", "dtype", "direction", *numeric, "verdict"], numeric)
@@ -131,7 +126,7 @@ def table(report: Report) -> Table:
     return result
 
 
-def grid(report: Report, groups: dict[str, list[Run]]) -> Table:
+def grid(report: Results, groups: dict[str, list[Run]]) -> Table:
     """A row for each group of runs, and a column for each dtype."""
     dtypes = list(dict.fromkeys(run.dtype for run in report.runs))
     numeric = ["cases", *(each.replace("float", "f") for each in dtypes)]
@@ -148,11 +143,11 @@ def grid(report: Report, groups: dict[str, list[Run]]) -> Table:
     return result
 
 
-def tolerated(report: Report) -> list[Finding]:
+def tolerated(report: Results) -> list[Finding]:
     return [finding for run in report.runs for finding in run.findings if finding.is_tolerated]
 
 
-def known_faults(report: Report) -> Iterator[tuple[Finding, str]]:
+def known_faults(report: Results) -> Iterator[tuple[Finding, str]]:
     """Each once and the worst first, by its shortest case, with everywhere that it showed."""
     found = [(run, finding) for run in report.runs for finding in run.findings if finding.known]
     found.sort(key=lambda pair: RANKS.index(pair[1].rank or RANKS[-1]))
@@ -165,7 +160,7 @@ def known_faults(report: Report) -> Iterator[tuple[Finding, str]]:
         )
 
 
-def remarks(report: Report) -> Iterator[str]:
+def remarks(report: Results) -> Iterator[str]:
     """Whatever a reader must know beside the table and the findings."""
     runs = report.runs
     yield from _notes(runs)
@@ -191,7 +186,7 @@ def _notes(runs: list[Run]) -> Iterator[str]:
         yield f"{_places([run for run in runs if reason in run.skipped])}: {count} case(s) skipped: {reason}"
 
 
-def _ending(report: Report) -> Iterator[str]:
+def _ending(report: Results) -> Iterator[str]:
     runs, seen = report.runs, {finding.known for finding in report.known}
     if any(run.brief for run in runs):
         yield _BRIEF_NOTE
@@ -221,7 +216,7 @@ def _plain(write: Callable[[Console], object], width: int) -> str:
     return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
 
 
-def by_kernel(report: Report) -> dict[str, list[Run]]:
+def by_kernel(report: Results) -> dict[str, list[Run]]:
     is_mixed = len({run.kernel for run in report.runs}) > 1
     devices = len({run.device for run in report.runs}) > 1
 

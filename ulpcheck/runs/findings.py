@@ -28,7 +28,7 @@ from ulpcheck.props.watching.culprits import culprit
 from ulpcheck.report import model
 from ulpcheck.report.environment import environment
 from ulpcheck.report.error_maps import error_maps
-from ulpcheck.report.model import Finding
+from ulpcheck.report.results import Finding
 from ulpcheck.runs.importing import import_name
 from ulpcheck.runs.jobs import Job
 

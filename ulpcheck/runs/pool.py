@@ -23,7 +23,7 @@ from rich.progress import Progress
 from ulpcheck.props.process import machine
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.props.search.deadlines import Deadlines
-from ulpcheck.report.model import Run
+from ulpcheck.report.results import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
 from ulpcheck.runs.progress import bar

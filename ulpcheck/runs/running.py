@@ -17,7 +17,7 @@ from ulpcheck.props.search.sight import Coverage
 from ulpcheck.props.verdicts.account import WARNING, warnings_in
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.props.watching.culprits import Calls
-from ulpcheck.report.model import Run
+from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus
 from ulpcheck.runs.findings import finding, saved_case
 from ulpcheck.runs.jobs import Job

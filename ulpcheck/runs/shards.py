@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ulpcheck.errors import BadValue
-from ulpcheck.report.model import Report, Run
+from ulpcheck.report.model import Report
+from ulpcheck.report.results import Run
 from ulpcheck.runs.jobs import Job
 
 

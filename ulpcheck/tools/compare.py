@@ -24,7 +24,8 @@ from ulpcheck.props.search.search import Search
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.environment import environment
-from ulpcheck.report.model import Report, Run
+from ulpcheck.report.model import Report
+from ulpcheck.report.results import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.settings import EXAMPLES, SEED

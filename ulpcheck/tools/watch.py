@@ -12,7 +12,8 @@ from ulpcheck.props.process.internals import WATCHING
 from ulpcheck.props.watching.modules import Kernels
 from ulpcheck.props.watching.watcher import Watcher
 from ulpcheck.report.environment import environment
-from ulpcheck.report.model import STEP, Report, Run, Shard
+from ulpcheck.report.model import Report
+from ulpcheck.report.results import STEP, Run, Shard
 from ulpcheck.tools.watch_log import Log
 
 

@@ -22,7 +22,7 @@ from ulpcheck.props.watching.places import BACKWARD, FORWARD, OPTIMIZER, Place, 
 from ulpcheck.props.watching.watcher import Watcher
 from ulpcheck.report import step
 from ulpcheck.report.environment import environment
-from ulpcheck.report.model import STEP, Finding, Run
+from ulpcheck.report.results import STEP, Errors, Finding, Lossy, Run, Unjudged
 from ulpcheck.runs.findings import saved
 
 
@@ -40,7 +40,7 @@ class Log:
     device: str = "cpu"
     samples: list[Sample] = field(default_factory=list)
     typical: int = 0
-    errors: dict[tuple[str, str], step.Errors] = field(default_factory=dict)
+    errors: dict[tuple[str, str], Errors] = field(default_factory=dict)
     findings: dict[Any, _Repeated] = field(default_factory=dict)
     losses: dict[Any, _Repeated] = field(default_factory=dict)
     missed: defaultdict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -57,7 +57,7 @@ class Log:
             Sample("", place.direction, number, "", checked.elements, *figures, sees, is_excused)
         )
         relative = [x.squared_error / x.squared_value for x in scores if 0 < x.squared_value < math.inf]
-        old = self.errors.get(place[:2], step.Errors(*place[:2], 0, 0, 0, 0, 0))
+        old = self.errors.get(place[:2], Errors(*place[:2], 0, 0, 0, 0, 0))
         self.errors[place[:2]] = old._replace(
             calls=old.calls + 1,
             ratio=max(old.ratio, float(ratio)),
@@ -98,7 +98,7 @@ class Log:
             self._enter_nonfinite(origin, spoiled)
         seen = {each.direction for each in self.samples}
         lossy = [
-            step.Lossy(
+            Lossy(
                 each.first.kind,
                 float(each.first.bits),
                 step.in_brief(each.modules),
@@ -112,7 +112,7 @@ class Log:
             where = (step.in_brief if each.first.known else step.listed)(each.modules)
             each.first.message = f"{where}, {each.place.direction}: {each.first.message}"
             each.first.cases, each.first.directions = len(each.modules), [each.place.direction]
-        unjudged = [step.Unjudged(c, step.in_brief(x), why, len(x)) for (c, why), x in self.missed.items()]
+        unjudged = [Unjudged(c, step.in_brief(x), why, len(x)) for (c, why), x in self.missed.items()]
         notes = list(kernels.warnings())
         missed = [f"{x.calls} call(s) of {x.call} in {x.modules}: {x.reason}" for x in unjudged]
         doubts = [watcher.doubt, *kernels.doubts(), None if self.samples else "no call was judged"]
