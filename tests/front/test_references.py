@@ -1,5 +1,6 @@
 """A reference at the front door: the command line, tokens, case files, repro, isolation and `cases`."""
 
+import importlib
 import shlex
 import subprocess
 import sys
@@ -75,6 +76,20 @@ def test_repro_writes_a_script_that_needs_no_ulpcheck(reference, kernel, argumen
         with pytest.raises(SystemExit) as ended:
             exec(script, {"__name__": "script"})
         assert ended.value.code == status
+
+
+def test_a_script_passes_a_mended_kernel_whose_module_draws_a_constant(tmp_path, monkeypatch):
+    source = "import torch\nW = torch.randn(4)\nreference = mended = lambda x: x * W\n"
+    (tmp_path / "drawing_a_constant.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    reference = importlib.import_module("drawing_a_constant").reference
+    token = failure(reference, lambda x: reference(x) * 2, example=torch.randn(3, 4)).token
+    del sys.modules["drawing_a_constant"]
+    names = ["--operator", "drawing_a_constant:reference", "--kernel", "drawing_a_constant:mended"]
+    script = cli("repro", token, *names).out
+    del sys.modules["drawing_a_constant"]
+    with pytest.raises(SystemExit, match="0"):
+        exec(script, {"__name__": "script"})
 
 
 def test_an_isolated_kernel_may_crash():

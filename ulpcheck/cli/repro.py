@@ -26,6 +26,7 @@ def repro(
     from ulpcheck.tools.repro import script
 
     options.check_writable(output)
+    torch.manual_seed(0)  # as the script does, so that a module's random constants are the same in both
     recording, function = options.opened(case, operator, kernel)
     options.check_spared(output, case, kernel, operator)
     bound = replay.kernel_for(recording, function)

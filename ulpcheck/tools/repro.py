@@ -103,7 +103,7 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
         [
             "passed = [",
             *_checks(recording, changed),
-            "]" + _GUARDS * has_guards,
+            "]" + _GUARDS if has_guards else "]",
         ],
         ["sys.exit(0 if all(passed) else 1)"],
     ]

@@ -102,7 +102,7 @@ class Stage:
         return f"placed({values(array)}, {placement.strides}, {placement.offset})"
 
     def _import(self, case: Case) -> list[str]:
-        operator, lines = case.operator, _importing("kernel", str(self.source))
+        operator, lines = case.operator, ["torch.manual_seed(0)", *_importing("kernel", str(self.source))]
         adapter = inspect.getmodule(getattr(operator.adapt, "func", operator.adapt))
         if adapter is None or type(self.kernel.function).__module__ != adapter.__name__:
             return lines
