@@ -1,5 +1,6 @@
 """What one traced call shows of a reference: its broadcasts, its sizes, and what it does with integers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -127,6 +128,8 @@ class Survey:
                 self._alive.append(made[0])
         if made and not is_view:
             self.sizes.append((name, max(each.numel() for each in made)))
+        if "scaled_dot_product" in name and not name.endswith("backward"):  # a kernel may hold all the scores
+            self.sizes.append((name, math.prod(given[0].shape[:-1]) * given[1].shape[-2]))
         if rule and rule.rounds and not rule.is_step:
             self.dtypes.update(set(FLOATS) & {dtypes.name_of(each.dtype) for each in made})
         if name in _SLICES and given[0].ndim:

@@ -10,6 +10,9 @@ from torch import rand, randn, tensor
 
 import ulpcheck
 from tests.props.references.conftest import fails, passes, seen_by
+from ulpcheck.props import references
+from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.runs.jobs import jobs
 
 
 def shapes(calls):
@@ -142,3 +145,11 @@ def test_nonfinite_is_on_if_the_example_holds_one():
 )
 def test_torchs_own_kernel_passes_with_nonfinite_inputs(operator):
     passes(operator, example=None, nonfinite=True)
+
+
+def test_the_scores_of_a_fused_attention_count_in_the_budget():
+    reference = references.find(lambda q, k, v: F.scaled_dot_product_attention(q, k, v))
+    (job,) = jobs(reference, example=tuple(torch.randn(2, 3, 16, 8) for _ in range(3)), backward=False)
+    drawn = [each.recipe.tensors for each in boundary_sketches(job.space)]
+    scores = [math.prod(each["q"].shape[:-1]) * each["k"].shape[-2] for each in drawn]
+    assert 2**16 < max(scores) <= 2**22
