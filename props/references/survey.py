@@ -76,6 +76,19 @@ def holding_to(pattern: Pattern, trace: Trace, given: Mapping[str, Any]) -> None
     trace.observe = observe
 
 
+def _held_by_a_plain_kernel(name: str, arguments: Sequence[Any]) -> list[int]:
+    """The elements of intermediates that a fused call hides: attention's scores, and an unfolded input."""
+    if "scaled_dot_product" in name and not name.endswith("backward"):
+        query, key = arguments[:2]
+        return [math.prod(query.shape[:-1]) * key.shape[-2]]
+    if name in ("convolution", "_convolution"):
+        x, weight, is_transposed = arguments[0], arguments[1], arguments[6]
+        unfolded = len(x) * math.prod(x.shape[2:]) * math.prod(weight.shape[1:])
+        # A transposed convolution's output grows with its taps too.
+        return [unfolded, weight.numel() * math.prod(weight.shape[2:])] if is_transposed else [unfolded]
+    return []
+
+
 def _site(name: str) -> tuple[str, str]:
     return name, users_place(stack())
 
@@ -128,8 +141,7 @@ class Survey:
                 self._alive.append(made[0])
         if made and not is_view:
             self.sizes.append((name, max(each.numel() for each in made)))
-        if "scaled_dot_product" in name and not name.endswith("backward"):  # a kernel may hold all the scores
-            self.sizes.append((name, math.prod(given[0].shape[:-1]) * given[1].shape[-2]))
+        self.sizes += [(name, each) for each in _held_by_a_plain_kernel(name, arguments)]
         if rule and rule.rounds and not rule.is_step:
             self.dtypes.update(set(FLOATS) & {dtypes.name_of(each.dtype) for each in made})
         if name in _SLICES and given[0].ndim:

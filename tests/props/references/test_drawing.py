@@ -153,3 +153,11 @@ def test_the_scores_of_a_fused_attention_count_in_the_budget():
     drawn = [each.recipe.tensors for each in boundary_sketches(job.space)]
     scores = [math.prod(each["q"].shape[:-1]) * each["k"].shape[-2] for each in drawn]
     assert 2**16 < max(scores) <= 2**22
+
+
+@pytest.mark.parametrize("function", [F.conv2d, F.conv_transpose2d])
+def test_the_unfolded_input_of_a_convolution_counts_in_the_budget(function):
+    reference = references.find(lambda x, weight: function(x, weight))
+    (job,) = jobs(reference, example=(randn(2, 4, 9, 9), randn(4, 4, 3, 3)))
+    drawn = [each.recipe.tensors for each in boundary_sketches(job.space)]
+    assert max(math.prod(x["grad_output"].shape[2:] + x["weight"].shape[2:]) for x in drawn) <= 2**22
