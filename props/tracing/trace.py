@@ -268,7 +268,7 @@ class Trace(internals.DispatchMode):
         call = RuleContext(
             function, tensors.arithmetic, dtypes.name_of(results[0].dtype), format, tensors.decisions
         )
-        found = _applied(rule, op, call, operands, named)
+        found = _applied(rule, op, call, operands, named, is_empty=not results[0].numel())
         if found is NotImplemented:
             return found
         if isinstance(found, Updating):
@@ -334,7 +334,9 @@ def active() -> Trace | None:
     return getattr(_ACTIVE, "trace", None)
 
 
-def _applied(rule: Rule, op: Overload, call: RuleContext, operands: Arguments, keywords: Keywords) -> Any:
+def _applied(
+    rule: Rule, op: Overload, call: RuleContext, operands: Arguments, keywords: Keywords, is_empty: bool
+) -> Any:
     token = CALL.set(call)
     try:
         with np.errstate(all="ignore"):
@@ -342,6 +344,8 @@ def _applied(rule: Rule, op: Overload, call: RuleContext, operands: Arguments, k
     except (ValueError, IndexError) as error:  # torch took arguments that the oracle does not
         if op.is_composite and not isinstance(error, OutsideDomain):
             return NotImplemented
+        if is_empty:
+            raise OutsideDomain(f"{op.name} has an empty result{_place()}") from error
         raise Untraceable(
             f"the oracle of {op.name} does not take these arguments: {error}{_place()}"
         ) from error

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import rand, randn, tensor
 
 import ulpcheck
+from tests.helpers import bounded
 from tests.props.references.conftest import fails, passes, seen_by
+from ulpcheck.errors import OutsideDomain
 from ulpcheck.props import references
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.runs.jobs import jobs
@@ -161,3 +163,11 @@ def test_the_unfolded_input_of_a_convolution_counts_in_the_budget(function):
     (job,) = jobs(reference, example=(randn(2, 4, 9, 9), randn(4, 4, 3, 3)))
     drawn = [each.recipe.tensors for each in boundary_sketches(job.space)]
     assert max(math.prod(x["grad_output"].shape[2:] + x["weight"].shape[2:]) for x in drawn) <= 2**22
+
+
+def test_a_size_that_leaves_a_convolution_no_output_is_outside_the_domain():
+    reference = references.find(lambda x, weight: F.conv_transpose2d(x, weight, padding=1))
+    (job,) = jobs(reference, example=(randn(2, 2, 3, 3), randn(2, 2, 2, 2)), shape="example")
+    with pytest.raises(OutsideDomain, match="has an empty result"):
+        job.space.operator.formula(x=bounded(randn(2, 2, 1, 1)), weight=bounded(randn(2, 2, 2, 2)))
+    assert job.space.operator.doubt is None
