@@ -20,6 +20,7 @@ import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, refused
 from ulpcheck.cli import options
+from ulpcheck.props.search import deadlines
 from ulpcheck.report.text import as_text
 from ulpcheck.runs import audit, pool, running, shards
 
@@ -193,7 +194,7 @@ def clock(monkeypatch):
 
     clock, right = Clock(), kernels.right
     monkeypatch.setattr(kernels, "right", timed)
-    for module in (running, pool):
+    for module in (deadlines, pool):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
