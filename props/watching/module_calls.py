@@ -109,6 +109,8 @@ class ModuleCall:
         for name in [name for name in real if name not in changed and self._has_changed(name, now[name])]:
             reason = f"it overwrites {name}, whose new value is not judged"
             watcher.leave_out(self.place, self.name, reason, is_needed=False)
+        for reason in rehearsal.warnings():
+            watcher.leave_out(self.place, self.name, reason, is_needed=False)
         held = ["its reference holds a tensor that needs a gradient; make that a parameter or an argument"]
         for reason in [*rehearsal.doubts(False), *(held if rehearsal.held and self._edges else [])]:
             watcher.leave_out(self.place, self.name, reason, is_needed=True)

@@ -401,3 +401,18 @@ def test_a_reference_gets_a_cache_as_it_was_before_the_call():
     module, cache = Summing(), SimpleNamespace(seen=[])
     report = watched(module, {Summing: reference}, lambda: [module(torch.randn(64), cache) for _ in range(3)])
     assert report, str(report)
+
+
+def test_a_cache_that_the_reference_adds_to_is_a_warning():
+    class Negating(nn.Module):
+        def forward(self, x, cache):
+            cache.seen.append(-x)
+            return x * 2
+
+    def reference(module, x, cache):
+        cache.seen.append(x)
+        return 2 * x
+
+    module, cache = Negating(), SimpleNamespace(seen=[])
+    with pytest.warns(ulpcheck.UncheckedWarning, match=r"sets arguments\[1\].seen.0, which is not judged"):
+        watched(module, {Negating: reference}, lambda: module(torch.randn(64), cache))
