@@ -42,10 +42,9 @@ def within_the_domain(case: Case, formulas: Formulas) -> Formulas:
 
 def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> Iterator[Iterator[Case]]:
     """For each tie that is tried, the case with it broken in each way. `outputs` are the kernel's."""
-    arithmetic, traced = case.arithmetic(contract), case.operator.formula
-    assert isinstance(traced, Traced)
+    arithmetic = case.arithmetic(contract)
     stored = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
-    decisions = traced.decisions(stored | case.options)
+    decisions = _traced(case).decisions(stored | case.options)
     finish: Finish = within_the_domain
     if decisions.nonfinite or case.has_nonfinite:
         finish = partial(_holding_nonfinite, holds_nan=case.has_nonfinite or "nan" in decisions.nonfinite)
@@ -66,11 +65,19 @@ def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> It
         yield from map(each_way, ties) if ties else [each_way([{}])]
 
 
+def _traced(case: Case) -> Traced:
+    assert isinstance(case.operator.formula, Traced)
+    return case.operator.formula
+
+
 def _answered(case: Case, answers: Answers, finish: Finish) -> Case:
-    traced = case.operator.formula
-    assert isinstance(traced, Traced)
-    operator = replace(case.operator, formula=replace(traced, answers=answers), finish=finish)
+    operator = replace(case.operator, formula=replace(_traced(case), answers=answers), finish=finish)
     return replace(case, operator=operator)
+
+
+def _diagnostic(case: Case, **changes: Any) -> Case:
+    """With its answers changed to show why an element is open. Its formulas are left as they are traced."""
+    return _answered(case, replace(_traced(case).answers, **changes), lambda _, formulas: formulas)
 
 
 def _returned_indices(decisions: Decisions, outputs: Mapping[str, Array]) -> dict[int, Array]:
@@ -110,10 +117,8 @@ def _sharing_gradients(
 
 def _holding_nonfinite(case: Case, formulas: Formulas, holds_nan: bool) -> Formulas:
     """An element that is finite once the inputs, the constants and the casts are is no pole."""
-    traced = case.operator.formula
-    assert isinstance(traced, Traced)
     tensors = {name: _made_finite(each) for name, each in case.tensors.items()}
-    twin = _answered(replace(case, tensors=tensors), replace(traced.answers, is_finite=True), lambda _, x: x)
+    twin = _diagnostic(replace(case, tensors=tensors), is_finite=True)
     finite = dict(formulas)
     with suppress(*MISUSE):
         found = _whole(twin, formulas)
@@ -125,9 +130,7 @@ def _past_overflows(
     case: Case, formulas: Formulas, mine: Mapping[str, Array], theirs: Mapping[str, Array], finish: Finish
 ) -> Formulas:
     """Training reaches float16's overflows, and a reference may be right despite one, as in tanh(inf)."""
-    traced = case.operator.formula
-    assert isinstance(traced, Traced)
-    wide = _whole(_answered(case, replace(traced.answers, is_unbounded=True), lambda _, x: x), formulas)
+    wide = _whole(_diagnostic(case, is_unbounded=True), formulas)
     narrowed = dict(formulas)
     for name, x in formulas.items():
         if name in mine and name in theirs and mine[name].shape == theirs[name].shape == wide[name].shape:

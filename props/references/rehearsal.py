@@ -206,7 +206,8 @@ class Rehearsal:
             with suppress(*MISUSE):
                 survey, _ = self._surveyed(self.arrays, {option: other})
                 is_same = (survey.settings, survey.sizes) == (self.survey.settings, self.survey.sizes)
-                found += [other] if is_same and survey.numbers != self.survey.numbers else []
+                if is_same and survey.numbers != self.survey.numbers:
+                    found.append(other)
         return found
 
     def _failures(self, arrays: Mapping[str, Array]) -> float:

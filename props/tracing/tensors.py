@@ -26,9 +26,8 @@ class Tensors:
         self.inputs: list[Bounded] = []  # those that can get a gradient
         self._memories: dict[int, Memory] = {}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.fresh: set[int] = (
-            set()
-        )  # the storages of copies of what the code made itself, as by torch.tensor
+        # The storages of copies of what the code made itself, as by torch.tensor.
+        self.fresh: set[int] = set()
         self._detached: dict[int, torch.Tensor] = {}
 
     def format(self, tensor: torch.Tensor) -> Format | None:

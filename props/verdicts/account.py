@@ -46,9 +46,8 @@ class ResultAccount:
     ordinary: Tally = field(default_factory=Tally)  # in the cases of ordinary values alone
     is_seen: bool = False  # a gross error would have shown in some case
     excused: int = 0  # elements on which the reference is as far off
-    update: tuple[float, str] | None = (
-        None  # the finest resolution of its change from an input, and that input
-    )
+    # The finest resolution of its change from an input, and that input.
+    update: tuple[float, str] | None = None
 
 
 @dataclass

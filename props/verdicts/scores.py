@@ -157,9 +157,10 @@ class Score:
         """The resolution, as a share of its change from an input if it is an update of one."""
         if not self.update:
             return self.resolution
-        by_slope = self.typical.of_update if self.typical and self.by_typical_error < np.inf else np.inf
-        by_size = self.typical.by_spread if self.typical and self.by_typical_error < np.inf else np.inf
-        return min(by_slope, min(self.by_bounds, by_size) / self.update.share)
+        by_bounds = self.by_bounds / self.update.share
+        if not (self.typical and self.by_typical_error < np.inf):
+            return by_bounds
+        return min(by_bounds, self.typical.of_update, self.typical.by_spread / self.update.share)
 
     @property
     def unjudged(self) -> dict[str, int]:

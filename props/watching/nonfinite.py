@@ -53,7 +53,8 @@ class Origins:
                 origin = self._of[storage] = inherited or Origin(place, call, _what(read, tensor), is_scaling)
             if place.direction == FORWARD and not tensor.ndim:
                 self._last_number = origin
-                self._numbers.update({storage: origin} if origin else {})
+                if origin:
+                    self._numbers[storage] = origin
             if origin and storage_key(tensor) in self._weights:
                 self._harms.setdefault(origin, "a weight")
 

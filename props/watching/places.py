@@ -96,7 +96,8 @@ class Places:
     def _begin_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._stepping, self._own = "", dict(self._parameters)
         for each in (x for group in optimizer.param_groups for x in group["params"]):
-            self.weights |= {internals.storage_key(each): each} if _is_plain(each) else {}
+            if _is_plain(each):
+                self.weights[internals.storage_key(each)] = each
             companions = filter(_is_plain, tensors_in([each.grad, optimizer.state.get(each, {})]))
             self._parameters |= dict.fromkeys(map(internals.storage_key, companions), self.parameter([each]))
 

@@ -53,9 +53,8 @@ def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.Se
                     source, Sketch(case.recipe, {}, {}), HostedExample(draw(st.data()), False), case
                 )
         source = draw(st.sampled_from(sources))
-        if source.example and draw(
-            st.booleans()
-        ):  # it takes no further draw, so Hypothesis seldom repeats it
+        # The example takes no further draw, so Hypothesis seldom repeats it.
+        if source.example and draw(st.booleans()):
             return DrawnCase(source, source.example, HostedExample(draw(st.data()), False))
         return DrawnCase(source, *clock.draw(draw, sketches(source.job.space)))
 

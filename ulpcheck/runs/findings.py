@@ -44,9 +44,8 @@ def finding(
     case = judgement.case
     assert case.recipe is not None
     token = tokens.encode(case.recipe, job.conditions)
-    path = (
-        None if fault else saved_case(job, judgement)
-    )  # first, since the kernel may not survive another call
+    # First, since the kernel may not survive another call.
+    path = None if fault else saved_case(job, judgement)
     replayed = token if _is_pasteable(case.recipe, token) else path or token
     command, hint = _command(job, replayed, settings.test.selector if settings.test else None)
     lines, worst_token = describe(judgement, job.conditions.device).split("\n  ", 1), None
