@@ -15,7 +15,7 @@ from ulpcheck.props import references
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge.records import is_huge
 from ulpcheck.props.process import worker
-from ulpcheck.props.search.deadlines import Deadlines
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
@@ -23,8 +23,7 @@ from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus, drawing, running
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
-from ulpcheck.runs.progress import of_a_run
-from ulpcheck.settings import EXAMPLES, SEED
+from ulpcheck.runs.progress import RunProgress
 from ulpcheck.tools import large
 from ulpcheck.tools.judge import judged, unchecked
 from ulpcheck.tools.replay import replayed
@@ -51,8 +50,8 @@ def verify(
     fixed: Mapping[str, Any] | None = None,
     vary: Sequence[str] = (),
     mutates: Sequence[str] = (),
-    examples: int = EXAMPLES,
-    seed: int = SEED,
+    examples: int | None = None,
+    seed: int | None = None,
     isolate: bool = False,
     timeout: float = 60,
     time: float | None = None,
@@ -79,9 +78,9 @@ def verify(
             buffer for the output, in any layout or aliasing an input.
         mutates: inputs that the kernel may overwrite; "output" if backward may overwrite that; "workspace"
             if it serves one call at a time, with one backward.
-        examples: how many cases to draw, after the boundary cases that every run has.
+        examples: how many cases to draw, after the boundary cases. By default 20, if they are not costly.
         seed: decides the drawn cases. Where this or `examples` is left out, the project's settings,
-            ULPCHECK_SEED and pytest's options may change the default.
+            ULPCHECK_SEED and pytest's options may give it. Otherwise it is 0.
         isolate: calls the kernel in a worker process, which may crash or hang.
         timeout: the seconds after which an isolated call counts as hung.
         time: the seconds for all of it, shrinking and hints too. A step that has begun is finished, and
@@ -94,8 +93,7 @@ def verify(
     A pass that left something unchecked says so in an `UncheckedWarning`.
     """
     __tracebackhide__ = True
-    is_default = examples is EXAMPLES and settings.current().examples is None
-    examples, seed = settings.chosen(examples, seed)
+    examples, seed = settings.chosen_examples(examples), settings.chosen_seed(seed)
     end = monotonic() + settings.chosen_time(time)
     planned = jobs(
         references.find(operator),
@@ -119,8 +117,7 @@ def verify(
     runs = []
     with worker.shared():
         for done, job in enumerate(planned):
-            deadlines = Deadlines.within((end - monotonic()) / (len(planned) - done))
-            runs += _runs(job, examples // (job.space.stride if is_default else 1), seed, deadlines)
+            runs += _runs(job, Budget(examples, seconds=(end - monotonic()) / (len(planned) - done)), seed)
     report = Report(seed, runs, environment(planned[0].conditions.device))
     if settings.test:
         settings.test.reports.append(report)
@@ -130,14 +127,14 @@ def verify(
     return report
 
 
-def _runs(job: Job, examples: int, seed: int, deadlines: Deadlines) -> list[Run]:
+def _runs(job: Job, budget: Budget, seed: int) -> list[Run]:
     """One; or under --ulpcheck-replay none, for a job that the case is not of."""
     test = settings.test
     if test and test.replay:
         return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
     first = corpus.still_fitting(job.space, test.saved if test else [])
-    with of_a_run(job, examples) as on_case:
-        return [running.run(job, examples, seed, on_case, first=first, deadlines=deadlines)]
+    with RunProgress(job, budget) as progress:
+        return [running.run(job, budget, seed, first, progress.on_case, progress.on_failure)]
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:

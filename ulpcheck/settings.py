@@ -17,18 +17,10 @@ from ulpcheck.props import files
 from ulpcheck.props.verdicts.verdict import RANKS
 
 FORMAT_VERSION = 3  # 2 added fail_on, and 3 time
-PROFILES = {"quick": 20, "thorough": 2000, "soak": 20_000}  # examples
+PROFILES = {"quick": 10, "thorough": 2000, "soak": 20_000}  # examples
 _OURS = re.compile(r"""^[\s\[]*(?:tool\s*[.=][\s{]*)?["']?ulpcheck["']?\s*[]=.]""", re.MULTILINE)
 _PROFILE_KEYS = ("seed", "examples", "time")
 _KEYS = ("format", *_PROFILE_KEYS, "folder", "corpus", "fail_on", "profile", "fault")
-
-
-class _Default(int):
-    """A number that the caller did not write, and that the settings may therefore change."""
-
-
-EXAMPLES: int = _Default(200)
-SEED: int = _Default(0)
 
 
 @dataclass(frozen=True)
@@ -53,10 +45,13 @@ def current() -> Settings:
     return load(**overrides)
 
 
-def chosen(examples: int | None = EXAMPLES, seed: int | None = SEED) -> tuple[int, int]:
-    """Each number as given, or else as the settings have it, or else the default."""
-    found = current()
-    return _number("examples", examples, found.examples, EXAMPLES), _number("seed", seed, found.seed, SEED)
+def chosen_examples(given: object) -> int | None:
+    """None leaves the number to the budget."""
+    return current().examples if given is None else _number("examples", given)
+
+
+def chosen_seed(given: object = None) -> int:
+    return current().seed or 0 if given is None else _number("seed", given)
 
 
 def chosen_time(given: object) -> float:
@@ -69,9 +64,7 @@ def _seconds(value: object, name: str) -> float:
     return value
 
 
-def _number(name: str, given: Any, setting: int | None, default: int) -> int:
-    if given is None or given is default:
-        return int(default if setting is None else setting)
+def _number(name: str, given: Any) -> int:
     if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < 0:
         raise BadValue(f"{name} must be a whole number from 0, not {given!r}")
     return int(given)

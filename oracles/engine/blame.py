@@ -12,7 +12,7 @@ from ulpcheck.oracles.engine import printing
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.engine.plans import planned, work
+from ulpcheck.oracles.engine.plans import operations, planned
 from ulpcheck.oracles.engine.readings import Bounds
 from ulpcheck.oracles.engine.regions import Region, extent, volume
 
@@ -54,7 +54,7 @@ class _Element:
         self._reading = Bounds(screen_for(node.arithmetic))
         self._plan = planned([(node, region)], lambda node, region: not volume(region))
         self._steps = {each: f"{printing.call(each)} in {each.format.name}" for each, _ in self._plan}
-        self.work = sum(work(*request) for request in self._plan)
+        self.work = sum(operations(*request) for request in self._plan)
         self.steps = list(dict.fromkeys(self._steps.values()))
 
     def bound(self, change: Callable[[Node, Region, list[Ball], Ball], Ball] | None = None) -> float:

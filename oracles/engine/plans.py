@@ -8,6 +8,9 @@ from ulpcheck.oracles.engine.regions import Region, volume
 Request = tuple[Node, Region]
 Plan = dict[Request, list[Request]]
 
+# Building and reading a node takes as long as so many operations, and BLAS does so many in the time of one.
+_A_NODE, _BY_BLAS = 4000, 16
+
 
 def planned(requests: Sequence[Request], is_given: Callable[[Node, Region], bool]) -> Plan:
     """Each request, with those that it needs, and after them."""
@@ -20,8 +23,14 @@ def planned(requests: Sequence[Request], is_given: Callable[[Node, Region], bool
     return {request: needs[request] for request in in_order(reversed(requests), before)}
 
 
-def work(node: Node, region: Region) -> int:
-    """The operations that those elements take, once their operands are known."""
+def operations(node: Node, region: Region) -> int:
+    """Those that the elements take, once their operands are known."""
     if node.origin is not node:
         return 0
     return volume(node.spanned(region) if isinstance(node, Reduction) else region)
+
+
+def work(node: Node, region: Region) -> int:
+    """The time that they take the screen, in operations on one element."""
+    is_a_product = isinstance(node, Reduction) and node.reuses
+    return _A_NODE + operations(node, region) // (_BY_BLAS if is_a_product else 1)

@@ -13,7 +13,7 @@ from ulpcheck.oracles.engine.fusion.programs import Programs
 from ulpcheck.oracles.engine.gathering import Gathering
 from ulpcheck.oracles.engine.graph import Node, Reduction, Scan, in_order
 from ulpcheck.oracles.engine.numbers import DOUBLE, Evaluator, Screen
-from ulpcheck.oracles.engine.plans import Plan, Request, planned, work
+from ulpcheck.oracles.engine.plans import Plan, Request, operations, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
 from ulpcheck.oracles.engine.sweeps import NodeRegion, Sizes, Sweep, sweeps
@@ -41,12 +41,21 @@ np.empty(2**25 - 2**16, np.uint8)
 
 
 class Evaluation:
-    """Computes regions of `nodes` in one evaluator's numbers. `work` counts the operations so far."""
+    """Computes regions of `nodes` in one evaluator's numbers. It counts its `operations`, and their `work`.
+
+    `known` has the whole balls of some of them from earlier, and gets those of the others if they are small.
+    """
 
     def __init__(
-        self, numbers: Evaluator, nodes: Sequence[Node], reading: Callable[[Evaluator], Values] = Bounds
+        self,
+        numbers: Evaluator,
+        nodes: Sequence[Node],
+        reading: Callable[[Evaluator], Values] = Bounds,
+        known: dict[Node, Ball] | None = None,
     ) -> None:
-        self.numbers, self.nodes, self.work, self._reading = numbers, nodes, 0, reading(numbers)
+        self.numbers, self.nodes, self._reading = numbers, nodes, reading(numbers)
+        self.operations = self.work = 0
+        self._known = {} if known is None else known
         self._tiled = any(node.largest > AT_ONCE for node in nodes)
         # Then its sweeps are likely to share their compiled code, as those of a list's tensors do.
         self._is_much = sum(volume(whole(node.shape)) for node in nodes) > 4 * WON_BACK * TILE
@@ -67,10 +76,16 @@ class Evaluation:
         """
         parts = {position: NodeRegion(node, whole(node.shape)) for position, node in enumerate(self.nodes)}
         if not self._tiled:
+            new = [node for node in self.nodes if node not in self._known]
+            self._known.update(zip(new, self.balls([(node, whole(node.shape)) for node in new]), strict=True))
             with _computing():
                 found = [
-                    (position, parts[position].region, digest(position, ball, *(x[position] for x in beside)))
-                    for position, ball in enumerate(self.balls([part[:2] for part in parts.values()]))
+                    (
+                        position,
+                        part.region,
+                        digest(position, self._known[part.node], *(x[position] for x in beside)),
+                    )
+                    for position, part in parts.items()
                 ]
             yield from found
             return
@@ -125,7 +140,7 @@ class Evaluation:
                 return self._whole[node].rearranged(lambda array: cut(array, region))
             if isinstance(node, Reduction):
                 return self._keep(request, self._streamed(node, region))
-        self.work += work(node, region)
+        self._count(node, region)
         ball = node.read(self._reading, region, *operands)
         is_reused = self._tiled and isinstance(node, Scan) and volume(region) > LONGEST_ROW
         return self._keep(request, ball) if is_reused else ball
@@ -204,9 +219,14 @@ class Evaluation:
         asked = [each for each, needs in plan.items() if not needs and each not in steady]
         asked = [(node, region) for node, region in asked if node.operands or not volume(region)]
         given = dict(zip(asked, self.balls(asked), strict=True)) if asked else {}
-        self.work += sum(work(*request) for request in plan if request not in given and request not in steady)
-        self.work += sum(volume(part.region) for part in parts if part.folds)
+        for request in plan.keys() - given.keys() - steady.keys():
+            self._count(*request)
+        self.operations += sum(volume(part.region) for part in parts if part.folds)
         return Tile(self._reading, parts, plan, steady, given)
+
+    def _count(self, node: Node, region: Region) -> None:
+        self.operations += operations(node, region)
+        self.work += work(node, region)
 
     def _keep(self, request: Request, ball: Ball) -> Ball:
         """Remembers what took a pass over more than a tile, for the next tiles, dropping the oldest."""

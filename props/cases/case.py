@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
 from ulpcheck.props.cases.states import USUAL, State
-from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream, assorted
+from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
 from ulpcheck.props.subnormals import keeping_subnormals
 
 
@@ -41,8 +40,16 @@ class TensorRecipe:
     limits: Limits | tuple[()] = ()
     nonfinite: bool = False  # a planted infinity stays one
     kept: bool = False  # its values are the user's own
-    assorted: bool = False  # its rows take several families in turn
     slab: int = 0  # so many rows are drawn at a time, each slab from a stream of its own; 0 is all
+
+    @property
+    def width(self) -> int:
+        """Of one of the family's rows."""
+        return math.prod(self.shape[axis] for axis in self.along)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape) // max(self.width, 1)
 
     @property
     def source(self) -> str:
@@ -109,6 +116,10 @@ class Case:
         return self.operator.call is not None and "aten" not in self.operator.call
 
     @property
+    def elements(self) -> int:
+        return sum(each.size for each in self.tensors.values())
+
+    @property
     def is_vast(self) -> bool:
         return any(each.size > VAST for each in self.tensors.values())
 
@@ -120,6 +131,10 @@ class Case:
     def in_state(self, state: State) -> "Case":
         assert self.recipe is not None
         return self if state == self.state else replace(self, recipe=replace(self.recipe, state=state))
+
+    def laid_out_as(self, recipe: Recipe) -> "Case":
+        """For a recipe that differs from its own only in layouts that leave the values as they are."""
+        return replace(self, recipe=recipe, placements=_placements(recipe))
 
     def other(self) -> "Case":
         """The call that the state sets beside this one."""
@@ -216,11 +231,15 @@ class Case:
         specs = [self.operator.tensors.get(base_name(name)) for name in odd]
         return all(spec and spec.masks for spec in specs) and all((x < np.inf).all() for x in odd.values())
 
-    def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
-        """Every output and gradient, as a formula not yet evaluated. `reading` changes its arithmetic."""
+    def expected(
+        self, contract: Contract, planned: "Graph | None" = None, **reading: Any
+    ) -> dict[str, Bounded]:
+        """Every output and gradient, as a formula not yet evaluated. `reading` changes its arithmetic.
+
+        The `planned` graph serves again, unless a blank input decided its form.
+        """
         arithmetic = replace(self.arithmetic(contract), **reading)
-        planned = _PLANNED.pop(self, None)
-        if planned and planned.arithmetic == arithmetic:
+        if planned and planned.arithmetic == arithmetic and not planned.was_read_blank:
             inputs, outputs = planned.filled(self.inputs)
         else:
             inputs, outputs = _traced(self, arithmetic)
@@ -265,6 +284,10 @@ class Graph(NamedTuple):
     def leaves(self) -> dict[str, Leaf]:
         return {name: each.leaf for name, each in self.inputs.items() if each.leaf}
 
+    @property
+    def was_read_blank(self) -> bool:
+        return any(leaf.was_read_blank for leaf in self.leaves.values())
+
     def filled(self, arrays: Mapping[str, Array]) -> "Graph":
         for name, leaf in self.leaves.items():
             leaf.fill(arrays[name])
@@ -279,10 +302,6 @@ def _traced(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> Grap
         **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options, **case.circumstantial
     )
     return Graph(graph.inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
-
-
-# Beside the cases and not in them, since a case is copied, sent to workers, and kept long after it is judged.
-_PLANNED: WeakKeyDictionary[Case, Graph] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -302,17 +321,19 @@ def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
 
 
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
-    """`planned` is the graph that was built on blanks. It serves again, unless a blank decided its form."""
+    """`planned` is the graph that gave the recipe its shapes. What was drawn for that is not drawn again."""
     leaves = planned.leaves if planned else {}
     tensors = _tensors(
         operator, recipe, {name: leaf.array for name, leaf in leaves.items() if not leaf.is_blank}
     )
-    placements = {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
     well_mixed = is_well_mixed(recipe.tensors.values())
-    case = Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)
-    if planned and not any(leaf.was_read_blank for leaf in planned.leaves.values()):
-        _PLANNED[case] = planned
-    return case
+    return Case(
+        operator, tensors, recipe.options, recipe.output_dtype, _placements(recipe), recipe, well_mixed
+    )
+
+
+def _placements(recipe: Recipe) -> dict[str, Placement]:
+    return {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
 
 
 @keeping_subnormals()
@@ -334,7 +355,7 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
     if 0 in tensor.shape:
         return np.zeros(tensor.shape, dtypes.NUMPY[tensor.dtype])
     order = [axis for axis in range(len(tensor.shape)) if axis not in tensor.along] + list(tensor.along)
-    width, ordered = math.prod(tensor.shape[axis] for axis in tensor.along), [tensor.shape[x] for x in order]
+    width, ordered = tensor.width, [tensor.shape[x] for x in order]
     rows = np.empty((math.prod(tensor.shape) // width, width), dtypes.NUMPY[tensor.dtype])
     places = np.array([position for position, _ in tensor.plants], np.intp)
     if tensor.plants and order:
@@ -359,7 +380,7 @@ def _drawn(
 ) -> Array:
     """`places` are those of the planted values, counted from the grid's first element."""
     tensor, stream = recipe.tensors[name], grid.stream
-    values = np.ascontiguousarray(assorted(grid) if tensor.assorted else FAMILIES[tensor.family].fill(grid))
+    values = np.ascontiguousarray(FAMILIES[tensor.family].fill(grid))
     if tensor.limits and tensor.dtype not in FLOATS and not tensor.form:
         values = limits.integers(stream, values.shape, tensor.limits)
     elif tensor.scale and FAMILIES[tensor.family].scales:

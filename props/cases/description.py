@@ -240,7 +240,9 @@ class _Description:
                     wishes = {"has": True, "values": family, "level": level, "kind": kind}
                     prefer = {f"{key} {name}": value for key, value in wishes.items()}
                     whole = {f"repeat {name} {index}": False for index in range(8)}
-                    yield Theme(width, 6, prefer=prefer | whole | {rule.unless or "": False})
+                    yield Theme(
+                        width, 6 if width > 100 else 33, prefer=prefer | whole | {rule.unless or "": False}
+                    )
         for axis in self.shapes.widths if len(self.shapes.widths) > 1 else []:
             others = {f"size {each}": 16 for each in self.shapes.widths if each != axis}
             yield Theme(8192, 16, WELL_MIXED, prefer={LEAD_CHOICE: axis} | others)

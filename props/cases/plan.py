@@ -1,7 +1,7 @@
 """From choices to a recipe.
 
 An operator's `plan` asks a Plan for its rank, options, sizes and tensors. Every answer is a named choice.
-Hypothesis makes them in the search, a fixed stream makes them for the boundary recipes, and the shrinker
+A search makes them so that they cover pairs, Hypothesis makes them for `ulpcheck.cases`, and the shrinker
 edits them; so one `plan` serves all three, and each of them respects the user's settings.
 """
 
@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from statistics import mode
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,10 +21,11 @@ from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import dtypes, limits, sizes
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph, Recipe, TensorRecipe, Typed, build, is_well_mixed
+from ulpcheck.props.cases.covering import MOST_CANDIDATES, Covering, Trait
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
-from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Pick, Pin, Unfit
+from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pick, Pin, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_values
 from ulpcheck.props.subnormals import keeping_subnormals
 
@@ -33,6 +35,9 @@ SEEDS = range(2**16)
 NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 # Drawing takes some 60 bytes an element, so a larger tensor is drawn in slabs that stay in the cache.
 _AT_ONCE, _SLAB = 2**21, 2**17
+_SPARE = 2**16  # the most elements that a case's other axes may add to its theme's
+# Choices that select no path of a kernel, or that a case's theme already covers.
+_DETAILS = ("values ", "level ", "layout ", "variant ", "plant")
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,10 @@ class Space:
     varied: Sequence[str] = ()
     always: Sequence[str] = ()  # optional arguments that the kernel cannot take None for
     mutates: Sequence[str] = ()
-    brief: bool = False  # one boundary recipe of each kind, for a sweep over hundreds of kernels
     contract: Contract = STANDARD  # that the cases will be judged by
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
     nonfinite: bool = False
     only_nonfinite: Sequence[str] = ()  # the tensors that `nonfinite` is for, if not all
-    stride: int = 1  # where every case is dear, only one boundary recipe in so many is run
-    most_cases: int | None = None  # at a large pinned shape, in place of the boundary recipes
     is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
     def dtype(self, name: str) -> str:
@@ -76,14 +78,17 @@ class Theme:
     layout: str | None = "contiguous"
     only: int | None = None  # which tensor gets `layout`, counted from 0, or UPSTREAM; None is all
     variant: int | None = None  # of `layout`
+    usual: bool = (
+        False  # each choice takes its commonest value, so that no rare one hides what the case is for
+    )
     unusual: bool = False  # every optional tensor is there, and no option has its default
     plants: bool | None = False
     thin: bool = False  # the first axis has size 1
-    assorted: bool = False  # the first tensor's rows take several families in turn
     prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
     # The case is run only if its formula meets this, and a kernel may then refuse it.
     only_if: Callable[[Graph], bool] | None = None
     pilot: "Theme | None" = None  # a smaller one, whose `only_if` is tested first
+    is_in_brief_runs: bool = True  # if it is an operator's own
     topmost: bool = False  # each pinned range is at its end, as far as the budget allows
 
 
@@ -97,19 +102,23 @@ class Sketch:
     recipe: Recipe
     choices: dict[str, Choice]
     implied: dict[str, Any]  # for an option left at None, the only value that it could have been given
-    graphs: list[Graph] = field(default_factory=list, compare=False, repr=False)  # until it is built
+    graphs: list[Graph] = field(default_factory=list, compare=False, repr=False)  # until it is judged
 
     def build(self, operator: Operator) -> Case:
-        return build(operator, self.recipe, self.graphs.pop() if self.graphs else None)
+        return build(operator, self.recipe, self.graphs[0] if self.graphs else None)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: choice.value for name, choice in self.choices.items()}
 
     @property
     def elements(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.recipe.tensors.values())
 
 
-def sketch(space: Space, theme: Theme, index: Callable[[int], int], pick: Pick | None = None) -> Sketch:
-    """`index(n)` picks one of n, and by default the minor sizes too. Raises Unfit if that makes no case."""
-    return Plan(space, theme, index, pick).finish()
+def sketch(space: Space, theme: Theme, covering: Covering) -> Sketch:
+    """Raises Unfit if the choices make no case."""
+    return Plan(space, theme, covering.stream.index, covering=covering).finish()
 
 
 def resketch(space: Space, values: Mapping[str, Any]) -> Sketch:
@@ -119,6 +128,8 @@ def resketch(space: Space, values: Mapping[str, Any]) -> Sketch:
 
 
 class Plan:
+    """`index(n)` picks one of n for a choice that `covering` does not make, and `pick` the minor sizes."""
+
     def __init__(
         self,
         space: Space,
@@ -126,11 +137,14 @@ class Plan:
         index: Callable[[int], int],
         pick: Pick | None = None,
         given: Mapping[str, Any] | None = None,
+        covering: Covering | None = None,
     ):
         if space.is_deep and theme.values == "normal" and theme.others in ("normal", None):
             theme = replace(theme, values=WELL_MIXED, level=None, plants=False)
         self.space, self.theme, self._index, self._given = space, theme, index, given
         self._pick: Pick = pick or (lambda sizes: sizes[index(len(sizes))])
+        self._covering = covering
+        self._traits: list[Trait] = [("values", theme.values), *size_bands(theme.width, theme.rows)]
         self.is_tentative = theme.only_if is not None
         self._choices: dict[str, Choice] = {}
         self._implied: dict[str, Any] = {}
@@ -144,14 +158,22 @@ class Plan:
             self.require(len(candidates) > 0, f"nothing is left to choose for {name}")
             wishes = self.theme.prefer if self._given is None else self._given
             if name in wishes and wishes[name] in candidates:
-                value = wishes[name]
+                value = self._covered(name, candidates, [wishes[name]])
             elif self._given is None and preferred is not None and preferred in candidates:
-                value = preferred
+                value = self._covered(name, candidates, [preferred])
             else:
-                value = candidates[self._index(len(candidates)) if len(candidates) > 1 else 0]
+                value = self._covered(name, candidates, candidates)
             self._choices[name] = Choice(value, candidates)
         chosen: T = self._choices[name].value
         return chosen
+
+    def _covered(self, name: str, candidates: Sequence[T], among: Sequence[T]) -> T:
+        is_a_detail = len(candidates) not in range(2, MOST_CANDIDATES) or name.startswith(_DETAILS)
+        if is_a_detail or not self._covering:
+            return among[self._index(len(among)) if len(among) > 1 else 0]
+        value = self._covering.pick(name, [mode(among)] if self.theme.usual else among, self._traits)
+        self._traits.append((name, value))
+        return value
 
     def require(self, condition: bool, reason: str) -> None:
         if not condition:
@@ -193,11 +215,11 @@ class Plan:
         return self.varies(tensor) and self.choose(f"has {tensor}", [False, True, True, True], preferred)
 
     def shapes(
-        self, tensors: Mapping[str, Axes], work: Sequence[Axes] = (), least_budget: int = 2**14
+        self, tensors: Mapping[str, Axes], work: Sequence[Axes] = (), budget: range = USUAL_BUDGET
     ) -> dict[str, Shape]:
         """Sizes for every axis. `work` lists large intermediates, which must fit the budget as well.
 
-        The budget follows the theme's size, from `least_budget` elements up.
+        Within `budget`, the elements that each may have follow the theme's size.
         """
         every = [*tensors.values(), *work]
         axes = list(dict.fromkeys(axis for shape in every for axis in shape if isinstance(axis, Axis)))
@@ -206,9 +228,7 @@ class Plan:
         only_empty = [axis for axis in pinned if floors.get(axis) == 0 and len(pinned[axis]) == 1]
         floors = {axis: 0 if axis in only_empty else max(floor, 1) for axis, floor in floors.items()}
         wished = (
-            floors
-            if self._given is not None
-            else self._wished_sizes(every, axes, pinned, floors, least_budget)
+            floors if self._given is not None else self._wished_sizes(every, axes, pinned, floors, budget)
         )
         chosen = {}
         for axis in axes:
@@ -229,7 +249,7 @@ class Plan:
     ) -> None:
         """Adds a tensor, unless it is optional and absent. `along` is what the operator reduces over.
 
-        `traits` are further fields of its recipe.
+        `traits` are further fields of its recipe; or `is_distinct`, if its elements may not share memory.
         """
         if self.has(base_name(name)):
             spec = self.space.operator.tensors[base_name(name)]
@@ -283,12 +303,12 @@ class Plan:
         axes: list[Axis],
         pinned: Mapping[Axis, Sequence[int]],
         floors: sizes.Sizes,
-        least_budget: int,
+        budget: range,
     ) -> sizes.Sizes:
         theme = self.theme
-        wished = {axis: floors[axis] for axis in axes if len(pinned.get(axis, "..")) == 1}
+        wished = {axis: floors[axis] for axis in axes if axis in pinned and len(pinned[axis]) == 1}
         if theme.topmost:
-            wished, least_budget = {axis: allowed[-1] for axis, allowed in pinned.items()}, BUDGET
+            wished = {axis: allowed[-1] for axis, allowed in pinned.items()}
         if theme.thin and shapes[0] and isinstance(first := shapes[0][0], Axis):
             wished[first] = floors[first]
         for role, total in (("width", theme.width), ("rows", theme.rows)):
@@ -304,10 +324,10 @@ class Plan:
                     pinned[axis][-1],
                 ]
                 wished[axis] = self._pick(near)
-        budget = min(max(4 * theme.width * theme.rows, least_budget), BUDGET // min(self.space.stride, 8))
-        return sizes.within_budget(
-            wished, shapes, floors, budget, "width" if theme.width >= theme.rows else "rows"
-        )
+        elements = theme.width * theme.rows
+        room = budget.stop if theme.topmost else max(elements + min(3 * elements, _SPARE), budget.start)
+        spared = "width" if theme.width >= theme.rows else "rows"
+        return sizes.within_budget(wished, shapes, floors, min(room, budget.stop), spared)
 
     def _add(
         self,
@@ -318,6 +338,7 @@ class Plan:
         families: Sequence[str] | None,
         form: str,
         dtype: str,
+        is_distinct: bool = False,
         **traits: Any,
     ) -> None:
         pin = self.space.pins.get(spec.name, (None,) * len(shape))
@@ -330,7 +351,7 @@ class Plan:
             self._tensors[name] = spelt_out(given)
             return
         family, level = self._family(spec, families)
-        layout = self._layout(name, spec)
+        layout = self._layout(name, spec, is_distinct)
         variant = 0
         if layout != "contiguous":
             variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.theme.variant)
@@ -338,8 +359,6 @@ class Plan:
         plants = self._plants(spec.name, shape, dtype) if may_plant else ()
         if special := self._nonfinite(spec.name, shape, dtype):
             plants, traits = (*plants, *special), traits | {"nonfinite": True}
-        if self.theme.assorted and not self._tensors and family == "normal":
-            traits["assorted"] = True
         if math.prod(shape) > _AT_ONCE and not form:  # a form may relate any rows, or other tensors
             traits["slab"] = max(_SLAB // math.prod(shape[axis] for axis in axes), 1)
         if spec.name in self.space.limits:
@@ -374,19 +393,16 @@ class Plan:
         level = theme.level if is_first else levels[0] if theme.others == family else None
         return family, self.choose(f"level {spec.name}", levels, level)
 
-    def _layout(self, name: str, spec: Tensor) -> str:
+    def _layout(self, name: str, spec: Tensor, is_distinct: bool) -> str:
         if spec.is_dense:
             return "contiguous"
-        written = spec.updated or spec.name in self.space.mutates
-        allowed = [each for each in self.space.layouts if not (written and each == "broadcast")] or [
-            "contiguous"
-        ]
+        allowed = list(self.space.layouts)
+        if is_distinct or spec.updated or spec.name in self.space.mutates:
+            allowed = [each for each in allowed if each != "broadcast"] or ["contiguous"]
         slot = self._slots.setdefault(spec.name, len(self._slots))
         slot = slot if spec.name in self.space.operator.tensors else UPSTREAM
         wish = self.theme.layout if self.theme.only in (None, slot) else "contiguous"
-        # The first few tensors of a list each have their own, and the rest take those in turn.
-        member = int(name[len(spec.name) + 1 : -1] or 0) % 3
-        return self.choose(f"layout {spec.name}" + "'" * member, allowed[:1] * 3 + allowed, wish)
+        return self.choose(layout_choice(name), allowed[:1] * 3 + allowed, wish)
 
     def _plants(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
         size, values = math.prod(shape), planted_values(FLOATS[dtype])
@@ -430,6 +446,17 @@ class Plan:
                 if self.choose(f"across {name}", [False, True], self.theme.rows > max(self.theme.width, 64)):
                     along = [axis for axis in axes if axis not in along] or axes
                 self._add(name, Tensor(name), result.shape, along, None, "", dtype_of[output])
+
+
+def layout_choice(tensor: str) -> str:
+    """Its name. The first few tensors of a list each have their own, and the rest take those in turn."""
+    argument, _, index = tensor.removesuffix("]").partition("[")
+    return f"layout {argument}" + "'" * (int(index or 0) % 3)
+
+
+def size_bands(width: int, rows: int) -> list[Trait]:
+    """Kernels take another path from some size on."""
+    return [("width", width.bit_length() // 3), ("rows", rows.bit_length() // 4)]
 
 
 def _nearest(allowed: Sequence[int], size: int) -> int:

@@ -18,6 +18,8 @@ LADDER = tuple(
 
 # No tensor and no intermediate of a drawn case has more elements, unless the user's pins demand it.
 BUDGET = 2**19
+# Even a small case may have the lesser of these, which costs next to nothing.
+USUAL_BUDGET = range(2**12, BUDGET)
 
 
 class Unfit(Exception):

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -175,16 +176,38 @@ def _ramp(g: Grid) -> Array:
     return (np.arange(g.width) + g.uniform() / 2) * (g.level / g.width)
 
 
+Member = tuple[str, int]  # a family, and its level
+
+
+def _assorted(members: tuple[Member, ...], g: Grid) -> Array:
+    """The rows take the members in turn, starting from the one that `level` numbers."""
+    values = np.empty(g.shape)
+    for start, number in enumerate(g.numbers[: len(members)].tolist()):
+        (turn, member), rows = divmod(number + g.level, len(members)), values[start :: len(members)]
+        name, level = members[member]
+        rows[:] = FAMILIES[name].fill(Grid(g.stream, len(rows), g.width, g.format, level, turn))
+    return values
+
+
 class Family(NamedTuple):
     fill: Callable[[Grid], Array]
     levels: tuple[int, ...]  # the plainest first
     masks: bool = False
     scales: bool = True  # or else its sizes are set by the format
     is_spread: bool = False  # it stays so within narrow limits, where the others gather at the ends
+    members: tuple[Member, ...] = ()  # of an assortment
+
+
+def _assortment(*members: Member, **traits: bool) -> Family:
+    return Family(partial(_assorted, members), tuple(range(len(members))), members=members, **traits)
 
 
 # The only family that the statistical rule for long sums may judge.
 WELL_MIXED = "mixed"
+# Families that share a case, a row each. Those of one assortment are alike in size, and none overflows, so
+# that a sum over the rows still shows them.
+ASSORTED, MODERATE, LARGE = "assorted", "assorted_moderate", "assorted_large"
+SMALL, MASKED = "assorted_small", "assorted_masked"
 
 FAMILIES = {
     "normal": Family(_normal, (0, 2, 4, 6, -3, -8), is_spread=True),
@@ -205,32 +228,32 @@ FAMILIES = {
     "masked": Family(_masked, (3, 9, -5), masks=True, scales=False),
     "masked_block": Family(_masked_block, (1, -1), masks=True),
     "masked_rows": Family(_masked_rows, (3,), masks=True),
+    ASSORTED: _assortment(
+        *[("normal", 0), ("normal", 4), ("normal", -8), ("constant", 10), ("constant", 0), ("needle", 48)],
+        *[("ties", 3), ("confident", 20), ("ramp", 16), ("large_mean", 7), ("cancelling", 6), ("exact", 8)],
+        ("near_zero", -12),
+        is_spread=True,
+    ),
+    MODERATE: _assortment(
+        *[("normal", 0), ("uniform", 0), ("ties", 2), ("constant", 1), ("confident", 6), ("ramp", -16)],
+        *[("exact", 64), ("normal", 2), ("constant", -37), ("confident", 12), ("large_mean", 4), ("wide", 4)],
+        *[("uniform", 4), ("ramp", 1), ("ties", 8), ("normal", -3)],
+        is_spread=True,
+    ),
+    LARGE: _assortment(
+        *[("normal", 6), ("large_mean", 10), ("needle", 120), ("confident", 100), ("large_mean", 13)],
+        *[("wide", 10), ("ramp", 300), ("constant", 10000), ("cancelling", 12), ("needle", 1000)],
+        *[("large_mean", 16), ("large_mean", 20), ("large_mean", 27), ("wide", 30)],
+    ),
+    SMALL: _assortment(
+        *[("normal", -8), ("near_zero", -12), ("subnormal", 2), ("near_zero", -20), ("constant", 0)],
+        *[("near_zero", -30), ("subnormal", 4), ("near_zero", -70)],
+        scales=False,
+    ),
+    MASKED: _assortment(
+        ("masked", 3), ("masked_block", 1), ("masked", 9), ("masked_block", -1), ("normal", 0), masks=True
+    ),
 }
-
-
-# Each with its level. None overflows, which would leave nothing to see in a sum over the rows.
-_ASSORTED = (
-    *(("normal", level) for level in (0, 4, -8)),
-    *(("constant", level) for level in (10, 0)),
-    ("needle", 48),
-    ("ties", 3),
-    ("confident", 20),
-    ("ramp", 16),
-    ("large_mean", 7),
-    ("cancelling", 6),
-    ("exact", 8),
-    ("near_zero", -12),
-)
-
-
-def assorted(g: Grid) -> Array:
-    """For a shape so large that a run affords only a few cases."""
-    values = np.empty(g.shape)
-    for start, number in enumerate(g.numbers[: len(_ASSORTED)].tolist()):
-        (turn, kind), rows = divmod(number, len(_ASSORTED)), values[start :: len(_ASSORTED)]
-        name, level = _ASSORTED[kind]
-        rows[:] = FAMILIES[name].fill(Grid(g.stream, len(rows), g.width, g.format, level, turn))
-    return values
 
 
 def planted_values(format: Format) -> tuple[float, ...]:

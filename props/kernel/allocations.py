@@ -48,6 +48,7 @@ class Allocations(TorchFunctionMode):
     def __init__(self, large: bool) -> None:
         super().__init__()
         self.direction, self.calls = "forward", 0
+        self.elements = 0  # of their results
         self.guarded: list[_Guarded] = []
         self._large, self._bytes = large, 0
 
@@ -60,6 +61,8 @@ class Allocations(TorchFunctionMode):
         self.calls += 1
         target = args[0] if func in _RESIZES else kwargs.get("out")
         result = func(*args, **kwargs) if target is None else _letting_grow(target, func, args, kwargs)
+        if type(result) is torch.Tensor:
+            self.elements += result.numel()
         if func in _FACTORIES and _is_plain(result, kwargs):
             return self._replacement(result, func in _EMPTY)
         return result

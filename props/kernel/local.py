@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import CodeType
@@ -66,7 +67,7 @@ class Caller:
             outcome.problems += misreads
             self._has_misread |= bool(misreads)
         if self._calls > _MOST_CALLS and not outcome.problems:
-            self._guards_below = _elements(case)
+            self._guards_below = case.elements
         self._cases += 1
         return outcome
 
@@ -86,6 +87,7 @@ class Caller:
         allocations = Allocations(poison.fresh) if guard and self._guards(case) else None
         watch, loaded = dynamo.Watch(self._is_compiled, may_compile), _loaded()
         is_native = not poison.fresh and self._is_deterministic(case)
+        start = time.monotonic()
         try:
             with (
                 watch.watching(),
@@ -105,11 +107,14 @@ class Caller:
             return self._once(case, poison, guard, may_compile, begin)
         if watch.entries:
             outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
-        self._calls = allocations.calls if allocations else 0
+        self._calls, outcome.elements_made = (
+            (allocations.calls, allocations.elements) if allocations else (0, 0)
+        )
+        outcome.seconds = 0 if watch.compiled else time.monotonic() - start
         return outcome
 
     def _guards(self, case: Case) -> bool:
-        is_affordable = self._has_misread or _elements(case) < self._guards_below
+        is_affordable = self._has_misread or case.elements < self._guards_below
         return is_affordable and not self._is_compiled and not internals.GUARDING.loss
 
     def _is_deterministic(self, case: Case) -> bool:
@@ -132,7 +137,3 @@ def _loaded() -> tuple[bool, bool]:
 
 def _raised(outcome: Outcome) -> bool:
     return any(problem.cause == "exception" for problem in outcome.problems)
-
-
-def _elements(case: Case) -> int:
-    return sum(array.size for array in case.tensors.values())

@@ -37,6 +37,8 @@ class Outcome:
     broke_device: bool = False  # nothing more can run on it in that process
     compilation: Compilation | None = None  # if the kernel went through torch.compile
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
+    elements_made: int = 0  # in all the results of torch's functions, where those were watched
+    seconds: float = 0  # unless it compiled
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker
     retry: "Callable[[], Outcome] | None" = None  # for a hang that was not given the whole timeout
 

@@ -31,6 +31,7 @@ def _plan(plan: Plan) -> None:
 
 _CORNERS = (
     *(Theme(5, 3, prefer={"count": count}) for count in (9, _LONGEST)),
+    Theme(6, 3, prefer={"dim": -1, "count": 2, "length 1": 6}),  # vectors divide the whole, and not its parts
     *(
         Theme(12, 6, layout=layout, prefer={"rank": 4, "dim": 1, "count": 3, "layout tensors": first})
         for first, layout in [("contiguous", "channels_last"), ("channels_last", "contiguous")]

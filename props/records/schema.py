@@ -13,7 +13,7 @@ from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_argument
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
 from ulpcheck.props.cases.states import MODES, ORDERS, OVERLAPPING, State, fits
-from ulpcheck.props.cases.values import FAMILIES
+from ulpcheck.props.cases.values import ASSORTED, FAMILIES
 from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.process import machine
@@ -138,7 +138,10 @@ def is_count(value: object) -> bool:
 
 
 def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> TensorRecipe:
-    tensor = TensorRecipe(**{key: plain(value) for key, value in data.items()})
+    fields = {key: plain(value) for key, value in data.items()}
+    if fields.pop("assorted", False):  # as format 2 has it
+        fields |= {"family": ASSORTED, "level": 0}
+    tensor = TensorRecipe(**fields)
     spec = operator.tensors.get(base_name(name))
     rank, size = len(tensor.shape), math.prod(tensor.shape) if all(map(is_count, tensor.shape)) else -1
     check(

@@ -31,7 +31,6 @@ class Bound(NamedTuple):
     device: torch.device
     has_nonfinite: bool
     tested_for_nan: list[str]
-    cost: float
 
 
 def bound(
@@ -94,7 +93,6 @@ def bound(
         next(iter(given.tensors.values())).device,
         not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
         sorted(rehearsal.survey.tested_for_nan),
-        drawing.cost(pins),
     )
     return found
 

@@ -16,7 +16,7 @@ from ulpcheck.props.cases.case import TensorRecipe
 from ulpcheck.props.cases.layouts import VARIANTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.plan import Plan, Theme, spelt_out
-from ulpcheck.props.cases.sizes import Axes, Axis
+from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis
 from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, edges
 from ulpcheck.props.references.axes import Tie
@@ -31,9 +31,8 @@ _IS_EXAMPLE = "is the example"
 MOST_SPELT = 2**13
 _EXTREMES = ("amax", "amin", "max", "min")
 _MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
-# The work of a case, in elements: a call costs so many, and a usual run has this much for each case.
-_CALL, _AFFORDABLE = 4000, 2**17
-_TURNING = ("topk", "sort", "argmax", "argmin")  # a case with one is often traced twice
+_ELEMENTS_IN_ALL = 2**21  # of a drawn case's intermediates
+_TURNING = ("topk", "sort", "argmax", "argmin")
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Drawing:
         tensors = {
             name: [by_place[name, at] for at in range(each.ndim)] for name, each in self.arrays.items()
         }
-        shapes = plan.shapes(tensors, self._work(axes))
+        shapes = plan.shapes(tensors, self._work(axes), self._budget)
 
         if plan.choose(_IS_EXAMPLE, [False, True], False):
             return self._keep_all(plan, shapes)
@@ -134,8 +133,8 @@ class Drawing:
         form = self.forms.get(name, "")
         distinct = math.prod(shapes[name] if form == ALL_DISTINCT else shapes[name][-1:]) if form else 0
         plan.require(distinct <= below, f"{name} cannot have so many distinct indices")
-        unrepeated = {"layout": "contiguous", "variant": 0} if form else {}
-        return unrepeated | {
+        return {
+            "is_distinct": bool(form),
             "form": form,
             "limits": (0, max(below - 1, 0)),
             "plants": tuple((at, float(ignored[0])) for at in places if ignored),
@@ -192,19 +191,12 @@ class Drawing:
                 Theme(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")
             )
 
-    def cost(self, pins: Mapping[str, Any]) -> float:
-        """Of its smallest case, over what a usual run has for each."""
-        least = {tie: _least(tie, pins) for tie in self._free}
-        shrunk = {place: size / tie.size for tie, size in least.items() for place in tie.places}
-        elements = sum(
-            x.size * math.prod(shrunk.get((n, at), 1) for at in range(x.ndim)) for n, x in self.arrays.items()
-        )
-        for at, (_, size) in enumerate(self.survey.sizes):
-            elements += _CALL + size * math.prod(
-                (n / t.size) ** (t.powers[at] if t.powers else 1) for t, n in least.items()
-            )
-        traces = 1 + any(name in _TURNING for name, _ in self.survey.sizes)
-        return float(traces * elements / _AFFORDABLE)
+    @cached_property
+    def _budget(self) -> range:
+        """A long reference has many intermediates, so each must be smaller."""
+        sizes = [size for _, size in self.survey.sizes]
+        most = min(_ELEMENTS_IN_ALL * max([1, *sizes]) // max(sum(sizes), 1), USUAL_BUDGET.stop)
+        return range(min(USUAL_BUDGET.start, most), most)
 
     def notes(self) -> Iterator[str]:
         free = [f"{t.name} in steps of {t.step}" if t.step > 1 else t.name for t in self._free]
@@ -235,11 +227,6 @@ class Drawing:
 def _short(tie: Tie) -> str:
     more = len(tie.places) - 3
     return replace(tie, places=tie.places[:3]).name + (f" and {more} more" if more > 0 else "")
-
-
-def _least(tie: Tie, pins: Mapping[str, Any]) -> int:
-    given = [pins[name][at] for name, at in tie.places if at < len(pins.get(name, ()))]
-    return max([tie.least, tie.step, *(each[0] for each in given if each is not None)])
 
 
 def _axis(tie: Tie, role: Any) -> Axis:

@@ -1,22 +1,106 @@
-"""The corners that every run visits before it searches, so that finding them takes no luck."""
+"""The boundary cases, which every run has before the drawn ones, so that finding them takes no luck.
 
+A case costs much the same whatever its size, up to thousands of elements. So each tries several things at
+once: a width, a count of rows, a different family of values in each row, and options that have not met those.
+The lists begin with the most telling, since a costly run ends early.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, cycle, islice, product, zip_longest
+from itertools import chain, cycle, product, zip_longest
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.cases.layouts import VARIANTS
+from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.plan import NONFINITE, UPSTREAM, Sketch, Space, Theme, sketch
-from ulpcheck.props.cases.sizes import LADDER, Unfit
+from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import OUTPUT
-from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Family, Stream
+from ulpcheck.props.cases.values import ASSORTED, FAMILIES, LARGE, MASKED, MODERATE, SMALL, WELL_MIXED
 
-_ATTEMPTS = 40
-# Sums as long as those of training, with enough results for the typical-error test to pool.
-_DEEP = [Theme(8192, 8, WELL_MIXED), Theme(64, 2048, WELL_MIXED)]
-# The ends of the user's ranges, which other themes' budgets may stop short of. Either side may give way.
+_ATTEMPTS = 16
+_IMAGE = {"rank": 4}
+
+# Even the largest shape gets these.
+_ALWAYS = [
+    Theme(5, 3, WELL_MIXED),
+    Theme(33, 13, ASSORTED, unusual=True),
+    Theme(64, 13, ASSORTED, others="constant"),
+    Theme(12, 4, "near_overflow", 2, plants=True),
+]
+# One of each kind of case. A sweep over hundreds of kernels stops here.
+_ONE_OF_EACH = [
+    Theme(130, 5, WELL_MIXED, unusual=True),
+    Theme(2, 14, LARGE),
+    Theme(67, 18, MASKED),
+    Theme(7, 8, SMALL),
+    Theme(257, 4, "needle", 120, "needle", usual=True),
+    Theme(24, 16, MODERATE, prefer=_IMAGE),
+    Theme(1, 1),
+    Theme(4, 0),
+    Theme(12, 6, layout="broadcast", only=UPSTREAM, variant=2),  # the gradient of a sum
+    Theme(20, 3, thin=True, prefer=_IMAGE),  # a batch of one, whose strides do not tell its memory format
+    Theme(4, 2049, others="constant", usual=True),
+    Theme(4097, 2, "needle", 48, "needle", usual=True),
+]
+# Kernels choose a path by the width, so each doubling has a multiple of the blocks and a width with a tail.
+# Each assortment comes in narrow rows and in wide ones, and the other tensors take each family in turn.
+_WIDTHS = [
+    Theme(3, 16, MODERATE, others=MODERATE),
+    Theme(8, 32, MASKED, others="exact"),
+    Theme(32, 14, LARGE, others="wide"),
+    Theme(17, 13, ASSORTED, others="ties"),
+    Theme(31, 8, SMALL, others="near_zero"),
+    Theme(16, 17, MODERATE, others="large_mean"),
+    Theme(96, 7, WELL_MIXED, unusual=True),
+    Theme(100, 14, LARGE),
+    Theme(127, 3, WELL_MIXED),
+    Theme(128, 8, SMALL, others="uniform"),
+    Theme(200, 13, ASSORTED, others="cancelling"),
+    Theme(256, 4, WELL_MIXED),
+    Theme(384, 6, MODERATE, unusual=True),
+    Theme(513, 5, "masked_block", 1),
+    Theme(1000, 3, "exact", 8, "exact"),
+    Theme(1024, 3, WELL_MIXED),
+    Theme(1025, 4, "large_mean", 7),
+    Theme(1153, 3, WELL_MIXED, unusual=True),
+    Theme(3000, 2, "ramp", 16),
+]
+_EDGES = [
+    Theme(1, 13, ASSORTED),
+    Theme(6, 1),
+    Theme(0, 3),
+    Theme(9, 257, MODERATE),
+    Theme(5, 1025, others="needle"),
+    # What overflows leaves nothing to see in a sum over the rows, so these do not share a case.
+    Theme(9, 4, "near_overflow", 1),
+    Theme(40, 3, "near_overflow", 4, "near_overflow"),
+    Theme(7, 9, "masked", -5),
+    Theme(65, 8, plants=True, others="subnormal"),
+    # Elements that share memory are equal, so this layout needs values of its own.
+    Theme(16, 6, layout="broadcast", only=0, variant=0),
+    Theme(12, 6, layout="broadcast", only=1),
+    Theme(19, 6, layout="broadcast", only=UPSTREAM, variant=3),
+    Theme(8, 12, layout="broadcast", variant=1),
+]
+_LONG = [
+    Theme(72, 300, WELL_MIXED),  # several tiles each way
+    Theme(3, 8193, others="exact", usual=True),
+    Theme(8193, 1, "constant", -37, "constant"),  # a flat kernel's tail, of the sign that needles lack
+    Theme(4099, 2, "masked_block", 1, usual=True),
+    Theme(4224, 2, "uniform", 0, "uniform", unusual=True),
+    # Sums as long as those of training, with enough results for the typical-error test to pool.
+    Theme(8192, 4, WELL_MIXED, usual=True),
+    Theme(24, 2048, WELL_MIXED, usual=True),
+    Theme(16_385, 1, "exact", 8, "exact", usual=True),
+    # Past what 16 bits count, and past a grid's second axis.
+    Theme(65_600, 1, WELL_MIXED, unusual=True),
+    Theme(70_001, 1, "constant", 10, "constant", usual=True),
+    Theme(2, 66_001, others="exact", usual=True),
+    Theme(131_073, 1, "needle", 48, "needle", usual=True),
+]
+# The ends of the user's ranges, which other cases may stop short of. Either side may give way.
 _TOPMOST = [
     replace(theme, width=width, rows=rows, topmost=True)
     for width, rows in [(3, 2), (2, 3)]
@@ -24,16 +108,25 @@ _TOPMOST = [
 ]
 
 
-def boundary_sketches(space: Space) -> Iterator[Sketch]:
+def boundary_sketches(space: Space, is_brief: bool = False) -> Iterator[Sketch]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
-    seen, reasons = set(), [""]
+    covering, seen, reasons = Covering(0), set(), [""]
+    rows: Counter[str] = (
+        Counter()
+    )  # that each assortment has filled, so that the next case goes on from there
     if example := example_sketch(space):
         yield example
-    for number, theme in enumerate(boundary_themes(space)):
-        if theme.pilot and not _sketched(space, theme.pilot, number, reasons):
+    for theme in chain(
+        boundary_themes(space, is_brief), () if is_brief else _rest_of_assortments(space, rows)
+    ):
+        if members := FAMILIES[theme.values].members:
+            theme = replace(theme, level=rows[theme.values] % len(members))
+        if theme.pilot and not _sketched(space, theme.pilot, covering, reasons):
             continue
-        found = _sketched(space, theme, number, reasons)
+        found = _sketched(space, theme, covering, reasons)
         if found and (key := repr(replace(found.recipe, seed=0))) not in seen:
+            first = next(iter(found.recipe.tensors.values()))
+            rows[first.family] += first.rows
             seen.add(key)
             yield found
     if not seen:
@@ -46,168 +139,58 @@ def example_sketch(space: Space) -> Sketch | None:
     """The user's example with its own values, if the run has one that its keywords admit."""
     if theme := space.operator.example:
         with suppress(Unfit):
-            return sketch(space, theme, Stream(0, "example").index)
+            return sketch(space, theme, Covering(0))
     return None
 
 
-def boundary_themes(space: Space) -> list[Theme]:
-    essential, own = space.operator.essential, space.operator.boundary
-    if space.most_cases:
-        return [
-            *islice(_of_a_large_shape(space), space.most_cases),
-            *essential,
-            *islice(_nonfinite(space), 1),
-        ]
-    deep = _DEEP * (not space.brief)
-    has_range = any(each and len(each) > 1 for pin in space.pins.values() for each in pin)
-    return [*_affordable(space), *essential, *own, *_nonfinite(space), *deep, *_TOPMOST * has_range]
+def essential_themes(space: Space) -> list[Theme]:
+    """Those that a run has whatever they cost."""
+    return [*_ALWAYS, *space.operator.essential, *_nonfinite(space)[:1]]
 
 
-def _of_a_large_shape(space: Space) -> Iterator[Theme]:
-    """The most telling first."""
-    plain = Theme(5, 3, level=0)
-    yield replace(plain, values=WELL_MIXED)
-    yield replace(plain, assorted=True, unusual=True)
-    strided = [replace(plain, assorted=True, layout=each, others="constant") for each in _strided(space)]
-    yield from strided[:1] or [replace(plain, assorted=True, others="constant")]
-    yield replace(plain, values="near_overflow", level=2, plants=True)
-    hostile = (Theme(5, 3, name, each.levels[-1]) for name, each in _families(space).items())
-    yield from filter(None, chain.from_iterable(zip_longest(strided[1:], hostile)))
-    rest = zip_longest(space.operator.boundary, _combinations(), _values(space), _layouts(space))
-    yield from filter(None, chain.from_iterable(rest))
+def boundary_themes(space: Space, is_brief: bool = False) -> list[Theme]:
+    own, nonfinite = space.operator.boundary, _nonfinite(space)[1:]
+    if is_brief:
+        rest = [*_ONE_OF_EACH, *(each for each in own if each.is_in_brief_runs), *nonfinite]
+    else:
+        in_turn = zip_longest(chain(_ONE_OF_EACH, _EDGES), _WIDTHS, own, nonfinite)
+        has_range = any(each and len(each) > 1 for pin in space.pins.values() for each in pin)
+        rest = [*filter(None, chain.from_iterable(in_turn)), *_LONG, *(_TOPMOST if has_range else [])]
+    return [_possible(space, each) for each in [*essential_themes(space), *rest]]
 
 
-def _sketched(space: Space, theme: Theme, number: int, reasons: list[str]) -> Sketch | None:
-    """`reasons` gets that of each attempt that fails."""
-    stream, attempts = Stream(number, "boundary"), max(_ATTEMPTS // space.stride, 4)
-    for attempt in range(attempts):
+def _possible(space: Space, theme: Theme) -> Theme:
+    """Where the operator takes no mask, the case still tries its sizes."""
+    if FAMILIES[theme.values].masks and not any(each.masks for each in space.operator.tensors.values()):
+        return replace(theme, values=ASSORTED, level=None)
+    return theme
+
+
+def _rest_of_assortments(space: Space, rows: Counter[str]) -> Iterator[Theme]:
+    """Where a case has few rows, the lists above leave out some of the families."""
+    widths = cycle([7, 67, 2])
+    for name, family in FAMILIES.items():
+        for _ in family.members:
+            if 0 < rows[name] < len(family.members):
+                yield Theme(next(widths), len(family.members), name)
+
+
+def _nonfinite(space: Space) -> list[Theme]:
+    upstream = [GRADIENT + OUTPUT] if space.backward else []
+    names = filter(space.draws_nonfinite, [*space.operator.tensors, *upstream])
+    sizes = cycle([(5, 3), (67, 2), (1, 2), (1025, 2)])
+    kinds = [*NONFINITE, "nan"]
+    return [Theme(*next(sizes), prefer={f"nonfinite {name}": kind}) for name, kind in product(names, kinds)]
+
+
+def _sketched(space: Space, theme: Theme, covering: Covering, reasons: list[str]) -> Sketch | None:
+    """`reasons` gets that of each attempt that fails. The later attempts give up the theme's wishes."""
+    freer = replace(theme, prefer={}, usual=False)
+    for attempt in range(_ATTEMPTS):
         try:
-            found = sketch(
-                space, theme if attempt < attempts // 2 else replace(theme, prefer={}), stream.index
-            )
+            found = sketch(space, theme if attempt < _ATTEMPTS // 2 else freer, covering)
         except Unfit as unfit:
             reasons.append(str(unfit))
         else:
             return found if not theme.only_if or all(map(theme.only_if, found.graphs)) else None
     return None
-
-
-def _affordable(space: Space) -> list[Theme]:
-    """Thinned, they still have one of each kind for as long as those fit."""
-    every, brief = list(_themes(space)), list(_brief(space))
-    if space.brief or space.stride == 1:
-        return brief if space.brief else every
-    share = len(every) // space.stride
-    if share <= len(brief):
-        return brief[:: -(-len(brief) // max(share, 1))]
-    return brief + every[:: -(-len(every) // (share - len(brief)))]
-
-
-def _nonfinite(space: Space) -> Iterator[Theme]:
-    names = filter(
-        space.draws_nonfinite, [*space.operator.tensors, *([GRADIENT + OUTPUT] if space.backward else [])]
-    )
-    sizes = cycle([(5, 3), (67, 2), (1, 2), (1025, 2)])
-    for name, kind in [*product(names, [*NONFINITE, "nan"])][:: space.stride]:
-        yield Theme(*next(sizes), prefer={f"nonfinite {name}": kind})
-
-
-def _themes(space: Space) -> Iterator[Theme]:
-    yield from (
-        Theme(width, rows) for width, rows in [(5, 3), (2, 2), (12, 4), (33, 7), (1, 1), (1, 4), (6, 1)]
-    )
-    yield from _values(space)
-    yield from _layouts(space)
-    yield from (Theme(4, 0), Theme(0, 3))
-    yield from _widths()
-    yield from _rows()
-    yield from _combinations()
-
-
-def _brief(space: Space) -> Iterator[Theme]:
-    yield from (Theme(width, rows) for width, rows in [(5, 3), (2, 2), (33, 7), (1, 1), (4, 0)])
-    sizes = cycle([(2, 9), (7, 6), (67, 3)])
-    for name, family in _families(space).items():
-        yield Theme(*next(sizes), name, family.levels[len(family.levels) // 2])
-    for layout in _strided(space):
-        yield Theme(12, 6, layout=layout, thin=layout == "odd_strides", prefer=_rank_for(layout))
-        if layout in ("permuted", "channels_last"):
-            for only in (0, UPSTREAM if space.backward else 1):
-                yield Theme(20, 3, layout=layout, only=only, thin=only != 0, prefer=_rank_for(layout))
-    yield from (Theme(width, 2, "needle", 48, "needle") for width in (17, 257, 4097))
-    yield from (Theme(1000, 2, WELL_MIXED), Theme(4, 2049, others="constant"))
-
-
-def _families(space: Space) -> dict[str, Family]:
-    masks = any(tensor.masks for tensor in space.operator.tensors.values())
-    return {
-        name: each for name, each in FAMILIES.items() if name != "masked_rows" and (masks or not each.masks)
-    }
-
-
-def _strided(space: Space) -> list[str]:
-    return [each for each in space.layouts if each != "contiguous"]
-
-
-def _rank_for(layout: str) -> dict[str, int]:
-    return {"rank": 4 if layout == "channels_last" else 2}
-
-
-def _values(space: Space) -> Iterator[Theme]:
-    sizes = cycle([(2, 9), (7, 16), (67, 5), (3, 40), (130, 3)])
-    for name, family in _families(space).items():
-        yield from (Theme(*next(sizes), name, level) for level in family.levels * 2)
-        yield Theme(*next(sizes), name, others=name)
-        yield Theme(*next(sizes), others=name)
-    yield from (Theme(*next(sizes), plants=True) for _ in range(8))
-
-
-def _layouts(space: Space) -> Iterator[Theme]:
-    """Each layout on all the tensors, and on each of them alone."""
-    slots = [
-        *range(sum(not each.is_dense for each in space.operator.tensors.values())),
-        *([UPSTREAM] if space.backward else []),
-    ]
-    for layout in _strided(space):
-        for only in [None, *slots]:
-            yield Theme(
-                12, 6, layout=layout, only=only, thin=layout == "odd_strides", prefer=_rank_for(layout)
-            )
-            if layout in ("permuted", "channels_last") and only in (None, 0, UPSTREAM):
-                yield Theme(20, 3, layout=layout, only=only, thin=True, prefer={"rank": 4})
-        for variant in range(VARIANTS):
-            yield Theme(8, 12, layout=layout, variant=variant, prefer={"rank": 4 if variant % 3 else 3})
-        # A size that vectors divide selects the path that assumes most about memory.
-        yield from (Theme(width, rows, layout=layout) for width, rows in [(67, 17), (64, 4), (1152, 2)])
-
-
-def _widths() -> Iterator[Theme]:
-    for width in LADDER:
-        is_past_block = (width - 1).bit_count() == 1
-        if 7 <= width <= 1025:
-            yield Theme(width, 3, WELL_MIXED)
-        if width > 8 and is_past_block:
-            yield Theme(
-                width, 4 if width < 10_000 else 2 if width < 100_000 else 1, "needle", 48, others="needle"
-            )
-    for width in (257, 4099, 33_001):
-        yield from (Theme(width, 2, "exact", others="exact"), Theme(width, 2, "masked_block", 1))
-    yield from (Theme(4096, 4, WELL_MIXED), Theme(32_771, 1, WELL_MIXED), Theme(3000, 2, "ramp", 16))
-    yield from (Theme(1025, 3, "large_mean", 7), Theme(5000, 2, "uniform", others="uniform"))
-    yield from (Theme(4099, 2, "constant", 0, "constant"), Theme(70_001, 1, "constant", 10, "constant"))
-
-
-def _rows() -> Iterator[Theme]:
-    yield from (Theme(9, 257), Theme(33, 130, WELL_MIXED), Theme(5, 1025, others="needle"))
-    yield from (
-        Theme(3, 4099, others="exact"),
-        Theme(4, 8193, others="constant"),
-        Theme(2, 70_001, others="exact"),
-    )
-
-
-def _combinations() -> Iterator[Theme]:
-    """Code that only large sizes select has its own handling of each option, and its own grid of tiles."""
-    for width, rows in [(24, 6), (130, 5), (1153, 3), (4224, 2), (65_600, 1), (4, 1100)]:
-        yield Theme(width, rows, WELL_MIXED, unusual=True)
-    yield Theme(72, 300, WELL_MIXED)

@@ -81,6 +81,7 @@ def trigger_of(examiner: Examiner, judgement: Judgement) -> str:
     if not _strided(judgement.case) or judgement.is_only_atypical:
         return ""
     plain = judge(case := _contiguous(judgement.case), examiner.run(case), judgement.contract, confirm=False)
+    examiner.meter.work += plain.work
     is_milder = not plain.problems or harm.of(plain).rank == PRECISION != harm.of(judgement).rank
     return "layout" if is_milder else ""
 
@@ -90,7 +91,7 @@ def _is_cured(examiner: Examiner, cases: Cases, change: Callable[[Case], Case]) 
     verdicts = set()
     for each in cases:
         case = change(each.case)
-        verdicts.add(judge(case, examiner.run(case), each.contract, confirm=False).verdict)
+        verdicts.add(examiner.screen(case).verdict)
         if "fail" in verdicts:
             return False
     return "pass" in verdicts
@@ -122,7 +123,7 @@ def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
 
 def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     usual, order = judgement.case.in_state(USUAL), judgement.case.state.order
-    if judge(usual, examiner.run(usual), judgement.contract, confirm=False).verdict == "pass":
+    if examiner.screen(usual).verdict == "pass":
         remedy = ONE_AT_A_TIME if order in OVERLAPPING else ONE_BACKWARD if order == "again" else None
         yield "it is called in the usual way" + (f" ({remedy})" if remedy else "")
 
@@ -130,10 +131,7 @@ def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
 def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     beginnings = list(judgement.case.operator.beginnings(judgement.case))
     for number, (name, case) in enumerate(beginnings, 1):
-        if (
-            number == len(beginnings)
-            or judge(case, examiner.run(case), judgement.contract, confirm=False).problems
-        ):
+        if number == len(beginnings) or examiner.screen(case).problems:
             yield f"it stops before stage {number}, {name}, the first that breaks"
             return
 
@@ -184,7 +182,9 @@ def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
         return
     for name in list(dict.fromkeys(map(base_name, judgement.case.tracked)))[:4]:
         mutates = (*examiner.conditions.mutates, name)
-        with Examiner(examiner.kernel, replace(examiner.conditions, mutates=mutates)) as allowing:
+        with Examiner(
+            examiner.kernel, replace(examiner.conditions, mutates=mutates), meter=examiner.meter
+        ) as allowing:
             if _is_cured(allowing, [judgement], lambda case: case):
                 yield f"it may overwrite {name} (pass mutates={list(mutates)!r})"
 
@@ -234,7 +234,11 @@ def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     problems = [x for each in cases for x in each.outcome.problems if not (is_coded and x.cause == "dtype")]
     if problems or examiner.kernel.reference or case.operator.call:
         return
-    stated = {*examiner.kernel.arguments, *examiner.kernel.bound, *examiner.conditions.fixed * (not is_coded)}
+    stated = {
+        *examiner.kernel.arguments,
+        *examiner.kernel.bound,
+        *(() if is_coded else examiner.conditions.fixed),
+    }
     for name in [
         name for name, each in case.operator.options.items() if each.explains and name not in stated
     ]:
@@ -270,7 +274,7 @@ def _pass_with(examiner: Examiner, cases: Cases, option: str, value: Any) -> boo
             if not case.operator.decode and still_fails(judgement, changed, judgement.contract):
                 return False
             outcome = examiner.run(changed) if case.operator.decode else judgement.outcome
-            other = judge(changed, outcome, judgement.contract, confirm=False)
+            other = examiner.screen(changed, outcome)
         except ValueError:  # it does not fit these tensors
             return False
         if other.problems:
@@ -287,7 +291,7 @@ def _by_measurement(examiner: Examiner, cases: Cases) -> Iterator[str]:
     deepest = max(cases, key=lambda each: max(score.depth for score in each.scores.values()))
     case, contract = deepest.case, deepest.contract
     for words, changes in case.operator.experiment(case, contract, lambda each: examiner.run(each).outputs):
-        if not any(_under(contract.replace(**changes), each).problems for each in cases):
+        if not any(_under(examiner, contract.replace(**changes), each).problems for each in cases):
             yield words
 
 
@@ -305,8 +309,8 @@ def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, usual_error
         relaxed = contract.replace(name=contract.name, **changes)
         if relaxed == contract or usual_error < _OF_A_ROUNDING * noise:
             continue
-        if _explains(relaxed, cases, bool(noise)) and not any(
-            _under(relaxed, each).problems for each in relatives
+        if _explains(examiner, relaxed, cases, bool(noise)) and not any(
+            _under(examiner, relaxed, each).problems for each in relatives
         ):
             setting = ", ".join(f"{name}={value!r}" for name, value in changes.items())
             if storage in changes.values() and directions == {"backward"} and not examiner.kernel.reference:
@@ -346,25 +350,23 @@ def _relaxations(storage: str) -> dict[str, tuple[dict[str, Any], float]]:
     return found
 
 
-def _under(contract: Contract, judgement: Judgement) -> Judgement:
+def _under(examiner: Examiner, contract: Contract, judgement: Judgement) -> Judgement:
     """Only what was wrong, since the other outputs would cost simulated runs. Codes need their scales."""
     wrong = {
         n: x
         for n, x in judgement.outcome.outputs.items()
         if n in judgement.scores and (judgement.scores[n].is_wrong or judgement.case.operator.decode)
     }
-    return judge(
-        judgement.case, replace(judgement.outcome, outputs=wrong), contract, confirm=False, partial=True
-    )
+    return examiner.screen(judgement.case, replace(judgement.outcome, outputs=wrong), contract, partial=True)
 
 
-def _explains(contract: Contract, cases: Cases, is_noisy: bool) -> bool:
+def _explains(examiner: Examiner, contract: Contract, cases: Cases, is_noisy: bool) -> bool:
     """No case fails under it, and it could still see a gross error: in the worst case, if that has one."""
     found = []
     for each in cases:
         if still_fails(each, each.case, contract):
             return False
-        found.append(other := _under(contract, each))
+        found.append(other := _under(examiner, contract, each))
         runs = [other.scores[n].typical for n, x in each.scores.items() if x.is_atypical]
         if other.problems or any(x.whole.found < _AS_NOISY for x in runs if x):
             return False

@@ -33,8 +33,7 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
     case = judgement.case
     assert case.recipe is not None
     name, first = next(iter(case.recipe.tensors.items()))
-    width = math.prod(first.shape[axis] for axis in first.along)
-    traits: Traits = {"the width": width, "the count of rows": math.prod(first.shape) // max(width, 1)}
+    traits: Traits = {"the width": first.width, "the count of rows": first.rows}
     for each, array in list(case.inputs.items())[:4]:
         if each == base_name(each):
             traits |= {f"{each}.shape[{axis - array.ndim}]": size for axis, size in enumerate(array.shape)}

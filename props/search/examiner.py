@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.cases.case import GRADIENT, Case, build
+from ulpcheck.props.cases.plan import Sketch
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
 from ulpcheck.props.kernel import parameters, triton
 from ulpcheck.props.kernel.dynamo import Ledger
@@ -16,17 +18,27 @@ from ulpcheck.props.kernel.outcome import Conditions, Digests, Outcome, Problem
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process import internals
 from ulpcheck.props.records import casefiles
-from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.search.budget import Budget, Meter, Spent
+from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
 FATAL = ("crash", "hang")
+# A guarded call is this much work, and so much more for each element of the case.
+_CALL, _AN_ELEMENT = 100_000, 2
 _FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
 
 
 class Examiner:
     """Use it in a `with` block, which ends whatever runs the kernel."""
 
-    def __init__(self, kernel: Kernel, conditions: Conditions, known: Sequence[KnownFault] = ()) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        conditions: Conditions,
+        known: Sequence[KnownFault] = (),
+        meter: Meter | None = None,
+    ) -> None:
+        self.meter = meter or Meter(Budget())
         self.kernel, self.conditions, self.known = kernel, conditions, known
         caller = partial(Caller, kernel, conditions.device, conditions.mutates)
         is_steady = kernel.reference is not None
@@ -50,12 +62,33 @@ class Examiner:
         """One call, outside the run's account of compiled graphs."""
         return self._called(case)
 
-    def examine(self, case: Case) -> list[Judgement]:
+    def screen(
+        self,
+        case: Case,
+        outcome: Outcome | None = None,
+        contract: Contract | None = None,
+        partial: bool = False,
+    ) -> Judgement:
+        """One more judgement for a diagnosis, by default of a new call. Raises Spent if the budget has no more."""
+        if self.meter.is_spent:
+            raise Spent
+        outcome = self._called(case) if outcome is None else outcome
+        found = judge(case, outcome, contract or self.conditions.contract, confirm=False, partial=partial)
+        self.meter.work += found.work
+        return found
+
+    def expected(self, case: Case, sketch: Sketch | None) -> Expected:
+        """Takes over the graph that planned the case."""
+        return Expected(
+            case, self.conditions.contract, sketch.graphs.pop() if sketch and sketch.graphs else None
+        )
+
+    def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
         """The screen's judgements of `case` and its sequels, up to the first that fails."""
         judgements: list[Judgement] = []
         following: Case | None = case
         while following:
-            judgement = self._judged(following)
+            judgement = self._judged(following, None, expected if following is case else None)
             judgements.append(judgement)
             if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
                 break
@@ -64,9 +97,9 @@ class Examiner:
                 break
         return judgements
 
-    def reexamine(self, case: Case, usual: Digests) -> Judgement:
-        """A case in another state. It has no scores if its results have the bits of the `usual` ones."""
-        return self._judged(case, usual)
+    def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
+        """A case in another layout or state. It has no scores if its results have the bits of the `usual` ones."""
+        return self._judged(case, usual, expected)
 
     def rules_out(self, state: State) -> bool:
         """Whether `mutates` lets the kernel overwrite what a call in that state would need."""
@@ -83,17 +116,20 @@ class Examiner:
         free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
         return all(name in free or value == case.options[name] for name, value in sequel.options.items())
 
-    def _judged(self, case: Case, usual: Digests | None = None) -> Judgement:
+    def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
         outcome, contract = self._called(case, self.ledger.may_compile(case)), self.conditions.contract
         if usual and not (outcome.problems or outcome.skipped) and _is_settled(case, outcome, usual):
             judgement = Judgement(case, contract, outcome)
         else:
-            judgement = judge(outcome.culprit or case, outcome, contract, confirm=False)
+            known = None if outcome.culprit else expected
+            judgement = judge(outcome.culprit or case, outcome, contract, confirm=False, expected=known)
+        self.meter.work += judgement.work
+        self.meter.first_case = self.meter.first_case or judgement.work
         if self._isolated and self._suggests_corruption(judgement):
             was_used = self._isolated.survived > 1
             self._isolated.retire()
             if was_used:  # the damage may be an earlier call's, whose own results were right
-                return self._judged(case, usual)
+                return self._judged(case, usual, expected)
         elif self._isolated and self._risked_corruption(judgement):
             self._isolated.retire()
         self._unless_by_chance(judgement)
@@ -112,6 +148,7 @@ class Examiner:
                 return
             fresh = build(case.operator, replace(case.recipe, seed=case.recipe.seed + attempt))
             again = judge(fresh, self.run(fresh), judgement.contract, confirm=False)
+            self.meter.work += again.work
             doubted -= {problem.subject for problem in again.problems}
         for name in doubted:
             judgement.scores[name].typical = None
@@ -123,11 +160,12 @@ class Examiner:
         if not set(case.circumstantial) <= set(self.kernel.told):  # a saved case of another kernel's
             return Outcome(skipped=f"the kernel cannot be called {in_words(case)}")
         outcome = self._runner(case, may_compile)
+        self.meter.work += _CALL + _AN_ELEMENT * case.elements
         if (outcome.culprit or case).is_tentative:
             outcome = self._excused(outcome.culprit or case, outcome)
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
-        remarks = [triton.NOTE * outcome.interpreted, outcome.warning, *internals.warnings()]
+        remarks = [triton.NOTE if outcome.interpreted else None, outcome.warning, *internals.warnings()]
         self.caveats += [each for each in remarks if each and each not in self.caveats]
         if outcome.parameters and not self._has_parameters:
             self._has_parameters = True
@@ -174,7 +212,7 @@ def _is_settled(case: Case, outcome: Outcome, usual: Digests) -> bool:
         if case.direction(name) == "forward" or name.removeprefix(GRADIENT) in case.differentiated
     }
     found = outcome.digests()
-    if {name for name in wanted ^ found.keys() if case.direction(name) == "forward"}:
+    if case.state != USUAL and any(case.direction(name) == "forward" for name in wanted ^ found.keys()):
         outcome.skipped = f"the kernel returned {', '.join(found) or 'nothing'}"
     return bool(outcome.skipped) or found == {name: usual[name] for name in wanted}
 

@@ -8,6 +8,7 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.evidence import Record
+from ulpcheck.props.search.worsening import assortments
 from ulpcheck.props.verdicts.harm import Harm
 from ulpcheck.props.verdicts.judge import Judgement
 
@@ -22,7 +23,12 @@ class Failing(NamedTuple):
 
     @property
     def elements(self) -> int:
-        return sum(each.size for each in self.judgement.case.tensors.values())
+        return self.judgement.case.elements
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """A case with one family of values is simpler than any with several, and a saved one cannot shrink."""
+        return self.sketch is None, bool(self.sketch and assortments(self.sketch)), self.elements
 
     @property
     def order(self) -> tuple[float, ...]:
@@ -55,7 +61,7 @@ class Group:
     is_ordinary: bool = False
 
     def add(self, case: Failing, problems: list[Problem], record: Record) -> None:
-        self.smallest = min(self.smallest, case, key=lambda each: (each.sketch is None, each.elements))
+        self.smallest = min(self.smallest, case, key=lambda each: each.complexity)
         self.worst = min(self.worst, case, key=lambda each: each.order)
         self.records.append(record)
         self.subjects.update(base_name(each.subject) for each in problems)

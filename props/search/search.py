@@ -1,47 +1,36 @@
-"""One run: a kernel, an operator and a dtype, through saved cases, the boundary recipes and drawn ones."""
+"""The one loop: a kernel, an operator and a dtype, through each source of cases in turn, within a budget."""
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space
-from ulpcheck.props.kernel.outcome import Problem
-from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.deadlines import Deadlines, has_passed
-from ulpcheck.props.search.diagnosis import passes_when, trigger_of
-from ulpcheck.props.search.evidence import Record, Traits, in_common, record_of
-from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
-from ulpcheck.props.search.exploring import explore
-from ulpcheck.props.search.groups import Failing, Group, Key, families, key_of
-from ulpcheck.props.search.shrinker import Shrinker
+from ulpcheck.props.search.batches import Batches, Result
+from ulpcheck.props.search.boundary import boundary_sketches, essential_themes
+from ulpcheck.props.search.budget import BLIND_BANDS, CASES, EXAMPLES, STATES, WORSENING
+from ulpcheck.props.search.drawn import drawn_sketches
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.failures import Failures
+from ulpcheck.props.search.growth import Growth
 from ulpcheck.props.search.sight import Coverage
-from ulpcheck.props.search.tour import Tour
-from ulpcheck.props.search.worsening import worse_than
-from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.account import WARNING, Account
 from ulpcheck.props.verdicts.judge import Judgement, judge
-from ulpcheck.props.verdicts.known import KnownFault
-from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION, RANKS
+from ulpcheck.props.verdicts.verdict import PRECISION, RANKS
 
 # As a check on the screen, mpmath judges a whole case again this often, if it takes so few operations.
-_SPOT_CHECKS, _SPOT_INTERVAL, _SPOT_WORK = 4, 40, 3000
-# A known fault is only an illustration, so mpmath confirms it only if that takes so few operations.
-_KNOWN_CONFIRMING = 20_000
-# After a first failure the search goes on for so many cases, to see how bad it gets and what else is wrong.
-GOING_ON = 700
+_SPOT_CHECKS, _SPOT_INTERVAL, _SPOT_OPERATIONS = 4, 40, 3000
+# After a failure, so many times the drawn cases follow, to see how bad it gets and what else is wrong.
+_AFTER_A_FAILURE = 6
 # A kernel that is grossly wrong in nearly all of so many cases has nothing else to show.
-_HOPELESS = 30
-# Past these a process or a device cannot be trusted.
-_ENDING = (*FATAL, "stray write")
-_MOST_FAILURES = 4
-_ROUND = 2000  # cases drawn at a time, when there is no end to them
+_HOPELESS = 20
+_BETWEEN_STATES = 500  # drawn cases, where there is no end to them
+
+Batch = list[Judgement]  # of one case's usual call and its sequels; then of its other calls that were wrong
 
 
 class Sample(NamedTuple):
@@ -61,204 +50,157 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Discovery:
-    """A shrunk failure, with the number of cases that showed the same. A saved case has no sketch."""
-
-    judgement: Judgement
-    problem: Problem
-    sketch: Sketch | None
-    known: KnownFault | None = None
-    cases: int = 1
-    rank: str = ""
-    group: Group | None = None  # unless it is known
-    hints: list[str] = field(default_factory=list)
-    evidence: str = ""
-
-
-@dataclass
 class Search:
     space: Space
     examiner: Examiner
-    on_case: Callable[[], object] = lambda: None
-    deadlines: Deadlines = field(default_factory=Deadlines)
-    is_interrupted: Callable[[], bool] = lambda: False
+    failing_ranks: Sequence[str] = RANKS
+    on_failure: Callable[[Judgement], object] = lambda judgement: None  # is told of the first
 
     cases: int = 0
     statistical: int = 0
+    typical: int = 0  # cases that reached the typical-error test
     spot_checks: int = 0
     samples: list[Sample] = field(default_factory=list)
     account: Account = field(default_factory=Account)
-    failing_ranks: Sequence[str] = RANKS
-    groups: dict[Key, Group] = field(default_factory=dict)
-    fatal: Discovery | None = None  # the failure that ended the search
-    failed_at: int | None = None  # the count of cases at the first failure
-    traits: list[Traits] = field(default_factory=list)  # of every case
-    recognised: dict[KnownFault, Discovery] = field(default_factory=dict)
-    exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
+    coverage: Coverage = field(default_factory=Coverage)
     notes: list[str] = field(default_factory=list)
+    failed_at: int | None = None  # the count of cases at the first failure
     had_gradient: bool = False
-    survey: Coverage = field(default_factory=Coverage)
-    typical: int = 0  # cases that reached the typical-error test
     first_excused: Judgement | None = None
+
+    def __post_init__(self) -> None:
+        self.batches = Batches(self.space, self.examiner)
+        self.failures = Failures(self.space, self.examiner)
+        self._growth = Growth(self.space)
 
     @property
     def has_failed(self) -> bool:
         return self.failed_at is not None
 
-    @cached_property
-    def tour(self) -> Tour:
-        return Tour(self.space, self.examiner)
+    def run(self, seed: int, saved: Iterable[Case] = ()) -> Iterator[Batch]:
+        """Each case as it is judged: the saved ones, the boundary cases, and then drawn ones."""
+        meter, budget = self.examiner.meter, self.examiner.meter.budget
+        meter.begin(CASES)
+        yield from (self.visit(case) for case in saved if not self._is_over(ignores_work=True))
+        boundary = boundary_sketches(self.space, budget.is_brief)
+        essential = len(essential_themes(self.space)) + bool(self.space.operator.example)
+        yield from self._visit_each(itertools.islice(boundary, essential), ignores_work=True)
+        yield from self._visit_each(boundary, ignores_work=budget.is_endless)
+        self._note_if_cut("boundary case", WARNING)
+        yield from self._visit_drawn(seed)
 
-    def try_states(self) -> None:
-        """The cases so far, in the other states of training."""
-        for judgement, sketch in self.tour.run(lambda: self._is_over(self.deadlines.states)):
-            self.consider([judgement], sketch)
+        meter.begin(BLIND_BANDS)
+        if not self.has_failed:
+            yield from self._visit_each(self.coverage.closer_looks(self.space))
+        self._try_states()
+        meter.begin(WORSENING)
+        yield from self._visit_each(self.failures.relatives(), goes_on=True)
+        for limit in sorted(self._growth.limits):
+            self.notes.append(
+                f"the largest sizes were left out, since the kernel would take too much {limit}"
+            )
 
-    def run(self, examples: int | None, seed: int) -> None:
-        """With no `examples`, draws until late."""
-        if not all(self.visit(sketch) is not None for sketch in boundary_sketches(self.space)):
-            self._note_if_late(self.deadlines.cases, "boundary case", WARNING)
-        elif examples is not None:
-            explore(self.space, examples, seed, self.visit)
-            self._note_if_late(self.deadlines.cases, "drawn case", "")
-        else:
-            for number in itertools.count():
-                self.try_states()
-                if not number:
-                    self._note_if_late(self.deadlines.states, "state of training", WARNING)
+    def _visit_drawn(self, seed: int) -> Iterator[Batch]:
+        meter, budget = self.examiner.meter, self.examiner.meter.budget
+        drawn = drawn_sketches(self.space, budget.draws, seed)
+        if budget.is_endless:
+            before = None
+            while before != self.cases:
                 before = self.cases
-                explore(self.space, _ROUND, seed + (number << 64), self.visit)
-                if self._is_over(self.deadlines.cases) or self.cases == before:
-                    break
-        for sketch in self.survey.closer_looks(self.space):
-            if self.has_failed or self._must_stop():
-                break
-            self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
-        self.try_states()
-        if examples is not None:
-            self._note_if_late(self.deadlines.states, "state of training", WARNING)
-        self._worsen()
+                self._try_states()
+                yield from self._visit_each(itertools.islice(drawn, _BETWEEN_STATES), ignores_work=True)
+        elif not self._is_over(ignores_work=budget.examples is not None):
+            yield from self._visit_each(drawn, ignores_work=budget.examples is not None)
+            if meter.is_late:
+                self._note_if_cut("drawn case", "")
+        if self.has_failed:
+            more = _AFTER_A_FAILURE * min(budget.draws, EXAMPLES)
+            yield from self._visit_each(drawn_sketches(self.space, more, seed + (1 << 63)))
 
-    def _note_if_late(self, deadline: float, part: str, prefix: str) -> None:
-        if has_passed(deadline) and not self.has_failed:
-            self.notes.append(f"{prefix}the time ran out before the last {part}; allow more")
+    def _try_states(self) -> None:
+        self.examiner.meter.begin(STATES)
+        is_endless = self.examiner.meter.budget.is_endless
+        for result in self.batches.in_other_states(lambda: self._is_over(ignores_work=is_endless)):
+            self.enter(result)
+        if self.batches.has_states_left and not (is_endless and self.cases > _BETWEEN_STATES):
+            self._note_if_cut("state of training", WARNING)
 
-    def revisit(self, cases: Iterable[Case]) -> None:
-        for case in cases:
-            if not self._is_over(self.deadlines.cases):
-                self.consider(self.examiner.examine(case), None)
+    def _visit_each(
+        self, sketches: Iterator[Sketch], ignores_work: bool = False, goes_on: bool = False
+    ) -> Iterator[Batch]:
+        """No sketch is taken that will not be run, since making one traces the reference."""
+        within_limits = itertools.chain.from_iterable(map(self._growth.up_to, sketches))
+        while not self._is_over(ignores_work, goes_on) and (sketch := next(within_limits, None)):
+            yield self.visit(sketch.build(self.space.operator), sketch)
 
-    def visit(self, sketch: Sketch) -> float | None:
-        """None once the search is over; otherwise how near the case came to failing."""
-        if self._is_over(self.deadlines.cases):
-            return None
-        nearness = self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
-        return None if self._has_seen_enough() else nearness
+    def visit(self, case: Case, sketch: Sketch | None = None) -> Batch:
+        """The calls on one case's values."""
+        results, failing = self.batches.examine(case, sketch), self._failing_cases
+        batch = self.enter(next(results))
+        if sketch:
+            self._growth.enter(sketch, batch[0].outcome)
+        while self._failing_cases == failing and (result := next(results, None)):
+            batch += [each for each in self.enter(result) if each.problems]
+        return batch
 
-    def consider(self, judgements: list[Judgement], sketch: Sketch | None) -> float:
-        """Takes in the screen's judgements of one case and its sequels."""
-        self.on_case()
-        self.survey.enter(judgements[0], sketch)
-        if judgements[-1].excused and not self.first_excused:
-            self.first_excused = judgements[-1]
-        for each in judgements:
+    def enter(self, result: Result) -> list[Judgement]:
+        """Takes in the screen's judgements, and gives those that stand."""
+        (first, *_), sketch = result
+        *earlier, last = result.judgements
+        self.coverage.enter(first, sketch)
+        if last.excused and not self.first_excused:
+            self.first_excused = last
+        for each in result.judgements:
             self.account.enter(each)
-        if judgements[0].outcome.skipped:
-            return 0.0
-        self._require_gradient(judgements[0])
-        last = judgements[-1] = self._spot_checked(judgements[-1])
+        if first.outcome.skipped:
+            return result.judgements
+        self._require_gradient(first)
+        last = self._spot_checked(last)
         self.cases += 1
-        self.traits.append(record_of(last).traits)
         self.statistical += last.case.well_mixed and last.contract.statistical_sums
-        self.typical += any(score.typical for score in judgements[0].scores.values())
-        self.exposed.update(
-            fault for fault in self.examiner.known if fault not in self.recognised and fault.could_show(last)
+        self.typical += any(score.typical for score in first.scores.values())
+        last, excused = self.failures.enter(last, sketch)
+        is_failure = self.failures.fatal or any(
+            key.rank in self.failing_ranks for key in self.failures.groups
         )
-
-        explanations = {problem: self.examiner.explanation(last, problem) for problem in last.problems}
-        if unexplained := [problem for problem, fault in explanations.items() if fault is None]:
-            judgements[-1] = self._enter_failure(last, unexplained, sketch)
-        else:
-            for fault, problem in {fault: each for each, fault in explanations.items() if fault}.items():
-                self._recognise(fault, Discovery(last, problem, sketch, fault))
-        self.tour.add(judgements[0], sketch)
-        for judgement in judgements:
-            self._sample(judgement, [problem.subject for problem, fault in explanations.items() if fault])
-        return 0.0 if explanations else min(max(each.ratio for each in judgements), 1.0)
-
-    def discoveries(self) -> list[Discovery]:
-        """Each known fault, shrunk from its smallest case; then the failures, the worst first."""
-        found = [*map(self._settled, self.recognised.values()), self.fatal]
-        groups = [each for each in self.groups.values() if not (self.fatal and each is self.fatal.group)]
-        for family in families(groups)[:_MOST_FAILURES]:
-            found += self._of_a_family(family)
-        return [each for each in found if each]
-
-    def _of_a_family(self, family: list[Group]) -> Iterator[Discovery | None]:
-        """A lesser group is reported beside its leader only if something else explains it."""
-        records, said = [record for each in family for record in each.records], list[list[str]]()
-        for group in family[:3]:
-            relatives = [case for each in family if each is not group for case in each.cases[:3]]
-            hints = []
-            if not (self.fatal or has_passed(self.deadlines.diagnosis)):
-                hints = passes_when(self.examiner, group.cases, relatives, records, self.traits)
-            if not said or (hints and hints not in said):
-                said.append(hints)
-                yield self._settled(
-                    self._discovery(group, hints, records if len(said) == 1 else group.records)
-                )
-
-    def _discovery(self, group: Group, hints: list[str], records: list[Record]) -> Discovery:
-        judgement, its_harm, sketch = group.smallest
-        if hints or group.key.trigger == "state":
-            evidence = ""
-        elif group.key.trigger == "layout":
-            evidence = "only where a tensor is not contiguous"
-        else:
-            evidence = in_common(records, self.traits)
-        return Discovery(
-            judgement, its_harm.problem, sketch, None, len(records), its_harm.rank, group, hints, evidence
-        )
-
-    def _enter_failure(
-        self, judgement: Judgement, problems: list[Problem], sketch: Sketch | None
-    ) -> Judgement:
-        """Gives the judgement that stands."""
-        ending = [each for each in problems if each.cause in _ENDING or judgement.outcome.broke_device]
-        failing = Failing(judgement, harm.of(judgement, ending or problems), sketch)
-        key = key_of(failing.harm, "" if ending else trigger_of(self.examiner, judgement))
-        group = self.groups.get(key) or Group(key, failing, failing)
-        group.add(failing, problems, record_of(judgement, failing.harm.problem.subject))
-        if ending:
-            self.fatal = self._settled(self._discovery(group, [], group.records))
-            if not self.fatal:
-                return confirmed(judgement)
-            self.fatal.hints = passes_when(self.examiner, [self.fatal.judgement])
-        self.groups[key] = group
-        if not self.has_failed and (ending or key.rank in self.failing_ranks):
+        if is_failure and not self.has_failed:
             self.failed_at = self.cases
-        return judgement
+            self.on_failure(last)
+        for judgement in [*earlier, last]:
+            self._sample(judgement, excused)
+        return [*earlier, last]
 
-    def _worsen(self) -> None:
-        for first, *_ in families(list(self.groups.values()))[:2] if GOING_ON else ():
-            if first.key.rank in (EXTREME, PRECISION) and first.smallest.sketch and not first.key.trigger:
-                for sketch in worse_than(self.space, first.smallest.sketch):
-                    if not (self.fatal or self._must_stop()):
-                        self.consider(self.examiner.examine(sketch.build(self.space.operator)), sketch)
+    @property
+    def _failing_cases(self) -> int:
+        return sum(len(each.records) for each in self.failures.groups.values())
+
+    def _is_over(self, ignores_work: bool = False, goes_on: bool = False) -> bool:
+        """With `goes_on`, however many cases have followed the first failure."""
+        meter = self.examiner.meter
+        if self.failures.fatal or meter.is_interrupted() or (self._has_seen_enough() and not goes_on):
+            return True
+        has_begun = bool(self.cases or self.account.skipped)
+        return has_begun and (meter.is_late or (meter.is_out_of_work and not ignores_work))
 
     def _has_seen_enough(self) -> bool:
         if self.failed_at is None:
             return False
-        gross = sum(len(each.records) for key, each in self.groups.items() if key.rank != PRECISION)
+        gross = sum(len(each.records) for key, each in self.failures.groups.items() if key.rank != PRECISION)
         is_hopeless = gross >= max(_HOPELESS, 0.75 * self.cases)
-        return bool(self.fatal) or is_hopeless or self.cases - self.failed_at >= GOING_ON // self.space.stride
+        return is_hopeless or self.cases - self.failed_at >= 2 * _AFTER_A_FAILURE * EXAMPLES
 
-    def _is_over(self, deadline: float) -> bool:
-        has_begun = bool(self.cases or self.account.skipped)
-        return self._has_seen_enough() or self.is_interrupted() or (has_begun and has_passed(deadline))
-
-    def _must_stop(self) -> bool:
-        return self.is_interrupted() or has_passed(self.deadlines.diagnosis)
+    def _note_if_cut(self, part: str, prefix: str) -> None:
+        meter = self.examiner.meter
+        if self.has_failed:
+            return
+        if meter.is_late:
+            note = f"{prefix}the time ran out before the last {part}; allow more"
+        elif meter.is_out_of_work:
+            note = f"each case is so much work that the run ended before the last {part}; check a smaller one too"
+        else:
+            return
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _require_gradient(self, judgement: Judgement) -> None:
         """A kernel may cut the graph where the gradient is zero, but not from its very first case."""
@@ -270,7 +212,7 @@ class Search:
 
     def _spot_checked(self, judgement: Judgement) -> Judgement:
         is_due = self.spot_checks < _SPOT_CHECKS and self.cases >= self.spot_checks * _SPOT_INTERVAL
-        if not is_due or not 0 < judgement.work <= _SPOT_WORK or judgement.problems:
+        if not is_due or not 0 < judgement.operations <= _SPOT_OPERATIONS or judgement.problems:
             return judgement
         self.spot_checks += 1
         exact = judge(judgement.case, judgement.outcome, judgement.contract, screen=False)
@@ -279,41 +221,6 @@ class Search:
                 f"the screen found error/bound {judgement.ratio:.3g} where mpmath found {exact.ratio:.3g}"
             )
         return exact
-
-    def _recognise(self, fault: KnownFault, found: Discovery) -> None:
-        earlier = self.recognised.get(fault)
-        kept = min(earlier or found, found, key=lambda each: _elements(each.judgement.case))
-        rank = harm.of(found.judgement, [found.problem]).rank
-        kept.rank = min(rank, earlier.rank if earlier else rank, key=RANKS.index)
-        kept.cases = earlier.cases + 1 if earlier else 1
-        self.recognised[fault] = kept
-
-    def _settled(self, found: Discovery) -> Discovery | None:
-        """Shrunk and confirmed. A case that no smaller one repeats, as of a flaky kernel, stays as it is."""
-        for candidate in dict.fromkeys([self._shrunk(found), found.judgement]):
-            is_dear = found.known and (candidate.work > _KNOWN_CONFIRMING or candidate.outcome.retry)
-            if (checked := candidate if is_dear else confirmed(candidate)).problems:
-                return replace(found, judgement=checked)
-        self.notes.append(f"mpmath overruled the screen on {found.problem.subject}")
-        return None
-
-    def _shrunk(self, found: Discovery) -> Judgement:
-        def recurs(other: Judgement) -> bool:
-            return any(
-                (each.cause, base_name(each.subject))
-                == (found.problem.cause, base_name(found.problem.subject))
-                and self.examiner.explanation(other, each) is found.known
-                and (found.known or RANKS.index(harm.of(other, [each]).rank) <= RANKS.index(found.rank))
-                for each in other.problems
-            )
-
-        # Pooled figures need their many elements, and a smaller case would only be a less certain one.
-        if not found.sketch or found.judgement.is_only_atypical:
-            return found.judgement
-        is_known = bool(found.known)
-        return Shrinker(
-            self.space, self.examiner, found.sketch, found.judgement, recurs, is_known, self._must_stop
-        ).run()
 
     def _sample(self, judgement: Judgement, excused: Sequence[str]) -> None:
         case = judgement.case
@@ -335,7 +242,3 @@ class Search:
             )
             for name, score in judgement.scores.items()
         ]
-
-
-def _elements(case: Case) -> int:
-    return sum(each.size for each in case.tensors.values())

@@ -1,10 +1,5 @@
-"""Making a failing case small and plain, within a budget.
+"""Making a failing case small and plain, within a budget, by lowering its named choices one at a time."""
 
-Hypothesis shrinks a new failure that it drew. It cannot start from a boundary recipe, and takes more attempts
-than a known fault is allowed, so for those the named choices are lowered directly.
-"""
-
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,20 +8,17 @@ from typing import Any
 from ulpcheck.props.cases.plan import Sketch, Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import State, fits
+from ulpcheck.props.cases.values import FAMILIES
+from ulpcheck.props.search.budget import Spent
 from ulpcheck.props.search.examiner import FATAL, Examiner
-from ulpcheck.props.search.exploring import Drawn
+from ulpcheck.props.search.worsening import assortments
 from ulpcheck.props.verdicts.judge import Judgement
 
-_ATTEMPTS, _SECONDS = 600, 30
-# A known fault is only an illustration, so it gets few operations, in which each attempt counts as some and a
-# crash as many. Operations, not seconds, so that reports repeat.
-_KNOWN_WORK, _ATTEMPT, _CRASH = 32_000_000, 400_000, 2_000_000
+_ATTEMPTS = 300
+# A known fault is only an illustration, so it gets few. A crash counts as several, since it costs a worker.
+_ATTEMPTS_IF_KNOWN, _CRASH = 4, 4
 # Other sizes draw other numbers, so a cheap candidate gets more than one chance to fail.
 _SEEDS, _CHEAP = 3, 64
-
-
-class _Spent(Exception):
-    """The budget is used up, or the user has interrupted."""
 
 
 @dataclass
@@ -39,22 +31,16 @@ class Shrinker:
     judgement: Judgement
     recurs: Callable[[Judgement], bool]
     is_known: bool
-    is_interrupted: Callable[[], bool]
 
     _passing: set[str] = field(default_factory=set)
     _attempts: int = 0
-    _work: int = 0
-    _seconds: float = 0
 
     def run(self) -> Judgement:
-        with suppress(_Spent):
+        with suppress(Spent):
             while any(self._fails(self.best, each) for each in self._state.simpler()):
                 pass
-            if isinstance(self.best, Drawn) and not self.is_known:
-                self.best.shrink(self._fails, self.is_interrupted)
-            else:
-                while self._improve():
-                    pass
+            while self._improve():
+                pass
         return self.judgement
 
     @property
@@ -75,28 +61,30 @@ class Shrinker:
         return True
 
     def _attempt(self, candidate: Sketch, state: State) -> Judgement | None:
-        is_spent = self._attempts >= _ATTEMPTS or self._seconds > _SECONDS
-        if is_spent or (self.is_known and self._work > _KNOWN_WORK) or self.is_interrupted():
-            raise _Spent
-        start = time.monotonic()
+        if (
+            self._attempts >= (_ATTEMPTS_IF_KNOWN if self.is_known else _ATTEMPTS)
+            or self.examiner.meter.is_spent
+        ):
+            raise Spent
         if not fits(case := candidate.build(self.space.operator).in_state(state)):
             return None
-        judgement = self.examiner.examine(case)[-1]
-        is_fatal = any(each.cause in FATAL for each in judgement.problems)
-        self._attempts += 1
-        self._work += judgement.work + (_CRASH if is_fatal else _ATTEMPT)
-        self._seconds += time.monotonic() - start
+        judgement = self.examiner.examine(case, self.examiner.expected(case, candidate))[-1]
+        self._attempts += _CRASH if any(each.cause in FATAL for each in judgement.problems) else 1
         return judgement
 
     def _improve(self) -> bool:
-        """One pass over the choices, sizes first, since they make every later attempt cheaper."""
+        """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""
         before = self.best.recipe
-        for name in sorted(self.best.choices, key=lambda name: not name.startswith("size ")):
+        assorted = [f"values {name}" for name in assortments(self.best)]  # fewer rows would lose families
+        for name in sorted(self.best.choices, key=lambda x: (x not in assorted, not x.startswith("size "))):
             if name == "seed" or name not in self.best.choices:
                 continue
             value, candidates = self.best.choices[name]
             if name.startswith("size "):
                 self._lower(name)
+            elif name.startswith("values ") and (members := FAMILIES[value].members):
+                level = name.replace("values", "level", 1)
+                any(self._accepts({name: each, level: at}) for each, at in [("normal", 0), *members])
             else:
                 simpler = list(dict.fromkeys(candidates[: candidates.index(value)]))
                 any(self._accepts({name: each}) for each in simpler[:3])
@@ -115,7 +103,7 @@ class Shrinker:
 
     def _accepts(self, change: dict[str, Any]) -> bool:
         best = self.best
-        values = {name: choice.value for name, choice in best.choices.items()} | change
+        values = best.values | change
         for seed in [values["seed"], *range(_SEEDS)]:
             try:
                 candidate = resketch(self.space, values | {"seed": seed})

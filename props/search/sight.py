@@ -12,10 +12,11 @@ from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.contracts import EAGER, LOOSE, STANDARD, Contract
 from ulpcheck.oracles.parts.rewriting import screened
 from ulpcheck.props.cases import plan
+from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space, Theme, resketch
 from ulpcheck.props.cases.sizes import Unfit
-from ulpcheck.props.cases.values import WELL_MIXED, Stream
+from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.scores import Score
 from ulpcheck.props.verdicts.typical import GROSS
@@ -25,7 +26,7 @@ BAND = 8
 # A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
 FINE = 2.0**-8
 _ATTEMPTS, _OTHER_SEEDS = 8, 3
-_AFFORDABLE = 2**22  # elements of one such case
+_CHEAP, _AFFORDABLE = 2**16, 2**22  # elements of one such case; and of one for a band that is blind
 
 Place = tuple[str, int]  # an output, and a band
 
@@ -75,7 +76,7 @@ class Coverage:
         case = judgement.case
         assert case.recipe is not None
         first = next(iter(case.recipe.tensors.values()))
-        width = math.prod(first.shape[axis] for axis in first.along) if math.prod(first.shape) else 0
+        width = first.width if first.rows else 0
         if judgement.outcome.skipped:
             self._widest_skipped = max(self._widest_skipped, width)
             return
@@ -97,7 +98,8 @@ class Coverage:
         for band in list(self._bands.values()):
             if (largest := band.sketch) is None:
                 continue
-            if not band.has_had_mixed and not (band.best and band.best.resolution < FINE):
+            is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
+            if is_coarse and (band.blind or largest.elements <= _CHEAP):
                 yield from _sketched(space, _well_mixed(largest))
             for choices in _plainer(largest):
                 if band.blind:
@@ -146,9 +148,7 @@ def is_deep(space: Space) -> bool:
     """Whether the bound of some output or gradient is blind on a small, ordinary case."""
     for attempt in range(_ATTEMPTS):
         with suppress(Unfit, OutsideDomain), np.errstate(all="ignore"):
-            case = plan.sketch(space, Theme(9, 5, WELL_MIXED), Stream(attempt, "depth").index).build(
-                space.operator
-            )
+            case = plan.sketch(space, Theme(9, 5, WELL_MIXED), Covering(attempt)).build(space.operator)
             pairs = zip(*screened(list(case.expected(space.contract).values())), strict=True)
             relative = [(bound / np.abs(value))[np.isfinite(value) & (value != 0)] for value, bound in pairs]
             return any(np.median(each) > GROSS for each in relative if each.size)

@@ -1,4 +1,4 @@
-"""The strategy that `ulpcheck.cases` and `verify` both draw from.
+"""The strategies that `verify` and `ulpcheck.cases` draw from.
 
 Each choice is one draw, and its simplest value is the lowest. Hypothesis shrinks by position, so the theme
 takes the same number of draws whatever they are, and lowering one leaves the meaning of the others alone.
@@ -13,7 +13,7 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from ulpcheck.props.cases.plan import SEEDS, Sketch, Space, Theme, sketch
+from ulpcheck.props.cases.plan import SEEDS, Plan, Sketch, Space, Theme
 from ulpcheck.props.cases.sizes import LADDER, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
@@ -26,7 +26,7 @@ _SMALL, FAR, _QUANTILES = 100, 0x5DEECE66D1B7A << 12, 2**24 - 1
 # The shrinker tries to move some of a draw's value into each of the next few. From so large a range it would
 # spend all its steps on that, so draws with only one value follow.
 _FENCE = 4
-_ATTEMPTS = 8
+ATTEMPTS = 8
 _SPLITS, _SPLIT_STEPS = 8, 60
 
 _FEW = (1, 2, 2, 3, 4, 5, 8, 17)
@@ -47,15 +47,19 @@ def sketches(space: Space) -> st.SearchStrategy[Sketch]:
     return st.composite(lambda draw: _drawn(draw, space))()
 
 
+def themes() -> st.SearchStrategy[Theme]:
+    return st.randoms(use_true_random=False).map(_theme)
+
+
 def _drawn(draw: st.DrawFn, space: Space) -> Sketch:
     # With a strategy for each choice, Hypothesis would spend half the cases on near copies of the one
     # before, made by copying one choice over another.
     chooser = draw(st.randoms(use_true_random=False))
     theme = _theme(chooser)
     splits = [_index(chooser, _SPLIT_STEPS) for _ in range(_SPLITS)]
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         try:
-            return sketch(space, theme, partial(_index, chooser), _splitter(chooser, splits))
+            return Plan(space, theme, partial(_index, chooser), _splitter(chooser, splits)).finish()
         except Unfit:
             continue
     return hypothesis.reject()
@@ -105,7 +109,7 @@ def _share_up_to(bands: dict[tuple[int, ...], int], size: int) -> float:
 def _affordable(width: int, rows: int) -> tuple[int, int]:
     """The longer side keeps its size."""
     shorter, longer = sorted([width, rows])
-    shorter = min(shorter, 2**15 // longer) if longer <= 4096 else 1 + (shorter > 3)
+    shorter = min(shorter, 2**14 // longer) if longer <= 4096 else 1 + (shorter > 3)
     return (longer, shorter) if width >= rows else (shorter, longer)
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from ulpcheck.props.cases.plan import Sketch, Space, resketch
 from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.values import FAMILIES
 
 _LONG, _MOST_ELEMENTS, _MOST_AXES, _MOST_TENSORS = 4096, 2**17, 4, 3
 # Sums stall on equal terms, a term that is dropped shows as a needle, and the others cancel or overflow.
@@ -12,8 +13,24 @@ _IN_LONG_SUMS = (("constant", 10), ("needle", 48))
 _EXTREMES = (("large_mean", 10), ("large_mean", 13), ("normal", 6), ("near_overflow", 2), ("near_zero", -12))
 
 
+def assortments(sketch: Sketch) -> list[str]:
+    """The tensors whose rows are of several families."""
+    families = {
+        n.removeprefix("values "): x.value for n, x in sketch.choices.items() if n.startswith("values ")
+    }
+    return [name for name, family in families.items() if FAMILIES[family].members]
+
+
+def by_family(space: Space, sketch: Sketch) -> Iterator[Sketch]:
+    """The case with each family of its first assortment alone."""
+    for name in assortments(sketch)[:1]:
+        for family, level in FAMILIES[sketch.values[f"values {name}"]].members:
+            with suppress(Unfit):
+                yield resketch(space, sketch.values | {f"values {name}": family, f"level {name}": level})
+
+
 def worse_than(space: Space, sketch: Sketch) -> Iterator[Sketch]:
-    given = {name: choice.value for name, choice in sketch.choices.items()}
+    given = sketch.values
     tensors = [name.removeprefix("values ") for name in given if name.startswith("values ")]
     axes = [name for name in given if name.startswith("size ") and len(sketch.choices[name].candidates) > 1]
 

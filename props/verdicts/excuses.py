@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 _SLIGHT = 1 / 4
 
 
-def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement]) -> Judgement:
+def beside_the_reference(
+    judgement: Judgement, formulas: dict[str, Bounded], judged: Callable[..., Judgement]
+) -> Judgement:
     """Raises OutsideDomain if the reference raises on the case, as it may on a layout."""
     case, outcome = judgement.case, judgement.outcome
     own = references_own(case, outcome.device)
@@ -45,7 +47,6 @@ def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement])
             raise OutsideDomain(REFERENCE_RAISES)
     theirs = {name: each for name, each in own.outputs.items() if name in judgement.scores}
 
-    formulas = case.expected(judgement.contract)
     failing = {name: formulas[name] for name in theirs if judgement.scores[name].failing}
     mine, excused = dict(outcome.outputs), dict[str, int]()
     for name, (exact, is_wrong, is_excused) in _compared(failing, mine, theirs).items():
@@ -68,6 +69,7 @@ def beside_the_reference(judgement: Judgement, judged: Callable[..., Judgement])
         found.mismatches = [each for each in found.mismatches if each not in shared]
         excused |= {each.subject: excused.get(each.subject, 0) + 1 for each in shared}
     found.outcome, found.excused = outcome, excused
+    found.operations, found.work = judgement.operations, 2 * judgement.work  # the bounds were found twice
     return found
 
 

@@ -12,8 +12,9 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, apply, where
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
-from ulpcheck.oracles.engine.plans import Request, planned, work
+from ulpcheck.oracles.engine.plans import Request, operations, planned
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
@@ -24,7 +25,7 @@ from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes, scanning
-from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.case import Case, Graph
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Outcome, Problem
@@ -40,12 +41,26 @@ from ulpcheck.props.verdicts.updates import update_in
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
-_DEAR = 2**24  # operations of a case that is not judged again without need
+_COSTLY = 2**24  # the work of a case that is not judged again without need
 _CANCELLED = 2.0**-40  # of the smallest input: what the screen's own rounding leaves of a zero
 _CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
 SHARP, NARROW, LEAST_ELEMENTS = 1.25, 2.0**-10, 64
+
+
+@dataclass(eq=False)
+class Expected:
+    """A case's formulas, with the values and bounds that are known so far. All its layouts share them."""
+
+    case: Case
+    contract: Contract
+    planned: Graph | None = None
+    balls: dict[Node, Ball] = field(default_factory=dict)
+
+    @functools.cached_property
+    def formulas(self) -> dict[str, Bounded]:
+        return self.case.expected(self.contract, self.planned)
 
 
 @dataclass(eq=False)
@@ -57,7 +72,8 @@ class Judgement:
     outcome: Outcome
     scores: dict[str, Score] = field(default_factory=dict)
     mismatches: list[Problem] = field(default_factory=list)
-    work: int = 0
+    operations: int = 0  # that its bounds took
+    work: int = 0  # of all its judging, as a budget counts it
     excused: dict[str, int] = field(default_factory=dict)  # elements on which the reference is as far off
     variant: Case | None = None  # the case as the kernel settled its ties, if it had any to settle
 
@@ -123,26 +139,31 @@ def judge(
     screen: bool = True,
     confirm: bool = True,
     partial: bool = False,
+    expected: Expected | None = None,
 ) -> Judgement:
     """With `confirm`, mpmath has checked any failure. With `partial`, outputs may be left out."""
-    how = functools.partial(_judged, case, contract=contract, screen=screen, confirm=confirm, partial=partial)
+    expected = expected or Expected(case, contract)
+    how = functools.partial(_judged, case, expected, screen=screen, confirm=confirm, partial=partial)
     try:
         judgement = how(outcome)
         return (
-            beside_the_reference(judgement, how) if case.has_reference and judgement.problems else judgement
+            beside_the_reference(judgement, expected.formulas, how)
+            if case.has_reference and judgement.problems
+            else judgement
         )
     except OutsideDomain as error:
         return Judgement(case, contract, Outcome(skipped=str(error).partition("\n")[0]))
 
 
 def _judged(
-    case: Case, outcome: Outcome, *, contract: Contract, screen: bool, confirm: bool, partial: bool
+    case: Case, expected: Expected, outcome: Outcome, *, screen: bool, confirm: bool, partial: bool
 ) -> Judgement:
+    contract = expected.contract
     judgement = Judgement(case, contract, outcome)
     if outcome.skipped:
         return judgement
     how = functools.partial(_by_bounds, screen=screen, confirm=confirm, partial=partial)
-    how(judgement)
+    how(judgement, expected)
     scores = judgement.scores.values()
     if not judgement.problems and any(x.open if case.storage is FLOAT16 else x.undefined for x in scores):
         for group in case.operator.variants(case, contract, outcome.outputs):
@@ -165,14 +186,14 @@ def _is_zero(score: Score, case: Case) -> bool:
 
 
 def _best_variant(
-    first: Judgement, group: Iterable[Case], by_bounds: Callable[[Judgement], None]
+    first: Judgement, group: Iterable[Case], by_bounds: Callable[[Judgement, Expected], None]
 ) -> Judgement:
     """The first that the kernel passes, or else the one that it is nearest to."""
     failed = []
     for variant in group:
         judgement = Judgement(first.case, first.contract, first.outcome, variant=variant)
         try:
-            by_bounds(judgement)
+            by_bounds(judgement, Expected(variant, first.contract))
         except OutsideDomain:  # it may be the kernel's, so the elements stay open
             return first
         judgement.work += first.work
@@ -182,14 +203,17 @@ def _best_variant(
     return min(failed, key=lambda each: sum(x.failing for x in each.scores.values()))
 
 
-def _by_bounds(judgement: Judgement, *, screen: bool, confirm: bool, partial: bool) -> None:
+def _by_bounds(
+    judgement: Judgement, expected: Expected, *, screen: bool, confirm: bool, partial: bool
+) -> None:
     """The first test, of each element and of each invariant."""
     case, outputs = judgement.case, judgement.outcome.outputs
-    if not (formulas := _comparable(judgement, partial)):
+    if not (formulas := _comparable(judgement, expected.formulas, partial)):
         return
     arithmetic = next(iter(formulas.values())).arithmetic
     numbers = screen_for(arithmetic) if screen else MPMATH
-    judgement.scores, judgement.work = _scores(formulas, outputs, numbers)
+    judgement.scores, evaluation = _scores(formulas, outputs, numbers, expected.balls)
+    judgement.operations, judgement.work = evaluation.operations, evaluation.work
     for name, score in judgement.scores.items():
         _settle(score, formulas[name], outputs[name], confirm)
         score.why_undefined = _why_undefined(formulas[name]) if score.undefined else ""
@@ -219,10 +243,10 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
         wanted += [] if score.aside else [name]
     if wanted:
         formulas, updates = judgement.formulas(simulated=True), {n: scores[n].update for n in wanted}
-        found, operations = typical_errors(
+        found, work = typical_errors(
             case, {name: formulas[name] for name in wanted}, outputs, updates, bool(judgement.problems)
         )
-        judgement.work += operations
+        judgement.work += work
         for name in wanted:
             scores[name].typical = found.get(name)
             scores[name].aside = "" if name in found else "it was still in doubt when the case failed"
@@ -246,9 +270,8 @@ def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
     return why_unmixed(case) or ""
 
 
-def _comparable(judgement: Judgement, partial: bool) -> dict[str, Bounded]:
+def _comparable(judgement: Judgement, formulas: Mapping[str, Bounded], partial: bool) -> dict[str, Bounded]:
     case, outcome = judgement.case, judgement.outcome
-    formulas = judgement.formulas()
     case.operator.check_names(outcome.outputs, "the result", formulas)
     comparable = {}
     for name, formula in formulas.items():
@@ -272,18 +295,21 @@ def _or_masked(selected: Bounded, masked: Bounded, got: Array) -> Bounded:
 
 
 def _scores(
-    formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], numbers: Evaluator
-) -> tuple[dict[str, Score], int]:
+    formulas: Mapping[str, Bounded],
+    outputs: Mapping[str, Array],
+    numbers: Evaluator,
+    known: dict[Node, Ball] | None = None,
+) -> tuple[dict[str, Score], Evaluation]:
     names, arithmetics = list(formulas), [formula.arithmetic for formula in formulas.values()]
     scores = {name: Score(depth=formula.node.longest_sum) for name, formula in formulas.items()}
-    evaluation = Evaluation(numbers, [formula.node for formula in formulas.values()])
+    evaluation = Evaluation(numbers, [formula.node for formula in formulas.values()], known=known)
     for position, region, found in evaluation.digests(
         lambda position, ball, got: measured(got, ball, arithmetics[position]),
         [outputs[name] for name in names],
     ):
         name, doubt = names[position], numbers.doubt(arithmetics[position])
         scores[name].add(cut(outputs[name], region), found, region, numbers, doubt)
-    return scores, evaluation.work
+    return scores, evaluation
 
 
 def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
@@ -308,7 +334,7 @@ def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
 def still_fails(judgement: Judgement, case: Case, contract: Contract) -> bool:
     """Whether one element of a large failure shows that it would fail so too. False settles nothing."""
     name, score = next(((n, each) for n, each in judgement.scores.items() if each.failing), ("", Score()))
-    if judgement.work < _DEAR or not score.worst:
+    if judgement.work < _COSTLY or not score.worst:
         return False
     formula, got = case.expected(contract).get(name), judgement.outcome.outputs[name]
     if formula is None or formula.shape != got.shape:
@@ -323,7 +349,7 @@ def _is_cheap_to_confirm(element: Element, formula: Bounded) -> bool:
     if not element.ratio or element.oracle == MPMATH.name:
         return False
     needs = planned([_request(element, formula)], lambda node, region: not volume(region))
-    return sum(work(*each) for each in needs) <= _CHEAP
+    return sum(operations(*each) for each in needs) <= _CHEAP
 
 
 def _request(element: Element, formula: Bounded) -> Request:
@@ -337,7 +363,7 @@ def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array) -> lis
     rehearsal = Evaluation(screen_for(arithmetic), [formula.node])
     if rehearsal.numbers is not MPMATH:
         rehearsal.balls(requests)
-    if rehearsal.work > AFFORDABLE:
+    if rehearsal.operations > AFFORDABLE:
         return []
     found = []
     for (_, region), ball in zip(requests, Evaluation(MPMATH, [formula.node]).balls(requests), strict=True):

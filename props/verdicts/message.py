@@ -133,7 +133,7 @@ def _tensor(case: Case, name: str) -> str:
         )
         values = f"torch.tensor({literal(array)}{dtype})"
     elif array.size and recipe:
-        family = "assorted rows" if recipe.assorted else f"{recipe.source} values"
+        family = f"{recipe.source} values"
         if recipe.form and not recipe.kept:
             family += f" as {recipe.form}"
         values = f"<{family}, {float(array.min()):.4g} to {float(array.max()):.4g}>"

@@ -61,9 +61,7 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
 
 
 def _is_plain(tensor: TensorRecipe) -> bool:
-    is_normal = tensor.family in (WELL_MIXED, "normal") and not (
-        tensor.level or tensor.plants or tensor.assorted
-    )
+    is_normal = tensor.family in (WELL_MIXED, "normal") and not (tensor.level or tensor.plants)
     return is_normal or tensor.kept or tensor.dtype not in FLOATS
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.engine.plans import planned, work
+from ulpcheck.oracles.engine.plans import operations, planned
 from ulpcheck.oracles.engine.regions import Region, cut, volume, whole
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import concatenate
@@ -125,7 +125,9 @@ class Sampler:
 
 def _cost(formula: Bounded, extent: list[int]) -> float:
     needs = planned([(formula.node, tuple((0, size) for size in extent))], lambda _, box: not volume(box))
-    return sum(volume(box) + work(node, box) * _IN_A_PRODUCT for node, box in needs if node.origin is node)
+    return sum(
+        volume(box) + operations(node, box) * _IN_A_PRODUCT for node, box in needs if node.origin is node
+    )
 
 
 def _placed(extent: Shape, got: Array, number: int, suspect: Position | None) -> list[Region]:

@@ -40,6 +40,7 @@ def flaky(
     """Measure how often a case fails, or a range of seeds, and whether identical calls agree."""
     from ulpcheck.props import operators
     from ulpcheck.props.process import worker
+    from ulpcheck.props.search.budget import Budget
     from ulpcheck.props.search.examiner import Examiner
     from ulpcheck.runs import audit
     from ulpcheck.tools import replay
@@ -58,7 +59,7 @@ def flaky(
     span = _seeds(seeds)
     keywords: dict[str, Any] = search.keywords() | {"device": device or "cpu"}
     planned = audit.plan([subject], kernel, options.dtypes(search.dtype) or [None], **keywords)
-    runs = Seeds(planned, settings.chosen(search.examples)[0])
+    runs = Seeds(planned, Budget(settings.chosen_examples(search.examples)))
     with worker.shared():
         _each(runs.add, span)
         _print_seeds(runs)

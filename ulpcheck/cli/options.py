@@ -191,7 +191,7 @@ def dtypes(texts: Names) -> list[Any]:
 
 
 def seed_from(text: str | None) -> int:
-    return settings.chosen()[1] if text is None else settings.read_seed(text, "--seed")
+    return settings.chosen_seed() if text is None else settings.read_seed(text, "--seed")
 
 
 def assignments(texts: Sequence[str], option: str) -> dict[str, Any]:

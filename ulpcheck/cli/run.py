@@ -45,25 +45,21 @@ def run(
     options.check_outputs(json_file, html_file)
     (number, count), seconds, chosen_seed = _shard(shard), options.seconds(time), options.seed_from(seed)
     keywords: dict[str, Any] = search.keywords() | {"device": device, "timeout": timeout}
-    examples = search.examples
 
     from ulpcheck.props.process import worker
+    from ulpcheck.props.search.budget import Budget
     from ulpcheck.report.environment import environment
     from ulpcheck.report.model import Report
     from ulpcheck.report.results import Shard
     from ulpcheck.runs import audit, pool, shards
 
-    brief = not (operators or time) and examples is None and settings.current().examples is None
-    planner = functools.partial(
-        audit.plan, operators or [], kernel, options.dtypes(search.dtype), brief, **keywords
-    )
+    examples = search.examples if time else settings.chosen_examples(search.examples)
+    is_brief = not (operators or time) and examples is None
+    budget = audit.BRIEF if is_brief else Budget(examples, seconds=seconds)
+    planner = functools.partial(audit.plan, operators or [], kernel, options.dtypes(search.dtype), **keywords)
     planned = planner()
     for output in (json_file, html_file):
         options.check_spared(output, kernel, search.example, *operators or [])
-    if examples is None and not time:
-        usual = int(settings.EXAMPLES) if kernel else audit.BRIEF_EXAMPLES if brief else audit.EXAMPLES
-        usual //= max(job.space.stride for job in planned)
-        examples = next(each for each in (settings.current().examples, usual) if each is not None)
     if count > len(planned):
         raise BadValue(f"this audit has {len(planned)} job(s), too few for {count} shards; use fewer")
     positions = shards.positions(len(planned), number, count)
@@ -72,8 +68,8 @@ def run(
     options.say(f"ulpcheck: seed {chosen_seed}")
     if not (operators or worker.IS_AVAILABLE):
         options.say("ulpcheck: torch's kernels that can crash are left out, since Windows has no workers")
-    runs, errors = pool.run_all(planner, positions, examples, chosen_seed, processes, seconds)
-    part = Shard(number, count, shards.digest(planned, examples)) if shard else None
+    runs, errors = pool.run_all(planner, positions, budget, chosen_seed, processes)
+    part = Shard(number, count, shards.digest(planned, budget.examples, is_brief)) if shard else None
     report = Report(chosen_seed, runs, environment(planned[0].conditions.device), part)
     if report.cases or not errors:
         options.publish(report, json_file, long, html_file, verbose)

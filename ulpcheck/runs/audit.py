@@ -11,18 +11,18 @@ from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import worker
 from ulpcheck.props.references import Unbound
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs.importing import example_named, imported, operator_named
 from ulpcheck.runs.jobs import Job, jobs
 
-# Drawn cases for each of torch's kernels. There are many kernels, and the boundary cases do most of the work.
-EXAMPLES, BRIEF_EXAMPLES = 20, 5
+# For a sweep over hundreds of kernels, in which the boundary cases do most of the work.
+BRIEF = Budget(examples=2, is_brief=True)
 
 
 def plan(
     names: Sequence[str],
     kernel: str | None,
     dtypes: Sequence[str | Mapping[str, str] | None],
-    brief: bool = False,
     example: str | None = None,
     **settings: Any,
 ) -> list[Job]:
@@ -44,7 +44,7 @@ def plan(
         raise BadValue(
             "with --kernel, name the one operator that it computes, as in: ulpcheck run softmax --kernel ..."
         )
-    return [replace(job, space=replace(job.space, brief=brief)) for job in planned]
+    return planned
 
 
 def every_dtype(operator: Operator) -> list[Any]:

@@ -15,10 +15,11 @@ from ulpcheck.props.kernel.dynamo import Ledger
 from ulpcheck.props.process import worker
 from ulpcheck.props.records import tokens
 from ulpcheck.props.search import hosting
+from ulpcheck.props.search.batches import Batches, Result
 from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.budget import Budget, Meter
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
-from ulpcheck.props.search.tour import Tour
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.account import Account, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
@@ -60,7 +61,7 @@ class _Checked:
         has_tried = account.results or account.skipped  # and not only empty tensors
         if doubt := running.doubt_of(job) or (account.doubt if has_tried else None):
             run = replace(running.blank(job), skipped=dict(account.skipped), notes=[doubt], doubt=doubt)
-            raise Inconclusive(Report(settings.chosen()[1], [run], environment(job.conditions.device)))
+            raise Inconclusive(Report(settings.chosen_seed(), [run], environment(job.conditions.device)))
         warn(job.space.operator.name, self.warnings, 0)
 
 
@@ -96,14 +97,16 @@ def rehearse(job: Job) -> None:
 def _examined(job: Job, case: Case, is_suspect: bool, checked: _Checked) -> tuple[list[Judgement], bool]:
     """Also whether no known fault explains some problem. As in `verify`, shrinking trusts the screen."""
     with _examiner(job) as examiner:
-        checked.enter(judgements := examiner.examine(case), examiner)
+        batches = Batches(job.space, examiner)
+        ((judgements, _),) = batches.examine(case, None)
+        checked.enter(judgements, examiner)
         if _is_excused(examiner, judgements[-1]):
-            if not (wrong := _wrong_in_a_state(job, examiner, judgements[0], checked)):
+            if not (wrong := _wrong_in_a_state(batches, examiner, checked)):
                 return judgements, False
             judgements = [wrong]
         last = judgements[-1]
         if not last.outcome.has_gradient:  # misuse, if it has none in an ordinary case either
-            Search(job.space, examiner).revisit([_first_case(job)])
+            Search(job.space, examiner).visit(_first_case(job))
         if last.outcome.retry or not is_suspect:
             judgements[-1] = confirmed(last)
         return judgements, bool(judgements[-1].problems)
@@ -113,11 +116,9 @@ def _is_excused(examiner: Examiner, judgement: Judgement) -> bool:
     return all(examiner.explanation(judgement, problem) for problem in judgement.problems)
 
 
-def _wrong_in_a_state(job: Job, examiner: Examiner, usual: Judgement, checked: _Checked) -> Judgement | None:
+def _wrong_in_a_state(batches: Batches, examiner: Examiner, checked: _Checked) -> Judgement | None:
     """One state of each kind. The case's seed picks them, so they stay the same while it shrinks."""
-    tour = Tour(job.space, examiner)
-    tour.add(usual, None)
-    for judgement, _ in tour.run():
+    for (judgement,), _ in batches.in_other_states():
         checked.enter([judgement], examiner)
         if reason := judgement.outcome.skipped:
             hosting.count(f"ulpcheck skipped: {reason}")
@@ -142,10 +143,10 @@ def _tell_hypothesis(name: str, judgements: list[Judgement]) -> None:
 def _written_up(job: Job, judgements: list[Judgement]) -> Report:
     with _examiner(job) as examiner:
         search = Search(job.space, examiner, had_gradient=True)
-        search.consider(judgements, None)
+        search.enter(Result(judgements, None))
         run = running.written_up(job, search, None)
     _KEPT.release()
-    report = Report(settings.chosen()[1], [run], environment(job.conditions.device))
+    report = Report(settings.chosen_seed(), [run], environment(job.conditions.device))
     if settings.test:
         settings.test.reports.append(report)
     return report
@@ -204,6 +205,7 @@ class _Kept:
             if settings.test:
                 settings.test.cleanup.callback(self.release)
         kept.known, kept.ledger = running.known(job), Ledger()  # an old ledger would leave cases out
+        kept.meter = Meter(Budget())
         return kept
 
     def release(self) -> None:

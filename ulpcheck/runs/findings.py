@@ -17,8 +17,8 @@ from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import FATAL, Examiner
+from ulpcheck.props.search.failures import Discovery
 from ulpcheck.props.search.groups import Failing
-from ulpcheck.props.search.search import Discovery
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault

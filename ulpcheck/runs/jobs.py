@@ -20,19 +20,17 @@ from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.cases.states import OUT, OUTPUT, WORKSPACE
 from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.process import machine
 from ulpcheck.props.references import Unbound, binding
 from ulpcheck.props.references.binding import EXAMPLE
 from ulpcheck.props.references.operator import OWN_KERNEL
 from ulpcheck.props.search.boundary import boundary_sketches
 from ulpcheck.props.search.sight import is_deep
 from ulpcheck.props.subnormals import keeping_subnormals
-from ulpcheck.runs.budget import afforded
 from ulpcheck.runs.importing import import_name
-
-# A case that gets the typical-error test costs this many that do not.
-_SIMULATED = 4
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def jobs(
     timeout: float = 60,
     is_searched: bool = True,
 ) -> list[Job]:
-    """The keywords are `verify`'s. A shape that is only timed, and not searched, is held to no budget."""
+    """The keywords are `verify`'s. A shape that is only timed, and not searched, need not fit in memory."""
     if not isinstance(fixed or {}, Mapping):
         raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
     if not isinstance(values or {}, Mapping):
@@ -104,8 +102,7 @@ def jobs(
             job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
         if (key := f"depth of {each!r}") not in operator.bound:
             operator.bound[key] = is_deep(job.space)
-        stride = max(int(found.cost * (_SIMULATED if operator.bound[key] else 1)), job.space.stride)
-        planned.append(replace(job, space=replace(job.space, stride=stride, is_deep=operator.bound[key])))
+        planned.append(replace(job, space=replace(job.space, is_deep=operator.bound[key])))
     return planned
 
 
@@ -182,7 +179,8 @@ def _jobs(
         ):
             if (ends := limits.inner_ends(span, FLOATS[space.dtype(name)]))[0] > ends[1]:
                 raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
-    spaces = [afforded(each) if is_searched else each for each in spaces]
+    for space in spaces if is_searched else ():
+        _require_memory(space)
     if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(
             f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"
@@ -197,6 +195,15 @@ def _jobs(
             [replace(x, mutates=mutates) for x in spaces],
         )
     return [Job(space, bound, conditions, source) for space in spaces]
+
+
+def _require_memory(space: Space) -> None:
+    """Refuses a pinned shape before anything is allocated. Half of what it needs is the kernel's own."""
+    least = [[each[0] if each else 1 for each in pin] for pin in space.pins.values()]
+    shape = max(least, key=math.prod, default=[])
+    ours = math.prod(shape) * dtypes.NUMPY[space.dtypes[""]].itemsize * COPIES
+    remedy = "pin fewer rows, or for a built-in operator use `ulpcheck large`"
+    machine.require_bytes(2 * ours, f"a case of shape {tuple(shape)}", remedy)
 
 
 def must_isolate(kernel: Kernel, device: str) -> bool:

@@ -22,7 +22,7 @@ from rich.progress import Progress
 
 from ulpcheck.props.process import machine
 from ulpcheck.props.process.worker import Died, Worker, shared
-from ulpcheck.props.search.deadlines import Deadlines
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.results import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
@@ -47,18 +47,17 @@ def default_workers(planned: Sequence[Job], has_budget: bool) -> int:
 def run_all(
     planner: Planner,
     positions: Sequence[int],
-    examples: int | None,
+    budget: Budget,
     seed: int,
     processes: int = 1,
-    seconds: float = math.inf,
 ) -> tuple[list[Run], list[Exception]]:
     """The runs of those jobs, and the errors that ended any of them, which must not cost the others.
 
-    Each worker calls `planner` for itself, so that no kernel need be pickled.
+    Each worker calls `planner` for itself, so that no kernel need be pickled. The jobs share the budget's time.
     """
     with tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder, bar() as progress, shared():
-        schedule = _Schedule(planner, positions, min(processes, len(positions)), seconds, progress)
-        task = functools.partial(_run, examples=examples, seed=seed, flag=Path(folder, "stop"))
+        schedule = _Schedule(planner, positions, min(processes, len(positions)), budget.seconds, progress)
+        task = functools.partial(_run, budget=budget, seed=seed, flag=Path(folder, "stop"))
         with _on_interrupt(Path(folder, "stop")), suppress(KeyboardInterrupt):
             if schedule.processes > 1:
                 _in_workers(schedule, planner, task, Path(folder, "stop"))
@@ -149,10 +148,9 @@ def _in_worker(planner: Planner, position: int, task: Callable[..., Run], share:
     return task(replace(job, conditions=replace(job.conditions, isolate=True)) if isolate else job, share)
 
 
-def _run(job: Job, seconds: float, examples: int | None, seed: int, flag: Path) -> Run:
-    return running.run(
-        job, examples, seed, deadlines=Deadlines.searching_for(seconds), is_interrupted=flag.exists
-    )
+def _run(job: Job, seconds: float, budget: Budget, seed: int, flag: Path) -> Run:
+    own = replace(budget, seconds=seconds, spends_time_on_cases=True)
+    return running.run(job, own, seed, is_interrupted=flag.exists)
 
 
 @contextmanager

@@ -2,18 +2,19 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 
 from rich import progress
 from rich.console import Console
 
 from ulpcheck.props.search.boundary import boundary_themes
+from ulpcheck.props.search.budget import Budget
+from ulpcheck.props.verdicts import harm
+from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.runs.jobs import Job
 
 _PATIENCE = 10  # seconds before one run gets a bar
-_BETWEEN_LINES = 60  # seconds, where output is redirected
+_BETWEEN_LINES = 30  # seconds, where output is redirected
 
 
 def bar() -> progress.Progress:
@@ -33,26 +34,33 @@ def bar() -> progress.Progress:
     )
 
 
-@contextmanager
-def of_a_run(job: Job, examples: int) -> Iterator[Callable[[], None]]:
-    """Gives what to call after each case."""
-    shown, start = bar(), time.monotonic()
-    total = len(boundary_themes(job.space)) + examples
-    title, last_line = f"{job.space.operator.name}, {job.dtype}", start
-    task = shown.add_task(title, total=total)
+class RunProgress:
+    """One run's. Use it in a `with` block."""
 
-    def on_case() -> None:
-        nonlocal last_line
-        done, now = min(int(shown.tasks[0].completed) + 1, total), time.monotonic()
-        shown.update(task, completed=done)
-        if shown.disable and now - last_line > _BETWEEN_LINES:
-            print(f"ulpcheck: {title}: {done} of {total} cases", file=sys.stderr, flush=True)
-            last_line = now
-        if now - start > _PATIENCE and not shown.live.is_started:
-            shown.start()
+    def __init__(self, job: Job, budget: Budget) -> None:
+        self._bar, self._title = bar(), f"{job.space.operator.name}, {job.dtype}"
+        self._done, self._total = 0, len(boundary_themes(job.space)) + budget.draws
+        self._task = self._bar.add_task(self._title, total=self._total)
+        self._start = self._last_line = time.monotonic()
 
-    try:
-        yield on_case
-    finally:
-        if shown.live.is_started:
-            shown.stop()
+    def __enter__(self) -> "RunProgress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def on_case(self) -> None:
+        self._done, now = self._done + 1, time.monotonic()
+        self._bar.update(self._task, completed=min(self._done, self._total))
+        if self._bar.disable and now - self._last_line > _BETWEEN_LINES:
+            print(f"ulpcheck: {self._title}: {self._done} cases so far", file=sys.stderr, flush=True)
+            self._last_line = now
+        if now - self._start > _PATIENCE and not self._bar.live.is_started:
+            self._bar.start()
+
+    def on_failure(self, judgement: Judgement) -> None:
+        """At once, since the search for its smallest case may be long, or may end the process."""
+        shape = next(iter(judgement.case.tensors.values())).shape
+        problem = harm.of(judgement).problem.message.partition("\n")[0]
+        print(f"ulpcheck: at shape {shape}, {problem}; looking into it", flush=True)

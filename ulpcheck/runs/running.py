@@ -1,6 +1,7 @@
 """Running a job."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ulpcheck import settings
@@ -10,11 +11,12 @@ from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
-from ulpcheck.props.search.deadlines import Deadlines
+from ulpcheck.props.search.budget import Budget, Meter
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.sight import Coverage
 from ulpcheck.props.verdicts.account import WARNING, warnings_in
+from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.props.watching.culprits import Calls
 from ulpcheck.report.results import Run
@@ -26,30 +28,35 @@ _ONLY_TRIVIAL = "the kernel refused every case wider than 1; pass a shape= that 
 _REMEDY = "pass a shape= without such sums, a wider dtype=, or a formula for fewer steps"
 
 
+@contextmanager
+def searching(
+    job: Job, budget: Budget, is_interrupted: Callable[[], bool] = lambda: False
+) -> Iterator[Search]:
+    with Examiner(job.kernel, job.conditions, known(job), Meter(budget, is_interrupted)) as examiner:
+        yield Search(job.space, examiner, settings.current().fail_on)
+
+
 def run(
     job: Job,
-    examples: int | None,
+    budget: Budget,
     seed: int,
-    on_case: Callable[[], object] = lambda: None,
-    *,
     first: Sequence[Case] = (),
-    deadlines: Deadlines | None = None,
+    on_case: Callable[[], object] = lambda: None,
+    on_failure: Callable[[Judgement], object] = lambda judgement: None,
     is_interrupted: Callable[[], bool] = lambda: False,
 ) -> Run:
-    """`first` and the corpus, the boundary cases, then `examples` drawn ones; or with None, until late."""
-    with Examiner(job.kernel, job.conditions, known(job)) as examiner:
-        search = Search(job.space, examiner, on_case, deadlines or Deadlines(), is_interrupted)
-        search.failing_ranks = settings.current().fail_on
-        search.revisit([*first, *corpus.corpus(job.space)])
-        search.run(examples, seed)
+    """`first` and the corpus come before the boundary cases."""
+    with searching(job, budget, is_interrupted) as search:
+        search.on_failure = on_failure
+        for _ in search.run(seed, [*first, *corpus.corpus(job.space)]):
+            on_case()
         return written_up(job, search, seed)
 
 
 def rerun(job: Job, case: Case, seed: int) -> Run:
     """One case and no other."""
-    with Examiner(job.kernel, job.conditions, known(job)) as examiner:
-        search = Search(job.space, examiner)
-        search.revisit([case])
+    with searching(job, Budget()) as search:
+        search.visit(case)
         return written_up(job, search, seed)
 
 
@@ -77,7 +84,6 @@ def blank(job: Job) -> Run:
         contract=job.conditions.contract.name,
         directions=["forward", "backward"] if job.space.backward else ["forward"],
         varied=_varied(job.space),
-        brief=job.space.brief,
     )
 
 
@@ -88,13 +94,13 @@ def _varied(space: Space) -> list[str]:
 
 def written_up(job: Job, search: Search, seed: int | None) -> Run:
     """`seed` is None if the case came from the user's own run of Hypothesis."""
-    examiner, interrupted = search.examiner, search.is_interrupted()
-    findings = [finding(job, examiner, each, seed, examiner.known) for each in search.discoveries()]
+    examiner, interrupted = search.examiner, search.examiner.meter.is_interrupted()
+    findings = [finding(job, examiner, each, seed, examiner.known) for each in search.failures.discoveries()]
     has_failed = any(each.fails for each in findings)
-    interrupted |= has_failed and search.is_interrupted()  # while it was being shrunk
-    # One case, as of a replay, is no survey; and a failure needs none.
-    account, is_survey = search.account, search.cases > 1 and not has_failed
-    notes = [*_of_the_budget(job), *_of_the_reference(job, search), *search.notes]
+    interrupted |= has_failed and examiner.meter.is_interrupted()  # while it was being shrunk
+    # One case, as of a replay, shows nothing of a run's sight; and a failure needs none.
+    account, has_many_cases = search.account, search.cases > 1 and not has_failed
+    notes = [*_of_the_reference(job, search), *search.notes, *search.failures.notes]
     notes += [*examiner.ledger.notes, *examiner.caveats]
     result = replace(
         blank(job),
@@ -104,16 +110,18 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         skipped=dict(account.skipped),
         findings=findings,
         notes=notes,
+        brief=examiner.meter.budget.is_brief,
         interrupted=interrupted,
         doubt=None if has_failed else _doubt(job, search),
         samples=search.samples,
         typical=search.typical,
-        sights=search.survey.sights() if is_survey else [],
+        sights=search.coverage.sights() if has_many_cases else [],
         of_updates=min(account.of_updates, 1.0),
     )
     if not (has_failed or interrupted):
-        result.unseen = {fault.id: n for fault, n in search.exposed.items() if fault not in search.recognised}
-        notes += _of_blindness(result, search.survey)
+        exposed, recognised = search.failures.exposed, search.failures.recognised
+        result.unseen = {fault.id: count for fault, count in exposed.items() if fault not in recognised}
+        notes += _of_blindness(result, search.coverage)
     result.warnings = [*warnings_in(notes), *account.warnings]
     notes += [] if has_failed else account.notes
     return result
@@ -123,19 +131,12 @@ def _doubt(job: Job, search: Search) -> str | None:
     """Why the run is no pass, though nothing failed."""
     doubts = [
         search.examiner.ledger.doubt,
-        search.tour.doubt,
-        _ONLY_TRIVIAL if search.survey.skips_left_nothing else None,
+        search.batches.doubt,
+        _ONLY_TRIVIAL if search.coverage.skips_left_nothing else None,
         doubt_of(job),
         search.account.doubt,
     ]
     return next(filter(None, doubts), None)
-
-
-def _of_the_budget(job: Job) -> Iterator[str]:
-    if job.space.most_cases:
-        yield "so large a shape gets few cases, with several kinds of rows in each; check a small one too"
-    elif job.space.stride > 1:
-        yield f"even its smallest case is dear, so one in {job.space.stride} of the usual cases ran"
 
 
 def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
@@ -161,7 +162,7 @@ def notes_of(job: Job) -> Iterator[str]:
         yield f"{WARNING}the kernel's own {', '.join(names)} differed from the reference's, and was not used"
 
 
-def _of_blindness(run: Run, survey: Coverage) -> Iterator[str]:
+def _of_blindness(run: Run, coverage: Coverage) -> Iterator[str]:
     blind = [each for each in run.sights if each.is_blind]
     for output in dict.fromkeys(each.output for each in blind):
         first, *others = (each for each in blind if each.output == output)
@@ -171,7 +172,7 @@ def _of_blindness(run: Run, survey: Coverage) -> Iterator[str]:
             warning = "" if first in run.blind_spots else WARNING
             yield f"{warning}{where}: contract {run.contract} admits one, and {first.sharper} does not"
         else:
-            yield f"{where}: {survey.why_blind(first)}; {_REMEDY}"
-    for output, terms in survey.unjudged().items():
+            yield f"{where}: {coverage.why_blind(first)}; {_REMEDY}"
+    for output, terms in coverage.unjudged().items():
         yield f"{WARNING}no element of {output} was judged where its longest sum has {terms:,} terms"
     yield from filter(None, [run.doubt])

@@ -14,7 +14,7 @@ from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.case import Case, build
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator
-from ulpcheck.props.cases.plan import Theme, sketch
+from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import budget
@@ -25,6 +25,7 @@ from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Unsupported, bind
 from ulpcheck.props.process.worker import Died, Worker, progress
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED, gravest
 from ulpcheck.report.text import text_table
 from ulpcheck.runs import audit, running
@@ -68,7 +69,7 @@ def plan(
     shape, fixed = keywords.pop("shape"), keywords.pop("fixed")
     is_whole = isinstance(shape, tuple) and all(type(size) is int for size in shape)
     layouts = list(LAYOUTS) if list(layouts) == ["any"] else layouts
-    planner: Callable[..., list[Job]] = partial(audit.plan, kernel=kernel, brief=True, **keywords)
+    planner: Callable[..., list[Job]] = partial(audit.plan, kernel=kernel, **keywords)
     if kernel and len(names) != 1:
         raise BadValue("with --kernel, name the one operator that it computes, such as softmax, before it")
     for name in dict.fromkeys(names):
@@ -135,7 +136,9 @@ def _timings(setting: Setting, repeats: int, examples: int, seed: int) -> list[T
     job, device = setting.timed, torch.device(setting.timed.conditions.device)
     recipe, rows = _from_tables(job, seed), _blank(job, "pass")
     case = huge.build(job.space.operator, recipe) if recipe else _plain_case(job, seed)
-    searched = running.run(setting.searched, examples, seed, lambda: progress(None))
+    searched = running.run(
+        setting.searched, Budget(examples, is_brief=True), seed, on_case=lambda: progress(None)
+    )
     verdicts, notes = (
         _huge_verdicts(job, case) if isinstance(case, HugeCase) else _plain_verdicts(job, case, seed)
     )
@@ -179,7 +182,7 @@ def _plain_case(job: Job, seed: int) -> Case:
     reason, stream = "", Stream(0, "bench")
     for attempt in range(_ATTEMPTS):
         try:
-            recipe = sketch(job.space, theme, stream.index if attempt else lambda count: 0).recipe
+            recipe = Plan(job.space, theme, stream.index if attempt else lambda count: 0).finish().recipe
             return build(job.space.operator, replace(recipe, seed=seed))
         except Unfit as unfit:
             reason = str(unfit)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,9 @@ from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.operator import Operator, Reference
-from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.process import worker
-from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.examiner import FATAL, Examiner
-from ulpcheck.props.search.exploring import explore
-from ulpcheck.props.search.search import Search
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.environment import environment
@@ -28,7 +26,6 @@ from ulpcheck.report.model import Report
 from ulpcheck.report.results import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job, jobs
-from ulpcheck.settings import EXAMPLES, SEED
 
 Contender = Callable[..., Any] | Reference | None
 Device = str | torch.device
@@ -100,8 +97,8 @@ def compare(
     second: Contender = None,
     *,
     device: Device | tuple[Device, Device] = "cpu",
-    examples: int = EXAMPLES,
-    seed: int = SEED,
+    examples: int | None = None,
+    seed: int | None = None,
     **keywords: Any,
 ) -> Comparison:
     """Runs two kernels on the same cases. None is torch's own, and `device` is one or a pair.
@@ -116,19 +113,21 @@ def compare(
     sides = [
         jobs(found, each, device=at, **keywords) for each, at in zip((first, second), places, strict=True)
     ]
-    comparison = _compared(sides[0], sides[1], *settings.chosen(examples, seed))
+    comparison = _compared(
+        sides[0], sides[1], Budget(settings.chosen_examples(examples)), settings.chosen_seed(seed)
+    )
     unchecked = dict.fromkeys([*comparison.first.warnings, *comparison.second.warnings])
     warn(found.name, [*unchecked], 1)
     return comparison
 
 
-def _compared(firsts: Sequence[Job], seconds: Sequence[Job], examples: int, seed: int) -> Comparison:
+def _compared(firsts: Sequence[Job], seconds: Sequence[Job], budget: Budget, seed: int) -> Comparison:
     reports = [Report(seed, [], environment(side[0].conditions.device)) for side in (firsts, seconds)]
     comparison = Comparison(reports[0], reports[1])
     with worker.shared():
         for pair in zip(firsts, seconds, strict=True):
             space = _shared(pair[0].space, pair[1].space)
-            runs = _contest([replace(job, space=space) for job in pair], examples, seed, comparison)
+            runs = _contest([replace(job, space=space) for job in pair], budget, seed, comparison)
             for report, run in zip(reports, runs, strict=True):
                 report.runs.append(run)
     return comparison
@@ -149,29 +148,13 @@ def _shared(first: Space, second: Space) -> Space:
     return replace(first, fixed=fixed, varied=varied, always=always)
 
 
-def _contest(pair: Sequence[Job], examples: int, seed: int, comparison: Comparison) -> list[Run]:
-    """Each side's first failure is shrunk. The cases go on after it, unless it was a crash or a hang."""
-    space = pair[0].space
+def _contest(pair: Sequence[Job], budget: Budget, seed: int, comparison: Comparison) -> list[Run]:
+    """Each side has a search of its own, and they go in step. The cases that both of them ran are counted."""
     with ExitStack() as stack:
-        examiners = [
-            stack.enter_context(Examiner(job.kernel, job.conditions, running.known(job))) for job in pair
-        ]
-        searches = [Search(space, each) for each in examiners]
-
-        def visit(sketch: Sketch) -> float | None:
-            case = sketch.build(space.operator)
-            results = [examiner.examine(case) for examiner in examiners]
-            for search, judgements in zip(searches, results, strict=True):
-                if not search.has_failed:
-                    search.consider(judgements, sketch)
-            _count(comparison, results[0], results[1])
-            is_fatal = any(each.fatal and each.fatal.problem.cause in FATAL for each in searches)
-            return None if is_fatal else 0.0
-
-        if all(visit(sketch) is not None for sketch in boundary_sketches(space)):
-            explore(space, examples, seed, visit)
-        for search in searches:
-            search.try_states()
+        searches = [stack.enter_context(running.searching(job, budget)) for job in pair]
+        for firsts, seconds in zip_longest(*(each.run(seed) for each in searches)):
+            if firsts and seconds and firsts[0].case.recipe == seconds[0].case.recipe:
+                _count(comparison, firsts, seconds)
         return [running.written_up(job, search, seed) for job, search in zip(pair, searches, strict=True)]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.verdict import overall
@@ -82,12 +83,12 @@ class Seeds:
     """Whole runs, one for each seed."""
 
     planned: Sequence[Job]
-    examples: int
+    budget: Budget
     tally: FailureRate = field(default_factory=lambda: FailureRate("seeds"))
     failing: list[Report] = field(default_factory=list)
 
     def add(self, seed: int) -> None:
-        report = Report(seed, [running.run(job, self.examples, seed) for job in self.planned], {})
+        report = Report(seed, [running.run(job, self.budget, seed) for job in self.planned], {})
         self.tally.verdicts[report.verdict] += 1
         if report.failures:
             self.failing.append(report)

@@ -50,7 +50,7 @@ def large(
     vary: Sequence[str] = (),
     mutates: Sequence[str] = (),
     max_memory: str | int | None = None,
-    seed: int = settings.SEED,
+    seed: int | None = None,
     timeout: float = TIMEOUT,
 ) -> LargeReport:
     """Judges every element that `kernel` gives for tensors past 2^31 and 2^32 elements.
@@ -67,7 +67,7 @@ def large(
         Inconclusive: no case fits in memory, or no error could have been seen.
     """
     __tracebackhide__ = True
-    seed = settings.chosen(seed=seed)[1]
+    seed = settings.chosen_seed(seed)
     keywords: dict[str, Any] = {"dtype": dtype, "device": device, "contract": contract, "timeout": timeout}
     keywords |= {"backward": backward, "layouts": layouts, "fixed": fixed, "vary": vary, "mutates": mutates}
     planned = plan(operator, kernel, shape, seed, **keywords)

@@ -32,7 +32,7 @@ PEAKS = "max_exp_avg_sqs"
 MOMENTS = ("exp_avgs", "exp_avg_sqs", PEAKS)
 CHUNK = 65_536
 # Launches hold 30 to 110 tensors, and from CUDA 13 on up to 770.
-LONGEST_LIST, BRIEF_LIST = 775, 115
+LONGEST_LIST = 775
 CHEAP_ELEMENTS, CHEAP_TENSORS = 1024, 3
 LAST_EARLY_STEP = 4  # only cases up to here have sequels
 
@@ -85,9 +85,7 @@ def _shapes(plan: Plan) -> list[Shape]:
     axes = [*(Axis(f"rows {axis}", "rows") for axis in range(rank - 1)), Axis("width", "width")][:rank]
     lead = plan.shapes(dict.fromkeys(names, axes))[names[0]]
     usual = plan.choose("list", [1] if is_flat else [1] * 24 + [2, 2, 2, 3, 3, 5])
-    longest = BRIEF_LIST if plan.space.brief else LONGEST_LIST
-    wished = min(plan.theme.prefer.get("size of list", usual), longest)
-    count = plan.choose("size of list", range(1, longest + 1), wished)
+    count = plan.choose("size of list", range(1, LONGEST_LIST + 1), usual)
     if count == 1:
         return [lead]
     if pinned or plan.choose("others", ["small", "small", "alike"]) == "alike":
@@ -266,7 +264,8 @@ def _corners() -> tuple[Theme, ...]:
         corner(listed(33, "last")),
         corner(listed(63, "none"), {"lead at": 31}, width=CHUNK + 1),
         corner(listed(37, "every third"), {"amsgrad": True}),
-        corner(listed(LONGEST_LIST, "none")),
+        corner(listed(115, "none")),
+        corner(listed(LONGEST_LIST, "none"), is_in_brief_runs=False),
     )
 
 

@@ -107,7 +107,7 @@ def _add_tensors(plan: Plan, kernel: Shape, least: Sequence[int], growth: float,
     unfolded: list[Axes] = [
         [*image.batch, groups * channels, *image.space, taps] for channels in (inputs, outputs)
     ]
-    shapes = plan.shapes(tensors, unfolded, windows.LEAST_BUDGET)
+    shapes = plan.shapes(tensors, unfolded, windows.WINDOWS_BUDGET)
     space = range(-len(kernel), 0)
     plan.tensor("input", shapes["input"], space if image.long == "space" else space[0] - 1)
     plan.tensor("weight", shapes["weight"], 0 if transposed else 1)
@@ -148,10 +148,14 @@ def _corners(rank: int) -> Iterator[Theme]:
         (16, {"kernel": 1, "stride": 2}),
         (3, {"kernel": 3, "padding": 1, "stride": 2}),
         (1, {"kernel": 3, "padding": 1, "groups": 16, "depthwise": True, "size_outputs": 1}),
+        (1, {"kernel": 3, "padding": 1, "groups": 8, "depthwise": True, "size_outputs": 1, "stride": 2}),
     ]
     for layout in ("contiguous", "channels_last"):
         yield from (corner(channels, layout=layout, **plain | kind) for channels, kind in kinds)
     yield corner(kernel=2, padding_word="same", pointwise=False)
+    # Windows that reach across the edges of several tiles of outputs.
+    spread = {"long_axis": "space", "kernel": 3, "dilation": 2, "padding_word": "", "pointwise": False}
+    yield corner(600, **spread, stride=1)
     # More than a tile of 64 on every side of the matrix product.
     tiled = {f"size_space_{axis}": (70, 9, 5)[rank - 1] for axis in range(rank)} | {"size_outputs": 70}
     yield replace(corner(66, "exact", "contiguous", **plain | tiled | {"kernel": 1}), others="exact")

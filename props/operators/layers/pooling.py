@@ -25,7 +25,7 @@ from ulpcheck.props.cases.operator import (
     declared,
 )
 from ulpcheck.props.cases.plan import Plan, Theme
-from ulpcheck.props.cases.sizes import Axes, Axis, Unfit
+from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Unfit
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.operators.layers import windows
 from ulpcheck.props.operators.layers.windows import axis_option, corner
@@ -87,7 +87,7 @@ def _add_input(plan: Plan, least: Sequence[int], taps_each: float, outputs: int 
     channels: list[Axis] = [*image.batch, image.channels()]
     axes = [*channels, *image.space]
     work: list[Axes] = [[*axes, math.ceil(taps_each)], [*channels, outputs * 2 ** len(least)]]
-    shape = plan.shapes({"input": axes}, work, windows.LEAST_BUDGET // 2)["input"]
+    shape = plan.shapes({"input": axes}, work, range(2**15, BUDGET))["input"]
     masks = plan.space.operator.tensors["input"].masks
     plan.tensor(
         "input", shape, range(-len(least), 0), families=["normal", "ties", *FAMILIES] if masks else None

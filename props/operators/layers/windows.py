@@ -16,7 +16,7 @@ CHANNELS = (2, 1, 3, 4, 2, 3, 7, 8, 9, 15, 16, 17, 32, 33)
 # A spatial size is a little more than the least, or one that most strides divide, as in a real network.
 _MARGINS, _ROUND = (2, 1, 0, 3, 5, 4, 17, 32), (4, 6, 8, 12, 16, 24)
 # Every tap of every window counts against the budget, so even a small case needs this many elements.
-LEAST_BUDGET = 2**16
+WINDOWS_BUDGET = range(2**16, BUDGET)
 
 
 def sizes(rank: int, least: int, *words: str, blanks: bool = False) -> Accepts:

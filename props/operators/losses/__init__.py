@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -213,53 +214,33 @@ def _theme(width: int, rows: int, values: str = "normal", level: int = 0, **pref
 
 
 _LOSS_BOUNDARY = (
+    # Each way to name the ignored targets, beside each reduction and rank, with weights and without.
     *(
-        _theme(7, 24, reduction=reduction, has__weight=weighted, ignored="some")
-        for reduction in _REDUCTIONS
-        for weighted in (False, True)
+        _theme(5, 30, reduction=how, rank=rank, has__weight=weighted, ignore=kind, ignored="some")
+        for kind, how, rank, weighted in zip(
+            _IGNORE_INDEX, cycle(_REDUCTIONS[::-1]), cycle([2, 3, 4]), cycle([True, False]), strict=False
+        )
     ),
-    *(
-        _theme(5, 130, reduction=_REDUCTIONS[number % 3], has__weight=True, ignore=kind, ignored="some")
-        for number, kind in enumerate(_IGNORE_INDEX)
-    ),
-    *(_theme(4, 9, reduction=each, ignored="all") for each in _REDUCTIONS),
-    *(_theme(9, 40, reduction=each, has__weight=True, form__weight="with zeros") for each in _REDUCTIONS),
-    *(_theme(3, 30, rank=rank, reduction="mean", has__weight=True, ignored="some") for rank in (1, 3, 4, 5)),
-    *(
-        replace(_theme(3, 24, rank=rank, has__weight=True), layout=layout, only=slot)
-        for rank, layout, slot in ((3, "permuted", 1), (4, "permuted", 1), (2, "sliced", 2))
-    ),
+    *(_theme(4, 9, reduction=each, ignored="all") for each in _REDUCTIONS[1:]),
+    _theme(9, 40, reduction="mean", has__weight=True, form__weight="with zeros"),
+    replace(_theme(3, 24, rank=4, has__weight=True), layout="permuted"),
     # Every class that a byte can hold is some row's target.
     _theme(256, 256, reduction="none", form__target="in turn"),
+    _theme(4100, 4, reduction="none"),  # targets on each side of the edge of a shard of classes
     _theme(3, 1025, reduction="mean", ignored="a block", level__target=1),
-    _theme(9, 24, "masked", 3, reduction="mean", ignored="some"),
     _theme(9, 24, "masked", 3, reduction="none", form__target="masked too"),
     _theme(33, 7, "confident", 6, reduction="none", form__target="likeliest"),
-    _theme(131_073, 2, WELL_MIXED, reduction="mean", has__weight=True),
-    _theme(2, 1025, "needle", 48, reduction="mean", form__target="needles"),
-    _theme(2, 65_537, "needle", 48, reduction="sum", form__target="needles"),
-    _theme(2, 4099, "uniform", 4, reduction="sum", form__target="anywhere"),
-    _theme(4, 20_000, "uniform", 4, reduction="mean", form__target="anywhere"),
-    _theme(2, 70_001, WELL_MIXED, 0, reduction="mean", form__target="anywhere"),
+    _theme(2, 4097, "needle", 48, reduction="sum", form__target="needles"),
+    # The sum and the count both overflow float16.
+    _theme(2, 66_001, "uniform", 4, reduction="mean", form__target="anywhere"),
 )
 
 _CROSS_ENTROPY_BOUNDARY = (
-    *(
-        _theme(6, 24, reduction=each, has__weight=weighted, ignored="some", label_smoothing=smoothing)
-        for each in _REDUCTIONS
-        for weighted, smoothing in ((False, 0.1), (True, 0.5))
-    ),
-    *(
-        _theme(
-            6, 8, reduction=each, has__weight=both, label_smoothing=0.1 * both, target_kind="probabilities"
-        )
-        for each in _REDUCTIONS
-        for both in (False, True)
-    ),
-    _theme(32_771, 1, WELL_MIXED, reduction="mean", label_smoothing=0.1),
+    _theme(6, 24, reduction="mean", has__weight=True, ignored="some", label_smoothing=0.5),
+    _theme(6, 24, reduction="none", ignored="some", label_smoothing=0.1),
+    _theme(6, 8, reduction="mean", has__weight=True, label_smoothing=0.1, target_kind="probabilities"),
     _theme(4099, 2, "needle", 48, reduction="none", label_smoothing=0.5),
-    _theme(65_537, 1, "masked_block", 1, reduction="none"),
-    _theme(70_001, 1, "constant", 10, reduction="none"),
+    _theme(32_770, 1, "masked_block", 1, reduction="none"),  # all of the first block, however long
 )
 
 
@@ -378,6 +359,6 @@ OPERATORS = (
                 aliases=(torch.logsumexp, torch.special.logsumexp, torch.Tensor.logsumexp),
             ),
         ),
-        (Theme(5, 4, "masked_rows"), Theme(1025, 2, "masked_rows"), Theme(70_001, 1, "constant", 10)),
+        (Theme(5, 4, "masked_rows"), Theme(1025, 2, "masked_rows")),
     ),
 )

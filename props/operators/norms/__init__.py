@@ -16,7 +16,7 @@ from ulpcheck.props.cases.case import Case, Draft
 from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Reference, Tensor, declared
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
-from ulpcheck.props.cases.values import WELL_MIXED, edges
+from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
 from ulpcheck.props.huge.case import HugePlan
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
@@ -246,51 +246,45 @@ def _facts(case: Case) -> dict[str, Any]:
     }
 
 
-def _corners() -> tuple[Theme, ...]:
-    full: dict[str, Any] = {"has weight": True, "has bias": True, "tracks": True, "normalized axes": 1}
-    full |= {"num_groups": 2, "training": True, "use_input_stats": True, "momentum": 0.1, "eps": 1e-5}
-    image, plateau = {**full, "rank": 4}, {**full, "form input": PLATEAU}
-    inference = {**full, "training": False, "use_input_stats": False}
-    return (
-        # A large mean with a small spread: in short rows, in long ones, and in a second memory format.
-        *(Theme(width, 8, prefer=plateau) for width in (5, 67)),
-        Theme(4096, 4, prefer=plateau),
-        Theme(300, 4, layout="channels_last", prefer=image | plateau),
-        Theme(33, 4, "large_mean", 10, prefer=full),
-        Theme(4096, 4, "large_mean", 13, layout="channels_last", prefer=image),
-        # A variance of nothing, and ones that eps rivals or swamps.
-        *(Theme(7, 3, "constant", level, prefer=full) for level in (0, -37)),
-        Theme(24, 4, "normal", -8, prefer=full),
-        Theme(24, 4, "near_zero", -12, prefer=full | {"eps": 1e-12}),
-        Theme(
-            24, 4, "normal", 0, prefer=full | {"eps": 0.5, "momentum": 0.9, "normalized axes": 2, "rank": 3}
-        ),
-        # Squares beyond float16's range, a variance that is off by 1/n, and the shortest rows.
-        Theme(24, 4, "near_overflow", 2, prefer=full),
-        Theme(24, 4, "needle", 1000, prefer=full),
-        Theme(4096, 2, WELL_MIXED, prefer=full),
-        *(Theme(width, 4, "normal", 0, prefer=full) for width in (1, 2)),
-        # The parameters' gradients are long sums. On a ramp their terms are alike, so roundings pile up.
-        Theme(3, 4099, "ramp", 16, others="constant", prefer=full),
-        Theme(2049, 2, "ramp", 16, others="constant", prefer=full),
-        *(Theme(3, 1025, others=others, prefer=full) for others in ("exact", "needle")),
-        # A batch of one, whose strides do not tell which memory format it is in.
-        *(
-            Theme(20, 3, layout="channels_last", only=only, thin=True, prefer=image | {f"variant {name}": 1})
-            for only, name in ((0, "input"), (UPSTREAM, "grad_output"))
-        ),
-        # Each path that the optional arguments select.
-        *(Theme(12, 4, prefer=full | {f"has {name}": False}) for name in ("weight", "bias")),
-        Theme(12, 4, prefer=full | {"has weight": False, "has bias": False, "tracks": False}),
-        Theme(12, 2, prefer=full | {"num_groups": 32}),
-        Theme(12, 4, prefer=inference),
-        # Strided parameters, beside an input in each memory format that kernels have a fast path for.
-        *(
-            Theme(12, 4, layout=layout, prefer=mode | {"rank": 4} | {f"layout {n}": "sliced" for n in names})
-            for layout in ("contiguous", "channels_last")
-            for mode, names in ((full, ("weight", "bias", *RUNNING)), (inference, RUNNING))
-        ),
-    )
+_FULL: dict[str, Any] = {
+    "has weight": True,
+    "has bias": True,
+    "tracks": True,
+    "normalized axes": 1,
+    "num_groups": 2,
+    "training": True,
+    "use_input_stats": True,
+    "momentum": 0.1,
+    "eps": 1e-5,
+}
+_IMAGE, _ON_A_PLATEAU = _FULL | {"rank": 4}, _FULL | {"form input": PLATEAU}
+_INFERENCE = _IMAGE | {"training": False, "use_input_stats": False}
+_CORNERS = (
+    # A large mean with a small spread, in short rows and in long ones.
+    Theme(67, 8, prefer=_ON_A_PLATEAU),
+    Theme(4096, 2, prefer=_ON_A_PLATEAU),
+    Theme(24, 8, SMALL, prefer=_FULL | {"eps": 1e-12}),  # a variance that eps does not swamp
+    # The parameters' gradients are long sums. On a ramp their terms are alike, so roundings pile up.
+    Theme(3, 4099, "ramp", 16, others="constant", prefer=_FULL),
+    Theme(12, 4, prefer=_FULL | {"has weight": False}),
+)
+# Kernels for images have a second memory format, and paths of their own for it.
+_OF_IMAGES = (
+    Theme(300, 4, layout="channels_last", prefer=_IMAGE | _ON_A_PLATEAU),
+    Theme(4096, 4, "large_mean", 13, layout="channels_last", prefer=_IMAGE),
+    Theme(2049, 2, "ramp", 16, others="constant", prefer=_FULL),
+    # A batch of one, whose strides do not tell which memory format it is in.
+    *(
+        Theme(20, 3, layout="channels_last", only=only, thin=True, prefer=_IMAGE | {f"variant {name}": 1})
+        for only, name in ((0, "input"), (UPSTREAM, "grad_output"))
+    ),
+    # Strided parameters, beside an input that is not.
+    *(
+        Theme(12, 4, layout=layout, prefer=mode | {f"layout {name}": "sliced" for name in names})
+        for layout in ("contiguous", "channels_last")
+        for mode, names in ((_IMAGE, ("weight", "bias", *RUNNING)), (_INFERENCE, RUNNING))
+    ),
+)
 
 
 def _operator(
@@ -302,7 +296,8 @@ def _operator(
 ) -> Operator:
     formula, references = getattr(oracle, name), (Reference(reference, aliases=(getattr(F, name),)),)
     arguments = declared(formula, INPUT, *rest)
-    return Operator(name, formula, arguments, plan, references, _corners(), _facts, huge=huge)
+    corners = _CORNERS if plan is _plan_trailing else _CORNERS + _OF_IMAGES
+    return Operator(name, formula, arguments, plan, references, corners, _facts, huge=huge)
 
 
 def _by_channel(

@@ -22,7 +22,7 @@ from ulpcheck.oracles.scaled_products import (
 from ulpcheck.props.cases.case import Case, Draft, TensorRecipe, build
 from ulpcheck.props.cases.operator import FLAG, Operator, Option, Reference, Tensor, declared, one_of
 from ulpcheck.props.cases.plan import Plan, Theme
-from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import decoding
 from ulpcheck.props.process import internals
@@ -85,7 +85,7 @@ def _plan(plan: Plan) -> None:
     m = Axis("M", "rows", least=1, most=1025)
     theme = plan.theme
     plan.theme = replace(theme, width=_in_units(theme.width, units["K"]))
-    shapes = plan.shapes({"a": [m, k], "b": [k, n]}, [[m, n]], least_budget=max(2**16, 1024 * units["N"]))
+    shapes = plan.shapes({"a": [m, k], "b": [k, n]}, [[m, n]], range(max(2**16, 1024 * units["N"]), BUDGET))
     plan.theme = theme
     (rows, terms), (_, columns) = shapes["a"], shapes["b"]
     if is_ragged:

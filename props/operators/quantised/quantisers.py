@@ -13,7 +13,7 @@ from ulpcheck.oracles.formats import ELEMENTS, FLOATS
 from ulpcheck.oracles.parts.blocks import Blocks
 from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Tensor, declared, one_of
 from ulpcheck.props.cases.plan import Plan, Theme
-from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import consistency, decoding, floors, hostile
 
@@ -80,8 +80,8 @@ def _shape(plan: Plan, block: Any) -> tuple[int, ...]:
     units = [1 if pin else size for pin, size in zip(pins, (1,) * (rank - len(sizes)) + sizes, strict=True)]
     axes = [unit * Axis(f"rows {axis}", "rows", least=1) for axis, unit in enumerate(units[:-1])]
     axes.append(units[-1] * Axis("width", "width", least=1))
-    least_budget = max(2**14, 6 * math.prod(sizes))
-    shape = plan.shapes({"input": axes}, least_budget=least_budget)["input"]
+    least = max(2**14, 6 * math.prod(sizes))
+    shape = plan.shapes({"input": axes}, budget=range(least, BUDGET))["input"]
     lacking = [
         plan.choose(f"lacking {axis - rank}", [0] * 9 + [unit // 4, 1, max(unit - 3, 0)]) if unit > 1 else 0
         for axis, unit in enumerate(units)

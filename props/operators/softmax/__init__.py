@@ -74,8 +74,7 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
     function = getattr(F, name)
     aliases = (function, getattr(torch, name), getattr(torch.special, name), getattr(torch.Tensor, name))
     reference = Reference(lambda input, dim: function(input, dim), aliases=aliases)
-    # Equal logits make the largest sum that a row of that width can have.
-    boundary = (Theme(66_000, 1, "constant", prefer={"rank": 1}), Theme(5, 4, "masked_rows"))
+    boundary = (Theme(5, 4, "masked_rows"),)
     arguments = declared(formula, LOGITS, DIM, *conventions)
     return Operator(name, formula, arguments, _plan_forward, (reference,), boundary, _facts, huge=SOFTMAX)
 

@@ -5,7 +5,6 @@ trait, and others by chance; and each of its variants gets an ordinary case, on 
 """
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from ulpcheck.props.cases.layouts import VARIANTS
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.states import OVERLAPPING, State, fits
-from ulpcheck.props.cases.values import WELL_MIXED, Stream
+from ulpcheck.props.cases.values import ASSORTED, MODERATE, WELL_MIXED, Stream
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.verdicts.judge import Judgement
 
@@ -33,33 +32,32 @@ _BAND = 4
 class Kind(NamedTuple):
     name: str
     one_in: int  # cases get it by chance
-    follows_traits: bool = True
+    follows: tuple[str, ...] = ()  # the traits of which each new value gets it; "" stands for all
     is_tried_whole: bool = False  # a small case gets every variant
 
 
 # Without gradients a kernel often takes a path of its own, and such a call is cheap.
-NO_GRADIENT = Kind("no gradient", 4)
-MODE = Kind("mode", 32, follows_traits=False)
-SUBSET = Kind("subset", 16)
-TWO_CALLS = Kind("two calls", 64)
-CHANGED = Kind("changed", 64)
-AGAIN = Kind("second backward", 64)
+NO_GRADIENT = Kind("no gradient", 16, ("",))
+MODE = Kind("mode", 64)
+SUBSET = Kind("subset", 32, ("width", "arguments"))
+TWO_CALLS = Kind("two calls", 64, ("width",))
+CHANGED = Kind("changed", 64, ("is strided",))
+AGAIN = Kind("second backward", 64, ("width",))
 CIRCUMSTANCE = Kind("circumstance", 1, is_tried_whole=True)  # few cases suit one
-OUT_BUFFER, OUT_ALIAS = (
-    Kind("out buffer", 1),
-    Kind("out alias", 1, is_tried_whole=True),
-)  # `vary` asks for these
+# `vary` asks for these.
+OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_whole=True)
 
 # Stand for the two orders with an earlier case as the other call, whose shapes and options differ.
 _BESIDE_EARLIER = [State(order=order) for order in OVERLAPPING]
 
 
 @dataclass
-class Itinerary:
+class StateSchedule:
     """It follows from the cases alone, so a seed repeats it. A brief run leaves it all to chance."""
 
     space: Space
     kernel: Kernel
+    is_brief: bool = False
     _traits: dict[Kind, set[Any]] = field(default_factory=dict)
     _tried: defaultdict[Any, set[State]] = field(default_factory=lambda: defaultdict(set))
     _earlier: Recipe | None = None
@@ -71,20 +69,21 @@ class Itinerary:
         if len(case.tensors) > _MOST_TENSORS:
             return []
         stream, is_telling = Stream(case.recipe.seed, "states"), _is_telling(judgement)
-        is_small = sum(each.size for each in case.tensors.values()) <= _SMALL
+        is_small = case.elements <= _SMALL
         arguments, every, traits = _arguments(case), tuple(case.differentiable), _traits(judgement)
         for kind, variants in self._variants(case, arguments, every).items():
             is_lucky, start = not stream.index(kind.one_in), stream.index(2**16)
-            tried = self._tried[kind, arguments, len(every)]
+            tried = self._tried[kind]
             untried = [each for each in variants if each not in tried] if is_telling else []
-            is_new = kind not in self._traits or (kind.follows_traits and not traits <= self._traits[kind])
+            followed = {each for each in traits if each[0] in kind.follows or "" in kind.follows}
+            is_new = kind not in self._traits or not followed <= self._traits[kind]
             if case.is_vast and (kind in self._traits or kind in (TWO_CALLS, CHANGED, AGAIN)):
                 continue
-            if variants and (is_lucky or ((untried or is_new) and not self.space.brief)):
+            if variants and (is_lucky or ((untried or is_new) and not self.is_brief)):
                 pool = untried or variants
                 picked = variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]
                 self._traits.setdefault(kind, set()).update(traits)
-                tried.update(picked * is_telling)
+                tried.update(picked if is_telling else ())
                 chosen += [
                     (kind, replace(each, other=self._earlier) if each in _BESIDE_EARLIER else each)
                     for each in picked
@@ -130,7 +129,7 @@ def _of_any_operator(arguments: Names, every: Names) -> Mapping[Kind, list[State
         TWO_CALLS: [
             State(order=order, differing=each) for order in OVERLAPPING for each in (arguments, arguments[:1])
         ],
-        CHANGED: [each for names in [arguments, *zip(arguments)] for each in _after_changing(names, every)],
+        CHANGED: list(_after_changing(arguments, every)),
         AGAIN: [State(order="again")] if every else [],
     }
 
@@ -145,7 +144,9 @@ def _after_changing(arguments: Names, differentiable: Names) -> Iterator[State]:
     """A kernel may cache always, only what needs no gradient, or only when none is recorded."""
     changed = State(order="changed", differing=arguments)
     yield changed
-    yield replace(changed, frozen=tuple(name for name in differentiable if base_name(name) in arguments))
+    for argument in arguments:
+        frozen = tuple(name for name in differentiable if base_name(name) == argument)
+        yield replace(changed, differing=(argument,), frozen=frozen)
     yield replace(changed, mode="no_grad")
     yield replace(changed, mode="inference_mode", frozen=differentiable)  # whose tensors have no version
 
@@ -161,13 +162,12 @@ def _traits(judgement: Judgement) -> set[Any]:
     first = next(iter(case.recipe.tensors.values()))
     if first.family == "constant" and not first.plants:
         return set()
-    width = math.prod(first.shape[axis] for axis in first.along)
-    sizes = {"width": width, "rows": math.prod(first.shape) // max(width, 1)}
+    sizes = {"width": first.width, "rows": first.rows}
     defaults = case.operator.defaults
     return {
-        first.layout,
-        _arguments(case),
-        any(score.typical for score in judgement.scores.values()),  # only that test sees a slight error
+        ("is strided", any(each.layout != "contiguous" for each in case.recipe.tensors.values())),
+        ("arguments", _arguments(case)),
+        ("is simulated", any(x.typical for x in judgement.scores.values())),  # only that sees a slight error
         *((name, size.bit_length() // _BAND) for name, size in sizes.items()),
         *((n, v if isinstance(v, bool | str) else v == defaults[n]) for n, v in case.options.items()),
     }
@@ -179,7 +179,7 @@ def _is_telling(judgement: Judgement) -> bool:
     assert case.recipe is not None
     first, *others = case.recipe.tensors.values()
     return (
-        first.family in ("normal", WELL_MIXED)
+        first.family in ("normal", WELL_MIXED, ASSORTED, MODERATE)
         and not any(each.family == "constant" and not each.plants for each in others)
         and judgement.verdict != "inconclusive"
         and all(each.any() for each in outputs if each.size)

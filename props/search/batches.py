@@ -1,0 +1,116 @@
+"""A batch is all the calls on one set of values: the usual one, others in other layouts, and some in other states.
+
+The exact results and their bounds are computed once for a batch, and a call that gives the bits of the usual
+one needs none. The other states come after all the usual calls of a run. So what they leave behind in a kernel,
+and the graphs that they compile, cannot fail a usual call.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ulpcheck.props.cases.case import Case, Recipe, build
+from ulpcheck.props.cases.covering import Covering
+from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.cases.states import OUT, USUAL, State, in_words
+from ulpcheck.props.kernel.dynamo import LEFT_OUT
+from ulpcheck.props.kernel.outcome import Digests
+from ulpcheck.props.kernel.problems import REUSED
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.layouts import in_another_layout
+from ulpcheck.props.search.states import Kind, StateSchedule
+from ulpcheck.props.verdicts.judge import Judgement
+
+_KEPT_BYTES = 2**26  # beyond that, a case that waits for its states is built again from its recipe
+# A case gets two other layouts, or one if it has more than the first of these elements. Past the second it
+# gets none, unless the run's first case was about as large.
+_SMALL, _LARGE = 2**12, 2**15
+
+
+class Result(NamedTuple):
+    """The judgements of one call and of its sequels, up to the first that fails. A saved case has no sketch."""
+
+    judgements: list[Judgement]
+    sketch: Sketch | None
+
+
+class _Waiting(NamedTuple):
+    source: Case | Recipe
+    sketch: Sketch | None
+    usual: Digests
+    states: list[tuple[Kind, State]]
+
+
+class Batches:
+    """One run's. Of the calls beside the usual ones, it gives only those that were wrong or skipped."""
+
+    def __init__(self, space: Space, examiner: Examiner) -> None:
+        self._space, self._examiner = space, examiner
+        self._layouts = Covering(0)
+        self._schedule = StateSchedule(space, examiner.kernel, examiner.meter.budget.is_brief)
+        self._waiting: deque[_Waiting] = deque()
+        self._bytes = self._first_elements = 0
+        self._reasons: dict[Kind, str] = {}  # each kind's first, since an exception's text may hold sizes
+        self._abandoned: set[Kind] = set()
+        self._has_seen_out = False
+        self.doubt: str | None = None  # why the run is no pass
+
+    def examine(self, case: Case, sketch: Sketch | None) -> Iterator[Result]:
+        """The usual call first."""
+        expected = self._examiner.expected(case, sketch)
+        judgements = self._examiner.examine(case, expected)
+        usual = judgements[0]
+        yield Result(judgements, sketch)
+        is_whole = not (usual.outcome.skipped or usual.outcome.problems or usual.mismatches)
+        if not is_whole or case.recipe is None or case.state != USUAL:
+            return
+        digests = usual.outcome.digests()
+        if states := self._schedule.states(usual):
+            self._bytes += sum(each.nbytes for each in case.tensors.values())
+            source = case if self._bytes <= _KEPT_BYTES else case.recipe
+            self._waiting.append(_Waiting(source, sketch, digests, states))
+        for other in self._other_layouts(sketch) if sketch else ():
+            judgement = self._examiner.reexamine(case.laid_out_as(other.recipe), digests, expected)
+            if judgement.problems or judgement.outcome.skipped:
+                yield Result([judgement], other)
+
+    def _other_layouts(self, sketch: Sketch) -> Iterator[Sketch]:
+        is_first = not self._first_elements
+        self._first_elements = self._first_elements or sketch.elements
+        if sketch.elements > max(_LARGE, 4 * self._first_elements):
+            return
+        for _ in range(2 if sketch.elements <= _SMALL and not self._examiner.meter.budget.is_brief else 1):
+            is_affordable = is_first or not self._examiner.meter.is_spent
+            if is_affordable and (other := in_another_layout(sketch, self._layouts)):
+                yield other
+
+    def in_other_states(self, is_over: Callable[[], bool] = lambda: False) -> Iterator[Result]:
+        """The cases so far."""
+        while self._waiting and not is_over():
+            source, sketch, usual, states = self._waiting.popleft()
+            case = source if isinstance(source, Case) else build(self._space.operator, source)
+            for kind, state in states:
+                if not is_over() and (judgement := self._tried(case.in_state(state), kind, usual)):
+                    yield Result([judgement], sketch)
+        self._bytes, self.doubt = 0, None
+        if self._examiner.kernel.takes_out and not self._has_seen_out:
+            self.doubt = f"no call with {OUT}= was judged; make it take one, or leave it out of vary"
+
+    @property
+    def has_states_left(self) -> bool:
+        return bool(self._waiting)
+
+    def _tried(self, case: Case, kind: Kind, usual: Digests) -> Judgement | None:
+        if kind in self._abandoned or self._examiner.rules_out(case.state):
+            return None
+        judgement = self._examiner.reexamine(case, usual)
+        outcome = judgement.outcome
+        if not outcome.skipped:
+            self._has_seen_out |= case.state.has_out
+            return judgement if judgement.problems else None
+        if outcome.warning:
+            self._abandoned.add(kind)
+        if outcome.skipped in (LEFT_OUT, REUSED):  # the run's notes say so
+            return None
+        outcome.skipped = self._reasons.setdefault(kind, f"{in_words(case)}: {outcome.skipped}")
+        return judgement

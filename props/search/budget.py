@@ -1,0 +1,89 @@
+"""What a run may spend. It is counted in work, so that a seed repeats a run; a limit of time is optional.
+
+The unit of work is one operation on one element, which takes the screen about ten nanoseconds.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+EXAMPLES = 20
+# What a default run may spend on its cases. Only a large shape or a long reference reaches it.
+WORK = 8e8
+
+
+class Stage(NamedTuple):
+    """A part of a run. Each has a share of its own, since the cases alone would take all."""
+
+    work: float  # a share of the budget's
+    cases: int  # that it gets however much work they are
+    until: float  # the share of the time by which it must end
+
+
+CASES = Stage(1, 0, 0.6)
+BLIND_BANDS = Stage(1 / 4, 1, 0.65)
+STATES = Stage(1 / 4, 1, 0.75)
+WORSENING = Stage(1 / 8, 0, 0.8)
+HINTS = Stage(1 / 4, 3, 0.87)
+SHRINKING = Stage(1 / 4, 2, 0.95)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """For one kernel and dtype."""
+
+    examples: int | None = None  # cases to draw whatever their work; by default as many as the work allows
+    work: float = WORK
+    seconds: float = math.inf
+    is_brief: bool = False  # only the short list of boundary cases, for a sweep over hundreds of kernels
+    # An audit gives all its `seconds` to the cases, and then explains what it found.
+    spends_time_on_cases: bool = False
+
+    @property
+    def draws(self) -> float:
+        if self.examples is not None:
+            return self.examples
+        return math.inf if self.is_endless else EXAMPLES
+
+    @property
+    def is_endless(self) -> bool:
+        return self.spends_time_on_cases and self.seconds < math.inf and self.examples is None
+
+
+class Spent(Exception):
+    """The stage that is running has used its share, or the user has interrupted."""
+
+
+class Meter:
+    """What a run has spent of its budget."""
+
+    def __init__(self, budget: Budget, is_interrupted: Callable[[], bool] = lambda: False) -> None:
+        self.is_interrupted = is_interrupted
+        self.budget, self.work = budget, 0.0
+        self.first_case = 0.0  # the work of that
+        self._start = time.monotonic()
+        self._most_work = self._deadline = math.inf
+
+    def begin(self, stage: Stage) -> None:
+        budget = self.budget
+        self._most_work = self.work + max(stage.work * budget.work, stage.cases * self.first_case)
+        if not budget.spends_time_on_cases:
+            self._deadline = self._start + stage.until * budget.seconds
+        elif stage in (CASES, STATES):
+            self._deadline = self._start + budget.seconds
+        else:
+            self._deadline = math.inf
+
+    @property
+    def is_out_of_work(self) -> bool:
+        return self.work > self._most_work
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    @property
+    def is_spent(self) -> bool:
+        return self.is_out_of_work or self.is_late or self.is_interrupted()

@@ -1,0 +1,177 @@
+"""A run's failing cases: which known fault or group each belongs to, and the few that are worth reporting."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.search.budget import HINTS, SHRINKING, Spent
+from ulpcheck.props.search.diagnosis import passes_when, trigger_of
+from ulpcheck.props.search.evidence import Record, Traits, in_common, record_of
+from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
+from ulpcheck.props.search.groups import Failing, Group, Key, families, key_of
+from ulpcheck.props.search.shrinker import Shrinker
+from ulpcheck.props.search.worsening import by_family, worse_than
+from ulpcheck.props.verdicts import harm
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.known import KnownFault
+from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION, RANKS
+
+# A known fault is only an illustration, so mpmath confirms it only if that takes so few operations.
+_KNOWN_CONFIRMING = 20_000
+# Past these a process or a device cannot be trusted.
+_ENDING = (*FATAL, "stray write")
+_MOST_FAILURES = 4
+
+
+@dataclass
+class Discovery:
+    """A shrunk failure, with the number of cases that showed the same. A saved case has no sketch."""
+
+    judgement: Judgement
+    problem: Problem
+    sketch: Sketch | None
+    known: KnownFault | None = None
+    cases: int = 1
+    rank: str = ""
+    group: Group | None = None  # unless it is known
+    hints: list[str] = field(default_factory=list)
+    evidence: str = ""
+
+
+@dataclass
+class Failures:
+    space: Space
+    examiner: Examiner
+    groups: dict[Key, Group] = field(default_factory=dict)
+    fatal: Discovery | None = None  # the failure that ended the search
+    recognised: dict[KnownFault, Discovery] = field(default_factory=dict)
+    exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
+    traits: list[Traits] = field(default_factory=list)  # of every case
+    notes: list[str] = field(default_factory=list)
+
+    def enter(self, judgement: Judgement, sketch: Sketch | None) -> tuple[Judgement, list[str]]:
+        """Takes in any case. Gives the judgement that stands, and the outputs that a known fault explains."""
+        self.traits.append(record_of(judgement).traits)
+        unseen = [fault for fault in self.examiner.known if fault not in self.recognised]
+        self.exposed.update(fault for fault in unseen if fault.could_show(judgement))
+        faults = {problem: self.examiner.explanation(judgement, problem) for problem in judgement.problems}
+        if unexplained := [problem for problem, fault in faults.items() if fault is None]:
+            judgement = self._enter_failure(judgement, unexplained, sketch)
+        else:
+            for fault, problem in {fault: each for each, fault in faults.items() if fault}.items():
+                self._recognise(fault, Discovery(judgement, problem, sketch, fault))
+        return judgement, [problem.subject for problem, fault in faults.items() if fault]
+
+    def _enter_failure(
+        self, judgement: Judgement, problems: list[Problem], sketch: Sketch | None
+    ) -> Judgement:
+        ending = [each for each in problems if each.cause in _ENDING or judgement.outcome.broke_device]
+        failing = Failing(judgement, harm.of(judgement, ending or problems), sketch)
+        key = key_of(failing.harm, "" if ending else trigger_of(self.examiner, judgement))
+        group = self.groups.get(key) or Group(key, failing, failing)
+        group.add(failing, problems, record_of(judgement, failing.harm.problem.subject))
+        if ending:
+            self.examiner.meter.begin(SHRINKING)
+            self.fatal = self._settled(self._discovery(group, [], group.records))
+            if not self.fatal:
+                return confirmed(judgement)
+            self.examiner.meter.begin(HINTS)
+            with suppress(Spent):
+                self.fatal.hints = passes_when(self.examiner, [self.fatal.judgement])
+        self.groups[key] = group
+        return judgement
+
+    def _recognise(self, fault: KnownFault, found: Discovery) -> None:
+        earlier = self.recognised.get(fault)
+        kept = min(earlier or found, found, key=lambda each: each.judgement.case.elements)
+        rank = harm.of(found.judgement, [found.problem]).rank
+        kept.rank = min(rank, earlier.rank if earlier else rank, key=RANKS.index)
+        kept.cases = earlier.cases + 1 if earlier else 1
+        self.recognised[fault] = kept
+
+    def relatives(self) -> Iterator[Sketch]:
+        """Cases that show which values the worst failures need, and how bad those can get. Enter each in turn."""
+        for family in families(list(self.groups.values()))[:2]:
+            if sketch := family[0].smallest.sketch:
+                yield from by_family(self.space, sketch)
+        for first, *_ in families(list(self.groups.values()))[:2]:
+            if first.key.rank in (EXTREME, PRECISION) and first.smallest.sketch and not first.key.trigger:
+                yield from worse_than(self.space, first.smallest.sketch)
+
+    def discoveries(self) -> list[Discovery]:
+        """Each known fault, shrunk from its smallest case; then the failures, the worst first."""
+        groups = [each for each in self.groups.values() if not (self.fatal and each is self.fatal.group)]
+        self.examiner.meter.begin(HINTS)
+        failures = [each for family in families(groups)[:_MOST_FAILURES] for each in self._explained(family)]
+        self.examiner.meter.begin(SHRINKING)
+        shrunk = [*map(self._settled, failures)]
+        return list(filter(None, [*map(self._settled, self.recognised.values()), self.fatal, *shrunk]))
+
+    def _explained(self, family: list[Group]) -> Iterator[Discovery]:
+        """A lesser group is reported beside its leader only if something else explains it."""
+        records, said = [record for each in family for record in each.records], list[list[str]]()
+        for group in family[:3]:
+            relatives = [case for each in family if each is not group for case in each.cases[:3]]
+            hints = []
+            if not self.fatal:
+                with suppress(Spent):
+                    hints = passes_when(self.examiner, group.cases, relatives, records, self.traits)
+            if not said or (hints and hints not in said):
+                said.append(hints)
+                yield self._discovery(group, hints, records if len(said) == 1 else group.records)
+
+    def _discovery(self, group: Group, hints: list[str], records: list[Record]) -> Discovery:
+        judgement, its_harm, sketch = group.smallest
+        if hints or group.key.trigger == "state":
+            evidence = ""
+        elif group.key.trigger == "layout":
+            evidence = "only where a tensor is not contiguous"
+        else:
+            evidence = in_common(records, self.traits)
+        return Discovery(
+            judgement, its_harm.problem, sketch, None, len(records), its_harm.rank, group, hints, evidence
+        )
+
+    def _settled(self, found: Discovery) -> Discovery | None:
+        """Shrunk and confirmed. A case that no smaller one repeats, as of a flaky kernel, stays as it is."""
+        for candidate in dict.fromkeys([self._shrunk(found), found.judgement]):
+            is_too_long = found.known and (
+                candidate.operations > _KNOWN_CONFIRMING or candidate.outcome.retry
+            )
+            if (checked := candidate if is_too_long else confirmed(candidate)).problems:
+                return _ranked_again(replace(found, judgement=checked))
+        self.notes.append(f"mpmath overruled the screen on {found.problem.subject}")
+        return None
+
+    def _shrunk(self, found: Discovery) -> Judgement:
+        def recurs(other: Judgement) -> bool:
+            return any(
+                self.examiner.explanation(other, each) is found.known
+                and (found.known or RANKS.index(harm.of(other, [each]).rank) <= RANKS.index(found.rank))
+                for each in _like(found.problem, other)
+            )
+
+        # Pooled figures need their many elements, and a smaller case would only be a less certain one.
+        if not found.sketch or found.judgement.is_only_atypical:
+            return found.judgement
+        return Shrinker(
+            self.space, self.examiner, found.sketch, found.judgement, recurs, bool(found.known)
+        ).run()
+
+
+def _like(problem: Problem, judgement: Judgement) -> list[Problem]:
+    kind = problem.cause, base_name(problem.subject)
+    return [each for each in judgement.problems if (each.cause, base_name(each.subject)) == kind]
+
+
+def _ranked_again(found: Discovery) -> Discovery:
+    """A case with several traits may turn out to need none of its extreme values."""
+    if found.group and (problems := _like(found.problem, found.judgement)):
+        its_harm = harm.of(found.judgement, problems)
+        found.group.is_ordinary |= its_harm.is_ordinary
+        found.rank = min(found.rank, its_harm.rank, key=RANKS.index)
+    return found
