@@ -10,6 +10,10 @@ from typing import Any
 import psutil
 
 import ulpcheck
+from ulpcheck.api import verify_jobs
+from ulpcheck.props import references
+from ulpcheck.props.search.budget import Budget
+from ulpcheck.runs.jobs import jobs
 
 
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:
@@ -25,6 +29,13 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def verify(operator: Any, kernel: Callable[..., Any] | None = None, **keywords: Any) -> ulpcheck.Report:
     with contextlib.redirect_stdout(io.StringIO()):
         return ulpcheck.verify(operator, kernel, **keywords)
+
+
+def verify_within(
+    budget: Budget, operator: Any, kernel: Callable[..., Any] | None = None, seed: int = 0, **keywords: Any
+) -> ulpcheck.Report:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return verify_jobs(jobs(references.find(operator), kernel, **keywords), budget, seed)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from benchmarks.zoo import CORRECT
 from ulpcheck.props import operators
-from ulpcheck.props.cases.plan import Theme, sketch
+from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED, Stream
 from ulpcheck.props.search.examiner import Examiner
@@ -33,7 +33,7 @@ def judgements(job: Job, seed: int) -> Iterator[Judgement]:
             )
             theme = Theme(width, max(elements // width, 1), WELL_MIXED, unusual=not stream.index(3))
             with contextlib.suppress(Unfit):
-                case = sketch(job.space, theme, stream.index).build(job.space.operator)
+                case = Plan(job.space, theme, stream.index).finish().build(job.space.operator)
                 yield judge(case, examiner.run(case), job.conditions.contract, confirm=False)
 
 

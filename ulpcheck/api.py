@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any, cast
 
@@ -113,17 +114,24 @@ def verify(
         isolate=isolate,
         timeout=timeout,
     )
-    print(f"ulpcheck: {planned[0].space.operator.name}, seed {seed}", flush=True)  # first, to outlive a crash
+    return verify_jobs(planned, Budget(examples, seconds=end - monotonic()), seed)
+
+
+def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
+    """Each job has the budget, but they share its time."""
+    __tracebackhide__ = True
+    name, end = planned[0].space.operator.name, monotonic() + budget.seconds
+    print(f"ulpcheck: {name}, seed {seed}", flush=True)  # first, to outlive a crash
     runs = []
     with worker.shared():
         for done, job in enumerate(planned):
-            runs += _runs(job, Budget(examples, seconds=(end - monotonic()) / (len(planned) - done)), seed)
+            runs += _runs(job, replace(budget, seconds=(end - monotonic()) / (len(planned) - done)), seed)
     report = Report(seed, runs, environment(planned[0].conditions.device))
     if settings.test:
         settings.test.reports.append(report)
     if runs and report.verdict != "pass":
         raise Failure(report) if report.failures else Inconclusive(report)
-    warn(planned[0].space.operator.name, report.warnings, 1)
+    warn(name, report.warnings, 2)
     return report
 
 

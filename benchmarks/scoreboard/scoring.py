@@ -2,20 +2,21 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import ulpcheck
-from benchmarks.running import verify
+from benchmarks.running import verify_within
 from benchmarks.zoo import Entry
 from ulpcheck.props import operators
+from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.plan import Sketch, Space, Theme, sketch
 from ulpcheck.props.cases.sizes import Unfit
-from ulpcheck.props.cases.values import WELL_MIXED, Stream
+from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.exploring import explore
+from ulpcheck.props.search.budget import EXAMPLES, Budget
+from ulpcheck.props.search.drawn import drawn_sketches
 from ulpcheck.runs.jobs import Job, jobs
-from ulpcheck.settings import EXAMPLES
 
 from .checks import RIVALS, Check, derived_bounds
 from .trials import Trial
@@ -40,9 +41,10 @@ def score(entry: Entry, dtype: str) -> Score:
     # A kernel with no float64 form cannot be given to gradcheck.
     rivals = {name: each for name, each in RIVALS.items() if name != "gradcheck" or "float64" in entry.dtypes}
     on_randn, on_drawn = _Jury(job, rivals | {OURS: derived_bounds}), _Jury(job, rivals)
-    all(on_randn.hear(each) is not None for each in _randn_sketches(job.space))
-    if all(on_drawn.hear(each) is not None for each in boundary_sketches(job.space)):
-        explore(job.space, EXAMPLES, SEEDS[0], on_drawn.hear)
+    on_randn.hear(_randn_sketches(job.space))
+    on_drawn.hear(
+        itertools.chain(boundary_sketches(job.space), drawn_sketches(job.space, EXAMPLES, SEEDS[0]))
+    )
     seeds = rejecting_seeds(entry, dtype)
     return Score(
         entry, on_randn.rejecting, on_drawn.rejecting | ({OURS} if SEEDS[0] in seeds else set()), seeds
@@ -52,9 +54,10 @@ def score(entry: Entry, dtype: str) -> Score:
 def rejecting_seeds(entry: Entry, dtype: str) -> set[int]:
     """The boundary cases come first whatever the seed, so a failure among them counts for every seed."""
 
-    def fails(**keywords: int) -> bool:
+    def fails(seed: int = 0, examples: int | None = None) -> bool:
         try:
-            verify(entry.operator, entry.kernel, dtype=dtype, **keywords, **entry.settings)
+            budget = Budget(examples, explains=False)
+            verify_within(budget, entry.operator, entry.kernel, seed, dtype=dtype, **entry.settings)
         except ulpcheck.Failure:
             return True
         return False
@@ -68,14 +71,16 @@ class _Jury:
     def __init__(self, job: Job, checks: Mapping[str, Check]) -> None:
         self.job, self.checks, self.rejecting = job, checks, set[str]()
 
-    def hear(self, drawn: Sketch) -> float | None:
-        """None once every check has rejected the kernel."""
-        trial = Trial(self.job, drawn.build(self.job.space.operator))
-        if trial.exact and not trial.outcome.skipped:
-            for name in self.checks.keys() - self.rejecting:
-                if trial.is_malformed or not self.checks[name](trial):
-                    self.rejecting.add(name)
-        return None if len(self.rejecting) == len(self.checks) else 0.0
+    def hear(self, sketches: Iterable[Sketch]) -> None:
+        """Until every check has rejected the kernel."""
+        for drawn in sketches:
+            trial = Trial(self.job, drawn.build(self.job.space.operator))
+            if trial.exact and not trial.outcome.skipped:
+                for name in self.checks.keys() - self.rejecting:
+                    if trial.is_malformed or not self.checks[name](trial):
+                        self.rejecting.add(name)
+            if len(self.rejecting) == len(self.checks):
+                return
 
 
 def _randn_sketches(space: Space) -> Iterator[Sketch]:
@@ -85,7 +90,7 @@ def _randn_sketches(space: Space) -> Iterator[Sketch]:
 
 
 def _fitting(space: Space, theme: Theme) -> Iterator[Sketch]:
-    stream = Stream(theme.width, "randn")
+    covering = Covering(theme.width)
     for _ in range(40):
         with contextlib.suppress(Unfit):
-            yield sketch(space, theme, stream.index)
+            yield sketch(space, theme, covering)

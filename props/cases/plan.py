@@ -448,6 +448,11 @@ class Plan:
                 self._add(name, Tensor(name), result.shape, along, None, "", dtype_of[output])
 
 
+def unless_brief(*themes: Theme) -> list[Theme]:
+    """An operator's corners that a sweep over hundreds of kernels leaves out."""
+    return [replace(each, is_in_brief_runs=False) for each in themes]
+
+
 def layout_choice(tensor: str) -> str:
     """Its name. The first few tensors of a list each have their own, and the rest take those in turn."""
     argument, _, index = tensor.removesuffix("]").partition("[")

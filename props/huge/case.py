@@ -17,7 +17,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import GRADIENT, Case
+from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import Operator, base_name
 from ulpcheck.props.cases.values import Stream
@@ -157,8 +157,10 @@ class HugeCase(Case):
         lengths = tuple((line.classes, line.length) for line in self.lines.values())
         return replace(super().arithmetic(contract), lengths=lengths)
 
-    def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
-        counter, formulas = Counter(self.lines), super().expected(contract, **reading)
+    def expected(
+        self, contract: Contract, planned: Graph | None = None, **reading: Any
+    ) -> dict[str, Bounded]:
+        counter, formulas = Counter(self.lines), super().expected(contract, planned, **reading)
         return {name: Bounded(counter(each.node)) for name, each in formulas.items()}
 
     def lines_of(self, table: Shape) -> list[Line]:

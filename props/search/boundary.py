@@ -12,6 +12,7 @@ from dataclasses import replace
 from itertools import chain, cycle, product, zip_longest
 
 from ulpcheck.errors import BadValue
+from ulpcheck.oracles.formats import FLOAT16
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.plan import NONFINITE, UPSTREAM, Sketch, Space, Theme, sketch
@@ -29,29 +30,27 @@ _ALWAYS = [
     Theme(64, 13, ASSORTED, others="constant"),
     Theme(12, 4, "near_overflow", 2, plants=True),
 ]
-# One of each kind of case. A sweep over hundreds of kernels stops here.
-_ONE_OF_EACH = [
-    Theme(130, 5, WELL_MIXED, unusual=True),
+# A sweep over hundreds of kernels has only these more.
+_BRIEF = [
     Theme(2, 14, LARGE),
     Theme(67, 18, MASKED),
-    Theme(7, 8, SMALL),
-    Theme(257, 4, "needle", 120, "needle", usual=True),
-    Theme(24, 16, MODERATE, prefer=_IMAGE),
-    Theme(1, 1),
-    Theme(4, 0),
-    Theme(12, 6, layout="broadcast", only=UPSTREAM, variant=2),  # the gradient of a sum
-    Theme(20, 3, thin=True, prefer=_IMAGE),  # a batch of one, whose strides do not tell its memory format
+    Theme(20, 8, SMALL, thin=True, prefer=_IMAGE),  # a batch of one, whose strides do not tell its format
     Theme(4, 2049, others="constant", usual=True),
     Theme(4097, 2, "needle", 48, "needle", usual=True),
 ]
+# Equal terms, more than float16 can count.
+_PAST_FLOAT16 = Theme(70_001, 1, "constant", 10, "constant", usual=True)
 # Kernels choose a path by the width, so each doubling has a multiple of the blocks and a width with a tail.
 # Each assortment comes in narrow rows and in wide ones, and the other tensors take each family in turn.
 _WIDTHS = [
+    Theme(130, 5, WELL_MIXED, unusual=True),
+    Theme(257, 4, "needle", 120, "needle", usual=True),
+    Theme(24, 16, MODERATE, prefer=_IMAGE),
     Theme(3, 16, MODERATE, others=MODERATE),
     Theme(8, 32, MASKED, others="exact"),
     Theme(32, 14, LARGE, others="wide"),
     Theme(17, 13, ASSORTED, others="ties"),
-    Theme(31, 8, SMALL, others="near_zero"),
+    Theme(31, 8, MODERATE, others="near_zero"),
     Theme(16, 17, MODERATE, others="large_mean"),
     Theme(96, 7, WELL_MIXED, unusual=True),
     Theme(100, 14, LARGE),
@@ -68,6 +67,9 @@ _WIDTHS = [
     Theme(3000, 2, "ramp", 16),
 ]
 _EDGES = [
+    Theme(12, 6, layout="broadcast", only=UPSTREAM, variant=2),  # the gradient of a sum
+    Theme(1, 1),
+    Theme(4, 0),
     Theme(1, 13, ASSORTED),
     Theme(6, 1),
     Theme(0, 3),
@@ -96,7 +98,7 @@ _LONG = [
     Theme(16_385, 1, "exact", 8, "exact", usual=True),
     # Past what 16 bits count, and past a grid's second axis.
     Theme(65_600, 1, WELL_MIXED, unusual=True),
-    Theme(70_001, 1, "constant", 10, "constant", usual=True),
+    _PAST_FLOAT16,
     Theme(2, 66_001, others="exact", usual=True),
     Theme(131_073, 1, "needle", 48, "needle", usual=True),
 ]
@@ -151,9 +153,10 @@ def essential_themes(space: Space) -> list[Theme]:
 def boundary_themes(space: Space, is_brief: bool = False) -> list[Theme]:
     own, nonfinite = space.operator.boundary, _nonfinite(space)[1:]
     if is_brief:
-        rest = [*_ONE_OF_EACH, *(each for each in own if each.is_in_brief_runs), *nonfinite]
+        rest = [*_BRIEF, *(each for each in own if each.is_in_brief_runs), *nonfinite]
+        rest += [_PAST_FLOAT16] if space.dtypes[""] == FLOAT16.name else []
     else:
-        in_turn = zip_longest(chain(_ONE_OF_EACH, _EDGES), _WIDTHS, own, nonfinite)
+        in_turn = zip_longest(chain(_BRIEF, _EDGES), _WIDTHS, own, nonfinite)
         has_range = any(each and len(each) > 1 for pin in space.pins.values() for each in pin)
         rest = [*filter(None, chain.from_iterable(in_turn)), *_LONG, *(_TOPMOST if has_range else [])]
     return [_possible(space, each) for each in [*essential_themes(space), *rest]]

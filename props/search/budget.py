@@ -23,6 +23,7 @@ class Stage(NamedTuple):
 
 
 CASES = Stage(1, 0, 0.6)
+AFTER_A_FAILURE = Stage(1 / 2, 1, 0.6)  # the rest of the cases
 BLIND_BANDS = Stage(1 / 4, 1, 0.65)
 STATES = Stage(1 / 4, 1, 0.75)
 WORSENING = Stage(1 / 8, 0, 0.8)
@@ -38,6 +39,7 @@ class Budget:
     work: float = WORK
     seconds: float = math.inf
     is_brief: bool = False  # only the short list of boundary cases, for a sweep over hundreds of kernels
+    explains: bool = True  # or else the first failure ends the run, and is reported as it was found
     # An audit gives all its `seconds` to the cases, and then explains what it found.
     spends_time_on_cases: bool = False
 
@@ -69,9 +71,11 @@ class Meter:
     def begin(self, stage: Stage) -> None:
         budget = self.budget
         self._most_work = self.work + max(stage.work * budget.work, stage.cases * self.first_case)
+        if not budget.explains and stage in (AFTER_A_FAILURE, WORSENING, HINTS, SHRINKING):
+            self._most_work = -math.inf
         if not budget.spends_time_on_cases:
             self._deadline = self._start + stage.until * budget.seconds
-        elif stage in (CASES, STATES):
+        elif stage in (CASES, AFTER_A_FAILURE, STATES):
             self._deadline = self._start + budget.seconds
         else:
             self._deadline = math.inf

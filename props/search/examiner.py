@@ -23,7 +23,7 @@ from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
 FATAL = ("crash", "hang")
-# A guarded call is this much work, and so much more for each element of the case.
+# A guarded call is this much work, and so much more for each element of the case. Those that it makes count too.
 _CALL, _AN_ELEMENT = 100_000, 2
 _FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
 
@@ -160,7 +160,7 @@ class Examiner:
         if not set(case.circumstantial) <= set(self.kernel.told):  # a saved case of another kernel's
             return Outcome(skipped=f"the kernel cannot be called {in_words(case)}")
         outcome = self._runner(case, may_compile)
-        self.meter.work += _CALL + _AN_ELEMENT * case.elements
+        self.meter.work += _CALL + _AN_ELEMENT * case.elements + outcome.elements_made / 4
         if (outcome.culprit or case).is_tentative:
             outcome = self._excused(outcome.culprit or case, outcome)
         if outcome.interpreted:

@@ -1,7 +1,7 @@
 """A run's failing cases: which known fault or group each belongs to, and the few that are worth reporting."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -46,6 +46,9 @@ class Discovery:
 class Failures:
     space: Space
     examiner: Examiner
+    failing_ranks: Sequence[str]  # the others are reported, and fail no test
+    on_first: Callable[[Judgement], object] = lambda judgement: None
+    has_failed: bool = False
     groups: dict[Key, Group] = field(default_factory=dict)
     fatal: Discovery | None = None  # the failure that ended the search
     recognised: dict[KnownFault, Discovery] = field(default_factory=dict)
@@ -74,6 +77,9 @@ class Failures:
         key = key_of(failing.harm, "" if ending else trigger_of(self.examiner, judgement))
         group = self.groups.get(key) or Group(key, failing, failing)
         group.add(failing, problems, record_of(judgement, failing.harm.problem.subject))
+        is_first = not self.has_failed and (bool(ending) or key.rank in self.failing_ranks)
+        if is_first:
+            self.on_first(judgement)
         if ending:
             self.examiner.meter.begin(SHRINKING)
             self.fatal = self._settled(self._discovery(group, [], group.records))
@@ -82,7 +88,7 @@ class Failures:
             self.examiner.meter.begin(HINTS)
             with suppress(Spent):
                 self.fatal.hints = passes_when(self.examiner, [self.fatal.judgement])
-        self.groups[key] = group
+        self.groups[key], self.has_failed = group, self.has_failed or is_first
         return judgement
 
     def _recognise(self, fault: KnownFault, found: Discovery) -> None:

@@ -67,7 +67,9 @@ def _outline(shape: Shape) -> Shape:
 @lru_cache(1024)
 def _variants(layout: str, shape: Shape) -> Sequence[int]:
     contiguous = place("contiguous", shape)
-    return [each for each in range(VARIANTS) if 0 not in shape and place(layout, shape, each) != contiguous]
+    if 0 in shape or (layout == "narrowed" and len(shape) < 3):  # of a matrix, that only pads its rows
+        return []
+    return [each for each in range(VARIANTS) if place(layout, shape, each) != contiguous]
 
 
 def _traits(sketch: Sketch) -> list[Trait]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Sketch, Space
 from ulpcheck.props.search.batches import Batches, Result
 from ulpcheck.props.search.boundary import boundary_sketches, essential_themes
-from ulpcheck.props.search.budget import BLIND_BANDS, CASES, EXAMPLES, STATES, WORSENING
+from ulpcheck.props.search.budget import AFTER_A_FAILURE, BLIND_BANDS, CASES, EXAMPLES, STATES, WORSENING
 from ulpcheck.props.search.drawn import drawn_sketches
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.failures import Failures
@@ -25,7 +25,7 @@ from ulpcheck.props.verdicts.verdict import PRECISION, RANKS
 # As a check on the screen, mpmath judges a whole case again this often, if it takes so few operations.
 _SPOT_CHECKS, _SPOT_INTERVAL, _SPOT_OPERATIONS = 4, 40, 3000
 # After a failure, so many times the drawn cases follow, to see how bad it gets and what else is wrong.
-_AFTER_A_FAILURE = 6
+_MORE_DRAWS = 6
 # A kernel that is grossly wrong in nearly all of so many cases has nothing else to show.
 _HOPELESS = 20
 _BETWEEN_STATES = 500  # drawn cases, where there is no end to them
@@ -54,7 +54,6 @@ class Search:
     space: Space
     examiner: Examiner
     failing_ranks: Sequence[str] = RANKS
-    on_failure: Callable[[Judgement], object] = lambda judgement: None  # is told of the first
 
     cases: int = 0
     statistical: int = 0
@@ -70,7 +69,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self.batches = Batches(self.space, self.examiner)
-        self.failures = Failures(self.space, self.examiner)
+        self.failures = Failures(self.space, self.examiner, self.failing_ranks)
         self._growth = Growth(self.space)
 
     @property
@@ -114,7 +113,7 @@ class Search:
             if meter.is_late:
                 self._note_if_cut("drawn case", "")
         if self.has_failed:
-            more = _AFTER_A_FAILURE * min(budget.draws, EXAMPLES)
+            more = _MORE_DRAWS * min(budget.draws, EXAMPLES)
             yield from self._visit_each(drawn_sketches(self.space, more, seed + (1 << 63)))
 
     def _try_states(self) -> None:
@@ -160,12 +159,9 @@ class Search:
         self.statistical += last.case.well_mixed and last.contract.statistical_sums
         self.typical += any(score.typical for score in first.scores.values())
         last, excused = self.failures.enter(last, sketch)
-        is_failure = self.failures.fatal or any(
-            key.rank in self.failing_ranks for key in self.failures.groups
-        )
-        if is_failure and not self.has_failed:
+        if self.failures.has_failed and not self.has_failed:
             self.failed_at = self.cases
-            self.on_failure(last)
+            self.examiner.meter.begin(AFTER_A_FAILURE)
         for judgement in [*earlier, last]:
             self._sample(judgement, excused)
         return [*earlier, last]
@@ -177,17 +173,21 @@ class Search:
     def _is_over(self, ignores_work: bool = False, goes_on: bool = False) -> bool:
         """With `goes_on`, however many cases have followed the first failure."""
         meter = self.examiner.meter
+        if self.has_failed and not meter.budget.explains:
+            return True
         if self.failures.fatal or meter.is_interrupted() or (self._has_seen_enough() and not goes_on):
             return True
         has_begun = bool(self.cases or self.account.skipped)
-        return has_begun and (meter.is_late or (meter.is_out_of_work and not ignores_work))
+        return has_begun and (
+            meter.is_late or (meter.is_out_of_work and (self.has_failed or not ignores_work))
+        )
 
     def _has_seen_enough(self) -> bool:
         if self.failed_at is None:
             return False
         gross = sum(len(each.records) for key, each in self.failures.groups.items() if key.rank != PRECISION)
         is_hopeless = gross >= max(_HOPELESS, 0.75 * self.cases)
-        return is_hopeless or self.cases - self.failed_at >= 2 * _AFTER_A_FAILURE * EXAMPLES
+        return is_hopeless or self.cases - self.failed_at >= 2 * _MORE_DRAWS * EXAMPLES
 
     def _note_if_cut(self, part: str, prefix: str) -> None:
         meter = self.examiner.meter

@@ -16,7 +16,7 @@ from ulpcheck.props.verdicts.judge import Judgement
 
 _ATTEMPTS = 300
 # A known fault is only an illustration, so it gets few. A crash counts as several, since it costs a worker.
-_ATTEMPTS_IF_KNOWN, _CRASH = 4, 4
+_ATTEMPTS_IF_KNOWN, _CRASH = 3, 3
 # Other sizes draw other numbers, so a cheap candidate gets more than one chance to fail.
 _SEEDS, _CHEAP = 3, 64
 

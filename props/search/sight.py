@@ -82,7 +82,7 @@ class Coverage:
             return
         self._widest, elements = max(self._widest, width), sketch.elements if sketch else -1
         for name, score in judgement.scores.items():
-            if score.elements:
+            if score.elements and width:  # what an empty batch leaves of a statistic says nothing of sums
                 place = base_name(name), math.ceil(math.log(max(score.depth, 2), BAND) - 1e-9)
                 band = self._bands.setdefault(place, _Band(score.depth, score.depth))
                 band.direction = case.direction(name)

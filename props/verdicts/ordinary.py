@@ -1,7 +1,6 @@
 """Whether a case's numbers are ordinary: those on which sight is counted, and typical error is judged."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -35,7 +34,7 @@ def is_random(case: Case) -> bool:
     if not (case.recipe and case.is_drawn):
         return not why_not_ordinary(case)
     drawn = case.recipe.tensors.values()
-    return not case.position and all(_is_plain(replace(each, level=0)) for each in drawn)
+    return not case.position and all(_is_plain(each, at_any_scale=True) for each in drawn)
 
 
 def why_unmixed(case: Case) -> str | None:
@@ -60,8 +59,10 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
     return all(is_like_normal(name, array) for name, array in tensors if array.dtype.name in FLOATS)
 
 
-def _is_plain(tensor: TensorRecipe) -> bool:
-    is_normal = tensor.family in (WELL_MIXED, "normal") and not (tensor.level or tensor.plants)
+def _is_plain(tensor: TensorRecipe, at_any_scale: bool = False) -> bool:
+    is_normal = (
+        tensor.family in (WELL_MIXED, "normal") and not tensor.plants and (at_any_scale or not tensor.level)
+    )
     return is_normal or tensor.kept or tensor.dtype not in FLOATS
 
 

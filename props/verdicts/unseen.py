@@ -134,9 +134,14 @@ class ExcessErrors:
             # Hostile values cancel or underflow to nothing in earnest, and a stalled sum is nearly nothing.
             if factor == 0 and (self.is_patterned or not (self.got[is_near] == 0).any()):
                 is_near &= (self.got == 0) & self.is_uncancelled
-            if len(np.unique(self.exact[is_near])) >= _TELLING or (is_near & self.is_uncancelled).any():
+            if _count_of_sizes(self.exact[is_near]) >= _TELLING or (is_near & self.is_uncancelled).any():
                 return name
         return None
+
+
+def _count_of_sizes(values: Array) -> int:
+    """Values within a fifth of each other are one, since any error that they share is near one multiple."""
+    return len(np.unique(np.copysign(np.exp2(np.floor(4 * np.log2(np.abs(values)))), values)))
 
 
 def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from ulpcheck.oracles.engine.plans import operations, planned
 from ulpcheck.oracles.engine.regions import Region, cut, volume, whole
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import concatenate
-from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.case import Case, Graph
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.verdicts.judge import LEAST_ELEMENTS
 
@@ -52,10 +52,12 @@ class SampledCase(Case):
 
     def whole(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
         if (key := (contract, *reading.items())) not in self._formulas:
-            self._formulas[key] = super().expected(contract, **reading)
+            self._formulas[key] = super().expected(contract, planned, **reading)
         return self._formulas[key]
 
-    def expected(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
+    def expected(
+        self, contract: Contract, planned: Graph | None = None, **reading: Any
+    ) -> dict[str, Bounded]:
         formulas = self.whole(contract, **reading)
         pieces = {
             n: [formulas[n][tuple(slice(*span) for span in box)] for box in x] for n, x in self.boxes.items()

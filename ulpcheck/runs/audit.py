@@ -16,7 +16,7 @@ from ulpcheck.runs.importing import example_named, imported, operator_named
 from ulpcheck.runs.jobs import Job, jobs
 
 # For a sweep over hundreds of kernels, in which the boundary cases do most of the work.
-BRIEF = Budget(examples=2, is_brief=True)
+BRIEF = Budget(examples=1, is_brief=True)
 
 
 def plan(

@@ -47,7 +47,7 @@ def run(
 ) -> Run:
     """`first` and the corpus come before the boundary cases."""
     with searching(job, budget, is_interrupted) as search:
-        search.on_failure = on_failure
+        search.failures.on_first = on_failure
         for _ in search.run(seed, [*first, *corpus.corpus(job.space)]):
             on_case()
         return written_up(job, search, seed)

@@ -21,7 +21,7 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Theme, unless_brief
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
@@ -240,32 +240,31 @@ def _corners() -> tuple[Theme, ...]:
     switches: list[dict[str, Any]] = [{}, {"maximize": True}, {"amsgrad": True}, {"grad_scale": 3.0}]
     switches += [{"weight_decay": 0.0}, {"lr": 0.0}, {"found_inf": True, "amsgrad": True}, {"step": 1}]
     switches += [{"amsgrad": True, "maximize": True, "grad_scale": 4.0}, {"bias_correction": False}]
-    return (
-        *(corner({"mode": mode, "bias_correction": True}, each) for mode in (0, 1) for each in switches),
-        *(corner(usual, {"step": step}) for step in (1, 257, 2049, 32_769, 65_537, 2**24 + 1)),
-        # Gradients of zero, and about as small as eps: there eps alone keeps the step finite.
-        corner(usual, {"step": 1}, values="exact"),
-        *(
-            corner(usual, {"state": state}, values="near_zero", level=level)
-            for state in ("zero", "like the gradients")
-            for level in (-12, -30)
-        ),
-        # The gradient, the parameter and a moment, each alone in another order and in a view with gaps.
-        *(
-            Theme(4, 3, layout=layout, only=only, prefer=plain | exact | {"rank": 2})
-            for layout in ("permuted", "padded")
-            for only in range(3)
-        ),
+    more = unless_brief(
+        # Each switch in one mode. The other cases pair it with the other.
+        *(corner({"mode": at % 2, "bias_correction": True}, each) for at, each in enumerate(switches)),
+        *(corner(usual, {"step": step}) for step in (257, 2049, 32_769, 65_537, 2**24 + 1)),
+        corner(usual, {"state": "like the gradients"}, values="near_zero", level=-30),
+        corner(usual, {"state": "zero"}, values="near_zero", level=-12),
         *(corner(listed(3, empty)) for empty in _EMPTY),
         corner(listed(3, "none", "alike"), width=CHUNK // 16 + 1),
         corner(listed(3, "last"), {"lead at": 0}, width=CHUNK),
-        # A launch of 32 tensors that is just full, that leaves only an empty one, or that ends inside one.
+        # A launch of 32 tensors that is just full, or that ends inside one; and several launches.
         corner(listed(32, "none")),
-        corner(listed(33, "last")),
         corner(listed(63, "none"), {"lead at": 31}, width=CHUNK + 1),
         corner(listed(37, "every third"), {"amsgrad": True}),
-        corner(listed(115, "none")),
-        corner(listed(LONGEST_LIST, "none"), is_in_brief_runs=False),
+        corner(listed(LONGEST_LIST, "none")),
+    )
+    return (
+        corner(usual, {"step": 1}),
+        # Gradients of zero, and about as small as eps: there eps alone keeps the step finite.
+        corner(usual, {"step": 1}, values="exact"),
+        corner(usual, {"state": "zero"}, values="near_zero", level=-30),
+        # The gradient alone in another order, and the parameter alone in a view with gaps.
+        Theme(4, 3, layout="permuted", only=0, prefer=plain | exact | {"rank": 2}),
+        Theme(4, 3, layout="padded", only=1, prefer=plain | exact | {"rank": 2}),
+        corner(listed(33, "last")),  # a launch that leaves only an empty tensor
+        *more,
     )
 
 

@@ -237,10 +237,13 @@ def patterns() -> Iterator[Theme]:
     views = {"R": "reshape", "S": "slice"}
     layers = ("conv", "conv_transpose", "linear", "batch_norm", "max_pool", "activation")
     choices = {"outputs": 16, "dilation": 1}
-    for layer in layers:
+    for number, layer in enumerate(layers):
         for pattern in PATTERNS:
             kinds = [each for letter in pattern for each in (views[letter], layer)]
-            theme = corner(*kinds, sizes=(2, 16, 3, 4), first=choices, second=choices)
+            theme = corner(
+                *kinds, sizes=(2, 16, 3, 4), first=choices | {"function": "sigmoid"}, second=choices
+            )
             # A reshape that keeps the rank, or a spatial layer might not fit after it.
             ways = dict.fromkeys(("view 1 way", "view 2 way"), "channels to space")
-            yield replace(theme, prefer={**theme.prefer, **ways})
+            is_in_brief_runs = (number + PATTERNS.index(pattern)) % 3 == 0
+            yield replace(theme, prefer={**theme.prefer, **ways}, is_in_brief_runs=is_in_brief_runs)

@@ -152,10 +152,11 @@ def _corners(rank: int) -> Iterator[Theme]:
     ]
     for layout in ("contiguous", "channels_last"):
         yield from (corner(channels, layout=layout, **plain | kind) for channels, kind in kinds)
-    yield corner(kernel=2, padding_word="same", pointwise=False)
+    yield corner(kernel=2, padding_word="same", pointwise=False, dilation=1)
+    if rank > 1:
+        yield corner(**dict(plain, kernel=1, stride=(2, 1, 3)[:rank]))
     # Windows that reach across the edges of several tiles of outputs.
-    spread = {"long_axis": "space", "kernel": 3, "dilation": 2, "padding_word": "", "pointwise": False}
-    yield corner(600, **spread, stride=1)
+    yield corner(600, long_axis="space", kernel=3, stride=1, dilation=2, padding_word="", pointwise=False)
     # More than a tile of 64 on every side of the matrix product.
     tiled = {f"size_space_{axis}": (70, 9, 5)[rank - 1] for axis in range(rank)} | {"size_outputs": 70}
     yield replace(corner(66, "exact", "contiguous", **plain | tiled | {"kernel": 1}), others="exact")

@@ -109,6 +109,7 @@ def _corners(rank: int, is_max: bool) -> Iterator[Theme]:
         yield replace(
             corner(2, values, "contiguous", kernel_size=taps, stride=1, padding=0, **common | long),
             level=level,
+            is_in_brief_runs=False,
         )
     taps = _TAPS[rank][-1]
     wide = {f"size_space_{axis}": taps for axis in range(rank)} | {"size_batch": 2, "output_size": 1}

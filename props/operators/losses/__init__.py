@@ -231,8 +231,7 @@ _LOSS_BOUNDARY = (
     _theme(9, 24, "masked", 3, reduction="none", form__target="masked too"),
     _theme(33, 7, "confident", 6, reduction="none", form__target="likeliest"),
     _theme(2, 4097, "needle", 48, reduction="sum", form__target="needles"),
-    # The sum and the count both overflow float16.
-    _theme(2, 66_001, "uniform", 4, reduction="mean", form__target="anywhere"),
+    _theme(2, 66_001, reduction="mean"),  # more targets than float16 counts
 )
 
 _CROSS_ENTROPY_BOUNDARY = (
@@ -240,6 +239,7 @@ _CROSS_ENTROPY_BOUNDARY = (
     _theme(6, 24, reduction="none", ignored="some", label_smoothing=0.1),
     _theme(6, 8, reduction="mean", has__weight=True, label_smoothing=0.1, target_kind="probabilities"),
     _theme(4099, 2, "needle", 48, reduction="none", label_smoothing=0.5),
+    _theme(2, 4099, "normal", 6, reduction="mean", form__target="anywhere"),  # the sum overflows float16
     _theme(32_770, 1, "masked_block", 1, reduction="none"),  # all of the first block, however long
 )
 

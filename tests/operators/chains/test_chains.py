@@ -12,7 +12,7 @@ from ulpcheck.oracles import chains as oracle
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
-from ulpcheck.props.cases.plan import Theme, sketch
+from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.operators import chains
@@ -29,7 +29,7 @@ def drawn(count, theme=Theme(16, 2), **settings):  # noqa: B008
     stream = Stream(0, "chains")
     for _ in range(count):
         try:
-            yield build(CHAIN, sketch(job.space, theme, stream.index).recipe)
+            yield build(CHAIN, Plan(job.space, theme, stream.index).finish().recipe)
         except Unfit:
             continue
 

@@ -14,7 +14,7 @@ from tests.operators.norms.norm_arrangements import ARRANGEMENTS
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
-from ulpcheck.props.cases.plan import sketch
+from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.search.boundary import boundary_sketches
@@ -30,7 +30,7 @@ def corners(operator, kernel=None, **settings):
     with Examiner(job.kernel, job.conditions) as examiner:
         for number, theme in enumerate(job.space.operator.boundary):
             try:
-                recipe = sketch(job.space, theme, Stream(number).index).recipe
+                recipe = Plan(job.space, theme, Stream(number).index).finish().recipe
             except Unfit:
                 continue
             yield examiner.examine(build(job.space.operator, recipe))[0]
