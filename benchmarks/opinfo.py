@@ -27,7 +27,7 @@ from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.operators import known_faults
-from ulpcheck.props.references.calling import flat, flat_results
+from ulpcheck.props.references.trees import flat, flat_results
 from ulpcheck.props.verdicts.judge import judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.watching.culprits import Calls

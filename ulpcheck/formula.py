@@ -15,7 +15,7 @@ docs/own-operator.md has more.
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ def operator(*axes: AxisRule, **arguments: object) -> Callable[[Callable[..., An
         formula = partial(over_bounded, function)
         name = operators.unclaimed(function.__name__)
         found = description.described(name, formula, inspect.signature(function), axes, arguments)
-        found = replace(found, invariants=conserved)
+        found = found.judged_with(invariants=conserved)
         own = _Own(**{each.name: getattr(found, each.name) for each in fields(found)}, function=function)
         vars(own).update(__module__=function.__module__, __doc__=function.__doc__)  # where to import it from
         operators.define(own, function.__module__)

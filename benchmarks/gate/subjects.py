@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import ulpcheck
 from benchmarks import zoo
+from benchmarks.running import verify_within
+from ulpcheck.props.search.budget import Budget
 
 from .pairs import PAIRS, Pair
 from .problem import Problem
@@ -59,7 +61,7 @@ SUBJECTS = dict(_subjects())
 
 def check(name: str, seed: int, folder: str) -> tuple[str, str]:
     """The outcome and its message. It changes the environment, so it needs a process of its own."""
-    os.environ.update(ULPCHECK_SEED=str(seed), ULPCHECK_DIR=folder)
+    os.environ.update(ULPCHECK_DIR=folder)
     try:
         problem = SUBJECTS[name].build()
     except ModuleNotFoundError as error:
@@ -67,7 +69,10 @@ def check(name: str, seed: int, folder: str) -> tuple[str, str]:
             raise
         return "absent", str(error)
     try:
-        ulpcheck.verify(problem.reference, problem.kernel, example=problem.example, **problem.keywords)
+        budget = Budget(explains=SUBJECTS[name].group != FAULTY_ZOO)  # of those, only the verdict is read
+        verify_within(
+            budget, problem.reference, problem.kernel, seed, example=problem.example, **problem.keywords
+        )
     except ulpcheck.Failure as failure:
         return "fail", str(failure)
     except ulpcheck.Inconclusive as inconclusive:

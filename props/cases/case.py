@@ -17,6 +17,7 @@ from ulpcheck.oracles.engine.threads import THREADS, in_threads
 from ulpcheck.oracles.formats import FLOAT32, FLOATS, Array, Format, Shape, narrowest
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.cases import dtypes, limits, scanning
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
@@ -69,7 +70,7 @@ class Recipe:
     state: State = USUAL
     tentative: bool = False  # it has a size that the user did not ask for, and that many kernels refuse
     outputs: dict[str, str] = field(default_factory=dict)  # the dtypes of those that lack `output_dtype`
-    call: Mapping[str, Any] | None = None  # the operator's
+    call: CallSpec | None = None  # the operator's
 
 
 GRADIENT = "grad_"
@@ -113,7 +114,7 @@ class Case:
     @property
     def has_reference(self) -> bool:
         """A user's, whose own errors may excuse a kernel's. One ATen call has no other."""
-        return self.operator.call is not None and "aten" not in self.operator.call
+        return self.operator.call is not None and not self.operator.call.aten
 
     @property
     def elements(self) -> int:
@@ -150,7 +151,7 @@ class Case:
     def circumstantial(self) -> dict[str, Any]:
         """What the state adds to the options, for the formula and for the kernel."""
         name = self.state.circumstance
-        return dict(self.operator.circumstances[name].keywords) if name else {}
+        return dict(self.operator.sampling.circumstances[name].keywords) if name else {}
 
     @cached_property
     def output_shapes(self) -> dict[str, Shape]:
@@ -179,7 +180,7 @@ class Case:
         """The narrowest format of any tensor, but for fp8, which nothing is rounded to unasked."""
         names = {dtypes.name_of(each.dtype) for each in self.tensors.values()} | {
             self.output_dtype,
-            self.operator.narrowest,
+            self.operator.judging.narrowest,
         }
         return narrowest(names)
 
@@ -195,7 +196,7 @@ class Case:
 
     def decoded(self, results: dict[str, Any]) -> dict[str, Any]:
         """A kernel's tensors, as the numbers that they stand for."""
-        if not (decode := self.operator.decode):
+        if not (decode := self.operator.judging.decode):
             return results
         return decode(results, {name: each.shape for name, each in self.inputs.items()}, self.options)
 
@@ -255,7 +256,7 @@ class Case:
         names = self.differentiated
         found = gradients(seeds, [inputs[name] for name in names])
         backward = {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}
-        return self.operator.finish(self, outputs | backward)
+        return self.operator.judging.finish(self, outputs | backward)
 
 
 class Typed(Bounded):

@@ -19,6 +19,7 @@ from ulpcheck.props.cases.operator import (
     Accepts,
     Operator,
     Option,
+    Sampling,
     Tensor,
     one_of,
     plain,
@@ -148,7 +149,7 @@ def described(
         for each in signature.parameters.values()
     )
     formula = partial(description.checked, function)
-    return Operator(name, formula, arguments, description.plan, boundary=tuple(description.boundary()))
+    return Operator(name, formula, arguments, Sampling(description.plan, tuple(description.boundary())))
 
 
 @dataclass(frozen=True)

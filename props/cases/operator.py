@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FLOATS, FORMATS, Array, Shape
+from ulpcheck.props.cases.call_spec import CallSpec
 
 if TYPE_CHECKING:
     from ulpcheck.oracles.bounded import Bounded
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ulpcheck.props.cases.case import Case, Draft
     from ulpcheck.props.cases.plan import Plan, Theme
 
+    Formulas = Mapping[str, Bounded]
     Outputs = Callable[[Case], Mapping[str, Array]]
 
 
@@ -115,39 +117,34 @@ class Circumstance(NamedTuple):
     varies: tuple[str, ...] = ()  # options that it departs from, which the user must not have fixed
 
 
-@dataclass(frozen=True, eq=False)
-class Operator:
-    """`formula` takes the arguments by name, tensors as Bounded, and returns a Bounded or a dict of them.
+@dataclass(frozen=True)
+class Sampling:
+    """Which cases an operator has. `plan` chooses one case's shapes and options."""
 
-    It raises ValueError for arguments that do not fit together. `plan` chooses one case's shapes and options.
-    """
-
-    name: str
-    formula: Callable[..., Any]
-    arguments: tuple[Tensor | Option, ...]
     plan: Callable[[Plan], None]
-    references: tuple[Reference, ...] = ()
-    boundary: tuple[Theme, ...] = ()  # corners of its own, after those that every operator gets
-    # More for known faults' conditions to test, beside what facts.py finds in any case.
-    facts: Callable[[Case], Mapping[str, Any]] = lambda case: {}
+    boundary: tuple[Theme, ...] = ()  # corners of its own, beside those that every operator gets
+    essential: tuple[Theme, ...] = ()  # more corners, which even the largest shape gets
+    example: Theme | None = None  # the user's own, which is the first case
+    breadth: int = 1  # how many times the usual drawn cases its options need
+    nonfinite: bool = False  # NaN and infinities are drawn unasked
+    dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked
+    # Completes the dtypes that the user named, as a Space has them, given the fixed arguments.
+    settle_dtypes: Callable[[dict[str, str], Mapping[str, Any]], dict[str, str]] = lambda named, fixed: named
     # The next case to judge, made from the last one and the kernel's own outputs: an optimiser's next step.
     sequel: Callable[[Case, Mapping[str, Array]], Case | None] = lambda case, outputs: None
-    # The first stage of a composition, then the first two, and so on, each with its last stage's name.
-    beginnings: Callable[[Case], Iterable[tuple[str, Case]]] = lambda case: ()
-    # Makes a function of whatever else a user may pass as a kernel, such as an optimiser class.
-    adapt: Callable[[Any], Any] = lambda kernel: kernel
+    circumstances: Mapping[str, Circumstance] = field(default_factory=dict)  # stored tokens hold the names
+
+
+@dataclass(frozen=True)
+class Judging:
+    """What a kernel's results are held to, beyond the bound of each element of the formula."""
+
     # Given by name the case's tensors and the kernel's outputs, whose bound is their last rounding; and then
     # those outputs' formulas.
-    invariants: Callable[[Case, Mapping[str, Bounded], Mapping[str, Bounded]], Iterable[Invariant]] | None = (
-        None
-    )
+    invariants: Callable[[Case, Formulas, Formulas], Iterable[Invariant]] | None = None
     # Whether a kernel may raise on the case: it spells an option in a rare way that no signature can promise.
     may_refuse: Callable[[Case], bool] = lambda case: False
-    circumstances: Mapping[str, Circumstance] = field(default_factory=dict)  # stored tokens hold the names
-    huge: object = None  # a HugePlan, if it has huge cases; props/huge, a later step, alone reads it
-    # Of a user's reference: how it is called, as plain data that its tokens hold; and its narrowest dtype.
-    call: Mapping[str, Any] | None = None
-    narrowest: str = "float64"
+    narrowest: str = "float64"  # of the dtypes that a kernel may round to, beside its tensors'
     # Changes the outputs' and gradients' formulas, once they are all there.
     finish: Callable[[Case, dict[str, Bounded]], dict[str, Bounded]] = lambda case, formulas: formulas
     # For a case with open elements, and given the kernel's outputs: groups of variants of it, each of which
@@ -155,18 +152,44 @@ class Operator:
     variants: Callable[[Case, Contract, Mapping[str, Array]], Iterable[Iterable[Case]]] = lambda *_: ()
     # Measures from the outputs a liberty that the options leave the kernel: its size, and a warning of it.
     liberty: Callable[[Case, Mapping[str, Array]], tuple[float, str] | None] = lambda case, outputs: None
-    example: Theme | None = None  # the user's own, which is the first case
     # For results that are codes, or whose dtype is the kernel's choice. From what the kernel returned, its
     # inputs' shapes and the options, it gives floating tensors by name. A script gets a copy of its module.
     decode: Callable[[Any, Mapping[str, Shape], Mapping[str, Any]], dict[str, Any]] | None = None
-    dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked
-    # Completes the dtypes that the user named, as a Space has them, given the fixed arguments.
-    settle_dtypes: Callable[[dict[str, str], Mapping[str, Any]], dict[str, str]] = lambda named, fixed: named
+
+
+@dataclass(frozen=True)
+class Diagnosing:
+    """What helps to explain one of an operator's failures."""
+
+    # More for known faults' conditions to test, beside what facts.py finds in any case.
+    facts: Callable[[Case], Mapping[str, Any]] = lambda case: {}
+    # The first stage of a composition, then the first two, and so on, each with its last stage's name.
+    beginnings: Callable[[Case], Iterable[tuple[str, Case]]] = lambda case: ()
     # Measures the arithmetic of a kernel that failed a case under a contract, given a way to get its outputs.
     # It yields each finding in words, with the changes to the contract that would admit it.
     experiment: Callable[[Case, Contract, Outputs], Iterable[tuple[str, dict[str, Any]]]] = lambda *_: ()
-    essential: tuple[Theme, ...] = ()  # more corners, which even a large pinned shape gets
-    nonfinite: bool = False  # NaN and infinities are drawn unasked
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """`formula` takes the arguments by name, tensors as Bounded, and returns a Bounded or a dict of them.
+
+    It raises ValueError for arguments that do not fit together.
+    """
+
+    name: str
+    formula: Callable[..., Any]
+    arguments: tuple[Tensor | Option, ...]
+    sampling: Sampling
+    references: tuple[Reference, ...] = ()
+    diagnosing: Diagnosing = Diagnosing()
+    judging: Judging = Judging()
+    # Makes a function of whatever else a user may pass as a kernel, such as an optimiser class.
+    adapt: Callable[[Any], Any] = lambda kernel: kernel
+    call: CallSpec | None = None  # of a user's reference
+
+    def judged_with(self, **changes: Any) -> Operator:
+        return replace(self, judging=replace(self.judging, **changes))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

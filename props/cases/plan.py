@@ -76,6 +76,7 @@ class Theme:
     level: int | None = None
     others: str | None = "normal"  # the other tensors' family, at its plainest level
     layout: str | None = "contiguous"
+    others_level: int | None = None  # in place of that plainest one
     only: int | None = None  # which tensor gets `layout`, counted from 0, or UPSTREAM; None is all
     variant: int | None = None  # of `layout`
     usual: bool = (
@@ -274,7 +275,7 @@ class Plan:
     @keeping_subnormals()
     def finish(self) -> Sketch:
         operator, space = self.space.operator, self.space
-        operator.plan(self)
+        operator.sampling.plan(self)
         options = {name: space.fixed.get(name, each.default) for name, each in operator.options.items()}
         options |= self._options
         output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
@@ -324,7 +325,7 @@ class Plan:
                     pinned[axis][-1],
                 ]
                 wished[axis] = self._pick(near)
-        elements = theme.width * theme.rows
+        elements = _elements_wanted(theme, shapes[0], floors)
         room = budget.stop if theme.topmost else max(elements + min(3 * elements, _SPARE), budget.start)
         spared = "width" if theme.width >= theme.rows else "rows"
         return sizes.within_budget(wished, shapes, floors, min(room, budget.stop), spared)
@@ -390,7 +391,9 @@ class Plan:
         wish = theme.values if is_first or theme.values == WELL_MIXED else theme.others
         family = self.choose(f"values {spec.name}", families, wish)
         levels = FAMILIES[family].levels
-        level = theme.level if is_first else levels[0] if theme.others == family else None
+        level = theme.level if is_first else None
+        if not is_first and theme.others == family:
+            level = levels[0] if theme.others_level is None else theme.others_level
         return family, self.choose(f"level {spec.name}", levels, level)
 
     def _layout(self, name: str, spec: Tensor, is_distinct: bool) -> str:
@@ -462,6 +465,17 @@ def layout_choice(tensor: str) -> str:
 def size_bands(width: int, rows: int) -> list[Trait]:
     """Kernels take another path from some size on."""
     return [("width", width.bit_length() // 3), ("rows", rows.bit_length() // 4)]
+
+
+def _elements_wanted(theme: Theme, shape: Axes, floors: sizes.Sizes) -> int:
+    """The theme's rows are wanted at a pinned width too, and its width beside pinned rows."""
+    rows = [each for each in shape if isinstance(each, Axis) and each.role == "rows"]
+    width = [each for each in shape if isinstance(each, int) or each.role == "width"]
+    least_rows, least_width = (
+        math.prod(sizes.shape_of(rows, floors)),
+        math.prod(sizes.shape_of(width, floors)),
+    )
+    return max(theme.rows, least_rows) * max(theme.width, least_width)
 
 
 def _nearest(allowed: Sequence[int], size: int) -> int:

@@ -19,7 +19,7 @@ from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import Operator, base_name
+from ulpcheck.props.cases.operator import Diagnosing, Operator, base_name
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.counting import Counter
@@ -108,10 +108,13 @@ class HugePlan:
     reference: str = ""  # which of torch's kernels, if not the first
 
 
+PLANS: dict[str, HugePlan] = {}  # by the operator's name; each family's huge.py adds its own
+
+
 def plan_of(operator: Operator) -> HugePlan:
-    if not isinstance(operator.huge, HugePlan):
+    if operator.name not in PLANS:
         raise BadValue(f"{operator.name} has no huge cases")
-    return operator.huge
+    return PLANS[operator.name]
 
 
 def rows_of(width: int, elements: int) -> Shape:
@@ -247,7 +250,7 @@ def _with_true_sizes(case: HugeCase) -> Operator:
     lengths = {line.classes: line.length for line in case.lines.values()}
 
     def facts(_: Case) -> dict[str, Any]:
-        own = case.operator.facts(case).items()
+        own = case.operator.diagnosing.facts(case).items()
         return sizes | {key: lengths.get(each, each) if type(each) is int else each for key, each in own}
 
-    return replace(case.operator, facts=facts)
+    return replace(case.operator, diagnosing=Diagnosing(facts))

@@ -161,7 +161,9 @@ class Call:
             outcome.broke_device = True
             remark = "; that left the device unusable, so only isolate=True can shrink the case"
             problem = problem._replace(message=problem.message + remark)
-        elif isinstance(error, Unsupported) or _reduces_nothing(case) or case.operator.may_refuse(case):
+        elif (
+            isinstance(error, Unsupported) or _reduces_nothing(case) or case.operator.judging.may_refuse(case)
+        ):
             return Outcome(skipped=str(error).strip().partition("\n")[0] or "unsupported")
         outcome.problems.append(problem)
         return outcome

@@ -109,7 +109,7 @@ class _StandIn(torch.autograd.Function):
 def _named(case: Case, result: Any) -> dict[str, Tensor]:
     if isinstance(result, Mapping):
         named = flattened(result)
-    elif case.operator.decode and isinstance(result, tuple | list):
+    elif case.operator.judging.decode and isinstance(result, tuple | list):
         named = flattened({str(position): each for position, each in enumerate(result)})
     elif case.operator.updates(case.operator.required[0]):
         named = {}

@@ -34,7 +34,7 @@ def misfit(case: Case, name: str, tensor: torch.Tensor, device: torch.device) ->
     if tensor.device != device:
         return Problem("device", name, f"{name} is on {tensor.device}, not {device}")
     is_stated = case.recipe or not case.operator.call  # only a recipe lists a reference's
-    if dtype != wanted and is_stated and not case.operator.decode:
+    if dtype != wanted and is_stated and not case.operator.judging.decode:
         remedy = f"; if that is meant, pass dtype={{{name!r}: {dtype!r}, ...}}" if name == "output" else ""
         return Problem("dtype", name, f"{name} is {dtype}, not {wanted}{remedy}")
     return None

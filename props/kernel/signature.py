@@ -108,7 +108,7 @@ def bind(
         keywords[name] = name
     needy = [each.name for each in parameters or [] if each.default is not None]
     always = tuple(name for name in needy if name in operator.optional)
-    circumstantial = {name for each in operator.circumstances.values() for name in each.keywords}
+    circumstantial = {name for each in operator.sampling.circumstances.values() for name in each.keywords}
     return Kernel(
         function,
         reference.name if reference else _name(kernel),

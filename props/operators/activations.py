@@ -18,6 +18,7 @@ from ulpcheck.props.cases.operator import (
     Operator,
     Option,
     Reference,
+    Sampling,
     Tensor,
     declared,
     one_of,
@@ -84,8 +85,8 @@ def _activation(formula: Callable[..., Bounded], kernel: Callable[..., Any], *op
     aliases = tuple(getattr(owner, name) for owner in (F, torch, torch.Tensor) if hasattr(owner, name))
     input = Tensor("input", masks=formula is oracle.relu, forms=_FORMS)
     references = (Reference(kernel, aliases=aliases),)
-    operator = Operator(name, formula, declared(formula, input, *options), _plan, references)
-    return replace(operator, boundary=_sweeps(operator.defaults))
+    operator = Operator(name, formula, declared(formula, input, *options), Sampling(_plan), references)
+    return replace(operator, sampling=Sampling(_plan, _sweeps(operator.defaults)))
 
 
 OPERATORS = (

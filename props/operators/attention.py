@@ -15,7 +15,7 @@ from ulpcheck.oracles.attention import scaled_dot_product_attention as oracle
 from ulpcheck.props.cases.axes import axis
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.description import described, mask
-from ulpcheck.props.cases.operator import Option, Reference, one_of
+from ulpcheck.props.cases.operator import Diagnosing, Option, Reference, Sampling, one_of
 from ulpcheck.props.cases.plan import Plan, Theme, unless_brief
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.signature import Unsupported
@@ -118,7 +118,7 @@ def _corners() -> tuple[Theme, ...]:
         Theme(130, 2, "constant", -37, "constant", prefer=plain),
         # As deep as in training, with enough queries for the typical-error test to pool.
         Theme(2048, 32, WELL_MIXED, prefer=plain | {"size head": 32, "size ...0": 1, "size ...1": 1}),
-        *(each for each in _DESCRIBED.boundary if not each.only_if),
+        *(each for each in _DESCRIBED.sampling.boundary if not each.only_if),
     )
     return (
         Theme(33, 33, WELL_MIXED, prefer=causal),
@@ -141,7 +141,7 @@ def _large_head(head: int, plain: dict[str, Any], causal: dict[str, Any]) -> lis
 
 
 def _plan(plan: Plan) -> None:
-    _DESCRIBED.plan(plan)
+    _DESCRIBED.sampling.plan(plan)
     names = ("query", "key", "value")
     pinned = [pin[-1] for name, pin in plan.space.pins.items() if name in names and pin and pin[-1]]
     plan.is_tentative = any(
@@ -167,9 +167,8 @@ OPERATORS = (
             else each
             for each in _DESCRIBED.arguments
         ),
-        plan=_plan,
+        sampling=Sampling(_plan, _corners(), breadth=4),
         references=REFERENCES,
-        boundary=_corners(),
-        facts=_facts,
+        diagnosing=Diagnosing(_facts),
     ),
 )

@@ -3,7 +3,7 @@
 import torch
 
 from ulpcheck.oracles.concat import concat
-from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor, declared
+from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Sampling, Tensor, declared
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 
@@ -46,8 +46,7 @@ OPERATORS = (
         "concat",
         concat,
         declared(concat, Tensor("tensors", many=True, masks=True), Option("dim", INTEGER)),
-        _plan,
+        Sampling(_plan, _CORNERS, breadth=2),
         (_TORCH,),
-        _CORNERS,
     ),
 )

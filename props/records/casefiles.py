@@ -52,7 +52,7 @@ def save(path: Path, recording: Recording) -> None:
         "environment": recording.environment,
     }
     if case.operator.call and not case.recipe:
-        header["call"] = case.operator.call
+        header["call"] = schema.call_data(case.operator.call)
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
         for name, array in group.items():

@@ -9,6 +9,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, STRICT, Contract
 from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes, limits
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
@@ -22,20 +23,31 @@ MOST_ELEMENTS = 2**28
 MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "call")
+_LEFT_OUT_IF_EMPTY = ("tentative", "outputs")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
-    data = {name: value for name, value in vars(recipe).items() if name not in ("state", *_LEFT_OUT_IF_EMPTY)}
+    data = {
+        name: value
+        for name, value in vars(recipe).items()
+        if name not in ("state", "call", *_LEFT_OUT_IF_EMPTY)
+    }
     data["tensors"] = {name: _changed(each) for name, each in recipe.tensors.items()}
+    if recipe.call:
+        data["call"] = call_data(recipe.call)
     if state := _changed(recipe.state):
         data["state"] = state | ({"other": recipe_data(recipe.state.other)} if recipe.state.other else {})
     return data | {name: value for name in _LEFT_OUT_IF_EMPTY if (value := getattr(recipe, name))}
 
 
+def call_data(call: CallSpec) -> dict[str, Any]:
+    blank = vars(CallSpec([], []))
+    return {name: value for name, value in vars(call).items() if value != blank[name]}
+
+
 def operator_of(recipe: Mapping[str, Any] | None, name: str, find: Callable[..., Operator]) -> Operator:
     """`find` gives the operator of a name; and of a reference's name and how it is called."""
-    return find(name, recipe["call"]) if recipe and recipe.get("call") else find(name)
+    return find(name, CallSpec(**recipe["call"])) if recipe and recipe.get("call") else find(name)
 
 
 def conditions_data(conditions: Conditions) -> dict[str, Any]:
@@ -67,7 +79,7 @@ def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
         state.mode in MODES
         and state.order in ORDERS
         and state.out in ["", *LAYOUTS]
-        and state.circumstance in ["", *operator.circumstances]
+        and state.circumstance in ["", *operator.sampling.circumstances]
     )
     check(is_known, "it has a state of training that this version does not know; upgrade ulpcheck")
     is_valid = (

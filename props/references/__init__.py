@@ -7,17 +7,17 @@ its cases. Finding one never imports anything, since its name may come from a to
 import functools
 import re
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props import operators
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.references import aten
-from ulpcheck.props.references.calling import owner_of, signature_of
+from ulpcheck.props.references.modules import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 
 # Those of this process, by name and fingerprint, so that a token finds its own.
@@ -63,32 +63,30 @@ def find(operator: Any, import_name: str | None = None) -> Operator | Unbound:
 
 def remember(operator: OfReference) -> OfReference:
     assert operator.call is not None
-    _SEEN.pop(key := (operator.name, operator.call["fingerprint"]), None)
+    _SEEN.pop(key := (operator.name, operator.call.fingerprint), None)
     _SEEN[key] = operator
     if len(_SEEN) > _MOST_SEEN:
         del _SEEN[next(iter(_SEEN))]
     return operator
 
 
-def recorded(
-    name: str, call: Mapping[str, Any] | None = None, *, given: Operator | Unbound | None
-) -> Operator:
+def recorded(name: str, call: CallSpec | None = None, *, given: Operator | Unbound | None) -> Operator:
     """The operator of a token or a case file, which must be the `given` one if there is one."""
     if call is None:
         if isinstance(given, Unbound):
             raise BadValue(f"the case is one of the operator {name}, not of a reference; leave operator out")
         return operators.recorded(name, given)
-    if "aten" in call:
-        return operator_of(name, aten.named(str(call["aten"])), call, ())
+    if call.aten:
+        return operator_of(name, aten.named(call.aten), call, ())
     if given is not None and given.name != name:
         raise BadValue(f"the case is one of {name}, not of {given.name}; name that reference")
-    fingerprint = given.fingerprint if isinstance(given, Unbound) else call["fingerprint"]
+    fingerprint = given.fingerprint if isinstance(given, Unbound) else call.fingerprint
     known = given if isinstance(given, OfReference) else _SEEN.get((name, fingerprint))
     function = given.function if isinstance(given, Unbound) else known and known.reference_function
     is_named = isinstance(given, Unbound) and given.import_name
     if known and not is_named and known.reference_function is function and is_same_call(known.call, call):
         return known
-    if function is None or (call["objects"] and not known):
+    if function is None or (call.objects and not known):
         lacking = "the reference" if function is None else "the objects in its example"
         raise BadValue(
             f"this case of {name!r} cannot be rebuilt without {lacking}; pass operator= "
@@ -98,8 +96,9 @@ def recorded(
     return operator_of(name, function, call, known.objects if known else (), import_name=source)
 
 
-def is_same_call(first: Any, second: Any) -> bool:
-    return repr({**first, "fingerprint": 0}) == repr({**second, "fingerprint": 0})
+def is_same_call(first: CallSpec | None, second: CallSpec) -> bool:
+    """By their text, since an argument may be NaN."""
+    return first is not None and repr(replace(first, fingerprint=0)) == repr(replace(second, fingerprint=0))
 
 
 def _name(function: Any) -> str:

@@ -71,7 +71,9 @@ def _traced(case: Case) -> Traced:
 
 
 def _answered(case: Case, answers: Answers, finish: Finish) -> Case:
-    operator = replace(case.operator, formula=replace(_traced(case), answers=answers), finish=finish)
+    operator = replace(
+        case.operator.judged_with(finish=finish), formula=replace(_traced(case), answers=answers)
+    )
     return replace(case, operator=operator)
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,9 +14,9 @@ from ulpcheck.oracles.formats import FLOATS, narrowest
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.process import internals
-from ulpcheck.props.references.calling import flat_results
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.operator import operator_of
+from ulpcheck.props.references.trees import flat_results
 from ulpcheck.props.tracing import aten
 from ulpcheck.props.tracing.overloads import described, mapped, tensors_in
 from ulpcheck.props.tracing.table import RULES
@@ -86,18 +87,13 @@ def case_of(
     floating = {name: each for name, each in arrays.items() if each.dtype.name in FLOATS}
     outputs = flat_results(results if len(results) > 1 else results[0], [*arrays, *example.options])
     held_in = [dtypes.name_of(each.dtype) for each in results if each.is_floating_point()] or ["float64"]
-    call: dict[str, Any] = example.call | {
-        key: [] for key in ("gradients", "updated", "overwrites", "differentiable", "masks")
-    }
-    call |= {
-        "aten": function.overload.name(),
-        "names": [*floating, *(name for name in arrays if name not in floating), *example.options],
-        "discrete": {name: each.dtype.name for name, each in arrays.items() if name not in floating},
-        "options": example.options,
-        "results": list(outputs),
-        "narrowest": narrowest(held_in).name,
-        "casts": {},
-        "objects": len(example.objects),
-    }
+    call = replace(
+        example.call,
+        aten=function.overload.name(),
+        names=[*floating, *(name for name in arrays if name not in floating), *example.options],
+        discrete={name: each.dtype.name for name, each in arrays.items() if name not in floating},
+        results=list(outputs),
+        narrowest=narrowest(held_in).name,
+    )
     operator = operator_of(function.__name__, function, call, example.objects)
     return Case(operator, floating | arrays, example.options, held_in[0]), outputs

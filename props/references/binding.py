@@ -14,11 +14,12 @@ from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.references import Unbound, remember
-from ulpcheck.props.references.calling import flat, owner_of, signature_of
 from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example, defaults_of
+from ulpcheck.props.references.modules import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 from ulpcheck.props.references.rehearsal import Rehearsal
+from ulpcheck.props.references.trees import flat
 from ulpcheck.props.verdicts.account import WARNING
 
 EXAMPLE = "example"  # as a shape, or among the values
@@ -113,10 +114,10 @@ def operator_for(
     reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None, has_workspace: bool = False
 ) -> OfReference:
     objects = rehearsal.example.objects
-    call: dict[str, Any] = rehearsal.call | {"fingerprint": reference.fingerprint, "objects": len(objects)}
+    call = replace(rehearsal.call, fingerprint=reference.fingerprint)
     if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
         first = next(iter(drawing.scales))
-        call["names"] = [first, *(name for name in call["names"] if name != first)]
+        call.names = [first, *(name for name in call.names if name != first)]
         drawing = replace(drawing, arrays={first: drawing.arrays[first], **drawing.arrays})
     operator = operator_of(reference.name, reference.function, call, objects, drawing, reference.import_name)
     notes = (*operator.notes, *(WARNING + each for each in rehearsal.warnings()))

@@ -129,15 +129,19 @@ class Drawing:
         along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
         below = min(along or [each.below for each in uses] or [1])
         ignored = self._ignored(name)
-        places = edges(math.prod(shapes[name]))[1::2]
-        form = self.forms.get(name, "")
+        places, form = edges(math.prod(shapes[name])), self.forms.get(name, "")
+        plants = [(at, ignored[0]) for at in places[1::2] if ignored]
+        if (
+            plan.theme.usual and not form
+        ):  # a long axis has few indices, which chance would keep from its edges
+            plants += zip(places[::2], edges(below), strict=False)
         distinct = math.prod(shapes[name] if form == ALL_DISTINCT else shapes[name][-1:]) if form else 0
         plan.require(distinct <= below, f"{name} cannot have so many distinct indices")
         return {
             "is_distinct": bool(form),
             "form": form,
             "limits": (0, max(below - 1, 0)),
-            "plants": tuple((at, float(ignored[0])) for at in places if ignored),
+            "plants": tuple((at, float(index)) for at, index in plants),
         }
 
     def _ignored(self, name: str) -> list[int]:
@@ -178,7 +182,9 @@ class Drawing:
             for value, family in itertools.product(others, (WELL_MIXED, "near_zero")):
                 yield Theme(2, 2, family, prefer=own | {f"other {name}": value})
         for tie in self._free:
-            yield from (Theme(width, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name}) for width in (65, 1025))
+            yield Theme(1025, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name})
+            if len(self._free) > 2:  # several tiles each way
+                yield Theme(72, 300, "exact", others="exact", prefer={LEAD_CHOICE: tie.name})
         if any(name in _EXTREMES for name, _ in self.survey.sizes):
             plain = {f"size {t.name}": 1 for t in self._free} | {
                 f"values {n}": "constant" for n in self.scales

@@ -11,8 +11,10 @@ import torch
 
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.references.calling import owner_of, signature_of, tensors_held
+from ulpcheck.props.references.modules import owner_of, signature_of
+from ulpcheck.props.references.trees import tensors_held
 
 _DEEPEST = 32  # attributes within attributes
 
@@ -24,7 +26,7 @@ class Example:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     objects: list[Any] = field(default_factory=list)
-    call: dict[str, Any] = field(default_factory=dict)
+    call: CallSpec = field(default_factory=lambda: CallSpec([], []))
     shares: bool = False  # a tensor that is passed twice stays one tensor
 
     @staticmethod
@@ -39,23 +41,22 @@ class Example:
         positional, named = _split(reference, arguments)
         found, owner = Example(shares=shares), owner_of(reference, in_closure)
         call = found.call
-        call["in_closure"] = in_closure
-        call["positional"] = ["tuple", [found._tree(name, each, True) for name, each in positional.items()]]
+        call.in_closure = in_closure
+        call.positional = ["tuple", [found._tree(name, each, True) for name, each in positional.items()]]
         extra = {name: each for name, each in more.items() if name not in positional}
-        call["named"] = ["dict", {key: found._tree(key, each, True) for key, each in (extra | named).items()}]
-        call["parameters"], call["buffers"] = {}, []
+        call.named = ["dict", {key: found._tree(key, each, True) for key, each in (extra | named).items()}]
         for name, each in owner.named_parameters() if owner is not None else ():
             name = name.replace("_orig_mod.", "")
             name = f"self.{name}" if name in found.tensors or name in found.options else name
             if isinstance(each, torch.nn.UninitializedParameter):
                 raise BadType(f"the reference's {name} has no shape yet; call the module once first")
-            found.tensors[name], call["parameters"][name] = each, list(each.shape)
+            found.tensors[name], call.parameters[name] = each, list(each.shape)
         for name, buffer in owner.named_buffers() if owner is not None else ():
             name = name.replace("_orig_mod.", "")
             name = f"self.{name}" if name in found.tensors or name in found.options else name
             if buffer.layout is torch.strided and not buffer.is_complex():
                 found.tensors[name] = buffer
-                call["buffers"].append(name)
+                call.buffers.append(name)
         if not any(each.is_floating_point() for each in found.tensors.values()):
             if not in_closure and owner_of(reference, True) is not None:
                 return Example.of(reference, arguments, more, True, shares)
@@ -63,7 +64,8 @@ class Example:
         odd = {
             name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()
         }
-        call["integers"] = {name: each for name, each in odd.items() if each not in dtypes.USUAL}
+        call.integers = {name: each for name, each in odd.items() if each not in dtypes.USUAL}
+        call.options, call.objects = found.options, len(found.objects)
         return found
 
     def _tree(self, name: str, value: Any, is_top: bool = False) -> list[Any]:

@@ -10,12 +10,14 @@ import numpy as np
 
 from ulpcheck.errors import BadValue, Undecided, Untraceable
 from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Draft
-from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor
+from ulpcheck.props.cases.operator import Accepts, Judging, Operator, Option, Reference, Sampling, Tensor
 from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.references.admissible import variants, within_the_domain
-from ulpcheck.props.references.calling import Called, owner_of
+from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest
+from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.survey import holding_to
 from ulpcheck.props.references.traced import Traced
 from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
@@ -63,50 +65,45 @@ class OfReference(Operator):
 def operator_of(
     name: str,
     reference: Any,
-    call: Mapping[str, Any],
+    call: CallSpec,
     objects: Sequence[Any],
     drawing: Drawing | None = None,
     import_name: str | None = None,
 ) -> OfReference:
     """Without a `drawing` it judges and replays cases, and draws none."""
-    adapt = partial(
-        Called, call=call, objects=objects, owner=owner_of(reference, call.get("in_closure", False))
-    )
+    adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference, call.in_closure))
     formula = Traced(called := adapt(reference), call)
     if drawing:
         formula.watch = partial(holding_to, drawing.survey.pattern)
     return OfReference(
         name,
         formula,
-        tuple(_argument(each, call, drawing) for each in call["names"]),
-        drawing.plan if drawing else _draws_nothing,
+        tuple(_argument(each, call, drawing) for each in call.names),
+        Sampling(drawing.plan, tuple(drawing.themes()), example=drawing.example())
+        if drawing
+        else Sampling(_draws_nothing),
         references=(Reference(called, OWN_KERNEL),),
-        boundary=tuple(drawing.themes()) if drawing else (),
+        judging=Judging(conserved, narrowest=call.narrowest, finish=within_the_domain, variants=variants),
         adapt=adapt,
-        invariants=conserved,
         call=call,
-        narrowest=call["narrowest"],
-        finish=within_the_domain,
-        variants=variants,
-        example=drawing.example() if drawing else None,
         reference_function=reference,
         objects=objects,
         import_name=import_name,
         notes=tuple(drawing.notes()) if drawing else (),
-        kept=[*drawing.kept, *(call["options"].keys() - drawing.numbers.keys())] if drawing else (),
+        kept=[*drawing.kept, *(call.options.keys() - drawing.numbers.keys())] if drawing else (),
     )
 
 
-def _argument(name: str, call: Mapping[str, Any], drawing: Drawing | None) -> Tensor | Option:
-    if name in call["options"]:
-        return Option(name, _PLAIN, call["options"][name], required=True)
+def _argument(name: str, call: CallSpec, drawing: Drawing | None) -> Tensor | Option:
+    if name in call.options:
+        return Option(name, _PLAIN, call.options[name], required=True)
     return Tensor(
         name,
-        differentiable=name in call["gradients"],
-        dtypes=(call["discrete"][name],) if name in call["discrete"] else tuple(FLOATS),
-        updated=name in call["updated"],
-        masks=name in call["masks"],
-        is_dense=name in call["parameters"] or name in call["buffers"],
+        differentiable=name in call.gradients,
+        dtypes=(call.discrete[name],) if name in call.discrete else tuple(FLOATS),
+        updated=name in call.updated,
+        masks=name in call.masks,
+        is_dense=name in call.parameters or name in call.buffers,
         forms={
             MASK: _allowed,
             AS_IN_THE_EXAMPLE: partial(_as_given, name, drawing and drawing.arrays[name]),

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,10 @@ from ulpcheck.props.kernel.parameters import leaves_behind
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.references import values
 from ulpcheck.props.references.axes import Explorer
-from ulpcheck.props.references.calling import Called, owner_of
+from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import MOST_SPELT, Drawing
 from ulpcheck.props.references.example import Example
+from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.survey import Survey
 from ulpcheck.props.references.traced import Traced
 
@@ -41,13 +42,11 @@ class Rehearsal:
     wanted: Sequence[str] = ()  # buffers that the user has named
 
     def __post_init__(self) -> None:
-        tensors, call = self.example.tensors, dict(self.example.call)
+        tensors, self.call = self.example.tensors, replace(self.example.call)
         cast = {n: x.to(getattr(torch, self.casts[n])) if n in self.casts else x for n, x in tensors.items()}
         self.arrays = {name: dtypes.as_array(name, each) for name, each in cast.items()}
-        self.call: dict[str, Any] = call | {"options": self.example.options}
-        self.call |= {key: [] for key in ("gradients", "updated", "overwrites", "differentiable")}
         first = next(name for name, each in tensors.items() if each.is_floating_point())
-        self.call["casts"] = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
+        self.call.casts = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
         self.gradientless: list[str] = []  # inputs that cannot have one
         self.held: list[torch.Tensor] = []  # leaves that need a gradient, and are no argument or parameter
         self._name_the_arguments()
@@ -64,49 +63,46 @@ class Rehearsal:
     def _name_the_arguments(self) -> None:
         """Floating-point tensors come first, since the first one is what a case is mainly about."""
         self.arrays = dict(sorted(self.arrays.items(), key=lambda item: item[1].dtype.name not in FLOATS))
-        self.call |= {
-            "names": [*self.arrays, *self.example.options],
-            "discrete": {n: x.dtype.name for n, x in self.arrays.items() if x.dtype.name not in FLOATS},
-            "masks": [n for n, x in self.arrays.items() if x.dtype.name in FLOATS and values.is_masking(x)],
-        }
+        floating = {name: each for name, each in self.arrays.items() if each.dtype.name in FLOATS}
+        self.call.names = [*self.arrays, *self.example.options]
+        self.call.discrete = {name: x.dtype.name for name, x in self.arrays.items() if name not in floating}
+        self.call.masks = [name for name, each in floating.items() if values.is_masking(each)]
 
     def _keep_to_the_buffers_that_change(self) -> None:
         """The others are constants, such as a rotary embedding's frequencies."""
         drawn = [*self.survey.written, *self.wanted]
         constant = [
-            each for each in self.call["buffers"] if each not in drawn and not each.endswith(_STATISTICS)
+            each for each in self.call.buffers if each not in drawn and not each.endswith(_STATISTICS)
         ]
-        self.call["buffers"] = [each for each in self.call["buffers"] if each not in constant]
-        self.call["integers"] = {n: each for n, each in self.call["integers"].items() if n not in constant}
+        self.call.buffers = [each for each in self.call.buffers if each not in constant]
+        self.call.integers = {n: each for n, each in self.call.integers.items() if n not in constant}
         self.arrays = {name: each for name, each in self.arrays.items() if name not in constant}
         self._name_the_arguments()
 
     def _find_what_changes_and_what_has_a_gradient(self) -> None:
         call, written = self.call, self.survey.written
-        floating = [
-            name for name in self.arrays if name not in call["discrete"] and name not in call["buffers"]
-        ]
+        floating = [name for name in self.arrays if name not in call.discrete and name not in call.buffers]
         if (first := self.natively(self.arrays, floating)) is None:  # as for a loss's class weights
             working = [name for name in floating if self.natively(self.arrays, [name]) is not None]
             needed = [name for name in floating if self.example.tensors[name].requires_grad or not working]
             self.gradientless = [name for name in needed if name not in working]
             floating, first = working, self.natively(self.arrays, working)
-        call["updated"] = [name for name in self.arrays if name in written]
-        call["overwrites"] = [name for name in floating if name in written]
-        call["gradients"] = floating
+        call.updated = [name for name in self.arrays if name in written]
+        call.overwrites = [name for name in floating if name in written]
+        call.gradients = floating
         self.survey, results = self._surveyed(self.arrays)
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
-        call["results"] = [name for name in results if name not in call["updated"]]
+        call.results = [name for name in results if name not in call.updated]
         tracked = self.natively(self.arrays, floating) or {}
-        call["differentiable"] = [name for name, each in tracked.items() if each.requires_grad]
-        if not call["differentiable"]:
-            call["gradients"], call["overwrites"] = [], []
+        call.differentiable = [name for name, each in tracked.items() if each.requires_grad]
+        if not call.differentiable:
+            call.gradients, call.overwrites = [], []
         # A leaf that two calls reach is neither an argument nor made by the call.
         earlier = {id(each) for each in leaves_behind((first or {}).values())}
         self.held = [each for each in leaves_behind(tracked.values()) if id(each) in earlier]
         self.dtypes_of_results = {name: each.dtype for name, each in results.items()}
-        call["narrowest"] = narrowest(self.survey.dtypes | {*self.dtypes_of_results.values()}).name
+        call.narrowest = narrowest(self.survey.dtypes | {*self.dtypes_of_results.values()}).name
 
     def warnings(self) -> Iterator[str]:
         for name in self.gradientless:
@@ -125,7 +121,7 @@ class Rehearsal:
             )
 
     def _called(self) -> Called:
-        owner = owner_of(self.reference, self.call["in_closure"])
+        owner = owner_of(self.reference, self.call.in_closure)
         return Called(self.reference, self.call, self.example.objects, owner)
 
     def _surveyed(
@@ -169,18 +165,16 @@ class Rehearsal:
         }
         domains = values.domains(arrays, {n: x for n, x in scales.items() if n not in ranged}, self._failures)
         fixed = dict.fromkeys(kept, "a kept tensor's") | dict.fromkeys(
-            [*call["parameters"], *call["buffers"]], "the module's"
+            [*call.parameters, *call.buffers], "the module's"
         )
-        largest = [int(arrays[name].max(initial=0)) for name in kept if call["discrete"].get(name) == "int64"]
+        largest = [int(arrays[name].max(initial=0)) for name in kept if call.discrete.get(name) == "int64"]
         shapes = {name: each.shape for name, each in arrays.items()}
         ties = Explorer(shapes, self.survey, self._probe, fixed, largest, pins).ties()
         drawn = [name for name in uses if name not in [*kept, *ranged] and arrays[name].dtype != bool]
         forms = {name: values.distinctness(arrays[name], uses[name]) for name in drawn}
-        unasked = [name for name in undrawn if name not in asked and name not in call["buffers"]]
+        unasked = [name for name in undrawn if name not in asked and name not in call.buffers]
         # State that starts at zero would hide a kernel that overwrites what it should add to.
-        state = [
-            n for n in call["updated"] if n in undrawn and n not in asked and arrays[n].size <= MOST_SPELT
-        ]
+        state = [n for n in call.updated if n in undrawn and n not in asked and arrays[n].size <= MOST_SPELT]
         after: dict[str, Any] = {}
         is_known = bool(state) and self.natively(arrays, given=after) is not None
         later = {name: dtypes.as_array(name, after[name]) for name in state if is_known}
@@ -216,7 +210,7 @@ class Rehearsal:
             return np.inf
         return sum(
             int((~each.double().isfinite()).sum())
-            for each in [*results.values(), *map(given.__getitem__, self.call["updated"])]
+            for each in [*results.values(), *map(given.__getitem__, self.call.updated)]
         )
 
     def _probe(self, shapes: Mapping[str, Shape]) -> Survey | None:

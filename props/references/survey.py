@@ -12,7 +12,7 @@ from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.process.places import stack, users_code_names, users_place
-from ulpcheck.props.references.calling import flat
+from ulpcheck.props.references.trees import flat
 from ulpcheck.props.tracing.overloads import tensors_in
 from ulpcheck.props.tracing.table import Rule
 from ulpcheck.props.tracing.trace import Trace

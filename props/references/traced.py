@@ -14,6 +14,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Typed
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
@@ -32,7 +33,7 @@ class Traced:
     """`watch` is given the first trace of each call, with its real arguments, before it runs."""
 
     called: Called
-    call: Mapping[str, Any]
+    call: CallSpec
     watch: Callable[[Trace, Mapping[str, Any]], None] = lambda trace, given: None
     has_autograd: bool = False
     answers: Answers = field(default_factory=Answers)
@@ -73,7 +74,7 @@ class Traced:
 
         results = joined(run, list(inputs.values()), [arguments[name] for name in inputs], self.answers)
         return {
-            name: Typed(each, dtype_of[name], name in self.call["differentiable"])
+            name: Typed(each, dtype_of[name], name in self.call.differentiable)
             if dtype_of[name] in FLOATS
             else Typed(each, "float64", False)
             for name, each in results.items()
@@ -90,7 +91,7 @@ class Traced:
             tensors.bind(tensor, inputs.get(name), varies=name in inputs)
         if decisions.is_first:
             self.watch(trace, real)
-        found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call["updated"]}
+        found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
         results = {}
         for name, tensor in found.items():
             own, dtype = tensors.own(tensor), dtypes.name_of(tensor.dtype)
@@ -100,9 +101,9 @@ class Traced:
         return results
 
     def _real(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        tracked = set(self.call["gradients"]) - set(self.call["overwrites"])
+        tracked = set(self.call.gradients) - set(self.call.overwrites)
         arrays = {
-            name: np.array(_array(each), self.call["integers"].get(name), order="C")
+            name: np.array(_array(each), self.call.integers.get(name), order="C")
             for name, each in _stored(arguments).items()
         }
         return {name: dtypes.to_torch(each).requires_grad_(name in tracked) for name, each in arrays.items()}

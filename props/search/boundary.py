@@ -32,15 +32,16 @@ _ALWAYS = [
 ]
 # A sweep over hundreds of kernels has only these more.
 _BRIEF = [
+    Theme(20, 8, SMALL, thin=True, prefer=_IMAGE),  # a batch of one, whose strides do not tell its format
     Theme(2, 14, LARGE),
     Theme(67, 18, MASKED),
-    Theme(20, 8, SMALL, thin=True, prefer=_IMAGE),  # a batch of one, whose strides do not tell its format
     Theme(4, 2049, others="constant", usual=True),
     Theme(4097, 2, "needle", 48, "needle", usual=True),
 ]
 # Equal terms, more than float16 can count.
 _PAST_FLOAT16 = Theme(70_001, 1, "constant", 10, "constant", usual=True)
 # Kernels choose a path by the width, so each doubling has a multiple of the blocks and a width with a tail.
+# From 768 on they are the hidden sizes of models, and lie closer together.
 # Each assortment comes in narrow rows and in wide ones, and the other tensors take each family in turn.
 _WIDTHS = [
     Theme(130, 5, WELL_MIXED, unusual=True),
@@ -59,19 +60,22 @@ _WIDTHS = [
     Theme(200, 13, ASSORTED, others="cancelling"),
     Theme(256, 4, WELL_MIXED),
     Theme(384, 6, MODERATE, unusual=True),
-    Theme(513, 5, "masked_block", 1),
-    Theme(1000, 3, "exact", 8, "exact"),
+    Theme(641, 5, "masked_block", 1),
+    Theme(768, 3, "exact", 8, "exact"),
     Theme(1024, 3, WELL_MIXED),
-    Theme(1025, 4, "large_mean", 7),
+    Theme(1536, 2, "large_mean", 7),
     Theme(1153, 3, WELL_MIXED, unusual=True),
-    Theme(3000, 2, "ramp", 16),
+    Theme(3072, 2, "ramp", 16),
 ]
 _EDGES = [
     Theme(12, 6, layout="broadcast", only=UPSTREAM, variant=2),  # the gradient of a sum
     Theme(1, 1),
     Theme(4, 0),
     Theme(1, 13, ASSORTED),
-    Theme(6, 1),
+    # A whole tensor of zeros or of tiny numbers, which a norm or a scale of all its rows must survive.
+    Theme(6, 1, "constant", 0),
+    Theme(10, 4, others="constant", others_level=0),
+    Theme(9, 5, others="near_zero", others_level=-20),
     Theme(0, 3),
     Theme(9, 257, MODERATE),
     Theme(5, 1025, others="needle"),
@@ -89,9 +93,10 @@ _EDGES = [
 _LONG = [
     Theme(72, 300, WELL_MIXED),  # several tiles each way
     Theme(3, 8193, others="exact", usual=True),
-    Theme(8193, 1, "constant", -37, "constant"),  # a flat kernel's tail, of the sign that needles lack
-    Theme(4099, 2, "masked_block", 1, usual=True),
-    Theme(4224, 2, "uniform", 0, "uniform", unusual=True),
+    # A flat kernel's tail, of the sign that needles lack; and a mean, beside which padding shows.
+    Theme(8193, 1, "constant", -37, "constant", unusual=True),
+    Theme(2049, 2, "masked_block", 1, usual=True),
+    Theme(5120, 2, "uniform", 0, "uniform", unusual=True),
     # Sums as long as those of training, with enough results for the typical-error test to pool.
     Theme(8192, 4, WELL_MIXED, usual=True),
     Theme(24, 2048, WELL_MIXED, usual=True),
@@ -99,7 +104,7 @@ _LONG = [
     # Past what 16 bits count, and past a grid's second axis.
     Theme(65_600, 1, WELL_MIXED, unusual=True),
     _PAST_FLOAT16,
-    Theme(2, 66_001, others="exact", usual=True),
+    Theme(2, 66_001, level=2, others="exact", usual=True),
     Theme(131_073, 1, "needle", 48, "needle", usual=True),
 ]
 # The ends of the user's ranges, which other cases may stop short of. Either side may give way.
@@ -139,7 +144,7 @@ def boundary_sketches(space: Space, is_brief: bool = False) -> Iterator[Sketch]:
 
 def example_sketch(space: Space) -> Sketch | None:
     """The user's example with its own values, if the run has one that its keywords admit."""
-    if theme := space.operator.example:
+    if theme := space.operator.sampling.example:
         with suppress(Unfit):
             return sketch(space, theme, Covering(0))
     return None
@@ -147,11 +152,11 @@ def example_sketch(space: Space) -> Sketch | None:
 
 def essential_themes(space: Space) -> list[Theme]:
     """Those that a run has whatever they cost."""
-    return [*_ALWAYS, *space.operator.essential, *_nonfinite(space)[:1]]
+    return [*_ALWAYS, *space.operator.sampling.essential, *_nonfinite(space)[:1]]
 
 
 def boundary_themes(space: Space, is_brief: bool = False) -> list[Theme]:
-    own, nonfinite = space.operator.boundary, _nonfinite(space)[1:]
+    own, nonfinite = space.operator.sampling.boundary, _nonfinite(space)[1:]
     if is_brief:
         rest = [*_BRIEF, *(each for each in own if each.is_in_brief_runs), *nonfinite]
         rest += [_PAST_FLOAT16] if space.dtypes[""] == FLOAT16.name else []

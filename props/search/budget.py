@@ -12,6 +12,8 @@ from typing import NamedTuple
 EXAMPLES = 20
 # What a default run may spend on its cases. Only a large shape or a long reference reaches it.
 WORK = 8e8
+# A user who pins a shape has asked for its cost, and gets so many times the work.
+AT_A_PINNED_SHAPE = 3
 
 
 class Stage(NamedTuple):
@@ -43,11 +45,10 @@ class Budget:
     # An audit gives all its `seconds` to the cases, and then explains what it found.
     spends_time_on_cases: bool = False
 
-    @property
-    def draws(self) -> float:
+    def draws(self, breadth: int = 1) -> float:
         if self.examples is not None:
             return self.examples
-        return math.inf if self.is_endless else EXAMPLES
+        return math.inf if self.is_endless else breadth * EXAMPLES
 
     @property
     def is_endless(self) -> bool:

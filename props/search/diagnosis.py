@@ -129,7 +129,7 @@ def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
 
 
 def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
-    beginnings = list(judgement.case.operator.beginnings(judgement.case))
+    beginnings = list(judgement.case.operator.diagnosing.beginnings(judgement.case))
     for number, (name, case) in enumerate(beginnings, 1):
         if number == len(beginnings) or examiner.screen(case).problems:
             yield f"it stops before stage {number}, {name}, the first that breaks"
@@ -171,7 +171,7 @@ def _nonfinite(examiner: Examiner, cases: Cases) -> Iterator[str]:
         tensors = {n: np.where(np.isfinite(x), x, np.ones_like(x)) for n, x in case.tensors.items()}
         return replace(case, tensors=tensors)
 
-    is_drawn = all(each.case.operator.nonfinite and each.case.has_nonfinite for each in cases)
+    is_drawn = all(each.case.operator.sampling.nonfinite and each.case.has_nonfinite for each in cases)
     if is_drawn and _is_cured(examiner, cases, finite):
         yield "the input has no NaN or infinity (if the kernel is not meant for those, pass nonfinite=False)"
 
@@ -230,7 +230,9 @@ def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """An option that the kernel does not take is judged at its default, which may not be the kernel's own."""
     case = cases[0].case
-    is_coded = bool(case.operator.decode)  # its options say how its results are read, and may be misstated
+    is_coded = bool(
+        case.operator.judging.decode
+    )  # its options say how its results are read, and may be misstated
     problems = [x for each in cases for x in each.outcome.problems if not (is_coded and x.cause == "dtype")]
     if problems or examiner.kernel.reference or case.operator.call:
         return
@@ -271,9 +273,9 @@ def _pass_with(examiner: Examiner, cases: Cases, option: str, value: Any) -> boo
         tensors = case.inputs if judgement.mismatches else case.tensors
         changed = replace(case, tensors=tensors, options=case.options | {option: value})
         try:
-            if not case.operator.decode and still_fails(judgement, changed, judgement.contract):
+            if not case.operator.judging.decode and still_fails(judgement, changed, judgement.contract):
                 return False
-            outcome = examiner.run(changed) if case.operator.decode else judgement.outcome
+            outcome = examiner.run(changed) if case.operator.judging.decode else judgement.outcome
             other = examiner.screen(changed, outcome)
         except ValueError:  # it does not fit these tensors
             return False
@@ -290,7 +292,9 @@ def _by_measurement(examiner: Examiner, cases: Cases) -> Iterator[str]:
         return
     deepest = max(cases, key=lambda each: max(score.depth for score in each.scores.values()))
     case, contract = deepest.case, deepest.contract
-    for words, changes in case.operator.experiment(case, contract, lambda each: examiner.run(each).outputs):
+    for words, changes in case.operator.diagnosing.experiment(
+        case, contract, lambda each: examiner.run(each).outputs
+    ):
         if not any(_under(examiner, contract.replace(**changes), each).problems for each in cases):
             yield words
 
@@ -355,7 +359,7 @@ def _under(examiner: Examiner, contract: Contract, judgement: Judgement) -> Judg
     wrong = {
         n: x
         for n, x in judgement.outcome.outputs.items()
-        if n in judgement.scores and (judgement.scores[n].is_wrong or judgement.case.operator.decode)
+        if n in judgement.scores and (judgement.scores[n].is_wrong or judgement.case.operator.judging.decode)
     }
     return examiner.screen(judgement.case, replace(judgement.outcome, outputs=wrong), contract, partial=True)
 

@@ -92,7 +92,7 @@ class Examiner:
             judgements.append(judgement)
             if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
                 break
-            following = case.operator.sequel(following, judgement.outcome.outputs)
+            following = case.operator.sampling.sequel(following, judgement.outcome.outputs)
             if following and not self._can_follow(case, following):
                 break
         return judgements

@@ -82,7 +82,7 @@ class Search:
         meter.begin(CASES)
         yield from (self.visit(case) for case in saved if not self._is_over(ignores_work=True))
         boundary = boundary_sketches(self.space, budget.is_brief)
-        essential = len(essential_themes(self.space)) + bool(self.space.operator.example)
+        essential = len(essential_themes(self.space)) + bool(self.space.operator.sampling.example)
         yield from self._visit_each(itertools.islice(boundary, essential), ignores_work=True)
         yield from self._visit_each(boundary, ignores_work=budget.is_endless)
         self._note_if_cut("boundary case", WARNING)
@@ -101,7 +101,7 @@ class Search:
 
     def _visit_drawn(self, seed: int) -> Iterator[Batch]:
         meter, budget = self.examiner.meter, self.examiner.meter.budget
-        drawn = drawn_sketches(self.space, budget.draws, seed)
+        drawn = drawn_sketches(self.space, budget.draws(self.space.operator.sampling.breadth), seed)
         if budget.is_endless:
             before = None
             while before != self.cases:
@@ -113,7 +113,7 @@ class Search:
             if meter.is_late:
                 self._note_if_cut("drawn case", "")
         if self.has_failed:
-            more = _MORE_DRAWS * min(budget.draws, EXAMPLES)
+            more = _MORE_DRAWS * min(budget.draws(), EXAMPLES)
             yield from self._visit_each(drawn_sketches(self.space, more, seed + (1 << 63)))
 
     def _try_states(self) -> None:

@@ -101,7 +101,7 @@ class StateSchedule:
             variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER
         variants[CIRCUMSTANCE] = [
             State(circumstance=name)
-            for name, each in case.operator.circumstances.items()
+            for name, each in case.operator.sampling.circumstances.items()
             if set(each.keywords) <= set(self.kernel.told)
             and not set(each.varies) & set(self.space.fixed)
             and each.suits(case)

@@ -84,7 +84,9 @@ class Account:
                 own = score.of_update, score.update.base
                 result.update = min(result.update or own, own)
         if judgement.scores and not judgement.problems:
-            self._liberty = max(self._liberty, case.operator.liberty(case, outcome.outputs) or (0, ""))
+            self._liberty = max(
+                self._liberty, case.operator.judging.liberty(case, outcome.outputs) or (0, "")
+            )
 
     @property
     def of_updates(self) -> float:

@@ -77,7 +77,7 @@ def references_own(case: Case, device: str, state: State | None = None) -> Outco
     """In the case's own state unless given another, but with no buffer for the output."""
     assert case.operator.call is not None
     called = case.in_state(state or replace(case.state, out="", alias="")) if case.recipe else case
-    return perform(bind(case.operator, None), called, torch.device(device), case.operator.call["overwrites"])
+    return perform(bind(case.operator, None), called, torch.device(device), case.operator.call.overwrites)
 
 
 def _has_raised(outcome: Outcome) -> bool:

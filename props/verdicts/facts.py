@@ -41,7 +41,7 @@ class _Known:
             key = f"{base_name(name)}.finite"
             self.finite[key] = self.finite.get(key, True) and scanning.is_finite(array)
         with np.errstate(all="ignore"):  # a total may overflow, and that is a fact like any other
-            self.operators_own = dict(case.operator.facts(case))
+            self.operators_own = dict(case.operator.diagnosing.facts(case))
         self._bases = list(dict.fromkeys([*case.operator.tensors, *map(base_name, case.tensors)]))
         self._tensors: dict[str, dict[str, Any]] = {}
 

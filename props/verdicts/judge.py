@@ -166,7 +166,7 @@ def _judged(
     how(judgement, expected)
     scores = judgement.scores.values()
     if not judgement.problems and any(x.open if case.storage is FLOAT16 else x.undefined for x in scores):
-        for group in case.operator.variants(case, contract, outcome.outputs):
+        for group in case.operator.judging.variants(case, contract, outcome.outputs):
             if (judgement := _best_variant(judgement, group, how)).problems:
                 break
     if judgement.scores:
@@ -218,9 +218,9 @@ def _by_bounds(
         _settle(score, formulas[name], outputs[name], confirm)
         score.why_undefined = _why_undefined(formulas[name]) if score.undefined else ""
         score.update = update_in(case, name, formulas[name], outputs[name])
-    if case.operator.invariants:
+    if case.operator.judging.invariants:
         values = _as_bounded(case, {name: outputs[name] for name in formulas}, arithmetic)
-        for invariant in case.operator.invariants(case, values, formulas):
+        for invariant in case.operator.judging.invariants(case, values, formulas):
             _check(invariant, judgement, numbers, confirm)
 
 

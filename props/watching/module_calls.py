@@ -24,9 +24,9 @@ from ulpcheck.props.kernel import handed
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.references import binding
-from ulpcheck.props.references.calling import flat_results
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.rehearsal import Rehearsal
+from ulpcheck.props.references.trees import flat_results
 from ulpcheck.props.tracing.overloads import mapped
 from ulpcheck.props.verdicts.account import Account
 from ulpcheck.props.verdicts.excuses import references_own
@@ -66,7 +66,7 @@ class ModuleCall:
         self._real = dict(self._example.tensors)
         self._device = next(iter(self._real.values())).device
         if torch.is_autocast_enabled(self._device.type):
-            self._example.call["autocast"] = dtypes.name_of(torch.get_autocast_dtype(self._device.type))
+            self._example.call.autocast = dtypes.name_of(torch.get_autocast_dtype(self._device.type))
         self._edges: dict[Edge, list[str]] = {}
         for name, each in self._real.items():
             if each.requires_grad and torch.is_grad_enabled():
@@ -91,20 +91,20 @@ class ModuleCall:
         call, self._case = rehearsal.call, case
         results = {
             name: x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64)
-            for name, x in flat_results(returned, call["names"]).items()
+            for name, x in flat_results(returned, call.names).items()
         }
-        if call["results"] and list(results) != call["results"]:
-            mine, theirs = ", ".join(results), ", ".join(call["results"])
+        if call.results and list(results) != call.results:
+            mine, theirs = ", ".join(results), ", ".join(call.results)
             raise BadValue(f"it returns {mine}, and its reference {theirs}; make them agree")
-        results = {name: results[name] for name in call["results"]}
-        ends = {n: x for n, x in results.items() if x.requires_grad and n in call["differentiable"]}
+        results = {name: results[name] for name in call.results or ()}
+        ends = {n: x for n, x in results.items() if x.requires_grad and n in call.differentiable}
         inner = {n: x for n, x in ends.items() if get_gradient_edge(x)[:2] not in self._edges}
         made = {name: each for name, each in inner.items() if each.grad_fn is not None}
         returned = self._followed(made, returned) if self._edges else returned
         connected = [name for name in ends if name not in inner or (name in made and self.waiting)]
         problems = [*_of_dtypes(rehearsal, results), *self._of_the_graph(rehearsal, connected)]
         now = real | dict(self._module.named_buffers())  # it may have put others in its buffers' place
-        changed = {n: now[n] for n in call["updated"] if not isinstance(now[n], torch.nn.Parameter)}
+        changed = {n: now[n] for n in call.updated if not isinstance(now[n], torch.nn.Parameter)}
         self._judge(self.place, case, results | changed, problems)
         for name in [name for name in real if name not in changed and self._has_changed(name, now[name])]:
             reason = f"it overwrites {name}, whose new value is not judged"
@@ -131,9 +131,9 @@ class ModuleCall:
 
     def _of_the_graph(self, rehearsal: Rehearsal, connected: list[str]) -> Iterator[Problem]:
         """The reference says which results have a gradient, given the inputs that need one in this call."""
-        cut = [name for name in rehearsal.call["differentiable"] if name not in connected]
+        cut = [name for name in rehearsal.call.differentiable if name not in connected]
         tracked = [
-            name for names in self._edges.values() for name in names if name in rehearsal.call["gradients"]
+            name for names in self._edges.values() for name in names if name in rehearsal.call.gradients
         ]
         if cut and tracked:
             own = self._watcher.in_its_thread(lambda: rehearsal.natively(rehearsal.arrays, tracked)) or {}
@@ -202,7 +202,7 @@ class ModuleCall:
                 if others:
                     raise BadValue(f"{name} and {others[0]} share one gradient, which cannot be taken apart")
                 is_known = edge in parts or (is_whole and edge not in self._unwanted)
-                if is_known and name in case.operator.call["gradients"]:
+                if is_known and name in case.operator.call.gradients:
                     like = self._example.tensors[name]
                     own = [each.to(like.dtype) for each in parts.get(edge, [torch.zeros_like(like)])]
                     found[GRADIENT + name] = sum(own[1:], own[0])

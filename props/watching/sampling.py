@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -52,7 +52,7 @@ class SampledCase(Case):
 
     def whole(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
         if (key := (contract, *reading.items())) not in self._formulas:
-            self._formulas[key] = super().expected(contract, planned, **reading)
+            self._formulas[key] = super().expected(contract, **reading)
         return self._formulas[key]
 
     def expected(
@@ -84,7 +84,7 @@ class Sampler:
     ) -> tuple[SampledCase, Outcome]:
         """One box moves with `number`. A result's suspect element gets another, whatever that costs."""
         fields = (case.tensors, case.options, case.output_dtype, case.placements)
-        part = SampledCase(replace(case.operator, invariants=None), *fields, has_masks=has_masks)
+        part = SampledCase(case.operator.judged_with(invariants=None), *fields, has_masks=has_masks)
         formulas, shapes = part.whole(contract), tuple(each.shape for each in case.tensors.values())
         if misshapen := {
             n: [whole(x.shape)] for n, x in formulas.items() if outcome.outputs.get(n, x).shape != x.shape

@@ -51,7 +51,7 @@ def every_dtype(operator: Operator) -> list[Any]:
     """Its formats, and float32 parameters beside each half-precision one."""
     parameters = {name: "float32" for name, tensor in operator.tensors.items() if tensor.parameter}
     mixed = [{operator.required[0]: half, **parameters} for half in ("float16", "bfloat16") if parameters]
-    return [*operator.dtypes, *mixed]
+    return [*operator.sampling.dtypes, *mixed]
 
 
 def _on_device(dtypes: list[Any], settings: Mapping[str, Any]) -> list[Any]:
@@ -64,7 +64,7 @@ def _usual(operator: Operator | Unbound, settings: Mapping[str, Any]) -> Sequenc
     """An example has dtypes of its own."""
     if isinstance(operator, Unbound):
         return _on_device([*FORMATS], settings) if settings["example"] is None else [None]
-    return _on_device([*operator.dtypes], settings)
+    return _on_device([*operator.sampling.dtypes], settings)
 
 
 def _torchs(

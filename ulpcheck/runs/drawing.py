@@ -158,7 +158,7 @@ def _stated(space: Space) -> set[str]:
 def _conventions(operator: Operator) -> frozenset[str]:
     """Options that torch's function does not have, such as masked_rows. Kernels have those built in."""
     if not operator.references:
-        return frozenset(operator.options if operator.decode else ())
+        return frozenset(operator.options if operator.judging.decode else ())
     taken = set(bind(operator, None).arguments)
     for alias in filter(inspect.isfunction, operator.references[0].aliases[:1]):
         if set(operator.required) <= (named := set(inspect.signature(alias).parameters)):

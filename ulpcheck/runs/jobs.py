@@ -78,7 +78,7 @@ def jobs(
             raise BadType(
                 f"an example is for a reference, and {operator.name} draws its own arguments; use shape="
             )
-        nonfinite = operator.nonfinite if nonfinite is None else bool(nonfinite)
+        nonfinite = operator.sampling.nonfinite if nonfinite is None else bool(nonfinite)
         return plan(
             operator, dtype, device or "cpu", _pins(operator, shape), values or {}, nonfinite, mutates
         )
@@ -96,7 +96,7 @@ def jobs(
             found.pins,
             {name: span for name, span in (values or {}).items() if span != EXAMPLE},
             found.has_nonfinite if nonfinite is None else nonfinite,
-            [*dict.fromkeys([*_names(mutates, "mutates"), *found.operator.call["overwrites"]])],
+            [*dict.fromkeys([*_names(mutates, "mutates"), *found.operator.call.overwrites])],
         )
         if nonfinite is None and found.tested_for_nan and not found.has_nonfinite:
             job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
@@ -169,7 +169,7 @@ def _jobs(
         "nonfinite": nonfinite,
     }
     source = None if reference else import_name(kernel)
-    settled = [operator.settle_dtypes(_dtypes(operator, each), constants) for each in _listed(dtype)]
+    settled = [operator.sampling.settle_dtypes(_dtypes(operator, each), constants) for each in _listed(dtype)]
     spaces = [Space(operator, each, **common) for each in settled]
     for each in {name for space in spaces for name in space.dtypes.values()}:
         devices.check_dtype(place, each)

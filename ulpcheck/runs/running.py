@@ -11,7 +11,7 @@ from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
-from ulpcheck.props.search.budget import Budget, Meter
+from ulpcheck.props.search.budget import AT_A_PINNED_SHAPE, Budget, Meter
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.search.sight import Coverage
@@ -32,6 +32,8 @@ _REMEDY = "pass a shape= without such sums, a wider dtype=, or a formula for few
 def searching(
     job: Job, budget: Budget, is_interrupted: Callable[[], bool] = lambda: False
 ) -> Iterator[Search]:
+    if job.space.pins:
+        budget = replace(budget, work=AT_A_PINNED_SHAPE * budget.work)
     with Examiner(job.kernel, job.conditions, known(job), Meter(budget, is_interrupted)) as examiner:
         yield Search(job.space, examiner, settings.current().fail_on)
 

@@ -116,7 +116,7 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
 
 
 def _decoded(case: Case, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not case.operator.decode:
+    if not case.operator.judging.decode:
         return outputs
     check_arguments(case)
     arrays = {n: dtypes.as_array(n, x, dtypes.CODES + dtypes.USUAL) for n, x in flattened(outputs).items()}

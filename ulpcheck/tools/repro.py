@@ -135,7 +135,7 @@ def _output(case: Case, name: str) -> str:
 def _dtype_of(recording: Recording, output: str) -> str:
     """Where that is the kernel's choice, it is the one that the kernel chose."""
     case, outputs = recording.case, recording.outcome.outputs if recording.outcome else {}
-    if not case.operator.decode:
+    if not case.operator.judging.decode:
         return case.dtype_of(output)
     return outputs[output].dtype.name if output in outputs else "bfloat16"
 

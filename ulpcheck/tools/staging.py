@@ -2,9 +2,10 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -19,13 +20,15 @@ from ulpcheck.props.cases.states import OUT
 from ulpcheck.props.kernel.call import out_buffer
 from ulpcheck.props.kernel.passes import kept_inputs
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
-from ulpcheck.props.references.calling import owner_of
+from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.runs.importing import parts
 from ulpcheck.tools.spelling import values, variable
 from ulpcheck.tools.transcript import Transcript
 
 _OTHER = "other_"
+
+_OWN_IMPORT = re.compile(r"^from (ulpcheck\S*) import (\([^)]*\)|.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class Stage:
         yield self._tensors(case, case.tensors)
         if not self.kernel.reference:
             yield self._import(case)
-        if case.operator.decode and not self.kernel.reference:
-            yield [_standing_alone(inspect.getmodule(case.operator.decode))]
+        if case.operator.judging.decode and not self.kernel.reference:
+            yield [_standing_alone(inspect.getmodule(case.operator.judging.decode))]
         forward = self._forward(case)
         if self.copies_outputs and case.differentiated:
             forward = [*forward, "outputs = {n: each.clone() for n, each in outputs.items()}"]
@@ -109,7 +112,7 @@ class Stage:
         text = _standing_alone(adapter)
         if not isinstance(operator, OfReference):
             return [text, "", *lines, f"kernel = {operator.adapt.__name__}(kernel)"]
-        in_closure = bool(operator.call and operator.call.get("in_closure"))
+        in_closure = bool(operator.call and operator.call.in_closure)
         source = (
             operator.import_name if owner_of(operator.reference_function, in_closure) is not None else None
         )
@@ -131,7 +134,7 @@ class Stage:
             ]
         has_out = state.has_out or self.kernel.needs_out
         lines, result = [], 'result if isinstance(result, dict) else {"output": result}'
-        if decode := case.operator.decode:
+        if decode := case.operator.judging.decode:
             shapes = {name: each.shape for name, each in case.inputs.items()}
             result = f"{decode.__name__}(result, {shapes}, {case.options})"
         if has_out:
@@ -160,10 +163,21 @@ class Stage:
         return [*lines, *_within(state.mode, f"result = kernel({', '.join(words)})"), f"{to} = {result}"]
 
 
-def _standing_alone(module: Any) -> str:
-    """The source of one that imports nothing of ulpcheck's but exceptions."""
-    text = inspect.getsource(module)
-    return re.sub(r"^from ulpcheck\S* import (\w+)$", r"\1 = Exception", text, flags=re.MULTILINE)
+def _standing_alone(module: ModuleType) -> str:
+    """Its source, with that of each of ulpcheck's modules that it imports in place of the import."""
+    seen = set()
+
+    def inlined(match: re.Match[str]) -> str:
+        if match[1] == "ulpcheck.errors":
+            return f"{match[2]} = Exception"
+        is_new = match[1] not in seen
+        seen.add(match[1])
+        return source(sys.modules[match[1]]) if is_new else ""
+
+    def source(module: ModuleType) -> str:
+        return _OWN_IMPORT.sub(inlined, inspect.getsource(module))
+
+    return source(module)
 
 
 def _importing(target: str, source: str) -> list[str]:

@@ -14,8 +14,10 @@ from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
     Accepts,
+    Diagnosing,
     Operator,
     Option,
+    Sampling,
     Tensor,
     base_name,
     declared,
@@ -23,7 +25,6 @@ from ulpcheck.props.cases.operator import (
 )
 from ulpcheck.props.cases.plan import Plan, Theme, unless_brief
 from ulpcheck.props.cases.sizes import BUDGET, Axis
-from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
 from ulpcheck.props.operators.adamw.uneven import CIRCUMSTANCES, formula
@@ -306,13 +307,9 @@ OPERATORS = (
         "adamw",
         formula,
         _ARGUMENTS,
-        _plan,
+        Sampling(_plan, _corners(), breadth=3, sequel=_sequel, circumstances=CIRCUMSTANCES),
         REFERENCES,
-        _corners(),
-        facts=_facts,
-        sequel=_sequel,
+        Diagnosing(_facts),
         adapt=as_function,
-        circumstances=CIRCUMSTANCES,
-        huge=ADAMW,
     ),
 )

@@ -20,7 +20,16 @@ from ulpcheck.oracles import pooling
 from ulpcheck.oracles.chains import Stage
 from ulpcheck.oracles.formats import FLOATS, Shape
 from ulpcheck.props.cases.case import GRADIENT, Case
-from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor, declared
+from ulpcheck.props.cases.operator import (
+    Accepts,
+    Diagnosing,
+    Operator,
+    Option,
+    Reference,
+    Sampling,
+    Tensor,
+    declared,
+)
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.chains.plan import (
     PATTERNS,
@@ -192,10 +201,8 @@ OPERATORS = (
         "chain",
         oracle.chain,
         declared(oracle.chain, Tensor("input"), Option("stages", _STAGES), Tensor("parameters", many=True)),
-        plan_chain,
+        Sampling(plan_chain, (_SAMPLE, *permuted_gradients(), *patterns()), breadth=5),
         tuple(_references()),
-        (_SAMPLE, *permuted_gradients(), *patterns()),
-        _facts,
-        beginnings=_beginnings,
+        Diagnosing(_facts, _beginnings),
     ),
 )

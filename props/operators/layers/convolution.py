@@ -18,7 +18,17 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOAT16, Shape
 from ulpcheck.oracles.parts.windows import per_axis
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.operator import Accepts, Operator, Option, Reference, Tensor, declared
+from ulpcheck.props.cases.operator import (
+    Accepts,
+    Diagnosing,
+    Judging,
+    Operator,
+    Option,
+    Reference,
+    Sampling,
+    Tensor,
+    declared,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -154,7 +164,8 @@ def _corners(rank: int) -> Iterator[Theme]:
         yield from (corner(channels, layout=layout, **plain | kind) for channels, kind in kinds)
     yield corner(kernel=2, padding_word="same", pointwise=False, dilation=1)
     if rank > 1:
-        yield corner(**dict(plain, kernel=1, stride=(2, 1, 3)[:rank]))
+        uneven: dict[str, Any] = plain | {"kernel": 1, "stride": (2, 1, 3)[:rank]}
+        yield corner(**uneven)
     # Windows that reach across the edges of several tiles of outputs.
     yield corner(600, long_axis="space", kernel=3, stride=1, dilation=2, padding_word="", pointwise=False)
     # More than a tile of 64 on every side of the matrix product.
@@ -248,11 +259,10 @@ def _operator(
         name,
         formula,
         declared(layer, *TENSORS, *options),
-        partial(plan, rank),
+        Sampling(partial(plan, rank), tuple(_corners(rank)), breadth=5),
         _references(kernel, getattr(F, name)),
-        tuple(_corners(rank)),
-        _facts,
-        may_refuse=lambda case: isinstance(case.options["padding"], str),
+        Diagnosing(_facts),
+        Judging(may_refuse=lambda case: isinstance(case.options["padding"], str)),
     )
 
 
@@ -289,6 +299,10 @@ OPERATORS = (
     *map(_conv, windows.RANKS),
     *map(_conv_transpose, windows.RANKS),
     Operator(
-        "linear", oracle.linear, declared(oracle.linear, *TENSORS), _plan_linear, _LINEAR, tuple(_grids())
+        "linear",
+        oracle.linear,
+        declared(oracle.linear, *TENSORS),
+        Sampling(_plan_linear, tuple(_grids())),
+        _LINEAR,
     ),
 )

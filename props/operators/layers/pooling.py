@@ -17,10 +17,13 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import (
     FLAG,
     Accepts,
+    Diagnosing,
     Invariant,
+    Judging,
     Operator,
     Option,
     Reference,
+    Sampling,
     Tensor,
     declared,
 )
@@ -175,16 +178,15 @@ def _operators(rank: int) -> Iterator[Operator]:
     for formula, options, is_max in kinds:
         name = f"{formula.__name__}{rank}d"
         arguments = declared(formula, Tensor("input", masks=is_max), *options)
+        plan = _plan_adaptive if output_size in options else _plan_sliding
         yield Operator(
             name,
             partial(formula, rank=rank),
             arguments,
-            partial(_plan_adaptive if output_size in options else _plan_sliding, rank),
+            Sampling(partial(plan, rank), tuple(_corners(rank, is_max)), breadth=5),
             (_reference(name, formula, arguments),),
-            tuple(_corners(rank, is_max)),
-            partial(_facts, rank),
-            invariants=partial(_conserved, rank) if is_max else None,
-            may_refuse=_has_blank,
+            Diagnosing(partial(_facts, rank)),
+            Judging(partial(_conserved, rank) if is_max else None, may_refuse=_has_blank),
         )
 
 

@@ -21,9 +21,12 @@ from ulpcheck.props.cases.operator import (
     INTEGER,
     NUMBER,
     Accepts,
+    Diagnosing,
+    Judging,
     Operator,
     Option,
     Reference,
+    Sampling,
     Tensor,
     declared,
     one_of,
@@ -31,7 +34,6 @@ from ulpcheck.props.cases.operator import (
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
-from ulpcheck.props.operators.losses.huge import CROSS_ENTROPY, NLL_LOSS
 from ulpcheck.props.operators.softmax import LOGITS, probabilities
 
 # Targets. A form chooses the classes, and the family's masked elements are the ignored ones.
@@ -318,12 +320,10 @@ OPERATORS = (
             _WEIGHT,
             *_OPTIONS,
         ),
-        _plan_loss,
+        Sampling(_plan_loss, _LOSS_BOUNDARY),
         (Reference(_torch_nll_loss, aliases=(F.nll_loss,)),),
-        _LOSS_BOUNDARY,
-        _loss_facts,
-        may_refuse=_is_unbatched,
-        huge=NLL_LOSS,
+        Diagnosing(_loss_facts),
+        Judging(may_refuse=_is_unbatched),
     ),
     Operator(
         "cross_entropy",
@@ -341,24 +341,21 @@ OPERATORS = (
             Option("label_smoothing", _FRACTION),
         )
         + declared(_cross_entropy, Option("target_kind", one_of("auto", "probabilities", "detached"))),
-        _plan_cross_entropy,
+        Sampling(_plan_cross_entropy, (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY)),
         (Reference(_torch_cross_entropy, aliases=(F.cross_entropy,)),),
-        (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY),
-        _loss_facts,
-        may_refuse=_is_unbatched,
-        huge=CROSS_ENTROPY,
+        Diagnosing(_loss_facts),
+        Judging(may_refuse=_is_unbatched),
     ),
     Operator(
         "logsumexp",
         oracle.logsumexp,
         declared(oracle.logsumexp, LOGITS, Option("dim", _DIMS), Option("keepdim", FLAG)),
-        _plan_logsumexp,
+        Sampling(_plan_logsumexp, (Theme(5, 4, "masked_rows"), Theme(1025, 2, "masked_rows"))),
         (
             Reference(
                 lambda input, dim, keepdim: torch.logsumexp(input, dim, keepdim),
                 aliases=(torch.logsumexp, torch.special.logsumexp, torch.Tensor.logsumexp),
             ),
         ),
-        (Theme(5, 4, "masked_rows"), Theme(1025, 2, "masked_rows")),
     ),
 )

@@ -8,7 +8,16 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.values import portable_exp, portable_log
-from ulpcheck.props.huge.case import LONG_SUM, HugePlan, HugeRecipe, TableDraft, TablePlan, Variant, layouts
+from ulpcheck.props.huge.case import (
+    LONG_SUM,
+    PLANS,
+    HugePlan,
+    HugeRecipe,
+    TableDraft,
+    TablePlan,
+    Variant,
+    layouts,
+)
 from ulpcheck.props.huge.periods import line_of
 from ulpcheck.props.operators.softmax.huge import logits, shapes
 
@@ -97,3 +106,4 @@ NLL_LOSS = HugePlan(shapes, _variants, partial(_parts, _log_probabilities), _ups
 CROSS_ENTROPY = HugePlan(
     shapes, _variants, partial(_parts, _logits), _upstream, scratch=_cross_entropy_scratch
 )
+PLANS.update(nll_loss=NLL_LOSS, cross_entropy=CROSS_ENTROPY)

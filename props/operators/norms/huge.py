@@ -8,7 +8,16 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge.case import HugePlan, HugeRecipe, TableDraft, TablePlan, Variant, rows_of, summands
+from ulpcheck.props.huge.case import (
+    PLANS,
+    HugePlan,
+    HugeRecipe,
+    TableDraft,
+    TablePlan,
+    Variant,
+    rows_of,
+    summands,
+)
 from ulpcheck.props.huge.periods import LONG
 
 AFFINE, RUNNING = ("weight", "bias"), ("running_mean", "running_var")
@@ -115,3 +124,4 @@ BATCH_NORM = HugePlan(
     scratch=_batch_scratch,
     width=lambda shape, _: _per_channel(shape),
 )
+PLANS.update(layer_norm=LAYER_NORM, batch_norm=BATCH_NORM)

@@ -20,7 +20,18 @@ from ulpcheck.oracles.scaled_products import (
     scaled_mm,
 )
 from ulpcheck.props.cases.case import Case, Draft, TensorRecipe, build
-from ulpcheck.props.cases.operator import FLAG, Operator, Option, Reference, Tensor, declared, one_of
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    Diagnosing,
+    Judging,
+    Operator,
+    Option,
+    Reference,
+    Sampling,
+    Tensor,
+    declared,
+    one_of,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -218,13 +229,11 @@ OPERATORS = (
             Option("scaling", one_of(*SCALINGS)),
             Option("use_fast_accum", FLAG, explains=False),  # the hint speaks of promotion instead
         ),
-        _plan,
+        Sampling(
+            _plan, _corners(), (_stalled(4096),), breadth=3, dtypes=FP8[:1], settle_dtypes=_settle_dtypes
+        ),
         (Reference(torchs, devices=("cpu",)),),
-        _corners(),
-        essential=(_stalled(4096),),
-        decode=decoding.product,
-        dtypes=FP8[:1],
-        settle_dtypes=_settle_dtypes,
-        experiment=_promotion,
+        Diagnosing(experiment=_promotion),
+        Judging(decode=decoding.product),
     ),
 )

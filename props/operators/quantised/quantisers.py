@@ -11,7 +11,18 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles import quantisers as oracle
 from ulpcheck.oracles.formats import ELEMENTS, FLOATS
 from ulpcheck.oracles.parts.blocks import Blocks
-from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Tensor, declared, one_of
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    NUMBER,
+    Accepts,
+    Judging,
+    Operator,
+    Option,
+    Sampling,
+    Tensor,
+    declared,
+    one_of,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -120,22 +131,28 @@ def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str,
 def _quantiser(formula: Callable[..., oracle.Quantised], *arguments: Tensor | Option) -> Operator:
     input = Tensor("input", differentiable=False, dtypes=_DTYPES, forms=hostile.FORMS)
     order = list(inspect.signature(formula).parameters)
+    essential = tuple(
+        Theme(2, 2, prefer=_WHOLE | {"form input": form, "has scale": False}) for form in hostile.FORMS
+    )
     return Operator(
         formula.__name__,
         lambda **given: formula(**given).results,
         declared(formula, *sorted([input, _BLOCK, *_COMMON, *arguments], key=lambda x: order.index(x.name))),
-        _plan,
-        boundary=_corners(),
-        essential=tuple(
-            Theme(2, 2, prefer=_WHOLE | {"form input": form, "has scale": False}) for form in hostile.FORMS
+        Sampling(
+            _plan,
+            _corners(),
+            essential,
+            breadth=3,
+            nonfinite=True,
+            dtypes=_DTYPES,
+            settle_dtypes=_settle_dtypes,
         ),
-        invariants=partial(consistency.invariants, formula),
-        liberty=floors.floor_of,
-        narrowest="float32",
-        decode=decoding.quantised,
-        dtypes=_DTYPES,
-        settle_dtypes=_settle_dtypes,
-        nonfinite=True,
+        judging=Judging(
+            partial(consistency.invariants, formula),
+            narrowest="float32",
+            liberty=floors.floor_of,
+            decode=decoding.quantised,
+        ),
     )
 
 

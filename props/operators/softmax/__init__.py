@@ -12,12 +12,21 @@ from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.case import Case, Draft
-from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Tensor, declared, one_of
+from ulpcheck.props.cases.operator import (
+    INTEGER,
+    Diagnosing,
+    Operator,
+    Option,
+    Reference,
+    Sampling,
+    Tensor,
+    declared,
+    one_of,
+)
 from ulpcheck.props.cases.plan import Plan, Theme
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
 from ulpcheck.props.kernel.signature import Unsupported
-from ulpcheck.props.operators.softmax.huge import SOFTMAX
 from ulpcheck.props.process import internals
 
 DIM = Option("dim", INTEGER)
@@ -76,7 +85,9 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
     reference = Reference(lambda input, dim: function(input, dim), aliases=aliases)
     boundary = (Theme(5, 4, "masked_rows"),)
     arguments = declared(formula, LOGITS, DIM, *conventions)
-    return Operator(name, formula, arguments, _plan_forward, (reference,), boundary, _facts, huge=SOFTMAX)
+    return Operator(
+        name, formula, arguments, Sampling(_plan_forward, boundary), (reference,), Diagnosing(_facts)
+    )
 
 
 def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable[[Draft], Array]) -> Operator:
@@ -97,7 +108,9 @@ def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable
         Tensor("output", differentiable=False, masks=True, forms=forms),
         DIM,
     )
-    return Operator(name, formula, arguments, _plan_backward, (Reference(reference),), facts=_facts)
+    return Operator(
+        name, formula, arguments, Sampling(_plan_backward), (Reference(reference),), Diagnosing(_facts)
+    )
 
 
 OPERATORS = (

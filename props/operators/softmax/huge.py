@@ -7,6 +7,7 @@ from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.huge.case import (
     CLASS_COUNTS,
     LONG_SUM,
+    PLANS,
     HugePlan,
     HugeRecipe,
     TableDraft,
@@ -58,3 +59,4 @@ SOFTMAX = HugePlan(
     scratch=_scratch,
     width=lambda shape, options: shape[options["dim"]],
 )
+PLANS.update(softmax=SOFTMAX, log_softmax=SOFTMAX)

@@ -68,7 +68,7 @@ def test_the_oracle_agrees_with_torch_on_every_kind_of_stage():
 def test_the_boundary_has_each_pattern_with_six_layers():
     (job,) = jobs(CHAIN, backward=False)
     cases = [build(CHAIN, each.recipe) for each in list(boundary_sketches(job.space))[-38:-2]]
-    assert [CHAIN.facts(case)["pattern"] for case in cases] == [*plan.PATTERNS] * 6
+    assert [CHAIN.diagnosing.facts(case)["pattern"] for case in cases] == [*plan.PATTERNS] * 6
 
 
 def test_no_stage_exceeds_the_budget_whatever_the_theme():

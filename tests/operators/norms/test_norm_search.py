@@ -28,7 +28,7 @@ NORMS = [*FRONTS, "rms_norm"]
 def corners(operator, kernel=None, **settings):
     (job,) = jobs(operators.find(operator), kernel, **settings)
     with Examiner(job.kernel, job.conditions) as examiner:
-        for number, theme in enumerate(job.space.operator.boundary):
+        for number, theme in enumerate(job.space.operator.sampling.boundary):
             try:
                 recipe = Plan(job.space, theme, Stream(number).index).finish().recipe
             except Unfit:

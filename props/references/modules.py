@@ -1,0 +1,147 @@
+"""The modules behind a reference or a kernel, with their parameters, buffers and other tensors."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ulpcheck.errors import BadType
+
+_COMPILED = "_orig_mod."
+FREEZING = "A module that the reference calls from a closure is left out once it has requires_grad_(False)"
+# Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
+_UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
+
+
+def owner_of(reference: Any, in_closure: bool = False) -> torch.nn.Module | None:
+    """The module whose parameters are drawn: the reference, or the one bound as its first argument.
+
+    With `in_closure`, it is the first with parameters that the reference names.
+    """
+    if in_closure:
+        return next((each for each in modules_of(reference) if list(each.parameters())), None)
+    if isinstance(reference, functools.partial):
+        owners = [owner_of(reference.func), *reference.args[:1]]
+        return next((each for each in owners if isinstance(each, torch.nn.Module)), None)
+    reference = inspect.unwrap(reference, stop=lambda each: isinstance(each, torch.nn.Module))
+    found = getattr(reference, "__self__", reference)
+    return found if isinstance(found, torch.nn.Module) else None
+
+
+def modules_of(function: Any) -> list[torch.nn.Module]:
+    """Itself, the one whose method it is, or those that it names."""
+    if isinstance(function, torch.nn.Module):
+        return [function]
+    if isinstance(function, functools.partial):
+        held = [function.func, *function.args, *function.keywords.values()]
+    elif hasattr(function, "__wrapped__") or hasattr(function, "__self__"):
+        return modules_of(getattr(function, "__self__", None) or getattr(function, "__wrapped__", None))
+    elif inspect.isfunction(function):
+        seen = inspect.getclosurevars(function)
+        held = [
+            each
+            for each in (*seen.nonlocals.values(), *seen.globals.values())
+            if isinstance(each, torch.nn.Module)
+        ]
+    else:
+        return []
+    return list(dict.fromkeys(module for each in held for module in modules_of(each)))
+
+
+def signature_of(function: Any) -> inspect.Signature | None:
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, torch.nn.Module))
+    try:
+        return inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function, **_UNEVALUATED
+        )
+    except (TypeError, ValueError):
+        return None
+
+
+def first_match(
+    modules: Sequence[torch.nn.Module], shapes: Mapping[str, Sequence[int]]
+) -> list[tuple[str, Any]]:
+    errors = []
+    for module in modules:
+        try:
+            return matched(module, shapes)
+        except BadType as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def matched(module: torch.nn.Module, shapes: Mapping[str, Sequence[int]]) -> list[tuple[str, Any]]:
+    """The module's parameters, each with the reference's of the same name, or else the next in order."""
+    own = {name.replace(_COMPILED, ""): each for name, each in module.named_parameters()}
+    names = {name.removeprefix("self."): name for name in shapes}
+    rest = iter(each for name, each in own.items() if name not in names)
+    pairs = [(name, own[plain] if plain in own else next(rest, None)) for plain, name in names.items()]
+    if len(own) != len(shapes) or any(
+        each is None or list(each.shape) != list(shapes[n]) for n, each in pairs
+    ):
+        mine, theirs = (
+            ", ".join(f"{name} {tuple(shape)}" for name, shape in each)
+            for each in ([(name, x.shape) for name, x in own.items()], shapes.items())
+        )
+        raise BadType(
+            f"the kernel's parameters ({mine}) do not match the reference's ({theirs}), by name or by order; "
+            f"pass as the kernel a function that takes the reference's after its other arguments. {FREEZING}"
+        )
+    return pairs
+
+
+@contextmanager
+def restored(root: torch.nn.Module) -> Iterator[None]:
+    tables: list[Any] = [x for each in root.modules() for x in (each._parameters, each._buffers, vars(each))]
+    before = list(map(dict, tables))
+    try:
+        yield
+    finally:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+
+
+def undo_writes(tensor: torch.Tensor, version: int, original: torch.Tensor) -> None:
+    if tensor._version != version:
+        tensor.data = original.clone()
+
+
+def buffer_slots(root: torch.nn.Module) -> list[tuple[str, Any, str]]:
+    """Each buffer's name, the table that holds it, and its key there."""
+    return [
+        (_joined(path, key), module._buffers, key)
+        for path, module in root.named_modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+
+
+def buffers_of(root: torch.nn.Module | None, only_saved: bool = False) -> dict[str, torch.Tensor]:
+    return {
+        _joined(path, key): buffer
+        for path, module in (root.named_modules() if root is not None else ())
+        for key, buffer in module.named_buffers(recurse=False)
+        if not (only_saved and key in module._non_persistent_buffers_set)
+    }
+
+
+def attributes_of(root: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that are neither parameters nor buffers."""
+    named = root.named_modules()
+    return {_joined(path, k): x for path, each in named for k, x in vars(each).items() if torch.is_tensor(x)}
+
+
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
+
+
+def differ(own: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """In their values. A cache that has grown does not count."""
+    return own.shape == theirs.shape and bool(
+        ((own != theirs.to(own.device, own.dtype)) & (own == own)).any()
+    )
