@@ -50,25 +50,6 @@ def _case_files_go_to_a_temporary_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("ULPCHECK_DIR", str(tmp_path / "cases"))
 
 
-@pytest.fixture(autouse=True)
-def _a_first_failure_ends_the_search(monkeypatch, request):
-    """Hundreds of tests only need to see a failure. But for those that ask for `whole_search`."""
-    if profile(request.config) == "quick" and "whole_search" not in request.fixturenames:
-        monkeypatch.setattr("ulpcheck.props.search.search.GOING_ON", 0)
-
-
-@pytest.fixture
-def whole_search():
-    pass
-
-
-@pytest.fixture
-def unshrunk(monkeypatch, request):
-    """For a sweep that reads only verdicts."""
-    if profile(request.config) == "quick":
-        monkeypatch.setattr("ulpcheck.props.search.shrinker._ATTEMPTS", 0)
-
-
 @pytest.fixture
 def small_tiles(monkeypatch):
     """The screen's memory follows its tiles and threads. With these, a modest tensor shows it bounded."""

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from benchmarks.zoo import CORRECT
 from ulpcheck.props import operators
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED, Stream
 from ulpcheck.props.search.examiner import Examiner
@@ -31,9 +31,9 @@ def judgements(job: Job, seed: int) -> Iterator[Judgement]:
             width, elements = (
                 int(2 ** (least + span * stream.uniform())) for least, span in [(1, 12), (7, 7)]
             )
-            theme = Theme(width, max(elements // width, 1), WELL_MIXED, unusual=not stream.index(3))
+            scenario = Scenario(width, max(elements // width, 1), WELL_MIXED, unusual=not stream.index(3))
             with contextlib.suppress(Unfit):
-                case = Plan(job.space, theme, stream.index).finish().build(job.space.operator)
+                case = Plan(job.space, scenario, stream.index).finish().build(job.space.operator)
                 yield judge(case, examiner.run(case), job.conditions.contract, confirm=False)
 
 

@@ -190,7 +190,7 @@ def _on_a_tensor_core(total: Bounded, first: _Operand, second: _Operand, every: 
     return apply(cut_off, total, *sums, bits=bits, run=run, terms=terms)
 
 
-class _Total(NamedTuple):
+class _PromotedSum(NamedTuple):
     total: Array
 
 
@@ -200,8 +200,8 @@ def _powers(m: Machine, a: Ball, b: Ball, axes: Axes, power: int) -> Array:
     return m.numbers.lift(contract(first, second, axes))
 
 
-@primitive(_powers, Fold(lambda m, y, *_, **__: _Total(y.value)))
-def sum_of_powers(m: Machine, y: Ball, t: _Total, **params: Any) -> Array:
+@primitive(_powers, Fold(lambda m, y, *_, **__: _PromotedSum(y.value)))
+def sum_of_powers(m: Machine, y: Ball, t: _PromotedSum, **params: Any) -> Array:
     """Of the sizes of the finite terms that are not zero. It is for a rule to read."""
     return NO_ERROR
 

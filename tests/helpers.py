@@ -1,23 +1,39 @@
-"""Shared by the tests of the oracles."""
+"""Shared by many tests."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
+from ulpcheck.api import verify_jobs
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.engine.ball import NO_ERROR
 from ulpcheck.oracles.engine.tables import define
 from ulpcheck.oracles.formats import FORMATS
+from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.runs.jobs import jobs
 
 AS_GIVEN = define("mpmath's own numbers", lambda m, array: array, lambda m, y, array: NO_ERROR)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+BRIEF = Budget(examples=3, is_brief=True)
+# For a test that reads only the verdict.
+UNEXPLAINED = Budget(examples=3, is_brief=True, explains=False)
+
+
+def verify(operator, kernel=None, budget=BRIEF, seed=0, examples=None, **keywords):
+    """`ulpcheck.verify` within a budget."""
+    budget = budget if examples is None else replace(budget, examples=examples)
+    return verify_jobs(jobs(references.find(operator), kernel, **keywords), budget, seed)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.parts.blocks import Blocks
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props import operators
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.values import WELL_MIXED, Stream
 from ulpcheck.runs.jobs import jobs
 
@@ -55,7 +55,7 @@ def decibels(entry: Entry) -> float:
     for width, rows in USUAL_SIZES[2:]:  # fewer elements give too noisy a ratio
         stream = Stream(width, "randn")
         for _ in range(DRAWS):
-            drawn = Plan(space, Theme(width, rows, WELL_MIXED, prefer=_WHOLE), stream.index).finish()
+            drawn = Plan(space, Scenario(width, rows, WELL_MIXED, prefer=_WHOLE), stream.index).finish()
             signal, result = _compared(Trial(job, drawn.build(space.operator)))
             with np.errstate(all="ignore"):
                 found.append(20 * np.log10(np.linalg.norm(signal) / np.linalg.norm(signal - result)))

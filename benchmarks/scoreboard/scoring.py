@@ -10,12 +10,12 @@ from benchmarks.running import verify_within
 from benchmarks.zoo import Entry
 from ulpcheck.props import operators
 from ulpcheck.props.cases.covering import Covering
-from ulpcheck.props.cases.plan import Sketch, Space, Theme, sketch
+from ulpcheck.props.cases.plan import Draw, Scenario, Space, new_draw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import EXAMPLES, Budget
-from ulpcheck.props.search.drawn import drawn_sketches
+from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.runs.jobs import Job, jobs
 
 from .checks import RIVALS, Check, derived_bounds
@@ -41,10 +41,8 @@ def score(entry: Entry, dtype: str) -> Score:
     # A kernel with no float64 form cannot be given to gradcheck.
     rivals = {name: each for name, each in RIVALS.items() if name != "gradcheck" or "float64" in entry.dtypes}
     on_randn, on_drawn = _Jury(job, rivals | {OURS: derived_bounds}), _Jury(job, rivals)
-    on_randn.hear(_randn_sketches(job.space))
-    on_drawn.hear(
-        itertools.chain(boundary_sketches(job.space), drawn_sketches(job.space, EXAMPLES, SEEDS[0]))
-    )
+    on_randn.hear(_randn_draws(job.space))
+    on_drawn.hear(itertools.chain(boundary_draws(job.space), random_draws(job.space, EXAMPLES, SEEDS[0])))
     seeds = rejecting_seeds(entry, dtype)
     return Score(
         entry, on_randn.rejecting, on_drawn.rejecting | ({OURS} if SEEDS[0] in seeds else set()), seeds
@@ -71,9 +69,9 @@ class _Jury:
     def __init__(self, job: Job, checks: Mapping[str, Check]) -> None:
         self.job, self.checks, self.rejecting = job, checks, set[str]()
 
-    def hear(self, sketches: Iterable[Sketch]) -> None:
+    def hear(self, draws: Iterable[Draw]) -> None:
         """Until every check has rejected the kernel."""
-        for drawn in sketches:
+        for drawn in draws:
             trial = Trial(self.job, drawn.build(self.job.space.operator))
             if trial.exact and not trial.outcome.skipped:
                 for name in self.checks.keys() - self.rejecting:
@@ -83,14 +81,14 @@ class _Jury:
                 return
 
 
-def _randn_sketches(space: Space) -> Iterator[Sketch]:
+def _randn_draws(space: Space) -> Iterator[Draw]:
     """Contiguous normal tensors. Ranks, targets, masks and options are drawn as `verify` draws them."""
     for width, rows in USUAL_SIZES:
-        yield from itertools.islice(_fitting(space, Theme(width, rows, WELL_MIXED)), DRAWS)
+        yield from itertools.islice(_fitting(space, Scenario(width, rows, WELL_MIXED)), DRAWS)
 
 
-def _fitting(space: Space, theme: Theme) -> Iterator[Sketch]:
-    covering = Covering(theme.width)
+def _fitting(space: Space, scenario: Scenario) -> Iterator[Draw]:
+    covering = Covering(scenario.width)
     for _ in range(40):
         with contextlib.suppress(Unfit):
-            yield sketch(space, theme, covering)
+            yield new_draw(space, scenario, covering)

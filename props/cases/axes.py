@@ -231,7 +231,9 @@ class DrawnAxes:
             return None
         if rule.usually and (self._pinned(rule.usually) or plan.choose(choice, [True] * 7 + [False])):
             return self._axis(rule.usually)
-        too_large = False if plan.theme.width**2 > 8 * _ROOMY or plan.theme.rows > plan.theme.width else None
+        too_large = (
+            False if plan.scenario.width**2 > 8 * _ROOMY or plan.scenario.rows > plan.scenario.width else None
+        )
         if rule.sometimes and plan.choose(choice, [False, False, True], too_large):
             return self._axis(rule.sometimes)
         return None
@@ -244,7 +246,7 @@ class DrawnAxes:
             if any(factors[0] == name for factors, _ in self._pins):
                 return Axis(name, "free", among=rule.listed)
             sizes = _divisors(pins[0][0]) if pins and len(pins[0]) == 1 else rule.listed
-            is_large = plan.theme.width * plan.theme.rows > _ROOMY
+            is_large = plan.scenario.width * plan.scenario.rows > _ROOMY
             return plan.choose(f"size {name}", sizes, sizes[0] if is_large else None)
         if name not in self._described.widths:
             found = Axis(name, rule.role or "rows")

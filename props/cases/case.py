@@ -36,12 +36,12 @@ class TensorRecipe:
     form: str = ""
     layout: str = "contiguous"
     variant: int = 0
-    plants: tuple[tuple[int, float], ...] = ()  # a row-major position, and the value to put there
+    specials: tuple[tuple[int, float], ...] = ()  # a row-major position, and the value to put there
     scale: int = 0  # the power of two by which the family's numbers are multiplied
     limits: Limits | tuple[()] = ()
-    nonfinite: bool = False  # a planted infinity stays one
+    nonfinite: bool = False  # an infinity among its specials stays one
     kept: bool = False  # its values are the user's own
-    slab: int = 0  # so many rows are drawn at a time, each slab from a stream of its own; 0 is all
+    chunk: int = 0  # so many rows are drawn at a time, each chunk from a stream of its own; 0 is all
 
     @property
     def width(self) -> int:
@@ -86,9 +86,9 @@ class Case:
     options: dict[str, Any]
     output_dtype: str
     placements: dict[str, Placement] = field(default_factory=dict)
-    recipe: Recipe | None = None  # what it was built from, or for a sequel what the first case was
+    recipe: Recipe | None = None  # what it was built from, or for a next step what the first case was
     well_mixed: bool = False
-    position: int = 0  # how many sequels after the recipe's own case
+    position: int = 0  # how many next steps after the recipe's own case
 
     @property
     def inputs(self) -> dict[str, Array]:
@@ -148,10 +148,10 @@ class Case:
         return replace(self, tensors=_tensors(self.operator, recipe, kept), recipe=recipe)
 
     @property
-    def circumstantial(self) -> dict[str, Any]:
+    def state_keywords(self) -> dict[str, Any]:
         """What the state adds to the options, for the formula and for the kernel."""
-        name = self.state.circumstance
-        return dict(self.operator.sampling.circumstances[name].keywords) if name else {}
+        name = self.state.own_state
+        return dict(self.operator.sampling.own_states[name].keywords) if name else {}
 
     @cached_property
     def output_shapes(self) -> dict[str, Shape]:
@@ -300,13 +300,13 @@ def _traced(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> Grap
     for leaf in graph.leaves.values():
         leaf.is_blank = are_blank
     result = case.operator.formula(
-        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options, **case.circumstantial
+        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options, **case.state_keywords
     )
     return Graph(graph.inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
 
 
 @dataclass(frozen=True)
-class Draft:
+class RawTensor:
     """What a form works on: the family's numbers as (rows, width), and the tensors built so far."""
 
     values: Array
@@ -318,7 +318,7 @@ class Draft:
 
 def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
     drawn = [each for each in tensors if each.dtype in (*FLOATS, *dtypes.CODES) and not each.kept]
-    return all(each.family == WELL_MIXED and not each.plants for each in drawn)
+    return all(each.family == WELL_MIXED and not each.specials for each in drawn)
 
 
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
@@ -358,41 +358,41 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
     order = [axis for axis in range(len(tensor.shape)) if axis not in tensor.along] + list(tensor.along)
     width, ordered = tensor.width, [tensor.shape[x] for x in order]
     rows = np.empty((math.prod(tensor.shape) // width, width), dtypes.NUMPY[tensor.dtype])
-    places = np.array([position for position, _ in tensor.plants], np.intp)
-    if tensor.plants and order:
+    places = np.array([position for position, _ in tensor.specials], np.intp)
+    if tensor.specials and order:
         index = np.unravel_index(places, tensor.shape)
         places = np.ravel_multi_index([index[axis] for axis in order], ordered)
-    slab, format = tensor.slab or len(rows), FLOATS.get(tensor.dtype, FLOAT32)
+    chunk, format = tensor.chunk or len(rows), FLOATS.get(tensor.dtype, FLOAT32)
 
     def fill(first: int) -> None:
-        stream, part = Stream(recipe.seed, f"{name} {first}" if first else name), rows[first : first + slab]
+        stream, part = Stream(recipe.seed, f"{name} {first}" if first else name), rows[first : first + chunk]
         grid = Grid(stream, len(part), width, format, tensor.level, first)
         with np.errstate(all="ignore"):
             part[...] = _drawn(operator, recipe, name, built, grid, places - first * width).reshape(
                 part.shape
             )
 
-    list(in_threads(fill, range(0, len(rows), slab), THREADS))
+    list(in_threads(fill, range(0, len(rows), chunk), THREADS))
     return np.asarray(rows.reshape(ordered).transpose(np.argsort(order)), order="C")
 
 
 def _drawn(
     operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array], grid: Grid, places: Array
 ) -> Array:
-    """`places` are those of the planted values, counted from the grid's first element."""
+    """`places` are those of the special values, counted from the grid's first element."""
     tensor, stream = recipe.tensors[name], grid.stream
     values = np.ascontiguousarray(FAMILIES[tensor.family].fill(grid))
     if tensor.limits and tensor.dtype not in FLOATS and not tensor.form:
         values = limits.integers(stream, values.shape, tensor.limits)
     elif tensor.scale and FAMILIES[tensor.family].scales:
         values = np.ldexp(values, tensor.scale)
-    if tensor.plants:
+    if tensor.specials:
         is_here = (places >= 0) & (places < values.size)
-        values.flat[places[is_here]] = np.array([value for _, value in tensor.plants])[is_here]
+        values.flat[places[is_here]] = np.array([value for _, value in tensor.specials])[is_here]
     special = np.where(np.isfinite(values), 0, values) if tensor.nonfinite else None
     if tensor.form:
         values = operator.tensors[base_name(name)].forms[tensor.form](
-            Draft(values, stream, tensor, recipe, built)
+            RawTensor(values, stream, tensor, recipe, built)
         )
     if tensor.dtype in FLOATS and not (tensor.kept and tensor.nonfinite):
         values = _in_range(values, grid.format)

@@ -12,7 +12,7 @@ from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.axes import LEAD_CHOICE, LEADING, AxisRule, Pattern, Shapes
-from ulpcheck.props.cases.case import GRADIENT, Draft
+from ulpcheck.props.cases.case import GRADIENT, RawTensor
 from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
@@ -25,7 +25,7 @@ from ulpcheck.props.cases.operator import (
     plain,
     with_default,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
@@ -40,7 +40,7 @@ class TensorRule:
     dtypes: tuple[str, ...] = tuple(FLOATS)
     gradient: bool = True
     masks: bool = False
-    forms: Mapping[str, Callable[[Draft], Array]] = field(default_factory=dict)
+    forms: Mapping[str, Callable[[RawTensor], Array]] = field(default_factory=dict)
     below: str | None = None
     ignored: str | None = None
     unless: str | None = None
@@ -94,21 +94,21 @@ def mask(
     )
 
 
-def _positive(draft: Draft) -> Array:
-    return np.asarray(np.maximum(np.abs(draft.values), FLOATS[draft.tensor.dtype].smallest_normal))
+def _positive(raw: RawTensor) -> Array:
+    return np.asarray(np.maximum(np.abs(raw.values), FLOATS[raw.tensor.dtype].smallest_normal))
 
 
-def _allowed(draft: Draft) -> Array:
-    return np.asarray(draft.values > -FLOATS["float32"].largest)
+def _allowed(raw: RawTensor) -> Array:
+    return np.asarray(raw.values > -FLOATS["float32"].largest)
 
 
-def _positions(owner: str, axis: int, ignored: str | None, draft: Draft) -> Array:
+def _positions(owner: str, axis: int, ignored: str | None, raw: RawTensor) -> Array:
     """A quarter are the last position and an eighth the first. A quarter are ignored, but never all."""
-    count, shape = draft.recipe.tensors[owner].shape[axis], draft.values.shape
-    kind, anywhere = draft.stream.integers(8, *shape), draft.stream.integers(count, *shape)
+    count, shape = raw.recipe.tensors[owner].shape[axis], raw.values.shape
+    kind, anywhere = raw.stream.integers(8, *shape), raw.stream.integers(count, *shape)
     found = np.select([kind < 2, kind == 2], [count - 1, 0], anywhere)
-    if ignored is not None and draft.recipe.options[ignored] is not None:
-        found.flat[1:] = np.where(kind > 5, draft.recipe.options[ignored], found).flat[1:]
+    if ignored is not None and raw.recipe.options[ignored] is not None:
+        found.flat[1:] = np.where(kind > 5, raw.recipe.options[ignored], found).flat[1:]
     return found
 
 
@@ -223,12 +223,15 @@ class _Description:
         else:
             plan.tensor(name, shape, families=[*_BIASES, *list(rule.hiding) * 2], form="")
 
-    def boundary(self) -> Iterator[Theme]:
-        """What every operator's themes give only to one axis, or only to the first tensor."""
+    def boundary(self) -> Iterator[Scenario]:
+        """What every operator's scenarios give only to one axis, or only to the first tensor."""
         for axis in self.shapes.widths if len(self.shapes.widths) > 1 else []:
             lead = {LEAD_CHOICE: axis}
-            yield from (Theme(width, 3, WELL_MIXED, prefer=lead) for width in (65, 1025))
-            yield from (Theme(4099, 2, others="needle", prefer=lead), Theme(257, 5, "exact", prefer=lead))
+            yield from (Scenario(width, 3, WELL_MIXED, prefer=lead) for width in (65, 1025))
+            yield from (
+                Scenario(4099, 2, others="needle", prefer=lead),
+                Scenario(257, 5, "exact", prefer=lead),
+            )
         yield from self._ties()
         for name, rule in list(self.rules.items())[1:]:
             for family in (rule.hiding or _MASKING[:-1]) if rule.masks else ():
@@ -241,14 +244,14 @@ class _Description:
                     wishes = {"has": True, "values": family, "level": level, "kind": kind}
                     prefer = {f"{key} {name}": value for key, value in wishes.items()}
                     whole = {f"repeat {name} {index}": False for index in range(8)}
-                    yield Theme(
+                    yield Scenario(
                         width, 6 if width > 100 else 33, prefer=prefer | whole | {rule.unless or "": False}
                     )
         for axis in self.shapes.widths if len(self.shapes.widths) > 1 else []:
             others = {f"size {each}": 16 for each in self.shapes.widths if each != axis}
-            yield Theme(8192, 16, WELL_MIXED, prefer={LEAD_CHOICE: axis} | others)
+            yield Scenario(8192, 16, WELL_MIXED, prefer={LEAD_CHOICE: axis} | others)
 
-    def _ties(self) -> Iterator[Theme]:
+    def _ties(self) -> Iterator[Scenario]:
         """Equal numbers along each axis in turn, in case the formula takes a maximum along that one."""
         leading = [f"{LEADING}{index}" for index in range(2)]
         axes = [*self.shapes.names, *leading * any(each.pattern.has_leading for each in self.rules.values())]

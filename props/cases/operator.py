@@ -17,8 +17,8 @@ from ulpcheck.props.cases.call_spec import CallSpec
 if TYPE_CHECKING:
     from ulpcheck.oracles.bounded import Bounded
     from ulpcheck.oracles.contracts import Contract
-    from ulpcheck.props.cases.case import Case, Draft
-    from ulpcheck.props.cases.plan import Plan, Theme
+    from ulpcheck.props.cases.case import Case, RawTensor
+    from ulpcheck.props.cases.plan import Plan, Scenario
 
     Formulas = Mapping[str, Bounded]
     Outputs = Callable[[Case], Mapping[str, Array]]
@@ -65,7 +65,7 @@ class Tensor:
     masks: bool = False  # may hold -inf
     is_dense: bool = False  # always contiguous, as a module's own tensors are
     # Ways to turn a family's numbers into valid ones, such as probabilities or class indices.
-    forms: Mapping[str, Callable[[Draft], Array]] = field(default_factory=dict)
+    forms: Mapping[str, Callable[[RawTensor], Array]] = field(default_factory=dict)
 
 
 def declared(formula: Callable[..., Any], *arguments: Tensor | Option) -> tuple[Tensor | Option, ...]:
@@ -108,7 +108,7 @@ class Invariant(NamedTuple):
     exact: Bounded
 
 
-class Circumstance(NamedTuple):
+class OwnState(NamedTuple):
     """A state of training that one operator alone has. It is tried on kernels that name its `keywords`."""
 
     words: str
@@ -122,17 +122,17 @@ class Sampling:
     """Which cases an operator has. `plan` chooses one case's shapes and options."""
 
     plan: Callable[[Plan], None]
-    boundary: tuple[Theme, ...] = ()  # corners of its own, beside those that every operator gets
-    essential: tuple[Theme, ...] = ()  # more corners, which even the largest shape gets
-    example: Theme | None = None  # the user's own, which is the first case
+    boundary: tuple[Scenario, ...] = ()  # corners of its own, beside those that every operator gets
+    essential: tuple[Scenario, ...] = ()  # more corners, which even the largest shape gets
+    example: Scenario | None = None  # the user's own, which is the first case
     breadth: int = 1  # how many times the usual drawn cases its options need
     nonfinite: bool = False  # NaN and infinities are drawn unasked
     dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked
     # Completes the dtypes that the user named, as a Space has them, given the fixed arguments.
     settle_dtypes: Callable[[dict[str, str], Mapping[str, Any]], dict[str, str]] = lambda named, fixed: named
     # The next case to judge, made from the last one and the kernel's own outputs: an optimiser's next step.
-    sequel: Callable[[Case, Mapping[str, Array]], Case | None] = lambda case, outputs: None
-    circumstances: Mapping[str, Circumstance] = field(default_factory=dict)  # stored tokens hold the names
+    next_step: Callable[[Case, Mapping[str, Array]], Case | None] = lambda case, outputs: None
+    own_states: Mapping[str, OwnState] = field(default_factory=dict)  # stored tokens hold the names
 
 
 @dataclass(frozen=True)

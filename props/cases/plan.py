@@ -26,18 +26,18 @@ from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
 from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pick, Pin, Unfit
-from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, planted_values
+from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, special_values
 from ulpcheck.props.subnormals import keeping_subnormals
 
 T = TypeVar("T")
 UPSTREAM = -1
 SEEDS = range(2**16)
 NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
-# Drawing takes some 60 bytes an element, so a larger tensor is drawn in slabs that stay in the cache.
-_AT_ONCE, _SLAB = 2**21, 2**17
-_SPARE = 2**16  # the most elements that a case's other axes may add to its theme's
-# Choices that select no path of a kernel, or that a case's theme already covers.
-_DETAILS = ("values ", "level ", "layout ", "variant ", "plant")
+# Drawing takes some 60 bytes an element, so a larger tensor is drawn in chunks that stay in the cache.
+_AT_ONCE, _CHUNK = 2**21, 2**17
+_SPARE = 2**16  # the most elements that a case's other axes may add to its scenario's
+# Choices that select no path of a kernel, or that a case's scenario already covers.
+_DETAILS = ("values ", "level ", "layout ", "variant ", "special")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Space:
 
 
 @dataclass(frozen=True)
-class Theme:
+class Scenario:
     """The broad strokes of a case. What is None is left to chance."""
 
     width: int
@@ -83,12 +83,12 @@ class Theme:
         False  # each choice takes its commonest value, so that no rare one hides what the case is for
     )
     unusual: bool = False  # every optional tensor is there, and no option has its default
-    plants: bool | None = False
+    specials: bool | None = False
     thin: bool = False  # the first axis has size 1
     prefer: Mapping[str, Any] = field(default_factory=dict)  # choices by name, taken where they are allowed
     # The case is run only if its formula meets this, and a kernel may then refuse it.
     only_if: Callable[[Graph], bool] | None = None
-    pilot: "Theme | None" = None  # a smaller one, whose `only_if` is tested first
+    pilot: "Scenario | None" = None  # a smaller one, whose `only_if` is tested first
     is_in_brief_runs: bool = True  # if it is an operator's own
     topmost: bool = False  # each pinned range is at its end, as far as the budget allows
 
@@ -99,7 +99,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sketch:
+class Draw:
     recipe: Recipe
     choices: dict[str, Choice]
     implied: dict[str, Any]  # for an option left at None, the only value that it could have been given
@@ -117,15 +117,15 @@ class Sketch:
         return sum(math.prod(tensor.shape) for tensor in self.recipe.tensors.values())
 
 
-def sketch(space: Space, theme: Theme, covering: Covering) -> Sketch:
+def new_draw(space: Space, scenario: Scenario, covering: Covering) -> Draw:
     """Raises Unfit if the choices make no case."""
-    return Plan(space, theme, covering.stream.index, covering=covering).finish()
+    return Plan(space, scenario, covering.stream.index, covering=covering).finish()
 
 
-def resketch(space: Space, values: Mapping[str, Any]) -> Sketch:
+def redraw(space: Space, values: Mapping[str, Any]) -> Draw:
     """The recipe for the given choices. One that is missing or no longer allowed becomes the simplest."""
-    theme = Theme(1, 1, others=None, layout=None, plants=None)
-    return Plan(space, theme, lambda count: 0, given=values).finish()
+    scenario = Scenario(1, 1, others=None, layout=None, specials=None)
+    return Plan(space, scenario, lambda count: 0, given=values).finish()
 
 
 class Plan:
@@ -134,19 +134,19 @@ class Plan:
     def __init__(
         self,
         space: Space,
-        theme: Theme,
+        scenario: Scenario,
         index: Callable[[int], int],
         pick: Pick | None = None,
         given: Mapping[str, Any] | None = None,
         covering: Covering | None = None,
     ):
-        if space.is_deep and theme.values == "normal" and theme.others in ("normal", None):
-            theme = replace(theme, values=WELL_MIXED, level=None, plants=False)
-        self.space, self.theme, self._index, self._given = space, theme, index, given
+        if space.is_deep and scenario.values == "normal" and scenario.others in ("normal", None):
+            scenario = replace(scenario, values=WELL_MIXED, level=None, specials=False)
+        self.space, self.scenario, self._index, self._given = space, scenario, index, given
         self._pick: Pick = pick or (lambda sizes: sizes[index(len(sizes))])
         self._covering = covering
-        self._traits: list[Trait] = [("values", theme.values), *size_bands(theme.width, theme.rows)]
-        self.is_tentative = theme.only_if is not None
+        self._traits: list[Trait] = [("values", scenario.values), *size_bands(scenario.width, scenario.rows)]
+        self.is_tentative = scenario.only_if is not None
         self._choices: dict[str, Choice] = {}
         self._implied: dict[str, Any] = {}
         self._options: dict[str, Any] = {}
@@ -157,7 +157,7 @@ class Plan:
         """One of `candidates`, listed simplest first and repeated for weight. A name is chosen once."""
         if name not in self._choices:
             self.require(len(candidates) > 0, f"nothing is left to choose for {name}")
-            wishes = self.theme.prefer if self._given is None else self._given
+            wishes = self.scenario.prefer if self._given is None else self._given
             if name in wishes and wishes[name] in candidates:
                 value = self._covered(name, candidates, [wishes[name]])
             elif self._given is None and preferred is not None and preferred in candidates:
@@ -172,7 +172,7 @@ class Plan:
         is_a_detail = len(candidates) not in range(2, MOST_CANDIDATES) or name.startswith(_DETAILS)
         if is_a_detail or not self._covering:
             return among[self._index(len(among)) if len(among) > 1 else 0]
-        value = self._covering.pick(name, [mode(among)] if self.theme.usual else among, self._traits)
+        value = self._covering.pick(name, [mode(among)] if self.scenario.usual else among, self._traits)
         self._traits.append((name, value))
         return value
 
@@ -199,7 +199,7 @@ class Plan:
             candidates = limits.among(candidates, self.space.limits[name], self.space.operator.options[name])
         if name in self.space.always:
             candidates = [each for each in candidates if each is not None] or candidates
-        others = [each for each in candidates if each != default] if self.theme.unusual else []
+        others = [each for each in candidates if each != default] if self.scenario.unusual else []
         preferred = others[self._index(len(others))] if others else None
         self._options[name] = self.choose(name, candidates, preferred) if self.varies(name) else unvaried
         if self._options[name] is None and len(candidates) == 1:
@@ -212,7 +212,7 @@ class Plan:
             return self.space.fixed[tensor] is not None
         if self.space.operator.tensors[tensor].required or tensor in self.space.always:
             return True
-        preferred = self.theme.unusual or preferred
+        preferred = self.scenario.unusual or preferred
         return self.varies(tensor) and self.choose(f"has {tensor}", [False, True, True, True], preferred)
 
     def shapes(
@@ -220,7 +220,7 @@ class Plan:
     ) -> dict[str, Shape]:
         """Sizes for every axis. `work` lists large intermediates, which must fit the budget as well.
 
-        Within `budget`, the elements that each may have follow the theme's size.
+        Within `budget`, the elements that each may have follow the scenario's size.
         """
         every = [*tensors.values(), *work]
         axes = list(dict.fromkeys(axis for shape in every for axis in shape if isinstance(axis, Axis)))
@@ -273,7 +273,7 @@ class Plan:
         self._tensors[name] = recipe
 
     @keeping_subnormals()
-    def finish(self) -> Sketch:
+    def finish(self) -> Draw:
         operator, space = self.space.operator, self.space
         operator.sampling.plan(self)
         options = {name: space.fixed.get(name, each.default) for name, each in operator.options.items()}
@@ -296,7 +296,7 @@ class Plan:
             self._add_upstream(graphs[0], defaultdict(lambda: output_dtype, found))
         others = {name: each for name, each in found.items() if each != output_dtype}
         recipe = replace(recipe, seed=self.choose("seed", SEEDS), outputs=others)
-        return Sketch(recipe, self._choices, self._implied, graphs)
+        return Draw(recipe, self._choices, self._implied, graphs)
 
     def _wished_sizes(
         self,
@@ -306,13 +306,13 @@ class Plan:
         floors: sizes.Sizes,
         budget: range,
     ) -> sizes.Sizes:
-        theme = self.theme
+        scenario = self.scenario
         wished = {axis: floors[axis] for axis in axes if axis in pinned and len(pinned[axis]) == 1}
-        if theme.topmost:
+        if scenario.topmost:
             wished = {axis: allowed[-1] for axis, allowed in pinned.items()}
-        if theme.thin and shapes[0] and isinstance(first := shapes[0][0], Axis):
+        if scenario.thin and shapes[0] and isinstance(first := shapes[0][0], Axis):
             wished[first] = floors[first]
-        for role, total in (("width", theme.width), ("rows", theme.rows)):
+        for role, total in (("width", scenario.width), ("rows", scenario.rows)):
             if free := [axis for axis in axes if axis.role == role and axis not in wished]:
                 settled = math.prod(size for axis, size in wished.items() if axis.role == role)
                 wished |= sizes.spread(-(-total // max(settled, 1)), free, self._pick)
@@ -325,9 +325,9 @@ class Plan:
                     pinned[axis][-1],
                 ]
                 wished[axis] = self._pick(near)
-        elements = _elements_wanted(theme, shapes[0], floors)
-        room = budget.stop if theme.topmost else max(elements + min(3 * elements, _SPARE), budget.start)
-        spared = "width" if theme.width >= theme.rows else "rows"
+        elements = _elements_wanted(scenario, shapes[0], floors)
+        room = budget.stop if scenario.topmost else max(elements + min(3 * elements, _SPARE), budget.start)
+        spared = "width" if scenario.width >= scenario.rows else "rows"
         return sizes.within_budget(wished, shapes, floors, min(room, budget.stop), spared)
 
     def _add(
@@ -355,24 +355,24 @@ class Plan:
         layout = self._layout(name, spec, is_distinct)
         variant = 0
         if layout != "contiguous":
-            variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.theme.variant)
-        may_plant = self.theme.plants is not False and dtype in FLOATS
-        plants = self._plants(spec.name, shape, dtype) if may_plant else ()
+            variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.scenario.variant)
+        may_have_specials = self.scenario.specials is not False and dtype in FLOATS
+        specials = self._specials(spec.name, shape, dtype) if may_have_specials else ()
         if special := self._nonfinite(spec.name, shape, dtype):
-            plants, traits = (*plants, *special), traits | {"nonfinite": True}
+            specials, traits = (*specials, *special), traits | {"nonfinite": True}
         if math.prod(shape) > _AT_ONCE and not form:  # a form may relate any rows, or other tensors
-            traits["slab"] = max(_SLAB // math.prod(shape[axis] for axis in axes), 1)
+            traits["chunk"] = max(_CHUNK // math.prod(shape[axis] for axis in axes), 1)
         if spec.name in self.space.limits:
             traits["limits"] = self.space.limits[spec.name]
         self._tensors[name] = replace(
-            TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, plants), **traits
+            TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, specials), **traits
         )
 
     def _nonfinite(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
         if not (self.space.draws_nonfinite(name) and dtype in FLOATS and 0 not in shape):
             return ()
         kind = self.choose(
-            f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.theme.plants is False else None
+            f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.scenario.specials is False else None
         )
         places = edges(math.prod(shape))
         return (
@@ -382,18 +382,18 @@ class Plan:
         )
 
     def _family(self, spec: Tensor, families: Sequence[str] | None) -> tuple[str, int]:
-        theme, is_first = self.theme, not self._tensors
+        scenario, is_first = self.scenario, not self._tensors
         if families is None:
             # Most tensors stay ordinary, so that the odd one out is what a case tests.
             families = ["normal"] * 12 + [
                 n for n, f in FAMILIES.items() if (spec.masks or not f.masks) and n != "masked_rows"
             ]
-        wish = theme.values if is_first or theme.values == WELL_MIXED else theme.others
+        wish = scenario.values if is_first or scenario.values == WELL_MIXED else scenario.others
         family = self.choose(f"values {spec.name}", families, wish)
         levels = FAMILIES[family].levels
-        level = theme.level if is_first else None
-        if not is_first and theme.others == family:
-            level = levels[0] if theme.others_level is None else theme.others_level
+        level = scenario.level if is_first else None
+        if not is_first and scenario.others == family:
+            level = levels[0] if scenario.others_level is None else scenario.others_level
         return family, self.choose(f"level {spec.name}", levels, level)
 
     def _layout(self, name: str, spec: Tensor, is_distinct: bool) -> str:
@@ -404,21 +404,21 @@ class Plan:
             allowed = [each for each in allowed if each != "broadcast"] or ["contiguous"]
         slot = self._slots.setdefault(spec.name, len(self._slots))
         slot = slot if spec.name in self.space.operator.tensors else UPSTREAM
-        wish = self.theme.layout if self.theme.only in (None, slot) else "contiguous"
+        wish = self.scenario.layout if self.scenario.only in (None, slot) else "contiguous"
         return self.choose(layout_choice(name), allowed[:1] * 3 + allowed, wish)
 
-    def _plants(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        size, values = math.prod(shape), planted_values(FLOATS[dtype])
+    def _specials(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
+        size, values = math.prod(shape), special_values(FLOATS[dtype])
         count = self.choose(
-            f"plants {name}", (0, 0, 1, 2, 3), 2 if self.theme.plants and not self._tensors else None
+            f"specials {name}", (0, 0, 1, 2, 3), 2 if self.scenario.specials and not self._tensors else None
         )
-        plants = []
-        for plant in range(count if size else 0):
-            edge = self.choose(f"plant {name} {plant} at", range(8))
-            plants.append(
-                (edges(size)[edge % len(edges(size))], self.choose(f"plant {name} {plant}", values))
+        specials = []
+        for special_value in range(count if size else 0):
+            edge = self.choose(f"special {name} {special_value} at", range(8))
+            specials.append(
+                (edges(size)[edge % len(edges(size))], self.choose(f"special {name} {special_value}", values))
             )
-        return tuple(plants)
+        return tuple(specials)
 
     def _graph(self, recipe: Recipe) -> Graph:
         """On blank inputs where those will do. A reference's has values, which may decide its calls."""
@@ -446,14 +446,16 @@ class Plan:
                 name, axes = GRADIENT + output, range(result.ndim)
                 along: Sequence[int] = first.along if result.ndim == len(first.shape) else axes
                 # Sums over the batch need their needles too.
-                if self.choose(f"across {name}", [False, True], self.theme.rows > max(self.theme.width, 64)):
+                if self.choose(
+                    f"across {name}", [False, True], self.scenario.rows > max(self.scenario.width, 64)
+                ):
                     along = [axis for axis in axes if axis not in along] or axes
                 self._add(name, Tensor(name), result.shape, along, None, "", dtype_of[output])
 
 
-def unless_brief(*themes: Theme) -> list[Theme]:
+def unless_brief(*scenarios: Scenario) -> list[Scenario]:
     """An operator's corners that a sweep over hundreds of kernels leaves out."""
-    return [replace(each, is_in_brief_runs=False) for each in themes]
+    return [replace(each, is_in_brief_runs=False) for each in scenarios]
 
 
 def layout_choice(tensor: str) -> str:
@@ -467,15 +469,15 @@ def size_bands(width: int, rows: int) -> list[Trait]:
     return [("width", width.bit_length() // 3), ("rows", rows.bit_length() // 4)]
 
 
-def _elements_wanted(theme: Theme, shape: Axes, floors: sizes.Sizes) -> int:
-    """The theme's rows are wanted at a pinned width too, and its width beside pinned rows."""
+def _elements_wanted(scenario: Scenario, shape: Axes, floors: sizes.Sizes) -> int:
+    """The scenario's rows are wanted at a pinned width too, and its width beside pinned rows."""
     rows = [each for each in shape if isinstance(each, Axis) and each.role == "rows"]
     width = [each for each in shape if isinstance(each, int) or each.role == "width"]
     least_rows, least_width = (
         math.prod(sizes.shape_of(rows, floors)),
         math.prod(sizes.shape_of(width, floors)),
     )
-    return max(theme.rows, least_rows) * max(theme.width, least_width)
+    return max(scenario.rows, least_rows) * max(scenario.width, least_width)
 
 
 def _nearest(allowed: Sequence[int], size: int) -> int:
@@ -483,6 +485,6 @@ def _nearest(allowed: Sequence[int], size: int) -> int:
 
 
 def spelt_out(array: Array) -> TensorRecipe:
-    """A tensor that the user fixed, with every element planted, so that its token still rebuilds it."""
-    plants = tuple(enumerate(array.astype(np.float64).ravel().tolist()))
-    return TensorRecipe(array.shape, array.dtype.name, family="constant", plants=plants)
+    """A tensor that the user fixed, with every element listed, so that its token still rebuilds it."""
+    specials = tuple(enumerate(array.astype(np.float64).ravel().tolist()))
+    return TensorRecipe(array.shape, array.dtype.name, family="constant", specials=specials)

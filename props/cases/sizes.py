@@ -30,8 +30,8 @@ class Unfit(Exception):
 class Axis:
     """A size that tensors share. `3 * axis` is an axis three times as long.
 
-    The "width" axes together are as long as the theme's width, and the "rows" axes as its rows. A "free"
-    axis takes any of `among`, whatever the theme. A pin overrides `most` and `among`.
+    The "width" axes together are as long as the scenario's width, and the "rows" axes as its rows. A "free"
+    axis takes any of `among`, whatever the scenario. A pin overrides `most` and `among`.
     """
 
     name: str

@@ -40,7 +40,7 @@ class State:
     out: str = ""  # the layout of a buffer for the output
     variant: int = 0  # of that layout
     alias: str = ""  # or the input that is that buffer
-    circumstance: str = ""  # one of the operator's own
+    own_state: str = ""  # one of the operator's own
 
     @property
     def has_out(self) -> bool:
@@ -75,7 +75,7 @@ def fits(case: Case) -> bool:
         shapes = {name: each.shape for name, each in case.recipe.tensors.items()}
         if shapes != {name: each.shape for name, each in case.tensors.items()}:
             return False
-    return not state.circumstance or case.operator.sampling.circumstances[state.circumstance].suits(case)
+    return not state.own_state or case.operator.sampling.own_states[state.own_state].suits(case)
 
 
 def _can_hold_output(case: Case, name: str) -> bool:
@@ -98,7 +98,7 @@ def in_words(case: Case) -> str:
         ORDERS[state.order].format(differing=differing),
         state.out and f"with out= a buffer in the {state.out} layout",
         state.alias and f"with out= the same tensor as {state.alias}",
-        state.circumstance and case.operator.sampling.circumstances[state.circumstance].words,
+        state.own_state and case.operator.sampling.own_states[state.own_state].words,
     ]
     return ", ".join(str(each) for each in parts if each)
 

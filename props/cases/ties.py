@@ -8,21 +8,21 @@ from typing import Any
 from ulpcheck.oracles.engine.graph import Reduction, in_order
 from ulpcheck.oracles.rules.selection import largest
 from ulpcheck.props.cases.case import Graph
-from ulpcheck.props.cases.plan import Theme
+from ulpcheck.props.cases.plan import Scenario
 from ulpcheck.props.cases.sizes import BUDGET
 
 _MANY = 66_000
 _FEW = 257  # of the pilot, which shows whether the work grows as the square of that
 
 
-def many_ties(size: str, prefer: Mapping[str, Any]) -> Theme:
+def many_ties(size: str, prefer: Mapping[str, Any]) -> Scenario:
     """Equal numbers along the axis whose choice is `size`, if the formula takes a maximum along that one."""
 
-    def theme(count: int, pilot: Theme | None = None) -> Theme:
+    def scenario(count: int, pilot: Scenario | None = None) -> Scenario:
         wishes, test = {**prefer, size: count}, partial(_has_ties, count)
-        return Theme(1, 1, "constant", 10, "constant", prefer=wishes, only_if=test, pilot=pilot)
+        return Scenario(1, 1, "constant", 10, "constant", prefer=wishes, only_if=test, pilot=pilot)
 
-    return theme(_MANY, theme(_FEW))
+    return scenario(_MANY, scenario(_FEW))
 
 
 def _has_ties(count: int, graph: Graph) -> bool:

@@ -56,7 +56,7 @@ class Grid:
     width: int
     format: Format
     level: int
-    first: int = 0  # the number of its first row, if it is a slab of a large tensor
+    first: int = 0  # the number of its first row, if it is a chunk of a large tensor
 
     @property
     def numbers(self) -> Array:
@@ -256,7 +256,7 @@ FAMILIES = {
 }
 
 
-def planted_values(format: Format) -> tuple[float, ...]:
+def special_values(format: Format) -> tuple[float, ...]:
     """Single elements at which formulas change branch, saturate or overflow."""
     sizes = (0.0, 1.0, 20.0, 89.0, 104.0, 750.0, 1e4, format.smallest_normal, format.smallest, format.largest)
     return tuple(sign * size for size in sizes for sign in (1, -1))

@@ -46,7 +46,7 @@ class HugeRecipe:
 
 
 @dataclass(frozen=True)
-class TableDraft:
+class RawTable:
     """What a table is filled from. `shape` is the huge tensor's, and `built` has the tables before it."""
 
     recipe: HugeRecipe
@@ -75,7 +75,7 @@ class TableDraft:
 
 class TablePlan(NamedTuple):
     shape: Shape
-    fill: Callable[[TableDraft], Array]
+    fill: Callable[[RawTable], Array]
     indexes: int = 0  # for integers: the length of the axis whose classes they name, where not negative
 
 
@@ -96,7 +96,7 @@ class HugePlan:
     shapes: Callable[[int], Mapping[str, Shape]]  # by name, given a number of elements to reach
     variants: Callable[[Shape], Sequence[Variant]]  # raises ValueError for a shape that it cannot use
     parts: Callable[[Shape], Mapping[str, TablePlan]]
-    upstream: Callable[[TableDraft], Array] = TableDraft.noise
+    upstream: Callable[[RawTable], Array] = RawTable.noise
     # Options that repeat the shape, which is not the same for the kernel and for the tables.
     shaped: Callable[[Shape], Mapping[str, Any]] = lambda shape: {}
     # What torch holds beside arguments and results, forward and backward, in sizes of the first tensor.
@@ -128,15 +128,15 @@ def layouts(shape: Shape) -> list[str]:
     ]
 
 
-def summands(draft: TableDraft, axis: int) -> Array:
+def summands(raw: RawTable, axis: int) -> Array:
     """Terms of a sum along `axis`, with needles that together weigh about as much as all the others.
 
     So a lost needle shows, and so does an accumulator that stalls. The total stays within float16's range.
     """
-    length = draft.shape[axis]
+    length = raw.shape[axis]
     scale = math.ldexp(1, min(LONG_SUM.bit_length() - length.bit_length(), 0))
-    needle, noise = max(length / 32, 4), draft.noise()
-    return np.asarray(scale * (noise + draft.needles(axis, needle, needle / 4) * (1 + noise / 8)))
+    needle, noise = max(length / 32, 4), raw.noise()
+    return np.asarray(scale * (noise + raw.needles(axis, needle, needle / 4) * (1 + noise / 8)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -210,7 +210,7 @@ def build(operator: Operator, recipe: HugeRecipe) -> HugeCase:
     tables: dict[str, Array] = {}
 
     def add(name: str, part: TablePlan, dtype: str) -> None:
-        values = part.fill(TableDraft(recipe, options, part.shape, lines, Stream(recipe.seed, name), tables))
+        values = part.fill(RawTable(recipe, options, part.shape, lines, Stream(recipe.seed, name), tables))
         rounded = FORMATS[dtype].round(values) if dtype in FORMATS else values
         tables[name] = np.array(rounded, dtypes.NUMPY[dtype], order="C")
 

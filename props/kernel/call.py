@@ -65,7 +65,7 @@ class Call:
             other._buffers |= {name: self._buffers[name] for name in kept_inputs(self.case, self.mutates)}
         return other
 
-    def rehearse(self, earlier: Case) -> None:
+    def call_earlier(self, earlier: Case) -> None:
         """A whole call on the numbers of `earlier`, after which the same tensors get the case's own."""
         changing = self._buffers.keys() - kept_inputs(self.case, self.mutates)
         for name in changing:
@@ -81,7 +81,7 @@ class Call:
     def forward(self) -> None:
         case, out = self.case, self._out()
         tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
-        options = case.options | case.circumstantial | ({} if out is None else {OUT: out})
+        options = case.options | case.state_keywords | ({} if out is None else {OUT: out})
         written = {"output": out.detach()} if out is not None and case.state.has_out else {}
         self.begin("forward")
         returned = self._passes.forward(self.kernel, tensors, options, as_given=True)

@@ -90,7 +90,7 @@ def forget(codes: set[CodeType]) -> None:
 
 
 @dataclass
-class Ledger:
+class Compilations:
     """A run's account of compiled code."""
 
     cases: int = 0

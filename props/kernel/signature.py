@@ -37,7 +37,7 @@ class Kernel:
     reference: Reference | None  # set for torch's own kernels
     takes_out: bool = False  # `vary` names a buffer for the output
     needs_out: bool = False  # and the kernel cannot take None for it
-    told: tuple[str, ...] = ()  # keywords of the operator's circumstances that it names
+    told: tuple[str, ...] = ()  # keywords of the operator's own states that it names
 
     @property
     def arguments(self) -> list[str]:
@@ -47,7 +47,7 @@ class Kernel:
         """Why a call on `case` would not compute `case`. The kernel is trusted with what is `built_in`."""
         if case.state.has_out and not self.takes_out:
             return f"the case has {OUT}, which the kernel does not take"
-        if not set(case.circumstantial) <= set(self.told):
+        if not set(case.state_keywords) <= set(self.told):
             return f"the case is a call {in_words(case)}, which the kernel cannot be told"
         given = {
             name: value
@@ -108,7 +108,7 @@ def bind(
         keywords[name] = name
     needy = [each.name for each in parameters or [] if each.default is not None]
     always = tuple(name for name in needy if name in operator.optional)
-    circumstantial = {name for each in operator.sampling.circumstances.values() for name in each.keywords}
+    state_keywords = {name for each in operator.sampling.own_states.values() for name in each.keywords}
     return Kernel(
         function,
         reference.name if reference else _name(kernel),
@@ -119,7 +119,7 @@ def bind(
         reference,
         takes_out,
         takes_out and OUT in needy,
-        tuple(each.name for each in parameters or [] if each.name in circumstantial),
+        tuple(each.name for each in parameters or [] if each.name in state_keywords),
     )
 
 

@@ -47,7 +47,7 @@ def _in_order(own: Call, case: Case) -> Outcome:
     if order in OVERLAPPING:
         return _overlapping(own, own.beside(case.other()), is_first=order == "nested")
     if order == "changed":
-        own.rehearse(case.other())
+        own.call_earlier(case.other())
     own.forward()
     if order == "again":
         own.retaining_backward(case.other())

@@ -16,7 +16,7 @@ from ulpcheck.props.cases.axes import axis
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.description import described, mask
 from ulpcheck.props.cases.operator import Diagnosing, Option, Reference, Sampling, one_of
-from ulpcheck.props.cases.plan import Plan, Theme, unless_brief
+from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.signature import Unsupported
 
@@ -94,7 +94,7 @@ REFERENCES = (
 )
 
 
-def _corners() -> tuple[Theme, ...]:
+def _corners() -> tuple[Scenario, ...]:
     plain = {"has attn_mask": False, "is_causal": False, "scale": None, "value_head is head": True}
     causal = plain | {"is_causal": True}
     grouped = {"enable_gqa": True, "size group": 2, "size ...1": 2}
@@ -102,41 +102,41 @@ def _corners() -> tuple[Theme, ...]:
     two_heads = {"size head": 192, "value_head is head": False, "size value_head": 128}
     more = unless_brief(
         # Several tiles each way, with the diagonal through their corners, beside them and past them.
-        *(Theme(*sizes, WELL_MIXED, prefer=causal) for sizes in [(129, 129), (70, 131), (131, 65)]),
-        Theme(65, 67, WELL_MIXED, prefer=plain | grouped),
+        *(Scenario(*sizes, WELL_MIXED, prefer=causal) for sizes in [(129, 129), (70, 131), (131, 65)]),
+        Scenario(65, 67, WELL_MIXED, prefer=plain | grouped),
         # Heads that a kernel pads, to a vector or to a power of two.
-        *(Theme(9, 5, WELL_MIXED, prefer=plain | {"size head": head}) for head in (3, 20, 40, 72, 128)),
-        *(theme for head in LARGE_HEADS for theme in _large_head(head, plain, causal | grouped)),
-        Theme(9, 5, WELL_MIXED, prefer=plain | two_heads),
+        *(Scenario(9, 5, WELL_MIXED, prefer=plain | {"size head": head}) for head in (3, 20, 40, 72, 128)),
+        *(scenario for head in LARGE_HEADS for scenario in _large_head(head, plain, causal | grouped)),
+        Scenario(9, 5, WELL_MIXED, prefer=plain | two_heads),
         # Small scores keep a half-precision bound narrow, so that one lost or extra key shows.
-        *(Theme(keys, 3, level=-3, others="uniform", prefer=plain) for keys in (33, 130, 513)),
+        *(Scenario(keys, 3, level=-3, others="uniform", prefer=plain) for keys in (33, 130, 513)),
         # A maximum that rises with every tile, and scores far below the zero of a padded key.
         *(
-            Theme(keys, 2, "constant", level, "ramp", prefer=plain | {"scale": 0.3})
+            Scenario(keys, 2, "constant", level, "ramp", prefer=plain | {"scale": 0.3})
             for keys, level in [(1100, 1), (257, -37)]
         ),
-        Theme(130, 2, "constant", -37, "constant", prefer=plain),
+        Scenario(130, 2, "constant", -37, "constant", prefer=plain),
         # As deep as in training, with enough queries for the typical-error test to pool.
-        Theme(2048, 32, WELL_MIXED, prefer=plain | {"size head": 32, "size ...0": 1, "size ...1": 1}),
+        Scenario(2048, 32, WELL_MIXED, prefer=plain | {"size head": 32, "size ...0": 1, "size ...1": 1}),
         *(each for each in _DESCRIBED.sampling.boundary if not each.only_if),
     )
     return (
-        Theme(33, 33, WELL_MIXED, prefer=causal),
-        Theme(17, 17, prefer=causal | grouped),
+        Scenario(33, 33, WELL_MIXED, prefer=causal),
+        Scenario(17, 17, prefer=causal | grouped),
         # Long sums over the queries, for the gradients of key and value.
-        Theme(3, 1025, WELL_MIXED, prefer=plain),
-        Theme(2, 16385, "constant", 0, prefer=plain | equal_gradients),
+        Scenario(3, 1025, WELL_MIXED, prefer=plain),
+        Scenario(2, 16385, "constant", 0, prefer=plain | equal_gradients),
         *more,
     )
 
 
-def _large_head(head: int, plain: dict[str, Any], causal: dict[str, Any]) -> list[Theme]:
+def _large_head(head: int, plain: dict[str, Any], causal: dict[str, Any]) -> list[Scenario]:
     """So long a product widens a half-precision bound, unless the scores are small."""
     sizes = {"size head": head, "size ...0": 1}
     return [
-        Theme(9, 5, WELL_MIXED, prefer=causal | sizes),
-        Theme(65, 33, level=-3, prefer=plain | sizes | {"size ...1": 1, "enable_gqa": False}),
-        Theme(5, 4, level=-3, unusual=True, layout=None, prefer=sizes | {"value_head is head": True}),
+        Scenario(9, 5, WELL_MIXED, prefer=causal | sizes),
+        Scenario(65, 33, level=-3, prefer=plain | sizes | {"size ...1": 1, "enable_gqa": False}),
+        Scenario(5, 4, level=-3, unusual=True, layout=None, prefer=sizes | {"value_head is head": True}),
     ]
 
 

@@ -4,7 +4,7 @@ import torch
 
 from ulpcheck.oracles.concat import concat
 from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Sampling, Tensor, declared
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 
 # Kernels copy a fixed number of tensors in each launch, so some lists are one longer than such a number.
@@ -30,10 +30,12 @@ def _plan(plan: Plan) -> None:
 
 
 _CORNERS = (
-    *(Theme(5, 3, prefer={"count": count}) for count in (9, _LONGEST)),
-    Theme(6, 3, prefer={"dim": -1, "count": 2, "length 1": 6}),  # vectors divide the whole, and not its parts
+    *(Scenario(5, 3, prefer={"count": count}) for count in (9, _LONGEST)),
+    Scenario(
+        6, 3, prefer={"dim": -1, "count": 2, "length 1": 6}
+    ),  # vectors divide the whole, and not its parts
     *(
-        Theme(12, 6, layout=layout, prefer={"rank": 4, "dim": 1, "count": 3, "layout tensors": first})
+        Scenario(12, 6, layout=layout, prefer={"rank": 4, "dim": 1, "count": 3, "layout tensors": first})
         for first, layout in [("contiguous", "channels_last"), ("channels_last", "contiguous")]
     ),
 )

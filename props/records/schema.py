@@ -23,6 +23,7 @@ MOST_ELEMENTS = 2**28
 MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+_STORED_AS = {"specials": "plants", "chunk": "slab", "own_state": "circumstance"}
 _LEFT_OUT_IF_EMPTY = ("tentative", "outputs")
 
 
@@ -60,10 +61,10 @@ def conditions_data(conditions: Conditions) -> dict[str, Any]:
 
 def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     tensors = {name: _read_tensor(operator, name, each) for name, each in data["tensors"].items()}
-    if slabbed := _slabbed(tensors):
-        needed = sum(math.prod(each.shape) * dtypes.NUMPY[each.dtype].itemsize for each in slabbed)
+    if chunked := _chunked(tensors):
+        needed = sum(math.prod(each.shape) * dtypes.NUMPY[each.dtype].itemsize for each in chunked)
         machine.require_bytes(needed * COPIES, "it", "replay it on a larger machine")
-    sizes = (math.prod(size or 1 for size in each.shape) for each in tensors.values() if each not in slabbed)
+    sizes = (math.prod(size or 1 for size in each.shape) for each in tensors.values() if each not in chunked)
     check(sum(sizes) <= MOST_ELEMENTS, f"it has over {MOST_ELEMENTS} elements")
     check(is_count(data["seed"]) and data["output_dtype"] in FLOATS, "its seed or dtype is not valid")
     options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
@@ -74,12 +75,12 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
 
 
 def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
-    state = State(**{key: plain(value) for key, value in data.items() if key != "other"})
+    state = State(**{name: value for name, value in _fields(data).items() if name != "other"})
     is_known = (
         state.mode in MODES
         and state.order in ORDERS
         and state.out in ["", *LAYOUTS]
-        and state.circumstance in ["", *operator.sampling.circumstances]
+        and state.own_state in ["", *operator.sampling.own_states]
     )
     check(is_known, "it has a state of training that this version does not know; upgrade ulpcheck")
     is_valid = (
@@ -117,17 +118,19 @@ def read_conditions(data: Mapping[str, Any]) -> Conditions:
     return found
 
 
-def _slabbed(tensors: Mapping[str, TensorRecipe]) -> list[TensorRecipe]:
-    """Those that are drawn in short slabs need little beyond their own memory, and only that limits them."""
-    return [x for x in tensors.values() if 0 < x.slab * math.prod(x.shape[axis] for axis in x.along) <= 2**24]
+def _chunked(tensors: Mapping[str, TensorRecipe]) -> list[TensorRecipe]:
+    """Those that are drawn in short chunks need little beyond their own memory, and only that limits them."""
+    return [
+        x for x in tensors.values() if 0 < x.chunk * math.prod(x.shape[axis] for axis in x.along) <= 2**24
+    ]
 
 
 def check_case(case: Case) -> None:
     """Options such as a padding can make a huge result of small tensors."""
     check_arguments(case)
     sizes = (math.prod(each.shape) for each in case.expected(STRICT).values())
-    slabbed = _slabbed(case.recipe.tensors) if case.recipe else []
-    most = MOST_ELEMENTS + 2 * sum(math.prod(each.shape) for each in slabbed)  # an output and a gradient
+    chunked = _chunked(case.recipe.tensors) if case.recipe else []
+    most = MOST_ELEMENTS + 2 * sum(math.prod(each.shape) for each in chunked)  # an output and a gradient
     check(sum(sizes) <= most, f"its results have over {most} elements")
     check(fits(case), "its state of training does not fit its tensors")
     if case.state.other:
@@ -150,7 +153,7 @@ def is_count(value: object) -> bool:
 
 
 def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> TensorRecipe:
-    fields = {key: plain(value) for key, value in data.items()}
+    fields = _fields(data)
     if fields.pop("assorted", False):  # as format 2 has it
         fields |= {"family": ASSORTED, "level": 0}
     tensor = TensorRecipe(**fields)
@@ -162,11 +165,11 @@ def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> Tens
     )
     is_valid = (
         tensor.along == tuple(axis for axis in range(rank) if axis in tensor.along)
-        and all(map(is_count, (*tensor.along, tensor.variant, tensor.slab)))
-        and not (tensor.slab and tensor.form)
+        and all(map(is_count, (*tensor.along, tensor.variant, tensor.chunk)))
+        and not (tensor.chunk and tensor.form)
         and all(type(each) is int and abs(each) < 2**30 for each in (tensor.level, tensor.scale))
         and (tensor.limits == () or limits.are_valid(tensor.limits))
-        and all(is_count(at) and at < size and type(value) is float for at, value in tensor.plants)
+        and all(is_count(at) and at < size and type(value) is float for at, value in tensor.specials)
     )
     check(is_valid, f"{name}'s recipe is not valid")
     is_known = (
@@ -179,7 +182,13 @@ def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> Tens
 
 
 def _changed(record: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(record)
+    """The fields that differ from their defaults, under their stored names."""
+    defaults = {each.name: each.default for each in dataclasses.fields(record)}
     return {
-        each.name: getattr(record, each.name) for each in fields if getattr(record, each.name) != each.default
+        _STORED_AS.get(name, name): value for name, value in vars(record).items() if value != defaults[name]
     }
+
+
+def _fields(data: Mapping[str, Any]) -> dict[str, Any]:
+    names = {key: name for name, key in _STORED_AS.items()}
+    return {names.get(key, key): plain(value) for key, value in data.items()}

@@ -1,6 +1,6 @@
 """Any PyTorch function or module as a reference.
 
-calling.py calls it, traced.py makes its formula, rehearsal.py learns from its example, and drawing.py draws
+calling.py calls it, traced.py makes its formula, example_run.py learns from its example, and drawing.py draws
 its cases. Finding one never imports anything, since its name may come from a token or a file.
 """
 

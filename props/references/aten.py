@@ -81,7 +81,7 @@ def named(name: str) -> AtenCall:
 def case_of(
     function: AtenCall, given: Mapping[str, Any], results: Sequence[torch.Tensor]
 ) -> tuple[Case, dict[str, torch.Tensor]]:
-    """With the results by name. The call's schema says what a rehearsal would find out."""
+    """With the results by name. The call's schema says what a run on the example would find out."""
     example = Example.of(function, given, {})
     arrays = {name: dtypes.as_array(name, each) for name, each in example.tensors.items()}
     floating = {name: each for name, each in arrays.items() if each.dtype.name in FLOATS}

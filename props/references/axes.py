@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.sizes import LADDER, Pin
-from ulpcheck.props.references.survey import Survey
+from ulpcheck.props.references.observed import Observed
 
 Place = tuple[str, int]  # a tensor, and one of its axes
 # What the reference does with these shapes, or None if it does not take them.
-Probe = Callable[[Mapping[str, Shape]], Survey | None]
+Probe = Callable[[Mapping[str, Shape]], Observed | None]
 
 # A reference that loops over an axis is not drawn with more calls than this, unless its example has more.
 MOST_CALLS = 600
@@ -41,7 +41,7 @@ class Tie:
 @dataclass
 class Explorer:
     shapes: Mapping[str, Shape]
-    survey: Survey  # of the example
+    observed: Observed  # of the example
     probe: Probe
     fixed: Mapping[str, str]  # tensors whose shapes cannot change, each with the reason
     kept: Sequence[int]  # the largest of each integer tensor that keeps its values
@@ -55,7 +55,7 @@ class Explorer:
         groups = [part for size, places in equal.items() for part in self._untied(Tie(tuple(places), size))]
         return [self._explored(each) for each in groups]
 
-    def _at(self, *sizes: tuple[Tie, int]) -> Survey | None:
+    def _at(self, *sizes: tuple[Tie, int]) -> Observed | None:
         changed = {place: size for tie, size in sizes for place in tie.places}
         shapes = self.shapes.items()
         return self.probe(
@@ -118,8 +118,8 @@ class Explorer:
                     return self._measured(replace(tie, step=step, most=most), near, sizes[0])
         return tie if pins else replace(tie, pinned="the reference takes no other size")
 
-    def _measured(self, tie: Tie, near: Survey, size: int) -> Tie:
-        own = self.survey
+    def _measured(self, tie: Tie, near: Observed, size: int) -> Tie:
+        own = self.observed
         is_indexed = near.indexed != own.indexed or any(tie.size - each in (0, 1) for each in self.kept)
         if is_indexed and any(tie.size >= each for each in self.kept):
             return replace(tie, pinned="integers that are kept may index it")

@@ -16,9 +16,9 @@ from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.references import Unbound, remember
 from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example, defaults_of
+from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.modules import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
-from ulpcheck.props.references.rehearsal import Rehearsal
 from ulpcheck.props.references.trees import flat
 from ulpcheck.props.verdicts.account import WARNING
 
@@ -52,22 +52,22 @@ def bound(
     defaults = defaults_of(reference.function)
     more = {name: fixed.get(name, defaults[name]) for name in [*values, *fixed] if name in defaults}
     arguments = _from_shapes(reference, shape) if example is None else example
-    rehearsal, casts = _rehearsed(
+    example_run, casts = _run_on_example(
         reference, Example.of(reference.function, arguments, more), dtype, [*values]
     )
-    if backward and rehearsal.held and owner_of(reference.function) is None:
-        rehearsal, casts = _rehearsed(
+    if backward and example_run.held and owner_of(reference.function) is None:
+        example_run, casts = _run_on_example(
             reference, Example.of(reference.function, arguments, more, True), dtype, [*values]
         )
-    if backward and rehearsal.held:
+    if backward and example_run.held:
         raise BadValue(
-            f"the reference holds a tensor of shape {tuple(rehearsal.held[0].shape)} that needs a gradient, "
+            f"the reference holds a tensor of shape {tuple(example_run.held[0].shape)} that needs a gradient, "
             "and is no argument and no parameter of one module; make it an argument of both sides, or pass a "
             "module that owns it. If its gradient is not wanted, detach it or call requires_grad_(False)"
         )
-    given = rehearsal.example
+    given = example_run.example
     floating = [name for name, each in given.tensors.items() if each.is_floating_point()]
-    arrays = rehearsal.arrays
+    arrays = example_run.arrays
 
     if isinstance(shape, str) and shape == EXAMPLE:
         shape = {name: each.shape for name, each in arrays.items()}
@@ -81,10 +81,10 @@ def bound(
     for name in [name for name in pins if name in arrays and len(pins[name]) != arrays[name].ndim]:
         raise BadValue(f"the shape of {name} must have {arrays[name].ndim} axes, as in the example")
     kept = [name for name, each in values.items() if each == EXAMPLE] + list(fixed)
-    drawing = rehearsal.drawing(kept, [name for name in values if name not in kept], pins)
+    drawing = example_run.drawing(kept, [name for name in values if name not in kept], pins)
     if not drawing.scales:
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
-    operator = operator_for(reference, rehearsal, drawing, has_workspace)
+    operator = operator_for(reference, example_run, drawing, has_workspace)
     operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
     own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FLOATS}
     reference.bound[key] = found = Bound(
@@ -93,36 +93,36 @@ def bound(
         pins,
         next(iter(given.tensors.values())).device,
         not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
-        sorted(rehearsal.survey.tested_for_nan),
+        sorted(example_run.observed.tested_for_nan),
     )
     return found
 
 
-def _rehearsed(
+def _run_on_example(
     reference: Unbound, example: Example, dtype: Any, wanted: list[str]
-) -> tuple[Rehearsal, dict[str, str]]:
+) -> tuple[ExampleRun, dict[str, str]]:
     """With the dtypes that `dtype` gives to tensors and results."""
     floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
     named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
     casts = {name: dtypes.float_name(each) for name, each in named.items()}
-    return Rehearsal(
+    return ExampleRun(
         reference.function, example, {n: casts[n] for n in floating if n in casts}, wanted
     ), casts
 
 
 def operator_for(
-    reference: Unbound, rehearsal: Rehearsal, drawing: Drawing | None, has_workspace: bool = False
+    reference: Unbound, example_run: ExampleRun, drawing: Drawing | None, has_workspace: bool = False
 ) -> OfReference:
-    objects = rehearsal.example.objects
-    call = replace(rehearsal.call, fingerprint=reference.fingerprint)
+    objects = example_run.example.objects
+    call = replace(example_run.call, fingerprint=reference.fingerprint)
     if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
         first = next(iter(drawing.scales))
         call.names = [first, *(name for name in call.names if name != first)]
         drawing = replace(drawing, arrays={first: drawing.arrays[first], **drawing.arrays})
     operator = operator_of(reference.name, reference.function, call, objects, drawing, reference.import_name)
-    notes = (*operator.notes, *(WARNING + each for each in rehearsal.warnings()))
-    doubts = tuple(rehearsal.doubts(has_workspace))
-    return replace(operator, notes=notes, doubts=doubts, dtypes_of_results=rehearsal.dtypes_of_results)
+    notes = (*operator.notes, *(WARNING + each for each in example_run.warnings()))
+    doubts = tuple(example_run.doubts(has_workspace))
+    return replace(operator, notes=notes, doubts=doubts, dtypes_of_results=example_run.dtypes_of_results)
 
 
 def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
@@ -155,8 +155,8 @@ def for_judging(
     arguments = {n: x for n, x in inputs.items() if n not in upstream and (n in taken or n not in own)}
     example = Example.of(reference.function, arguments, {})
     example.tensors.update({n: x for n, x in inputs.items() if n in own - taken})
-    rehearsal = Rehearsal(reference.function, example, wanted=list(inputs))
-    operator = operator_for(reference, rehearsal, None)
+    example_run = ExampleRun(reference.function, example, wanted=list(inputs))
+    operator = operator_for(reference, example_run, None)
 
     def flattened(given: Mapping[str, Any]) -> dict[str, Any]:
         found = {n.replace("[", ".").replace("]", ""): x for n, x in flat("", given).items()}
@@ -166,7 +166,7 @@ def for_judging(
         }
 
     results = {name: _as_tensor(each) for name, each in flat("", outputs).items()}
-    return operator, rehearsal.arrays | example.options | flattened(upstream), flattened(results)
+    return operator, example_run.arrays | example.options | flattened(upstream), flattened(results)
 
 
 def _as_tensor(value: Any) -> Any:

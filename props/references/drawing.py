@@ -15,12 +15,12 @@ from ulpcheck.props.cases.axes import LEAD_CHOICE
 from ulpcheck.props.cases.case import TensorRecipe
 from ulpcheck.props.cases.layouts import VARIANTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
-from ulpcheck.props.cases.plan import Plan, Theme, spelt_out
+from ulpcheck.props.cases.plan import Plan, Scenario, spelt_out
 from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis
 from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, edges
 from ulpcheck.props.references.axes import Tie
-from ulpcheck.props.references.survey import Survey
+from ulpcheck.props.references.observed import Observed
 from ulpcheck.props.references.values import ALL_DISTINCT
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
@@ -38,7 +38,7 @@ _TURNING = ("topk", "sort", "argmax", "argmin")
 @dataclass(frozen=True)
 class Drawing:
     arrays: Mapping[str, Array]  # the example's
-    survey: Survey
+    observed: Observed
     ties: Sequence[Tie]
     kept: Sequence[str]
     scales: Mapping[str, int]  # of the floating-point tensors that are drawn
@@ -83,7 +83,7 @@ class Drawing:
             return self._keep_all(plan, shapes)
         may_leave = bool(self.domains.keys() - plan.space.limits.keys())
         is_outside = may_leave and plan.choose(
-            "outside", [False] * 7 + [True], None if plan.theme.values != WELL_MIXED else False
+            "outside", [False] * 7 + [True], None if plan.scenario.values != WELL_MIXED else False
         )
         plan.is_tentative |= is_outside or any(0 in each for each in shapes.values())
         for name, shape in shapes.items():
@@ -125,28 +125,28 @@ class Drawing:
         plan.keep(name, recipe)
 
     def _indices(self, plan: Plan, name: str, shapes: Mapping[str, Shape]) -> dict[str, Any]:
-        uses = [each for each in self.survey.uses[name] if each]
+        uses = [each for each in self.observed.uses[name] if each]
         along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
         below = min(along or [each.below for each in uses] or [1])
         ignored = self._ignored(name)
         places, form = edges(math.prod(shapes[name])), self.forms.get(name, "")
-        plants = [(at, ignored[0]) for at in places[1::2] if ignored]
+        specials = [(at, ignored[0]) for at in places[1::2] if ignored]
         if (
-            plan.theme.usual and not form
+            plan.scenario.usual and not form
         ):  # a long axis has few indices, which chance would keep from its edges
-            plants += zip(places[::2], edges(below), strict=False)
+            specials += zip(places[::2], edges(below), strict=False)
         distinct = math.prod(shapes[name] if form == ALL_DISTINCT else shapes[name][-1:]) if form else 0
         plan.require(distinct <= below, f"{name} cannot have so many distinct indices")
         return {
             "is_distinct": bool(form),
             "form": form,
             "limits": (0, max(below - 1, 0)),
-            "plants": tuple((at, float(index)) for at, index in plants),
+            "specials": tuple((at, float(index)) for at, index in specials),
         }
 
     def _ignored(self, name: str) -> list[int]:
         """The targets that a kernel is known to be meant to ignore."""
-        uses = [each for each in self.survey.uses[name] if each]
+        uses = [each for each in self.observed.uses[name] if each]
         return [
             x.ignored
             for x in uses
@@ -156,7 +156,7 @@ class Drawing:
     def _work(self, axes: Mapping[Tie, Axis]) -> list[Axes]:
         """For each way in which an intermediate grows, the largest."""
         largest: dict[tuple[Axis, ...], int] = {}
-        for at, (_, elements) in enumerate(self.survey.sizes):
+        for at, (_, elements) in enumerate(self.observed.sizes):
             factors = [tie for tie in axes for _ in range(tie.powers[at] if tie.powers else 1)]
             key, constant = (
                 tuple(axes[each] for each in factors),
@@ -169,38 +169,42 @@ class Drawing:
     def _own_sizes(self) -> dict[str, Any]:
         return {f"size {each.name}": each.size // each.step for each in self._free}
 
-    def example(self) -> Theme:
+    def example(self) -> Scenario:
         """Its upstream gradients are well mixed only if it is, since that turns the statistical rules on."""
         family = WELL_MIXED if looks_well_mixed(self.arrays.items()) else "constant"  # beside normal ones
-        return Theme(2, 2, family, prefer=self._own_sizes | {_IS_EXAMPLE: True})
+        return Scenario(2, 2, family, prefer=self._own_sizes | {_IS_EXAMPLE: True})
 
-    def themes(self) -> Iterator[Theme]:
+    def scenarios(self) -> Iterator[Scenario]:
         """The example's own sizes, and then each axis long in turn."""
         own = self._own_sizes | {"outside": False}
-        yield from (Theme(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
+        yield from (Scenario(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
         for name, others in self.numbers.items():  # an epsilon shows only beside small values
             for value, family in itertools.product(others, (WELL_MIXED, "near_zero")):
-                yield Theme(2, 2, family, prefer=own | {f"other {name}": value})
+                yield Scenario(2, 2, family, prefer=own | {f"other {name}": value})
         for tie in self._free:
-            yield Theme(1025, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name})
+            yield Scenario(1025, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name})
             if len(self._free) > 2:  # several tiles each way
-                yield Theme(72, 300, "exact", others="exact", prefer={LEAD_CHOICE: tie.name})
-        if any(name in _EXTREMES for name, _ in self.survey.sizes):
+                yield Scenario(72, 300, "exact", others="exact", prefer={LEAD_CHOICE: tie.name})
+        if any(name in _EXTREMES for name, _ in self.observed.sizes):
             plain = {f"size {t.name}": 1 for t in self._free} | {
                 f"values {n}": "constant" for n in self.scales
             }
             yield from (many_ties(f"size {t.name}", plain | {LEAD_CHOICE: t.name}) for t in self._free)
-        if any(name in _TURNING for name, _ in self.survey.sizes):  # short ties, which can be tried each way
-            yield from (Theme(width, 3, "ties", 8, prefer={"outside": False}) for width in (3, 4, 6, 8, 12))
+        if any(
+            name in _TURNING for name, _ in self.observed.sizes
+        ):  # short ties, which can be tried each way
+            yield from (
+                Scenario(width, 3, "ties", 8, prefer={"outside": False}) for width in (3, 4, 6, 8, 12)
+            )
         if self.domains:
             yield from (
-                Theme(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")
+                Scenario(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")
             )
 
     @cached_property
     def _budget(self) -> range:
         """A long reference has many intermediates, so each must be smaller."""
-        sizes = [size for _, size in self.survey.sizes]
+        sizes = [size for _, size in self.observed.sizes]
         most = min(_ELEMENTS_IN_ALL * max([1, *sizes]) // max(sum(sizes), 1), USUAL_BUDGET.stop)
         return range(min(USUAL_BUDGET.start, most), most)
 
@@ -212,7 +216,7 @@ class Drawing:
         if self.kept:
             kept = f"kept as in the example: {', '.join(self.kept)}"
             yield f"{WARNING}{kept}; no other values were tried" if self.unasked else kept
-        for name, uses in self.survey.uses.items():
+        for name, uses in self.observed.uses.items():
             if any(each and each.ignored is not None for each in uses) and not self._ignored(name):
                 yield f"{name} has no ignored target, since the example has none"
         for tie in [each for each in self._free if each.is_equal_by_chance]:

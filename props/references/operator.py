@@ -11,14 +11,14 @@ import numpy as np
 from ulpcheck.errors import BadValue, Undecided, Untraceable
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.call_spec import CallSpec
-from ulpcheck.props.cases.case import Draft
+from ulpcheck.props.cases.case import RawTensor
 from ulpcheck.props.cases.operator import Accepts, Judging, Operator, Option, Reference, Sampling, Tensor
 from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest
 from ulpcheck.props.references.modules import owner_of
-from ulpcheck.props.references.survey import holding_to
+from ulpcheck.props.references.observed import holding_to
 from ulpcheck.props.references.traced import Traced
 from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
 from ulpcheck.props.tracing.invariants import conserved
@@ -74,12 +74,12 @@ def operator_of(
     adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference, call.in_closure))
     formula = Traced(called := adapt(reference), call)
     if drawing:
-        formula.watch = partial(holding_to, drawing.survey.pattern)
+        formula.watch = partial(holding_to, drawing.observed.pattern)
     return OfReference(
         name,
         formula,
         tuple(_argument(each, call, drawing) for each in call.names),
-        Sampling(drawing.plan, tuple(drawing.themes()), example=drawing.example())
+        Sampling(drawing.plan, tuple(drawing.scenarios()), example=drawing.example())
         if drawing
         else Sampling(_draws_nothing),
         references=(Reference(called, OWN_KERNEL),),
@@ -113,14 +113,14 @@ def _argument(name: str, call: CallSpec, drawing: Drawing | None) -> Tensor | Op
     )
 
 
-def _allowed(draft: Draft) -> Array:
-    return np.asarray(draft.values > -FLOATS["float32"].largest)
+def _allowed(raw: RawTensor) -> Array:
+    return np.asarray(raw.values > -FLOATS["float32"].largest)
 
 
-def _as_given(name: str, array: Any, draft: Draft) -> Array:
-    if array is None or array.shape != draft.tensor.shape or draft.tensor.level not in (0, digest(array)):
+def _as_given(name: str, array: Any, raw: RawTensor) -> Array:
+    if array is None or array.shape != raw.tensor.shape or raw.tensor.level not in (0, digest(array)):
         raise BadValue(f"it lacks the example's {name}, which is too large for a token; replay the case file")
-    return np.asarray(array, np.float64).reshape(draft.values.shape)
+    return np.asarray(array, np.float64).reshape(raw.values.shape)
 
 
 def _draws_nothing(plan: Plan) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import limits
-from ulpcheck.props.cases.case import Draft
+from ulpcheck.props.cases.case import RawTensor
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.values import Stream
-from ulpcheck.props.references.survey import Use
+from ulpcheck.props.references.observed import Use
 
 ALL_DISTINCT, DISTINCT_IN_A_ROW = "distinct indices", "distinct indices in each row"  # tokens hold these
 # The domains of the usual functions, the widest first.
@@ -59,16 +59,16 @@ def distinctness(array: Array, uses: Sequence[Use | None]) -> str:
     return DISTINCT_IN_A_ROW if rows.shape[1] > 1 and np.diff(np.sort(rows)).all() else ""
 
 
-def distinct(draft: Draft) -> Array:
+def distinct(raw: RawTensor) -> Array:
     """Indices within the tensor's limits. Each end is among them more often than by chance."""
-    assert draft.tensor.limits
-    count, shape = int(limits.ends(draft.tensor.limits)[1]) + 1, draft.values.shape
-    rows, width = (1, draft.values.size) if draft.tensor.form == ALL_DISTINCT else shape
+    assert raw.tensor.limits
+    count, shape = int(limits.ends(raw.tensor.limits)[1]) + 1, raw.values.shape
+    rows, width = (1, raw.values.size) if raw.tensor.form == ALL_DISTINCT else shape
     # Any sorted numbers below count - width + 1 are distinct and below count, once 0, 1, 2 ... are added.
-    spread = limits.integers(draft.stream, (rows, min(width, 2)), (0, count - width))
-    rest = draft.stream.integers(count - width + 1, rows, width - spread.shape[1])
+    spread = limits.integers(raw.stream, (rows, min(width, 2)), (0, count - width))
+    rest = raw.stream.integers(count - width + 1, rows, width - spread.shape[1])
     ordered = np.sort(np.concatenate([spread, rest], 1)) + np.arange(width)
-    shuffle = np.argsort(draft.stream.normal(rows, width), kind="stable")
+    shuffle = np.argsort(raw.stream.normal(rows, width), kind="stable")
     return np.take_along_axis(ordered, shuffle, -1).reshape(shape)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.covering import Covering
-from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.cases.states import OUT, USUAL, State, in_words
 from ulpcheck.props.kernel.dynamo import LEFT_OUT
 from ulpcheck.props.kernel.outcome import Digests
@@ -27,16 +27,16 @@ _KEPT_BYTES = 2**26  # beyond that, a case that waits for its states is built ag
 _SMALL, _LARGE = 2**12, 2**15
 
 
-class Result(NamedTuple):
-    """The judgements of one call and of its sequels, up to the first that fails. A saved case has no sketch."""
+class Examined(NamedTuple):
+    """The judgements of one call and of its next steps, up to the first that fails. A saved case has no draw."""
 
     judgements: list[Judgement]
-    sketch: Sketch | None
+    draw: Draw | None
 
 
 class _Waiting(NamedTuple):
     source: Case | Recipe
-    sketch: Sketch | None
+    draw: Draw | None
     usual: Digests
     states: list[tuple[Kind, State]]
 
@@ -55,12 +55,12 @@ class Batches:
         self._has_seen_out = False
         self.doubt: str | None = None  # why the run is no pass
 
-    def examine(self, case: Case, sketch: Sketch | None) -> Iterator[Result]:
+    def examine(self, case: Case, draw: Draw | None) -> Iterator[Examined]:
         """The usual call first."""
-        expected = self._examiner.expected(case, sketch)
+        expected = self._examiner.expected(case, draw)
         judgements = self._examiner.examine(case, expected)
         usual = judgements[0]
-        yield Result(judgements, sketch)
+        yield Examined(judgements, draw)
         is_whole = not (usual.outcome.skipped or usual.outcome.problems or usual.mismatches)
         if not is_whole or case.recipe is None or case.state != USUAL:
             return
@@ -68,30 +68,30 @@ class Batches:
         if states := self._schedule.states(usual):
             self._bytes += sum(each.nbytes for each in case.tensors.values())
             source = case if self._bytes <= _KEPT_BYTES else case.recipe
-            self._waiting.append(_Waiting(source, sketch, digests, states))
-        for other in self._other_layouts(sketch) if sketch else ():
+            self._waiting.append(_Waiting(source, draw, digests, states))
+        for other in self._other_layouts(draw) if draw else ():
             judgement = self._examiner.reexamine(case.laid_out_as(other.recipe), digests, expected)
             if judgement.problems or judgement.outcome.skipped:
-                yield Result([judgement], other)
+                yield Examined([judgement], other)
 
-    def _other_layouts(self, sketch: Sketch) -> Iterator[Sketch]:
+    def _other_layouts(self, draw: Draw) -> Iterator[Draw]:
         is_first = not self._first_elements
-        self._first_elements = self._first_elements or sketch.elements
-        if sketch.elements > max(_LARGE, 4 * self._first_elements):
+        self._first_elements = self._first_elements or draw.elements
+        if draw.elements > max(_LARGE, 4 * self._first_elements):
             return
-        for _ in range(2 if sketch.elements <= _SMALL and not self._examiner.meter.budget.is_brief else 1):
+        for _ in range(2 if draw.elements <= _SMALL and not self._examiner.meter.budget.is_brief else 1):
             is_affordable = is_first or not self._examiner.meter.is_spent
-            if is_affordable and (other := in_another_layout(sketch, self._layouts)):
+            if is_affordable and (other := in_another_layout(draw, self._layouts)):
                 yield other
 
-    def in_other_states(self, is_over: Callable[[], bool] = lambda: False) -> Iterator[Result]:
+    def in_other_states(self, is_over: Callable[[], bool] = lambda: False) -> Iterator[Examined]:
         """The cases so far."""
         while self._waiting and not is_over():
-            source, sketch, usual, states = self._waiting.popleft()
+            source, draw, usual, states = self._waiting.popleft()
             case = source if isinstance(source, Case) else build(self._space.operator, source)
             for kind, state in states:
                 if not is_over() and (judgement := self._tried(case.in_state(state), kind, usual)):
-                    yield Result([judgement], sketch)
+                    yield Examined([judgement], draw)
         self._bytes, self.doubt = 0, None
         if self._examiner.kernel.takes_out and not self._has_seen_out:
             self.doubt = f"no call with {OUT}= was judged; make it take one, or leave it out of vary"

@@ -16,7 +16,7 @@ WORK = 8e8
 AT_A_PINNED_SHAPE = 3
 
 
-class Stage(NamedTuple):
+class Share(NamedTuple):
     """A part of a run. Each has a share of its own, since the cases alone would take all."""
 
     work: float  # a share of the budget's
@@ -24,13 +24,13 @@ class Stage(NamedTuple):
     until: float  # the share of the time by which it must end
 
 
-CASES = Stage(1, 0, 0.6)
-AFTER_A_FAILURE = Stage(1 / 2, 1, 0.6)  # the rest of the cases
-BLIND_BANDS = Stage(1 / 4, 1, 0.65)
-STATES = Stage(1 / 4, 1, 0.75)
-WORSENING = Stage(1 / 8, 0, 0.8)
-HINTS = Stage(1 / 4, 3, 0.87)
-SHRINKING = Stage(1 / 4, 2, 0.95)
+CASES = Share(1, 0, 0.6)
+AFTER_A_FAILURE = Share(1 / 2, 1, 0.6)  # the rest of the cases
+BLIND_BANDS = Share(1 / 4, 1, 0.65)
+STATES = Share(1 / 4, 1, 0.75)
+WORSENING = Share(1 / 8, 0, 0.8)
+HINTS = Share(1 / 4, 3, 0.87)
+SHRINKING = Share(1 / 4, 2, 0.95)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Budget:
 
 
 class Spent(Exception):
-    """The stage that is running has used its share, or the user has interrupted."""
+    """The part that is running has used its share, or the user has interrupted."""
 
 
 class Meter:
@@ -69,14 +69,14 @@ class Meter:
         self._start = time.monotonic()
         self._most_work = self._deadline = math.inf
 
-    def begin(self, stage: Stage) -> None:
+    def begin(self, share: Share) -> None:
         budget = self.budget
-        self._most_work = self.work + max(stage.work * budget.work, stage.cases * self.first_case)
-        if not budget.explains and stage in (AFTER_A_FAILURE, WORSENING, HINTS, SHRINKING):
+        self._most_work = self.work + max(share.work * budget.work, share.cases * self.first_case)
+        if not budget.explains and share in (AFTER_A_FAILURE, WORSENING, HINTS, SHRINKING):
             self._most_work = -math.inf
         if not budget.spends_time_on_cases:
-            self._deadline = self._start + stage.until * budget.seconds
-        elif stage in (CASES, AFTER_A_FAILURE, STATES):
+            self._deadline = self._start + share.until * budget.seconds
+        elif share in (CASES, AFTER_A_FAILURE, STATES):
             self._deadline = self._start + budget.seconds
         else:
             self._deadline = math.inf

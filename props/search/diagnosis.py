@@ -14,7 +14,7 @@ from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Space, resketch
+from ulpcheck.props.cases.plan import Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL
 from ulpcheck.props.kernel.outcome import Conditions
@@ -257,7 +257,7 @@ def _other_values(case: Case, option: str) -> list[Any]:
     others = {each: value for each, value in case.options.items() if each != option}
     space = Space(case.operator, {"": first.dtype.name}, False, pins=pins, fixed=others, varied=[option])
     try:
-        choices = resketch(space, {}).choices
+        choices = redraw(space, {}).choices
     except Unfit:
         return []
     choice = choices.get(f"{option} of all axes", choices.get(option))

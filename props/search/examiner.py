@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.cases.case import GRADIENT, Case, build
-from ulpcheck.props.cases.plan import Sketch
+from ulpcheck.props.cases.plan import Draw
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
 from ulpcheck.props.kernel import parameters, triton
-from ulpcheck.props.kernel.dynamo import Ledger
+from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
 from ulpcheck.props.kernel.outcome import Conditions, Digests, Outcome, Problem
@@ -46,7 +46,7 @@ class Examiner:
             Isolated(caller, conditions.timeout, self._save, is_steady) if conditions.isolate else None
         )
         self._runner = self._isolated or caller()
-        self.ledger = Ledger()
+        self.compilations = Compilations()
         self.caveats: list[str] = []  # what must be said beside any verdict
         self._has_parameters = False
         self._stack = ExitStack()
@@ -77,14 +77,12 @@ class Examiner:
         self.meter.work += found.work
         return found
 
-    def expected(self, case: Case, sketch: Sketch | None) -> Expected:
+    def expected(self, case: Case, draw: Draw | None) -> Expected:
         """Takes over the graph that planned the case."""
-        return Expected(
-            case, self.conditions.contract, sketch.graphs.pop() if sketch and sketch.graphs else None
-        )
+        return Expected(case, self.conditions.contract, draw.graphs.pop() if draw and draw.graphs else None)
 
     def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
-        """The screen's judgements of `case` and its sequels, up to the first that fails."""
+        """The screen's judgements of `case` and its next steps, up to the first that fails."""
         judgements: list[Judgement] = []
         following: Case | None = case
         while following:
@@ -92,7 +90,7 @@ class Examiner:
             judgements.append(judgement)
             if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
                 break
-            following = case.operator.sampling.sequel(following, judgement.outcome.outputs)
+            following = case.operator.sampling.next_step(following, judgement.outcome.outputs)
             if following and not self._can_follow(case, following):
                 break
         return judgements
@@ -111,13 +109,13 @@ class Examiner:
     def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
         return next((fault for fault in self.known if fault.explains(judgement, problem)), None)
 
-    def _can_follow(self, case: Case, sequel: Case) -> bool:
-        """A sequel may change only options that the kernel takes and the user has not fixed."""
+    def _can_follow(self, case: Case, next_step: Case) -> bool:
+        """A next step may change only options that the kernel takes and the user has not fixed."""
         free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
-        return all(name in free or value == case.options[name] for name, value in sequel.options.items())
+        return all(name in free or value == case.options[name] for name, value in next_step.options.items())
 
     def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
-        outcome, contract = self._called(case, self.ledger.may_compile(case)), self.conditions.contract
+        outcome, contract = self._called(case, self.compilations.may_compile(case)), self.conditions.contract
         if usual and not (outcome.problems or outcome.skipped) and _is_settled(case, outcome, usual):
             judgement = Judgement(case, contract, outcome)
         else:
@@ -133,8 +131,8 @@ class Examiner:
         elif self._isolated and self._risked_corruption(judgement):
             self._isolated.retire()
         self._unless_by_chance(judgement)
-        self.ledger.enter(case, outcome)
-        self.ledger.has_failed |= bool(judgement.problems)
+        self.compilations.enter(case, outcome)
+        self.compilations.has_failed |= bool(judgement.problems)
         return judgement
 
     def _unless_by_chance(self, judgement: Judgement) -> None:
@@ -157,7 +155,7 @@ class Examiner:
     def _called(self, case: Case, may_compile: bool = True) -> Outcome:
         if self.rules_out(case.state):
             return Outcome(skipped=f"mutates rules out a call {in_words(case)}")
-        if not set(case.circumstantial) <= set(self.kernel.told):  # a saved case of another kernel's
+        if not set(case.state_keywords) <= set(self.kernel.told):  # a saved case of another kernel's
             return Outcome(skipped=f"the kernel cannot be called {in_words(case)}")
         outcome = self._runner(case, may_compile)
         self.meter.work += _CALL + _AN_ELEMENT * case.elements + outcome.elements_made / 4

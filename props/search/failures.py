@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.budget import HINTS, SHRINKING, Spent
 from ulpcheck.props.search.diagnosis import passes_when, trigger_of
@@ -29,11 +29,11 @@ _MOST_FAILURES = 4
 
 @dataclass
 class Discovery:
-    """A shrunk failure, with the number of cases that showed the same. A saved case has no sketch."""
+    """A shrunk failure, with the number of cases that showed the same. A saved case has no draw."""
 
     judgement: Judgement
     problem: Problem
-    sketch: Sketch | None
+    draw: Draw | None
     known: KnownFault | None = None
     cases: int = 1
     rank: str = ""
@@ -56,24 +56,22 @@ class Failures:
     traits: list[Traits] = field(default_factory=list)  # of every case
     notes: list[str] = field(default_factory=list)
 
-    def enter(self, judgement: Judgement, sketch: Sketch | None) -> tuple[Judgement, list[str]]:
+    def enter(self, judgement: Judgement, draw: Draw | None) -> tuple[Judgement, list[str]]:
         """Takes in any case. Gives the judgement that stands, and the outputs that a known fault explains."""
         self.traits.append(record_of(judgement).traits)
         unseen = [fault for fault in self.examiner.known if fault not in self.recognised]
         self.exposed.update(fault for fault in unseen if fault.could_show(judgement))
         faults = {problem: self.examiner.explanation(judgement, problem) for problem in judgement.problems}
         if unexplained := [problem for problem, fault in faults.items() if fault is None]:
-            judgement = self._enter_failure(judgement, unexplained, sketch)
+            judgement = self._enter_failure(judgement, unexplained, draw)
         else:
             for fault, problem in {fault: each for each, fault in faults.items() if fault}.items():
-                self._recognise(fault, Discovery(judgement, problem, sketch, fault))
+                self._recognise(fault, Discovery(judgement, problem, draw, fault))
         return judgement, [problem.subject for problem, fault in faults.items() if fault]
 
-    def _enter_failure(
-        self, judgement: Judgement, problems: list[Problem], sketch: Sketch | None
-    ) -> Judgement:
+    def _enter_failure(self, judgement: Judgement, problems: list[Problem], draw: Draw | None) -> Judgement:
         ending = [each for each in problems if each.cause in _ENDING or judgement.outcome.broke_device]
-        failing = Failing(judgement, harm.of(judgement, ending or problems), sketch)
+        failing = Failing(judgement, harm.of(judgement, ending or problems), draw)
         key = key_of(failing.harm, "" if ending else trigger_of(self.examiner, judgement))
         group = self.groups.get(key) or Group(key, failing, failing)
         group.add(failing, problems, record_of(judgement, failing.harm.problem.subject))
@@ -99,14 +97,14 @@ class Failures:
         kept.cases = earlier.cases + 1 if earlier else 1
         self.recognised[fault] = kept
 
-    def relatives(self) -> Iterator[Sketch]:
+    def relatives(self) -> Iterator[Draw]:
         """Cases that show which values the worst failures need, and how bad those can get. Enter each in turn."""
         for family in families(list(self.groups.values()))[:2]:
-            if sketch := family[0].smallest.sketch:
-                yield from by_family(self.space, sketch)
+            if draw := family[0].smallest.draw:
+                yield from by_family(self.space, draw)
         for first, *_ in families(list(self.groups.values()))[:2]:
-            if first.key.rank in (EXTREME, PRECISION) and first.smallest.sketch and not first.key.trigger:
-                yield from worse_than(self.space, first.smallest.sketch)
+            if first.key.rank in (EXTREME, PRECISION) and first.smallest.draw and not first.key.trigger:
+                yield from worse_than(self.space, first.smallest.draw)
 
     def discoveries(self) -> list[Discovery]:
         """Each known fault, shrunk from its smallest case; then the failures, the worst first."""
@@ -131,7 +129,7 @@ class Failures:
                 yield self._discovery(group, hints, records if len(said) == 1 else group.records)
 
     def _discovery(self, group: Group, hints: list[str], records: list[Record]) -> Discovery:
-        judgement, its_harm, sketch = group.smallest
+        judgement, its_harm, draw = group.smallest
         if hints or group.key.trigger == "state":
             evidence = ""
         elif group.key.trigger == "layout":
@@ -139,7 +137,7 @@ class Failures:
         else:
             evidence = in_common(records, self.traits)
         return Discovery(
-            judgement, its_harm.problem, sketch, None, len(records), its_harm.rank, group, hints, evidence
+            judgement, its_harm.problem, draw, None, len(records), its_harm.rank, group, hints, evidence
         )
 
     def _settled(self, found: Discovery) -> Discovery | None:
@@ -162,10 +160,10 @@ class Failures:
             )
 
         # Pooled figures need their many elements, and a smaller case would only be a less certain one.
-        if not found.sketch or found.judgement.is_only_atypical:
+        if not found.draw or found.judgement.is_only_atypical:
             return found.judgement
         return Shrinker(
-            self.space, self.examiner, found.sketch, found.judgement, recurs, bool(found.known)
+            self.space, self.examiner, found.draw, found.judgement, recurs, bool(found.known)
         ).run()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Sketch
+from ulpcheck.props.cases.plan import Draw
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.evidence import Record
 from ulpcheck.props.search.worsening import assortments
@@ -19,7 +19,7 @@ _KEPT, _SMALL = 6, 2**16
 class Failing(NamedTuple):
     judgement: Judgement
     harm: Harm
-    sketch: Sketch | None  # a saved case has none
+    draw: Draw | None  # a saved case has none
 
     @property
     def elements(self) -> int:
@@ -28,7 +28,7 @@ class Failing(NamedTuple):
     @property
     def complexity(self) -> tuple[int, ...]:
         """A case with one family of values is simpler than any with several, and a saved one cannot shrink."""
-        return self.sketch is None, bool(self.sketch and assortments(self.sketch)), self.elements
+        return self.draw is None, bool(self.draw and assortments(self.draw)), self.elements
 
     @property
     def order(self) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from ulpcheck.props.cases.plan import Sketch, Space, resketch
+from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.kernel.outcome import Outcome
 
@@ -33,18 +33,18 @@ class Growth:
         self._measured: dict[object, _Measured] = {}  # the latest of each order of sizes
         self.limits: set[str] = set()  # "memory" and "time", where those left a case out
 
-    def enter(self, sketch: Sketch, outcome: Outcome) -> None:
+    def enter(self, draw: Draw, outcome: Outcome) -> None:
         """A call whose tensors were not counted is taken to be in proportion to the nearest that was."""
-        sizes = _sizes(sketch)
+        sizes = _sizes(draw)
         scaled = (each.elements * math.prod(_ratios(sizes, each.sizes)) for each in self._measured.values())
         elements = outcome.elements_made or min(scaled, default=0)
         if not outcome.skipped:
             key = tuple((name, size.bit_length()) for name, size in sizes.items())
             self._measured[key] = _Measured(sizes, elements, outcome.seconds)
 
-    def up_to(self, sketch: Sketch) -> Iterator[Sketch]:
-        """The sketch if it fits, after any smaller ones that it takes to show that. Enter each in turn."""
-        wanted, tried = _sizes(sketch), list[Sizes]()
+    def up_to(self, draw: Draw) -> Iterator[Draw]:
+        """The draw if it fits, after any smaller ones that it takes to show that. Enter each in turn."""
+        wanted, tried = _sizes(draw), list[Sizes]()
         while limit := self._limit(wanted):
             sizes = dict(wanted)
             while self._limit(sizes):
@@ -55,8 +55,8 @@ class Growth:
                 return
             tried.append(sizes)
             with suppress(Unfit):
-                yield resketch(self._space, sketch.values | sizes)
-        yield sketch
+                yield redraw(self._space, draw.values | sizes)
+        yield draw
 
     def _limit(self, sizes: Sizes) -> str | None:
         """What a case of those sizes might take too much of."""
@@ -80,8 +80,8 @@ class Growth:
         return max(_MOST_ELEMENTS, 16 * next(iter(self._measured.values())).elements)
 
 
-def _sizes(sketch: Sketch) -> Sizes:
-    return {name: each.value for name, each in sketch.choices.items() if name.startswith("size ")}
+def _sizes(draw: Draw) -> Sizes:
+    return {name: each.value for name, each in draw.choices.items() if name.startswith("size ")}
 
 
 def _ratios(sizes: Sizes, earlier: Sizes) -> list[float]:

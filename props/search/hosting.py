@@ -10,7 +10,7 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.errors import Frozen, InvalidArgument
 
-from ulpcheck.props.cases.plan import Sketch
+from ulpcheck.props.cases.plan import Draw
 from ulpcheck.props.search.strategies import FAR
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Clock:
     def __init__(self) -> None:
         self._watched = 0
 
-    def draw(self, draw: st.DrawFn, strategy: st.SearchStrategy[Sketch]) -> "tuple[Sketch, HostedExample]":
+    def draw(self, draw: st.DrawFn, strategy: st.SearchStrategy[Draw]) -> "tuple[Draw, HostedExample]":
         chooser = draw(st.randoms(use_true_random=False))
         is_simplest = chooser.randint(FAR, FAR + 2**20) == FAR
         found = draw(strategy)

@@ -10,7 +10,7 @@ from ulpcheck.props.cases.case import TensorRecipe
 from ulpcheck.props.cases.covering import Covering, Trait
 from ulpcheck.props.cases.layouts import VARIANTS, place
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Choice, Sketch, layout_choice, size_bands
+from ulpcheck.props.cases.plan import Choice, Draw, layout_choice, size_bands
 
 # A kernel may ignore one argument's strides, have a fast path for a layout that all share, or look only at
 # the first tensor's.
@@ -19,10 +19,10 @@ _ALL, _ALL_BUT_FIRST = "all", "all but the first"
 _WEIGHTS = {"channels_last": 2}
 
 
-def in_another_layout(sketch: Sketch, covering: Covering) -> Sketch | None:
+def in_another_layout(draw: Draw, covering: Covering) -> Draw | None:
     """With some of its contiguous tensors strided, in a way that has not met its other traits."""
-    tensors = {layout_choice(name): (name, each) for name, each in sketch.recipe.tensors.items()}
-    layouts = {key: _layouts(sketch.choices.get(key), each) for key, (_, each) in tensors.items()}
+    tensors = {layout_choice(name): (name, each) for name, each in draw.recipe.tensors.items()}
+    layouts = {key: _layouts(draw.choices.get(key), each) for key, (_, each) in tensors.items()}
     if not (free := [key for key in layouts if layouts[key]]):
         return None
 
@@ -30,7 +30,7 @@ def in_another_layout(sketch: Sketch, covering: Covering) -> Sketch | None:
     for key in free:
         arguments[base_name(tensors[key][0])].append(key)
     targets = {**arguments, _ALL: free, _ALL_BUT_FIRST: free[1:]} if free[1:] else arguments
-    traits, choices = _traits(sketch), dict(sketch.choices)
+    traits, choices = _traits(draw), dict(draw.choices)
     kinds = [(target, layout) for target, keys in targets.items() for layout in layouts[keys[0]]]
     target, layout = covering.pick("layout", kinds, traits)
     shape = tensors[targets[target][0]][1].shape
@@ -41,8 +41,8 @@ def in_another_layout(sketch: Sketch, covering: Covering) -> Sketch | None:
         if layout in layouts[key]:
             choices[key] = choices[key]._replace(value=layout)
             choices.setdefault(f"variant {base_name(tensors[key][0])}", Choice(variant, range(VARIANTS)))
-    laid_out = {name: _laid_out(name, each, choices) for name, each in sketch.recipe.tensors.items()}
-    return Sketch(replace(sketch.recipe, tensors=laid_out), choices, sketch.implied)
+    laid_out = {name: _laid_out(name, each, choices) for name, each in draw.recipe.tensors.items()}
+    return Draw(replace(draw.recipe, tensors=laid_out), choices, draw.implied)
 
 
 def _laid_out(name: str, tensor: TensorRecipe, choices: dict[str, Choice]) -> TensorRecipe:
@@ -72,9 +72,9 @@ def _variants(layout: str, shape: Shape) -> Sequence[int]:
     return [each for each in range(VARIANTS) if place(layout, shape, each) != contiguous]
 
 
-def _traits(sketch: Sketch) -> list[Trait]:
-    first = next(iter(sketch.recipe.tensors.values()))
-    flags = [(name, value) for name, value in sketch.recipe.options.items() if isinstance(value, bool | str)]
+def _traits(draw: Draw) -> list[Trait]:
+    first = next(iter(draw.recipe.tensors.values()))
+    flags = [(name, value) for name, value in draw.recipe.options.items() if isinstance(value, bool | str)]
     return [
         ("rank", len(first.shape)),
         ("is a batch of one", first.shape[:1] == (1,)),

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Sketch, Space
-from ulpcheck.props.search.batches import Batches, Result
-from ulpcheck.props.search.boundary import boundary_sketches, essential_themes
+from ulpcheck.props.cases.plan import Draw, Space
+from ulpcheck.props.search.batches import Batches, Examined
+from ulpcheck.props.search.boundary import boundary_draws, essential_scenarios
 from ulpcheck.props.search.budget import AFTER_A_FAILURE, BLIND_BANDS, CASES, EXAMPLES, STATES, WORSENING
-from ulpcheck.props.search.drawn import drawn_sketches
+from ulpcheck.props.search.coverage import Coverage
+from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.failures import Failures
 from ulpcheck.props.search.growth import Growth
-from ulpcheck.props.search.sight import Coverage
 from ulpcheck.props.verdicts.account import WARNING, Account
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.verdict import PRECISION, RANKS
@@ -30,7 +30,9 @@ _MORE_DRAWS = 6
 _HOPELESS = 20
 _BETWEEN_STATES = 500  # drawn cases, where there is no end to them
 
-Batch = list[Judgement]  # of one case's usual call and its sequels; then of its other calls that were wrong
+Batch = list[
+    Judgement
+]  # of one case's usual call and its next steps; then of its other calls that were wrong
 
 
 class Sample(NamedTuple):
@@ -81,8 +83,8 @@ class Search:
         meter, budget = self.examiner.meter, self.examiner.meter.budget
         meter.begin(CASES)
         yield from (self.visit(case) for case in saved if not self._is_over(ignores_work=True))
-        boundary = boundary_sketches(self.space, budget.is_brief)
-        essential = len(essential_themes(self.space)) + bool(self.space.operator.sampling.example)
+        boundary = boundary_draws(self.space, budget.is_brief)
+        essential = len(essential_scenarios(self.space)) + bool(self.space.operator.sampling.example)
         yield from self._visit_each(itertools.islice(boundary, essential), ignores_work=True)
         yield from self._visit_each(boundary, ignores_work=budget.is_endless)
         self._note_if_cut("boundary case", WARNING)
@@ -90,7 +92,7 @@ class Search:
 
         meter.begin(BLIND_BANDS)
         if not self.has_failed:
-            yield from self._visit_each(self.coverage.closer_looks(self.space))
+            yield from self._visit_each(self.coverage.draws_for_coarse_bands(self.space))
         self._try_states()
         meter.begin(WORSENING)
         yield from self._visit_each(self.failures.relatives(), goes_on=True)
@@ -101,7 +103,7 @@ class Search:
 
     def _visit_drawn(self, seed: int) -> Iterator[Batch]:
         meter, budget = self.examiner.meter, self.examiner.meter.budget
-        drawn = drawn_sketches(self.space, budget.draws(self.space.operator.sampling.breadth), seed)
+        drawn = random_draws(self.space, budget.draws(self.space.operator.sampling.breadth), seed)
         if budget.is_endless:
             before = None
             while before != self.cases:
@@ -114,7 +116,7 @@ class Search:
                 self._note_if_cut("drawn case", "")
         if self.has_failed:
             more = _MORE_DRAWS * min(budget.draws(), EXAMPLES)
-            yield from self._visit_each(drawn_sketches(self.space, more, seed + (1 << 63)))
+            yield from self._visit_each(random_draws(self.space, more, seed + (1 << 63)))
 
     def _try_states(self) -> None:
         self.examiner.meter.begin(STATES)
@@ -125,28 +127,28 @@ class Search:
             self._note_if_cut("state of training", WARNING)
 
     def _visit_each(
-        self, sketches: Iterator[Sketch], ignores_work: bool = False, goes_on: bool = False
+        self, draws: Iterator[Draw], ignores_work: bool = False, goes_on: bool = False
     ) -> Iterator[Batch]:
-        """No sketch is taken that will not be run, since making one traces the reference."""
-        within_limits = itertools.chain.from_iterable(map(self._growth.up_to, sketches))
-        while not self._is_over(ignores_work, goes_on) and (sketch := next(within_limits, None)):
-            yield self.visit(sketch.build(self.space.operator), sketch)
+        """No draw is taken that will not be run, since making one traces the reference."""
+        within_limits = itertools.chain.from_iterable(map(self._growth.up_to, draws))
+        while not self._is_over(ignores_work, goes_on) and (draw := next(within_limits, None)):
+            yield self.visit(draw.build(self.space.operator), draw)
 
-    def visit(self, case: Case, sketch: Sketch | None = None) -> Batch:
+    def visit(self, case: Case, draw: Draw | None = None) -> Batch:
         """The calls on one case's values."""
-        results, failing = self.batches.examine(case, sketch), self._failing_cases
+        results, failing = self.batches.examine(case, draw), self._failing_cases
         batch = self.enter(next(results))
-        if sketch:
-            self._growth.enter(sketch, batch[0].outcome)
+        if draw:
+            self._growth.enter(draw, batch[0].outcome)
         while self._failing_cases == failing and (result := next(results, None)):
             batch += [each for each in self.enter(result) if each.problems]
         return batch
 
-    def enter(self, result: Result) -> list[Judgement]:
+    def enter(self, result: Examined) -> list[Judgement]:
         """Takes in the screen's judgements, and gives those that stand."""
-        (first, *_), sketch = result
+        (first, *_), draw = result
         *earlier, last = result.judgements
-        self.coverage.enter(first, sketch)
+        self.coverage.enter(first, draw)
         if last.excused and not self.first_excused:
             self.first_excused = last
         for each in result.judgements:
@@ -158,7 +160,7 @@ class Search:
         self.cases += 1
         self.statistical += last.case.well_mixed and last.contract.statistical_sums
         self.typical += any(score.typical for score in first.scores.values())
-        last, excused = self.failures.enter(last, sketch)
+        last, excused = self.failures.enter(last, draw)
         if self.failures.has_failed and not self.has_failed:
             self.failed_at = self.cases
             self.examiner.meter.begin(AFTER_A_FAILURE)

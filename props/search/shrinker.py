@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ulpcheck.props.cases.plan import Sketch, Space, resketch
+from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import State, fits
 from ulpcheck.props.cases.values import FAMILIES
@@ -27,7 +27,7 @@ class Shrinker:
 
     space: Space
     examiner: Examiner
-    best: Sketch
+    best: Draw
     judgement: Judgement
     recurs: Callable[[Judgement], bool]
     is_known: bool
@@ -48,7 +48,7 @@ class Shrinker:
         """Every candidate is called in it."""
         return self.judgement.case.state
 
-    def _fails(self, candidate: Sketch, state: State | None = None) -> bool:
+    def _fails(self, candidate: Draw, state: State | None = None) -> bool:
         if state or candidate.recipe != self.best.recipe:
             state = state or self._state
             if (key := repr((candidate.recipe, state))) in self._passing:
@@ -60,7 +60,7 @@ class Shrinker:
         self.best = candidate
         return True
 
-    def _attempt(self, candidate: Sketch, state: State) -> Judgement | None:
+    def _attempt(self, candidate: Draw, state: State) -> Judgement | None:
         if (
             self._attempts >= (_ATTEMPTS_IF_KNOWN if self.is_known else _ATTEMPTS)
             or self.examiner.meter.is_spent
@@ -91,12 +91,14 @@ class Shrinker:
         return self.best.recipe != before
 
     def _lower(self, name: str) -> None:
-        """The first few sizes, then a bisection, for a threshold such as the first width to overflow."""
+        """The first few sizes, those one past a block, and then a bisection for a threshold."""
         value, sizes = self.best.choices[name]
         low, high = int(sizes[0] == 0), sizes.index(value)
         if any(self._accepts({name: size}) for size in sizes[low : min(low + 3, high)]):
             return
-        low += 2
+        past_blocks = [2**power + 1 for power in range(2, value.bit_length())]
+        any(self._accepts({name: size}) for size in past_blocks if size < value and size in sizes)
+        low, high = low + 2, sizes.index(self.best.choices[name].value)
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self._accepts({name: sizes[middle]}) else (middle, high)
@@ -106,7 +108,7 @@ class Shrinker:
         values = best.values | change
         for seed in [values["seed"], *range(_SEEDS)]:
             try:
-                candidate = resketch(self.space, values | {"seed": seed})
+                candidate = redraw(self.space, values | {"seed": seed})
             except Unfit:
                 return False
             # Dropping a part, such as a chain's slice, is progress even if a tensor grows for now.

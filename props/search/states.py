@@ -43,7 +43,7 @@ SUBSET = Kind("subset", 32, ("width", "arguments"))
 TWO_CALLS = Kind("two calls", 64, ("width",))
 CHANGED = Kind("changed", 64, ("is strided",))
 AGAIN = Kind("second backward", 64, ("width",))
-CIRCUMSTANCE = Kind("circumstance", 1, is_tried_whole=True)  # few cases suit one
+OWN_STATE = Kind("own state", 1, is_tried_whole=True)  # few cases suit one
 # `vary` asks for these.
 OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_whole=True)
 
@@ -99,9 +99,9 @@ class StateSchedule:
         variants = dict(_of_any_operator(arguments, every))
         if self._earlier:
             variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER
-        variants[CIRCUMSTANCE] = [
-            State(circumstance=name)
-            for name, each in case.operator.sampling.circumstances.items()
+        variants[OWN_STATE] = [
+            State(own_state=name)
+            for name, each in case.operator.sampling.own_states.items()
             if set(each.keywords) <= set(self.kernel.told)
             and not set(each.varies) & set(self.space.fixed)
             and each.suits(case)
@@ -160,7 +160,7 @@ def _traits(judgement: Judgement) -> set[Any]:
     case = judgement.case
     assert case.recipe is not None
     first = next(iter(case.recipe.tensors.values()))
-    if first.family == "constant" and not first.plants:
+    if first.family == "constant" and not first.specials:
         return set()
     sizes = {"width": first.width, "rows": first.rows}
     defaults = case.operator.defaults
@@ -180,7 +180,7 @@ def _is_telling(judgement: Judgement) -> bool:
     first, *others = case.recipe.tensors.values()
     return (
         first.family in ("normal", WELL_MIXED, ASSORTED, MODERATE)
-        and not any(each.family == "constant" and not each.plants for each in others)
+        and not any(each.family == "constant" and not each.specials for each in others)
         and judgement.verdict != "inconclusive"
         and all(each.any() for each in outputs if each.size)
     )

@@ -1,6 +1,6 @@
 """The strategies that `verify` and `ulpcheck.cases` draw from.
 
-Each choice is one draw, and its simplest value is the lowest. Hypothesis shrinks by position, so the theme
+Each choice is one draw, and its simplest value is the lowest. Hypothesis shrinks by position, so the scenario
 takes the same number of draws whatever they are, and lowering one leaves the meaning of the others alone.
 """
 
@@ -13,7 +13,7 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from ulpcheck.props.cases.plan import SEEDS, Plan, Sketch, Space, Theme
+from ulpcheck.props.cases.plan import SEEDS, Draw, Plan, Scenario, Space
 from ulpcheck.props.cases.sizes import LADDER, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
@@ -42,41 +42,41 @@ _CEILINGS = (1, *(2**power + 1 for power in range(17)))
 _VALUES = ("normal", "normal", WELL_MIXED, *FAMILIES)
 
 
-def sketches(space: Space) -> st.SearchStrategy[Sketch]:
+def draws(space: Space) -> st.SearchStrategy[Draw]:
     # The space is no argument of the composite, because Hypothesis would print all of it.
     return st.composite(lambda draw: _drawn(draw, space))()
 
 
-def themes() -> st.SearchStrategy[Theme]:
-    return st.randoms(use_true_random=False).map(_theme)
+def scenarios() -> st.SearchStrategy[Scenario]:
+    return st.randoms(use_true_random=False).map(_scenario)
 
 
-def _drawn(draw: st.DrawFn, space: Space) -> Sketch:
+def _drawn(draw: st.DrawFn, space: Space) -> Draw:
     # With a strategy for each choice, Hypothesis would spend half the cases on near copies of the one
     # before, made by copying one choice over another.
     chooser = draw(st.randoms(use_true_random=False))
-    theme = _theme(chooser)
+    scenario = _scenario(chooser)
     splits = [_index(chooser, _SPLIT_STEPS) for _ in range(_SPLITS)]
     for _ in range(ATTEMPTS):
         try:
-            return Plan(space, theme, partial(_index, chooser), _splitter(chooser, splits)).finish()
+            return Plan(space, scenario, partial(_index, chooser), _splitter(chooser, splits)).finish()
         except Unfit:
             continue
     return hypothesis.reject()
 
 
-def _theme(chooser: Random) -> Theme:
+def _scenario(chooser: Random) -> Scenario:
     width, rows = _affordable(_size(chooser, _WIDTHS), _size(chooser, _ROWS))
     values = _pick(chooser, _VALUES)
-    plants = _pick(chooser, [False] * 3 + [None] * 2)
-    return Theme(
+    specials = _pick(chooser, [False] * 3 + [None] * 2)
+    return Scenario(
         width,
         rows,
         values,
         level=_pick(chooser, FAMILIES[values].levels),
         others=_pick(chooser, ["normal", values, None, None]),
         layout=_pick(chooser, ["contiguous", None, None]),
-        plants=False if values == WELL_MIXED else plants,
+        specials=False if values == WELL_MIXED else specials,
         thin=_pick(chooser, [False] * 9 + [True]),
         prefer={"seed": _index(chooser, len(SEEDS))},
     )

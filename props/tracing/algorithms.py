@@ -43,7 +43,7 @@ class Either:
 
 
 def any_of(trace: Trace, spellings: list[Bounded]) -> Bounded:
-    if trace.is_rehearsal:
+    if trace.is_of_example:
         _check_alike(spellings)
     return with_gradients_of(either(*spellings), spellings, trace.tensors.inputs)
 

@@ -40,7 +40,9 @@ class Trace(internals.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tensors = Tensors(arithmetic, decisions, rounds)
         self.observe: Observer = lambda name, rule, arguments, result: None
-        self.is_rehearsal = False  # of the example, on which checks are made that are too dear for every case
+        self.is_of_example = (
+            False  # of the example, on which checks are made that are too costly for every case
+        )
         self.has_autograd = False  # the code runs a backward pass of its own
         self._opened: list[Any] = []  # the calls that are being taken apart
 

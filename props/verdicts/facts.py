@@ -14,7 +14,7 @@ from ulpcheck.props.verdicts.judge import Judgement
 
 # `name.finite` of each output; and of a wrong one, its worst element ("finite", "inf" or "nan") and ratio.
 RESULT_FACTS = ("finite", "got", "ratio")
-STATE_FACTS = ("mode", "frozen", "order", "out", "alias", "circumstance")
+STATE_FACTS = ("mode", "frozen", "order", "out", "alias")
 
 
 def facts(judgement: Judgement, problem: Problem | None = None) -> dict[str, Any]:
@@ -48,6 +48,7 @@ class _Known:
     def of_arguments(self, member: str) -> dict[str, Any]:
         case = self._case
         found: dict[str, Any] = {f"state.{key}": getattr(case.state, key) for key in STATE_FACTS}
+        found["state.circumstance"] = case.state.own_state
         found |= {"dtype": next(iter(case.tensors.values())).dtype.name, **case.options}
         for base in self._bases:
             name = next((each for each in (base, base + member, f"{base}[0]") if each in case.tensors), None)

@@ -360,10 +360,10 @@ def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array) -> lis
     """Those elements again, computed from only what they depend on. Nothing, if that is not affordable."""
     requests = [_request(each, formula) for each in elements]
     arithmetic = formula.arithmetic
-    rehearsal = Evaluation(screen_for(arithmetic), [formula.node])
-    if rehearsal.numbers is not MPMATH:
-        rehearsal.balls(requests)
-    if rehearsal.operations > AFFORDABLE:
+    trial = Evaluation(screen_for(arithmetic), [formula.node])
+    if trial.numbers is not MPMATH:
+        trial.balls(requests)
+    if trial.operations > AFFORDABLE:
         return []
     found = []
     for (_, region), ball in zip(requests, Evaluation(MPMATH, [formula.node]).balls(requests), strict=True):
@@ -411,8 +411,8 @@ def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confi
     elif not of_output.by_bounds < GROSS:
         # What no element can show, the invariant may: it is then the measure of what was checked.
         measured = invariant.exact.admitting(bound_of, difference)
-        (sight,) = _scores({"": measured}, {"": zero}, numbers)[0].values()
-        of_output.by_invariant = min(of_output.by_invariant, sight.by_bounds)
+        (seen,) = _scores({"": measured}, {"": zero}, numbers)[0].values()
+        of_output.by_invariant = min(of_output.by_invariant, seen.by_bounds)
 
 
 @allowance

@@ -1,4 +1,4 @@
-"""Whether a case's numbers are ordinary: those on which sight is counted, and typical error is judged."""
+"""Whether a case's numbers are ordinary: those on which resolution is measured, and typical error is judged."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -61,7 +61,7 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
 
 def _is_plain(tensor: TensorRecipe, at_any_scale: bool = False) -> bool:
     is_normal = (
-        tensor.family in (WELL_MIXED, "normal") and not tensor.plants and (at_any_scale or not tensor.level)
+        tensor.family in (WELL_MIXED, "normal") and not tensor.specials and (at_any_scale or not tensor.level)
     )
     return is_normal or tensor.kept or tensor.dtype not in FLOATS
 

@@ -56,7 +56,7 @@ class Measured(NamedTuple):
     error: Array
     bound: Array
     ratio: Array
-    sight: Sensitivity
+    seen: Sensitivity
     squared_error: Array
     squared_value: Array
 
@@ -65,12 +65,12 @@ def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Measured | None:
     if not got.size:
         return None
     error, bound, ratio = measure(got, ball, arithmetic)
-    sight = _sight(ball.size, bound, FLOATS[dtypes.name_of(got.dtype)])
+    seen = _sensitivity(ball.size, bound, FLOATS[dtypes.name_of(got.dtype)])
     squares: list[Any] = [np.vdot(each, each) for each in (error, ball.size)]
-    return Measured(ball.value, ball.error, error, bound, ratio, sight, *squares)
+    return Measured(ball.value, ball.error, error, bound, ratio, seen, *squares)
 
 
-def _sight(size: Array, bound: Array, output: Format) -> Sensitivity:
+def _sensitivity(size: Array, bound: Array, output: Format) -> Sensitivity:
     relative = asarray(bound / size)
     # An infinite value has no relative error.
     finest = np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf)
@@ -187,7 +187,7 @@ class Score:
         if found is None:
             return
         value, error, bound, ratio = found.value, found.error, found.bound, found.ratio
-        self._add_sight(found.sight, output := FLOATS[dtypes.name_of(got.dtype)])
+        self._add_sensitivity(found.seen, output := FLOATS[dtypes.name_of(got.dtype)])
         self.squared_error += float(found.squared_error)
         self.squared_value += float(found.squared_value)
 
@@ -228,15 +228,15 @@ class Score:
         pairs = zip(box, self.failing_box or box, strict=True)
         self.failing_box = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
-    def _add_sight(self, sight: Sensitivity, output: Format) -> None:
+    def _add_sensitivity(self, seen: Sensitivity, output: Format) -> None:
         # A result that is checked bit for bit shows any change large enough to survive rounding.
-        self.finest = min(self.finest, max(float(sight.finest), output.unit / 2))
-        self.unbounded += int(sight.unbounded)
-        self.open += int(sight.open)
-        self.undefined += int(sight.undefined)
-        sample = sight.counted.flat[spread_over(sight.counted.size, _SAMPLE)]
+        self.finest = min(self.finest, max(float(seen.finest), output.unit / 2))
+        self.unbounded += int(seen.unbounded)
+        self.open += int(seen.open)
+        self.undefined += int(seen.undefined)
+        sample = seen.counted.flat[spread_over(seen.counted.size, _SAMPLE)]
         if 4 * np.isnan(sample).sum() > sample.size:
-            counted = sight.counted[~np.isnan(sight.counted)]
+            counted = seen.counted[~np.isnan(seen.counted)]
             sample = counted[spread_over(counted.size, _SAMPLE)]
         if (sample := sample[~np.isnan(sample)]).size:
             self.relative_bounds.append(np.maximum(sample, output.unit / 2))

@@ -25,7 +25,7 @@ from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.references import binding
 from ulpcheck.props.references.example import Example
-from ulpcheck.props.references.rehearsal import Rehearsal
+from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.trees import flat_results
 from ulpcheck.props.tracing.overloads import mapped
 from ulpcheck.props.verdicts.account import Account
@@ -87,8 +87,8 @@ class ModuleCall:
         self._nodes = range(self._nodes.start, internals.next_node_number())
         watcher.within_kernels.update(self._nodes)
         watcher.origins.enter_unseen(self.place, self.name, real, flat_results(returned, []))
-        rehearsal, case = watcher.in_its_thread(self._rehearsed)
-        call, self._case = rehearsal.call, case
+        example_run, case = watcher.in_its_thread(self._run_on_example)
+        call, self._case = example_run.call, case
         results = {
             name: x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64)
             for name, x in flat_results(returned, call.names).items()
@@ -102,17 +102,17 @@ class ModuleCall:
         made = {name: each for name, each in inner.items() if each.grad_fn is not None}
         returned = self._followed(made, returned) if self._edges else returned
         connected = [name for name in ends if name not in inner or (name in made and self.waiting)]
-        problems = [*_of_dtypes(rehearsal, results), *self._of_the_graph(rehearsal, connected)]
+        problems = [*_of_dtypes(example_run, results), *self._of_the_graph(example_run, connected)]
         now = real | dict(self._module.named_buffers())  # it may have put others in its buffers' place
         changed = {n: now[n] for n in call.updated if not isinstance(now[n], torch.nn.Parameter)}
         self._judge(self.place, case, results | changed, problems)
         for name in [name for name in real if name not in changed and self._has_changed(name, now[name])]:
             reason = f"it overwrites {name}, whose new value is not judged"
             watcher.leave_out(self.place, self.name, reason, is_needed=False)
-        for reason in rehearsal.warnings():
+        for reason in example_run.warnings():
             watcher.leave_out(self.place, self.name, reason, is_needed=False)
         held = ["its reference holds a tensor that needs a gradient; make that a parameter or an argument"]
-        for reason in [*rehearsal.doubts(False), *(held if rehearsal.held and self._edges else [])]:
+        for reason in [*example_run.doubts(False), *(held if example_run.held and self._edges else [])]:
             watcher.leave_out(self.place, self.name, reason, is_needed=True)
         return returned
 
@@ -121,22 +121,22 @@ class ModuleCall:
             return internals.version_of(tensor) != self._versions[name]
         return handed.has_changed(tensor, dtypes.to_numpy(self._example.tensors[name]))
 
-    def _rehearsed(self) -> tuple[Rehearsal, Case]:
-        rehearsal = Rehearsal(self._reference.function, self._example)
-        operator = references.remember(binding.operator_for(self._reference, rehearsal, None))
-        arrays, tensors = rehearsal.arrays, self._example.tensors
+    def _run_on_example(self) -> tuple[ExampleRun, Case]:
+        example_run = ExampleRun(self._reference.function, self._example)
+        operator = references.remember(binding.operator_for(self._reference, example_run, None))
+        arrays, tensors = example_run.arrays, self._example.tensors
         placements = {name: Placement(tensors[name].stride()) for name in arrays}
         dtype = next(iter(arrays.values())).dtype.name
-        return rehearsal, Case(operator, arrays, self._example.options, dtype, placements)
+        return example_run, Case(operator, arrays, self._example.options, dtype, placements)
 
-    def _of_the_graph(self, rehearsal: Rehearsal, connected: list[str]) -> Iterator[Problem]:
+    def _of_the_graph(self, example_run: ExampleRun, connected: list[str]) -> Iterator[Problem]:
         """The reference says which results have a gradient, given the inputs that need one in this call."""
-        cut = [name for name in rehearsal.call.differentiable if name not in connected]
+        cut = [name for name in example_run.call.differentiable if name not in connected]
         tracked = [
-            name for names in self._edges.values() for name in names if name in rehearsal.call.gradients
+            name for names in self._edges.values() for name in names if name in example_run.call.gradients
         ]
         if cut and tracked:
-            own = self._watcher.in_its_thread(lambda: rehearsal.natively(rehearsal.arrays, tracked)) or {}
+            own = self._watcher.in_its_thread(lambda: example_run.natively(example_run.arrays, tracked)) or {}
             for name in [name for name in cut if name in own and own[name].requires_grad]:
                 yield Problem("missing", name, f"{name} has no gradient, though the reference's has one")
 
@@ -243,10 +243,10 @@ class ModuleCall:
         return judge(case, outcome, contract, partial=True)
 
 
-def _of_dtypes(rehearsal: Rehearsal, results: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
+def _of_dtypes(example_run: ExampleRun, results: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
     for name, each in results.items():
         own = dtypes.name_of(each.dtype) if each.is_floating_point() else "float64"
-        if own != (wanted := rehearsal.dtypes_of_results[name]):
+        if own != (wanted := example_run.dtypes_of_results[name]):
             yield Problem("dtype", name, f"{name} is {dtypes.name_of(each.dtype)}, not {wanted}")
 
 

@@ -22,7 +22,7 @@ from ulpcheck.props.verdicts.judge import LEAST_ELEMENTS
 _IN_A_PRODUCT = 1 / 64
 # A result whose least box takes so many times the allowance, as the key's gradient of a long attention does,
 # is judged only in the first call of those shapes. A call's cheapest result always is.
-_DEAR = 64
+_COSTLY = 64
 _GOLDEN = 0.6180339887498949
 
 
@@ -94,7 +94,7 @@ class Sampler:
         keys = {name: (case.operator.name, name, got.shape, shapes) for name, got in outcome.outputs.items()}
         new = {key: self._extent(formulas[name]) for name, key in keys.items() if key not in self._extents}
         self._extents |= new
-        affordable = max(_DEAR * self.operations, min(self._extents[key][1] for key in keys.values()))
+        affordable = max(_COSTLY * self.operations, min(self._extents[key][1] for key in keys.values()))
         outputs = {}
         for name, key in keys.items():
             (extent, cost), got = self._extents[key], outcome.outputs[name]

@@ -1,4 +1,3 @@
-import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +8,6 @@ from typer.testing import CliRunner
 import ulpcheck
 from ulpcheck import settings
 from ulpcheck.cli import app
-from ulpcheck.props.search import boundary, search
-from ulpcheck.tools import compare
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/compatibility/release_04e6976/stored"
@@ -27,26 +24,6 @@ def _a_project_of_its_own(monkeypatch, tmp_path):
     monkeypatch.setattr(settings, "test", None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / ".git").mkdir()
-
-
-@pytest.fixture(autouse=True)
-def _few_boundary_cases(monkeypatch, request):
-    """The front door is the same for any list of cases, and the whole list takes seconds."""
-
-    def few(space):
-        sketches = zip(range(8), boundary.boundary_sketches(space), strict=False)
-        return [
-            each for _, each in sketches if math.prod(next(iter(each.recipe.tensors.values())).shape) < 5000
-        ]
-
-    if "every_boundary_case" not in request.fixturenames:
-        monkeypatch.setattr(search, "boundary_sketches", few)
-        monkeypatch.setattr(compare, "boundary_sketches", few)
-
-
-@pytest.fixture
-def every_boundary_case():
-    pass
 
 
 class Result(NamedTuple):

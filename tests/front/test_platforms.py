@@ -29,7 +29,6 @@ from ulpcheck.cli import app
 from ulpcheck.oracles.engine import numbers
 from ulpcheck.props import files, operators
 from ulpcheck.props.process import internals, machine, torch_state, worker
-from ulpcheck.runs import budget
 
 POSIX_ONLY = {"resource", "fcntl", "termios", "pwd", "grp", "pty", "tty", "posix", "syslog"}
 
@@ -281,7 +280,7 @@ def test_a_shape_that_cannot_fit_is_refused_with_the_figure():
     assert "needs about 59,604.6 GiB" in refused("run", "softmax", "--shape", "1000000,1000000")
 
 
-def test_a_large_shape_gets_few_cases_with_several_kinds_of_rows(monkeypatch, every_boundary_case):
+def test_a_large_shape_gets_few_cases_with_several_kinds_of_rows(monkeypatch):
     monkeypatch.setattr(budget, "_USUAL", 100)
     monkeypatch.setattr(budget, "_IN_ALL", 100)
     pinned = {"shape": (40, 50), "examples": 0}

@@ -70,7 +70,7 @@ def test_the_seed_is_in_the_header_and_before_each_test(project, monkeypatch):
 def test_a_profile_sets_the_examples(project):
     project.makefile(".toml", ulpcheck="[profile.tiny]\nexamples = 3")
     project.makepyfile(
-        test_tiny="from ulpcheck import settings\ndef test(): assert settings.chosen()[0] == 3"
+        test_tiny="from ulpcheck import settings\ndef test(): assert settings.chosen_examples(None) == 3"
     )
     assert project.runpytest("test_tiny.py", "--ulpcheck-profile", "tiny").ret == pytest.ExitCode.OK
     assert (

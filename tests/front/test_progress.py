@@ -13,7 +13,7 @@ SMALL = {"shape": (2,), "layouts": "contiguous", "examples": 0}
 def test_redirected_output_gets_lines(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_BETWEEN_LINES", -1)
     ulpcheck.verify("relu", **SMALL)
-    assert "ulpcheck: relu, float32: 2 of " in capsys.readouterr().err
+    assert "ulpcheck: relu, float32: 2 cases so far" in capsys.readouterr().err
 
 
 def test_jupyter_without_widgets_gets_no_warnings(monkeypatch):

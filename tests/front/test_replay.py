@@ -20,7 +20,7 @@ from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import worker
 from ulpcheck.props.process.torch_state import SWITCHES, current, switched
 from ulpcheck.props.records import casefiles, tokens
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.runs import audit, corpus
 from ulpcheck.tools import replay
@@ -157,7 +157,7 @@ def _one_import_for_all_workers():
 
 
 def torchs_kernels():
-    for job in audit.plan([], None, ["float32"], brief=True):
+    for job in audit.plan([], None, ["float32"]):
         name = job.space.operator.name
         is_quick = name in ("adamw", "cross_entropy", "batch_norm", "softmax_backward", "concat")
         yield pytest.param(job, id=f"{name}-{job.kernel.name}", marks=[pytest.mark.thorough] * (not is_quick))
@@ -166,17 +166,15 @@ def torchs_kernels():
 @pytest.mark.usefixtures("_one_import_for_all_workers")
 @pytest.mark.parametrize("job", list(torchs_kernels()))
 def test_a_script_agrees_with_the_verdict_on_torchs_kernel(job, examples):
-    job = replace(
-        job, conditions=replace(job.conditions, isolate=False), space=replace(job.space, brief=False)
-    )
+    job = replace(job, conditions=replace(job.conditions, isolate=False))
     verdicts = []
-    for sketch in itertools.islice(
-        boundary_sketches(job.space), 0, 2 if examples < 100 else 120, 1 + examples // 100
+    for draw in itertools.islice(
+        boundary_draws(job.space), 0, 2 if examples < 100 else 120, 1 + examples // 100
     ):
         with Examiner(job.kernel, job.conditions) as examiner:
-            judgement = examiner.examine(build(job.space.operator, sketch.recipe))[-1]
+            judgement = examiner.examine(build(job.space.operator, draw.recipe))[-1]
         if not judgement.outcome.skipped:
-            assert cli("repro", tokens.encode(sketch.recipe, job.conditions), "-o", "script.py").status == 0
+            assert cli("repro", tokens.encode(draw.recipe, job.conditions), "-o", "script.py").status == 0
             try:
                 status = script_status("script.py")
             except RuntimeError as error:  # the script of a kernel that raises ends in the same error

@@ -21,6 +21,7 @@ from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, refused
 from ulpcheck.cli import options
 from ulpcheck.props.search import deadlines
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.text import as_text
 from ulpcheck.runs import audit, pool, running, shards
 
@@ -159,7 +160,7 @@ def test_shards_share_the_jobs_evenly(jobs, count):
 
 
 @pytest.mark.thorough
-def test_the_report_does_not_depend_on_the_number_of_workers(every_boundary_case):
+def test_the_report_does_not_depend_on_the_number_of_workers():
     words = ("log_softmax", "--dtype", "float32,bfloat16", "--shape", "2,3", "--examples", 10)
     assert run(*words, "--jobs", 1)[1] == run(*words, "--jobs", 2)[1]
 
@@ -282,7 +283,7 @@ def test_a_long_audit_is_a_grid_with_each_known_fault_once(tmp_path):
     (tmp_path / "ulpcheck.toml").write_text(
         '[[fault]]\nid="off"\nsummary="Off"\noperators="softmax"\noutputs=["output","grad_input"]\nkernels="*"'
     )
-    one = running.run(audit.plan(["softmax"], f"{KERNELS}:scaled", ["float32"])[0], 0, 0)
+    one = running.run(audit.plan(["softmax"], f"{KERNELS}:scaled", ["float32"])[0], Budget(0), 0)
     runs = [
         replace(one, operator=f"op{n}", dtype=dtype) for n in range(20) for dtype in ("float32", "float16")
     ]

@@ -20,23 +20,27 @@ def write(text, name="ulpcheck.toml"):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
+def chosen(examples=None):
+    return settings.chosen_examples(examples), settings.chosen_seed()
+
+
 def test_an_argument_beats_the_environment_which_beats_a_profile_which_beats_the_file(monkeypatch):
-    assert settings.chosen() == (200, 0)
+    assert chosen() == (None, 0)
     write(SAMPLE)
-    assert settings.chosen() == (4, 12)
+    assert chosen() == (4, 12)
     monkeypatch.setenv("ULPCHECK_PROFILE", "nightly")
-    assert settings.chosen() == (7, 99)
+    assert chosen() == (7, 99)
     monkeypatch.setenv("ULPCHECK_SEED", "5")
     assert ulpcheck.verify("softmax", kernels.right, **SLICED).seed == 5
     assert cli("run", "softmax", "--dtype", "float32", "--shape", "2,2").out.startswith("ulpcheck: seed 5")
     assert ulpcheck.verify("softmax", kernels.right, seed=0, **SLICED).seed == 0
-    assert settings.chosen(200) == (200, 5)
+    assert chosen(200) == (200, 5)
 
 
 def test_a_random_seed_is_one_for_the_process(monkeypatch):
     monkeypatch.setenv("ULPCHECK_SEED", "random")
-    first = settings.chosen()[1]
-    assert settings.chosen()[1] == first
+    first = settings.chosen_seed()
+    assert settings.chosen_seed() == first
     assert len({settings._random_seed.__wrapped__() for _ in range(4)}) > 1
 
 
@@ -74,7 +78,7 @@ def test_pyproject_serves_too_and_is_found_from_below(tmp_path, monkeypatch):
     write("not TOML, and not ours", "below/pyproject.toml")
     monkeypatch.chdir("below")
     monkeypatch.delenv("ULPCHECK_DIR")
-    assert settings.chosen()[1] == 3
+    assert settings.chosen_seed() == 3
     assert failure("softmax", kernels.scaled).path.parent == tmp_path / "build" / "cases"
 
 

@@ -13,7 +13,6 @@ from tests.front import state_kernels as kernels
 from tests.front.conftest import cli, failure
 from ulpcheck import formula
 from ulpcheck.props import operators
-from ulpcheck.props.cases.plan import Theme
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import tokens
 from ulpcheck.props.search import boundary
@@ -22,13 +21,6 @@ from ulpcheck.runs.jobs import jobs
 MODULE = kernels.__name__
 ATTENTION = "scaled_dot_product_attention"
 OUT = {"vary": ["out"]}
-
-
-@pytest.fixture(autouse=True)
-def _only_ordinary_cases(monkeypatch, every_boundary_case):
-    """Enough for each variant of a state to get one, and then the operator's own."""
-    themes = [Theme(3 + number * 2, 2 + number % 3) for number in range(14)]
-    monkeypatch.setattr(boundary, "_themes", lambda space: themes)
 
 
 def verify(operator, kernel, **keywords):
@@ -242,20 +234,6 @@ def test_out_is_never_passed_unseen():
             verify(operator, kernel, **keywords)
 
 
-@pytest.fixture
-def short_lists(monkeypatch):
-    def listed(space):
-        return [
-            each
-            for each in every(space)
-            if len(each.recipe.tensors) == 12 and each.recipe.options["step"] == 4
-        ][:2]
-
-    every = boundary.boundary_sketches
-    monkeypatch.setattr("ulpcheck.props.search.search.boundary_sketches", listed)
-
-
-@pytest.mark.usefixtures("short_lists")
 @pytest.mark.parametrize(
     ("name", "words"),
     [("SharesOneCount", "different step counts"), ("DecaysIdleTensors", "gradient of None")],
@@ -264,7 +242,6 @@ def test_an_optimiser_must_count_each_tensors_steps(name, words):
     assert_fails_everywhere("adamw", name, "Adam", words)
 
 
-@pytest.mark.usefixtures("short_lists")
 def test_an_optimiser_may_refuse_none_or_have_its_step_fixed():
     assert "a gradient is None" in str(verify("adamw", kernels.NeedsEveryGradient))
     assert not verify("adamw", kernels.SharesOneCount, fixed={"step": 4}).skipped
@@ -282,17 +259,6 @@ def attention(wrong_at=0, most=256):
     return kernel
 
 
-@pytest.fixture
-def large_heads(monkeypatch):
-    def few(space):
-        small = [each for each in every(space) if each.elements < 20_000]
-        return small[:2] + [each for each in small if each.recipe.tensors["query"].shape[-1] > 128]
-
-    every = boundary.boundary_sketches
-    monkeypatch.setattr("ulpcheck.props.search.search.boundary_sketches", few)
-
-
-@pytest.mark.usefixtures("large_heads")
 @pytest.mark.parametrize("head", [192, 256])
 def test_a_gradient_that_is_wrong_at_one_large_head(head):
     found = failure(ATTENTION, attention(wrong_at=head), dtype="bfloat16")
@@ -301,7 +267,6 @@ def test_a_gradient_that_is_wrong_at_one_large_head(head):
     assert ulpcheck.replay(found.path, attention(most=128)).verdict == "inconclusive"
 
 
-@pytest.mark.usefixtures("large_heads")
 def test_a_large_head_may_be_refused_unless_it_is_pinned():
     assert verify(ATTENTION, attention(most=128)).skipped >= 4
     assert "raised AssertionError" in str(failure(ATTENTION, attention(most=128), shape=(1, 1, 2, 256)))
@@ -323,7 +288,7 @@ def test_more_ties_than_float16_can_count(axes, dim, pin, shapes):
         return x * 2 if dim is None else x.amax(dim)
 
     (job,) = jobs(top, lambda x: x, dtype="float16", shape=pin)
-    cases = [each.build(top) for each in boundary.boundary_sketches(job.space) if each.recipe.tentative]
+    cases = [each.build(top) for each in boundary.boundary_draws(job.space) if each.recipe.tentative]
     assert [each.tensors["x"].shape for each in cases] == shapes
     assert all((each.tensors["x"] == 1).all() and each.tensors["grad_output"].all() for each in cases)
 
@@ -342,7 +307,7 @@ def test_more_ties_than_float16_can_count(axes, dim, pin, shapes):
 )
 def test_a_token_with_no_valid_state_is_refused(state):
     (job,) = jobs(operators.find("softmax"))
-    sound = tokens.encode(next(boundary.boundary_sketches(job.space)).recipe, Conditions())
+    sound = tokens.encode(next(boundary.boundary_draws(job.space)).recipe, Conditions())
     recipe = tokens.ORDINARY.unpack(sound)[1]["recipe"] | {"state": state}
     with pytest.raises(ValueError, match="state of training"):
         ulpcheck.replay(tokens.ORDINARY.pack(recipe, Conditions()))

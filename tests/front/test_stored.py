@@ -22,7 +22,7 @@ from ulpcheck.props import files, operators
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
 from ulpcheck.props.records import casefiles, schema, tokens
-from ulpcheck.props.search.strategies import sketches
+from ulpcheck.props.search.strategies import draws
 from ulpcheck.runs import audit
 
 SAMPLED = json.loads((SAMPLES / "tokens.json").read_text())
@@ -49,7 +49,7 @@ def bits(case):
 
 @cache
 def spaces():
-    pinned = audit.plan([], None, ["float32", "bfloat16"], brief=True)
+    pinned = audit.plan([], None, ["float32", "bfloat16"])
     return [job.space for job in pinned]
 
 
@@ -92,7 +92,7 @@ def test_a_report_round_trips_through_strict_json():
 @given(st.data())
 def test_any_case_round_trips(data):
     space = data.draw(st.sampled_from(spaces()))
-    case = build(space.operator, data.draw(sketches(space)).recipe)
+    case = build(space.operator, data.draw(draws(space)).recipe)
     conditions = Conditions(ulpcheck.Contract().replace(sum_depth=9), "cuda:1", ("dim",), timeout=2.5)
     token = tokens.encode(case.recipe, conditions)
     assert token.replace("_", "").replace("-", "").isalnum()

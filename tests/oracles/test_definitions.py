@@ -34,7 +34,7 @@ from ulpcheck.oracles.rules import selection
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.plan import Space
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 
 ROWS, IMAGE, HEADS = (4, 7), (2, 3, 7), (2, 5, 4)
 TARGET = np.array([6, 0, -100, 3])
@@ -194,8 +194,8 @@ def choices(operator, dtype):
     # Past a low threshold, softplus works out a slope from its output that it then does not select.
     varied = [each.name for each in operator.arguments if each.name != "threshold"]
     space = Space(operator, {"": dtype}, operator.differentiable, varied=varied)
-    for sketch in itertools.islice(boundary_sketches(space), 7):
-        results = build(operator, replace(sketch.recipe, seed=1)).expected(STANDARD).values()
+    for draw in itertools.islice(boundary_draws(space), 7):
+        results = build(operator, replace(draw.recipe, seed=1)).expected(STANDARD).values()
         nodes = in_order([each.node for each in results], lambda node: node.operands)
         yield from (node for node in nodes if node.primitive == selection.either)
 

@@ -22,7 +22,7 @@ from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.kernel.outcome import Outcome
-from ulpcheck.props.search.strategies import sketches
+from ulpcheck.props.search.strategies import draws
 from ulpcheck.props.verdicts.judge import judge
 from ulpcheck.runs.jobs import jobs
 
@@ -171,12 +171,10 @@ def test_verdicts_are_the_same_compiled(name, examples):
     )
 
     @hypothesis.settings(max_examples=max(examples // 50, 4), phases=[hypothesis.Phase.generate])
-    @given(
-        st.sampled_from(planned).flatmap(lambda job: st.tuples(st.just(job), sketches(job.space))), st.data()
-    )
+    @given(st.sampled_from(planned).flatmap(lambda job: st.tuples(st.just(job), draws(job.space))), st.data())
     def check(drawn, data):
-        job, sketch = drawn
-        case, contract = sketch.build(job.space.operator), job.conditions.contract
+        job, draw = drawn
+        case, contract = draw.build(job.space.operator), job.conditions.contract
         formulas = case.expected(contract)
         elements = max(each.node.largest for each in formulas.values())
         hypothesis.assume(16 <= elements <= 50_000 and len(formulas) < 12)

@@ -5,7 +5,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from benchmarks.zoo.parts import hand_written, through, widen, with_gradient
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
@@ -155,7 +155,7 @@ FAULTS = {
 def test_an_example_is_short_and_passes_its_own_kernel(file):
     assert len(file.read_text().splitlines()) <= 30
     (job,) = jobs(*example(file.stem), dtype="bfloat16")
-    run = running.run(replace(job, space=replace(job.space, brief=True)), 0, seed=0)
+    run = running.run(job, Budget(0, is_brief=True), seed=0)
     assert Report(0, [run], {}).verdict == "pass"
 
 

@@ -25,7 +25,6 @@ def test_a_correct_kernel_passes(entry, examples):
 
 
 @pytest.mark.parametrize("entry", some_of(FAULTY, 21))
-@pytest.mark.usefixtures("unshrunk")
 def test_a_faulty_kernel_fails(entry):
     with pytest.raises(ulpcheck.Failure) as caught:
         verified(entry, entry.dtypes[0])

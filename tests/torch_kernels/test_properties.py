@@ -5,7 +5,6 @@ a fault planted there. The last test covers every kernel and dtype.
 """
 
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from hypothesis import assume, given
 import ulpcheck
 from tests.helpers import setting
 from tests.torch_kernels.conftest import IS_AUDITED_CPU, ON_CUDA, seeded
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.model import Report
 from ulpcheck.runs import audit, running
 
@@ -117,7 +117,6 @@ def every_kernel_and_dtype():
 
 
 @pytest.mark.parametrize("job", list(every_kernel_and_dtype()))
-@pytest.mark.usefixtures("unshrunk")
 def test_torch_is_within_its_bounds(job, examples):
     """The boundary cases that `verify` starts with, then drawn ones in which every argument varies."""
     space, is_quick = job.space, examples < 100
@@ -132,7 +131,7 @@ def test_torch_is_within_its_bounds(job, examples):
 
     avoids_onednn = is_quick and not IS_AUDITED_CPU
     with setting(torch.backends.mkldnn, "enabled", False) if avoids_onednn else nullcontext():
-        run = running.run(replace(job, space=replace(space, brief=is_quick)), examples=0, seed=0)
+        run = running.run(job, Budget(0, is_brief=is_quick, explains=False), seed=0)
         report = Report(0, [run], {})
         assert report.verdict == "pass", str(report)
         holds()

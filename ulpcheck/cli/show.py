@@ -64,8 +64,8 @@ def _tensors(case: "Case") -> Iterator[str]:
         yield f"\n{name}: {array.dtype.name}, shape {array.shape}, strides {strides}, offset {offset}"
         if recipe := case.recipe and case.recipe.tensors.get(name):
             form = f", as {recipe.form}" if recipe.form else ""
-            plants = f", {len(recipe.plants)} planted" if recipe.plants else ""
-            yield f"  {recipe.family} values at level {recipe.level}{form}{plants}; {recipe.layout} layout"
+            specials = f", {len(recipe.specials)} special value(s)" if recipe.specials else ""
+            yield f"  {recipe.family} values at level {recipe.level}{form}{specials}; {recipe.layout} layout"
         if array.size > _MOST_ELEMENTS:
             yield f"  from {float(array.min()):.6g} to {float(array.max()):.6g}"
         elif array.size:

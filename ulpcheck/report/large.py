@@ -30,10 +30,8 @@ class LargeReport(Report):
     @property
     def verdict(self) -> str:
         """A pass needs a case that saw something for each operator that ran, and at least one that ran."""
-        sighted = {each.recipe.operator for each in self._judged if each.verdict != "inconclusive"}
-        decisive = [
-            e for e in self._judged if e.verdict != "inconclusive" or e.recipe.operator not in sighted
-        ]
+        seeing = {each.recipe.operator for each in self._judged if each.verdict != "inconclusive"}
+        decisive = [e for e in self._judged if e.verdict != "inconclusive" or e.recipe.operator not in seeing]
         verdicts = [each.verdict for each in (self.results if self.needs_all else decisive)]
         return overall(verdicts + (["inconclusive"] if self.is_cut_short else []))
 

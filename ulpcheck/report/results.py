@@ -5,8 +5,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ulpcheck.props.search.coverage import BandResolution
 from ulpcheck.props.search.search import Sample
-from ulpcheck.props.search.sight import Sight
 from ulpcheck.props.verdicts import judge
 from ulpcheck.props.verdicts.verdict import RANKS, overall
 from ulpcheck.report.error_maps import ErrorMap
@@ -109,7 +109,7 @@ class Run:
     doubt: str | None = None  # why the run is no pass, whatever its cases showed
     samples: list[Sample] = field(default_factory=list, repr=False)
     typical: int = 0  # cases that reached the typical-error test
-    sights: list[Sight] = field(default_factory=list, repr=False)
+    bands: list[BandResolution] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list, repr=False)  # of what was not checked
     of_updates: float = 0.0  # the coarsest resolution of a result's small change from an input, up to 1
     # Of a step that was watched:
@@ -118,10 +118,10 @@ class Run:
     errors: list[Errors] = field(default_factory=list, repr=False)
 
     @property
-    def blind_spots(self) -> list[Sight]:
+    def blind_spots(self) -> list[BandResolution]:
         """Where a gross error could not have been seen, unless the chosen contract admits one just there."""
-        seen = {each.output for each in self.sights if not each.is_blind}
-        return [each for each in self.sights if each.is_blind and not (each.sharper and each.output in seen)]
+        seen = {each.output for each in self.bands if not each.is_blind}
+        return [each for each in self.bands if each.is_blind and not (each.sharper and each.output in seen)]
 
     @property
     def rows(self) -> list[Row]:
@@ -134,7 +134,7 @@ class Run:
         ]
         # Without an ordinary case, as in a replay or a report of version 1, the median case stands for all.
         seen = [[each.resolution for each in output if each.resolution < 1] for output in outputs]
-        resolutions = [each.resolution for each in self.sights if each.direction == direction]
+        resolutions = [each.resolution for each in self.bands if each.direction == direction]
         if resolutions and direction == "forward":
             resolutions.append(self.of_updates)
         sees = bool(outputs) and all(any(each.sees for each in output) for output in outputs)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.records.schema import MALFORMED, check_format
+from ulpcheck.props.search.coverage import BandResolution
 from ulpcheck.props.search.search import Sample
-from ulpcheck.props.search.sight import Sight
 from ulpcheck.props.verdicts.verdict import RANKS, overall
 from ulpcheck.report.document import document
 from ulpcheck.report.error_maps import ErrorMap
@@ -20,7 +20,7 @@ _OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs")  # the others
 
 
 def to_json(results: Results) -> dict[str, Any]:
-    runs = [vars(run) | {"findings": list(map(_stored, run.findings))} for run in results.runs]
+    runs = list(map(_stored_run, results.runs))
     shard = {"shard": vars(results.shard)} if results.shard else {}
     body = {**results.environment, **shard, "rows": list(map(vars, results.rows)), "runs": runs}
     return document(FORMAT_VERSION, results.verdict, results.seed, body)
@@ -44,6 +44,11 @@ def from_json(data: Mapping[str, Any]) -> Results:
     return report
 
 
+def _stored_run(run: Run) -> dict[str, Any]:
+    kept = {key: value for key, value in vars(run).items() if key != "bands"}
+    return kept | {"sights": run.bands, "findings": list(map(_stored, run.findings))}
+
+
 def _stored(finding: Finding) -> dict[str, Any]:
     kept = {key: value for key, value in vars(finding).items() if key != "judgement"}
     return kept | {"maps": list(map(vars, finding.maps))}
@@ -56,8 +61,9 @@ def _read_finding(data: Mapping[str, Any]) -> Finding:
 
 
 def _read_run(data: Mapping[str, Any]) -> Run:
-    later: dict[str, Any] = {"sights": Sight, "lossy": Lossy, "unjudged": Unjudged, "errors": Errors}
+    later: dict[str, Any] = {"lossy": Lossy, "unjudged": Unjudged, "errors": Errors}
     tables = {name: _tuples(kind, data.get(name, [])) for name, kind in later.items()}
+    tables["bands"] = _tuples(BandResolution, data.get("sights", []))
     tables["samples"] = _tuples(Sample, data["samples"])
     return _typed(Run, {**data, **tables, "findings": list(map(_read_finding, data["findings"]))})
 

@@ -38,7 +38,7 @@ STATISTICAL_NOTE = (
 _TYPICAL_NOTE = (
     "The typical-error test (~) judged {} case(s). It skips hostile or few values, and sharp bounds."
 )
-_MOST_SIGHTED, _MOST_FAULTS, _MOST_REMARKS, _WIDTH = 4, 6, 10, 160
+_MOST_BANDS, _MOST_FAULTS, _MOST_REMARKS, _WIDTH = 4, 6, 10, 160
 _OVERVIEW_LEGEND = """
 Each figure is the worst error/bound: a kernel's error over the most that rounding explains. Over 1 is wrong.
 * and "known": a recorded fault showed too, and is left out of the figure. ?: no error could be seen."""
@@ -170,9 +170,9 @@ def remarks(report: Results) -> Iterator[str]:
             yield f"Known fault {fault} did not reproduce, in {count} case(s) that met its condition."
     if len({run.operator for run in runs}) == 1:
         yield f"Varied: {', '.join(report.varied)}."
-    if len(runs) <= _MOST_SIGHTED:
-        yield from (line for run in runs for line in _sights(run, f"{run.dtype} " if len(runs) > 1 else ""))
-    if any(run.sights for run in runs):
+    if len(runs) <= _MOST_BANDS:
+        yield from (line for run in runs for line in _bands(run, f"{run.dtype} " if len(runs) > 1 else ""))
+    if any(run.bands for run in runs):
         yield _TYPICAL_NOTE.format(sum(run.typical for run in runs))
     if any(run.statistical for run in runs):
         yield STATISTICAL_NOTE
@@ -197,8 +197,8 @@ def _ending(report: Results) -> Iterator[str]:
     yield f"{report.verdict}: {report.cases} cases, {found}, seed {report.seed}{shard}"
 
 
-def _sights(run: Run, label: str) -> Iterator[str]:
-    for output, bands in _grouped(run.sights, lambda each: each.output).items():
+def _bands(run: Run, label: str) -> Iterator[str]:
+    for output, bands in _grouped(run.bands, lambda each: each.output).items():
         figures = [f"{'~' if x.by_typical_error else ''}{x.resolution:.1e} to {x.most:,}" for x in bands]
         yield f"Resolution of {label}{output}, by the terms of its longest sum: {'; '.join(figures)}."
 

@@ -11,12 +11,12 @@ from typing import Any
 from ulpcheck import settings
 from ulpcheck.errors import warn
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.kernel.dynamo import Ledger
+from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.process import worker
 from ulpcheck.props.records import tokens
 from ulpcheck.props.search import hosting
-from ulpcheck.props.search.batches import Batches, Result
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.batches import Batches, Examined
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget, Meter
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
@@ -29,7 +29,7 @@ from ulpcheck.report.model import Failure, Inconclusive, Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
 
-# Hypothesis's draws are no survey: fewer cases may all be too small or too hostile by chance.
+# Hypothesis's draws are no thorough search: fewer cases may all be too small or too hostile by chance.
 _ENOUGH = 8
 
 
@@ -90,7 +90,7 @@ def check(job: Job, case: Case, example: hosting.HostedExample, suspects: set[st
             raise Failure(report)
 
 
-def rehearse(job: Job) -> None:
+def warm_up(job: Job) -> None:
     _examined(job, _first_case(job), False, _Checked(job))
 
 
@@ -130,7 +130,7 @@ def _wrong_in_a_state(batches: Batches, examiner: Examiner, checked: _Checked) -
 
 
 def _first_case(job: Job) -> Case:
-    return next(boundary_sketches(job.space)).build(job.space.operator)
+    return next(boundary_draws(job.space)).build(job.space.operator)
 
 
 def _tell_hypothesis(name: str, judgements: list[Judgement]) -> None:
@@ -143,7 +143,7 @@ def _tell_hypothesis(name: str, judgements: list[Judgement]) -> None:
 def _written_up(job: Job, judgements: list[Judgement]) -> Report:
     with _examiner(job) as examiner:
         search = Search(job.space, examiner, had_gradient=True)
-        search.enter(Result(judgements, None))
+        search.enter(Examined(judgements, None))
         run = running.written_up(job, search, None)
     _KEPT.release()
     report = Report(settings.chosen_seed(), [run], environment(job.conditions.device))
@@ -204,7 +204,10 @@ class _Kept:
                 kept = self._examiner = self._stack.enter_context(Examiner(job.kernel, job.conditions))
             if settings.test:
                 settings.test.cleanup.callback(self.release)
-        kept.known, kept.ledger = running.known(job), Ledger()  # an old ledger would leave cases out
+        kept.known, kept.compilations = (
+            running.known(job),
+            Compilations(),
+        )  # an old count would leave cases out
         kept.meter = Meter(Budget())
         return kept
 

@@ -14,14 +14,14 @@ from ulpcheck.errors import BadType
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe
 from ulpcheck.props.cases.operator import Operator, Reference, grouped
-from ulpcheck.props.cases.plan import Sketch, Space
+from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.references import Unbound
-from ulpcheck.props.search.boundary import boundary_sketches, example_sketch
+from ulpcheck.props.search.boundary import boundary_draws, example_draw
 from ulpcheck.props.search.hosting import Clock, HostedExample
-from ulpcheck.props.search.strategies import sketches
+from ulpcheck.props.search.strategies import draws
 from ulpcheck.report.model import Report
 from ulpcheck.runs import checking, corpus
 from ulpcheck.runs.jobs import Job, jobs
@@ -50,13 +50,13 @@ def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.Se
             for case in source.replayed():
                 assert case.recipe is not None
                 return DrawnCase(
-                    source, Sketch(case.recipe, {}, {}), HostedExample(draw(st.data()), False), case
+                    source, Draw(case.recipe, {}, {}), HostedExample(draw(st.data()), False), case
                 )
         source = draw(st.sampled_from(sources))
         # The example takes no further draw, so Hypothesis seldom repeats it.
         if source.example and draw(st.booleans()):
             return DrawnCase(source, source.example, HostedExample(draw(st.data()), False))
-        return DrawnCase(source, *clock.draw(draw, sketches(source.job.space)))
+        return DrawnCase(source, *clock.draw(draw, draws(source.job.space)))
 
     return cases()
 
@@ -69,7 +69,7 @@ def _names_nothing(*arguments: Any, **keywords: Any) -> None:
 def _warm_up() -> None:
     """The first check loads parts of torch, which takes longer than Hypothesis allows an example."""
     (job,) = jobs(operators.find("relu"), lambda x: x.relu())
-    checking.rehearse(job)
+    checking.warm_up(job)
 
 
 @dataclass(eq=False)
@@ -83,8 +83,8 @@ class _Source:
     suspects: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._implied = next(boundary_sketches(self.job.space)).implied  # raises if no case fits
-        self.example = example_sketch(self.job.space)
+        self._implied = next(boundary_draws(self.job.space)).implied  # raises if no case fits
+        self.example = example_draw(self.job.space)
 
     def job_for(self, kernel: Callable[..., Any] | Reference | None) -> Job:
         job = jobs(self.subject, kernel, **self.keywords)[self.number]
@@ -101,15 +101,15 @@ class DrawnCase:
     """One call of an operator, as `ulpcheck.cases` draws it. Its tensors are built when first needed."""
 
     def __init__(
-        self, source: _Source, sketch: Sketch, example: HostedExample, saved: Case | None = None
+        self, source: _Source, draw: Draw, example: HostedExample, saved: Case | None = None
     ) -> None:
-        self._source, self._sketch, self._example, self._saved = source, sketch, example, saved
+        self._source, self._draw, self._example, self._saved = source, draw, example, saved
         self._space = source.job.space
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """The tensors and options by name, as torch's function takes them. They are copies."""
-        case, space = self._case([*self._sketch.implied]), self._space
+        case, space = self._case([*self._draw.implied]), self._space
         device = devices.available(self._source.job.conditions.device)
         tensors = {name: Buffer(x, case.placement(name), device).tensor for name, x in case.inputs.items()}
         values, unstated = grouped(tensors) | case.options, _conventions(space.operator) - _stated(space)
@@ -128,7 +128,7 @@ class DrawnCase:
         if test and test.replay and not self._saved:
             test.reports.append(Report(0, [], {}))  # so that pytest skips the test
             return
-        case = self._case([name for name in self._sketch.implied if name in job.kernel.always])
+        case = self._case([name for name in self._draw.implied if name in job.kernel.always])
         if reason := _misfit(job.kernel, case, self._space):
             raise BadType(
                 f"{reason}; make the kernel's signature agree with vary= and fixed= in ulpcheck.cases, "
@@ -137,17 +137,17 @@ class DrawnCase:
         checking.check(job, case, self._example, self._source.suspects)
 
     def _case(self, spelt_out: list[str]) -> Case:
-        recipe = self._sketch.recipe
-        options = recipe.options | {name: self._sketch.implied[name] for name in spelt_out}
-        sketch = (
-            replace(self._sketch, recipe=replace(recipe, options=options), graphs=[])
+        recipe = self._draw.recipe
+        options = recipe.options | {name: self._draw.implied[name] for name in spelt_out}
+        draw = (
+            replace(self._draw, recipe=replace(recipe, options=options), graphs=[])
             if spelt_out
-            else self._sketch
+            else self._draw
         )
-        return self._saved or sketch.build(self._space.operator)
+        return self._saved or draw.build(self._space.operator)
 
     def __repr__(self) -> str:
-        return f"<{self._space.operator.name}: {_summary(self._sketch.recipe, _stated(self._space))}>"
+        return f"<{self._space.operator.name}: {_summary(self._draw.recipe, _stated(self._space))}>"
 
 
 def _stated(space: Space) -> set[str]:
@@ -193,5 +193,9 @@ def _traits(tensor: TensorRecipe) -> str:
     """The shape, and whatever is not plain."""
     unusual = [each for each in (tensor.source, tensor.layout) if each not in ("normal", "contiguous")]
     return " ".join(
-        [str(tensor.shape), *unusual, *(["planted"] if tensor.plants and not tensor.kept else [])]
+        [
+            str(tensor.shape),
+            *unusual,
+            *(["with special values"] if tensor.specials and not tensor.kept else []),
+        ]
     )

@@ -71,7 +71,7 @@ def finding(
     lines += examiner.caveats
     lines.append(f"replay: {command}{hint}")
     if path:
-        origin = f"seed: {seed}" if discovery.sketch else "from an earlier run"
+        origin = f"seed: {seed}" if discovery.draw else "from an earlier run"
         lines.append(f"saved: {path}" + ("" if seed is None else f"      {origin}"))
     subjects = [each.subject for each in judgement.problems if not fault or fault.explains(judgement, each)]
     directions = {

@@ -27,8 +27,8 @@ from ulpcheck.props.process import machine
 from ulpcheck.props.references import Unbound, binding
 from ulpcheck.props.references.binding import EXAMPLE
 from ulpcheck.props.references.operator import OWN_KERNEL
-from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.sight import is_deep
+from ulpcheck.props.search.boundary import boundary_draws
+from ulpcheck.props.search.coverage import is_deep
 from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.runs.importing import import_name
 
@@ -181,12 +181,12 @@ def _jobs(
                 raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
     for space in spaces if is_searched else ():
         _require_memory(space)
-    if bound.takes_out and list(next(boundary_sketches(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
+    if bound.takes_out and list(next(boundary_draws(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(
             f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"
         )
     if upstream:  # "grad_output" stands for that of every output
-        drawn = next(boundary_sketches(replace(spaces[0], backward=True))).recipe.tensors
+        drawn = next(boundary_draws(replace(spaces[0], backward=True))).recipe.tensors
         own = [name for name in drawn if base_name(name) not in operator.tensors]
         operator.check_names(upstream, "mutates", known | dict.fromkeys(own))
         mutates = tuple(dict.fromkeys([*mutates, *own * (GRADIENT + OUTPUT in upstream)]))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from rich import progress
 from rich.console import Console
 
-from ulpcheck.props.search.boundary import boundary_themes
+from ulpcheck.props.search.boundary import boundary_scenarios
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement
@@ -41,7 +41,7 @@ class RunProgress:
         self._bar, self._title = bar(), f"{job.space.operator.name}, {job.dtype}"
         self._done, self._total = (
             0,
-            len(boundary_themes(job.space)) + budget.draws(job.space.operator.sampling.breadth),
+            len(boundary_scenarios(job.space)) + budget.draws(job.space.operator.sampling.breadth),
         )
         self._task = self._bar.add_task(self._title, total=self._total)
         self._start = self._last_line = time.monotonic()

@@ -12,9 +12,9 @@ from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search.budget import AT_A_PINNED_SHAPE, Budget, Meter
+from ulpcheck.props.search.coverage import Coverage
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
-from ulpcheck.props.search.sight import Coverage
 from ulpcheck.props.verdicts.account import WARNING, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.known import KnownFault, read
@@ -100,10 +100,10 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     findings = [finding(job, examiner, each, seed, examiner.known) for each in search.failures.discoveries()]
     has_failed = any(each.fails for each in findings)
     interrupted |= has_failed and examiner.meter.is_interrupted()  # while it was being shrunk
-    # One case, as of a replay, shows nothing of a run's sight; and a failure needs none.
+    # One case, as of a replay, says nothing of what a run could see; nor need a failure.
     account, has_many_cases = search.account, search.cases > 1 and not has_failed
     notes = [*_of_the_reference(job, search), *search.notes, *search.failures.notes]
-    notes += [*examiner.ledger.notes, *examiner.caveats]
+    notes += [*examiner.compilations.notes, *examiner.caveats]
     result = replace(
         blank(job),
         cases=search.cases,
@@ -117,7 +117,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         doubt=None if has_failed else _doubt(job, search),
         samples=search.samples,
         typical=search.typical,
-        sights=search.coverage.sights() if has_many_cases else [],
+        bands=search.coverage.bands() if has_many_cases else [],
         of_updates=min(account.of_updates, 1.0),
     )
     if not (has_failed or interrupted):
@@ -132,7 +132,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
 def _doubt(job: Job, search: Search) -> str | None:
     """Why the run is no pass, though nothing failed."""
     doubts = [
-        search.examiner.ledger.doubt,
+        search.examiner.compilations.doubt,
         search.batches.doubt,
         _ONLY_TRIVIAL if search.coverage.skips_left_nothing else None,
         doubt_of(job),
@@ -165,7 +165,7 @@ def notes_of(job: Job) -> Iterator[str]:
 
 
 def _of_blindness(run: Run, coverage: Coverage) -> Iterator[str]:
-    blind = [each for each in run.sights if each.is_blind]
+    blind = [each for each in run.bands if each.is_blind]
     for output in dict.fromkeys(each.output for each in blind):
         first, *others = (each for each in blind if each.output == output)
         sums = first._replace(most=max(each.most for each in [first, *others])).sums

@@ -14,7 +14,7 @@ from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.case import Case, build
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import budget
@@ -178,11 +178,11 @@ def _torch_has(operator: Operator, job: Job) -> bool:
 
 def _plain_case(job: Job, seed: int) -> Case:
     """Normal values, and the plainest choice of everything that is not fixed."""
-    theme = Theme(1024, 256, layout=job.space.layouts[0], prefer={"rank": 2})
+    scenario = Scenario(1024, 256, layout=job.space.layouts[0], prefer={"rank": 2})
     reason, stream = "", Stream(0, "bench")
     for attempt in range(_ATTEMPTS):
         try:
-            recipe = Plan(job.space, theme, stream.index if attempt else lambda count: 0).finish().recipe
+            recipe = Plan(job.space, scenario, stream.index if attempt else lambda count: 0).finish().recipe
             return build(job.space.operator, replace(recipe, seed=seed))
         except Unfit as unfit:
             reason = str(unfit)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.verdicts.judge import Judgement
@@ -101,7 +101,7 @@ class Seeds:
                     if finding.judgement is not None and finding.fails:
                         return job, finding.judgement.case
         job = self.planned[0]
-        largest = max(boundary_sketches(job.space), key=lambda each: each.elements)
+        largest = max(boundary_draws(job.space), key=lambda each: each.elements)
         return job, largest.build(job.space.operator)
 
 

@@ -52,7 +52,7 @@ class Stage:
         if self.copies_outputs and case.differentiated:
             forward = [*forward, "outputs = {n: each.clone() for n, each in outputs.items()}"]
         if order == "changed":
-            yield from self._rehearsal(case)
+            yield from self._example_run(case)
         if order in ("nested", "staggered"):
             yield from self._overlapping(case, forward)
         else:
@@ -63,7 +63,7 @@ class Stage:
         if case.differentiated:
             yield [f"torch.autograd.backward({_ends(case, 'outputs')}, {_upstream(case)})"]
 
-    def _rehearsal(self, case: Case) -> Iterator[list[str]]:
+    def _example_run(self, case: Case) -> Iterator[list[str]]:
         kept = kept_inputs(case, self.mutates)
         changing = {variable(name): each for name, each in case.other().tensors.items() if name not in kept}
         yield [
@@ -158,13 +158,14 @@ class Stage:
         words = [
             *map(argument, self.kernel.positional),
             *(f"{key}={argument(each)}" for key, each in self.kernel.keywords.items()),
-            *(f"{key}={each!r}" for key, each in case.circumstantial.items()),
+            *(f"{key}={each!r}" for key, each in case.state_keywords.items()),
         ]
         return [*lines, *_within(state.mode, f"result = kernel({', '.join(words)})"), f"{to} = {result}"]
 
 
-def _standing_alone(module: ModuleType) -> str:
+def _standing_alone(module: ModuleType | None) -> str:
     """Its source, with that of each of ulpcheck's modules that it imports in place of the import."""
+    assert module is not None
     seen = set()
 
     def inlined(match: re.Match[str]) -> str:
@@ -219,7 +220,7 @@ def _transcribed(case: Case, kernel: Kernel) -> tuple[list[str], str]:
     transcript, result = Transcript({variable(name): each for name, each in tensors.items()}), None
     try:
         with kernel.context(), torch.compiler.set_stance("force_eager"), transcript:
-            result = kernel(grouped(tensors) | case.options | case.circumstantial)
+            result = kernel(grouped(tensors) | case.options | case.state_keywords)
     except Unsupported as error:
         raise BadValue(f"torch's kernel does not take this case ({error}); pass --kernel") from None
     except Exception:

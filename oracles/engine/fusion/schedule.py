@@ -11,7 +11,7 @@ from ulpcheck.oracles.formats import Shape
 
 # In additions: what it costs to store a result for a later loop, to load it there, and to compute it again.
 _STORE, _LOAD = 8, 3
-_DEAR = {"divide": 8, "sqrt": 12, "exp": 40, "expm1": 40, "maximum": 3, "minimum": 3, "fmax": 3, "fmin": 3}
+_COSTLY = {"divide": 8, "sqrt": 12, "exp": 40, "expm1": 40, "maximum": 3, "minimum": 3, "fmax": 3, "fmin": 3}
 
 
 class Space(NamedTuple):
@@ -105,7 +105,7 @@ def _with_cheap(group: list[Op], spaces: dict[Op, Space], places: dict[Op, int],
             return 0, False
         if op.name == REDUCE or spaces.get(op) != space:
             return _LOAD, False
-        by_loading, total = _LOAD + _STORE * (op not in stored), _DEAR.get(op.name, 1)
+        by_loading, total = _LOAD + _STORE * (op not in stored), _COSTLY.get(op.name, 1)
         for each in dict.fromkeys(op.operands):
             if total < min(by_loading, budget):
                 total += cost(each, min(by_loading, budget) - total)[0]

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpcheck.oracles import adamw as oracle
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.cases.case import Case, Draft, build
+from ulpcheck.props.cases.case import Case, RawTensor, build
 from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
@@ -23,11 +23,11 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Theme, unless_brief
+from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
-from ulpcheck.props.operators.adamw.uneven import CIRCUMSTANCES, formula
+from ulpcheck.props.operators.adamw.uneven import OWN_STATES, formula
 
 PEAKS = "max_exp_avg_sqs"
 MOMENTS = ("exp_avgs", "exp_avg_sqs", PEAKS)
@@ -35,7 +35,7 @@ CHUNK = 65_536
 # Launches hold 30 to 110 tensors, and from CUDA 13 on up to 770.
 LONGEST_LIST = 775
 CHEAP_ELEMENTS, CHEAP_TENSORS = 1024, 3
-LAST_EARLY_STEP = 4  # only cases up to here have sequels
+LAST_EARLY_STEP = 4  # only cases up to here have next steps
 
 # Each list starts with binary fractions, which float32 holds exactly: they leave float64 no slack. They are
 # also large, so that decay, eps and the order of the two show in bfloat16. torch's defaults follow.
@@ -63,7 +63,7 @@ def _plan(plan: Plan) -> None:
     is_first = options["step"] == 1 and plan.varies("step")
     states = ["any"] if is_plain else ["any", "any", "like the gradients", "like the gradients", "zero"]
     state = plan.choose("state", ["zero"] if is_first else states)
-    forms = {  # the gradients first, so that the theme's family is theirs
+    forms = {  # the gradients first, so that the scenario's family is theirs
         "grads": "overflowed" if options["found_inf"] else "any",
         "params": plan.choose("weights", ["any", "like the step", "any"]),
         **dict.fromkeys(MOMENTS if _has_peaks(plan, options["amsgrad"]) else MOMENTS[:2], state),
@@ -77,11 +77,13 @@ def _plan(plan: Plan) -> None:
 
 
 def _shapes(plan: Plan) -> list[Shape]:
-    """One tensor of the theme's size, among others that are small, empty or like it."""
+    """One tensor of the scenario's size, among others that are small, empty or like it."""
     pinned = list(plan.space.pins)
     names = pinned or ["params"]
     # To an elementwise kernel, the rows of a large contiguous tensor add cost and nothing else.
-    is_flat = plan.theme.layout == "contiguous" and plan.theme.width * plan.theme.rows > CHEAP_ELEMENTS
+    is_flat = (
+        plan.scenario.layout == "contiguous" and plan.scenario.width * plan.scenario.rows > CHEAP_ELEMENTS
+    )
     rank = plan.rank(names[0], [1] if is_flat else [1, 1, 1, 2, 2, 3, 4])
     axes = [*(Axis(f"rows {axis}", "rows") for axis in range(rank - 1)), Axis("width", "width")][:rank]
     lead = plan.shapes(dict.fromkeys(names, axes))[names[0]]
@@ -136,42 +138,42 @@ def _has_peaks(plan: Plan, amsgrad: bool) -> bool:
     return amsgrad or PEAKS in plan.space.always
 
 
-def _as_drawn(draft: Draft) -> Array:
-    return draft.values
+def _as_drawn(raw: RawTensor) -> Array:
+    return raw.values
 
 
-def _like_the_step(draft: Draft) -> Array:
+def _like_the_step(raw: RawTensor) -> Array:
     """Weights so small that rounding them does not hide the step."""
-    return np.asarray(draft.values * (draft.recipe.options["lr"] or 1))
+    return np.asarray(raw.values * (raw.recipe.options["lr"] or 1))
 
 
-def _overflowed(draft: Draft) -> Array:
+def _overflowed(raw: RawTensor) -> Array:
     """The reason for a skipped update, which must not leak into the state."""
-    values = draft.values.copy()
+    values = raw.values.copy()
     values.flat[[0, -1]] = -np.inf, np.nan
     return values
 
 
-def _like_the_gradients(draft: Draft) -> Array:
+def _like_the_gradients(raw: RawTensor) -> Array:
     """Moments of the size that training would have left, however large or small the gradients are."""
-    sizes = np.abs(draft.built["grads[0]"].astype(np.float64))
+    sizes = np.abs(raw.built["grads[0]"].astype(np.float64))
     size = sizes.max(initial=0, where=np.isfinite(sizes)) or 1
-    return np.asarray(draft.values * (size / (draft.recipe.options["grad_scale"] or 1)))
+    return np.asarray(raw.values * (size / (raw.recipe.options["grad_scale"] or 1)))
 
 
 def _moment(name: str, power: int) -> Tensor:
-    def raised(form: Callable[[Draft], Array]) -> Callable[[Draft], Array]:
-        return form if power == 1 else lambda draft: np.square(form(draft))
+    def raised(form: Callable[[RawTensor], Array]) -> Callable[[RawTensor], Array]:
+        return form if power == 1 else lambda raw: np.square(form(raw))
 
     forms = {
         "any": raised(_as_drawn),
         "like the gradients": raised(_like_the_gradients),
-        "zero": lambda draft: np.zeros_like(draft.values),
+        "zero": lambda raw: np.zeros_like(raw.values),
     }
     return Tensor(name, differentiable=False, many=True, updated=True, forms=forms)
 
 
-def _sequel(case: Case, outputs: Mapping[str, Array]) -> Case | None:
+def _following(case: Case, outputs: Mapping[str, Array]) -> Case | None:
     """From empty moments, the next step on the kernel's own state. Otherwise each tensor alone."""
     if case.recipe is None:
         return None
@@ -225,15 +227,15 @@ def _facts(case: Case) -> dict[str, Any]:
     }
 
 
-def _corners() -> tuple[Theme, ...]:
+def _corners() -> tuple[Scenario, ...]:
     plain: dict[str, Any] = {"rank": 1, "list": 1, "step": 4, "mode": 0, "amsgrad": False, "found_inf": False}
     plain |= {"state": "any", "weights": "any", "grad_scale": None, "maximize": False}
     exact = {"lr": _LRS[0], "betas": _BETAS[0], "eps": _EPSILONS[0], "weight_decay": _DECAYS[0]}
     usual = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "weights": "like the step"}
 
-    def corner(*wishes: Mapping[str, Any], width: int = 37, values: str = "normal", **more: Any) -> Theme:
+    def corner(*wishes: Mapping[str, Any], width: int = 37, values: str = "normal", **more: Any) -> Scenario:
         prefer = {name: value for each in (plain, exact, *wishes) for name, value in each.items()}
-        return Theme(width, 1, values, prefer=prefer, **more)
+        return Scenario(width, 1, values, prefer=prefer, **more)
 
     def listed(count: int, empty: str, others: str = "small") -> dict[str, Any]:
         return {"size of list": count, "empty": empty, "others": others}
@@ -262,8 +264,8 @@ def _corners() -> tuple[Theme, ...]:
         corner(usual, {"step": 1}, values="exact"),
         corner(usual, {"state": "zero"}, values="near_zero", level=-30),
         # The gradient alone in another order, and the parameter alone in a view with gaps.
-        Theme(4, 3, layout="permuted", only=0, prefer=plain | exact | {"rank": 2}),
-        Theme(4, 3, layout="padded", only=1, prefer=plain | exact | {"rank": 2}),
+        Scenario(4, 3, layout="permuted", only=0, prefer=plain | exact | {"rank": 2}),
+        Scenario(4, 3, layout="padded", only=1, prefer=plain | exact | {"rank": 2}),
         corner(listed(33, "last")),  # a launch that leaves only an empty tensor
         *more,
     )
@@ -307,7 +309,7 @@ OPERATORS = (
         "adamw",
         formula,
         _ARGUMENTS,
-        Sampling(_plan, _corners(), breadth=3, sequel=_sequel, circumstances=CIRCUMSTANCES),
+        Sampling(_plan, _corners(), breadth=3, next_step=_following, own_states=OWN_STATES),
         REFERENCES,
         Diagnosing(_facts),
         adapt=as_function,

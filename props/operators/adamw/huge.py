@@ -3,18 +3,18 @@
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.huge.case import PLANS, HugePlan, TableDraft, TablePlan, Variant
+from ulpcheck.props.huge.case import PLANS, HugePlan, RawTable, TablePlan, Variant
 
 # So large that an element which missed its update, or got two, shows in bfloat16.
 _VISIBLE = {"step": 4, "lr": 0.5, "betas": (0.5, 0.75), "eps": 0.125, "weight_decay": 0.25}
 
 
-def _signed(draft: TableDraft) -> Array:
-    return draft.noise()
+def _signed(raw: RawTable) -> Array:
+    return raw.noise()
 
 
-def _squared(draft: TableDraft) -> Array:
-    return np.square(draft.noise())
+def _squared(raw: RawTable) -> Array:
+    return np.square(raw.noise())
 
 
 def _parts(shape: Shape) -> dict[str, TablePlan]:

@@ -5,7 +5,7 @@ from typing import Any
 from ulpcheck.oracles import adamw as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.operator import Circumstance
+from ulpcheck.props.cases.operator import OwnState
 from ulpcheck.props.operators.adamw.optimizers import Missed, own_steps
 
 _LAST_TELLING_STEP = 10  # later, one step more or less hardly moves the bias correction
@@ -26,22 +26,20 @@ def formula(*, missed_steps: Missed = (), **arguments: Any) -> dict[str, list[Bo
     return {name: [each[index] for index in range(len(steps))] for name, each in results.items()}
 
 
-def _circumstance(words: str, *missed: int | None) -> Circumstance:
+def _own_state(words: str, *missed: int | None) -> OwnState:
     def suits(case: Case) -> bool:
         has_both = all(
             name in case.tensors and case.tensors[name].size for name in ("params[0]", "params[1]")
         )
         return has_both and max(each or 0 for each in missed) < case.options["step"] <= _LAST_TELLING_STEP
 
-    return Circumstance(words, {"missed_steps": missed}, suits, varies=("step",))
+    return OwnState(words, {"missed_steps": missed}, suits, varies=("step",))
 
 
 _UNEVEN = "with different step counts"
-CIRCUMSTANCES = {
-    "second behind": _circumstance(f"{_UNEVEN} (params[1], [3], ... had a gradient of None once)", 0, 1),
-    "first behind": _circumstance(
-        f"{_UNEVEN} (params[0], [2], ... had a gradient of None three times)", 3, 0
-    ),
-    "second idle": _circumstance("with a gradient of None for params[1], [3], ...", 0, None),
-    "first idle": _circumstance("with a gradient of None for params[0], [2], ...", None, 0),
+OWN_STATES = {
+    "second behind": _own_state(f"{_UNEVEN} (params[1], [3], ... had a gradient of None once)", 0, 1),
+    "first behind": _own_state(f"{_UNEVEN} (params[0], [2], ... had a gradient of None three times)", 3, 0),
+    "second idle": _own_state("with a gradient of None for params[1], [3], ...", 0, None),
+    "first idle": _own_state("with a gradient of None for params[0], [2], ...", None, 0),
 }

@@ -17,7 +17,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.chains import Stage
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.formats import FLOAT64, Shape
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
 
@@ -213,26 +213,26 @@ def plan_chain(plan: Plan) -> None:
         plan.tensor(f"parameters[{position}]", each, families=_FAMILIES)
 
 
-def corner(*kinds: str, sizes: Shape, first: Options, second: Options | None = None) -> Theme:
+def corner(*kinds: str, sizes: Shape, first: Options, second: Options | None = None) -> Scenario:
     """A chain with `kinds` in its first places and nothing in the others, with its two layers' choices."""
     axes = ("size batch", "size channels", "size space 0", "size space 1")
     prefer: Options = {"rank": 4, **dict(zip(axes, sizes, strict=True))}
     prefer |= dict.fromkeys(PLACES, "") | dict(zip(PLACES, kinds, strict=False))
     for place, choices in (("layer 1", first), ("layer 2", second or {})):
         prefer |= {f"{place} {name}": value for name, value in choices.items()}
-    return Theme(16, 2, prefer=prefer)
+    return Scenario(16, 2, prefer=prefer)
 
 
-def permuted_gradients() -> Iterator[Theme]:
+def permuted_gradients() -> Iterator[Scenario]:
     """An image turned into a sequence sends back a channels-last gradient, oddly strided for one image."""
     for layer in ("batch_norm", "conv", "avg_pool"):
-        theme = corner("", layer, "reshape", "", "permute", sizes=(1, 8, 4, 5), first={"dilation": 1})
+        scenario = corner("", layer, "reshape", "", "permute", sizes=(1, 8, 4, 5), first={"dilation": 1})
         yield replace(
-            theme, prefer={**theme.prefer, "view 2 way": "flatten space", "view 3 way": "channels last"}
+            scenario, prefer={**scenario.prefer, "view 2 way": "flatten space", "view 3 way": "channels last"}
         )
 
 
-def patterns() -> Iterator[Theme]:
+def patterns() -> Iterator[Scenario]:
     """Each pattern with each kind of layer, on sixteen channels."""
     views = {"R": "reshape", "S": "slice"}
     layers = ("conv", "conv_transpose", "linear", "batch_norm", "max_pool", "activation")
@@ -240,10 +240,10 @@ def patterns() -> Iterator[Theme]:
     for number, layer in enumerate(layers):
         for pattern in PATTERNS:
             kinds = [each for letter in pattern for each in (views[letter], layer)]
-            theme = corner(
+            scenario = corner(
                 *kinds, sizes=(2, 16, 3, 4), first=choices | {"function": "sigmoid"}, second=choices
             )
             # A reshape that keeps the rank, or a spatial layer might not fit after it.
             ways = dict.fromkeys(("view 1 way", "view 2 way"), "channels to space")
             is_in_brief_runs = (number + PATTERNS.index(pattern)) % 3 == 0
-            yield replace(theme, prefer={**theme.prefer, **ways}, is_in_brief_runs=is_in_brief_runs)
+            yield replace(scenario, prefer={**scenario.prefer, **ways}, is_in_brief_runs=is_in_brief_runs)

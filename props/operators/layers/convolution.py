@@ -29,7 +29,7 @@ from ulpcheck.props.cases.operator import (
     Tensor,
     declared,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.layers import onednn, windows
@@ -138,7 +138,7 @@ def _plan_linear(plan: Plan) -> None:
         plan.tensor(name, shape)
 
 
-def _corners(rank: int) -> Iterator[Theme]:
+def _corners(rank: int) -> Iterator[Scenario]:
     """The layers that libraries have special kernels for, with part of a block of channels or a whole."""
     plain: dict[str, Any] = {
         "stride": 1,
@@ -173,7 +173,7 @@ def _corners(rank: int) -> Iterator[Theme]:
     yield replace(corner(66, "exact", "contiguous", **plain | tiled | {"kernel": 1}), others="exact")
 
 
-def _grids() -> Iterator[Theme]:
+def _grids() -> Iterator[Scenario]:
     """Several tiles, the last one partial, along two sides of the product or all three."""
     for rows, inputs, outputs in [
         (130, 130, 130),
@@ -183,9 +183,9 @@ def _grids() -> Iterator[Theme]:
         (33, 9, 1100),
     ]:
         prefer = {"rank": 2, "long axis": "in", "size in": inputs, "size out": outputs, "size rows 0": rows}
-        yield Theme(inputs, rows, "exact", others="exact", prefer=prefer)
+        yield Scenario(inputs, rows, "exact", others="exact", prefer=prefer)
     # As deep as in training, with enough results for the typical-error test to pool.
-    yield Theme(8192, 24, WELL_MIXED, prefer=prefer | {"size in": 8192, "size out": 24, "size rows 0": 24})
+    yield Scenario(8192, 24, WELL_MIXED, prefer=prefer | {"size in": 8192, "size out": 24, "size rows 0": 24})
 
 
 @contextmanager

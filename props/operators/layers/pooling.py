@@ -27,7 +27,7 @@ from ulpcheck.props.cases.operator import (
     Tensor,
     declared,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Unfit
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.operators.layers import windows
@@ -97,7 +97,7 @@ def _add_input(plan: Plan, least: Sequence[int], taps_each: float, outputs: int 
     )
 
 
-def _corners(rank: int, is_max: bool) -> Iterator[Theme]:
+def _corners(rank: int, is_max: bool) -> Iterator[Scenario]:
     """Overlap, an overhang and the widest window; for a maximum, with ties and with windows of -inf."""
     odd = {f"size_space_{axis}": 5 + axis for axis in range(rank)} | {"long_axis": "channels", "dilation": 1}
     common = odd | {"has_stride": True, "divisor_override": None, "ceil_mode": True, "output_size": 3}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.oracles.parts.windows import per_axis
 from ulpcheck.props.cases.operator import Accepts, Option
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 
 RANKS = (1, 2, 3)
@@ -68,7 +68,7 @@ def affordable(plan: Plan, factors: Sequence[int], rank: int, always: int = 3) -
 
 
 class Image(NamedTuple):
-    """The axes of an input. `long` names those that take the theme's width."""
+    """The axes of an input. `long` names those that take the scenario's width."""
 
     batch: list[Axis]
     space: list[Axis]
@@ -83,7 +83,7 @@ def image(plan: Plan, least: Sequence[int], long: Sequence[str]) -> Image:
     rank = len(least)
     is_batched = plan.rank("input", [rank + 2]) != rank + 1
     chosen = plan.choose("long axis", long)
-    is_tall = plan.theme.rows > 100 or not plan.theme.rows
+    is_tall = plan.scenario.rows > 100 or not plan.scenario.rows
     batch = Axis("batch", "rows" if is_tall else "free", most=4097, among=(2, 1, 3, 1, 2, 5, 17))
     space = [
         Axis(
@@ -99,12 +99,12 @@ def image(plan: Plan, least: Sequence[int], long: Sequence[str]) -> Image:
     return Image([batch] if is_batched else [], space, chosen)
 
 
-def corner(width: int = 16, values: str = "normal", layout: str = "contiguous", **wishes: Any) -> Theme:
-    """A boundary theme. A wish that is a tuple gives a value for each axis."""
+def corner(width: int = 16, values: str = "normal", layout: str = "contiguous", **wishes: Any) -> Scenario:
+    """A boundary scenario. A wish that is a tuple gives a value for each axis."""
     prefer: dict[str, Any] = {}
     for name, wish in wishes.items():
         prefer |= _spelt(name, wish)
-    return Theme(width, 2, values, layout=layout, prefer=prefer)
+    return Scenario(width, 2, values, layout=layout, prefer=prefer)
 
 
 def _spelt(name: str, wish: Any) -> Mapping[str, Any]:

@@ -14,7 +14,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles import losses as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import FLOAT16, FLOATS, Array
-from ulpcheck.props.cases.case import Case, Draft
+from ulpcheck.props.cases.case import Case, RawTensor
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import (
     FLAG,
@@ -31,7 +31,7 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
 from ulpcheck.props.operators.softmax import LOGITS, probabilities
@@ -56,49 +56,49 @@ def _of_each_row(function: Callable[[Array], Array], logits: Array) -> Array:
     return np.concatenate([function(each.astype(np.float64)) for each in parts])
 
 
-def _anywhere(draft: Draft, logits: Array) -> Array:
-    return draft.stream.integers(logits.shape[1], len(logits))
+def _anywhere(raw: RawTensor, logits: Array) -> Array:
+    return raw.stream.integers(logits.shape[1], len(logits))
 
 
-def _at_edges(draft: Draft, logits: Array) -> Array:
+def _at_edges(raw: RawTensor, logits: Array) -> Array:
     """The last class, the first, and those beside block edges; then any."""
-    classes, first = _anywhere(draft, logits), edges(logits.shape[1])[: len(logits)]
+    classes, first = _anywhere(raw, logits), edges(logits.shape[1])[: len(logits)]
     classes[: len(first)] = first
     return classes
 
 
-def _in_turn(draft: Draft, logits: Array) -> Array:
+def _in_turn(raw: RawTensor, logits: Array) -> Array:
     return np.resize(np.arange(logits.shape[1]), len(logits))
 
 
-def _likeliest(draft: Draft, logits: Array) -> Array:
+def _likeliest(raw: RawTensor, logits: Array) -> Array:
     return _of_each_row(lambda rows: rows.argmax(1), logits)
 
 
-def _needles(cost: Callable[[Array], Array], draft: Draft, logits: Array) -> Array:
-    """Each row's cheapest class, but its dearest in the end rows and two more, which so carry the sum."""
+def _needles(cost: Callable[[Array], Array], raw: RawTensor, logits: Array) -> Array:
+    """Each row's cheapest class, but its costliest in the end rows and two more, which so carry the sum."""
     places = edges(len(logits))
-    rows = [*places[:2], *np.take(places, draft.stream.integers(len(places), 2))]
+    rows = [*places[:2], *np.take(places, raw.stream.integers(len(places), 2))]
     classes = _of_each_row(lambda each: cost(each).argmin(1), logits)
     classes[rows] = _of_each_row(lambda each: cost(each).argmax(1), logits[rows])
     return classes
 
 
-def _indices(choose: Callable[[Draft, Array], Array], draft: Draft, avoid_masked: bool = True) -> Array:
-    given = draft.built["input"]
-    logits = np.moveaxis(given, min(given.ndim - 1, 1), -1).reshape(draft.values.size, -1)
-    classes = choose(draft, logits)
+def _indices(choose: Callable[[RawTensor, Array], Array], raw: RawTensor, avoid_masked: bool = True) -> Array:
+    given = raw.built["input"]
+    logits = np.moveaxis(given, min(given.ndim - 1, 1), -1).reshape(raw.values.size, -1)
+    classes = choose(raw, logits)
     if avoid_masked:  # one infinite loss would hide all the others
         masked = logits[np.arange(len(logits)), classes].astype(np.float64) == -np.inf
         classes[masked] = _of_each_row(lambda rows: rows.argmax(1), logits[masked])
-    ignore_index, ignored = draft.recipe.options["ignore_index"], draft.values.ravel() < -FLOAT16.largest
+    ignore_index, ignored = raw.recipe.options["ignore_index"], raw.values.ravel() < -FLOAT16.largest
     classes[classes == ignore_index] = (ignore_index + 1) % logits.shape[1]
-    if draft.tensor.layout == "broadcast" and not ignored.all():
+    if raw.tensor.layout == "broadcast" and not ignored.all():
         ignored[0] = False  # it may be the only one left
-    return np.where(ignored, ignore_index, classes).reshape(draft.values.shape)
+    return np.where(ignored, ignore_index, classes).reshape(raw.values.shape)
 
 
-def _index_forms(cost: Callable[[Array], Array]) -> dict[str, Callable[[Draft], Array]]:
+def _index_forms(cost: Callable[[Array], Array]) -> dict[str, Callable[[RawTensor], Array]]:
     return {
         "edges": partial(_indices, _at_edges),
         "anywhere": partial(_indices, _anywhere),
@@ -109,18 +109,18 @@ def _index_forms(cost: Callable[[Array], Array]) -> dict[str, Callable[[Draft], 
     }
 
 
-def _distributions(draft: Draft) -> Array:
-    tensor = draft.tensor
+def _distributions(raw: RawTensor) -> Array:
+    tensor = raw.tensor
     repeats = place(tensor.layout, tensor.shape, tensor.variant).strides[tensor.along[0]] == 0
-    return np.full_like(draft.values, 1 / draft.values.shape[1]) if repeats else probabilities(draft)
+    return np.full_like(raw.values, 1 / raw.values.shape[1]) if repeats else probabilities(raw)
 
 
-def _weights(draft: Draft, zeros: float = 0) -> Array:
+def _weights(raw: RawTensor, zeros: float = 0) -> Array:
     """Never negative, and positive for some target, so that a mean has something to divide by."""
-    weights = np.where(draft.stream.uniform(*draft.values.shape) < zeros, 0, np.abs(draft.values))
-    target = draft.built["target"]
-    kept = target[target != draft.recipe.options["ignore_index"]] if target.dtype == np.int64 else []
-    for needed in [0] if draft.tensor.layout == "broadcast" else kept[:1]:
+    weights = np.where(raw.stream.uniform(*raw.values.shape) < zeros, 0, np.abs(raw.values))
+    target = raw.built["target"]
+    kept = target[target != raw.recipe.options["ignore_index"]] if target.dtype == np.int64 else []
+    for needed in [0] if raw.tensor.layout == "broadcast" else kept[:1]:
         if weights[0, needed] < FLOAT16.smallest_normal:
             weights[0, needed] = 1
     return weights
@@ -209,40 +209,40 @@ _PLAIN = {
 _REDUCTIONS = ("none", "sum", "mean")
 
 
-def _theme(width: int, rows: int, values: str = "normal", level: int = 0, **prefer: Any) -> Theme:
+def _scenario(width: int, rows: int, values: str = "normal", level: int = 0, **prefer: Any) -> Scenario:
     """A plain loss but for `prefer`, in whose names a double underscore stands for a space."""
     changes = {name.replace("__", " "): value for name, value in prefer.items()}
-    return Theme(width, rows, values, level, prefer=_PLAIN | changes)
+    return Scenario(width, rows, values, level, prefer=_PLAIN | changes)
 
 
 _LOSS_BOUNDARY = (
     # Each way to name the ignored targets, beside each reduction and rank, with weights and without.
     *(
-        _theme(5, 30, reduction=how, rank=rank, has__weight=weighted, ignore=kind, ignored="some")
+        _scenario(5, 30, reduction=how, rank=rank, has__weight=weighted, ignore=kind, ignored="some")
         for kind, how, rank, weighted in zip(
             _IGNORE_INDEX, cycle(_REDUCTIONS[::-1]), cycle([2, 3, 4]), cycle([True, False]), strict=False
         )
     ),
-    *(_theme(4, 9, reduction=each, ignored="all") for each in _REDUCTIONS[1:]),
-    _theme(9, 40, reduction="mean", has__weight=True, form__weight="with zeros"),
-    replace(_theme(3, 24, rank=4, has__weight=True), layout="permuted"),
+    *(_scenario(4, 9, reduction=each, ignored="all") for each in _REDUCTIONS[1:]),
+    _scenario(9, 40, reduction="mean", has__weight=True, form__weight="with zeros"),
+    replace(_scenario(3, 24, rank=4, has__weight=True), layout="permuted"),
     # Every class that a byte can hold is some row's target.
-    _theme(256, 256, reduction="none", form__target="in turn"),
-    _theme(4100, 4, reduction="none"),  # targets on each side of the edge of a shard of classes
-    _theme(3, 1025, reduction="mean", ignored="a block", level__target=1),
-    _theme(9, 24, "masked", 3, reduction="none", form__target="masked too"),
-    _theme(33, 7, "confident", 6, reduction="none", form__target="likeliest"),
-    _theme(2, 4097, "needle", 48, reduction="sum", form__target="needles"),
-    _theme(2, 66_001, reduction="mean"),  # more targets than float16 counts
+    _scenario(256, 256, reduction="none", form__target="in turn"),
+    _scenario(4100, 4, reduction="none"),  # targets on each side of the edge of a shard of classes
+    _scenario(3, 1025, reduction="mean", ignored="a block", level__target=1),
+    _scenario(9, 24, "masked", 3, reduction="none", form__target="masked too"),
+    _scenario(33, 7, "confident", 6, reduction="none", form__target="likeliest"),
+    _scenario(2, 4097, "needle", 48, reduction="sum", form__target="needles"),
+    _scenario(2, 66_001, reduction="mean"),  # more targets than float16 counts
 )
 
 _CROSS_ENTROPY_BOUNDARY = (
-    _theme(6, 24, reduction="mean", has__weight=True, ignored="some", label_smoothing=0.5),
-    _theme(6, 24, reduction="none", ignored="some", label_smoothing=0.1),
-    _theme(6, 8, reduction="mean", has__weight=True, label_smoothing=0.1, target_kind="probabilities"),
-    _theme(4099, 2, "needle", 48, reduction="none", label_smoothing=0.5),
-    _theme(2, 4099, "normal", 6, reduction="mean", form__target="anywhere"),  # the sum overflows float16
-    _theme(32_770, 1, "masked_block", 1, reduction="none"),  # all of the first block, however long
+    _scenario(6, 24, reduction="mean", has__weight=True, ignored="some", label_smoothing=0.5),
+    _scenario(6, 24, reduction="none", ignored="some", label_smoothing=0.1),
+    _scenario(6, 8, reduction="mean", has__weight=True, label_smoothing=0.1, target_kind="probabilities"),
+    _scenario(4099, 2, "needle", 48, reduction="none", label_smoothing=0.5),
+    _scenario(2, 4099, "normal", 6, reduction="mean", form__target="anywhere"),  # the sum overflows float16
+    _scenario(32_770, 1, "masked_block", 1, reduction="none"),  # all of the first block, however long
 )
 
 
@@ -350,7 +350,7 @@ OPERATORS = (
         "logsumexp",
         oracle.logsumexp,
         declared(oracle.logsumexp, LOGITS, Option("dim", _DIMS), Option("keepdim", FLAG)),
-        Sampling(_plan_logsumexp, (Theme(5, 4, "masked_rows"), Theme(1025, 2, "masked_rows"))),
+        Sampling(_plan_logsumexp, (Scenario(5, 4, "masked_rows"), Scenario(1025, 2, "masked_rows"))),
         (
             Reference(
                 lambda input, dim, keepdim: torch.logsumexp(input, dim, keepdim),

@@ -13,7 +13,7 @@ from ulpcheck.props.huge.case import (
     PLANS,
     HugePlan,
     HugeRecipe,
-    TableDraft,
+    RawTable,
     TablePlan,
     Variant,
     layouts,
@@ -35,62 +35,62 @@ def _variants(shape: Shape) -> list[Variant]:
     ]
 
 
-def _targets(draft: TableDraft) -> Array:
+def _targets(raw: RawTable) -> Array:
     """Where classes repeat, only a mark names a single one."""
-    rows, classes = draft.line(0), line_of(draft.lines, draft.recipe.shape[1])
+    rows, classes = raw.line(0), line_of(raw.lines, raw.recipe.shape[1])
     first = classes.period if classes.marks else 0
-    targets = first + draft.stream.integers(classes.classes - first, rows.classes)
+    targets = first + raw.stream.integers(classes.classes - first, rows.classes)
     # The last logit carries a long row, so its loss would be nothing.
     targets[-1] = max(classes.classes - 1 - (classes.length > LONG_SUM), first)
-    ignore_index = draft.recipe.options.get("ignore_index")
+    ignore_index = raw.recipe.options.get("ignore_index")
     if ignore_index is None:  # the kernel has not claimed to ignore anything
         return targets
     if ignore_index >= 0:
         raise BadValue("huge cases take only a negative ignore_index; leave it out of fixed")
     # Rounding in a very long sum would hide the marked rows, so they are the only ones to count.
-    is_all = rows.length > LONG_SUM and draft.options["reduction"] != "none"
+    is_all = rows.length > LONG_SUM and raw.options["reduction"] != "none"
     ignored = np.arange(min(rows.period, rows.classes - 1))[slice(None) if is_all else slice(3, None, 5)]
     targets[ignored] = ignore_index
     return targets
 
 
-def _with_losses(draft: TableDraft, values: Array, at_target: Callable[[Array, Array], Array]) -> Array:
+def _with_losses(raw: RawTable, values: Array, at_target: Callable[[Array, Array], Array]) -> Array:
     """Rows of a sum have small losses, so that it fits float16, but for the marked rows, which carry it."""
-    rows, targets = draft.shape[0], np.maximum(draft.built["target"], 0)[:, None]
-    if rows == 1 or draft.options["reduction"] == "none":
+    rows, targets = raw.shape[0], np.maximum(raw.built["target"], 0)[:, None]
+    if rows == 1 or raw.options["reduction"] == "none":
         return values
     needle = min(max(rows / 64, 4), 1024)
-    losses = draft.needles(0, needle, needle / 2, 1 / 8) * (0.5 + draft.stream.uniform(len(values), 1))
+    losses = raw.needles(0, needle, needle / 2, 1 / 8) * (0.5 + raw.stream.uniform(len(values), 1))
     np.put_along_axis(values, targets, -np.inf, 1)
     np.put_along_axis(values, targets, at_target(values, losses), 1)
     return values
 
 
-def _log_probabilities(draft: TableDraft) -> Array:
-    return _with_losses(draft, -np.abs(draft.noise()) - 0.25, lambda _, losses: -losses)
+def _log_probabilities(raw: RawTable) -> Array:
+    return _with_losses(raw, -np.abs(raw.noise()) - 0.25, lambda _, losses: -losses)
 
 
-def _logits(draft: TableDraft) -> Array:
+def _logits(raw: RawTable) -> Array:
     def at_target(others: Array, losses: Array) -> Array:
-        weights = portable_exp(others) * draft.line(1).counts
+        weights = portable_exp(others) * raw.line(1).counts
         log_total = portable_log(np.add.accumulate(weights, 1)[:, -1:])  # in sequence, so the same everywhere
         return np.asarray(log_total - losses - portable_log(1 - portable_exp(-losses)))
 
-    values = logits(draft, 1)
+    values = logits(raw, 1)
     # A very long row keeps its one needle, on which its bound depends.
-    return _with_losses(draft, values, at_target) if 1 < draft.shape[1] <= LONG_SUM else values
+    return _with_losses(raw, values, at_target) if 1 < raw.shape[1] <= LONG_SUM else values
 
 
-def _parts(fill: Callable[[TableDraft], Array], shape: Shape) -> dict[str, TablePlan]:
+def _parts(fill: Callable[[RawTable], Array], shape: Shape) -> dict[str, TablePlan]:
     return {
         "target": TablePlan(shape[:1], _targets, indexes=shape[1]),
         "input": TablePlan(shape, fill),
-        "weight": TablePlan(shape[1:], lambda draft: 1 + draft.noise() / 8),
+        "weight": TablePlan(shape[1:], lambda raw: 1 + raw.noise() / 8),
     }
 
 
-def _upstream(draft: TableDraft) -> Array:
-    return np.asarray((1 + draft.noise() / 8) * (LOSS_SCALE if draft.options["reduction"] == "mean" else 1))
+def _upstream(raw: RawTable) -> Array:
+    return np.asarray((1 + raw.noise() / 8) * (LOSS_SCALE if raw.options["reduction"] == "mean" else 1))
 
 
 def _nll_scratch(recipe: HugeRecipe) -> tuple[float, float]:

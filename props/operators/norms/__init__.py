@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from ulpcheck.oracles import norms as oracle
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FLOATS, Array, Shape
-from ulpcheck.props.cases.case import Case, Draft
+from ulpcheck.props.cases.case import Case, RawTensor
 from ulpcheck.props.cases.operator import (
     FLAG,
     NUMBER,
@@ -25,7 +25,7 @@ from ulpcheck.props.cases.operator import (
     Tensor,
     declared,
 )
-from ulpcheck.props.cases.plan import UPSTREAM, Plan, Theme
+from ulpcheck.props.cases.plan import UPSTREAM, Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
 from ulpcheck.props.kernel.signature import Unsupported
@@ -34,12 +34,12 @@ from ulpcheck.props.operators.norms.huge import RUNNING
 PLATEAU = "plateau"
 
 
-def _plateau(draft: Draft) -> Array:
+def _plateau(raw: RawTensor) -> Array:
     """Rows whose variance is lost when the mean is squared in the accumulator, whatever the storage.
 
     Half precision cannot hold so small a spread in every element, so there a few differ, by one ulp.
     """
-    (rows, width), stream, storage = draft.values.shape, draft.stream, FLOATS[draft.tensor.dtype]
+    (rows, width), stream, storage = raw.values.shape, raw.stream, FLOATS[raw.tensor.dtype]
     bits = (FLOAT64 if storage is FLOAT64 else FLOAT32).precision // 2
     mean = storage.round(np.ldexp(1 + stream.uniform(rows, 1) * 0.875, 15))
     spread = np.ldexp(mean, np.resize([-bits - 1, -bits, -bits - 1, 2 - bits], (rows, 1)))
@@ -58,7 +58,7 @@ WEIGHT, BIAS = (Tensor(name, parameter=True) for name in ("weight", "bias"))
 _statistic = partial(Tensor, differentiable=False, updated=True, parameter=True)
 STATISTICS = (
     _statistic("running_mean"),
-    _statistic("running_var", forms={"magnitudes": lambda draft: np.abs(draft.values)}),
+    _statistic("running_var", forms={"magnitudes": lambda raw: np.abs(raw.values)}),
 )
 NOT_NEGATIVE = Accepts("a finite number, 0 or more", lambda value: NUMBER.test(value) and value >= 0)
 SIZES = Accepts(
@@ -75,7 +75,7 @@ def _plan_tensors(plan: Plan, shapes: dict[str, Shape], along: Sequence[int]) ->
     # Never None or 0: few kernels take the one, and with the other a constant row is 0/0.
     plan.option("eps", [1e-5, 1e-5, 1e-6, 1e-3, 0.5, 1e-12])
     # Only the search reaches a plateau by chance, and never in a case that promises well-mixed values.
-    is_free = plan.theme.others is None and plan.theme.values != WELL_MIXED
+    is_free = plan.scenario.others is None and plan.scenario.values != WELL_MIXED
     form = plan.choose("form input", [""] * 15 + [PLATEAU], None if is_free else "")
     plan.tensor("input", shapes.pop("input"), along, form=form, families=["normal"] if form else None)
     for name, shape in shapes.items():
@@ -88,7 +88,7 @@ def _parameters(plan: Plan, axes: Sequence[Axis | int]) -> dict[str, Sequence[Ax
 
 def _is_long(plan: Plan) -> bool:
     """Then a second axis of rows would multiply the cost, and show nothing that short rows do not."""
-    return plan.theme.width > 500
+    return plan.scenario.width > 500
 
 
 def _plan_trailing(plan: Plan) -> None:
@@ -153,7 +153,7 @@ def _plan_groups(plan: Plan) -> None:
     pins = plan.space.pins
     pin = pins["input"][1] if "input" in pins else None
     pin = pin or next((pins[name][0] for name in ("weight", "bias") if pins.get(name)), None)
-    counts = [1, 2] if _is_long(plan) or plan.theme.rows > 500 else [1, 2, 2, 3, 4, 32]
+    counts = [1, 2] if _is_long(plan) or plan.scenario.rows > 500 else [1, 2, 2, 3, 4, 32]
     if pin is not None and len(pin) == 1:
         counts = [count for count in (*counts, pin[0]) if count and pin[0] % count == 0]
     groups = plan.option("num_groups", counts)
@@ -271,26 +271,26 @@ _IMAGE, _ON_A_PLATEAU = _FULL | {"rank": 4}, _FULL | {"form input": PLATEAU}
 _INFERENCE = _IMAGE | {"training": False, "use_input_stats": False}
 _CORNERS = (
     # A large mean with a small spread, in short rows and in long ones.
-    Theme(67, 8, prefer=_ON_A_PLATEAU),
-    Theme(4096, 2, prefer=_ON_A_PLATEAU),
-    Theme(24, 8, SMALL, prefer=_FULL | {"eps": 1e-12}),  # a variance that eps does not swamp
+    Scenario(67, 8, prefer=_ON_A_PLATEAU),
+    Scenario(4096, 2, prefer=_ON_A_PLATEAU),
+    Scenario(24, 8, SMALL, prefer=_FULL | {"eps": 1e-12}),  # a variance that eps does not swamp
     # The parameters' gradients are long sums. On a ramp their terms are alike, so roundings pile up.
-    Theme(3, 4099, "ramp", 16, others="constant", prefer=_FULL),
-    Theme(12, 4, prefer=_FULL | {"has weight": False}),
+    Scenario(3, 4099, "ramp", 16, others="constant", prefer=_FULL),
+    Scenario(12, 4, prefer=_FULL | {"has weight": False}),
 )
 # Kernels for images have a second memory format, and paths of their own for it.
 _OF_IMAGES = (
-    Theme(300, 4, layout="channels_last", prefer=_IMAGE | _ON_A_PLATEAU),
-    Theme(4096, 4, "large_mean", 13, layout="channels_last", prefer=_IMAGE),
-    Theme(2049, 2, "ramp", 16, others="constant", prefer=_FULL),
+    Scenario(300, 4, layout="channels_last", prefer=_IMAGE | _ON_A_PLATEAU),
+    Scenario(4096, 4, "large_mean", 13, layout="channels_last", prefer=_IMAGE),
+    Scenario(2049, 2, "ramp", 16, others="constant", prefer=_FULL),
     # A batch of one, whose strides do not tell which memory format it is in.
     *(
-        Theme(20, 3, layout="channels_last", only=only, thin=True, prefer=_IMAGE | {f"variant {name}": 1})
+        Scenario(20, 3, layout="channels_last", only=only, thin=True, prefer=_IMAGE | {f"variant {name}": 1})
         for only, name in ((0, "input"), (UPSTREAM, "grad_output"))
     ),
     # Strided parameters, beside an input that is not.
     *(
-        Theme(12, 4, layout=layout, prefer=mode | {f"layout {name}": "sliced" for name in names})
+        Scenario(12, 4, layout=layout, prefer=mode | {f"layout {name}": "sliced" for name in names})
         for layout in ("contiguous", "channels_last")
         for mode, names in ((_IMAGE, ("weight", "bias", *RUNNING)), (_INFERENCE, RUNNING))
     ),

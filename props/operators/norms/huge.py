@@ -12,7 +12,7 @@ from ulpcheck.props.huge.case import (
     PLANS,
     HugePlan,
     HugeRecipe,
-    TableDraft,
+    RawTable,
     TablePlan,
     Variant,
     rows_of,
@@ -24,21 +24,21 @@ AFFINE, RUNNING = ("weight", "bias"), ("running_mean", "running_var")
 TALLEST = 2**12  # a needle, well within float16's range
 
 
-def _spiked(draft: TableDraft, axes: Sequence[int]) -> Array:
+def _spiked(raw: RawTable, axes: Sequence[int]) -> Array:
     """Any stretch of a period has the same variance, so needles hold most of it: the last, about a third."""
-    axis = draft.longest(axes)
-    needle = math.sqrt(draft.shape[axis]) if draft.shape[axis] > LONG else 0
+    axis = raw.longest(axes)
+    needle = math.sqrt(raw.shape[axis]) if raw.shape[axis] > LONG else 0
     scale = math.ldexp(1, min(TALLEST.bit_length() - int(needle).bit_length(), 0))
-    noise = draft.noise()
-    return np.asarray(scale * (noise + 0.5 + draft.needles(axis, needle, needle / 2) * (1 + noise / 16)))
+    noise = raw.noise()
+    return np.asarray(scale * (noise + 0.5 + raw.needles(axis, needle, needle / 2) * (1 + noise / 16)))
 
 
 def _parameters(size: int) -> dict[str, TablePlan]:
     fills = {
-        "weight": lambda draft: 1 + draft.noise() / 8,
-        "bias": lambda draft: draft.noise() / 4,
-        "running_mean": lambda draft: draft.noise() / 4,
-        "running_var": lambda draft: 1 + draft.noise() / 8,
+        "weight": lambda raw: 1 + raw.noise() / 8,
+        "bias": lambda raw: raw.noise() / 4,
+        "running_mean": lambda raw: raw.noise() / 4,
+        "running_var": lambda raw: 1 + raw.noise() / 8,
     }
     return {name: TablePlan((size,), fill) for name, fill in fills.items()}
 
@@ -57,7 +57,7 @@ def _layer_variants(shape: Shape) -> list[Variant]:
 
 
 def _layer_parts(shape: Shape) -> dict[str, TablePlan]:
-    return {"input": TablePlan(shape, lambda draft: _spiked(draft, [-1])), **_parameters(shape[-1])}
+    return {"input": TablePlan(shape, lambda raw: _spiked(raw, [-1])), **_parameters(shape[-1])}
 
 
 def _layer_scratch(recipe: HugeRecipe) -> tuple[float, float]:
@@ -86,19 +86,19 @@ def _batch_variants(shape: Shape) -> list[Variant]:
     return [Variant({"training": True}, optional=AFFINE + RUNNING), inference]
 
 
-def _reduced(draft: TableDraft) -> list[int]:
-    return [0, *range(2, len(draft.shape))]
+def _reduced(raw: RawTable) -> list[int]:
+    return [0, *range(2, len(raw.shape))]
 
 
 def _batch_parts(shape: Shape) -> dict[str, TablePlan]:
-    return {"input": TablePlan(shape, lambda draft: _spiked(draft, _reduced(draft))), **_parameters(shape[1])}
+    return {"input": TablePlan(shape, lambda raw: _spiked(raw, _reduced(raw))), **_parameters(shape[1])}
 
 
-def _batch_upstream(draft: TableDraft) -> Array:
+def _batch_upstream(raw: RawTable) -> Array:
     """Scaled down by the other axes that are summed, so that the bias gradient fits float16."""
-    axis = draft.longest(_reduced(draft))
-    others = _per_channel(draft.shape) // draft.shape[axis]
-    return np.ldexp(summands(draft, axis), -(others.bit_length() - 1))
+    axis = raw.longest(_reduced(raw))
+    others = _per_channel(raw.shape) // raw.shape[axis]
+    return np.ldexp(summands(raw, axis), -(others.bit_length() - 1))
 
 
 def _batch_scratch(recipe: HugeRecipe) -> tuple[float, float]:
@@ -111,7 +111,7 @@ LAYER_NORM = HugePlan(
     _layer_shapes,
     _layer_variants,
     _layer_parts,
-    lambda draft: summands(draft, draft.longest(range(len(draft.shape)))),
+    lambda raw: summands(raw, raw.longest(range(len(raw.shape)))),
     shaped=lambda shape: {"normalized_shape": shape[-1:]},
     scratch=_layer_scratch,
     shares=lambda recipe: "weight" in recipe.optional,  # without one, the input's gradient cancels

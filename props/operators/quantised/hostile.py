@@ -7,7 +7,7 @@ import numpy as np
 
 from ulpcheck.oracles.formats import ELEMENTS, FLOATS, Array, Format
 from ulpcheck.oracles.parts.blocks import Blocks
-from ulpcheck.props.cases.case import Draft, Recipe
+from ulpcheck.props.cases.case import RawTensor, Recipe
 
 E4M3 = ELEMENTS["e4m3"]
 
@@ -15,29 +15,29 @@ E4M3 = ELEMENTS["e4m3"]
 class _Blocked(NamedTuple):
     """`ids` numbers each element's block."""
 
-    draft: Draft
+    raw: RawTensor
     ids: Array
     element: Format
 
     def each(self, stop: int) -> Array:
         """One integer for each block, at all its elements."""
-        return np.asarray(self.draft.stream.integers(stop, self.ids.max() + 1)[self.ids])
+        return np.asarray(self.raw.stream.integers(stop, self.ids.max() + 1)[self.ids])
 
     def every(self, stop: int) -> Array:
-        return self.draft.stream.integers(stop, *self.ids.shape)
+        return self.raw.stream.integers(stop, *self.ids.shape)
 
     def led_by(self, top: Array, others: Array) -> Array:
         """One element of each block is `top`, and no other is larger. Each has a sign of its own."""
-        lots = self.draft.stream.uniform(*self.ids.shape)
+        lots = self.raw.stream.uniform(*self.ids.shape)
         is_leader = lots == _maxima(lots, self.ids)[self.ids]
         return np.asarray(np.where(is_leader, top, np.minimum(others, top)) * (1 - 2 * self.every(2)))
 
     def nudged(self, values: Array, ulps: Array) -> Array:
-        return np.asarray(values + ulps * FLOATS[self.draft.tensor.dtype].spacing(values * (1 - 2.0**-30)))
+        return np.asarray(values + ulps * FLOATS[self.raw.tensor.dtype].spacing(values * (1 - 2.0**-30)))
 
     def powers(self) -> Array:
         """Of two, for the scales: those that e4m3 holds, as far as float16 holds the elements."""
-        most = min(9, FLOATS[self.draft.tensor.dtype].max_exponent - self.element.max_exponent)
+        most = min(9, FLOATS[self.raw.tensor.dtype].max_exponent - self.element.max_exponent)
         return np.asarray(np.ldexp(1.0, most - 1 - self.each(15)))
 
 
@@ -57,9 +57,9 @@ def _element(recipe: Recipe) -> Format:
     return ELEMENTS[recipe.options.get("format", "e2m1")]
 
 
-def _form(make: Callable[[_Blocked], Array]) -> Callable[[Draft], Array]:
-    def form(draft: Draft) -> Array:
-        return make(_Blocked(draft, _ids(draft.recipe).reshape(draft.values.shape), _element(draft.recipe)))
+def _form(make: Callable[[_Blocked], Array]) -> Callable[[RawTensor], Array]:
+    def form(raw: RawTensor) -> Array:
+        return make(_Blocked(raw, _ids(raw.recipe).reshape(raw.values.shape), _element(raw.recipe)))
 
     return form
 
@@ -84,34 +84,34 @@ def _steps(b: _Blocked) -> Array:
     """Each largest magnitude lies on a step of the scale in some mode, or to one side of it."""
     element, power = b.element, 2.0**b.element.max_exponent
     steps = np.take([power, element.largest, power * (2 - element.unit)], b.each(3)) * b.powers()
-    if "two_level" in b.draft.recipe.options:
+    if "two_level" in b.raw.recipe.options:
         steps = element.largest * _ties_of(E4M3, b.each(2**16))
-    elif b.draft.tensor.dtype != "float16":  # a logarithm is coarser far from 1
+    elif b.raw.tensor.dtype != "float16":  # a logarithm is coarser far from 1
         steps = np.ldexp(steps, b.each(2) * (b.each(81) - 60))
-    ulps = [0, 0, -1, 1, -2, 2, *([-1024, 1024] if b.draft.tensor.dtype == "float32" else [])]
+    ulps = [0, 0, -1, 1, -2, 2, *([-1024, 1024] if b.raw.tensor.dtype == "float32" else [])]
     top = b.nudged(steps, np.take(ulps, b.each(len(ulps))))
-    return b.led_by(top, top * b.draft.stream.uniform(*top.shape))
+    return b.led_by(top, top * b.raw.stream.uniform(*top.shape))
 
 
 def _zeros(b: _Blocked) -> Array:
-    return np.where((b.each(3) == 0) | (b.ids == b.ids.max() // 2), 0, b.draft.values)
+    return np.where((b.each(3) == 0) | (b.ids == b.ids.max() // 2), 0, b.raw.values)
 
 
 def _outliers(b: _Blocked) -> Array:
     """The rest of a block falls among the subnormal codes, or below them."""
-    sizes = np.abs(b.draft.values)
+    sizes = np.abs(b.raw.values)
     return b.led_by(np.ldexp(4 + sizes, 1 + b.each(20)), sizes)
 
 
 def _uneven(b: _Blocked) -> Array:
     """Neighbours have other scales, down to e4m3's subnormal ones."""
-    return np.asarray(np.ldexp(b.draft.values, 4 - b.each(24)))
+    return np.asarray(np.ldexp(b.raw.values, 4 - b.each(24)))
 
 
 def _least(b: _Blocked) -> Array:
     """Scales around float32's least normal number, and e8m0's least."""
-    least = FLOATS[b.draft.tensor.dtype].smallest_normal
-    return np.asarray(np.ldexp(b.draft.values * least, b.element.max_exponent + 3 - b.each(28)))
+    least = FLOATS[b.raw.tensor.dtype].smallest_normal
+    return np.asarray(np.ldexp(b.raw.values * least, b.element.max_exponent + 3 - b.each(28)))
 
 
 FORMS = {
@@ -124,12 +124,12 @@ FORMS = {
 }
 
 
-def calibrated(draft: Draft) -> Array:
+def calibrated(raw: RawTensor) -> Array:
     """A given scale: about right for the input, or stale, so that codes saturate or lose their range."""
-    recipe, stream = draft.recipe, draft.stream
+    recipe, stream = raw.recipe, raw.stream
     is_nvfp4 = "two_level" in recipe.options
-    sizes = np.abs(np.nan_to_num(draft.built["input"].astype(np.float64), posinf=0, neginf=0))
-    amax = _maxima(sizes, _ids(recipe, is_nvfp4)).reshape(draft.values.shape)
+    sizes = np.abs(np.nan_to_num(raw.built["input"].astype(np.float64), posinf=0, neginf=0))
+    amax = _maxima(sizes, _ids(recipe, is_nvfp4)).reshape(raw.values.shape)
     right = np.where(amax > 0, amax, 1) / (_element(recipe).largest * (E4M3.largest if is_nvfp4 else 1))
     scale = np.clip(
         right * np.take([1, 1, 0.7, 0.1, 3], stream.integers(5, *amax.shape)), 2.0**-100, 2.0**120

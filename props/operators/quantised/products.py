@@ -19,7 +19,7 @@ from ulpcheck.oracles.scaled_products import (
     kept_bits,
     scaled_mm,
 )
-from ulpcheck.props.cases.case import Case, Draft, TensorRecipe, build
+from ulpcheck.props.cases.case import Case, RawTensor, TensorRecipe, build
 from ulpcheck.props.cases.operator import (
     FLAG,
     Diagnosing,
@@ -32,7 +32,7 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import decoding
@@ -47,28 +47,26 @@ _SMALL, _LARGE = 1.75, 128
 _PLAIN: dict[str, Any] = {"ragged": False, "form a": "codes", "scales for each": "row"}
 
 
-def _codes(draft: Draft) -> Array:
+def _codes(raw: RawTensor) -> Array:
     """As they are, or for fp4 with a second number beside each."""
-    if draft.tensor.dtype not in PACKED:
-        return draft.values
-    pair = _E2M1.saturate(
-        2 * np.stack([draft.values, np.roll(draft.values, draft.values.shape[1] // 2 + 1, 1)])
-    )
+    if raw.tensor.dtype not in PACKED:
+        return raw.values
+    pair = _E2M1.saturate(2 * np.stack([raw.values, np.roll(raw.values, raw.values.shape[1] // 2 + 1, 1)]))
     low, high = np.searchsorted([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.abs(pair)) + 8 * np.signbit(pair)
     return np.asarray(low + 16 * high)
 
 
-def _stalling(draft: Draft) -> Array:
+def _stalling(raw: RawTensor) -> Array:
     """One large product, and then products that 13 bits just fail to see beside it."""
-    values = np.full(draft.values.shape, 1.0 if draft.built else _SMALL)
+    values = np.full(raw.values.shape, 1.0 if raw.built else _SMALL)
     values[:, 0] = _LARGE
-    return _codes(replace(draft, values=values))
+    return _codes(replace(raw, values=values))
 
 
-def _scales(draft: Draft) -> Array:
+def _scales(raw: RawTensor) -> Array:
     """Near 1, each unlike its neighbours; all 1; or far apart, and some of them the least there is."""
-    stream, shape, family = draft.stream, draft.values.shape, draft.tensor.family
-    dtype = draft.tensor.dtype
+    stream, shape, family = raw.stream, raw.values.shape, raw.tensor.family
+    dtype = raw.tensor.dtype
     is_power = dtype in SCALINGS["mxfp8"].scales
     spread = {"wide": 24 if dtype != FP8[0] else 8, "constant": 0}.get(family, 1)
     fraction = 1.0 if is_power or not spread else 1 + stream.uniform(*shape)
@@ -90,21 +88,21 @@ def _plan(plan: Plan) -> None:
         "K": 1 if a_pin[1] or b_pin[0] else max(scaling.terms or 1, _TILE * per_byte) // per_byte,
         "N": 1 if b_pin[1] else max(scaling.columns or 1, _TILE),
     }
-    # An axis that counts blocks is short, so that its length follows the theme's.
+    # An axis that counts blocks is short, so that its length follows the scenario's.
     k = units["K"] * Axis("K", "width", least=1, most=2**14 // units["K"])
     n = units["N"] * Axis("N", "free", least=1, among=(1, 1, 2, 3))
     m = Axis("M", "rows", least=1, most=1025)
-    theme = plan.theme
-    plan.theme = replace(theme, width=_in_units(theme.width, units["K"]))
+    scenario = plan.scenario
+    plan.scenario = replace(scenario, width=_in_units(scenario.width, units["K"]))
     shapes = plan.shapes({"a": [m, k], "b": [k, n]}, [[m, n]], range(max(2**16, 1024 * units["N"]), BUDGET))
-    plan.theme = theme
+    plan.scenario = scenario
     (rows, terms), (_, columns) = shapes["a"], shapes["b"]
     if is_ragged:
         terms, columns = terms - (units["K"] > 1) * _TILE // 2, columns - (units["N"] > 1) * 3
         terms -= units["K"] == _TILE
     plan.is_tentative = (rows, terms, columns) != (*shapes["a"], shapes["b"][1])
 
-    forms = ["codes"] * 7 + ["stalling"] if theme.values == "normal" else ["codes"]
+    forms = ["codes"] * 7 + ["stalling"] if scenario.values == "normal" else ["codes"]
     form = plan.choose("form a", forms)
     for tensor, shape, along in [("a", (rows, terms), 1), ("b", (terms, columns), 0)]:
         plan.tensor(tensor, shape, along, form=form, dtype=_dtype(plan, tensor, scaling.codes))
@@ -197,18 +195,18 @@ def torchs(
     )
 
 
-def _stalled(terms: int) -> Theme:
-    return Theme(terms, 2, prefer=_PLAIN | {"form a": "stalling", "size N": 1, "use_fast_accum": False})
+def _stalled(terms: int) -> Scenario:
+    return Scenario(terms, 2, prefer=_PLAIN | {"form a": "stalling", "size N": 1, "use_fast_accum": False})
 
 
-def _corners() -> tuple[Theme, ...]:
+def _corners() -> tuple[Scenario, ...]:
     return (
         *map(_stalled, (256, 1024)),
         # As many blocks down as across, so that scales could be transposed; and past a tile each way.
-        *(Theme(3 * each, each, prefer=_PLAIN | {"size K": each, "size N": each}) for each in (2, 3, 4)),
-        Theme(384, 130, WELL_MIXED, prefer=_PLAIN | {"size N": 3}),
-        *(Theme(width, 5, WELL_MIXED, prefer=_PLAIN | {"ragged": True}) for width in (6, 300)),
-        Theme(9, 5, prefer=_PLAIN | {f"values {each}": "wide" for each in _SCALES}),
+        *(Scenario(3 * each, each, prefer=_PLAIN | {"size K": each, "size N": each}) for each in (2, 3, 4)),
+        Scenario(384, 130, WELL_MIXED, prefer=_PLAIN | {"size N": 3}),
+        *(Scenario(width, 5, WELL_MIXED, prefer=_PLAIN | {"ragged": True}) for width in (6, 300)),
+        Scenario(9, 5, prefer=_PLAIN | {f"values {each}": "wide" for each in _SCALES}),
     )
 
 

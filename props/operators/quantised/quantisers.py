@@ -23,7 +23,7 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import consistency, decoding, floors, hostile
@@ -74,12 +74,12 @@ def _plan(plan: Plan) -> None:
         options[name] = plan.option(name, ([option.default] if option.default in others else []) + others)
     shape = _shape(plan, options["block"])
     # A form takes the place of ordinary values only, so that the other families still have their turn.
-    form = plan.choose("form input", ["", "", *hostile.FORMS] if plan.theme.values == "normal" else [""])
+    form = plan.choose("form input", ["", "", *hostile.FORMS] if plan.scenario.values == "normal" else [""])
     plan.tensor("input", shape, form=form)
     if "scale" in operator.tensors:
         block = "tensor" if "two_level" in options else options["block"]
         counts = () if block == "tensor" else Blocks.of(shape, block).counts
-        plan.tensor("scale", counts, families=[WELL_MIXED], plants=(), nonfinite=False)
+        plan.tensor("scale", counts, families=[WELL_MIXED], specials=(), nonfinite=False)
 
 
 def _shape(plan: Plan, block: Any) -> tuple[int, ...]:
@@ -101,20 +101,20 @@ def _shape(plan: Plan, block: Any) -> tuple[int, ...]:
     return tuple(size - each for size, each in zip(shape, lacking, strict=True))
 
 
-def _corners() -> tuple[Theme, ...]:
+def _corners() -> tuple[Scenario, ...]:
     return (
         *(
-            Theme(width, rows, prefer=_WHOLE | {"form input": form, "has scale": has_scale})
+            Scenario(width, rows, prefer=_WHOLE | {"form input": form, "has scale": has_scale})
             for form in hostile.FORMS
             for width, rows, has_scale in [(9, 33, True), (67, 24, False)]
         ),
         *(
-            Theme(width, 3, values, prefer={"form input": "", "lacking -1": lacking})
+            Scenario(width, 3, values, prefer={"form input": "", "lacking -1": lacking})
             for width, values in [(1, "normal"), (3, "normal"), (5, "ramp")]
             for lacking in (1, 4, 8, 32)  # a quarter of each usual block
         ),
         # Past one tile of swizzled scales each way, and with as many blocks down as across.
-        *(Theme(width, rows, WELL_MIXED, prefer=_WHOLE) for width, rows in [(6, 130), (4, 4), (2048, 64)]),
+        *(Scenario(width, rows, WELL_MIXED, prefer=_WHOLE) for width, rows in [(6, 130), (4, 4), (2048, 64)]),
     )
 
 
@@ -132,7 +132,7 @@ def _quantiser(formula: Callable[..., oracle.Quantised], *arguments: Tensor | Op
     input = Tensor("input", differentiable=False, dtypes=_DTYPES, forms=hostile.FORMS)
     order = list(inspect.signature(formula).parameters)
     essential = tuple(
-        Theme(2, 2, prefer=_WHOLE | {"form input": form, "has scale": False}) for form in hostile.FORMS
+        Scenario(2, 2, prefer=_WHOLE | {"form input": form, "has scale": False}) for form in hostile.FORMS
     )
     return Operator(
         formula.__name__,

@@ -11,7 +11,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.cases.case import Case, Draft
+from ulpcheck.props.cases.case import Case, RawTensor
 from ulpcheck.props.cases.operator import (
     INTEGER,
     Diagnosing,
@@ -23,7 +23,7 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
 from ulpcheck.props.kernel.signature import Unsupported
@@ -45,18 +45,18 @@ def rows_along_dim(plan: Plan, *names: str) -> tuple[Shape, int]:
     return plan.shapes(dict.fromkeys(names, axes))[names[0]], dim
 
 
-def log_probabilities(draft: Draft) -> Array:
-    centred = draft.values - draft.values.max(1, keepdims=True)
+def log_probabilities(raw: RawTensor) -> Array:
+    centred = raw.values - raw.values.max(1, keepdims=True)
     total = np.add.accumulate(portable_exp(centred), 1)[:, -1:]  # in sequence, so the same bits everywhere
     return np.asarray(centred - portable_log(total))
 
 
-def probabilities(draft: Draft) -> Array:
-    return portable_exp(log_probabilities(draft))
+def probabilities(raw: RawTensor) -> Array:
+    return portable_exp(log_probabilities(raw))
 
 
-def _as_drawn(draft: Draft) -> Array:
-    return np.where(np.isinf(draft.values), 0, draft.values)
+def _as_drawn(raw: RawTensor) -> Array:
+    return np.where(np.isinf(raw.values), 0, raw.values)
 
 
 def _plan_forward(plan: Plan) -> None:
@@ -70,7 +70,7 @@ def _plan_forward(plan: Plan) -> None:
 
 def _plan_backward(plan: Plan) -> None:
     shape, dim = rows_along_dim(plan, "grad_output", "output")
-    plan.tensor("output", shape, dim)  # first, so that the theme's family is its own
+    plan.tensor("output", shape, dim)  # first, so that the scenario's family is its own
     plan.tensor("grad_output", shape, dim)
 
 
@@ -83,14 +83,16 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
     function = getattr(F, name)
     aliases = (function, getattr(torch, name), getattr(torch.special, name), getattr(torch.Tensor, name))
     reference = Reference(lambda input, dim: function(input, dim), aliases=aliases)
-    boundary = (Theme(5, 4, "masked_rows"),)
+    boundary = (Scenario(5, 4, "masked_rows"),)
     arguments = declared(formula, LOGITS, DIM, *conventions)
     return Operator(
         name, formula, arguments, Sampling(_plan_forward, boundary), (reference,), Diagnosing(_facts)
     )
 
 
-def _backward(name: str, backward: Callable[..., Bounded], true_output: Callable[[Draft], Array]) -> Operator:
+def _backward(
+    name: str, backward: Callable[..., Bounded], true_output: Callable[[RawTensor], Array]
+) -> Operator:
     def formula(grad_output: Bounded, output: Bounded, dim: int) -> Bounded:
         if grad_output.shape != output.shape:
             raise BadValue(f"grad_output has shape {grad_output.shape}, but output has {output.shape}")

@@ -10,7 +10,7 @@ from ulpcheck.props.huge.case import (
     PLANS,
     HugePlan,
     HugeRecipe,
-    TableDraft,
+    RawTable,
     TablePlan,
     Variant,
     layouts,
@@ -26,24 +26,24 @@ def shapes(elements: int) -> dict[str, Shape]:
     return {**CLASS_COUNTS, "many rows": rows_of(50, elements), "one row": (1, elements)}
 
 
-def logits(draft: TableDraft, axis: int) -> Array:
+def logits(raw: RawTable, axis: int) -> Array:
     """The marks of a row hold much of its probability. In a very long row, the last holds it all."""
-    width = draft.shape[axis]
+    width = raw.shape[axis]
     if width > LONG_SUM:
-        return np.asarray(draft.noise() + draft.needles(axis, ALONE, 0))
+        return np.asarray(raw.noise() + raw.needles(axis, ALONE, 0))
     height = 0.7 * width.bit_length() - 1  # about log(width)
-    return np.asarray(draft.noise() + draft.needles(axis, height, height - 1))
+    return np.asarray(raw.noise() + raw.needles(axis, height, height - 1))
 
 
-def _axis(draft: TableDraft) -> int:
-    dim, rank = draft.options["dim"], len(draft.shape)
+def _axis(raw: RawTable) -> int:
+    dim, rank = raw.options["dim"], len(raw.shape)
     if not -rank <= dim < rank:
-        raise BadValue(f"dim={dim} does not fit shape {draft.shape}; use {-rank} to {rank - 1}")
+        raise BadValue(f"dim={dim} does not fit shape {raw.shape}; use {-rank} to {rank - 1}")
     return int(dim)
 
 
 def _parts(shape: Shape) -> dict[str, TablePlan]:
-    return {"input": TablePlan(shape, lambda draft: logits(draft, _axis(draft)))}
+    return {"input": TablePlan(shape, lambda raw: logits(raw, _axis(raw)))}
 
 
 def _scratch(recipe: HugeRecipe) -> tuple[float, float]:
@@ -55,7 +55,7 @@ SOFTMAX = HugePlan(
     shapes,
     lambda shape: [Variant(layout=layout) for layout in layouts(shape)],
     _parts,
-    lambda draft: summands(draft, _axis(draft)),
+    lambda raw: summands(raw, _axis(raw)),
     scratch=_scratch,
     width=lambda shape, options: shape[options["dim"]],
 )

@@ -1,7 +1,6 @@
 """The search on AdamW: which cases it makes, which kernels pass, and optimiser classes as kernels."""
 
 import math
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,7 +11,8 @@ from benchmarks.zoo import CORRECT, FAULTY, TUNED_ON
 from tests.operators.adamw.adamw_kernels import KERNELS, is_admitted
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
@@ -24,7 +24,7 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 def brief(kernel, examples=0, **settings):
     (job,) = jobs(ADAMW, kernel, **settings)
-    return Report(0, [running.run(replace(job, space=replace(job.space, brief=True)), examples, 0)], {})
+    return Report(0, [running.run(job, Budget(examples, is_brief=True), 0)], {})
 
 
 def in_each_dtype(zoo, quick):
@@ -54,9 +54,9 @@ def test_other_correct_forms_pass(kernel, dtype, examples):
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), list(in_each_dtype(TUNED_ON, quick=len(TUNED_ON))))
-@pytest.mark.usefixtures("unshrunk")
 def test_faulty_kernels_fail_with_no_luck(kernel, dtype):
-    assert brief(kernel, dtype=dtype).verdict == "fail"
+    (job,) = jobs(ADAMW, kernel, dtype=dtype)
+    assert running.run(job, Budget(0, explains=False), 0).findings
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
@@ -103,7 +103,7 @@ def test_the_boundary_cases_find_torchs_faults(reference, dtype, faults):
 
 
 def recipes(kernel=PLAIN, **settings):
-    return [sketch.recipe for sketch in boundary_sketches(jobs(ADAMW, kernel, **settings)[0].space)]
+    return [draw.recipe for draw in boundary_draws(jobs(ADAMW, kernel, **settings)[0].space)]
 
 
 def test_the_boundary_cases_cross_the_limits():

@@ -15,7 +15,7 @@ from ulpcheck.oracles.attention import scaled_dot_product_attention
 from ulpcheck.oracles.engine import tiling
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.props import operators
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.runs.jobs import jobs
 
 NAME = "scaled_dot_product_attention"
@@ -144,7 +144,7 @@ def test_arguments_that_do_not_fit_are_named(changes, message):
 
 def recipes(kernel, **settings):
     (job,) = jobs(operators.find(NAME), kernel, backward=False, **settings)
-    return [each.recipe for each in boundary_sketches(job.space)]
+    return [each.recipe for each in boundary_draws(job.space)]
 
 
 def test_pins_hold_for_every_case():

@@ -12,24 +12,26 @@ from ulpcheck.oracles import chains as oracle
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.covering import Covering
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.operators import chains
 from ulpcheck.props.operators.chains import plan
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import _attempted
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
 
 CHAIN = operators.find("chain")
 
 
-def drawn(count, theme=Theme(16, 2), **settings):  # noqa: B008
+def drawn(count, scenario=Scenario(16, 2), **settings):  # noqa: B008
     (job,) = jobs(CHAIN, **settings)
     stream = Stream(0, "chains")
     for _ in range(count):
         try:
-            yield build(CHAIN, Plan(job.space, theme, stream.index).finish().recipe)
+            yield build(CHAIN, Plan(job.space, scenario, stream.index).finish().recipe)
         except Unfit:
             continue
 
@@ -67,12 +69,13 @@ def test_the_oracle_agrees_with_torch_on_every_kind_of_stage():
 
 def test_the_boundary_has_each_pattern_with_six_layers():
     (job,) = jobs(CHAIN, backward=False)
-    cases = [build(CHAIN, each.recipe) for each in list(boundary_sketches(job.space))[-38:-2]]
+    covering = Covering(0)
+    cases = [_attempted(job.space, each, covering, []).build(CHAIN) for each in plan.patterns()]
     assert [CHAIN.diagnosing.facts(case)["pattern"] for case in cases] == [*plan.PATTERNS] * 6
 
 
 def test_no_stage_exceeds_the_budget_whatever_the_theme():
-    cases = list(drawn(100, Theme(131_073, 131_073)))
+    cases = list(drawn(100, Scenario(131_073, 131_073)))
     sizes = [math.prod(shape) for case in cases for _, *shapes in chains._walk(case) for shape in shapes]
     sizes += [array.size for case in cases for array in case.tensors.values()]
     assert plan.MOST_ELEMENTS / 4 < max(sizes) <= plan.MOST_ELEMENTS
@@ -142,7 +145,7 @@ def test_the_search_finds_the_compiled_pooling_fault():
     if reference is None:
         pytest.skip("needs a C++ compiler")
     (job,) = jobs(CHAIN, reference, layouts="contiguous", timeout=600)
-    run = running.run(job, examples=0, seed=0)
+    run = running.run(job, Budget(0), seed=0)
     assert run.doubt is None
     assert all(each.known for each in run.findings)
     assert "compiled-avg-pool-divisor" in [each.known for each in run.findings]

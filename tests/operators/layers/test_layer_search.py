@@ -1,7 +1,6 @@
 """The layers' plans: what they draw, and the kernels and faults that they are run on."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,23 +13,26 @@ from ulpcheck.oracles import convolution
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.sizes import BUDGET
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
 
 
-def job_for(name, kernel=None, brief=True, **settings):
+def job_for(name, kernel=None, **settings):
     (job,) = jobs(operators.find(name), kernel, **settings)
-    return replace(job, space=replace(job.space, brief=brief))
+    return job
 
 
 def searched(name, kernel=None, examples=0, **settings):
-    return Report(0, [running.run(job_for(name, kernel, **settings), examples, seed=0)], {})
+    return Report(
+        0, [running.run(job_for(name, kernel, **settings), Budget(examples, is_brief=True), seed=0)], {}
+    )
 
 
-def recipes(name, **settings):
-    return [each.recipe for each in boundary_sketches(job_for(name, **settings).space)]
+def recipes(name, brief=True, **settings):
+    return [each.recipe for each in boundary_draws(job_for(name, **settings).space, brief)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What a run draws for a loss, and what it finds."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,19 +11,20 @@ import ulpcheck
 from benchmarks.zoo import CORRECT, FAULTY
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
 
 
-def brief(operator, kernel=None, **settings):
+def job_of(operator, kernel=None, **settings):
     (job,) = jobs(operators.find(operator), kernel, **settings)
-    return replace(job, space=replace(job.space, brief=True))
+    return job
 
 
 def cases(operator, kernel=None, **settings):
-    space = brief(operator, kernel, backward=False, **settings).space
-    return [build(space.operator, each.recipe) for each in boundary_sketches(space)]
+    space = job_of(operator, kernel, backward=False, **settings).space
+    return [build(space.operator, each.recipe) for each in boundary_draws(space)]
 
 
 @cache
@@ -108,7 +108,7 @@ def test_probabilities_are_drawn_on_request(settings):
 
 
 def failures(job):
-    return [each for each in running.run(job, 0, seed=0).findings if not each.known]
+    return [each for each in running.run(job, Budget(0, is_brief=True), seed=0).findings if not each.known]
 
 
 def zero_if_all_ignored(input, target, ignore_index):
@@ -120,13 +120,13 @@ def zero_if_all_ignored(input, target, ignore_index):
     ("fixed", "fails"), [({}, False), ({"all_ignored": "zero"}, False), ({"all_ignored": "nan"}, True)]
 )
 def test_a_mean_of_nothing_is_judged_once_its_convention_is_stated(fixed, fails):
-    job = brief("nll_loss", zero_if_all_ignored, shape=(range(50), range(1, 50)), fixed=fixed)
+    job = job_of("nll_loss", zero_if_all_ignored, shape=(range(50), range(1, 50)), fixed=fixed)
     assert bool(failures(job)) == fails
 
 
 @pytest.mark.parametrize(("kind", "fails"), [("detached", False), ("probabilities", True)])
 def test_a_target_needs_no_gradient_if_it_is_detached(kind, fails):
-    job = brief(
+    job = job_of(
         "cross_entropy",
         lambda input, target: F.cross_entropy(input, target.detach()),
         shape=(range(9), range(1, 50)),
@@ -156,7 +156,7 @@ class GradientOverLogits(torch.autograd.Function):
 
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.thorough)])
 def test_a_fused_kernel_that_overwrites_its_logits_passes(dtype):
-    job = brief(
+    job = job_of(
         "cross_entropy",
         lambda logits, target, ignore_index: GradientOverLogits.apply(logits, target, ignore_index),
         dtype=dtype,
@@ -170,7 +170,7 @@ def test_a_fused_kernel_that_overwrites_its_logits_passes(dtype):
 def test_float32_weights_beside_half_precision_logits(name):
     dtype = {"input": "bfloat16", "weight": "float32"}
     assert not failures(
-        brief("cross_entropy", CORRECT[name].kernel, dtype=dtype, shape=(range(50), range(1, 50)))
+        job_of("cross_entropy", CORRECT[name].kernel, dtype=dtype, shape=(range(50), range(1, 50)))
     )
 
 
@@ -182,9 +182,9 @@ def test_faults_that_miopens_tests_missed_are_found(name):
 
 @pytest.mark.thorough
 def test_torchs_float16_overflows_are_found_unaided():
-    job = brief("cross_entropy", dtype="float16")
+    job = job_of("cross_entropy", dtype="float16")
     x, target = torch.zeros(40_000, 10).half(), torch.zeros(40_000, dtype=torch.long)
     if F.cross_entropy(x, target).isfinite():
         pytest.skip("this torch does not overflow")
-    found = {each.known for each in running.run(job, 0, seed=0).findings}
+    found = {each.known for each in running.run(job, Budget(0, is_brief=True), seed=0).findings}
     assert found >= {"loss-sum-overflows", "loss-count-overflows", "label-smoothing-overflows"}

@@ -1,6 +1,5 @@
 """What the norms' own corners find, and what they must let pass. No seed enters them."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -17,7 +16,7 @@ from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.runs import audit
 from ulpcheck.runs.jobs import jobs
@@ -28,9 +27,9 @@ NORMS = [*FRONTS, "rms_norm"]
 def corners(operator, kernel=None, **settings):
     (job,) = jobs(operators.find(operator), kernel, **settings)
     with Examiner(job.kernel, job.conditions) as examiner:
-        for number, theme in enumerate(job.space.operator.sampling.boundary):
+        for number, scenario in enumerate(job.space.operator.sampling.boundary):
             try:
-                recipe = Plan(job.space, theme, Stream(number).index).finish().recipe
+                recipe = Plan(job.space, scenario, Stream(number).index).finish().recipe
             except Unfit:
                 continue
             yield examiner.examine(build(job.space.operator, recipe))[0]
@@ -42,7 +41,7 @@ def failures(*arguments, **settings):
 
 def recipes(operator, kernel=None, **settings):
     (job,) = jobs(operators.find(operator), kernel, **settings)
-    return [each.recipe for each in boundary_sketches(replace(job.space, brief=True))]
+    return [each.recipe for each in boundary_draws(job.space, is_brief=True)]
 
 
 @pytest.mark.parametrize("operator", ["layer_norm", "batch_norm"])

@@ -1,7 +1,6 @@
 """scaled_mm: its exact value, its bound on a tensor core, and what it refuses."""
 
 import runpy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from benchmarks.zoo.quantised import products as zoo
 from tests.compatibility.helpers import cli
 from ulpcheck.props import operators
 from ulpcheck.props.operators.quantised.products import torchs
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws, essential_scenarios
 from ulpcheck.runs.jobs import jobs
 
 E4M3 = torch.float8_e4m3fn
@@ -78,7 +77,7 @@ def test_a_subnormal_code_is_aligned_as_a_normal_one():
         (zoo.product_is_promoted_to_bfloat16, "standard", None),
     ],
 )
-def test_a_failure_says_how_often_the_sum_is_promoted(kernel, contract, hint, own_corners):
+def test_a_failure_says_how_often_the_sum_is_promoted(kernel, contract, hint):
     with pytest.raises(ulpcheck.Failure) as raised:
         ulpcheck.verify(
             "scaled_mm", kernel, contract=contract, shape={"a": (1, 1024), "b": (1024, 4)}, examples=0
@@ -138,8 +137,8 @@ def test_packed_operands_replay_and_go_into_a_script(scales, tmp_path):
 
 def test_a_large_shape_gets_its_stalling_sum_too():
     (job,) = jobs(operators.find("scaled_mm"), shape={"a": (1, 256), "b": (256, 1)})
-    sketches = boundary_sketches(replace(job.space, most_cases=1))
-    assert [each.recipe.tensors["a"].form for each in sketches] == ["codes", "stalling"]
+    forms = [each.recipe.tensors["a"].form for each in boundary_draws(job.space)]
+    assert "stalling" in forms[: len(essential_scenarios(job.space))]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch has no scaled product on the CPU")

@@ -189,7 +189,7 @@ def failure(operator, kernel, **keywords):
         ("quantize", zoo.fp8_loses_a_nan, "the input has no NaN"),
     ],
 )
-def test_a_failure_names_the_convention_that_the_kernel_has(operator, kernel, hint, own_corners):
+def test_a_failure_names_the_convention_that_the_kernel_has(operator, kernel, hint):
     assert f"passes when: {hint}" in str(failure(operator, kernel))
 
 

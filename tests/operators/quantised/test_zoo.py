@@ -35,12 +35,12 @@ def verified(entry, examples):
 
 
 @pytest.mark.parametrize("entry", each_of(CORRECT))
-def test_a_correct_kernel_passes(entry, examples, own_corners):
+def test_a_correct_kernel_passes(entry, examples):
     assert verified(entry, examples).ratio <= 1
 
 
 @pytest.mark.parametrize("entry", each_of(FAULTY))
-def test_a_faulty_kernel_fails(entry, examples, own_corners):
+def test_a_faulty_kernel_fails(entry, examples):
     with pytest.raises(ulpcheck.Failure) as caught:
         verified(entry, examples)
     assert ulpcheck.replay(caught.value.token, entry.kernel).verdict == "fail"

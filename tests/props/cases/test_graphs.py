@@ -10,7 +10,7 @@ from ulpcheck import formula
 from ulpcheck.oracles.contracts import LOOSE
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.runs.jobs import jobs
 
 
@@ -37,16 +37,14 @@ def test_a_case_builds_its_graph_once(name, backward):
     operator, calls = operators.find(name), []
     counted = replace(operator, formula=lambda **arguments: calls.append(1) or operator.formula(**arguments))
     space = space_of(counted, backward=backward, contract="loose")
-    for sketch in islice(boundary_sketches(space), 12):
+    for draw in islice(boundary_draws(space), 12):
         planned = len(calls)
-        expected = sketch.build(counted).expected(space.contract)
+        expected = draw.build(counted).expected(space.contract)
         assert len(calls) == planned > 0
-        assert_alike(expected, build(operator, sketch.recipe).expected(space.contract))
+        assert_alike(expected, build(operator, draw.recipe).expected(space.contract))
 
 
 def test_a_graph_is_built_again_for_another_contract_or_if_the_numbers_decide_its_form():
     for operator, contract in [(operators.find("softmax"), "strict"), (looked_up, "loose")]:
-        for sketch in islice(boundary_sketches(space_of(operator, contract=contract, dtype="half")), 6):
-            assert_alike(
-                sketch.build(operator).expected(LOOSE), build(operator, sketch.recipe).expected(LOOSE)
-            )
+        for draw in islice(boundary_draws(space_of(operator, contract=contract, dtype="half")), 6):
+            assert_alike(draw.build(operator).expected(LOOSE), build(operator, draw.recipe).expected(LOOSE))

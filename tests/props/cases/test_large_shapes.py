@@ -1,4 +1,4 @@
-"""Large pinned shapes: their slabs, their budget of cases, and their memory."""
+"""Large pinned shapes: their chunks, their budget of cases, and their memory."""
 
 import tracemalloc
 from dataclasses import replace
@@ -41,25 +41,25 @@ def drawn(*arguments, **traits):
 def test_a_stored_token_of_slabs_makes_the_same_bits(threads, monkeypatch):
     monkeypatch.setattr(case, "THREADS", threads)
     found = tokens.decode(TOKEN, operators.find)[0]
-    assert found.recipe == recipe(slab=3, assorted=True)
+    assert found.recipe == recipe(chunk=3, assorted=True)
     assert scanning.checksum(found.tensors["input"]) == 2649063599
 
 
 def test_slabs_differ_and_carry_on_each_others_patterns():
-    assert len(np.unique(drawn(slab=1), axis=0)) == 40
+    assert len(np.unique(drawn(chunk=1), axis=0)) == 40
     for traits in ({"family": "needle", "level": 48}, {"family": "masked_block", "level": 1}):
-        patterns = [np.isin(drawn(slab=slab, **traits), [0, -np.inf]) for slab in (0, 3)]
+        patterns = [np.isin(drawn(chunk=chunk, **traits), [0, -np.inf]) for chunk in (0, 3)]
         np.testing.assert_array_equal(*patterns)
-    assert np.flatnonzero(~drawn(slab=3, assorted=True).any(1)).tolist() == [4, 17, 30]
+    assert np.flatnonzero(~drawn(chunk=3, assorted=True).any(1)).tolist() == [4, 17, 30]
 
 
 def test_a_planted_value_lands_in_its_place_in_any_slab():
-    found = drawn((6, 5, 7), (1,), slab=4, plants=((0, 89.0), (100, -20.0), (209, 104.0)))
+    found = drawn((6, 5, 7), (1,), chunk=4, specials=((0, 89.0), (100, -20.0), (209, 104.0)))
     assert found.flat[[0, 100, 209]].tolist() == [89, -20, 104]
 
 
 def test_a_token_too_large_for_this_machine_is_refused():
-    token = tokens.encode(recipe((2**24, 2**16), slab=2), Conditions())
+    token = tokens.encode(recipe((2**24, 2**16), chunk=2), Conditions())
     with pytest.raises(ValueError, match=r"needs about 8,192\.0 GiB"):
         tokens.decode(token, operators.find)
 
@@ -113,7 +113,7 @@ def test_a_vast_case_is_still_probed_for_stray_reads(all_is_vast):
 def test_drawing_needs_little_more_than_the_tensor(monkeypatch):
     monkeypatch.setattr(case, "THREADS", 1)
     tracemalloc.start()
-    tensor = build(SOFTMAX, recipe((512, 1024), slab=4)).tensors["input"]
+    tensor = build(SOFTMAX, recipe((512, 1024), chunk=4)).tensors["input"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.5 * tensor.nbytes

@@ -1,7 +1,6 @@
 """Value families, layouts, and the plans that choose between them."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,11 +14,11 @@ from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Recipe, TensorRecipe, build, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS, place
-from ulpcheck.props.cases.plan import resketch
+from ulpcheck.props.cases.plan import redraw
 from ulpcheck.props.cases.sizes import BUDGET
 from ulpcheck.props.cases.values import FAMILIES, edges, portable_exp, portable_log
-from ulpcheck.props.search.boundary import boundary_sketches
-from ulpcheck.props.search.exploring import explore
+from ulpcheck.props.search.boundary import boundary_draws
+from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.runs.jobs import jobs
 
 
@@ -27,10 +26,8 @@ def space(name="softmax", kernel=None, **settings):
     return jobs(operators.find(name), kernel, **settings)[0].space
 
 
-def sketches(space, examples=30, seed=0):
-    found = list(boundary_sketches(space))
-    explore(space, examples, seed, lambda sketch: found.append(sketch) or 0.0)
-    return found
+def draws(space, examples=30, seed=0):
+    return [*boundary_draws(space, is_brief=True), *random_draws(space, examples, seed)]
 
 
 def filled(family, level, dtype="float32", shape=(6, 40)):
@@ -81,20 +78,29 @@ def test_a_layout_fits_its_buffer_and_overlaps_only_when_broadcast(layout, shape
     assert placement.is_dense_in(shape, "contiguous") == tensor.is_contiguous()
 
 
-def test_the_boundary_reaches_every_family_and_layout_and_the_extreme_sizes():
-    recipes = [each.recipe for each in boundary_sketches(space())]
-    for name in ("input", "grad_output"):
-        assert {each.tensors[name].layout for each in recipes} == set(LAYOUTS)
-    inputs = [each.tensors["input"] for each in recipes]
-    assert {each.family for each in inputs} == set(FAMILIES) - {"masked_rows"}
-    widths = {each.shape[each.along[0]] for each in inputs}
-    assert {0, 1, 31, 32, 33, 1025, 65537, 131073} <= widths
-    assert max(math.prod(each.shape) // (each.shape[each.along[0]] or 1) for each in inputs) > 65536
+@pytest.mark.parametrize("shape", [None, (1, 9)])
+def test_the_boundary_reaches_every_family_at_every_level(shape):
+    reached = set()
+    for draw in boundary_draws(space(shape=shape)):
+        tensor = draw.recipe.tensors["input"]
+        members = FAMILIES[tensor.family].members
+        for row in range(min(tensor.rows, 99)):
+            reached.add(
+                members[(tensor.level + row) % len(members)] if members else (tensor.family, tensor.level)
+            )
+    plain = {name: each for name, each in FAMILIES.items() if not each.members and name != "masked_rows"}
+    assert reached >= {(name, level) for name, each in plain.items() for level in each.levels}
+
+
+def test_the_boundary_reaches_the_extreme_sizes():
+    inputs = [each.recipe.tensors["input"] for each in boundary_draws(space())]
+    assert {0, 1, 31, 32, 33, 1024, 4097, 131073} <= {each.width for each in inputs}
+    assert max(each.rows for each in inputs) > 65536
 
 
 def test_the_gradient_gets_true_softmaxes_and_signed_and_subnormal_ones():
     operator = operators.find("softmax_backward")
-    recipes = [each.recipe for each in boundary_sketches(space("softmax_backward", shape=(3, 9)))]
+    recipes = [each.recipe for each in boundary_draws(space("softmax_backward", shape=(3, 9)))]
     outputs = [build(operator, each).tensors["output"] for each in recipes]
     assert any(y.min() > 0 and np.allclose(y.sum(1), 1) for y in outputs)
     assert any(y.min() < -1 for y in outputs)
@@ -105,12 +111,11 @@ def test_the_gradient_gets_true_softmaxes_and_signed_and_subnormal_ones():
 def test_drawn_cases_are_valid_within_budget_and_rebuilt_from_their_choices(name):
     operator = operators.find(name)
     own = {} if operator.references else {"kernel": lambda input, **_: None, "vary": operator.optional}
-    brief = replace(space(name, **own), brief=True)
-    for found in sketches(brief, examples=10)[::3]:
+    brief = space(name, **own)
+    for found in draws(brief, examples=10)[::3]:
         assert max(math.prod(each.shape) for each in found.recipe.tensors.values()) <= 8 * BUDGET
         assert (
-            resketch(brief, {key: choice.value for key, choice in found.choices.items()}).recipe
-            == found.recipe
+            redraw(brief, {key: choice.value for key, choice in found.choices.items()}).recipe == found.recipe
         )
         case = build(brief.operator, found.recipe)
         check_arguments(case)
@@ -119,7 +124,7 @@ def test_drawn_cases_are_valid_within_budget_and_rebuilt_from_their_choices(name
 
 def test_pins_hold_in_every_case_and_leave_the_rest_free():
     shapes = [
-        each.recipe.tensors["input"].shape for each in sketches(space(shape=(None, range(8, 65, 8), 1000)))
+        each.recipe.tensors["input"].shape for each in draws(space(shape=(None, range(8, 65, 8), 1000)))
     ]
     assert all(middle in range(8, 65, 8) and last == 1000 for _, middle, last in shapes)
     assert len({shape[0] for shape in shapes}) > 2 < len({shape[1] for shape in shapes})
@@ -151,7 +156,6 @@ def test_a_stride_fault_shrinks_to_a_few_elements_and_is_named():
 
 
 def test_drawn_cases_are_not_near_copies_of_one_another():
-    firsts = []
     (job,) = jobs(operators.find("layer_norm"))
-    explore(job.space, 200, 0, lambda drawn: firsts.append(drawn.recipe.tensors["input"]) or 0.0)
+    firsts = [each.recipe.tensors["input"] for each in random_draws(job.space, 200, 0)]
     assert len({(each.shape, each.family) for each in firsts}) > 150

@@ -13,7 +13,6 @@ NAMES = [name for name, each in operators.built_in().items() if name != "chain" 
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.usefixtures("unshrunk")
 def test_a_wrong_kernel_with_no_optional_argument_fails(name):
     required = operators.find(name).required
 

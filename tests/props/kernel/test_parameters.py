@@ -22,7 +22,7 @@ MODULE = LosesItsWeightsGradient()
 
 
 def report(kernel, monkeypatch, **keywords):
-    monkeypatch.setattr(search, "boundary_sketches", lambda space: [next(boundary.boundary_sketches(space))])
+    monkeypatch.setattr(search, "boundary_sketches", lambda space: [next(boundary.boundary_draws(space))])
     return str(ulpcheck.verify("rms_norm", kernel, shape=(3, 8), examples=0, **keywords))
 
 

@@ -1,38 +1,25 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 import ulpcheck
-from ulpcheck.props.search import boundary, search
+from tests.helpers import BRIEF, verify
 
 
 @pytest.fixture(autouse=True)
-def _one_boundary_case_of_each_kind(monkeypatch, request):
-    """But for the thorough profile, and for tests that ask for `every_boundary_case`."""
+def _the_same_examples():
     torch.manual_seed(0)
-    is_quick = (request.config.getoption("--hypothesis-profile") or "quick") == "quick"
-    if is_quick and "every_boundary_case" not in request.fixturenames:
-        monkeypatch.setattr(
-            search, "boundary_sketches", lambda space: boundary.boundary_sketches(replace(space, brief=True))
-        )
 
 
-@pytest.fixture
-def every_boundary_case():
-    pass
-
-
-def passes(reference, kernel=None, *example, **keywords):
+def passes(reference, kernel=None, *example, budget=BRIEF, **keywords):
     """The run, in which the reference was within its own bounds."""
-    (run,) = ulpcheck.verify(reference, kernel, **{"example": example, "examples": 5, **keywords}).runs
+    (run,) = verify(reference, kernel, budget, **{"example": example, **keywords}).runs
     assert not [note for note in run.notes if "excused" in note]
     return run
 
 
-def fails(reference, kernel, *example, **keywords):
+def fails(reference, kernel, *example, budget=BRIEF, **keywords):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify(reference, kernel, **{"example": example, "examples": 5, **keywords})
+        verify(reference, kernel, budget, **{"example": example, **keywords})
     return raised.value
 
 

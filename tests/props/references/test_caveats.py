@@ -34,7 +34,6 @@ IN_CI = [
 ]
 
 
-@pytest.mark.usefixtures("unshrunk")
 @pytest.mark.parametrize(
     "name",
     [pytest.param(x, marks=() if x in IN_CI else pytest.mark.thorough) for x in SUBJECTS if x != LOSSY],

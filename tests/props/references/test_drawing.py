@@ -13,7 +13,7 @@ from tests.helpers import bounded
 from tests.props.references.conftest import fails, passes, seen_by
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.props import references
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.runs.jobs import jobs
 
 
@@ -152,7 +152,7 @@ def test_torchs_own_kernel_passes_with_nonfinite_inputs(operator):
 def test_the_scores_of_a_fused_attention_count_in_the_budget():
     reference = references.find(lambda q, k, v: F.scaled_dot_product_attention(q, k, v))
     (job,) = jobs(reference, example=tuple(torch.randn(2, 3, 16, 8) for _ in range(3)), backward=False)
-    drawn = [each.recipe.tensors for each in boundary_sketches(job.space)]
+    drawn = [each.recipe.tensors for each in boundary_draws(job.space)]
     scores = [math.prod(each["q"].shape[:-1]) * each["k"].shape[-2] for each in drawn]
     assert 2**16 < max(scores) <= 2**22
 
@@ -161,7 +161,7 @@ def test_the_scores_of_a_fused_attention_count_in_the_budget():
 def test_the_unfolded_input_of_a_convolution_counts_in_the_budget(function):
     reference = references.find(lambda x, weight: function(x, weight))
     (job,) = jobs(reference, example=(randn(2, 4, 9, 9), randn(4, 4, 3, 3)))
-    drawn = [each.recipe.tensors for each in boundary_sketches(job.space)]
+    drawn = [each.recipe.tensors for each in boundary_draws(job.space)]
     assert max(math.prod(x["grad_output"].shape[2:] + x["weight"].shape[2:]) for x in drawn) <= 2**22
 
 

@@ -12,8 +12,6 @@ from torch import nn
 import ulpcheck
 from tests.props.references.conftest import fails, passes, seen_by, with_gradient_times
 
-pytestmark = pytest.mark.usefixtures("unshrunk")
-
 
 def wrong(failure):
     """The results that its first line calls so."""

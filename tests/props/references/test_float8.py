@@ -70,7 +70,7 @@ def test_a_quantiser_passes_however_it_divides():
     [truncating, lambda x: quantised(x, torch.float8_e5m2), lambda x: quantised(x, least=0)],
     ids=["truncation", "e5m2 for e4m3", "a row of zeros"],
 )
-def test_a_faulty_quantiser_fails_and_replays(kernel, every_boundary_case):
+def test_a_faulty_quantiser_fails_and_replays(kernel):
     failure = fails(quantised, kernel, randn(4, 32), backward=False)
     assert "output.0" in str(failure)
     for case in (failure.token, failure.path):

@@ -252,7 +252,7 @@ def test_the_screen_and_mpmath_agree_under_the_needle_rule(oracle):
 
 
 @pytest.mark.parametrize("by", ["the user", "the kernel"])
-def test_flushing_subnormals_changes_neither_the_drawn_bits_nor_the_oracle(by, every_boundary_case):
+def test_flushing_subnormals_changes_neither_the_drawn_bits_nor_the_oracle(by):
     def run(is_on):
         seen = []
 

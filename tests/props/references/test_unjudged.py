@@ -14,8 +14,6 @@ import ulpcheck
 from tests.props.references.conftest import fails, passes
 from ulpcheck.props.tracing.table import RULES
 
-pytestmark = pytest.mark.usefixtures("unshrunk")
-
 
 def inconclusive(reference, kernel, *example, **keywords):
     with pytest.raises(ulpcheck.Inconclusive) as raised:

@@ -12,7 +12,6 @@ from tests.compatibility.helpers import cli
 from tests.helpers import quick_first
 from ulpcheck.props.search import boundary
 
-pytestmark = pytest.mark.usefixtures("whole_search")
 ATTENTION = "scaled_dot_product_attention"
 ROWS = {"shape": (None, None), "layouts": "contiguous"}
 

@@ -14,7 +14,7 @@ from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.sizes import LADDER
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.search import search, shrinker, strategies
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.exploring import explore
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
@@ -23,7 +23,7 @@ from ulpcheck.runs.jobs import jobs
 def drawn(examples=200, seed=0):
     (job,) = jobs(operators.find("softmax"), backward=False)
     recipes = []
-    explore(job.space, examples, seed, lambda sketch: recipes.append(sketch.recipe) or 0.0)
+    explore(job.space, examples, seed, lambda draw: recipes.append(draw.recipe) or 0.0)
     return recipes
 
 
@@ -124,4 +124,4 @@ def test_hypothesis_does_not_reseed_a_flaky_kernel(shrunk):
 )
 def test_the_boundary_reaches_the_end_of_a_range(name, shape, tensor, end):
     (job,) = jobs(operators.find(name), shape=shape, backward=False)
-    assert end in {each.recipe.tensors[tensor].shape for each in boundary_sketches(job.space)}
+    assert end in {each.recipe.tensors[tensor].shape for each in boundary_draws(job.space)}

@@ -17,7 +17,7 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build, check_arguments
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import tokens
-from ulpcheck.props.search.boundary import boundary_sketches
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.runs.jobs import jobs
 
 ROOT = Path(__file__).parents[3]
@@ -45,7 +45,7 @@ def forgets_gain(x, weight, gain):
 def cases(operator, kernel=None, **settings):
     """The boundary cases, each checked as a given one would be."""
     (job,) = jobs(operator, kernel or operator.function, **settings)
-    found = [build(operator, each.recipe) for each in boundary_sketches(replace(job.space, brief=True))]
+    found = [build(operator, each.recipe) for each in boundary_draws(job.space, is_brief=True)]
     for case in found:
         check_arguments(case)
     assert len(found) > 20

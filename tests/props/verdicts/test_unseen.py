@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import ulpcheck
 from tests.helpers import quick_first
 from ulpcheck.props import operators
-from ulpcheck.props.cases.plan import Plan, Theme
+from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.process import worker
@@ -42,7 +42,9 @@ def gross_errors(operator, dtype, sizes):
     with Examiner(job.kernel, job.conditions) as examiner:
         for number, (width, rows) in enumerate(sizes):
             try:
-                drawn = Plan(job.space, Theme(width, rows, unusual=bool(number % 2)), stream.index).finish()
+                drawn = Plan(
+                    job.space, Scenario(width, rows, unusual=bool(number % 2)), stream.index
+                ).finish()
             except Unfit:
                 continue
             case = drawn.build(job.space.operator)

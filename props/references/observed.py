@@ -94,7 +94,7 @@ def _site(name: str) -> tuple[str, str]:
 
 
 @dataclass
-class Survey:
+class Observed:
     pattern: Pattern = field(default_factory=dict)
     sizes: list[tuple[str, int]] = field(default_factory=list)  # each call that computes, and its elements
     dtypes: set[str] = field(default_factory=set)  # that calls round to
@@ -113,7 +113,7 @@ class Survey:
         self._multiples = {storage_key(x): name for name, x in given.items() if x.is_floating_point()}
         self._given, self._trace, self._alive = given, trace, list[Any]()
         self.uses = {name: [] for name in self._origins.values()}
-        trace.observe, trace.is_rehearsal = self._observe, True
+        trace.observe, trace.is_of_example = self._observe, True
 
     def finish(self, assigned: Mapping[str, torch.Tensor]) -> None:
         """Also lets go of the trace."""

@@ -26,14 +26,14 @@ from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import MOST_SPELT, Drawing
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.modules import owner_of
-from ulpcheck.props.references.survey import Survey
+from ulpcheck.props.references.observed import Observed
 from ulpcheck.props.references.traced import Traced
 
 _STATISTICS = ("running_mean", "running_var")
 
 
 @dataclass
-class Rehearsal:
+class ExampleRun:
     """It completes the example's `call`. `casts` has the dtype of each tensor that is to have another."""
 
     reference: Any
@@ -51,7 +51,7 @@ class Rehearsal:
         self.held: list[torch.Tensor] = []  # leaves that need a gradient, and are no argument or parameter
         self._name_the_arguments()
         try:
-            self.survey, _ = self._surveyed(self.arrays)
+            self.observed, _ = self._traced_on(self.arrays)
             self._keep_to_the_buffers_that_change()
             self._find_what_changes_and_what_has_a_gradient()
         except OutsideDomain as error:
@@ -70,7 +70,7 @@ class Rehearsal:
 
     def _keep_to_the_buffers_that_change(self) -> None:
         """The others are constants, such as a rotary embedding's frequencies."""
-        drawn = [*self.survey.written, *self.wanted]
+        drawn = [*self.observed.written, *self.wanted]
         constant = [
             each for each in self.call.buffers if each not in drawn and not each.endswith(_STATISTICS)
         ]
@@ -80,7 +80,7 @@ class Rehearsal:
         self._name_the_arguments()
 
     def _find_what_changes_and_what_has_a_gradient(self) -> None:
-        call, written = self.call, self.survey.written
+        call, written = self.call, self.observed.written
         floating = [name for name in self.arrays if name not in call.discrete and name not in call.buffers]
         if (first := self.natively(self.arrays, floating)) is None:  # as for a loss's class weights
             working = [name for name in floating if self.natively(self.arrays, [name]) is not None]
@@ -90,7 +90,7 @@ class Rehearsal:
         call.updated = [name for name in self.arrays if name in written]
         call.overwrites = [name for name in floating if name in written]
         call.gradients = floating
-        self.survey, results = self._surveyed(self.arrays)
+        self.observed, results = self._traced_on(self.arrays)
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
         call.results = [name for name in results if name not in call.updated]
@@ -102,19 +102,19 @@ class Rehearsal:
         earlier = {id(each) for each in leaves_behind((first or {}).values())}
         self.held = [each for each in leaves_behind(tracked.values()) if id(each) in earlier]
         self.dtypes_of_results = {name: each.dtype for name, each in results.items()}
-        call.narrowest = narrowest(self.survey.dtypes | {*self.dtypes_of_results.values()}).name
+        call.narrowest = narrowest(self.observed.dtypes | {*self.dtypes_of_results.values()}).name
 
     def warnings(self) -> Iterator[str]:
         for name in self.gradientless:
             yield f"no gradient of {name} is judged, since the reference raises if that needs one"
-        for name in self.survey.assigned:
+        for name in self.observed.assigned:
             yield f"the reference sets {name}, which is not judged; return it, or change it in place"
 
     def doubts(self, has_workspace: bool) -> Iterator[str]:
         """Results that cannot be judged at all."""
         for name in self._opaque:
             yield f"{name} is an object whose tensors are not judged; return them in a tuple or a dict"
-        for each in [] if has_workspace else self.survey.written_outside:
+        for each in [] if has_workspace else self.observed.written_outside:
             yield (
                 f"the reference writes to a tensor of shape {tuple(each.shape)} that is no argument and no "
                 f"buffer, so it is not judged; make it one, or for scratch pass mutates=[{WORKSPACE!r}]"
@@ -124,18 +124,21 @@ class Rehearsal:
         owner = owner_of(self.reference, self.call.in_closure)
         return Called(self.reference, self.call, self.example.objects, owner)
 
-    def _surveyed(
+    def _traced_on(
         self, arrays: Mapping[str, Array], options: Mapping[str, Any] | None = None
-    ) -> tuple[Survey, dict[str, Typed]]:
-        arithmetic, survey = Arithmetic(STANDARD, narrowest(x.dtype.name for x in arrays.values())), Survey()
+    ) -> tuple[Observed, dict[str, Typed]]:
+        arithmetic, observed = (
+            Arithmetic(STANDARD, narrowest(x.dtype.name for x in arrays.values())),
+            Observed(),
+        )
         stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
         called = self._called()
-        results: Any = Traced(called, self.call, survey.watch)(
+        results: Any = Traced(called, self.call, observed.watch)(
             **stored, **{**self.example.options, **(options or {})}
         )
-        survey.finish(called.assigned)
+        observed.finish(called.assigned)
         self._opaque = called.opaque
-        return survey, results
+        return observed, results
 
     def natively(
         self, arrays: Mapping[str, Array], tracked: Sequence[str] = (), given: dict[str, Any] | None = None
@@ -149,13 +152,13 @@ class Rehearsal:
                 tensor = (
                     dtypes.to_torch(np.array(array, order="C")).to(device).requires_grad_(name in tracked)
                 )
-                given[name] = tensor.clone() if name in self.survey.written else tensor
+                given[name] = tensor.clone() if name in self.observed.written else tensor
             return self._called().results(given | self.example.options, {})
         return None
 
     def drawing(self, asked: Sequence[str], ranged: Sequence[str], pins: Mapping[str, Pin]) -> Drawing:
         """`asked` tensors keep their values, and `ranged` ones are drawn whatever they are."""
-        arrays, call, uses = self.arrays, self.call, self.survey.uses
+        arrays, call, uses = self.arrays, self.call, self.observed.uses
         undrawn = [
             name for name in uses if name not in ranged and not values.can_be_drawn(arrays[name], uses[name])
         ]
@@ -169,7 +172,7 @@ class Rehearsal:
         )
         largest = [int(arrays[name].max(initial=0)) for name in kept if call.discrete.get(name) == "int64"]
         shapes = {name: each.shape for name, each in arrays.items()}
-        ties = Explorer(shapes, self.survey, self._probe, fixed, largest, pins).ties()
+        ties = Explorer(shapes, self.observed, self._probe, fixed, largest, pins).ties()
         drawn = [name for name in uses if name not in [*kept, *ranged] and arrays[name].dtype != bool]
         forms = {name: values.distinctness(arrays[name], uses[name]) for name in drawn}
         unasked = [name for name in undrawn if name not in asked and name not in call.buffers]
@@ -181,7 +184,7 @@ class Rehearsal:
         numbers = {
             name: x for name in self.example.options if name not in asked and (x := self._others(name))
         }
-        return Drawing(arrays, self.survey, ties, kept, scales, domains, forms, unasked, numbers, later)
+        return Drawing(arrays, self.observed, ties, kept, scales, domains, forms, unasked, numbers, later)
 
     def _others(self, option: str) -> list[float]:
         """Values of a number with which the reference makes the same calls, on other numbers alone."""
@@ -198,9 +201,9 @@ class Rehearsal:
             if type(value) is float and any(other <= each < value for each in numbers):  # as of two limits
                 continue
             with suppress(*MISUSE):
-                survey, _ = self._surveyed(self.arrays, {option: other})
-                is_same = (survey.settings, survey.sizes) == (self.survey.settings, self.survey.sizes)
-                if is_same and survey.numbers != self.survey.numbers:
+                observed, _ = self._traced_on(self.arrays, {option: other})
+                is_same = (observed.settings, observed.sizes) == (self.observed.settings, self.observed.sizes)
+                if is_same and observed.numbers != self.observed.numbers:
                     found.append(other)
         return found
 
@@ -213,17 +216,21 @@ class Rehearsal:
             for each in [*results.values(), *map(given.__getitem__, self.call.updated)]
         )
 
-    def _probe(self, shapes: Mapping[str, Shape]) -> Survey | None:
+    def _probe(self, shapes: Mapping[str, Shape]) -> Observed | None:
         arrays = {
-            name: _resized(each, shapes[name], self.survey.uses.get(name))
+            name: _resized(each, shapes[name], self.observed.uses.get(name))
             for name, each in self.arrays.items()
         }
         try:
-            survey, _ = self._surveyed(arrays)
+            observed, _ = self._traced_on(arrays)
         except (BadValue, TypeError):
             return None
-        usual = self.survey.pattern
-        return survey if all(each <= usual.get(site, each) for site, each in survey.pattern.items()) else None
+        usual = self.observed.pattern
+        return (
+            observed
+            if all(each <= usual.get(site, each) for site, each in observed.pattern.items())
+            else None
+        )
 
 
 def _resized(array: Array, shape: Shape, uses: Any) -> Array:

@@ -92,11 +92,11 @@ def test_a_typical_failure_counts_only_if_it_recurs_on_fresh_values():
 
 def test_a_default_run_goes_as_deep_as_training():
     report = ulpcheck.verify("linear", right, examples=0, backward=False)
-    assert any(each.most >= 8192 and each.resolution < 1e-3 for each in report.runs[0].sights)
+    assert any(each.most >= 8192 and each.resolution < 1e-3 for each in report.runs[0].bands)
     assert "Resolution of output, by the terms of its longest sum: " in str(report)
     assert (
-        ulpcheck.Report.from_json(json.loads(json.dumps(report.to_json()))).runs[0].sights
-        == report.runs[0].sights
+        ulpcheck.Report.from_json(json.loads(json.dumps(report.to_json()))).runs[0].bands
+        == report.runs[0].bands
     )
 
 

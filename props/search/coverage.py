@@ -14,7 +14,7 @@ from ulpcheck.oracles.parts.rewriting import screened
 from ulpcheck.props.cases import plan
 from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Sketch, Space, Theme, resketch
+from ulpcheck.props.cases.plan import Draw, Scenario, Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.verdicts.judge import Judgement, judge
@@ -31,7 +31,7 @@ _CHEAP, _AFFORDABLE = 2**16, 2**22  # elements of one such case; and of one for 
 Place = tuple[str, int]  # an output, and a band
 
 
-class Sight(NamedTuple):
+class BandResolution(NamedTuple):
     """The best that any ordinary case saw of one output, among those whose longest sums were so long."""
 
     output: str
@@ -55,7 +55,7 @@ class Sight(NamedTuple):
 class _Band:
     least: int
     most: int
-    sketch: Sketch | None = None  # the largest that reached it, of any values
+    draw: Draw | None = None  # the largest that reached it, of any values
     elements: int = -1  # of that
     has_had_mixed: bool = False
     best: Score | None = None
@@ -72,7 +72,7 @@ class Coverage:
     _widest: int = 0
     _widest_skipped: int = 0
 
-    def enter(self, judgement: Judgement, sketch: Sketch | None) -> None:
+    def enter(self, judgement: Judgement, draw: Draw | None) -> None:
         case = judgement.case
         assert case.recipe is not None
         first = next(iter(case.recipe.tensors.values()))
@@ -80,39 +80,39 @@ class Coverage:
         if judgement.outcome.skipped:
             self._widest_skipped = max(self._widest_skipped, width)
             return
-        self._widest, elements = max(self._widest, width), sketch.elements if sketch else -1
+        self._widest, elements = max(self._widest, width), draw.elements if draw else -1
         for name, score in judgement.scores.items():
             if score.elements and width:  # what an empty batch leaves of a statistic says nothing of sums
                 place = base_name(name), math.ceil(math.log(max(score.depth, 2), BAND) - 1e-9)
                 band = self._bands.setdefault(place, _Band(score.depth, score.depth))
                 band.direction = case.direction(name)
                 if elements > band.elements and case.is_drawn:
-                    band.sketch, band.elements = sketch, elements
+                    band.draw, band.elements = draw, elements
                 _enter(band, judgement, name)
 
-    def closer_looks(self, space: Space) -> Iterator[Sketch]:
+    def draws_for_coarse_bands(self, space: Space) -> Iterator[Draw]:
         """For each band that needs one, a case of well-mixed values. Enter each in turn.
 
         A band that is still blind gets a plainer one, since a drawn option or a size of 1 may be the cause.
         """
         for band in list(self._bands.values()):
-            if (largest := band.sketch) is None:
+            if (largest := band.draw) is None:
                 continue
             is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
             if is_coarse and (band.blind or largest.elements <= _CHEAP):
-                yield from _sketched(space, _well_mixed(largest))
+                yield from _attempted(space, _well_mixed(largest))
             for choices in _plainer(largest):
                 if band.blind:
-                    yield from _sketched(space, choices, most=max(largest.elements, _AFFORDABLE))
+                    yield from _attempted(space, choices, most=max(largest.elements, _AFFORDABLE))
 
     @property
     def skips_left_nothing(self) -> bool:
         return self._widest <= 1 < self._widest_skipped
 
-    def sights(self) -> list[Sight]:
+    def bands(self) -> list[BandResolution]:
         """A band in which every ordinary element was zero or negligible has none."""
         return [
-            Sight(
+            BandResolution(
                 output,
                 band.direction,
                 band.least,
@@ -132,9 +132,9 @@ class Coverage:
         ]
         return {output: band.least for output, band in sorted(open_bands, key=lambda each: -each[1].least)}
 
-    def why_blind(self, sight: Sight) -> str:
-        bands = [each for (output, _), each in self._bands.items() if output == sight.output and each.blind]
-        band = next(each for each in bands if each.least == sight.least)
+    def why_blind(self, seen: BandResolution) -> str:
+        bands = [each for (output, _), each in self._bands.items() if output == seen.output and each.blind]
+        band = next(each for each in bands if each.least == seen.least)
         assert band.blind is not None
         judgement, name = band.blind
         formula = judgement.formulas()[name]
@@ -148,7 +148,7 @@ def is_deep(space: Space) -> bool:
     """Whether the bound of some output or gradient is blind on a small, ordinary case."""
     for attempt in range(_ATTEMPTS):
         with suppress(Unfit, OutsideDomain), np.errstate(all="ignore"):
-            case = plan.sketch(space, Theme(9, 5, WELL_MIXED), Covering(attempt)).build(space.operator)
+            case = plan.new_draw(space, Scenario(9, 5, WELL_MIXED), Covering(attempt)).build(space.operator)
             pairs = zip(*screened(list(case.expected(space.contract).values())), strict=True)
             relative = [(bound / np.abs(value))[np.isfinite(value) & (value != 0)] for value, bound in pairs]
             return any(np.median(each) > GROSS for each in relative if each.size)
@@ -171,28 +171,28 @@ def _enter(band: _Band, judgement: Judgement, name: str) -> None:
         band.best, band.blind = score, None if score.resolution < GROSS else (judgement, name)
 
 
-def _well_mixed(sketch: Sketch) -> dict[str, object]:
+def _well_mixed(draw: Draw) -> dict[str, object]:
     """Its sizes and options, with everything else at its plainest."""
-    plainest = ("level ", "form ", "layout ", "variant ", "plant")
-    kept = {name: each.value for name, each in sketch.choices.items() if not name.startswith(plainest)}
+    plainest = ("level ", "form ", "layout ", "variant ", "special")
+    kept = {name: each.value for name, each in draw.choices.items() if not name.startswith(plainest)}
     return {name: WELL_MIXED if name.startswith("values ") else value for name, value in kept.items()}
 
 
-def _plainer(sketch: Sketch) -> Iterator[dict[str, object]]:
+def _plainer(draw: Draw) -> Iterator[dict[str, object]]:
     """With the default options; then with no size of 1 either, at which a result may cancel to nothing.
 
     Then on other values, since a result of few elements may do that by chance.
     """
-    mixed = _well_mixed(sketch)
-    sizes = {name: value for name, value in mixed.items() if name not in sketch.recipe.options}
+    mixed = _well_mixed(draw)
+    sizes = {name: value for name, value in mixed.items() if name not in draw.recipe.options}
     yield sizes
     roomy = {name: 2 if name.startswith("size ") and value == 1 else value for name, value in sizes.items()}
     yield from [roomy, *(roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))]
 
 
-def _sketched(space: Space, choices: dict[str, object], most: float = math.inf) -> Iterator[Sketch]:
+def _attempted(space: Space, choices: dict[str, object], most: float = math.inf) -> Iterator[Draw]:
     with suppress(Unfit):
-        if (found := resketch(space, choices)).elements <= most:
+        if (found := redraw(space, choices)).elements <= most:
             yield found
 
 
