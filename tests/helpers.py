@@ -28,6 +28,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 BRIEF = Budget(examples=3, is_brief=True)
 # For a test that reads only the verdict.
 UNEXPLAINED = Budget(examples=3, is_brief=True, explains=False)
+TO_THE_FIRST_FAILURE = Budget(explains=False)
 
 
 def verify(operator, kernel=None, budget=BRIEF, seed=0, examples=None, **keywords):

@@ -29,9 +29,8 @@ from ulpcheck.tools import large
 from ulpcheck.tools.judge import judged, unchecked
 from ulpcheck.tools.replay import replayed
 
-Subject = (
-    str | Operator | references.Unbound | Callable[..., Any]
-)  # an operator's name, a formula, or a reference
+# An operator's name, a formula, or a reference.
+Subject = str | Operator | references.Unbound | Callable[..., Any]
 Sizes = Sequence[int | range | None] | str
 
 

@@ -79,9 +79,7 @@ class Scenario:
     others_level: int | None = None  # in place of that plainest one
     only: int | None = None  # which tensor gets `layout`, counted from 0, or UPSTREAM; None is all
     variant: int | None = None  # of `layout`
-    usual: bool = (
-        False  # each choice takes its commonest value, so that no rare one hides what the case is for
-    )
+    usual: bool = False  # each choice takes its commonest value, so that no rare one hides the case's point
     unusual: bool = False  # every optional tensor is there, and no option has its default
     specials: bool | None = False
     thin: bool = False  # the first axis has size 1
@@ -182,7 +180,11 @@ class Plan:
 
     def rank(self, tensor: str, ranks: Sequence[int]) -> int:
         """The tensor's pinned rank, or else one of `ranks`."""
-        return len(self.space.pins[tensor]) if tensor in self.space.pins else self.choose("rank", ranks)
+        if tensor in self.space.pins:
+            return len(self.space.pins[tensor])
+        if self.scenario.width * self.scenario.rows != 1:  # a scalar has no room for those
+            return self.choose("rank", [each for each in ranks if each])
+        return self.choose("rank", ranks, 0 if self._covering else None)
 
     def shape(self, tensor: str) -> Shape:
         """Of one that has been added."""
@@ -318,7 +320,7 @@ class Plan:
                 wished |= sizes.spread(-(-total // max(settled, 1)), free, self._pick)
         for axis in axes:
             if axis not in wished:
-                wished[axis] = self._pick(axis.among)
+                wished[axis] = self._minor_size(axis)
             if axis in pinned and wished[axis] not in pinned[axis]:
                 near = [size for size in sizes.LADDER if size in pinned[axis]] + [
                     pinned[axis][0],
@@ -329,6 +331,12 @@ class Plan:
         room = budget.stop if scenario.topmost else max(elements + min(3 * elements, _SPARE), budget.start)
         spared = "width" if scenario.width >= scenario.rows else "rows"
         return sizes.within_budget(wished, shapes, floors, min(room, budget.stop), spared)
+
+    def _minor_size(self, axis: Axis) -> int:
+        """A search takes each in turn."""
+        if self._covering is None:
+            return self._pick(axis.among)
+        return self._covering.pick(f"size {axis.name}", axis.among, [("axis", axis.name)])
 
     def _add(
         self,

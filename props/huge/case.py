@@ -19,7 +19,7 @@ from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import Diagnosing, Operator, base_name
+from ulpcheck.props.cases.operator import Diagnosing, Operator, Sampling, base_name
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.counting import Counter
@@ -91,7 +91,7 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class HugePlan:
-    """An operator's huge cases: their shapes, and the table of each tensor. It is the `Operator.huge`."""
+    """An operator's huge cases: their shapes, and the table of each tensor."""
 
     shapes: Callable[[int], Mapping[str, Shape]]  # by name, given a number of elements to reach
     variants: Callable[[Shape], Sequence[Variant]]  # raises ValueError for a shape that it cannot use
@@ -108,13 +108,17 @@ class HugePlan:
     reference: str = ""  # which of torch's kernels, if not the first
 
 
-PLANS: dict[str, HugePlan] = {}  # by the operator's name; each family's huge.py adds its own
+@dataclass(frozen=True, kw_only=True)
+class HugeSampling(Sampling):
+    """That of an operator which has huge cases too."""
+
+    huge: HugePlan
 
 
 def plan_of(operator: Operator) -> HugePlan:
-    if operator.name not in PLANS:
+    if not isinstance(operator.sampling, HugeSampling):
         raise BadValue(f"{operator.name} has no huge cases")
-    return PLANS[operator.name]
+    return operator.sampling.huge
 
 
 def rows_of(width: int, elements: int) -> Shape:

@@ -66,7 +66,7 @@ class Caller:
             misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
             outcome.problems += misreads
             self._has_misread |= bool(misreads)
-        if self._calls > _MOST_CALLS and not outcome.problems:
+        if self._calls > _MOST_CALLS and not case.state.order and not outcome.problems:
             self._guards_below = case.elements
         self._cases += 1
         return outcome

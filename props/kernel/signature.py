@@ -63,9 +63,8 @@ class Kernel:
             option = case.operator.options.get(name)
             if option and option.accepts.spelt(plain(value)) != case.options[name]:
                 return f"the case has {name}={case.options[name]!r}, but the kernel binds {value!r}"
-        single = [
-            name for name, each in case.operator.tensors.items() if not each.many
-        ]  # a list may be empty
+        # A list may be empty.
+        single = [name for name, each in case.operator.tensors.items() if not each.many]
         needed = [name for name in self.always if name in single and name not in present]
         return f"the kernel needs {needed[0]}, which the case lacks" if needed else None
 

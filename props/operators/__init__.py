@@ -13,7 +13,7 @@ from pathlib import Path
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import Operator
-from ulpcheck.props.huge.case import PLANS
+from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.verdicts import known
 from ulpcheck.props.verdicts.known import KnownFault
 
@@ -63,7 +63,7 @@ def find(operator: str | Operator) -> Operator:
 
 
 def with_huge_cases() -> list[str]:
-    return [name for name in built_in() if name in PLANS]
+    return [name for name, each in built_in().items() if isinstance(each.sampling, HugeSampling)]
 
 
 def find_huge(name: str) -> Operator:

@@ -61,9 +61,10 @@ def bound(
         )
     if backward and example_run.held:
         raise BadValue(
-            f"the reference holds a tensor of shape {tuple(example_run.held[0].shape)} that needs a gradient, "
-            "and is no argument and no parameter of one module; make it an argument of both sides, or pass a "
-            "module that owns it. If its gradient is not wanted, detach it or call requires_grad_(False)"
+            f"the reference holds a tensor of shape {tuple(example_run.held[0].shape)} that needs a "
+            "gradient, and is no argument and no parameter of one module; make it an argument of both sides, "
+            "or pass a module that owns it. If its gradient is not wanted, detach it or call "
+            "requires_grad_(False)"
         )
     given = example_run.example
     floating = [name for name, each in given.tensors.items() if each.is_floating_point()]

@@ -1,8 +1,8 @@
-"""A batch is all the calls on one set of values: the usual one, others in other layouts, and some in other states.
+"""A batch is all the calls on one set of values: the usual one, and others in other layouts and states.
 
 The exact results and their bounds are computed once for a batch, and a call that gives the bits of the usual
-one needs none. The other states come after all the usual calls of a run. So what they leave behind in a kernel,
-and the graphs that they compile, cannot fail a usual call.
+one needs none. The other states come after all the usual calls of a run. So what they leave behind in a
+kernel, and the graphs that they compile, cannot fail a usual call.
 """
 
 from collections import deque
@@ -22,13 +22,13 @@ from ulpcheck.props.search.states import Kind, StateSchedule
 from ulpcheck.props.verdicts.judge import Judgement
 
 _KEPT_BYTES = 2**26  # beyond that, a case that waits for its states is built again from its recipe
-# A case gets two other layouts, or one if it has more than the first of these elements. Past the second it
-# gets none, unless the run's first case was about as large.
+# A case gets two other layouts, or one if it has more than the first of these elements. Past the second
+# it gets none, unless the run's first case was about as large.
 _SMALL, _LARGE = 2**12, 2**15
 
 
 class Examined(NamedTuple):
-    """The judgements of one call and of its next steps, up to the first that fails. A saved case has no draw."""
+    """One call's judgement and its next steps', up to the first that fails. A saved case has no draw."""
 
     judgements: list[Judgement]
     draw: Draw | None

@@ -118,9 +118,7 @@ _TOPMOST = [
 def boundary_draws(space: Space, is_brief: bool = False) -> Iterator[Draw]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
     covering, seen, reasons = Covering(0), set(), [""]
-    rows: Counter[str] = (
-        Counter()
-    )  # that each assortment has filled, so that the next case goes on from there
+    rows = Counter[str]()  # that each assortment has filled, so that the next case goes on from there
     if example := example_draw(space):
         yield example
     for scenario in chain(

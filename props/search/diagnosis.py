@@ -230,9 +230,8 @@ def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """An option that the kernel does not take is judged at its default, which may not be the kernel's own."""
     case = cases[0].case
-    is_coded = bool(
-        case.operator.judging.decode
-    )  # its options say how its results are read, and may be misstated
+    # The options say how coded results are read, and may be misstated.
+    is_coded = case.operator.judging.decode is not None
     problems = [x for each in cases for x in each.outcome.problems if not (is_coded and x.cause == "dtype")]
     if problems or examiner.kernel.reference or case.operator.call:
         return

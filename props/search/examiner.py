@@ -23,7 +23,7 @@ from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
 FATAL = ("crash", "hang")
-# A guarded call is this much work, and so much more for each element of the case. Those that it makes count too.
+# The work of a guarded call, and of each element of its case. Those that it makes count too.
 _CALL, _AN_ELEMENT = 100_000, 2
 _FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
 
@@ -69,7 +69,7 @@ class Examiner:
         contract: Contract | None = None,
         partial: bool = False,
     ) -> Judgement:
-        """One more judgement for a diagnosis, by default of a new call. Raises Spent if the budget has no more."""
+        """One more judgement for a diagnosis, by default of a new call. It may raise Spent."""
         if self.meter.is_spent:
             raise Spent
         outcome = self._called(case) if outcome is None else outcome
@@ -96,7 +96,7 @@ class Examiner:
         return judgements
 
     def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
-        """A case in another layout or state. It has no scores if its results have the bits of the `usual` ones."""
+        """A case in another layout or state. Results with the bits of the `usual` ones get no scores."""
         return self._judged(case, usual, expected)
 
     def rules_out(self, state: State) -> bool:

@@ -98,7 +98,7 @@ class Failures:
         self.recognised[fault] = kept
 
     def relatives(self) -> Iterator[Draw]:
-        """Cases that show which values the worst failures need, and how bad those can get. Enter each in turn."""
+        """Cases that show which values the worst failures need, and how bad those get. Enter each."""
         for family in families(list(self.groups.values()))[:2]:
             if draw := family[0].smallest.draw:
                 yield from by_family(self.space, draw)

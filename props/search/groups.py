@@ -27,7 +27,7 @@ class Failing(NamedTuple):
 
     @property
     def complexity(self) -> tuple[int, ...]:
-        """A case with one family of values is simpler than any with several, and a saved one cannot shrink."""
+        """One family of values is simpler than several, and a saved case cannot shrink."""
         return self.draw is None, bool(self.draw and assortments(self.draw)), self.elements
 
     @property

@@ -1,7 +1,7 @@
 """How far sizes may grow, by what the kernel took on smaller cases.
 
-A kernel may hold what its reference does not, such as a state of the head size squared. So a case runs only if
-an earlier one shows that it will fit, even should the kernel's tensors grow as the square of one axis.
+A kernel may hold what its reference does not, such as a state of the head size squared. So a case runs only
+if an earlier one shows that it will fit, even should the kernel's tensors grow as the square of one axis.
 """
 
 import math

@@ -30,9 +30,8 @@ _MORE_DRAWS = 6
 _HOPELESS = 20
 _BETWEEN_STATES = 500  # drawn cases, where there is no end to them
 
-Batch = list[
-    Judgement
-]  # of one case's usual call and its next steps; then of its other calls that were wrong
+# Of one case's usual call and its next steps; then of its other calls that were wrong.
+Batch = list[Judgement]
 
 
 class Sample(NamedTuple):
@@ -198,7 +197,7 @@ class Search:
         if meter.is_late:
             note = f"{prefix}the time ran out before the last {part}; allow more"
         elif meter.is_out_of_work:
-            note = f"each case is so much work that the run ended before the last {part}; check a smaller one too"
+            note = f"each case is so much work that the last {part} was left out; check a smaller one too"
         else:
             return
         if note not in self.notes:

@@ -5,10 +5,10 @@ trait, and others by chance; and each of its variants gets an ordinary case, on 
 """
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ulpcheck.props.cases.case import Case, Recipe
@@ -60,7 +60,7 @@ class StateSchedule:
     is_brief: bool = False
     _traits: dict[Kind, set[Any]] = field(default_factory=dict)
     _tried: defaultdict[Any, set[State]] = field(default_factory=lambda: defaultdict(set))
-    _earlier: Recipe | None = None
+    _earlier: deque[Recipe] = field(default_factory=lambda: deque(maxlen=4))
 
     def states(self, judgement: Judgement) -> list[tuple[Kind, State]]:
         """For a case that has had its usual call."""
@@ -84,12 +84,12 @@ class StateSchedule:
                 picked = variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]
                 self._traits.setdefault(kind, set()).update(traits)
                 tried.update(picked if is_telling else ())
+                other = max(self._earlier, key=partial(_unlike_sizes, case.recipe), default=None)
                 chosen += [
-                    (kind, replace(each, other=self._earlier) if each in _BESIDE_EARLIER else each)
-                    for each in picked
+                    (kind, replace(each, other=other) if each in _BESIDE_EARLIER else each) for each in picked
                 ]
         if is_telling and (is_small or not self._earlier):
-            self._earlier = case.recipe
+            self._earlier.append(case.recipe)
         # What a kernel first caches under inference_mode it can never use in training.
         if any(state.mode == "inference_mode" for _, state in chosen) and chosen[0][0] != NO_GRADIENT:
             chosen.insert(0, (NO_GRADIENT, State("no_grad", every)))
@@ -149,6 +149,14 @@ def _after_changing(arguments: Names, differentiable: Names) -> Iterator[State]:
         yield replace(changed, differing=(argument,), frozen=frozen)
     yield replace(changed, mode="no_grad")
     yield replace(changed, mode="inference_mode", frozen=differentiable)  # whose tensors have no version
+
+
+def _unlike_sizes(first: Recipe, second: Recipe) -> int:
+    """A size that a kernel keeps between calls shows only beside a call that has another."""
+    shapes = [
+        (each.shape, second.tensors[n].shape) for n, each in first.tensors.items() if n in second.tensors
+    ]
+    return sum(a != b for one, other in shapes for a, b in zip(one, other, strict=False))
 
 
 def _arguments(case: Case) -> Names:

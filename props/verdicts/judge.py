@@ -72,10 +72,10 @@ class Judgement:
     outcome: Outcome
     scores: dict[str, Score] = field(default_factory=dict)
     mismatches: list[Problem] = field(default_factory=list)
-    operations: int = 0  # that its bounds took
     work: int = 0  # of all its judging, as a budget counts it
     excused: dict[str, int] = field(default_factory=dict)  # elements on which the reference is as far off
     variant: Case | None = None  # the case as the kernel settled its ties, if it had any to settle
+    operations: int = 0  # that its bounds took
 
     def formulas(self, contract: Contract | None = None, **reading: Any) -> dict[str, Bounded]:
         """Those that the outputs were held to."""

@@ -1,4 +1,4 @@
-"""Whether a case's numbers are ordinary: those on which resolution is measured, and typical error is judged."""
+"""Whether a case's numbers are ordinary: those on which resolution and typical error are measured."""
 
 from collections.abc import Iterable
 from functools import lru_cache

@@ -9,6 +9,12 @@ import ulpcheck
 from tests.compatibility import surface
 from tests.compatibility.helpers import frozen, label
 
+# As CHANGELOG.md says.
+NEW_DEFAULTS = {
+    f"KEYWORD_ONLY {name}={old}": f"KEYWORD_ONLY {name}=None"
+    for name, old in [("examples", 200), ("seed", 0)]
+}
+
 
 @pytest.fixture(params=frozen("surface.json"), ids=label)
 def released(request):
@@ -24,7 +30,8 @@ def accepts(old, new):
     def by_position(parameters):
         return [each for each in parameters if each.startswith(("POSITIONAL", "VAR_POSITIONAL"))]
 
-    old, new = spelt(old), spelt(new)
+    new = spelt(new)
+    old = [each if each in new else NEW_DEFAULTS.get(each, each) for each in spelt(old)]
     in_order = by_position(new)[: len(by_position(old))] == by_position(old)
     added = set(new) - set(old)
     return in_order and set(old) <= set(new) and all("=" in each or each.startswith("VAR_") for each in added)

@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import ulpcheck
+from tests.helpers import verify
 from ulpcheck import settings
 from ulpcheck.cli import app
 
@@ -48,5 +49,5 @@ def refused(*words):
 
 def failure(operator, kernel, **keywords):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify(operator, kernel, **{"examples": 0, **keywords})
+        verify(operator, kernel, **{"examples": 0, **keywords})
     return raised.value

@@ -19,6 +19,7 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
+from tests.helpers import verify
 from ulpcheck.oracles.engine import tiling
 from ulpcheck.report import error_maps
 from ulpcheck.report import html as pages
@@ -165,7 +166,7 @@ def test_the_page_leads_with_the_failure_whose_command_replays_it(plots):
 
 
 def test_what_a_notebook_shows(plots):
-    found, right = failure("softmax", kernels.scaled), ulpcheck.verify("softmax", kernels.right, examples=0)
+    found, right = failure("softmax", kernels.scaled), verify("softmax", kernels.right, examples=0)
     assert Page(found._repr_html_()).commands == [found.report.failures[0].command]
     assert f"saved: {Path('cases', found.path.name)}" in Page(found._repr_html_()).text
     assert len(Page(right._repr_html_()).all("img")) == 1
@@ -210,7 +211,7 @@ def test_the_users_words_stay_text_in_the_page(plots):
     kernel.__name__ = kernel.__qualname__ = f"kernel {AWKWARD}"
     reports = [failure("softmax", kernel, dtype=each).report for each in (torch.float16, torch.float32)]
     with pytest.raises(ulpcheck.Inconclusive) as blind:
-        ulpcheck.verify("softmax", kernel, dtype=torch.float64, examples=0)
+        verify("softmax", kernel, dtype=torch.float64, examples=0)
     assert f"skip {AWKWARD}" in Page(blind.value._repr_html_()).text
 
     runs = [run for each in (*reports, blind.value.report) for run in each.runs]

@@ -24,11 +24,13 @@ import torch.nn.functional as F
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import ROOT, SAMPLES, cli, failure, refused
+from tests.helpers import verify
 from ulpcheck import pytest_plugin, settings
 from ulpcheck.cli import app
 from ulpcheck.oracles.engine import numbers
 from ulpcheck.props import files, operators
 from ulpcheck.props.process import internals, machine, torch_state, worker
+from ulpcheck.props.search.budget import Budget
 
 POSIX_ONLY = {"resource", "fcntl", "termios", "pwd", "grp", "pty", "tty", "posix", "syslog"}
 
@@ -177,9 +179,9 @@ def test_two_lambdas_that_fail_on_one_case_have_two_files():
 def test_verify_works_under_inference_mode_and_from_threads_and_leaves_the_switches():
     before = torch_state.current(torch_state.SWITCHES)
     with torch.inference_mode():
-        ulpcheck.verify("relu", lambda x: x.relu(), examples=2)
+        verify("relu", lambda x: x.relu(), examples=2)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: ulpcheck.verify("tanh", lambda x: x.tanh(), examples=5), range(4)))
+        list(pool.map(lambda _: verify("tanh", lambda x: x.tanh(), examples=5), range(4)))
     assert torch_state.current(torch_state.SWITCHES) == before
 
 
@@ -198,7 +200,7 @@ def test_what_is_drawn_depends_on_no_global_switch():
         example = torch.ones(2, 3), torch.ones(3, 3)
         with context:
             before = torch_state.current(torch_state.SWITCHES)
-            ulpcheck.verify(softmax_of_product, kernel, example=example, shape="example", examples=3)
+            verify(softmax_of_product, kernel, example=example, shape="example", examples=3)
             assert torch_state.current(torch_state.SWITCHES) == before
         return seen
 
@@ -220,7 +222,7 @@ def test_verify_works_inside_a_test_of_hypothesis():
     @hypothesis.settings(max_examples=1)
     @hypothesis.given(hypothesis.strategies.integers(2, 3))
     def holds(width):
-        assert ulpcheck.verify("relu", lambda x: x.relu(), shape=(width,), examples=2).cases > 2
+        assert verify("relu", lambda x: x.relu(), shape=(width,), examples=2).cases > 2
 
     holds()
 
@@ -257,7 +259,7 @@ def test_a_device_without_float64_is_told_so(monkeypatch):
 def test_without_extended_precision_float64_is_still_judged(monkeypatch):
     monkeypatch.setattr(numbers.EXTENDED, "unit", numbers.DOUBLE.unit)
     small = {"dtype": "float64", "shape": (3,), "examples": 0, "backward": False}
-    ulpcheck.verify("tanh", lambda x: x.tanh(), **small)
+    verify("tanh", lambda x: x.tanh(), **small)
     failure("tanh", lambda x: x.tanh() * (1 + 2**-46), **small)
 
 
@@ -272,27 +274,26 @@ def test_an_annotation_may_name_what_only_a_type_checker_imports():
     names = {}
     annotation = "Tensor" if sys.version_info >= (3, 14) else "'Tensor'"
     exec(f"def f(x: {annotation}) -> {annotation}: return x.relu()", names)
-    ulpcheck.verify("relu", names["f"], examples=0)
-    ulpcheck.verify(names["f"], names["f"], example=(torch.ones(3),), shape="example", examples=0)
+    verify("relu", names["f"], examples=0)
+    verify(names["f"], names["f"], example=(torch.ones(3),), shape="example", examples=0)
 
 
 def test_a_shape_that_cannot_fit_is_refused_with_the_figure():
     assert "needs about 59,604.6 GiB" in refused("run", "softmax", "--shape", "1000000,1000000")
 
 
-def test_a_large_shape_gets_few_cases_with_several_kinds_of_rows(monkeypatch):
-    monkeypatch.setattr(budget, "_USUAL", 100)
-    monkeypatch.setattr(budget, "_IN_ALL", 100)
-    pinned = {"shape": (40, 50), "examples": 0}
-    report = ulpcheck.verify("layer_norm", lambda x: F.layer_norm(x, (50,)), **pinned)
+def test_a_large_shape_gets_few_cases_with_several_kinds_of_rows():
+    pinned = {"shape": (40, 50), "budget": Budget(work=1)}
+    report = verify("layer_norm", lambda x: F.layer_norm(x, (50,)), **pinned)
     assert report.cases == 4
-    assert "so large a shape gets few cases" in str(report)
+    assert "each case is so much work" in str(report)
 
     def wrong_on_constant_rows(x):
         return F.layer_norm(x, (50,)) + (x.amax(-1, keepdim=True) == x.amin(-1, keepdim=True))
 
-    token = failure("layer_norm", wrong_on_constant_rows, **pinned).token
-    assert ulpcheck.replay(token, wrong_on_constant_rows).verdict == "fail"
+    with pytest.raises(ulpcheck.Failure) as raised:
+        verify("layer_norm", wrong_on_constant_rows, **pinned)
+    assert ulpcheck.replay(raised.value.token, wrong_on_constant_rows).verdict == "fail"
 
 
 @pytest.mark.parametrize("name", ["dump.safetensors", "old.pt", "A.NPZ"])
@@ -358,7 +359,7 @@ def dropped(monkeypatch, name):
 def test_without_dynamos_private_names_only_the_proof_of_compiling_is_lost(monkeypatch):
     importlib.import_module("torch._dynamo")
     dropped(monkeypatch, "_dynamo.eval_frame.remove_from_cache")
-    report = ulpcheck.verify("relu", lambda x: x.relu(), examples=0)
+    report = verify("relu", lambda x: x.relu(), examples=0)
     assert "cannot tell whether compiled code ran" in str(report)
 
 
@@ -375,7 +376,7 @@ def test_without_dynamos_private_names_only_the_proof_of_compiling_is_lost(monke
 def test_without_another_private_name_a_kernel_is_still_checked(name, note, monkeypatch):
     dropped(monkeypatch, name)
     small = {"shape": (2, 3), "backward": False, "examples": 0}
-    assert note in str(ulpcheck.verify("relu", lambda x: torch.empty_like(x).copy_(x.relu()), **small))
+    assert note in str(verify("relu", lambda x: torch.empty_like(x).copy_(x.relu()), **small))
     assert "output is wrong" in str(failure("relu", lambda x: x.abs(), **small))
 
 
@@ -385,7 +386,7 @@ def test_what_needs_a_lost_name_says_so(monkeypatch):
         assert torch.ones(2).sum() == 2
     assert (report.verdict, "cannot follow" in str(report)) == ("inconclusive", True)
     with pytest.raises(ValueError, match="cannot read a reference on this torch"):
-        ulpcheck.verify(lambda x: x * 2, lambda x: x + x, example=(torch.ones(3),))
+        verify(lambda x: x * 2, lambda x: x + x, example=(torch.ones(3),))
 
 
 def test_this_torch_has_every_private_name():

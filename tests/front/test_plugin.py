@@ -199,10 +199,8 @@ def test_a_failure_under_xdist_recurs_alone_with_its_seed(project):
 
 DRAWN_ONLY = """
 def wrong(x):
-    '''On a drawn case, so that the seed decides which.'''
-    import inspect
-    is_drawn = any(each.function == "explore" for each in inspect.stack(0))
-    return kernels.right(x) * (2 if is_drawn else 1)
+    '''At widths that only drawn cases have, so that the seed decides which.'''
+    return kernels.right(x) * (2 if 34 <= x.shape[-1] < 64 else 1)
 """
 
 SERVER = """

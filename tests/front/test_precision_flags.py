@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.front.conftest import cli, failure
+from tests.helpers import verify
 from ulpcheck.oracles.contracts import STANDARD, STRICT
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import torch_state
@@ -32,7 +33,7 @@ def wrong_when_cut(input):
 
 def test_operands_may_be_cut_to_bfloat16_only_while_the_flag_says_so():
     with switched(matmul_precision="medium"):
-        report = ulpcheck.verify("linear", linear, **SMALL)
+        report = verify("linear", linear, **SMALL)
         failure("linear", lambda input, weight: 1.05 * linear(input, weight), **SMALL)
         failure("linear", linear, contract="strict", **SMALL)
     assert report.environment["flags"] == {"tf32_matmul": "bfloat16"}
@@ -43,7 +44,7 @@ def test_operands_may_be_cut_to_bfloat16_only_while_the_flag_says_so():
 @pytest.mark.skipif(not current(["mkldnn.conv.fp32_precision"]), reason="needs torch 2.9")
 def test_convolution_has_a_flag_of_its_own():
     with switched(**{"mkldnn.conv.fp32_precision": "bf16"}):
-        ulpcheck.verify("conv1d", conv1d, **SMALL)
+        verify("conv1d", conv1d, **SMALL)
         failure("linear", linear, **SMALL)
 
 

@@ -15,6 +15,7 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, failure, refused
+from tests.helpers import verify
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process import worker
@@ -197,7 +198,7 @@ runpy.run_path("script.py")
 
 @pytest.mark.thorough
 def test_a_script_needs_only_torch():
-    report = ulpcheck.verify("log_softmax", dtype="bfloat16", examples=0)
+    report = verify("log_softmax", dtype="bfloat16", examples=0)
     if not report.known:
         pytest.skip("this torch does not round log_softmax's sum")
     cli("repro", report.known[0].token, "-o", "script.py")

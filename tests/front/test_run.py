@@ -20,7 +20,7 @@ import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, refused
 from ulpcheck.cli import options
-from ulpcheck.props.search import deadlines
+from ulpcheck.props.search import budget
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.text import as_text
 from ulpcheck.runs import audit, pool, running, shards
@@ -131,7 +131,7 @@ def test_two_shards_merged_equal_one_run():
         "softmax",
         "log_softmax",
         "--dtype",
-        "float32,bfloat16,float16",
+        "float32,float64",
         "--seed",
         5,
         "--jobs",
@@ -141,7 +141,7 @@ def test_two_shards_merged_equal_one_run():
     whole, report = run(*words)
     parts = [run(*words, "--shard", f"{number}/2", file=f"{number}.json")[1] for number in (1, 2)]
     merged = cli("merge", "2.json", "1.json", "--json", "merged.json")
-    assert [len(each["runs"]) for each in parts] == [3, 3]
+    assert [len(each["runs"]) for each in parts] == [2, 2]
     assert json.loads(Path("merged.json").read_text()) == report
     assert whole.out.endswith(merged.out)
 
@@ -195,7 +195,7 @@ def clock(monkeypatch):
 
     clock, right = Clock(), kernels.right
     monkeypatch.setattr(kernels, "right", timed)
-    for module in (deadlines, pool):
+    for module in (budget, pool):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
@@ -274,7 +274,11 @@ def test_ctrl_c_ends_workers_that_hang_and_keeps_the_others_failures(tmp_path):
 
 
 def test_only_the_default_audit_is_brief(monkeypatch):
-    monkeypatch.setattr(running, "run", lambda job, *args, **keywords: running.blank(job))
+    monkeypatch.setattr(
+        running,
+        "run",
+        lambda job, budget, *args, **keywords: replace(running.blank(job), brief=budget.is_brief),
+    )
     assert "short list" in cli("run", "--jobs", 1).out
     assert "short list" not in cli("run", "softmax").out
 

@@ -9,6 +9,7 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
+from tests.helpers import verify
 from ulpcheck import settings
 from ulpcheck.props.verdicts import known
 
@@ -153,9 +154,7 @@ def first_shape(kernel=None, operator="softmax", **keywords):
         return getattr(torch, operator)(x.double(), dim).to(x.dtype)
 
     shapes = []
-    ulpcheck.verify(
-        operator, kernel(spy) if kernel else spy, **{"dtype": "bfloat16", "examples": 0, **keywords}
-    )
+    verify(operator, kernel(spy) if kernel else spy, **{"dtype": "bfloat16", "examples": 0, **keywords})
     return shapes[0]
 
 

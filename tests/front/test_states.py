@@ -10,21 +10,29 @@ import torch
 
 import ulpcheck
 from tests.front import state_kernels as kernels
-from tests.front.conftest import cli, failure
+from tests.front.conftest import cli
+from tests.front.conftest import failure as brief_failure
 from ulpcheck import formula
 from ulpcheck.props import operators
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import tokens
 from ulpcheck.props.search import boundary
+from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs.jobs import jobs
 
 MODULE = kernels.__name__
 ATTENTION = "scaled_dot_product_attention"
+LISTS = {"shape": {"params": (range(1, 9),)}, "layouts": "contiguous"}
 OUT = {"vary": ["out"]}
 
 
 def verify(operator, kernel, **keywords):
     return ulpcheck.verify(operator, kernel, **{"examples": 0, **keywords})
+
+
+def failure(operator, kernel, **keywords):
+    """A brief run leaves the states to chance."""
+    return brief_failure(operator, kernel, budget=Budget(), **keywords)
 
 
 def script_status(case, kernel, *words):
@@ -120,13 +128,12 @@ def test_each_subset_of_inputs_or_each_alone_and_each_left_out(count, subsets):
 )
 def test_a_correct_kernel_passes_with_no_remark(name, mutates):
     (run,) = verify(kernels.affine, getattr(kernels, name), mutates=mutates).runs
-    assert (run.skipped, run.notes) == ({}, [])
+    assert (run.skipped, run.warnings) == ({}, [])
 
 
 @pytest.mark.parametrize("name", ["like_a_cuda_graph", "reuses_its_gradient"])
 def test_a_reused_buffer_gets_a_warning(name):
-    (note,) = verify(kernels.affine, getattr(kernels, name)).runs[0].notes
-    assert note.startswith("warning")
+    (note,) = verify(kernels.affine, getattr(kernels, name)).warnings
     assert "mutates=['workspace']" in note
 
 
@@ -243,8 +250,8 @@ def test_an_optimiser_must_count_each_tensors_steps(name, words):
 
 
 def test_an_optimiser_may_refuse_none_or_have_its_step_fixed():
-    assert "a gradient is None" in str(verify("adamw", kernels.NeedsEveryGradient))
-    assert not verify("adamw", kernels.SharesOneCount, fixed={"step": 4}).skipped
+    assert "a gradient is None" in str(verify("adamw", kernels.NeedsEveryGradient, **LISTS))
+    assert not verify("adamw", kernels.SharesOneCount, fixed={"step": 4}, **LISTS).skipped
 
 
 def attention(wrong_at=0, most=256):

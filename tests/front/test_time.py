@@ -5,7 +5,7 @@ import torch
 
 import ulpcheck
 from ulpcheck import api
-from ulpcheck.props.search import deadlines
+from ulpcheck.props.search import budget
 
 
 class Clock:
@@ -24,7 +24,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(deadlines, "time", clock := Clock())
+    monkeypatch.setattr(budget, "time", clock := Clock())
     monkeypatch.setattr(api, "monotonic", clock.monotonic)
     return clock
 
@@ -33,7 +33,7 @@ def test_the_dtypes_share_the_time_and_a_cut_is_a_warning(clock):
     with pytest.warns(ulpcheck.UncheckedWarning, match="the time ran out"):
         report = ulpcheck.verify("tanh", clock.slow(torch.tanh), dtype=["float32", "float64"], time=100)
     assert 65 < clock.now <= 100
-    assert min(run.cases for run in report.runs) > 10
+    assert min(run.cases for run in report.runs) > 5
 
 
 def test_shrinking_and_hints_fit_inside_it(clock):

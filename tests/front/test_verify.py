@@ -36,8 +36,9 @@ def test_a_right_kernel_gets_a_report_and_the_seed_comes_first(capsys):
 
 
 def test_the_defaults_are_the_documented_ones():
-    defaults = {name: each.default for name, each in inspect.signature(ulpcheck.verify).parameters.items()}
-    assert (defaults["examples"], defaults["seed"], defaults["timeout"]) == (200, 0, 60)
+    drawn = ulpcheck.verify("relu").cases - ulpcheck.verify("relu", examples=0).cases
+    assert drawn == 20
+    assert inspect.signature(ulpcheck.verify).parameters["timeout"].default == 60
 
 
 def test_a_failure_is_shrunk_saved_and_explained():

@@ -97,7 +97,7 @@ def test_one_element_costs_its_row_and_not_the_tensor():
     y = softmax(bounded(np.ones((1000, 8), np.float32)))
     run = Evaluation(MPMATH, [y.node])
     assert run.balls([(y.node, ((500, 501), (3, 4)))])[0].value == 0.125
-    assert run.work < 100
+    assert run.operations < 100
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((1024, 1024), 1), ((1024, 1024), 0), ((2**20,), 0)])

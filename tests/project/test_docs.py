@@ -9,11 +9,9 @@ import torch
 
 import ulpcheck
 from benchmarks import fault_page, tables_page
-from ulpcheck import api
 from ulpcheck.props import operators
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.values import FAMILIES
-from ulpcheck.props.search import boundary
 
 ROOT = Path(__file__).parents[2]
 README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
@@ -39,17 +37,8 @@ def executed(page, folder, monkeypatch):
     return names
 
 
-@pytest.fixture
-def fewer_cases(examples, monkeypatch):
-    if examples < 100:
-        monkeypatch.setattr(boundary, "_themes", boundary._brief)
-        monkeypatch.setitem(api.verify.__kwdefaults__, "examples", examples)
-
-
 @pytest.mark.parametrize("page", [page for page in MANUAL if code(page).strip()], ids=name)
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, request):
-    if "except ulpcheck.Failure" not in code(page):  # which counts on finding a fault
-        request.getfixturevalue("fewer_cases")
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     for key, value in executed(page, tmp_path, monkeypatch).items():
         if key.startswith("test_"):
             value()

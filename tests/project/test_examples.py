@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from benchmarks.zoo.parts import hand_written, through, widen, with_gradient
+from tests.helpers import verify
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
@@ -171,7 +172,7 @@ def test_other_spellings_pass(name, kernel, dtype, examples):
 @pytest.mark.parametrize("name", FAULTS)
 def test_planted_faults_fail(name, position, direction, dtype):
     with pytest.raises(ulpcheck.Failure) as failure:
-        ulpcheck.verify(example(name)[0], FAULTS[name][position], dtype=dtype, examples=0)
+        verify(example(name)[0], FAULTS[name][position], dtype=dtype, examples=0)
     assert max(failure.value.report.failures[0].directions) == direction  # "forward" if both
 
 

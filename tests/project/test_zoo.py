@@ -4,6 +4,7 @@ import pytest
 
 import ulpcheck
 from benchmarks.zoo import CORRECT, FAULTY
+from tests.helpers import TO_THE_FIRST_FAILURE, verify
 
 
 def verified(entry, dtype, **keywords):
@@ -27,5 +28,5 @@ def test_a_correct_kernel_passes(entry, examples):
 @pytest.mark.parametrize("entry", some_of(FAULTY, 21))
 def test_a_faulty_kernel_fails(entry):
     with pytest.raises(ulpcheck.Failure) as caught:
-        verified(entry, entry.dtypes[0])
+        verify(entry.operator, entry.kernel, TO_THE_FIRST_FAILURE, dtype=entry.dtypes[0], **entry.settings)
     assert ulpcheck.replay(caught.value.token, entry.kernel).verdict == "fail"

@@ -124,7 +124,7 @@ def test_torch_is_within_its_bounds(job, examples):
     dtype = {name or operator.required[0]: each for name, each in space.dtypes.items()}
     vary = [name for name in space.varied if name in operator.optional]
 
-    @seeded(examples)
+    @seeded(3 if is_quick else examples)
     @given(ulpcheck.cases(operator, dtype=dtype, device=job.conditions.device, vary=vary))
     def holds(case):
         case.check(job.kernel.reference)

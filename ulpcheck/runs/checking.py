@@ -204,10 +204,8 @@ class _Kept:
                 kept = self._examiner = self._stack.enter_context(Examiner(job.kernel, job.conditions))
             if settings.test:
                 settings.test.cleanup.callback(self.release)
-        kept.known, kept.compilations = (
-            running.known(job),
-            Compilations(),
-        )  # an old count would leave cases out
+        kept.known = running.known(job)
+        kept.compilations = Compilations()  # an old count would leave cases out
         kept.meter = Meter(Budget())
         return kept
 

@@ -53,7 +53,7 @@ def run_all(
 ) -> tuple[list[Run], list[Exception]]:
     """The runs of those jobs, and the errors that ended any of them, which must not cost the others.
 
-    Each worker calls `planner` for itself, so that no kernel need be pickled. The jobs share the budget's time.
+    Each worker calls `planner` for itself, so that no kernel need be pickled. The jobs share the time.
     """
     with tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder, bar() as progress, shared():
         schedule = _Schedule(planner, positions, min(processes, len(positions)), budget.seconds, progress)

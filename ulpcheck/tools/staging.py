@@ -164,12 +164,12 @@ class Stage:
 
 
 def _standing_alone(module: ModuleType | None) -> str:
-    """Its source, with that of each of ulpcheck's modules that it imports in place of the import."""
+    """Its source, with that of ulpcheck's modules in place of their imports. Errors become Exception."""
     assert module is not None
     seen = set()
 
     def inlined(match: re.Match[str]) -> str:
-        if match[1] == "ulpcheck.errors":
+        if match[1] in (BadValue.__module__, Unsupported.__module__):
             return f"{match[2]} = Exception"
         is_new = match[1] not in seen
         seen.add(match[1])

@@ -17,7 +17,6 @@ from ulpcheck.props.cases.operator import (
     Diagnosing,
     Operator,
     Option,
-    Sampling,
     Tensor,
     base_name,
     declared,
@@ -25,6 +24,8 @@ from ulpcheck.props.cases.operator import (
 )
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import BUDGET, Axis
+from ulpcheck.props.huge.case import HugeSampling
+from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
 from ulpcheck.props.operators.adamw.uneven import OWN_STATES, formula
@@ -309,7 +310,7 @@ OPERATORS = (
         "adamw",
         formula,
         _ARGUMENTS,
-        Sampling(_plan, _corners(), breadth=3, next_step=_following, own_states=OWN_STATES),
+        HugeSampling(_plan, _corners(), breadth=3, next_step=_following, own_states=OWN_STATES, huge=ADAMW),
         REFERENCES,
         Diagnosing(_facts),
         adapt=as_function,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.huge.case import PLANS, HugePlan, RawTable, TablePlan, Variant
+from ulpcheck.props.huge.case import HugePlan, RawTable, TablePlan, Variant
 
 # So large that an element which missed its update, or got two, shows in bfloat16.
 _VISIBLE = {"step": 4, "lr": 0.5, "betas": (0.5, 0.75), "eps": 0.125, "weight_decay": 0.25}
@@ -34,4 +34,3 @@ ADAMW = HugePlan(
     _parts,
     reference="fused",  # the others make copies
 )
-PLANS.update(adamw=ADAMW)

@@ -131,7 +131,8 @@ def _plan_linear(plan: Plan) -> None:
         name: Axis(name, "width" if name == long else "free", among=(*windows.CHANNELS, 64, 65))
         for name in ("in", "out")
     }
-    outputs = [] if len(plan.space.pins.get("weight", "..")) == 1 else [features["out"]]
+    is_vector = len(plan.space.pins.get("weight", ())) == 1
+    outputs = [] if is_vector else [features["out"]]
     rows = [Axis(f"rows {axis}", "rows") for axis in range(rank - 1)]
     tensors = {"input": [*rows, features["in"]], "weight": [*outputs, features["in"]], "bias": outputs}
     for name, shape in plan.shapes(tensors, [[*rows, *outputs]]).items():

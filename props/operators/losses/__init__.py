@@ -31,9 +31,11 @@ from ulpcheck.props.cases.operator import (
     declared,
     one_of,
 )
-from ulpcheck.props.cases.plan import Plan, Scenario
+from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
+from ulpcheck.props.huge.case import HugeSampling
+from ulpcheck.props.operators.losses.huge import CROSS_ENTROPY, NLL_LOSS
 from ulpcheck.props.operators.softmax import LOGITS, probabilities
 
 # Targets. A form chooses the classes, and the family's masked elements are the ignored ones.
@@ -229,6 +231,7 @@ _LOSS_BOUNDARY = (
     # Every class that a byte can hold is some row's target.
     _scenario(256, 256, reduction="none", form__target="in turn"),
     _scenario(4100, 4, reduction="none"),  # targets on each side of the edge of a shard of classes
+    *unless_brief(_scenario(131_073, 1, reduction="none")),  # the last of more classes than 17 bits count
     _scenario(3, 1025, reduction="mean", ignored="a block", level__target=1),
     _scenario(9, 24, "masked", 3, reduction="none", form__target="masked too"),
     _scenario(33, 7, "confident", 6, reduction="none", form__target="likeliest"),
@@ -320,7 +323,7 @@ OPERATORS = (
             _WEIGHT,
             *_OPTIONS,
         ),
-        Sampling(_plan_loss, _LOSS_BOUNDARY),
+        HugeSampling(_plan_loss, _LOSS_BOUNDARY, huge=NLL_LOSS),
         (Reference(_torch_nll_loss, aliases=(F.nll_loss,)),),
         Diagnosing(_loss_facts),
         Judging(may_refuse=_is_unbatched),
@@ -341,7 +344,7 @@ OPERATORS = (
             Option("label_smoothing", _FRACTION),
         )
         + declared(_cross_entropy, Option("target_kind", one_of("auto", "probabilities", "detached"))),
-        Sampling(_plan_cross_entropy, (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY)),
+        HugeSampling(_plan_cross_entropy, (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY), huge=CROSS_ENTROPY),
         (Reference(_torch_cross_entropy, aliases=(F.cross_entropy,)),),
         Diagnosing(_loss_facts),
         Judging(may_refuse=_is_unbatched),

@@ -10,7 +10,6 @@ from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.values import portable_exp, portable_log
 from ulpcheck.props.huge.case import (
     LONG_SUM,
-    PLANS,
     HugePlan,
     HugeRecipe,
     RawTable,
@@ -106,4 +105,3 @@ NLL_LOSS = HugePlan(shapes, _variants, partial(_parts, _log_probabilities), _ups
 CROSS_ENTROPY = HugePlan(
     shapes, _variants, partial(_parts, _logits), _upstream, scratch=_cross_entropy_scratch
 )
-PLANS.update(nll_loss=NLL_LOSS, cross_entropy=CROSS_ENTROPY)

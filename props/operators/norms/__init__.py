@@ -28,8 +28,9 @@ from ulpcheck.props.cases.operator import (
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
+from ulpcheck.props.huge.case import HugePlan, HugeSampling
 from ulpcheck.props.kernel.signature import Unsupported
-from ulpcheck.props.operators.norms.huge import RUNNING
+from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
 
 PLATEAU = "plateau"
 
@@ -302,29 +303,32 @@ def _operator(
     plan: Callable[[Plan], None],
     reference: Callable[..., Any],
     *rest: Any,
+    huge: HugePlan | None = None,
 ) -> Operator:
     formula, references = getattr(oracle, name), (Reference(reference, aliases=(getattr(F, name),)),)
     arguments = declared(formula, INPUT, *rest)
-    corners = _CORNERS if plan is _plan_trailing else _CORNERS + _OF_IMAGES
-    return Operator(
-        name,
-        formula,
-        arguments,
-        Sampling(plan, corners, breadth=1 if plan is _plan_trailing else 2),
-        references,
-        Diagnosing(_facts),
+    corners, breadth = (_CORNERS, 1) if plan is _plan_trailing else (_CORNERS + _OF_IMAGES, 2)
+    sampling = Sampling(plan, corners, breadth=breadth)
+    if huge:
+        sampling = HugeSampling(plan, corners, breadth=breadth, huge=huge)
+    return Operator(name, formula, arguments, sampling, references, Diagnosing(_facts))
+
+
+def _by_channel(
+    name: str, reference: Callable[..., Any], mode: str, is_batch_reduced: bool, huge: HugePlan | None = None
+) -> Operator:
+    plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=is_batch_reduced)
+    return _operator(
+        name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG), MOMENTUM, EPS, huge=huge
     )
 
 
-def _by_channel(name: str, reference: Callable[..., Any], mode: str, is_batch_reduced: bool) -> Operator:
-    plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=is_batch_reduced)
-    return _operator(name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG), MOMENTUM, EPS)
-
-
 OPERATORS = (
-    _operator("layer_norm", _plan_trailing, _layer_norm, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS),
+    _operator(
+        "layer_norm", _plan_trailing, _layer_norm, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS, huge=LAYER_NORM
+    ),
     _operator("rms_norm", _plan_trailing, _rms_norm, NORMALIZED_SHAPE, WEIGHT, EPS),
-    _by_channel("batch_norm", _batch_norm, "training", is_batch_reduced=True),
+    _by_channel("batch_norm", _batch_norm, "training", is_batch_reduced=True, huge=BATCH_NORM),
     _operator("group_norm", _plan_groups, _group_norm, Option("num_groups", COUNT), WEIGHT, BIAS, EPS),
     _by_channel("instance_norm", _instance_norm, "use_input_stats", is_batch_reduced=False),
 )

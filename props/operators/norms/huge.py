@@ -9,7 +9,6 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge.case import (
-    PLANS,
     HugePlan,
     HugeRecipe,
     RawTable,
@@ -124,4 +123,3 @@ BATCH_NORM = HugePlan(
     scratch=_batch_scratch,
     width=lambda shape, _: _per_channel(shape),
 )
-PLANS.update(layer_norm=LAYER_NORM, batch_norm=BATCH_NORM)

@@ -26,7 +26,9 @@ from ulpcheck.props.cases.operator import (
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
+from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.kernel.signature import Unsupported
+from ulpcheck.props.operators.softmax.huge import SOFTMAX
 from ulpcheck.props.process import internals
 
 DIM = Option("dim", INTEGER)
@@ -86,7 +88,12 @@ def _forward(name: str, formula: Callable[..., Bounded], *conventions: Option) -
     boundary = (Scenario(5, 4, "masked_rows"),)
     arguments = declared(formula, LOGITS, DIM, *conventions)
     return Operator(
-        name, formula, arguments, Sampling(_plan_forward, boundary), (reference,), Diagnosing(_facts)
+        name,
+        formula,
+        arguments,
+        HugeSampling(_plan_forward, boundary, huge=SOFTMAX),
+        (reference,),
+        Diagnosing(_facts),
     )
 
 

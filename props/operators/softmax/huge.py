@@ -7,7 +7,6 @@ from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.huge.case import (
     CLASS_COUNTS,
     LONG_SUM,
-    PLANS,
     HugePlan,
     HugeRecipe,
     RawTable,
@@ -59,4 +58,3 @@ SOFTMAX = HugePlan(
     scratch=_scratch,
     width=lambda shape, options: shape[options["dim"]],
 )
-PLANS.update(softmax=SOFTMAX, log_softmax=SOFTMAX)

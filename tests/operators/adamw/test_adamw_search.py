@@ -8,6 +8,7 @@ import torch
 
 import ulpcheck
 from benchmarks.zoo import CORRECT, FAULTY, TUNED_ON
+from tests.helpers import UNEXPLAINED, verify
 from tests.operators.adamw.adamw_kernels import KERNELS, is_admitted
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
@@ -62,7 +63,8 @@ def test_faulty_kernels_fail_with_no_luck(kernel, dtype):
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("name", ["adamw_no_decay", "adamw_other_mode"])
 def test_wrong_formulas_fail_in_every_dtype(name, dtype):
-    assert brief(partial(FAULTY[name].kernel, mode=0), dtype=dtype).verdict == "fail"
+    with pytest.raises(ulpcheck.Failure):
+        verify(ADAMW, partial(FAULTY[name].kernel, mode=0), UNEXPLAINED, dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,7 @@ def test_a_kernel_that_is_not_told_the_step_gets_no_trajectory(fixed):
         settings = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "step": 1} | fixed
         PLAIN(params, grads, exp_avgs, exp_avg_sqs, grad_scale=float(grad_scale), **settings)
 
-    assert brief(one_step, fixed=fixed).verdict == "pass"
+    ulpcheck.verify(ADAMW, one_step, fixed=fixed, examples=0)
     # It does get each tensor of a list again, alone.
     assert any(
         len(first) == 3

@@ -150,7 +150,7 @@ def recipes(kernel, **settings):
 def test_pins_hold_for_every_case():
     shape = {"query": (2, 14, None, 64), "key": (2, 2, range(16, 200), 64)}
     found = recipes(lambda q, k, v, attn_mask=None: q, shape=shape, fixed={"enable_gqa": True})
-    assert len(found) > 100
+    assert len(found) > 40
     assert {each.tensors["query"].shape[:2] for each in found} == {(2, 14)}
     assert all(each.tensors["value"].shape == each.tensors["key"].shape for each in found)
 

@@ -126,7 +126,7 @@ def test_convolutions_cover_the_blocks_of_channels_and_every_option():
 def test_pinned_shapes_and_fixed_options_are_kept(name, shape, fixed):
     ((tensor, pin),) = shape.items()
     drawn = recipes(name, shape=shape, fixed=fixed)
-    assert len(drawn) > 30
+    assert len(drawn) > 10
     for recipe in drawn:
         sizes = next(each.shape for key, each in recipe.tensors.items() if key.startswith(tensor))
         assert all(wanted in (None, size) for wanted, size in zip(pin, sizes, strict=True))

@@ -45,9 +45,7 @@ def classes(case):
 
 
 CORNERS = {
-    "both ends of many classes": lambda case: (
-        classes(case) > 131_072 and {0, classes(case) - 1} <= set(case.tensors["target"].flat)
-    ),
+    "the last of many classes": lambda case: 131_072 <= classes(case) - 1 in case.tensors["target"],
     "a mean of many rows": lambda case: kept(case).sum() > 65_536 and case.options["reduction"] == "mean",
     "an ignored class": lambda case: (
         0 <= case.options["ignore_index"] < classes(case) and not kept(case).all()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import ulpcheck
 from benchmarks.zoo import CORRECT, FAULTY
 from benchmarks.zoo.norms_correct import FRONTS
+from tests.helpers import TO_THE_FIRST_FAILURE, verify
 from tests.operators.norms.norm_arrangements import ARRANGEMENTS
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
@@ -41,7 +42,7 @@ def failures(*arguments, **settings):
 
 def recipes(operator, kernel=None, **settings):
     (job,) = jobs(operators.find(operator), kernel, **settings)
-    return [each.recipe for each in boundary_draws(job.space, is_brief=True)]
+    return [each.recipe for each in boundary_draws(job.space)]
 
 
 @pytest.mark.parametrize("operator", ["layer_norm", "batch_norm"])
@@ -74,7 +75,8 @@ def test_stable_algorithms_pass_on_long_rows(algorithm):
 )
 def test_wrong_variances_fail(name, dtype, shape):
     entry = FAULTY[name]
-    assert any(failures(entry.operator, entry.kernel, dtype=dtype, shape=shape, backward=False))
+    with pytest.raises(ulpcheck.Failure):
+        verify(entry.operator, entry.kernel, TO_THE_FIRST_FAILURE, dtype=dtype, shape=shape, backward=False)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -107,7 +109,13 @@ def test_half_precision_arithmetic_needs_the_loose_contract(dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_weight_gradient_summed_in_half_fails_with_no_bias_to_give_it_away(dtype):
     faulty = FAULTY["layer_norm_half_parameter_gradients"].kernel
-    assert any(failures("layer_norm", lambda input, weight: faulty(input, weight=weight), dtype=dtype))
+    with pytest.raises(ulpcheck.Failure, match="grad_weight"):
+        verify(
+            "layer_norm",
+            lambda input, weight: faulty(input, weight=weight),
+            TO_THE_FIRST_FAILURE,
+            dtype=dtype,
+        )
 
 
 @pytest.mark.parametrize(

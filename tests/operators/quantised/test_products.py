@@ -9,6 +9,7 @@ import ulpcheck
 from benchmarks.zoo.quantised import parts
 from benchmarks.zoo.quantised import products as zoo
 from tests.compatibility.helpers import cli
+from tests.helpers import verify
 from ulpcheck.props import operators
 from ulpcheck.props.operators.quantised.products import torchs
 from ulpcheck.props.search.boundary import boundary_draws, essential_scenarios
@@ -79,9 +80,7 @@ def test_a_subnormal_code_is_aligned_as_a_normal_one():
 )
 def test_a_failure_says_how_often_the_sum_is_promoted(kernel, contract, hint):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify(
-            "scaled_mm", kernel, contract=contract, shape={"a": (1, 1024), "b": (1024, 4)}, examples=0
-        )
+        verify("scaled_mm", kernel, contract=contract, shape={"a": (1, 1024), "b": (1024, 4)}, examples=0)
     assert hint in str(raised.value) if hint else "it is promoted" not in str(raised.value)
 
 

@@ -5,6 +5,7 @@ import pytest
 import ulpcheck
 from benchmarks.scoreboard.quantised import Score, decibels, table
 from benchmarks.zoo.quantised import CORRECT, FAULTY
+from tests.helpers import TO_THE_FIRST_FAILURE, verify
 
 QUICK = {
     "fp8_by_row",
@@ -40,9 +41,9 @@ def test_a_correct_kernel_passes(entry, examples):
 
 
 @pytest.mark.parametrize("entry", each_of(FAULTY))
-def test_a_faulty_kernel_fails(entry, examples):
+def test_a_faulty_kernel_fails(entry):
     with pytest.raises(ulpcheck.Failure) as caught:
-        verified(entry, examples)
+        verify(entry.operator, entry.kernel, TO_THE_FIRST_FAILURE, dtype=entry.dtypes, **entry.settings)
     assert ulpcheck.replay(caught.value.token, entry.kernel).verdict == "fail"
 
 

@@ -39,7 +39,7 @@ def test_a_case_builds_its_graph_once(name, backward):
     space = space_of(counted, backward=backward, contract="loose")
     for draw in islice(boundary_draws(space), 12):
         planned = len(calls)
-        expected = draw.build(counted).expected(space.contract)
+        expected = draw.build(counted).expected(space.contract, *draw.graphs)
         assert len(calls) == planned > 0
         assert_alike(expected, build(operator, draw.recipe).expected(space.contract))
 
@@ -47,4 +47,7 @@ def test_a_case_builds_its_graph_once(name, backward):
 def test_a_graph_is_built_again_for_another_contract_or_if_the_numbers_decide_its_form():
     for operator, contract in [(operators.find("softmax"), "strict"), (looked_up, "loose")]:
         for draw in islice(boundary_draws(space_of(operator, contract=contract, dtype="half")), 6):
-            assert_alike(draw.build(operator).expected(LOOSE), build(operator, draw.recipe).expected(LOOSE))
+            assert_alike(
+                draw.build(operator).expected(LOOSE, *draw.graphs),
+                build(operator, draw.recipe).expected(LOOSE),
+            )

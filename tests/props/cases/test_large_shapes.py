@@ -17,8 +17,7 @@ from ulpcheck.props.cases.dtypes import NUMPY
 from ulpcheck.props.kernel.outcome import Conditions, Outcome
 from ulpcheck.props.records import tokens
 from ulpcheck.props.verdicts import judge, unseen
-from ulpcheck.runs import audit, budget
-from ulpcheck.runs.jobs import jobs
+from ulpcheck.runs import audit
 
 SOFTMAX = operators.find("softmax")
 TOKEN = (
@@ -38,22 +37,22 @@ def drawn(*arguments, **traits):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_stored_token_of_slabs_makes_the_same_bits(threads, monkeypatch):
+def test_a_stored_token_of_chunks_makes_the_same_bits(threads, monkeypatch):
     monkeypatch.setattr(case, "THREADS", threads)
     found = tokens.decode(TOKEN, operators.find)[0]
-    assert found.recipe == recipe(chunk=3, assorted=True)
+    assert found.recipe == recipe(chunk=3, family="assorted")
     assert scanning.checksum(found.tensors["input"]) == 2649063599
 
 
-def test_slabs_differ_and_carry_on_each_others_patterns():
+def test_chunks_differ_and_carry_on_each_others_patterns():
     assert len(np.unique(drawn(chunk=1), axis=0)) == 40
     for traits in ({"family": "needle", "level": 48}, {"family": "masked_block", "level": 1}):
         patterns = [np.isin(drawn(chunk=chunk, **traits), [0, -np.inf]) for chunk in (0, 3)]
         np.testing.assert_array_equal(*patterns)
-    assert np.flatnonzero(~drawn(chunk=3, assorted=True).any(1)).tolist() == [4, 17, 30]
+    assert np.flatnonzero(~drawn(chunk=3, family="assorted").any(1)).tolist() == [4, 17, 30]
 
 
-def test_a_planted_value_lands_in_its_place_in_any_slab():
+def test_a_special_value_lands_in_its_place_in_any_chunk():
     found = drawn((6, 5, 7), (1,), chunk=4, specials=((0, 89.0), (100, -20.0), (209, 104.0)))
     assert found.flat[[0, 100, 209]].tolist() == [89, -20, 104]
 
@@ -73,28 +72,12 @@ def test_a_scan_sees_the_last_element(size):
     assert found == ((False, True, 3) if size else (True, False, 0))
 
 
-@pytest.mark.parametrize(
-    ("name", "shape", "cases"),
-    [
-        ("softmax", (8, 4096), None),
-        ("softmax", (1024, 1024), 64),
-        ("scaled_dot_product_attention", {"query": (1, 1, 2048, 64), "key": (1, 1, 2048, 64)}, 16),
-        ("linear", {"input": (1024, 1024), "weight": (1024, 1024)}, 16),
-    ],
-)
-def test_the_budget_follows_the_work(name, shape, cases):
-    (job,) = jobs(operators.find(name), None, dtype="float32", shape=shape)
-    assert job.space.most_cases == cases
-
-
 @pytest.fixture
 def all_is_vast(monkeypatch):
     for module, name in [
         (case, "VAST"),
         (plan, "_AT_ONCE"),
-        (plan, "_SLAB"),
-        (budget, "_USUAL"),
-        (budget, "_IN_ALL"),
+        (plan, "_CHUNK"),
     ]:
         monkeypatch.setattr(module, name, 2**8)
 
@@ -136,7 +119,7 @@ def test_a_sample_of_a_large_output_holds_its_worst_elements(monkeypatch):
 
 
 def test_one_element_rules_out_only_what_a_whole_judgement_would(monkeypatch):
-    monkeypatch.setattr(judge, "_DEAR", 0)
+    monkeypatch.setattr(judge, "_COSTLY", 0)
     judgement = wrong_in_one_element()
     for contract, fails in [
         (replace(STANDARD, exp_ulps=100), True),

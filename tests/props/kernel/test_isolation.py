@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import ulpcheck
+from tests.helpers import verify
 from tests.props.kernel.test_memory_checks import softmax_with
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Recipe, TensorRecipe, build
@@ -41,7 +42,7 @@ def when_wide(action):
 
 def failure_of(kernel, **settings):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify("softmax", kernel, isolate=True, layouts="contiguous", **settings)
+        verify("softmax", kernel, isolate=True, layouts="contiguous", **settings)
     return raised.value
 
 

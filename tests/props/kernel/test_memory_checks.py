@@ -78,7 +78,7 @@ def masks_by_multiplying(given, result):
 
 
 def compares_with_a_stray(given, result):
-    return result * 0 if raw(given, given.numel(), 1) > 1000 else result
+    return result * 0 if given.numel() and raw(given, given.numel(), 1) > 1000 else result
 
 
 def computes_a_nan(given, result):

@@ -6,10 +6,11 @@ import pytest
 
 import ulpcheck
 from benchmarks.zoo.references import reference
+from tests.helpers import UNEXPLAINED, verify
 from ulpcheck.props import operators
 
 # A chain has no optional option. Those that deal in codes have such kernels in their own zoo.
-NAMES = [name for name, each in operators.built_in().items() if name != "chain" and not each.decode]
+NAMES = [name for name, each in operators.built_in().items() if name != "chain" and not each.judging.decode]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -22,4 +23,4 @@ def test_a_wrong_kernel_with_no_optional_argument_fails(name):
 
     kernel.__signature__ = Signature([Parameter(each, Parameter.POSITIONAL_ONLY) for each in required])
     with pytest.raises(ulpcheck.Failure, match=r"(is|are) wrong"):
-        ulpcheck.verify(name, kernel, examples=0, backward=False, layouts="contiguous")
+        verify(name, kernel, UNEXPLAINED, examples=0, backward=False, layouts="contiguous")

@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import ulpcheck
-from ulpcheck.props.search import boundary, search
+from tests.helpers import verify
 
 
 class LosesItsWeightsGradient(torch.nn.Module):
@@ -21,24 +20,23 @@ class LosesItsWeightsGradient(torch.nn.Module):
 MODULE = LosesItsWeightsGradient()
 
 
-def report(kernel, monkeypatch, **keywords):
-    monkeypatch.setattr(search, "boundary_sketches", lambda space: [next(boundary.boundary_draws(space))])
-    return str(ulpcheck.verify("rms_norm", kernel, shape=(3, 8), examples=0, **keywords))
+def report(kernel, **keywords):
+    return str(verify("rms_norm", kernel, shape=(3, 8), examples=0, **keywords))
 
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
     [(MODULE, "weight"), (MODULE.forward, "weight"), (lambda x: MODULE(x, (8,)), "one of shape (8,)")],
 )
-def test_the_report_names_unchecked_parameters(kernel, name, monkeypatch):
-    assert f"warning: the kernel's own parameters ({name}) were not checked" in report(kernel, monkeypatch)
+def test_the_report_names_unchecked_parameters(kernel, name):
+    assert f"warning: the kernel's own parameters ({name}) were not checked" in report(kernel)
 
 
-def test_there_is_no_warning_where_no_parameter_gets_a_gradient(monkeypatch):
+def test_there_is_no_warning_where_no_parameter_gets_a_gradient():
     def as_advised(x, weight):
         return torch.func.functional_call(norm, {"weight": weight}, x)
 
     norm, frozen = torch.nn.RMSNorm(8), LosesItsWeightsGradient().requires_grad_(False)
-    assert "parameters" not in report(as_advised, monkeypatch, fixed={"normalized_shape": (8,)})
-    assert "parameters" not in report(frozen, monkeypatch)
-    assert "parameters" not in report(MODULE, monkeypatch, backward=False)
+    assert "parameters" not in report(as_advised, fixed={"normalized_shape": (8,)})
+    assert "parameters" not in report(frozen)
+    assert "parameters" not in report(MODULE, backward=False)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import ulpcheck
+from tests.helpers import verify
 from tests.props.references.conftest import fails, passes, with_gradient_times
 
 
@@ -169,7 +170,7 @@ def test_dropout_in_eval_mode_is_no_random_number():
 def test_what_cannot_be_followed_is_named_with_its_line(reference, message):
     x, state = randn(3, 3), torch.get_rng_state()
     with pytest.raises(TypeError, match=message):
-        ulpcheck.verify(reference, example=(x,))
+        verify(reference, example=(x,))
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -193,7 +194,7 @@ def test_what_cannot_be_followed_is_named_with_its_line(reference, message):
 )
 def test_misuse_is_named(reference, kernel, keywords, error, message):
     with pytest.raises(error, match=message):
-        ulpcheck.verify(reference, kernel, **{"example": (randn(4, 8),), **keywords})
+        verify(reference, kernel, **{"example": (randn(4, 8),), **keywords})
 
 
 def test_judge_takes_a_reference_by_its_parameters_names():

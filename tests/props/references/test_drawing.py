@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import rand, randn, tensor
 
 import ulpcheck
-from tests.helpers import bounded
+from tests.helpers import bounded, verify
 from tests.props.references.conftest import fails, passes, seen_by
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.props import references
@@ -123,7 +123,7 @@ def test_values_serves_a_built_in_operator():
         return F.cross_entropy(input, target, label_smoothing=label_smoothing)
 
     values = {"input": (-2, 2), "label_smoothing": (0, 0.5)}
-    ulpcheck.verify("cross_entropy", kernel, values=values, examples=5)
+    verify("cross_entropy", kernel, values=values, examples=5)
     assert tuple(map(max, zip(*seen, strict=True))) == (2, 0.5)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ulpcheck
+from tests.helpers import verify
 from tests.props.references.conftest import fails, passes, seen_by, with_gradient_times
 
 
@@ -396,7 +397,7 @@ def test_a_leaf_in_a_closure_is_refused_unless_its_gradient_is_not_wanted():
     with pytest.raises(
         ValueError, match=r"a tensor of shape \(8,\) that needs a gradient.*make it an argument"
     ):
-        ulpcheck.verify(lambda x: x * weight, lambda x: x * with_gradient_times(weight, -1), example=(x,))
+        verify(lambda x: x * weight, lambda x: x * with_gradient_times(weight, -1), example=(x,))
     passes(lambda x: x * weight, lambda x: weight * x, x, backward=False)
     weight.requires_grad_(False)
     passes(lambda x: x * weight, lambda x: weight * x, x)

@@ -10,6 +10,7 @@ from torch import randn
 
 import ulpcheck
 from tests.compatibility.helpers import cli
+from tests.helpers import verify
 from tests.props.references.conftest import fails, passes
 from ulpcheck.oracles.formats import FLOAT8, IN_BLOCKS
 
@@ -113,9 +114,9 @@ def test_a_built_in_operator_takes_and_gives_fp8(format):
         return (x.float() @ weight.float().T * factor).to(x.dtype)
 
     settings = {"dtype": format.name, "backward": False, "examples": 5}
-    ulpcheck.verify("linear", linear, **settings)
+    verify("linear", linear, **settings)
     with pytest.raises(ulpcheck.Failure, match="output is wrong"):
-        ulpcheck.verify("linear", lambda x, weight: linear(x, weight, 1.1), **settings)
+        verify("linear", lambda x, weight: linear(x, weight, 1.1), **settings)
 
 
 def test_casts_are_judged_under_watch():
@@ -131,7 +132,7 @@ def doubled(x):
 
 def test_a_script_holds_fp8_tensors(tmp_path):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify("relu", doubled, dtype=E4M3, backward=False, examples=0)
+        verify("relu", doubled, dtype=E4M3, backward=False, examples=0)
     assert "dtype=torch.float8_e4m3fn" in str(raised.value)
     for case in (raised.value.token, raised.value.path):
         cli("repro", case, "--kernel", f"{__name__}:doubled", "-o", tmp_path / "bug.py")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ulpcheck
+from tests.helpers import verify
 from tests.props.references.conftest import fails, passes
 
 
@@ -71,7 +72,7 @@ def test_an_object_that_cannot_be_taken_apart_is_refused():
     loop.parent = loop
     for value, message in [(loop, "holds itself"), (threading.Lock(), "cannot be copied")]:
         with pytest.raises(TypeError, match=message):
-            ulpcheck.verify(lambda x, other: x * 2, example=(torch.randn(4), value))
+            verify(lambda x, other: x * 2, example=(torch.randn(4), value))
 
 
 def test_an_attribute_that_a_kernel_fills_in_place_is_put_back():

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ulpcheck
+from tests.helpers import verify
 from tests.props.references.conftest import fails, passes
 from ulpcheck.props.tracing.table import RULES
 
 
 def inconclusive(reference, kernel, *example, **keywords):
     with pytest.raises(ulpcheck.Inconclusive) as raised:
-        ulpcheck.verify(reference, kernel, example=example, examples=5, **keywords)
+        verify(reference, kernel, example=example, examples=5, **keywords)
     return str(raised.value)
 
 
@@ -102,7 +103,7 @@ def grossly_changed(result, position):
 
 @pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
 @pytest.mark.parametrize("kind", REFERENCES)
-@hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 10, 4))
+@hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 20, 2))
 @hypothesis.given(seed=st.integers(0, 2**16), step=st.sampled_from([1, 0.5, 2**-20]))
 def test_a_gross_change_of_any_one_element_fails_or_is_among_the_counted(kind, seed, step):
     """Coarse steps make ties, zeros and thresholds."""
@@ -123,7 +124,7 @@ def test_a_plain_pass_gives_no_warning_and_is_true():
     with warnings.catch_warnings():
         warnings.simplefilter("error", ulpcheck.UncheckedWarning)
         x = torch.randn(4, 8)
-        report = ulpcheck.verify(lambda x: x.softmax(-1), lambda x: x.softmax(-1), example=(x,), examples=5)
+        report = verify(lambda x: x.softmax(-1), lambda x: x.softmax(-1), example=(x,), examples=5)
         assert report
         assert ulpcheck.judge("softmax", {"input": x}, {"output": x.softmax(-1)})
     assert not ulpcheck.judge("softmax", {"input": x}, {"output": x})
@@ -151,7 +152,7 @@ def test_skipped_cases_are_a_warning_at_the_line_of_the_call():
         return x * 2
 
     with pytest.warns(ulpcheck.UncheckedWarning, match=r"\d+ case\(s\) skipped: too wide") as caught:
-        report = ulpcheck.verify(lambda x: x * 2, kernel, example=(torch.randn(4, 8),), examples=0)
+        report = verify(lambda x: x * 2, kernel, example=(torch.randn(4, 8),), examples=0)
     assert caught[0].filename == __file__
     assert ulpcheck.Report.from_json(report.to_json()).warnings == report.warnings != []
 

@@ -20,7 +20,6 @@ import ulpcheck
 from tests.front import kernels
 from tests.helpers import quick_first
 from ulpcheck.props import operators
-from ulpcheck.props.search import boundary
 
 SMALL = (range(1, 4), range(2, 9))
 pytestmark = pytest.mark.filterwarnings("error::hypothesis.errors.HypothesisWarning")
@@ -298,6 +297,5 @@ def test_a_search_inside_a_test_leaves_that_test_alone(seeks, monkeypatch):
         run(st.data(), test, max_examples=3)
         return seen
 
-    monkeypatch.setattr(boundary, "_themes", lambda space: [])
     searched = draws(lambda: seeks("softmax", kernels.right, shape=(1, 2), backward=False, examples=5))
     assert searched == draws(lambda: None)

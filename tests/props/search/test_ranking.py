@@ -9,27 +9,15 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.compatibility.helpers import cli
-from tests.helpers import quick_first
-from ulpcheck.props.search import boundary
+from tests.helpers import quick_first, verify
 
 ATTENTION = "scaled_dot_product_attention"
 ROWS = {"shape": (None, None), "layouts": "contiguous"}
 
 
-@pytest.fixture(autouse=True)
-def _one_boundary_case_of_each_kind(monkeypatch, request, examples):
-    if examples < 100 and "every_size" not in request.fixturenames:
-        monkeypatch.setattr(boundary, "_themes", boundary._brief)
-
-
-@pytest.fixture
-def every_size():
-    pass
-
-
 def failure(*arguments, **keywords):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify(*arguments, **{"examples": 10} | keywords)
+        verify(*arguments, **{"examples": 10} | keywords)
     return raised.value
 
 
@@ -125,7 +113,7 @@ def test_two_faults_are_two_findings_and_the_worse_one_is_carried():
     assert ulpcheck.replay(raised.token, both).ratio > 100 * ulpcheck.replay(raised.token, slight).ratio
 
 
-def test_without_a_hint_the_evidence_is_given(every_size):
+def test_without_a_hint_the_evidence_is_given():
     def kernel(x):
         y = x.softmax(-1)
         if x.shape[-1] > 64 and x.shape[-1] % 64 == 1:

@@ -13,18 +13,17 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.sizes import LADDER
 from ulpcheck.props.cases.values import FAMILIES
-from ulpcheck.props.search import search, shrinker, strategies
+from ulpcheck.props.search import strategies
 from ulpcheck.props.search.boundary import boundary_draws
-from ulpcheck.props.search.exploring import explore
+from ulpcheck.props.search.budget import Budget
+from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
 
 
 def drawn(examples=200, seed=0):
     (job,) = jobs(operators.find("softmax"), backward=False)
-    recipes = []
-    explore(job.space, examples, seed, lambda draw: recipes.append(draw.recipe) or 0.0)
-    return recipes
+    return [each.recipe for each in random_draws(job.space, examples, seed)]
 
 
 @pytest.mark.parametrize("bands", [strategies._WIDTHS, strategies._ROWS], ids=["widths", "rows"])
@@ -62,49 +61,40 @@ def test_constants_in_the_users_source_do_not_change_a_seeds_cases(tmp_path, mon
     assert drawn() == before
 
 
-@pytest.fixture
-def shrunk(monkeypatch):
-    """The failing input of a run that has no boundary cases, and no shrinker but Hypothesis's."""
-    monkeypatch.setattr(search, "boundary_sketches", lambda space: [])
-    monkeypatch.delattr(shrinker.Shrinker, "_improve")
-
-    def run(kernel, examples=200, **keywords):
-        (job,) = jobs(operators.find("softmax"), kernel, backward=False)
-        (finding,) = running.run(job, examples, 0, **keywords).findings
-        return finding.judgement.case.recipe.tensors["input"]
-
-    return run
+def shrunk(kernel, budget=Budget(), **keywords):  # noqa: B008
+    """The failing input of a run."""
+    (job,) = jobs(operators.find("softmax"), kernel, backward=False)
+    finding, *_ = running.run(job, budget, 0, **keywords).findings
+    return finding.judgement.case.recipe.tensors["input"]
 
 
 def wrong_above(width, widths):
     return lambda x: widths.append(x.shape[-1]) or kernels.right(x) * (1.5 if x.shape[-1] > width else 1)
 
 
-@pytest.mark.parametrize("examples", [200, 1000], ids=["unsteered", "steered"])
-def test_hypothesis_shrinks_a_drawn_failure(shrunk, examples):
-    tensor = shrunk(wrong_above(300, []), examples)
+def test_a_failure_shrinks_to_its_threshold():
+    tensor = shrunk(wrong_above(300, []))
     assert (tensor.shape, tensor.family, tensor.layout) == ((301,), "normal", "contiguous")
 
 
-def test_shrinking_leaps_over_sizes_that_pass(shrunk):
+def test_shrinking_leaps_over_sizes_that_pass():
     tensor = shrunk(lambda x: kernels.right(x) * (1.5 if x.shape[-1] > 64 and x.shape[-1] % 32 == 1 else 1))
     assert tensor.shape == (65,)
 
 
-def test_an_interrupt_ends_the_shrinking_and_keeps_the_failure(shrunk):
+def test_an_interrupt_ends_the_shrinking_and_keeps_the_failure():
     widths = []
     tensor = shrunk(wrong_above(300, widths), is_interrupted=lambda: max(widths, default=0) > 300)
     assert {width for width in widths if width > 300} == {tensor.shape[-1]}
 
 
-def test_a_spent_budget_ends_the_shrinking_and_keeps_the_failure(shrunk, monkeypatch):
-    monkeypatch.setattr(shrinker, "_ATTEMPTS", 0)
+def test_a_spent_budget_ends_the_shrinking_and_keeps_the_failure():
     widths = []
-    tensor = shrunk(wrong_above(300, widths))
+    tensor = shrunk(wrong_above(300, widths), Budget(explains=False))
     assert {width for width in widths if width > 300} == {tensor.shape[-1]}
 
 
-def test_hypothesis_does_not_reseed_a_flaky_kernel(shrunk):
+def test_hypothesis_does_not_reseed_a_flaky_kernel():
     numbers = []
 
     def flaky(x):

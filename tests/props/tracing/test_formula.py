@@ -45,7 +45,7 @@ def forgets_gain(x, weight, gain):
 def cases(operator, kernel=None, **settings):
     """The boundary cases, each checked as a given one would be."""
     (job,) = jobs(operator, kernel or operator.function, **settings)
-    found = [build(operator, each.recipe) for each in boundary_draws(job.space, is_brief=True)]
+    found = [build(operator, each.recipe) for each in boundary_draws(job.space)]
     for case in found:
         check_arguments(case)
     assert len(found) > 20
