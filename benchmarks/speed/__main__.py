@@ -1,6 +1,6 @@
 """The tables of speed in docs/results.md. With no part named it makes them all, in about 40 minutes.
 
-python -m benchmarks.speed [judge] [attention] [verify] [vast] [default] [audit]
+python -m benchmarks.speed [judge] [attention] [verify] [vast] [default] [deep] [audit]
 """
 
 import itertools
@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import costs, release
+from benchmarks.speed import costs, default_runs, release
 from benchmarks.speed.workloads import ATTENTION
 
 WIDTH, ROWS = 1000, 3000
@@ -30,7 +30,9 @@ def judge() -> Rows:
     names, sizes = ["softmax", "layer_norm", "cross_entropy"], [ROWS, 10 * ROWS]
     for (dtype, backward, is_traced), name, rows in itertools.product(kinds, names, sizes):
         cost = _fresh(costs.of_judge, name, rows, WIDTH, dtype, backward, is_traced)
-        label = f"{name}, {dtype}{', traced' * is_traced}{', gradients' * backward}"
+        label = ", ".join(
+            itertools.compress([name, dtype, "traced", "gradients"], [1, 1, is_traced, backward])
+        )
         yield [label, rows * WIDTH, cost.usual, cost.later / cost.usual, cost.first / cost.usual, cost.extra]
 
 
@@ -47,7 +49,13 @@ def _verified(*runs: tuple[Any, ...]) -> Rows:
     yield ["verify", "shape", "seconds", "verify / usual", "MiB beyond the kernel's"]
     for name, rows, width, is_traced, has_usual in runs:
         cost = _fresh(costs.of_verify, name, rows, width, is_traced, has_usual)
-        yield [name + ", traced" * is_traced, (rows, width), cost.first, cost.first / cost.usual, cost.extra]
+        yield [
+            f"{name}, traced" if is_traced else name,
+            (rows, width),
+            cost.first,
+            cost.first / cost.usual,
+            cost.extra,
+        ]
 
 
 def verify() -> Rows:
@@ -62,7 +70,7 @@ def vast() -> Rows:
 
 
 def _beside_the_release(measure: Callable[..., float], *runs: tuple[str, ...]) -> Rows:
-    yield ["run", "seconds", "over the release's"]
+    yield ["run", "CPU seconds", "over the release's"]
     with tempfile.TemporaryDirectory() as folder:
         release.unpack(Path(folder))
         for arguments in runs:
@@ -71,15 +79,21 @@ def _beside_the_release(measure: Callable[..., float], *runs: tuple[str, ...]) -
 
 
 def default() -> Rows:
-    names = ["softmax", "layer_norm", "cross_entropy", "conv2d"]
-    yield from _beside_the_release(release.of_verify, *itertools.product(names, ["float32", "bfloat16"]))
+    runs = [(name,) for name in [*default_runs.SMALL, *default_runs.BUILT_IN]]
+    yield from _beside_the_release(lambda tree, name: release.of_verify(tree, name).seconds, *runs)
+
+
+def deep() -> Rows:
+    yield ["reference", "kernel", "CPU seconds", "peak MiB", "verdict"]
+    for name, kernel in itertools.product(default_runs.DEEP, ["right", "wrong"]):
+        yield [name, kernel, *release.of_verify(release.ROOT, name, kernel)]
 
 
 def audit() -> Rows:
     yield from _beside_the_release(release.of_audit, ())
 
 
-PARTS = {each.__name__: each for each in (judge, attention, verify, vast, default, audit)}
+PARTS = {each.__name__: each for each in (judge, attention, verify, vast, default, deep, audit)}
 
 if __name__ == "__main__":
     if not PARTS.keys() >= set(sys.argv[1:]):

@@ -1,20 +1,22 @@
-"""The same command timed in this tree and in the last release's, which git supplies."""
+"""The same work in this tree and in the last release's, which git supplies. Times are of the CPU."""
 
+import os
+import resource
 import subprocess
 import sys
-from functools import partial
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.running import seconds
+from benchmarks.speed import default_runs
 
-RELEASE, ROOT = "04e6976", Path(__file__).parents[2]
-_VERIFY = """
-import sys, time, ulpcheck
-ulpcheck.verify("relu", shape=(1,), examples=1)
-start = time.perf_counter()
-ulpcheck.verify(sys.argv[1], dtype=sys.argv[2])
-print(time.perf_counter() - start)
-"""
+RELEASE, ROOT = "d526cbb", Path(__file__).parents[2]
+
+
+class Measured(NamedTuple):
+    seconds: float
+    mebibytes: float
+    verdict: str
 
 
 def unpack(folder: Path) -> None:
@@ -23,15 +25,24 @@ def unpack(folder: Path) -> None:
 
 
 def _python(tree: Path, *arguments: str) -> str:
-    """Python looks in the working folder first."""
-    return subprocess.run(
-        [sys.executable, *arguments], cwd=tree, capture_output=True, check=True, text=True
-    ).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        settings = os.environ | {"PYTHONPATH": str(tree), "OMP_NUM_THREADS": "1"}
+        command = [sys.executable, *arguments]
+        return subprocess.run(
+            command, cwd=folder, env=settings, capture_output=True, check=True, text=True
+        ).stdout
 
 
-def of_verify(tree: Path, name: str, dtype: str) -> float:
-    return float(_python(tree, "-c", _VERIFY, name, dtype).split()[-1])
+def of_verify(tree: Path, *arguments: str) -> Measured:
+    seconds, mebibytes, verdict = _python(tree, "-P", default_runs.__file__, *arguments).split()[-3:]
+    return Measured(float(seconds), float(mebibytes), verdict)
 
 
 def of_audit(tree: Path) -> float:
-    return seconds(partial(_python, tree, "-m", "ulpcheck", "run"), 1)
+    def spent() -> float:
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+
+    before = spent()
+    _python(tree, "-m", "ulpcheck", "run", "--jobs", "1")
+    return spent() - before

@@ -100,6 +100,14 @@ def _corners() -> tuple[Scenario, ...]:
     grouped = {"enable_gqa": True, "size group": 2, "size ...1": 2}
     equal_gradients = {"values grad_output": "constant", "level grad_output": 1}
     two_heads = {"size head": 192, "value_head is head": False, "size value_head": 128}
+    decoding = {
+        "has attn_mask": True,
+        "is_causal": False,
+        "rank attn_mask": 4,
+        "size head": 16,
+        "size ...0": 2,
+    }
+    decoding |= {f"repeat attn_mask {index}": False for index in range(4)}
     more = unless_brief(
         # Several tiles each way, with the diagonal through their corners, beside them and past them.
         *(Scenario(*sizes, WELL_MIXED, prefer=causal) for sizes in [(129, 129), (70, 131), (131, 65)]),
@@ -108,6 +116,9 @@ def _corners() -> tuple[Scenario, ...]:
         *(Scenario(9, 5, WELL_MIXED, prefer=plain | {"size head": head}) for head in (3, 20, 40, 72, 128)),
         *(scenario for head in LARGE_HEADS for scenario in _large_head(head, plain, causal | grouped)),
         Scenario(9, 5, WELL_MIXED, prefer=plain | two_heads),
+        Scenario(9, 5, WELL_MIXED, prefer=plain | two_heads | {"size head": 8, "size value_head": 72}),
+        # Decoding has kernels of its own, which split a long cache of keys.
+        *(Scenario(600, queries, WELL_MIXED, prefer=decoding | grouped) for queries in (1, 2)),
         # Small scores keep a half-precision bound narrow, so that one lost or extra key shows.
         *(Scenario(keys, 3, level=-3, others="uniform", prefer=plain) for keys in (33, 130, 513)),
         # A maximum that rises with every tile, and scores far below the zero of a padded key.

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ulpcheck.props.cases.case import Case, Recipe, build
-from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.cases.states import OUT, USUAL, State, in_words
 from ulpcheck.props.kernel.dynamo import LEFT_OUT
 from ulpcheck.props.kernel.outcome import Digests
 from ulpcheck.props.kernel.problems import REUSED
 from ulpcheck.props.search.examiner import Examiner
-from ulpcheck.props.search.layouts import in_another_layout
+from ulpcheck.props.search.layouts import Layouts
 from ulpcheck.props.search.states import Kind, StateSchedule
 from ulpcheck.props.verdicts.judge import Judgement
 
@@ -46,7 +45,7 @@ class Batches:
 
     def __init__(self, space: Space, examiner: Examiner) -> None:
         self._space, self._examiner = space, examiner
-        self._layouts = Covering(0)
+        self._layouts = Layouts()
         self._schedule = StateSchedule(space, examiner.kernel, examiner.meter.budget.is_brief)
         self._waiting: deque[_Waiting] = deque()
         self._bytes = self._first_elements = 0
@@ -79,9 +78,11 @@ class Batches:
         self._first_elements = self._first_elements or draw.elements
         if draw.elements > max(_LARGE, 4 * self._first_elements):
             return
+        if not self._examiner.meter.is_spent:
+            yield from self._layouts.each_alone(draw)
         for _ in range(2 if draw.elements <= _SMALL and not self._examiner.meter.budget.is_brief else 1):
             is_affordable = is_first or not self._examiner.meter.is_spent
-            if is_affordable and (other := in_another_layout(draw, self._layouts)):
+            if is_affordable and (other := self._layouts.another(draw)):
                 yield other
 
     def in_other_states(self, is_over: Callable[[], bool] = lambda: False) -> Iterator[Examined]:

@@ -25,7 +25,7 @@ from ulpcheck.props.verdicts.typical import GROSS
 BAND = 8
 # A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
 FINE = 2.0**-8
-_ATTEMPTS, _OTHER_SEEDS = 8, 3
+_ATTEMPTS, _OTHER_SEEDS = 8, 6
 _CHEAP, _AFFORDABLE = 2**16, 2**22  # elements of one such case; and of one for a band that is blind
 
 Place = tuple[str, int]  # an output, and a band
@@ -181,13 +181,16 @@ def _well_mixed(draw: Draw) -> dict[str, object]:
 def _plainer(draw: Draw) -> Iterator[dict[str, object]]:
     """With the default options; then with no size of 1 either, at which a result may cancel to nothing.
 
-    Then on other values, since a result of few elements may do that by chance.
+    Then on other values, since a result of few elements may do that by chance. Those keep the options,
+    which may be what makes the sum long.
     """
-    mixed = _well_mixed(draw)
-    sizes = {name: value for name, value in mixed.items() if name not in draw.recipe.options}
-    yield sizes
-    roomy = {name: 2 if name.startswith("size ") and value == 1 else value for name, value in sizes.items()}
-    yield from [roomy, *(roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))]
+    roomy = {
+        name: 2 if name.startswith("size ") and value == 1 else value
+        for name, value in _well_mixed(draw).items()
+    }
+    for choices in (_well_mixed(draw), roomy):
+        yield {name: value for name, value in choices.items() if name not in draw.recipe.options}
+    yield from (roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))
 
 
 def _attempted(space: Space, choices: dict[str, object], most: float = math.inf) -> Iterator[Draw]:

@@ -9,6 +9,7 @@ import numpy as np
 from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.judge import Judgement
 
@@ -74,6 +75,11 @@ def _of_tensor(case: Case, name: str) -> dict[str, Any]:
         **{f"size{axis}": size for axis, size in enumerate(array.shape)},
     }
     width = math.prod([recipe.shape[axis] for axis in recipe.along] if recipe else array.shape[-1:])
-    own |= {"layout": recipe.layout, "values": recipe.family} if recipe else {}
+    if recipe:  # an assortment also counts as each family in its rows
+        members = [family for family, _ in FAMILIES[recipe.family].members]
+        own |= {
+            "layout": recipe.layout,
+            "values": frozenset([recipe.family, *members]) if members else recipe.family,
+        }
     own |= {"width": width, "rows": array.size // max(width, 1)}
     return {f"{base_name(name)}.{key}": value for key, value in own.items()}

@@ -132,6 +132,8 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _meets(fact: Any, test: Any) -> bool:
+    if isinstance(fact, frozenset):
+        return any(_meets(each, test) for each in fact)
     if isinstance(test, Mapping):
         return isinstance(fact, int | float) and test.get("min", fact) <= fact <= test.get("max", fact)
     return bool(fact == plain(test) or (isinstance(test, list) and fact in plain(test)))

@@ -41,7 +41,7 @@ LAST_EARLY_STEP = 4  # only cases up to here have next steps
 # Each list starts with binary fractions, which float32 holds exactly: they leave float64 no slack. They are
 # also large, so that decay, eps and the order of the two show in bfloat16. torch's defaults follow.
 _LRS = (0.5, 0.125, 0.1, 1e-3, 1.0)
-_BETAS = ((0.5, 0.75), (0.9, 0.999), (0.9, 0.999), (0.9, 0.95), (0.25, 0.375), (0.99, 0.9999))
+_BETAS = ((0.5, 0.75), (0.9, 0.999), (0.9, 0.999), (0.9, 0.95), (0.25, 0.375), (0.99, 0.9999), (0.0, 0.99))
 _EPSILONS = (0.125, 1e-8, 1e-8, 1e-6, 1e-3)
 _DECAYS = (0.5, 0.25, 0.1, 0.01)
 # The late ones are past what a counter of 8, 11, 15, 16 or 24 bits holds.
@@ -244,6 +244,7 @@ def _corners() -> tuple[Scenario, ...]:
     switches: list[dict[str, Any]] = [{}, {"maximize": True}, {"amsgrad": True}, {"grad_scale": 3.0}]
     switches += [{"weight_decay": 0.0}, {"lr": 0.0}, {"found_inf": True, "amsgrad": True}, {"step": 1}]
     switches += [{"amsgrad": True, "maximize": True, "grad_scale": 4.0}, {"bias_correction": False}]
+    switches += [{"betas": _BETAS[-1]}]
     more = unless_brief(
         # Each switch in one mode. The other cases pair it with the other.
         *(corner({"mode": at % 2, "bias_correction": True}, each) for at, each in enumerate(switches)),
@@ -257,7 +258,7 @@ def _corners() -> tuple[Scenario, ...]:
         corner(listed(32, "none")),
         corner(listed(63, "none"), {"lead at": 31}, width=CHUNK + 1),
         corner(listed(37, "every third"), {"amsgrad": True}),
-        corner(listed(LONGEST_LIST, "none")),
+        corner(listed(LONGEST_LIST, "none"), {"maximize": True, "grad_scale": 4.0}),
     )
     return (
         corner(usual, {"step": 1}),

@@ -241,6 +241,15 @@ def _facts(case: Case) -> dict[str, Any]:
             for layout in ["contiguous", *(["channels_last"] if case.tensors["input"].ndim > 3 else [])]
         )
 
+    def is_channels_last_as_one(name: str) -> bool:
+        """instance_norm runs batch_norm on a batch of one, whose channels are the instances."""
+        shape = case.tensors[name].shape
+        if len(shape) < 4 or (shape[0] > 1 and "use_input_stats" not in case.options):
+            return False
+        order = [*range(2, len(shape)), 0, 1]
+        moved = case.placement(name)._replace(strides=tuple(case.placement(name).strides[a] for a in order))
+        return moved.is_dense_in(tuple(shape[a] for a in order), "contiguous")
+
     x, groups = case.tensors["input"], case.options.get("num_groups")
     rows = x.astype(np.float64).reshape(len(x) * groups, -1) if groups and x.size else np.zeros((1, 1))
     with np.errstate(all="ignore"):
@@ -252,6 +261,8 @@ def _facts(case: Case) -> dict[str, Any]:
         "parameter_dtype": dtype("weight", "bias", *RUNNING),
         "dense": are_dense("input", "grad_output"),
         "channels_innermost": case.placement("input").is_dense_in(x.shape, "channels_last"),
+        "one_channels_last_gradient": "grad_output" in case.tensors
+        and is_channels_last_as_one("grad_output"),
         "dense_statistics": all(are_dense(name) for name in RUNNING),
         "inference": not case.options.get("training", case.options.get("use_input_stats", True)),
     }
