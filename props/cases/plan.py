@@ -327,10 +327,14 @@ class Plan:
                     pinned[axis][-1],
                 ]
                 wished[axis] = self._pick(near)
-        elements = _elements_wanted(scenario, shapes[0], floors)
-        room = budget.stop if scenario.topmost else max(elements + min(3 * elements, _SPARE), budget.start)
         spared = "width" if scenario.width >= scenario.rows else "rows"
-        return sizes.within_budget(wished, shapes, floors, min(room, budget.stop), spared)
+        elements = _elements_wanted(scenario, shapes[0], floors)
+        # Axes of a fixed size, such as a head, must not take the room of the axis that the case is for.
+        bare = floors | {axis: size for axis, size in wished.items() if axis.role == spared}
+        needed = max(math.prod(sizes.shape_of(each, bare)) for each in shapes)
+        room = max(elements + min(3 * elements, _SPARE), min(2 * needed, _SPARE), budget.start)
+        most = budget.stop if scenario.topmost else min(room, budget.stop)
+        return sizes.within_budget(wished, shapes, floors, most, spared)
 
     def _minor_size(self, axis: Axis) -> int:
         """A search takes each in turn."""

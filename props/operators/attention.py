@@ -108,6 +108,7 @@ def _corners() -> tuple[Scenario, ...]:
         "size ...0": 2,
     }
     decoding |= {f"repeat attn_mask {index}": False for index in range(4)}
+    padding = {"size ...1": 3, "enable_gqa": False, "repeat attn_mask 1": True, "repeat attn_mask 2": True}
     more = unless_brief(
         # Several tiles each way, with the diagonal through their corners, beside them and past them.
         *(Scenario(*sizes, WELL_MIXED, prefer=causal) for sizes in [(129, 129), (70, 131), (131, 65)]),
@@ -118,7 +119,8 @@ def _corners() -> tuple[Scenario, ...]:
         Scenario(9, 5, WELL_MIXED, prefer=plain | two_heads),
         Scenario(9, 5, WELL_MIXED, prefer=plain | two_heads | {"size head": 8, "size value_head": 72}),
         # Decoding has kernels of its own, which split a long cache of keys.
-        *(Scenario(600, queries, WELL_MIXED, prefer=decoding | grouped) for queries in (1, 2)),
+        *(Scenario(601, queries, WELL_MIXED, prefer=decoding | grouped) for queries in (1, 2)),
+        Scenario(9, 5, WELL_MIXED, prefer=decoding | padding),
         # Small scores keep a half-precision bound narrow, so that one lost or extra key shows.
         *(Scenario(keys, 3, level=-3, others="uniform", prefer=plain) for keys in (33, 130, 513)),
         # A maximum that rises with every tile, and scores far below the zero of a padded key.
@@ -178,7 +180,7 @@ OPERATORS = (
             else each
             for each in _DESCRIBED.arguments
         ),
-        sampling=Sampling(_plan, _corners(), breadth=4),
+        sampling=Sampling(_plan, _corners(), breadth=8),
         references=REFERENCES,
         diagnosing=Diagnosing(_facts),
     ),

@@ -31,9 +31,10 @@ def _plan(plan: Plan) -> None:
 
 _CORNERS = (
     *(Scenario(5, 3, prefer={"count": count}) for count in (9, _LONGEST)),
-    Scenario(
-        6, 3, prefer={"dim": -1, "count": 2, "length 1": 6}
-    ),  # vectors divide the whole, and not its parts
+    # Vectors divide the whole, and not its parts.
+    Scenario(6, 3, prefer={"dim": -1, "count": 2, "length 1": 6}),
+    # Parts that are all alike have a fast path, and these nearly are.
+    Scenario(6, 3, prefer={"dim": -1, "count": 3, "length 1": 3, "length 2": 6}),
     *(
         Scenario(12, 6, layout=layout, prefer={"rank": 4, "dim": 1, "count": 3, "layout tensors": first})
         for first, layout in [("contiguous", "channels_last"), ("channels_last", "contiguous")]
@@ -48,7 +49,7 @@ OPERATORS = (
         "concat",
         concat,
         declared(concat, Tensor("tensors", many=True, masks=True), Option("dim", INTEGER)),
-        Sampling(_plan, _CORNERS, breadth=2),
+        Sampling(_plan, _CORNERS, breadth=6),
         (_TORCH,),
     ),
 )

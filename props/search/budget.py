@@ -26,7 +26,8 @@ class Share(NamedTuple):
 
 CASES = Share(1, 0, 0.6)
 AFTER_A_FAILURE = Share(1 / 2, 1, 0.6)  # the rest of the cases
-BLIND_BANDS = Share(1 / 4, 1, 0.65)
+COARSE_BANDS = Share(1 / 4, 1, 0.65)
+BLIND_BANDS = Share(1, 1, 0.65)  # the run is inconclusive otherwise
 STATES = Share(1 / 4, 1, 0.75)
 WORSENING = Share(1 / 8, 0, 0.8)
 HINTS = Share(1 / 4, 3, 0.87)

@@ -91,16 +91,17 @@ class Coverage:
                 _enter(band, judgement, name)
 
     def draws_for_coarse_bands(self, space: Space) -> Iterator[Draw]:
-        """For each band that needs one, a case of well-mixed values. Enter each in turn.
+        """For each band that needs one, a case of well-mixed values. Enter each in turn."""
+        for band in list(self._bands.values()):
+            is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
+            if band.draw and is_coarse and (band.blind or band.draw.elements <= _CHEAP):
+                yield from _attempted(space, _well_mixed(band.draw))
 
-        A band that is still blind gets a plainer one, since a drawn option or a size of 1 may be the cause.
-        """
+    def draws_for_blind_bands(self, space: Space) -> Iterator[Draw]:
+        """Plainer cases, since a drawn option or a size of 1 may be the cause. Enter each in turn."""
         for band in list(self._bands.values()):
             if (largest := band.draw) is None:
                 continue
-            is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
-            if is_coarse and (band.blind or largest.elements <= _CHEAP):
-                yield from _attempted(space, _well_mixed(largest))
             for choices in _plainer(largest):
                 if band.blind:
                     yield from _attempted(space, choices, most=max(largest.elements, _AFFORDABLE))
@@ -188,7 +189,7 @@ def _plainer(draw: Draw) -> Iterator[dict[str, object]]:
         name: 2 if name.startswith("size ") and value == 1 else value
         for name, value in _well_mixed(draw).items()
     }
-    for choices in (_well_mixed(draw), roomy):
+    for choices in [_well_mixed(draw), roomy]:
         yield {name: value for name, value in choices.items() if name not in draw.recipe.options}
     yield from (roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))
 

@@ -12,7 +12,15 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.search.batches import Batches, Examined
 from ulpcheck.props.search.boundary import boundary_draws, essential_scenarios
-from ulpcheck.props.search.budget import AFTER_A_FAILURE, BLIND_BANDS, CASES, EXAMPLES, STATES, WORSENING
+from ulpcheck.props.search.budget import (
+    AFTER_A_FAILURE,
+    BLIND_BANDS,
+    CASES,
+    COARSE_BANDS,
+    EXAMPLES,
+    STATES,
+    WORSENING,
+)
 from ulpcheck.props.search.coverage import Coverage
 from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.props.search.examiner import Examiner
@@ -89,9 +97,11 @@ class Search:
         self._note_if_cut("boundary case", WARNING)
         yield from self._visit_drawn(seed)
 
-        meter.begin(BLIND_BANDS)
         if not self.has_failed:
+            meter.begin(COARSE_BANDS)
             yield from self._visit_each(self.coverage.draws_for_coarse_bands(self.space))
+            meter.begin(BLIND_BANDS)
+            yield from self._visit_each(self.coverage.draws_for_blind_bands(self.space))
         self._try_states()
         meter.begin(WORSENING)
         yield from self._visit_each(self.failures.relatives(), goes_on=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.zoo import CORRECT, FAULTY, Entry
 from benchmarks.zoo.adamw_faulty import state
 from benchmarks.zoo.attention_faulty import heads
+from benchmarks.zoo.later import SETS
 from benchmarks.zoo.parts import normal
 from benchmarks.zoo.references import reference
 
@@ -20,6 +21,7 @@ Results = dict[str, Tensor]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
+EVERY_FAULT = FAULTY | SETS["first"] | SETS["second"]
 STATE = ("running_mean", "running_var", "params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 DIFFERENTIABLE = ("input", "weight", "bias", "tensors", "query", "key", "value")
 
@@ -201,7 +203,7 @@ def test_every_operator_has_both_sides() -> None:
     assert {entry.operator for entry in CORRECT.values()} == {entry.operator for entry in FAULTY.values()}
 
 
-@pytest.mark.parametrize("entry", FAULTY.values(), ids=list(FAULTY))
+@pytest.mark.parametrize("entry", EVERY_FAULT.values(), ids=list(EVERY_FAULT))
 def test_fault_shows_on_its_witness(entry: Entry) -> None:
     assert entry.witness
     assert entry.description

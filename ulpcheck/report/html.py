@@ -36,8 +36,7 @@ def page(report: Results) -> str:
 
 
 def of_report(report: Results) -> str:
-    """A report of huge cases has no runs, and a table of its own."""
-    return markup.fragment(*(_report(report, False) if report.runs else [tag("pre", str(report))]))
+    return markup.fragment(*_report(report, False))
 
 
 def of_judgement(judgement: Judgement) -> str:

@@ -1,4 +1,4 @@
-"""What a run of huge cases found."""
+"""A report of huge cases: an ordinary one, with a table that has a row for each case."""
 
 import dataclasses
 import math
@@ -8,14 +8,48 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ulpcheck.props.huge.verdicts import Result
-from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED, overall
+from ulpcheck.props.search.search import Sample
+from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED
+from ulpcheck.report import markup
 from ulpcheck.report.document import document
 from ulpcheck.report.model import Report
-from ulpcheck.report.results import Finding
-from ulpcheck.report.storing import FORMAT_VERSION
+from ulpcheck.report.results import Run
 from ulpcheck.report.text import text_table
 
 _TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."
+
+
+def enter(run: Run, result: Result) -> None:
+    """A direction has a row only once a case of it has been judged."""
+    is_first, is_judged = result.direction == "forward", result.verdict not in UNJUDGED
+    if result.verdict not in ("fail", *ACCEPTED):
+        warning = f"{result.label}: {result.verdict}: {result.message}".replace("\n", "\n  ")
+        run.notes.append(warning)
+        run.warnings.append(warning)
+    if not is_judged:
+        if is_first:
+            run.skipped[result.verdict] = run.skipped.get(result.verdict, 0) + 1
+        return
+    run.cases += is_first
+    if result.direction not in run.directions:
+        run.directions.append(result.direction)
+    sees, elements = result.verdict != "inconclusive", max(result.elements, 1)
+    ratio = math.inf if math.isnan(result.ratio) else result.ratio
+    run.samples.append(
+        Sample(
+            output=result.direction,
+            direction=result.direction,
+            case=run.cases,
+            family="huge",
+            size=math.prod(result.recipe.shape),
+            ratio=ratio if sees else 0.0,
+            resolution=result.resolution if result.verdict == "pass" else math.inf,
+            elements=elements,
+            blind=0 if sees else elements,
+            sees=sees,
+            excused=result.verdict == "known",
+        )
+    )
 
 
 @dataclass(repr=False)
@@ -23,58 +57,28 @@ class LargeReport(Report):
     """`results` has one entry for each case and direction, those that did not fit included."""
 
     results: list[Result] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    is_cut_short: bool = False  # by Ctrl-C
-    needs_all: bool = False  # as in a replay, where a pass of forward alone is no pass of the case
 
     @property
-    def verdict(self) -> str:
-        """A pass needs a case that saw something for each operator that ran, and at least one that ran."""
-        seeing = {each.recipe.operator for each in self._judged if each.verdict != "inconclusive"}
-        decisive = [e for e in self._judged if e.verdict != "inconclusive" or e.recipe.operator not in seeing]
-        verdicts = [each.verdict for each in (self.results if self.needs_all else decisive)]
-        return overall(verdicts + (["inconclusive"] if self.is_cut_short else []))
-
-    @property
-    def _judged(self) -> list[Result]:
-        return [each for each in self.results if each.verdict not in UNJUDGED]
-
-    @property
-    def cases(self) -> int:
-        return sum(each.direction == "forward" for each in self._judged)
-
-    @property
-    def skipped(self) -> int:
-        return sum(each.verdict in UNJUDGED and each.direction == "forward" for each in self.results)
-
-    @property
-    def ratio(self) -> float:
-        """The worst error / bound, known faults aside."""
-        ratios = [each.ratio for each in self.results if each.verdict in ("pass", "fail")]
-        return max((math.inf if math.isnan(each) else each for each in ratios), default=0.0)
+    def is_cut_short(self) -> bool:
+        """By Ctrl-C."""
+        return any(run.interrupted for run in self.runs)
 
     @property
     def resolution(self) -> float:
         return max((each.resolution for each in self.results if each.verdict == "pass"), default=math.inf)
 
-    @property
-    def failures(self) -> list[Finding]:
-        return self.findings
-
     def to_json(self) -> dict[str, Any]:
-        body = {**self.environment, "results": list(map(dataclasses.asdict, self.results))}
-        return document(FORMAT_VERSION, self.verdict, self.seed, body)
+        body = super().to_json() | {"results": list(map(dataclasses.asdict, self.results))}
+        return document(body["format"], self.verdict, self.seed, body)
+
+    def _repr_html_(self) -> str:
+        return markup.fragment(markup.tag("pre", str(self)))
 
     def __str__(self) -> str:
         headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution")
-        rows = list(map(_cells, self._judged))
+        rows = [_cells(each) for each in self.results if each.verdict not in UNJUDGED]
         table = [text_table((*headings, "check/kernel", "verdict"), rows)] if rows else []
         return "\n".join([*table, *self._remarks()])
-
-    @property
-    def warnings(self) -> list[str]:
-        unjudged = [each for each in self.results if each.verdict not in ("fail", *ACCEPTED)]
-        return [f"{each.label}: {each.verdict}: {each.message}".replace("\n", "\n  ") for each in unjudged]
 
     def _remarks(self) -> Iterator[str]:
         if any(each.is_tightened for each in self.results):
@@ -83,7 +87,7 @@ class LargeReport(Report):
         for line, count in Counter(line for each in known for line in each.message.splitlines()).items():
             yield f"{line} ({count} row(s))"
         yield from self.warnings
-        yield from (f"\n{each.message}" for each in self.findings)
+        yield from (f"\n{each.message}" for each in self.failures)
         counts = Counter(each.verdict for each in self.results)
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         ending = ", then interrupted" if self.is_cut_short else ""

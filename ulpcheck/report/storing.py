@@ -16,7 +16,8 @@ from ulpcheck.report.results import Errors, Finding, Lossy, Results, Run, Shard,
 T = TypeVar("T")
 
 FORMAT_VERSION = 2
-_OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs")  # the others describe the machine
+# The others describe the machine. "results" repeats the runs of huge cases, in more detail.
+_OWN_KEYS = ("format", "verdict", "seed", "shard", "rows", "runs", "results")
 
 
 def to_json(results: Results) -> dict[str, Any]:

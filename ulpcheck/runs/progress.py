@@ -39,10 +39,8 @@ class RunProgress:
 
     def __init__(self, job: Job, budget: Budget) -> None:
         self._bar, self._title = bar(), f"{job.space.operator.name}, {job.dtype}"
-        self._done, self._total = (
-            0,
-            len(boundary_scenarios(job.space)) + budget.draws(job.space.operator.sampling.breadth),
-        )
+        self._done = 0
+        self._total = len(boundary_scenarios(job.space)) + budget.draws(job.space.operator.sampling.breadth)
         self._task = self._bar.add_task(self._title, total=self._total)
         self._start = self._last_line = time.monotonic()
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +20,15 @@ from ulpcheck.props.huge.case import HugeRecipe, plan_of
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process.worker import Died, Worker, shared
+from ulpcheck.props.verdicts.verdict import UNJUDGED
 from ulpcheck.report.environment import environment
-from ulpcheck.report.large import LargeReport
+from ulpcheck.report.large import LargeReport, enter
 from ulpcheck.report.model import Failure, Inconclusive
+from ulpcheck.report.results import Run
 from ulpcheck.runs.findings import huge_finding
 from ulpcheck.runs.importing import imported
 from ulpcheck.runs.jobs import Job, jobs
-from ulpcheck.runs.running import known
+from ulpcheck.runs.running import blank, known
 
 DTYPES = ("float32", "float16", "bfloat16")
 TIMEOUT = 3600.0
@@ -121,7 +124,8 @@ def run(
     conditions, seed = planned[0].job.conditions, planned[0].recipe.seed
     limit = sys.maxsize if max_memory is None else budget.parse_size(max_memory)
     print(f"ulpcheck: large, seed {seed}", flush=True)
-    report = LargeReport(seed, [], environment(conditions.device))
+    runs = {_key(job): replace(blank(job), directions=[]) for job, _ in planned}
+    report = LargeReport(seed, list(runs.values()), environment(conditions.device))
     room = min(limit, budget.free_memory(torch.device(conditions.device)))
     fits = [
         budget.fitted(
@@ -133,7 +137,9 @@ def run(
         )
         for job, recipe in planned
     ]
-    report.results += [each for fit in fits for each in fit.refusals]
+    for (job, _), fit in zip(planned, fits, strict=True):
+        for each in fit.refusals:
+            _record(report, runs[_key(job)], job, each)
     ready = [Planned(job, fit.recipe) for (job, _), fit in zip(planned, fits, strict=True) if fit.recipe]
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     for each in report.results if ready else []:  # with nothing to wait for, the report says it
@@ -141,24 +147,37 @@ def run(
     try:
         with shared():
             for number, (job, recipe) in enumerate(ready, 1):
-                _run_shown(console, f"[{number}/{len(ready)}]", Planned(job, recipe), room, report)
+                record = partial(_record, report, runs[_key(job)], job)
+                _run_shown(console, f"[{number}/{len(ready)}]", Planned(job, recipe), room, record)
     except KeyboardInterrupt:
-        report.is_cut_short = True
+        for each_run in report.runs:
+            each_run.interrupted = True
     return report
 
 
-def _run_shown(console: Console, counter: str, planned: Planned, room: int, report: LargeReport) -> None:
+def _key(job: Job) -> tuple[str, str]:
+    return job.space.operator.name, job.dtype
+
+
+def _record(report: LargeReport, run: Run, job: Job, result: Result) -> None:
+    report.results.append(result)
+    enter(run, result)
+    if result.verdict == "fail":
+        run.findings.append(huge_finding(job, result))
+
+
+def _run_shown(
+    console: Console, counter: str, planned: Planned, room: int, record: Callable[[Result], None]
+) -> None:
     with console.status("") as status:
 
         def show(event: trial.Phase | Result) -> None:
             if isinstance(event, trial.Phase):
                 label = Result(planned.recipe, event.direction, "").label
                 status.update(console.render_str(f"{counter} {label}: {event.activity}"))
-                return
-            report.results.append(event)
-            if event.verdict == "fail":
-                report.findings.append(huge_finding(planned.job, event))
-            console.print(f"{counter} {event.label}: {event.verdict}")
+            else:
+                record(event)
+                console.print(f"{counter} {event.label}: {event.verdict}")
 
         run_one(planned, room, show)
 
@@ -201,7 +220,8 @@ def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: An
     job = replace(job, conditions=replace(job.conditions, fixed=conditions.fixed))
     with devices.flags_of(job.conditions.contract, job.conditions.device):
         report = run([Planned(job, recipe)], may_share=False)
-    report.needs_all = True
+    if any(each.verdict in UNJUDGED for each in report.results):
+        report.runs[0].doubt = "a part of the case was not judged"
     return report
 
 

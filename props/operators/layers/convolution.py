@@ -260,7 +260,7 @@ def _operator(
         name,
         formula,
         declared(layer, *TENSORS, *options),
-        Sampling(partial(plan, rank), tuple(_corners(rank)), breadth=5),
+        Sampling(partial(plan, rank), tuple(_corners(rank)), breadth=8),
         _references(kernel, getattr(F, name)),
         Diagnosing(_facts),
         Judging(may_refuse=lambda case: isinstance(case.options["padding"], str)),

@@ -114,6 +114,9 @@ def _corners(rank: int, is_max: bool) -> Iterator[Scenario]:
             level=level,
             is_in_brief_runs=False,
         )
+    # One window, which leaves part of the input out.
+    single = corner(5, kernel_size=3, stride=4, padding=0, **common | {"ceil_mode": False})
+    yield replace(single, is_in_brief_runs=False)
     taps = _TAPS[rank][-1]
     wide = {f"size_space_{axis}": taps for axis in range(rank)} | {"size_batch": 2, "output_size": 1}
     for layout in ("contiguous", "channels_last"):
@@ -183,7 +186,7 @@ def _operators(rank: int) -> Iterator[Operator]:
             name,
             partial(formula, rank=rank),
             arguments,
-            Sampling(partial(plan, rank), tuple(_corners(rank, is_max)), breadth=5),
+            Sampling(partial(plan, rank), tuple(_corners(rank, is_max)), breadth=8),
             (_reference(name, formula, arguments),),
             Diagnosing(partial(_facts, rank)),
             Judging(partial(_conserved, rank) if is_max else None, may_refuse=_has_blank),

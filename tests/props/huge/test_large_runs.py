@@ -50,6 +50,12 @@ def test_a_pass_judges_every_element_in_both_directions():
     ]
     assert 0 < report.ratio < 1
     assert report.resolution < 1e-4
+    stored = ulpcheck.Report.from_json(json.loads(json.dumps(report.to_json())))
+    assert [(row.direction, row.verdict) for row in stored.rows] == [
+        ("forward", "pass"),
+        ("backward", "pass"),
+    ]
+    assert (stored.cases, stored.ratio) == (1, report.ratio)
 
 
 @pytest.mark.thorough
