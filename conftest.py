@@ -1,11 +1,17 @@
 """Profiles for this repository's tests: `--hypothesis-profile quick` (the default), `thorough` or `soak`."""
 
+import itertools
 import os
+from collections import defaultdict
 
 import hypothesis
 import pytest
 
 pytest_plugins = ["pytester"]
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core; torch reads this as it loads
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Examples for a property test of our own code, and cases drawn by each run of ulpcheck itself.
 PROFILES = {"quick": (40, 10), "thorough": (1000, 1000), "soak": (20_000, 20_000)}
@@ -28,15 +34,21 @@ def profile(config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: too slow for the quick profile")
-    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already use every core
-        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    config.addinivalue_line("markers", "sampled(n): the quick profile takes one in n of its parameters")
 
 
 def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        if item.get_closest_marker("thorough"):
+            return False
+        sampled = item.get_closest_marker("sampled")
+        return not sampled or next(counters[item.path, item.originalname]) % sampled.args[0] == 0
+
     if profile(config) == "quick":
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        counters = defaultdict(itertools.count)
+        kept = {item: is_quick(item) for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not kept[item]])
+        items[:] = [item for item in items if kept[item]]
 
 
 @pytest.fixture

@@ -51,10 +51,9 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
         )
     score = judgement.scores[problem.subject]
     share, error = _share(score)
-    may_have_cancelled = share > 1 / _GROSS or (
-        is_ordinary and judgement.case.direction(problem.subject) == "backward"
-    )
-    least = max(_NEGLIGIBLE * is_ordinary, _residue(judgement.case) if may_have_cancelled else 0)
+    is_backward = judgement.case.direction(problem.subject) == "backward"
+    may_have_cancelled = share > 1 / _GROSS or (is_ordinary and is_backward)
+    least = max(_NEGLIGIBLE * is_ordinary, _residue(judgement.case, is_backward) if may_have_cancelled else 0)
     if share >= _GROSS and error >= least:
         return Harm(GROSS_ERROR if is_ordinary else EXTREME, problem, share, is_ordinary)
     ratio = max(score.ratio, score.grossest.ratio if score.grossest else 1, 1)
@@ -62,9 +61,10 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
     return Harm(PRECISION, problem, min(math.log2(ratio), precision), is_ordinary)
 
 
-def _residue(case: Case) -> float:
+def _residue(case: Case, is_backward: bool) -> float:
     """What a few roundings can leave of a result that cancels, such as softmax's gradient of a sum."""
-    sizes = [scanning.largest(each) for each in case.tensors.values() if each.dtype.name in FLOATS]
+    terms = case.upstream if is_backward else case.tensors
+    sizes = [scanning.largest(each) for each in terms.values() if each.dtype.name in FLOATS]
     return _ROUNDINGS * case.storage.unit * min(filter(None, sizes), default=0)
 
 

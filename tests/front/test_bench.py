@@ -46,6 +46,7 @@ def bench(tmp_path, operator, kernel, *options):
     return run, json.loads(path.read_text())["rows"]
 
 
+@pytest.mark.thorough
 def test_each_row_has_its_own_verdict_beside_its_times(tmp_path):
     run, rows = bench(tmp_path, "nll_loss", "mean_over_all_rows", "--shape", "64,10")
     assert [(row["reduction"], row["direction"], row["verdict"]) for row in rows[:5]] == [

@@ -37,6 +37,7 @@ def test_a_right_kernel_may_still_vary(token, kernel, words):
     assert (status, "failed 0 of 20" in out, words in out) == (0, True, True)
 
 
+@pytest.mark.thorough
 def test_a_range_of_seeds():
     words = ("--kernel", f"{KERNELS}:wrong_for_rare_values", "--shape", "1..2,2..6", "--no-backward")
     status, out, _ = cli("flaky", "softmax", "--seeds", "3..6", "--examples", 12, *words)
@@ -65,6 +66,7 @@ def test_the_interval_holds_the_rate_95_times_in_100(trials, rate):
 _interval = functools.cache(interval)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("first", "second", "wrong", "result"),
     [

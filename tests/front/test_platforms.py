@@ -87,6 +87,7 @@ def test_a_kernel_that_exits_fails():
     assert "raised SystemExit" in str(failure("relu", lambda x: sys.exit()))
 
 
+@pytest.mark.thorough
 def test_a_run_whose_reader_has_left_keeps_its_status():
     words = [
         "run",

@@ -91,6 +91,7 @@ def test_a_bad_option_is_a_usage_error(pytester, option, words):
     assert (result.ret, words in str(result.stderr)) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
+@pytest.mark.sampled(2)
 def test_the_summarys_command_replays_a_lambdas_case_alone(project):
     whole = project.runpytest("--ulpcheck-seed", "3")
     whole.assert_outcomes(passed=2, failed=1)
@@ -150,6 +151,7 @@ def test_the_command_selects_a_method_from_a_folder_below_the_root(project, monk
     assert line(project.runpytest(), "rerun") == "pytest test_below.py::TestIt::test --ulpcheck-seed=0"
 
 
+@pytest.mark.sampled(2)
 def test_a_failure_runs_first_until_it_is_mended(project):
     project.runpytest()
     assert calls()[0].startswith("False")
@@ -232,6 +234,7 @@ def test_a_socket_workers_case_file_comes_back(project, monkeypatch, tmp_path):
     assert ulpcheck.replay(path, kernels.wrong_for_rare_values).verdict == "fail"
 
 
+@pytest.mark.thorough
 def test_the_summary_counts_known_faults_and_inconclusive_runs_even_when_quiet(pytester):
     pytester.makepyfile(
         """

@@ -92,6 +92,7 @@ def test_a_script_passes_a_mended_kernel_whose_module_draws_a_constant(tmp_path,
         exec(script, {"__name__": "script"})
 
 
+@pytest.mark.thorough
 def test_an_isolated_kernel_may_crash():
     found = failure(scale, references.crashes, example=example(), isolate=True, shape=(1, range(3, 6)))
     assert "SIGABRT" in str(found)

@@ -110,6 +110,7 @@ def test_each_subset_of_inputs_or_each_alone_and_each_left_out(count, subsets):
     assert {sum(each) for each in seen} == ({0, 1, 2, 3, 4} if count == 4 else {0, 1, 5, 6})
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "mutates"),
     [
@@ -137,6 +138,7 @@ def test_a_reused_buffer_gets_a_warning(name):
     assert "mutates=['workspace']" in note
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
@@ -241,6 +243,7 @@ def test_out_is_never_passed_unseen():
             verify(operator, kernel, **keywords)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "words"),
     [("SharesOneCount", "different step counts"), ("DecaysIdleTensors", "gradient of None")],
@@ -249,6 +252,7 @@ def test_an_optimiser_must_count_each_tensors_steps(name, words):
     assert_fails_everywhere("adamw", name, "Adam", words)
 
 
+@pytest.mark.thorough
 def test_an_optimiser_may_refuse_none_or_have_its_step_fixed():
     assert "a gradient is None" in str(verify("adamw", kernels.NeedsEveryGradient, **LISTS))
     assert not verify("adamw", kernels.SharesOneCount, fixed={"step": 4}, **LISTS).skipped
@@ -266,6 +270,7 @@ def attention(wrong_at=0, most=256):
     return kernel
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("head", [192, 256])
 def test_a_gradient_that_is_wrong_at_one_large_head(head):
     found = failure(ATTENTION, attention(wrong_at=head), dtype="bfloat16")

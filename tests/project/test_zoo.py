@@ -25,6 +25,7 @@ def test_a_correct_kernel_passes(entry, examples):
     assert verified(entry, dtypes, examples=examples).ratio <= 1
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("entry", some_of(FAULTY, 21))
 def test_a_faulty_kernel_fails(entry):
     with pytest.raises(ulpcheck.Failure) as caught:

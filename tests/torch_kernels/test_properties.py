@@ -39,6 +39,7 @@ def test_softmax_gradient_at_near_zero_y(device, examples):
     softmax_gradient_at_near_zero_y(device, examples)
 
 
+@pytest.mark.thorough
 def test_a_softmax_gradient_that_drops_near_zero_y_fails(device, examples):
     def drops_near_zero_y(grad_output, output, dim):
         dy, y = grad_output.double(), output.double()
@@ -93,6 +94,7 @@ def test_non_contiguous_strides(operator, device, examples):
     non_contiguous_strides(operator, device, examples)
 
 
+@pytest.mark.thorough
 def test_a_softmax_that_ignores_strides_fails(device, examples):
     def ignores_strides(input):
         packed = input.detach().as_strided(input.shape, torch.empty(input.shape).stride())
@@ -116,6 +118,7 @@ def every_kernel_and_dtype():
         yield pytest.param(None, id="cuda", marks=ON_CUDA)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("job", list(every_kernel_and_dtype()))
 def test_torch_is_within_its_bounds(job, examples):
     """The boundary cases that `verify` starts with, then drawn ones in which every argument varies."""

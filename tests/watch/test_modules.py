@@ -26,6 +26,7 @@ IN_CI = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "fault", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.thorough) for name in FAULTS]
@@ -142,6 +143,7 @@ def test_compiled_code_inside_a_module_runs_compiled_and_is_judged(factor):
     assert (report.verdict, report.runs[0].unjudged) == ("pass" if factor == 1 else "fail", []), str(report)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch has no torch.distributed")
 def test_each_rank_watches_its_own_calls_and_merge_joins_them(tmp_path):
     command = [sys.executable, "-m", "tests.watch.two_ranks", str(tmp_path)]

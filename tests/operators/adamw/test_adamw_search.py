@@ -54,6 +54,7 @@ def test_other_correct_forms_pass(kernel, dtype, examples):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("kernel", "dtype"), list(in_each_dtype(TUNED_ON, quick=len(TUNED_ON))))
 def test_faulty_kernels_fail_with_no_luck(kernel, dtype):
     (job,) = jobs(ADAMW, kernel, dtype=dtype)
@@ -147,6 +148,7 @@ def test_a_trajectory_goes_on_from_the_kernels_own_state_and_replays():
     assert ulpcheck.replay(failure.path, PLAIN).verdict == "pass"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fixed", [{}, {"step": 2}], ids=str)
 def test_a_kernel_that_is_not_told_the_step_gets_no_trajectory(fixed):
     calls = []

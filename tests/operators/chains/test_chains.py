@@ -90,6 +90,7 @@ def test_rounding_between_stages_is_admitted(dtype, examples):
     assert report.ratio > 0.1
 
 
+@pytest.mark.thorough
 def test_a_chain_is_shrunk_to_the_stages_that_break_it():
     def ignores_strides(x):
         return x.as_strided(x.shape, torch.empty(x.shape).stride()).double().tanh().to(x.dtype)

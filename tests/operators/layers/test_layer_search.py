@@ -15,6 +15,7 @@ from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.sizes import BUDGET
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget
+from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
@@ -70,6 +71,7 @@ def test_a_kernel_may_refuse_padding_by_name_but_not_by_number():
     assert searched("conv1d", lambda x, w, padding=0: kernel(x, w, padding, refused=tuple)).verdict == "fail"
 
 
+@pytest.mark.thorough
 def test_torchs_own_loops_pass_without_onednn(examples):
     (reference,) = [each for each in operators.find("conv2d").references if each.name == "no-onednn"]
     with reference.context():
@@ -97,7 +99,9 @@ def test_the_unfolded_windows_fit_the_budget(name):
 
 
 def test_convolutions_cover_the_blocks_of_channels_and_every_option():
-    drawn = recipes("conv2d", brief=False)
+    space = job_for("conv2d").space
+    more = random_draws(space, Budget().draws(space.operator.sampling.breadth), 0)
+    drawn = recipes("conv2d", brief=False) + [each.recipe for each in more]
     assert {7, 8, 9, 15, 16, 17, 32, 33} <= {each.tensors["weight"].shape[0] for each in drawn}
     assert {7, 8, 9, 15, 16, 17, 32, 33} <= {each.tensors["weight"].shape[1] for each in drawn}
     assert any(each.options["groups"] > 1 and each.tensors["weight"].shape[1] == 1 for each in drawn)

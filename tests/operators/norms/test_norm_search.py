@@ -79,6 +79,7 @@ def test_wrong_variances_fail(name, dtype, shape):
         verify(entry.operator, entry.kernel, TO_THE_FIRST_FAILURE, dtype=dtype, shape=shape, backward=False)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_llamas_rms_norm_is_standard_but_not_strict(dtype):
     kernel, settings = CORRECT["rms_norm_as_llama"].kernel, {"dtype": dtype, "shape": (8, 64), "examples": 0}

@@ -35,6 +35,7 @@ def verified(entry, examples):
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("entry", each_of(CORRECT))
 def test_a_correct_kernel_passes(entry, examples):
     assert verified(entry, examples).ratio <= 1

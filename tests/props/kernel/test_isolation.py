@@ -70,6 +70,7 @@ def test_a_correct_closure_passes_in_another_process(capsys):
     assert not Path(os.environ["ULPCHECK_DIR"]).exists()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("direction", "action", "cause", "words"),
     [

@@ -202,14 +202,14 @@ def test_a_python_loop_loses_its_guards_on_large_cases():
     was_guarded = {}
 
     def loop(x):
-        was_guarded[x.numel()] = torch.overrides.has_torch_function([x])
+        was_guarded.setdefault(x.numel(), []).append(torch.overrides.has_torch_function([x]))
         for _ in range(min(x.numel(), 2 * local._MOST_CALLS)):
             x.dim()
         return x.softmax(-1)
 
     ulpcheck.verify("softmax", loop, examples=0, layouts="contiguous", shape=(1, range(5000)))
-    assert all(guarded for size, guarded in was_guarded.items() if size < 900)
-    assert not any(guarded for size, guarded in was_guarded.items() if size > 2000)
+    assert all(calls[0] for size, calls in was_guarded.items() if size < 900)
+    assert not any(calls[-1] for size, calls in was_guarded.items() if size > 2000)
 
 
 def test_torchs_mode_is_restored():

@@ -13,6 +13,7 @@ from ulpcheck.props import operators
 NAMES = [name for name, each in operators.built_in().items() if name != "chain" and not each.judging.decode]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_wrong_kernel_with_no_optional_argument_fails(name):
     required = operators.find(name).required

@@ -134,6 +134,7 @@ def in_chunks(q, k, v, g, read=lambda state: state):
     return torch.cat(outputs, 1)
 
 
+@pytest.mark.thorough
 def test_gated_linear_attention_that_reads_its_state_transposed():
     """vLLM, pull request 40956."""
     example, values = (*(randn(1, 12, 4) for _ in "qkv"), -rand(1, 12, 4)), {"g": (None, 0)}

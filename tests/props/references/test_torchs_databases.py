@@ -26,6 +26,7 @@ print(opinfo.disagreement(judgement))
 """
 
 
+@pytest.mark.thorough
 def test_values_and_gradients_agree_in_float64_and_a_planted_error_does_not():
     pytest.importorskip("expecttest")
     command = [sys.executable, "-c", PROGRAM, *NAMES.split()]

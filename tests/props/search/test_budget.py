@@ -55,7 +55,9 @@ def test_sizes_stop_growing_before_the_kernels_own_tensors_outgrow_memory():
         torch.empty(x.shape[-1], x.shape[-1], dtype=torch.uint8)
         return x * 2
 
-    report = verify(lambda x: x * 2, through_a_square, Budget(0), example=(torch.randn(3, 8),), backward=False)
+    report = verify(
+        lambda x: x * 2, through_a_square, Budget(0), example=(torch.randn(3, 8),), backward=False
+    )
     assert largest > 2**20
     assert "the kernel would take too much memory" in str(report)
 

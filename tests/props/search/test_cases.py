@@ -55,6 +55,7 @@ def saved_files():
     return list(Path(os.environ["ULPCHECK_DIR"]).glob("*"))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("seed", "width"), quick_first(enumerate([17, 300, 1024, 4096]), 2))
 def test_a_fault_above_some_width_shrinks_to_the_next(seed, width):
     case, failure = shrunk(wrong_if(lambda x, dim: x.shape[-1] > width), seed=seed, backward=False)
@@ -62,6 +63,7 @@ def test_a_fault_above_some_width_shrinks_to_the_next(seed, width):
     assert saved_files() == [failure.path]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("condition", "keywords", "summary"),
     [
@@ -107,6 +109,7 @@ def test_a_failure_caught_inside_a_test_is_saved_only_if_that_is_asked_for():
     )
 
 
+@pytest.mark.thorough
 def test_a_failure_replays_first_from_hypothesiss_database():
     seen = []
 
@@ -264,6 +267,7 @@ def test_a_check_steers_and_may_be_repeated(monkeypatch):
     assert 0 < max(scores) <= 1
 
 
+@pytest.mark.thorough
 def test_the_examples_that_a_deadline_times_are_small():
     for seed in range(10):
         found = []

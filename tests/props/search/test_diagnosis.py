@@ -13,6 +13,7 @@ def message(operator, kernel, **settings):
     return str(caught.value)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("operator", "kernel", "words"),
     [

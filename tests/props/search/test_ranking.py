@@ -67,6 +67,7 @@ def test_a_one_pass_variance_is_gross_and_its_subtraction_is_named():
     assert re.search(r"loses it at: (sub|rsqrt) \(at test_ranking.py:\d+\)", finding.message), finding.message
 
 
+@pytest.mark.thorough
 def test_a_bias_gradient_leads_with_its_thousands_of_rows_and_torchs_fault(request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # each thread sums its own share, so the error depends on their number
@@ -241,6 +242,7 @@ def attention(query, key, value, attn_mask=None, is_causal=False, *, hidden=-tor
     return scores.softmax(-1) @ value
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("how", "fixed"),
     quick_first(

@@ -208,6 +208,7 @@ def two_products(x, weight):
     return x @ weight @ weight
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("where", "change"),
     [(np.s_[:], 1.0), (np.s_[:], 1.005), (np.s_[3], 1.011), (np.s_[:, 2], 1.012), (np.s_[:16, :16], 1.012)],

@@ -87,6 +87,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("classes", [512, 5000])
 def test_a_negated_loss_is_not_torchs_rounding(classes):
     inputs = {"input": normal(300, classes), "target": torch.arange(300), "label_smoothing": 0.1}
