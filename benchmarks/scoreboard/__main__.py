@@ -6,7 +6,10 @@ The exit status is 1 if ulpcheck misses a fault on any seed, or rejects a correc
 import sys
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatchcase
+
+import torch
 
 from benchmarks.zoo import CORRECT, FAULTY
 
@@ -37,18 +40,29 @@ def _names(scores: Sequence[Score]) -> str:
     return ", ".join(each.entry.name for each in scores) or "none"
 
 
-def main(patterns: Sequence[str]) -> None:
+def _scored(name: str, dtype: str) -> tuple[set[str], set[str], set[int]]:
+    """In a worker, to which a kernel cannot be sent."""
     warnings.simplefilter("ignore")
+    found = score((FAULTY | CORRECT)[name], dtype)
+    return found.on_randn, found.on_drawn, found.seeds
+
+
+def main(patterns: Sequence[str]) -> None:
     # A fault in the first dtype in which it shows; the correct kernels take their dtypes in turn.
     runs = [(each, each.dtypes[0]) for each in FAULTY.values()]
     runs += [(each, each.dtypes[number % len(each.dtypes)]) for number, each in enumerate(CORRECT.values())]
+    runs = [run for run in runs if any(fnmatchcase(run[0].name, each) for each in patterns or ["*"])]
     scores = []
-    for entry, dtype in runs:
-        if any(fnmatchcase(entry.name, pattern) for pattern in patterns or ["*"]):
-            scores.append(found := score(entry, dtype))
-            rejecting = (", ".join(sorted(each)) or "none" for each in (found.on_randn, found.on_drawn))
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=[1]) as pool:
+        futures = [pool.submit(_scored, entry.name, dtype) for entry, dtype in runs]
+        for (entry, dtype), future in zip(runs, futures, strict=True):
+            scores.append(found := Score(entry, *future.result()))
+            on_randn, on_drawn = (
+                ", ".join(sorted(each)) or "none" for each in (found.on_randn, found.on_drawn)
+            )
             print(
-                "{}, {}: rejected on randn by {}; on ulpcheck's by {}".format(entry.name, dtype, *rejecting)
+                f"{entry.name}, {dtype}: rejected on randn by {on_randn}; on ulpcheck's by {on_drawn}",
+                flush=True,
             )
     if not scores:
         raise SystemExit("no kernel's name matches; a pattern looks like 'softmax_*'")

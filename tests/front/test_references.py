@@ -34,6 +34,7 @@ def test_sizes_can_stand_for_the_example():
     assert "an example is for a reference" in refused("run", "softmax", "--example", f"{HOME}:example")
 
 
+@pytest.mark.thorough
 def test_compare_and_flaky_take_a_reference():
     given = ("--example", f"{HOME}:example", "--examples", 0)
     assert cli("compare", f"{HOME}:scale", f"{HOME}:wrong", *given).status == 1

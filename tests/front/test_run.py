@@ -126,6 +126,7 @@ def test_help_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.thorough
 def test_two_shards_merged_equal_one_run():
     words = (
         "softmax",

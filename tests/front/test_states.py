@@ -54,6 +54,7 @@ def assert_fails_everywhere(operator, name, right, words, **keywords):
     return found.report.failures[0].judgement.case
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -249,7 +250,7 @@ def test_out_is_never_passed_unseen():
     [("SharesOneCount", "different step counts"), ("DecaysIdleTensors", "gradient of None")],
 )
 def test_an_optimiser_must_count_each_tensors_steps(name, words):
-    assert_fails_everywhere("adamw", name, "Adam", words)
+    assert_fails_everywhere("adamw", name, "Adam", words, **LISTS)
 
 
 @pytest.mark.thorough

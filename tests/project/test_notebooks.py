@@ -132,6 +132,7 @@ def in_a_worker(*arguments):
         return worker.call(holds, *arguments)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "notebook",
     [pytest.param(each, marks=[] if each == "softmax" else pytest.mark.thorough) for each in DERIVED],

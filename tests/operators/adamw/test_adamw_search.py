@@ -133,6 +133,7 @@ def test_a_pinned_shape_holds_for_every_tensor_and_keeps_the_hard_values():
     assert any(each.options["found_inf"] for each in drawn)
 
 
+@pytest.mark.thorough
 def test_a_trajectory_goes_on_from_the_kernels_own_state_and_replays():
     last = {}
 

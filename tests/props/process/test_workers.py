@@ -132,6 +132,7 @@ with workers.Worker() as worker:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.thorough)])
 def test_no_worker_outlives_an_unguarded_script(tmp_path, ending):
     (tmp_path / "hangs.py").write_text(HANGS)

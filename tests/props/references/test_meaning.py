@@ -62,6 +62,7 @@ def router(x, weight):
     return scores * (experts + 1)
 
 
+@pytest.mark.thorough
 def test_a_choice_that_rounding_could_turn_round_admits_either_answer():
     def precise(x, weight):
         return router(x.double(), weight.double()).bfloat16()

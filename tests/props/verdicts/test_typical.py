@@ -28,6 +28,7 @@ def wrong(judgement):
     return [each.subject for each in judgement.problems]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name in PROBLEMS for way in PROBLEMS[name].ways])
 def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     problem = PROBLEMS[name]
@@ -126,6 +127,7 @@ def test_newton_schulz_without_its_higher_terms_is_caught():
     assert wrong(problem.judged(inputs, {"output": output})) == ["output"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("change", UNEVEN.values(), ids=UNEVEN)
 @pytest.mark.parametrize(
     ("name", "depth"), [("attention", 160), ("gated MLP", 512), ("linear", 4096), ("Newton-Schulz", 64)]

@@ -120,6 +120,7 @@ def test_a_users_fault_is_narrowed_only_if_it_has_a_looser_bound():
     assert is_excused(looser, ulpcheck.judge("logsumexp", {"input": short}, {"output": rounded}))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("factor", quick_first([1.5, 3]))
 def test_a_scaled_gradient_over_many_classes_is_not_torchs_underflow(factor):
     x, target = normal(2, 128_256).half(), torch.tensor([0, 7])
