@@ -1,5 +1,6 @@
 """A quick part of the scoreboard: each check accepts and rejects what its own rule says."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -57,5 +58,8 @@ def test_on_the_drawn_inputs_only_the_bounds_accept_a_correct_kernel():
 def test_the_command_fails_on_a_miss_or_a_false_alarm(name, seeds, complaint, monkeypatch):
     found = set(), {OURS} if 0 in seeds else set(), set(seeds)
     monkeypatch.setattr("benchmarks.scoreboard.__main__.score", lambda entry, dtype: Score(entry, *found))
+    monkeypatch.setattr(
+        "benchmarks.scoreboard.__main__.ProcessPoolExecutor", lambda **_: ThreadPoolExecutor()
+    )
     with pytest.raises(SystemExit, match=complaint) if complaint else nullcontext():
         main([name])
