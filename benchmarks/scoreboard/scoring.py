@@ -83,12 +83,12 @@ class _Jury:
 
 def _randn_draws(space: Space) -> Iterator[Draw]:
     """Contiguous normal tensors. Ranks, targets, masks and options are drawn as `verify` draws them."""
+    covering = Covering(0)
     for width, rows in USUAL_SIZES:
-        yield from itertools.islice(_fitting(space, Scenario(width, rows, WELL_MIXED)), DRAWS)
+        yield from itertools.islice(_fitting(space, Scenario(width, rows, WELL_MIXED), covering), DRAWS)
 
 
-def _fitting(space: Space, scenario: Scenario) -> Iterator[Draw]:
-    covering = Covering(scenario.width)
+def _fitting(space: Space, scenario: Scenario, covering: Covering) -> Iterator[Draw]:
     for _ in range(40):
         with contextlib.suppress(Unfit):
             yield new_draw(space, scenario, covering)
