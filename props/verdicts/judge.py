@@ -42,7 +42,7 @@ from ulpcheck.props.verdicts.updates import update_in
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
 _COSTLY = 2**24  # the work of a case that is not judged again without need
-_CANCELLED = 2.0**-40  # of the smallest input: what the screen's own rounding leaves of a zero
+_CANCELLED = 2.0**-40  # of the smallest input, for each term: what the screen's own rounding leaves of a zero
 _CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
@@ -182,7 +182,8 @@ def _is_zero(score: Score, case: Case) -> bool:
     if score.open or not score.is_ordinary:
         return False
     sizes = [scanning.largest(each) for each in case.tensors.values() if each.dtype.name in FLOATS]
-    return score.squared_value <= score.elements * (_CANCELLED * min(filter(None, sizes), default=0)) ** 2
+    residue = _CANCELLED * score.depth * min(filter(None, sizes), default=0)
+    return score.squared_value <= score.elements * residue**2
 
 
 def _best_variant(

@@ -93,3 +93,11 @@ def test_a_head_of_a_fixed_size_leaves_room_for_many_keys():
 
     with pytest.raises(ulpcheck.Failure):
         verify(ATTENTION, kernel, TO_THE_FIRST_FAILURE, examples=0, backward=False)
+
+
+def test_a_gradient_that_cancels_over_a_long_sum_is_no_blind_spot():
+    def normalised(x, bias):
+        return F.batch_norm(x + bias, None, None, training=True)
+
+    example = torch.randn(8192, 2), torch.randn(2) / 64
+    assert verify(normalised, normalised, example=example, shape="example", examples=0)
