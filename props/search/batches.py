@@ -78,9 +78,10 @@ class Batches:
         self._first_elements = self._first_elements or draw.elements
         if draw.elements > max(_LARGE, 4 * self._first_elements):
             return
-        if not self._examiner.meter.is_spent:
+        is_brief = self._examiner.meter.budget.is_brief
+        if not (is_brief or self._examiner.meter.is_spent):
             yield from self._layouts.each_alone(draw)
-        for _ in range(2 if draw.elements <= _SMALL and not self._examiner.meter.budget.is_brief else 1):
+        for _ in range(2 if draw.elements <= _SMALL and not is_brief else 1):
             is_affordable = is_first or not self._examiner.meter.is_spent
             if is_affordable and (other := self._layouts.another(draw)):
                 yield other
