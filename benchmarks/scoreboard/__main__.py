@@ -53,7 +53,7 @@ def main(patterns: Sequence[str]) -> None:
     runs += [(each, each.dtypes[number % len(each.dtypes)]) for number, each in enumerate(CORRECT.values())]
     runs = [run for run in runs if any(fnmatchcase(run[0].name, each) for each in patterns or ["*"])]
     scores = []
-    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=[1]) as pool:
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool:
         futures = [pool.submit(_scored, entry.name, dtype) for entry, dtype in runs]
         for (entry, dtype), future in zip(runs, futures, strict=True):
             scores.append(found := Score(entry, *future.result()))

@@ -61,7 +61,7 @@ def linear_attention() -> Pair:
 
     def chunked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         state, outputs = q.new_zeros(*q.shape[:-2], q.shape[-1], v.shape[-1]), []
-        for queries, keys, values in zip(*(each.split(CHUNK, -2) for each in (q, k, v)), strict=True):
+        for queries, keys, values in zip(*(torch.split(each, CHUNK, -2) for each in (q, k, v)), strict=True):
             outputs.append(queries @ state + plain(queries, keys, values))
             state = state + keys.mT @ values
         return torch.cat(outputs, -2)

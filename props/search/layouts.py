@@ -36,7 +36,7 @@ class Layouts:
         """In a way that has not met the case's other traits."""
         if not (free := _free(draw)):
             return None
-        traits, placed = _traits(draw), {}
+        traits, placed = _traits(draw), dict[str, tuple[str, int]]()
         for keys in self._groups(list(free), traits):
             shape, layouts = free[keys[0]]
             layout = self._covering.pick(" and ".join(keys), layouts, traits)

@@ -14,6 +14,7 @@ from ulpcheck.report import markup
 from ulpcheck.report.document import document
 from ulpcheck.report.model import Report
 from ulpcheck.report.results import Run
+from ulpcheck.report.storing import FORMAT_VERSION
 from ulpcheck.report.text import text_table
 
 _TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."
@@ -69,7 +70,7 @@ class LargeReport(Report):
 
     def to_json(self) -> dict[str, Any]:
         body = super().to_json() | {"results": list(map(dataclasses.asdict, self.results))}
-        return document(body["format"], self.verdict, self.seed, body)
+        return document(FORMAT_VERSION, self.verdict, self.seed, body)
 
     def _repr_html_(self) -> str:
         return markup.fragment(markup.tag("pre", str(self)))

@@ -115,7 +115,9 @@ def _corners(rank: int, is_max: bool) -> Iterator[Scenario]:
             is_in_brief_runs=False,
         )
     # One window, which leaves part of the input out.
-    single = corner(5, kernel_size=3, stride=4, padding=0, **common | {"ceil_mode": False})
+    single = corner(
+        5, "normal", "contiguous", kernel_size=3, stride=4, padding=0, **common | {"ceil_mode": False}
+    )
     yield replace(single, is_in_brief_runs=False)
     taps = _TAPS[rank][-1]
     wide = {f"size_space_{axis}": taps for axis in range(rank)} | {"size_batch": 2, "output_size": 1}
