@@ -38,6 +38,7 @@ class Contract:
     float32_scalars: bool = True
     shift_sensitive: bool = True  # x - logsumexp(x), and exp2 of pre-multiplied logits
     online: bool = True  # online softmax, and Welford's variance
+    reorders: bool = True  # against a reference, a kernel may have another order of operations
     # A product's operands may be cut to TF32; or with "bfloat16", as far as that.
     tf32_matmul: bool | Literal["bfloat16"] | None = None
     tf32_convolution: bool | Literal["bfloat16"] | None = None
@@ -108,6 +109,7 @@ STRICT = STANDARD.replace(
     float32_scalars=False,
     shift_sensitive=False,
     online=False,
+    reorders=False,
     tf32_matmul=False,
     tf32_convolution=False,
     truncating_sums=False,

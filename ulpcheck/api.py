@@ -42,7 +42,7 @@ def verify(
     dtype: Any = None,
     device: str | torch.device | None = None,
     contract: str | Contract = "standard",
-    backward: bool | None = None,
+    backward: bool | Sequence[str] | None = None,
     layouts: str | Sequence[str] = "any",
     shape: Sizes | Mapping[str, Sizes] | None = None,
     values: Mapping[str, tuple[float | None, float | None] | str] | None = None,
@@ -66,7 +66,7 @@ def verify(
         dtype: one, several, or a mapping from argument and output names. Else the example's, or float32.
         device: any torch device. By default the example's, or the CPU.
         contract: "strict", "standard", "eager", "loose", a GPU's name such as "hopper", or a Contract.
-        backward: whether to judge gradients too. By default, if the operator has any.
+        backward: whether to judge gradients too, or the names of the inputs that get one. By default, all.
         layouts: "any", "contiguous", or a list of layout names.
         shape: the first tensor's sizes, each a number, a range or None; or a mapping from tensor names.
             "example" keeps the example's.
@@ -120,7 +120,8 @@ def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
     """Each job has the budget, but they share its time."""
     __tracebackhide__ = True
     name, end = planned[0].space.operator.name, monotonic() + budget.seconds
-    print(f"ulpcheck: {name}, seed {seed}", flush=True)  # first, to outlive a crash
+    remedy = "" if planned[0].conditions.isolate else " (if the process dies, pass isolate=True)"
+    print(f"ulpcheck: {name}, seed {seed}{remedy}", flush=True)  # first, to outlive a crash
     runs = []
     with worker.shared():
         for done, job in enumerate(planned):

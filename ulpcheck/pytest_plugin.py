@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shlex
+import sys
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -124,6 +125,8 @@ class _Plugin:
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         made, test = (yield), settings.test
         causes = _reports_in(call.excinfo.value) if call.excinfo else []
+        if call.excinfo and not any(causes) and not made.excinfo:
+            made.get_result().sections += _verdicts_held(call.excinfo)
         if test and test.reports and call.when == "call" and not made.excinfo:
             findings = [each for report in test.reports for run in report.runs for each in run.findings]
             counts = {
@@ -219,6 +222,17 @@ def _reports_in(error: BaseException) -> list[Any]:
     if isinstance(error, BaseExceptionGroup):
         return [report for each in error.exceptions for report in _reports_in(each)]
     return [getattr(error, "report", None)]
+
+
+def _verdicts_held(excinfo: pytest.ExceptionInfo[BaseException]) -> list[tuple[str, str]]:
+    """pytest shows one line of the report in `assert report, report`."""
+    model = sys.modules.get("ulpcheck.report.model")
+    held = excinfo.traceback[-1].locals.items() if model and excinfo.errisinstance(AssertionError) else ()
+    return [
+        (f"ulpcheck: {name}", str(each))
+        for name, each in held
+        if model and name.isidentifier() and isinstance(each, model.Report | model.Judgement) and not each
+    ]
 
 
 def _selector(item: pytest.Item) -> str:

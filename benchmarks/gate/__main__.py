@@ -1,6 +1,6 @@
 """Runs `ulpcheck.verify` on each subject whose name matches, and counts the right verdicts.
 
-A subject is called pair/NAME, pair/NAME/off for the copy that is 3% off, zoo/correct/NAME or zoo/faulty/NAME.
+A subject is called pair/NAME, pair/NAME/off for the copy that is 2% off, zoo/correct/NAME or zoo/faulty/NAME.
 Its outcome is pass, fail or inconclusive; refused, for ulpcheck's own ValueError or TypeError; error, for any
 other exception; crash; memory or time, at a cap; or absent, without a library that it needs.
 """

@@ -15,7 +15,7 @@ from .problem import Problem
 from .wrong_copies import with_wrong_gradient, with_wrong_result
 from .zoo_problems import zoo_problem
 
-CORRECT_PAIRS, FAULTY_PAIRS, COPIES = "Correct pairs", "Faulty pairs", "Copies that are 3% off"
+CORRECT_PAIRS, FAULTY_PAIRS, COPIES = "Correct pairs", "Faulty pairs", "Copies that are 2% off"
 CORRECT_ZOO, FAULTY_ZOO = "Correct zoo kernels", "Faulty zoo kernels"
 RIGHT_OUTCOMES = {
     CORRECT_PAIRS: "pass",
@@ -24,7 +24,7 @@ RIGHT_OUTCOMES = {
     CORRECT_ZOO: "pass",
     FAULTY_ZOO: "fail",
 }
-OPTIONAL_LIBRARIES = ("transformers", "fla", "einops", "liger_kernel", "triton")
+OPTIONAL_LIBRARIES = ("transformers", "fla", "einops", "liger_kernel", "triton", "torchao")
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def _wrong_copy(pair: Pair) -> Problem:
 
 def _subjects() -> Iterator[tuple[str, Subject]]:
     for name, pair in PAIRS.items():
-        yield f"pair/{name}", Subject(FAULTY_PAIRS if pair.fault else CORRECT_PAIRS, pair.problem)
-        yield name_of_copy(f"pair/{name}"), Subject(COPIES, functools.partial(_wrong_copy, pair))
+        yield f"{pair.folder}/{name}", Subject(FAULTY_PAIRS if pair.fault else CORRECT_PAIRS, pair.problem)
+        yield name_of_copy(f"{pair.folder}/{name}"), Subject(COPIES, functools.partial(_wrong_copy, pair))
     # As on the scoreboard: the correct kernels take their dtypes in turn, and a fault its first.
     for number, (name, entry) in enumerate(zoo.CORRECT.items()):
         dtype = entry.dtypes[number % len(entry.dtypes)]

@@ -1,4 +1,4 @@
-"""A copy of a kernel that is 3% off in one gradient, or in one result."""
+"""A copy of a kernel that is 2% off in one gradient, or in one result."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from benchmarks.zoo.entry import Kernel
 
 from .pairs.parts import apply
 
-FACTOR = 1.03
+FACTOR = 1.02
 
 
 class _ScaledGradient(torch.autograd.Function):

@@ -23,10 +23,12 @@ class CallSpec:
     autocast: str = ""  # the dtype, if it is called under that
     masks: list[str] = field(default_factory=list)  # may hold -inf
     gradients: list[str] = field(default_factory=list)  # the inputs that get one
+    optional: list[str] = field(default_factory=list)  # those of them for which a kernel may give none
     updated: list[str] = field(default_factory=list)  # are changed in place
     overwrites: list[str] = field(default_factory=list)  # are changed in place, and get a gradient too
     results: list[str] | None = None  # once they are known
     differentiable: list[str] = field(default_factory=list)  # the results that carry a gradient
+    scans: dict[str, int] = field(default_factory=dict)  # of a recurrence: each tensor's axis of time
     narrowest: str = "float64"  # of the dtypes that it rounds to
     objects: int = 0  # how many of the arguments are no plain data
     fingerprint: int = 0  # of the reference's code

@@ -25,6 +25,9 @@ from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
 from ulpcheck.props.subnormals import keeping_subnormals
 
+# Training reaches all of float16's range, but not the ends of float32's. Tokens depend on these.
+MODERATE_BINADES = (-24, 16)
+
 
 @dataclass(frozen=True)
 class TensorRecipe:
@@ -42,6 +45,7 @@ class TensorRecipe:
     nonfinite: bool = False  # an infinity among its specials stays one
     kept: bool = False  # its values are the user's own
     chunk: int = 0  # so many rows are drawn at a time, each chunk from a stream of its own; 0 is all
+    moderate: bool = False  # its magnitudes are kept within MODERATE_BINADES of its scale
 
     @property
     def width(self) -> int:
@@ -71,6 +75,7 @@ class Recipe:
     tentative: bool = False  # it has a size that the user did not ask for, and that many kernels refuse
     outputs: dict[str, str] = field(default_factory=dict)  # the dtypes of those that lack `output_dtype`
     call: CallSpec | None = None  # the operator's
+    constants: tuple[str, ...] = ()  # inputs whose gradients the user does not want
 
 
 GRADIENT = "grad_"
@@ -173,7 +178,9 @@ class Case:
     def differentiable(self) -> list[str]:
         specs = self.operator.tensors
         floating = [name for name, each in self.inputs.items() if dtypes.name_of(each.dtype) in FLOATS]
-        return [name for name in floating if specs[base_name(name)].differentiable] if self.upstream else []
+        constants = self.recipe.constants if self.recipe else ()
+        wanted = [name for name in floating if base_name(name) not in constants]
+        return [name for name in wanted if specs[base_name(name)].differentiable] if self.upstream else []
 
     @cached_property
     def storage(self) -> Format:
@@ -186,6 +193,13 @@ class Case:
 
     def placement(self, name: str) -> Placement:
         return self.placements.get(name) or place("contiguous", self.tensors[name].shape)
+
+    @property
+    def strided(self) -> list[str]:
+        """The tensors that are not contiguous."""
+        return [
+            name for name, x in self.tensors.items() if self.placement(name) != place("contiguous", x.shape)
+        ]
 
     def dtype_of(self, output: str) -> str:
         """An updated tensor keeps its dtype, and a gradient has its input's. Integers come as float64."""
@@ -389,6 +403,8 @@ def _drawn(
     if tensor.specials:
         is_here = (places >= 0) & (places < values.size)
         values.flat[places[is_here]] = np.array([value for _, value in tensor.specials])[is_here]
+    if tensor.moderate:
+        values = _moderated(values, tensor.scale, FAMILIES[tensor.family].masks)
     special = np.where(np.isfinite(values), 0, values) if tensor.nonfinite else None
     if tensor.form:
         values = operator.tensors[base_name(name)].forms[tensor.form](
@@ -401,6 +417,12 @@ def _drawn(
             values, tensor.limits, FLOATS.get(tensor.dtype), FAMILIES[tensor.family].is_spread
         )
     return values if special is None else np.where(special == 0, values, special)
+
+
+def _moderated(values: Array, scale: int, has_masks: bool) -> Array:
+    least, most = (2.0 ** (binade + scale) for binade in MODERATE_BINADES)
+    stays = (values == 0) | ~np.isfinite(values) | (has_masks & (values < -most))
+    return np.where(stays, values, np.copysign(np.clip(np.abs(values), least, most), values))
 
 
 def _in_range(values: Array, format: Format) -> Array:

@@ -125,6 +125,7 @@ class Sampling:
     boundary: tuple[Scenario, ...] = ()  # corners of its own, beside those that every operator gets
     essential: tuple[Scenario, ...] = ()  # more corners, which even the largest shape gets
     example: Scenario | None = None  # the user's own, which is the first case
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of that example's tensors
     breadth: int = 1  # how many times the usual drawn cases its options need
     nonfinite: bool = False  # NaN and infinities are drawn unasked
     dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked

@@ -35,6 +35,7 @@ SEEDS = range(2**16)
 NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 # Drawing takes some 60 bytes an element, so a larger tensor is drawn in chunks that stay in the cache.
 _AT_ONCE, _CHUNK = 2**21, 2**17
+_WIDE_RANGES = ("bfloat16", "float32", "float64")
 _SPARE = 2**16  # the most elements that a case's other axes may add to its scenario's
 # Choices that select no path of a kernel, or that a case's scenario already covers.
 _DETAILS = ("values ", "level ", "layout ", "variant ", "special")
@@ -57,6 +58,7 @@ class Space:
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
     nonfinite: bool = False
     only_nonfinite: Sequence[str] = ()  # the tensors that `nonfinite` is for, if not all
+    constants: tuple[str, ...] = ()  # inputs that get no gradient, though the others do
     is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
     def dtype(self, name: str) -> str:
@@ -94,6 +96,7 @@ class Scenario:
 class Choice(NamedTuple):
     value: Any
     candidates: Sequence[Any]  # the simplest first
+    times: int = 1  # of a size, the elements for each of its units
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,10 @@ class Draw:
     @property
     def values(self) -> dict[str, Any]:
         return {name: choice.value for name, choice in self.choices.items()}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: each.value for name, each in self.choices.items() if name.startswith("size ")}
 
     @property
     def elements(self) -> int:
@@ -236,7 +243,8 @@ class Plan:
         chosen = {}
         for axis in axes:
             allowed = pinned.get(axis, range(axis.least, max([axis.most, *axis.among]) + 1))
-            chosen[axis] = self.choose(f"size {axis.name}", allowed, _nearest(allowed, wished[axis]))
+            chosen[axis] = self.choose(name := f"size {axis.name}", allowed, _nearest(allowed, wished[axis]))
+            self._choices[name] = self._choices[name]._replace(times=axis.times)
         return {name: sizes.shape_of(shape, chosen) for name, shape in tensors.items()}
 
     def tensor(
@@ -290,6 +298,7 @@ class Plan:
             output_dtype,
             tentative=self.is_tentative,
             call=operator.call,
+            constants=space.constants,
         )
         graphs = [] if has_lists and not space.backward else [self._graph(recipe)]
         typed = {n: each for graph in graphs for n, each in graph.outputs.items() if isinstance(each, Typed)}
@@ -376,6 +385,8 @@ class Plan:
             traits["chunk"] = max(_CHUNK // math.prod(shape[axis] for axis in axes), 1)
         if spec.name in self.space.limits:
             traits["limits"] = self.space.limits[spec.name]
+        elif self.space.operator.call and dtype in _WIDE_RANGES:
+            traits["moderate"] = True
         self._tensors[name] = replace(
             TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, specials), **traits
         )

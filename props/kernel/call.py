@@ -20,7 +20,7 @@ from ulpcheck.props.kernel.allocations import Allocations
 from ulpcheck.props.kernel.guards import LARGE, Buffer, Poison, stray_write
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.passes import Passes, kept_inputs, may_overwrite
-from ulpcheck.props.kernel.problems import misfit, overwritten, overwritten_output, raised
+from ulpcheck.props.kernel.problems import misfit, overwritten, overwritten_output, raised, states_a_limit
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 
 
@@ -108,6 +108,7 @@ class Call:
         if self._can_go_back():
             self._outcome.parameters = parameters.behind(self._results.values(), self.kernel.function)
             self._collect("backward", self._gradients(self._buffers))
+            self._outcome.absent = self._passes.absent
 
     def retaining_backward(self, other: Case) -> None:
         """With the upstream gradients of `other`, and no look at what comes of it."""
@@ -120,6 +121,7 @@ class Call:
         connected = [name for name in self.case.upstream if self._results[name].requires_grad]
         # In another state a cut graph is no misuse: the gradient is then zero, and is judged.
         self._outcome.has_gradient = bool(connected) or self.case.state != USUAL
+        self._outcome.cut = tuple(x for x in self.case.upstream if x not in connected and connected)
         outputs = [self._results[name] for name in connected]
         seeds = [upstream[GRADIENT + name].tensor for name in connected]
         return self._passes.backward(outputs, seeds, bool(self.allocations), retain)
@@ -166,6 +168,7 @@ class Call:
         ):
             return Outcome(skipped=str(error).strip().partition("\n")[0] or "unsupported")
         outcome.problems.append(problem)
+        outcome.is_refused = states_a_limit(error) and not outcome.broke_device
         return outcome
 
     def finish(self) -> Outcome:

@@ -31,7 +31,10 @@ class Outcome:
     problems: list[Problem] = field(default_factory=list)
     skipped: str | None = None  # why the case says nothing about the kernel
     warning: str | None = None  # of something that the kernel may do on purpose
+    is_refused: bool = False  # by the kernel's own assert, ValueError or NotImplementedError
     has_gradient: bool = True
+    cut: tuple[str, ...] = ()  # outputs that carry none, though they are given one from upstream
+    absent: tuple[str, ...] = ()  # gradients that it did not give, whose outputs are zeros
     parameters: tuple[str, ...] = ()  # the kernel's own, which get a gradient that nothing judges
     device: str = "cpu"
     broke_device: bool = False  # nothing more can run on it in that process

@@ -33,6 +33,7 @@ class Passes:
     ) -> None:
         self._case, self._mutates, self._around = case, mutates, around
         self._leaves: dict[str, Tensor] = {}
+        self.absent: tuple[str, ...] = ()  # the gradients that the last backward pass did not give
 
     def forward(
         self,
@@ -78,6 +79,7 @@ class Passes:
                 found = torch.autograd.grad(
                     ends[0], ends[1], upstream, retain_graph=retain, allow_unused=True
                 )
+        self.absent = tuple(GRADIENT + n for n, each in zip(self._leaves, found, strict=True) if each is None)
         return {
             GRADIENT + name: leaf.new_zeros(()).expand_as(leaf) if gradient is None else gradient
             for (name, leaf), gradient in zip(self._leaves.items(), found, strict=True)

@@ -1,12 +1,14 @@
 """What can be wrong with a call beside its values, each in the words that the user reads."""
 
+import dis
 import traceback
+from collections.abc import Sequence
 
 import torch
 
-from ulpcheck.oracles.formats import Shape
+from ulpcheck.oracles.formats import FLOAT64, FLOATS, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.states import OUTPUT, WORKSPACE
 from ulpcheck.props.kernel.outcome import Problem
@@ -29,13 +31,34 @@ def misshapen(name: str, shape: Shape | None, wanted: Shape) -> Problem | None:
     return None if shape == wanted else Problem("shape", name, f"{name} has shape {shape}, not {wanted}")
 
 
+def no_gradient(case: Case, name: str, missing: Sequence[str]) -> Problem:
+    """One of those that are `missing`, though the exact one is not zero. They all have the same words."""
+    tensors = dict.fromkeys((base_name(each.removeprefix(GRADIENT)) for each in missing), "example")
+    others = list(dict.fromkeys(x for x in map(base_name, case.differentiable) if x not in tensors))
+    remedy = f"if that is meant, pass backward={others or False}"
+    if case.operator.call and not tensors.keys() & case.operator.call.parameters:
+        remedy += f", or for constant tables values={tensors}"
+    words = f"{', '.join(missing[:4])} {'are' if missing[1:] else 'is'} missing"
+    return Problem("missing", name, f"{words}: the kernel returned no gradient; {remedy}")
+
+
+def cut_graph(name: str, outputs: Sequence[str]) -> Problem:
+    """Of a gradient that lacks those outputs' part."""
+    remedy = "if that is meant, detach it in the reference, or for a forward-only kernel pass backward=False"
+    return Problem("missing", name, f"the kernel's {outputs[0]} carries no gradient; {remedy}")
+
+
 def misfit(case: Case, name: str, tensor: torch.Tensor, device: torch.device) -> Problem | None:
     dtype, wanted = dtypes.name_of(tensor.dtype), case.dtype_of(name)
     if tensor.device != device:
         return Problem("device", name, f"{name} is on {tensor.device}, not {device}")
     is_stated = case.recipe or not case.operator.call  # only a recipe lists a reference's
     if dtype != wanted and is_stated and not case.operator.judging.decode:
-        remedy = f"; if that is meant, pass dtype={{{name!r}: {dtype!r}, ...}}" if name == "output" else ""
+        if case.has_reference and case.storage is not FLOAT64 and "float64" in (dtype, wanted):
+            # Integers are judged in float64, which hides their own dtype.
+            dtype, wanted = ("an integer or float64" if x == "float64" else x for x in (dtype, wanted))
+        can_be_meant = name == "output" and dtype in FLOATS and wanted in FLOATS
+        remedy = f"; if that is meant, pass dtype={{{name!r}: {dtype!r}, ...}}" if can_be_meant else ""
         return Problem("dtype", name, f"{name} is {dtype}, not {wanted}{remedy}")
     return None
 
@@ -56,6 +79,16 @@ def raised(direction: str, error: BaseException) -> Problem:
     remedy = "; if the kernel has no gradient, pass backward=False" if _is_of_gradients(error) else ""
     message = f"{direction} raised {type(error).__name__}: {str(error).strip()[:500]}{place}{remedy}"
     return Problem("exception", direction, message)
+
+
+def states_a_limit(error: BaseException) -> bool:
+    """Python's own ValueErrors, as of unpacking, come from no `raise` or `assert` statement."""
+    if not isinstance(error, AssertionError | ValueError | NotImplementedError):
+        return False
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _is_of_gradients(error: BaseException) -> bool:

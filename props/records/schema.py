@@ -24,7 +24,7 @@ MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _STORED_AS = {"specials": "plants", "chunk": "slab", "own_state": "circumstance"}
-_LEFT_OUT_IF_EMPTY = ("tentative", "outputs")
+_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "constants")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
@@ -70,7 +70,8 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     options, state = read_options(data["options"], operator), _read_state(data.get("state", {}), operator)
     outputs = dict(data.get("outputs", {}))
     check(set(outputs.values()) <= set(FLOATS), "its outputs' dtypes are not valid")
-    more = state, bool(data.get("tentative")), outputs, operator.call
+    operator.check_names(constants := tuple(data.get("constants", ())), "it", operator.tensors)
+    more = state, bool(data.get("tentative")), outputs, operator.call, constants
     return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], *more)
 
 

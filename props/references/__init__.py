@@ -5,6 +5,7 @@ its cases. Finding one never imports anything, since its name may come from a to
 """
 
 import functools
+import inspect
 import re
 import zlib
 from dataclasses import dataclass, field, replace
@@ -78,7 +79,8 @@ def recorded(name: str, call: CallSpec | None = None, *, given: Operator | Unbou
         return operators.recorded(name, given)
     if call.aten:
         return operator_of(name, aten.named(call.aten), call, ())
-    if given is not None and given.name != name:
+    classes = [type(given.function).__name__] if isinstance(given, Unbound) else []
+    if given is not None and name not in [given.name, *classes]:
         raise BadValue(f"the case is one of {name}, not of {given.name}; name that reference")
     fingerprint = given.fingerprint if isinstance(given, Unbound) else call.fingerprint
     known = given if isinstance(given, OfReference) else _SEEN.get((name, fingerprint))
@@ -106,6 +108,11 @@ def _name(function: Any) -> str:
         return _name(function.func)
     if not isinstance(function, torch.nn.Module) and hasattr(function, "__wrapped__"):
         return _name(function.__wrapped__)
+    if isinstance(function, torch.nn.Module) and "<locals>" in type(function).__qualname__:
+        # A decorator's module around one function, as transformers makes.
+        cells = getattr(type(function).forward, "__closure__", None) or ()
+        if len(cells) == 1 and inspect.isfunction(held := _held(cells[0])):
+            return _name(held)
     return str(getattr(function, "__name__", type(function).__name__))
 
 

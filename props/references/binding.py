@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,13 +53,11 @@ def bound(
     defaults = defaults_of(reference.function)
     more = {name: fixed.get(name, defaults[name]) for name in [*values, *fixed] if name in defaults}
     arguments = _from_shapes(reference, shape) if example is None else example
-    example_run, casts = _run_on_example(
-        reference, Example.of(reference.function, arguments, more), dtype, [*values]
-    )
+    lists = {name: fixed[name] for name in built_in(reference, fixed)}
+    taken_apart = partial(Example.of, reference.function, arguments, more | lists, replacing=lists)
+    example_run, casts = _run_on_example(reference, taken_apart(), dtype, [*values])
     if backward and example_run.held and owner_of(reference.function) is None:
-        example_run, casts = _run_on_example(
-            reference, Example.of(reference.function, arguments, more, True), dtype, [*values]
-        )
+        example_run, casts = _run_on_example(reference, taken_apart(in_closure=True), dtype, [*values])
     if backward and example_run.held:
         raise BadValue(
             f"the reference holds a tensor of shape {tuple(example_run.held[0].shape)} that needs a "
@@ -82,6 +81,10 @@ def bound(
     for name in [name for name in pins if name in arrays and len(pins[name]) != arrays[name].ndim]:
         raise BadValue(f"the shape of {name} must have {arrays[name].ndim} axes, as in the example")
     kept = [name for name, each in values.items() if each == EXAMPLE] + list(fixed)
+    call = example_run.call  # a table that keeps its values is a constant, unless it needs a gradient
+    call.optional += [
+        name for name in kept if name in call.gradients and not given.tensors[name].requires_grad
+    ]
     drawing = example_run.drawing(kept, [name for name in values if name not in kept], pins)
     if not drawing.scales:
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
@@ -99,10 +102,16 @@ def bound(
     return found
 
 
+def built_in(reference: Unbound, fixed: Mapping[str, Any]) -> list[str]:
+    """The fixed arguments that are lists of numbers. Those never vary, so they become part of the call."""
+    return [name for name, x in fixed.items() if isinstance(x, tuple | list) and name in reference.arguments]
+
+
 def _run_on_example(
     reference: Unbound, example: Example, dtype: Any, wanted: list[str]
 ) -> tuple[ExampleRun, dict[str, str]]:
     """With the dtypes that `dtype` gives to tensors and results."""
+    example.note_autocast()
     floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
     named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
     casts = {name: dtypes.float_name(each) for name, each in named.items()}
@@ -156,6 +165,7 @@ def for_judging(
     arguments = {n: x for n, x in inputs.items() if n not in upstream and (n in taken or n not in own)}
     example = Example.of(reference.function, arguments, {})
     example.tensors.update({n: x for n, x in inputs.items() if n in own - taken})
+    example.note_autocast()
     example_run = ExampleRun(reference.function, example, wanted=list(inputs))
     operator = operator_for(reference, example_run, None)
 

@@ -12,7 +12,7 @@ import numpy as np
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import limits, scanning
 from ulpcheck.props.cases.axes import LEAD_CHOICE
-from ulpcheck.props.cases.case import TensorRecipe
+from ulpcheck.props.cases.case import MODERATE_BINADES, TensorRecipe
 from ulpcheck.props.cases.layouts import VARIANTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.plan import Plan, Scenario, spelt_out
@@ -21,6 +21,7 @@ from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, edges
 from ulpcheck.props.references.axes import Tie
 from ulpcheck.props.references.observed import Observed
+from ulpcheck.props.references.scans import Proportions
 from ulpcheck.props.references.values import ALL_DISTINCT
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
@@ -47,6 +48,8 @@ class Drawing:
     unasked: Sequence[str]  # those of `kept` that the user did not ask to keep
     numbers: Mapping[str, Sequence[float]]  # other values for the options that it only computes with
     later: Mapping[str, Array]  # integer state, as one call of the reference leaves it
+    gates: Mapping[str, Limits]  # the domains in which a recurrence is stable
+    proportions: Proportions | None  # of a recurrence
 
     @cached_property
     def _free(self) -> list[Tie]:
@@ -96,7 +99,7 @@ class Drawing:
             elif name in self.kept:
                 self._keep(plan, name, shape)
             elif name in self.scales:
-                domain = () if is_outside else self.domains.get(name, ())
+                domain = self.gates.get(name) or (() if is_outside else self.domains.get(name, ()))
                 plan.tensor(name, shape, along, form="", scale=self.scales[name], limits=domain)
             elif self.arrays[name].dtype == bool:
                 plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
@@ -169,6 +172,10 @@ class Drawing:
     def _own_sizes(self) -> dict[str, Any]:
         return {f"size {each.name}": each.size // each.step for each in self._free}
 
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: each.shape for name, each in self.arrays.items()}
+
     def example(self) -> Scenario:
         """Its upstream gradients are well mixed only if it is, since that turns the statistical rules on."""
         family = WELL_MIXED if looks_well_mixed(self.arrays.items()) else "constant"  # beside normal ones
@@ -223,15 +230,23 @@ class Drawing:
             yield f"{WARNING}{tie.name} were only tried equal; to part them, give the example other sizes"
         for name in [name for name, form in self.forms.items() if form]:
             yield f"{WARNING}{name} was drawn without repeats, as in the example; to try them, give it one"
-        for name, (low, high) in self.domains.items():
-            span = (
-                f"at least {low}"
-                if high is None
-                else f"at most {high}"
-                if low is None
-                else f"from {low} to {high}"
-            )
-            yield f"{name} is mostly drawn {span}, where the reference is finite; values= sets its range"
+        for name, domain in self.domains.items():
+            where = "where the reference is finite; values= sets its range"
+            yield f"{name} is mostly drawn {_span(domain)}, {where}"
+        yield f"left out: {'; '.join(self._left_out())}; values= sets a tensor's range"
+
+    def _left_out(self) -> Iterator[str]:
+        yield f"magnitudes below 2^{MODERATE_BINADES[0]} or above 2^{MODERATE_BINADES[1]} times the example's"
+        if self.proportions:
+            stable = ", ".join(f"{name} is {_span(domain)}" for name, domain in self.gates.items())
+            yield "cases in which the recurrence explodes" + (f", so {stable}" if stable else "")
+
+
+def _span(domain: Limits) -> str:
+    low, high = domain
+    if low is None or high is None:
+        return f"at most {high}" if low is None else f"at least {low}"
+    return f"from {low} to {high}"
 
 
 def _short(tie: Tie) -> str:

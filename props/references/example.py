@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -36,12 +36,15 @@ class Example:
         more: Mapping[str, Any],
         in_closure: bool = False,
         shares: bool = False,
+        replacing: Collection[str] = (),
     ) -> "Example":
-        """`more` are further arguments by name. `in_closure` is as for `owner_of`."""
+        """`more` are arguments by name, some `replacing` its own. `in_closure` is as for `owner_of`."""
         positional, named = _split(reference, arguments)
         found, owner = Example(shares=shares), owner_of(reference, in_closure)
         call = found.call
         call.in_closure = in_closure
+        for given in (positional, named):
+            given.update({n: x for n, x in more.items() if n in given and n in replacing})
         call.positional = ["tuple", [found._tree(name, each, True) for name, each in positional.items()]]
         extra = {name: each for name, each in more.items() if name not in positional}
         call.named = ["dict", {key: found._tree(key, each, True) for key, each in (extra | named).items()}]
@@ -59,7 +62,7 @@ class Example:
                 call.buffers.append(name)
         if not any(each.is_floating_point() for each in found.tensors.values()):
             if not in_closure and owner_of(reference, True) is not None:
-                return Example.of(reference, arguments, more, True, shares)
+                return Example.of(reference, arguments, more, True, shares, replacing)
             raise BadType("the example has no floating-point tensor, so there is nothing to draw")
         odd = {
             name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()
@@ -67,6 +70,12 @@ class Example:
         call.integers = {name: each for name, each in odd.items() if each not in dtypes.USUAL}
         call.options, call.objects = found.options, len(found.objects)
         return found
+
+    def note_autocast(self) -> None:
+        """If it is on now, both sides are called under it, in a replay too."""
+        device = next(iter(self.tensors.values())).device.type
+        if torch.is_autocast_enabled(device):
+            self.call.autocast = dtypes.name_of(torch.get_autocast_dtype(device))
 
     def _tree(self, name: str, value: Any, is_top: bool = False) -> list[Any]:
         while name.removeprefix(GRADIENT) in self.tensors or GRADIENT + name in self.tensors:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FLOATS, Array, Shape, narrowest
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import Typed
 from ulpcheck.props.cases.sizes import Pin
 from ulpcheck.props.cases.states import WORKSPACE
@@ -27,6 +28,7 @@ from ulpcheck.props.references.drawing import MOST_SPELT, Drawing
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.observed import Observed
+from ulpcheck.props.references.scans import Proportions, scan_axes
 from ulpcheck.props.references.traced import Traced
 
 _STATISTICS = ("running_mean", "running_var")
@@ -59,6 +61,7 @@ class ExampleRun:
             raise BadValue(
                 f"on the example ({given}), {error}; pass an example that it takes"
             ) from error.__cause__
+        self.call.scans = scan_axes(self.arrays, [name for name, _ in self.observed.sizes], self._values)
 
     def _name_the_arguments(self) -> None:
         """Floating-point tensors come first, since the first one is what a case is mainly about."""
@@ -90,6 +93,12 @@ class ExampleRun:
         call.updated = [name for name in self.arrays if name in written]
         call.overwrites = [name for name in floating if name in written]
         call.gradients = floating
+        arguments = [name for name in floating if name not in call.parameters]
+        # A module's parameters need gradients unasked, which says nothing of its arguments.
+        stating = (
+            floating if any(self.example.tensors[n].requires_grad for n in arguments) else call.parameters
+        )
+        call.optional = [n for n in floating if n in stating and not self.example.tensors[n].requires_grad]
         self.observed, results = self._traced_on(self.arrays)
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
@@ -166,7 +175,10 @@ class ExampleRun:
         scales = {
             name: values.scale_of(x) for name, x in arrays.items() if name not in kept and name not in uses
         }
-        domains = values.domains(arrays, {n: x for n, x in scales.items() if n not in ranged}, self._failures)
+        free = {name: each for name, each in scales.items() if name not in ranged}
+        proportions = self._proportions()
+        gates = values.gates(arrays, free, partial(self._explodes, proportions)) if proportions else {}
+        domains = values.domains(arrays, {n: x for n, x in free.items() if n not in gates}, self._failures)
         fixed = dict.fromkeys(kept, "a kept tensor's") | dict.fromkeys(
             [*call.parameters, *call.buffers], "the module's"
         )
@@ -184,7 +196,18 @@ class ExampleRun:
         numbers = {
             name: x for name in self.example.options if name not in asked and (x := self._others(name))
         }
-        return Drawing(arrays, self.observed, ties, kept, scales, domains, forms, unasked, numbers, later)
+        found = ties, kept, scales, domains, forms, unasked, numbers, later, gates, proportions
+        return Drawing(arrays, self.observed, *found)
+
+    def _proportions(self) -> Proportions | None:
+        """Of a recurrence, unless its example has results that are not finite."""
+        results = self._values(self.arrays) if self.call.scans else None
+        if not results or not all(map(scanning.is_finite, results.values())):
+            return None
+        return Proportions(self.arrays, max(map(scanning.largest, results.values())))
+
+    def _explodes(self, proportions: Proportions, arrays: Mapping[str, Array]) -> bool:
+        return (results := self._values(arrays)) is None or proportions.are_exceeded(arrays, results)
 
     def _others(self, option: str) -> list[float]:
         """Values of a number with which the reference makes the same calls, on other numbers alone."""
@@ -207,14 +230,18 @@ class ExampleRun:
                     found.append(other)
         return found
 
-    def _failures(self, arrays: Mapping[str, Array]) -> float:
+    def _values(self, arrays: Mapping[str, Array]) -> dict[str, Array] | None:
+        """What it returns and what it changes, in float64."""
         given: dict[str, Any] = {}
         if (results := self.natively(arrays, given=given)) is None:
+            return None
+        results |= {name: given[name] for name in self.call.updated}
+        return {name: dtypes.to_numpy(each.double()) for name, each in results.items()}
+
+    def _failures(self, arrays: Mapping[str, Array]) -> float:
+        if (results := self._values(arrays)) is None:
             return np.inf
-        return sum(
-            int((~each.double().isfinite()).sum())
-            for each in [*results.values(), *map(given.__getitem__, self.call.updated)]
-        )
+        return sum(int((~np.isfinite(each)).sum()) for each in results.values())
 
     def _probe(self, shapes: Mapping[str, Shape]) -> Observed | None:
         arrays = {

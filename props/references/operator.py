@@ -75,11 +75,12 @@ def operator_of(
     formula = Traced(called := adapt(reference), call)
     if drawing:
         formula.watch = partial(holding_to, drawing.observed.pattern)
+        formula.proportions = drawing.proportions
     return OfReference(
         name,
         formula,
         tuple(_argument(each, call, drawing) for each in call.names),
-        Sampling(drawing.plan, tuple(drawing.scenarios()), example=drawing.example())
+        Sampling(drawing.plan, tuple(drawing.scenarios()), example=drawing.example(), shapes=drawing.shapes)
         if drawing
         else Sampling(_draws_nothing),
         references=(Reference(called, OWN_KERNEL),),

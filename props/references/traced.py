@@ -19,6 +19,7 @@ from ulpcheck.props.cases.case import Typed
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
 from ulpcheck.props.references.calling import Called, autocasting
+from ulpcheck.props.references.scans import Proportions
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
 from ulpcheck.props.tracing.decisions import Answers, Decisions
 from ulpcheck.props.tracing.graphs import joined
@@ -35,6 +36,7 @@ class Traced:
     called: Called
     call: CallSpec
     watch: Callable[[Trace, Mapping[str, Any]], None] = lambda trace, given: None
+    proportions: Proportions | None = None  # of a recurrence that is drawn, and so must not explode
     has_autograd: bool = False
     answers: Answers = field(default_factory=Answers)
     # Why cases that the reference takes were dropped as they were drawn: each error, with its message.
@@ -92,6 +94,10 @@ class Traced:
         if decisions.is_first:
             self.watch(trace, real)
         found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
+        if self.proportions and decisions.is_first:
+            given = {name: _array(each) for name, each in _stored(arguments).items()}
+            if self.proportions.are_exceeded(given, {n: dtypes.to_numpy(x) for n, x in found.items()}):
+                raise OutsideDomain("the recurrence explodes")
         results = {}
         for name, tensor in found.items():
             own, dtype = tensors.own(tensor), dtypes.name_of(tensor.dtype)

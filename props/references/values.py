@@ -15,6 +15,9 @@ from ulpcheck.props.references.observed import Use
 ALL_DISTINCT, DISTINCT_IN_A_ROW = "distinct indices", "distinct indices in each row"  # tokens hold these
 # The domains of the usual functions, the widest first.
 _DOMAINS: tuple[Limits, ...] = ((None, None), (0, None), (None, 0), (-1, 1), (0, 1), (1, None))
+# Those of a recurrence's gates, the likeliest first. Its kernel may take the logarithm of a decay.
+_OF_GATES: tuple[Limits, ...] = ((None, 0), (0, 1), (0, None), (-1, 1))
+_AMPLIFIED = 3  # binades, so that a few steps show an explosion
 # Beyond this a negative number is a mask, and says nothing of the others' size.
 _MASKING = -(2.0**13)
 _TELLING = 4  # elements, which are not in order by chance
@@ -89,11 +92,7 @@ def domains(
     """
 
     def normal(name: str, domain: Limits) -> Array:
-        format, array = FLOATS[arrays[name].dtype.name], arrays[name]
-        values = np.ldexp(Stream(0, name).normal(*array.shape), drawn[name])
-        values = np.where(np.arange(array.size).reshape(array.shape) == 0, -np.abs(values) - 1, values)
-        values = np.where(np.arange(array.size).reshape(array.shape) == 1, np.abs(values) + 1, values)
-        return limits.within(format.round(values), domain, format, True).astype(array.dtype)
+        return _normal(name, arrays[name], drawn[name], domain)
 
     usual = failures(arrays)
     if failures({**arrays, **{name: normal(name, _DOMAINS[0]) for name in drawn}}) <= usual:
@@ -106,3 +105,27 @@ def domains(
         )
         found |= {name: best} if best != _DOMAINS[0] else {}
     return found
+
+
+def gates(
+    arrays: Mapping[str, Array], drawn: Mapping[str, int], explodes: Callable[[Mapping[str, Array]], bool]
+) -> dict[str, Limits]:
+    """For each tensor that can make a recurrence explode, a domain that holds the example and does not."""
+
+    def is_stable(name: str, domain: Limits) -> bool:
+        return not explodes({**arrays, name: _normal(name, arrays[name], drawn[name] + _AMPLIFIED, domain)})
+
+    found = {}
+    for name in [name for name in drawn if not is_stable(name, _DOMAINS[0])]:
+        fitting = (each for each in _OF_GATES if limits.holds(each, arrays[name]))
+        if stable := next((each for each in fitting if is_stable(name, each)), None):
+            found[name] = stable
+    return found
+
+
+def _normal(name: str, like: Array, scale: int, domain: Limits) -> Array:
+    """Within the domain. Before that it has a number of each sign beyond 1."""
+    format, places = FLOATS[like.dtype.name], np.arange(like.size).reshape(like.shape)
+    values = np.ldexp(Stream(0, name).normal(*like.shape), scale)
+    values = np.select([places == 0, places == 1], [-np.abs(values) - 1, np.abs(values) + 1], values)
+    return limits.within(format.round(values), domain, format, True).astype(like.dtype)

@@ -72,6 +72,8 @@ class Batches:
             judgement = self._examiner.reexamine(case.laid_out_as(other.recipe), digests, expected)
             if judgement.problems or judgement.outcome.skipped:
                 yield Examined([judgement], other)
+            elif states := self._schedule.in_a_memory_format(judgement.case):
+                self._waiting.append(_Waiting(judgement.case, other, judgement.outcome.digests(), states))
 
     def _other_layouts(self, draw: Draw) -> Iterator[Draw]:
         is_first = not self._first_elements

@@ -12,7 +12,6 @@ from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FLOATS, TF32
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
@@ -70,7 +69,7 @@ def passes_when(
     ]
     causes = causes or [*_overwrites(examiner, cases[-1]), *_options(examiner, cases, failing)]
     has_raised = any(problem.cause == "exception" for problem in cases[0].problems)
-    if has_raised and not causes and not examiner.kernel.reference:
+    if has_raised and not causes and not examiner.kernel.reference and len(failing) < len(every):
         return ["the case is left out (if the kernel is not meant for it, pin shape= or raise Unsupported)"]
     return causes
 
@@ -78,7 +77,7 @@ def passes_when(
 def trigger_of(examiner: Examiner, judgement: Judgement) -> str:
     if judgement.case.state != USUAL:
         return "state"
-    if not _strided(judgement.case) or judgement.is_only_atypical:
+    if not judgement.case.strided or judgement.is_only_atypical:
         return ""
     plain = judge(case := _contiguous(judgement.case), examiner.run(case), judgement.contract, confirm=False)
     examiner.meter.work += plain.work
@@ -136,17 +135,13 @@ def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
             return
 
 
-def _strided(case: Case) -> list[str]:
-    return [name for name, x in case.tensors.items() if case.placement(name) != place("contiguous", x.shape)]
-
-
 def _contiguous(case: Case, only: str | None = None) -> Case:
     return replace(case, placements={n: x for n, x in case.placements.items() if only not in (None, n)})
 
 
 def _layouts(examiner: Examiner, cases: Cases) -> Iterator[str]:
-    if all(_strided(each.case) for each in cases) and _is_cured(examiner, cases, _contiguous):
-        odd = [x for x in _strided(cases[0].case)[:8] if all(x in _strided(each.case) for each in cases)]
+    if all(each.case.strided for each in cases) and _is_cured(examiner, cases, _contiguous):
+        odd = [x for x in cases[0].case.strided[:8] if all(x in each.case.strided for each in cases)]
         alone = [name for name in odd if _is_cured(examiner, cases, partial(_contiguous, only=name))]
         yield from [f"{name} is contiguous" for name in alone] or ["every tensor is contiguous"]
 
@@ -300,6 +295,8 @@ def _by_measurement(examiner: Examiner, cases: Cases) -> Iterator[str]:
 
 def _assumptions(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: float) -> Iterator[str]:
     if any(problem.cause != "value" for each in cases for problem in each.problems):
+        return
+    if any(harm.of(each).pattern for each in [*cases, *relatives]):
         return
     atypical = [x.typical for each in cases for x in each.scores.values() if x.typical and x.typical.fails]
     if all(each.is_only_atypical for each in cases) and any(

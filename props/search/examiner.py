@@ -161,6 +161,8 @@ class Examiner:
         self.meter.work += _CALL + _AN_ELEMENT * case.elements + outcome.elements_made / 4
         if (outcome.culprit or case).is_tentative:
             outcome = self._excused(outcome.culprit or case, outcome)
+        if outcome.is_refused:
+            outcome = _unless_like_the_example(outcome.culprit or case, outcome)
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
         remarks = [triton.NOTE if outcome.interpreted else None, outcome.warning, *internals.warnings()]
@@ -200,6 +202,16 @@ class Examiner:
 
     def _save(self, path: Path, case: Case) -> None:
         casefiles.save(path, casefiles.Recording(case, self.conditions, None, self.kernel.name, {}))
+
+
+def _unless_like_the_example(case: Case, outcome: Outcome) -> Outcome:
+    """A kernel that refuses other sizes or layouts than its example's has stated a limit."""
+    shapes = case.operator.sampling.shapes
+    is_resized = any(each.shape != shapes.get(name, each.shape) for name, each in case.inputs.items())
+    if not (shapes and case.is_drawn and (is_resized or case.strided)):
+        return replace(outcome, is_refused=False)
+    words = next(each.message for each in outcome.problems if each.cause == "exception")
+    return Outcome(skipped=words.partition("\n")[0], is_refused=True, compilation=outcome.compilation)
 
 
 def _is_settled(case: Case, outcome: Outcome, usual: Digests) -> bool:

@@ -22,8 +22,8 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION, RANKS
 
 # A known fault is only an illustration, so mpmath confirms it only if that takes so few operations.
 _KNOWN_CONFIRMING = 20_000
-# Past these a process or a device cannot be trusted.
-_ENDING = (*FATAL, "stray write")
+# Past these a process or a device cannot be trusted, or every later case would fail alike.
+_ENDING = (*FATAL, "stray write", "missing")
 _MOST_FAILURES = 4
 
 

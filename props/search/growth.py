@@ -35,7 +35,7 @@ class Growth:
 
     def enter(self, draw: Draw, outcome: Outcome) -> None:
         """A call whose tensors were not counted is taken to be in proportion to the nearest that was."""
-        sizes = _sizes(draw)
+        sizes = draw.sizes
         scaled = (each.elements * math.prod(_ratios(sizes, each.sizes)) for each in self._measured.values())
         elements = outcome.elements_made or min(scaled, default=0)
         if not outcome.skipped:
@@ -44,7 +44,7 @@ class Growth:
 
     def up_to(self, draw: Draw) -> Iterator[Draw]:
         """The draw if it fits, after any smaller ones that it takes to show that. Enter each in turn."""
-        wanted, tried = _sizes(draw), list[Sizes]()
+        wanted, tried = draw.sizes, list[Sizes]()
         while limit := self._limit(wanted):
             sizes = dict(wanted)
             while self._limit(sizes):
@@ -78,10 +78,6 @@ class Growth:
     def _most_elements(self) -> float:
         """The user has asked for the first case's sizes, and a few times as much must be tried."""
         return max(_MOST_ELEMENTS, 16 * next(iter(self._measured.values())).elements)
-
-
-def _sizes(draw: Draw) -> Sizes:
-    return {name: each.value for name, each in draw.choices.items() if name.startswith("size ")}
 
 
 def _ratios(sizes: Sizes, earlier: Sizes) -> list[float]:

@@ -26,6 +26,7 @@ from ulpcheck.props.search.drawn import random_draws
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.failures import Failures
 from ulpcheck.props.search.growth import Growth
+from ulpcheck.props.search.refusals import Refusals
 from ulpcheck.props.verdicts.account import WARNING, Account
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.verdict import PRECISION, RANKS
@@ -79,7 +80,7 @@ class Search:
     def __post_init__(self) -> None:
         self.batches = Batches(self.space, self.examiner)
         self.failures = Failures(self.space, self.examiner, self.failing_ranks)
-        self._growth = Growth(self.space)
+        self._growth, self._refusals = Growth(self.space), Refusals(self.space, self.examiner)
 
     @property
     def has_failed(self) -> bool:
@@ -105,6 +106,7 @@ class Search:
         self._try_states()
         meter.begin(WORSENING)
         yield from self._visit_each(self.failures.relatives(), goes_on=True)
+        self.notes += self._refusals.notes
         for limit in sorted(self._growth.limits):
             self.notes.append(
                 f"the largest sizes were left out, since the kernel would take too much {limit}"
@@ -139,18 +141,30 @@ class Search:
         self, draws: Iterator[Draw], ignores_work: bool = False, goes_on: bool = False
     ) -> Iterator[Batch]:
         """No draw is taken that will not be run, since making one traces the reference."""
-        within_limits = itertools.chain.from_iterable(map(self._growth.up_to, draws))
+        taken = filter(None, map(self._refusals.fitted, draws))
+        within_limits = itertools.chain.from_iterable(map(self._growth.up_to, taken))
         while not self._is_over(ignores_work, goes_on) and (draw := next(within_limits, None)):
-            yield self.visit(draw.build(self.space.operator), draw)
+            if draw := self._refusals.fitted(draw):
+                yield self.visit(draw.build(self.space.operator), draw, may_refit=True)
 
-    def visit(self, case: Case, draw: Draw | None = None) -> Batch:
-        """The calls on one case's values."""
+    def visit(self, case: Case, draw: Draw | None = None, may_refit: bool = False) -> Batch:
+        """The calls on one case's values. With `may_refit`, on the nearest case that the kernel takes."""
         results, failing = self.batches.examine(case, draw), self._failing_cases
-        batch = self.enter(next(results))
+        usual = next(results)
+        outcome = usual.judgements[0].outcome
+        if draw and may_refit and outcome.is_refused:
+            if other := self._refusals.explain(draw, outcome.skipped or ""):
+                return self.visit(other.build(self.space.operator), other)
+        elif draw and not outcome.skipped:
+            self._refusals.take(draw)
+        batch = self.enter(usual)
         if draw:
             self._growth.enter(draw, batch[0].outcome)
         while self._failing_cases == failing and (result := next(results, None)):
-            batch += [each for each in self.enter(result) if each.problems]
+            if (outcome := result.judgements[0].outcome).is_refused:
+                self._refusals.enter_layout(outcome.skipped or "")
+            else:
+                batch += [each for each in self.enter(result) if each.problems]
         return batch
 
     def enter(self, result: Examined) -> list[Judgement]:

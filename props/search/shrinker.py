@@ -79,7 +79,7 @@ class Shrinker:
         for name in sorted(self.best.choices, key=lambda x: (x not in assorted, not x.startswith("size "))):
             if name == "seed" or name not in self.best.choices:
                 continue
-            value, candidates = self.best.choices[name]
+            value, candidates, _ = self.best.choices[name]
             if name.startswith("size "):
                 self._lower(name)
             elif name.startswith("values ") and (members := FAMILIES[value].members):
@@ -92,7 +92,7 @@ class Shrinker:
 
     def _lower(self, name: str) -> None:
         """The first few sizes, those one past a block, and then a bisection for a threshold."""
-        value, sizes = self.best.choices[name]
+        value, sizes, _ = self.best.choices[name]
         low, high = int(sizes[0] == 0), sizes.index(value)
         if any(self._accepts({name: size}) for size in sizes[low : min(low + 3, high)]):
             return

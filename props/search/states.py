@@ -61,6 +61,7 @@ class StateSchedule:
     _traits: dict[Kind, set[Any]] = field(default_factory=dict)
     _tried: defaultdict[Any, set[State]] = field(default_factory=lambda: defaultdict(set))
     _earlier: deque[Recipe] = field(default_factory=lambda: deque(maxlen=4))
+    _has_had_an_image: bool = False
 
     def states(self, judgement: Judgement) -> list[tuple[Kind, State]]:
         """For a case that has had its usual call."""
@@ -94,6 +95,16 @@ class StateSchedule:
         if any(state.mode == "inference_mode" for _, state in chosen) and chosen[0][0] != NO_GRADIENT:
             chosen.insert(0, (NO_GRADIENT, State("no_grad", every)))
         return sorted(chosen, key=lambda each: (each[0] != NO_GRADIENT, each[1].mode != "inference_mode"))
+
+    def in_a_memory_format(self, case: Case) -> list[tuple[Kind, State]]:
+        """A first layer's images are channels-last and need no gradient. One such case gets that."""
+        assert case.recipe is not None
+        name, first = next(iter(case.recipe.tensors.items()))
+        is_an_image = first.layout == "channels_last" and len(first.shape) > 3 and min(first.shape[1:]) > 1
+        if self._has_had_an_image or not (is_an_image and case.has_reference and case.differentiable[1:]):
+            return []
+        self._has_had_an_image = True
+        return [(SUBSET, State(frozen=(name,)))]
 
     def _variants(self, case: Case, arguments: Names, every: Names) -> dict[Kind, list[State]]:
         variants = dict(_of_any_operator(arguments, every))

@@ -46,6 +46,7 @@ class ResultAccount:
     ordinary: Tally = field(default_factory=Tally)  # in the cases of ordinary values alone
     is_seen: bool = False  # a gross error would have shown in some case
     excused: int = 0  # elements on which the reference is as far off
+    reordered: int = 0  # elements that only another order of operations explains
     # The finest resolution of its change from an input, and that input.
     update: tuple[float, str] | None = None
 
@@ -56,6 +57,7 @@ class Account:
     results: defaultdict[str, ResultAccount] = field(default_factory=lambda: defaultdict(ResultAccount))
     skipped: Counter[str] = field(default_factory=Counter)  # cases, by reason
     _unchecked: Counter[str] = field(default_factory=Counter)  # those of them that a user could meet
+    _left_out: dict[str, None] = field(default_factory=dict)  # gradients that the kernel need not give
     _liberty: tuple[float, str] = (0, "")
 
     @staticmethod
@@ -70,12 +72,14 @@ class Account:
             if not reason.endswith(REFERENCE_RAISES) and all(each.size for each in case.inputs.values()):
                 self._unchecked[reason] += 1
             return
+        self._left_out |= dict.fromkeys(judgement.left_out)
         for name, score in judgement.scores.items():
             if not score.elements:
                 continue
             result = self.results[base_name(name)]
             result.is_seen |= score.sees
             result.excused += judgement.excused.get(name, 0)
+            result.reordered += judgement.reordered.get(name, 0)
             for tally in [result.every, result.ordinary] if score.is_ordinary else [result.every]:
                 tally.cases += 1
                 tally.elements += score.elements
@@ -118,6 +122,11 @@ class Account:
                 yield (
                     note if resolution < GROSS else f"{WARNING}{note}; a gross error in that could be missed"
                 )
+        if reordered := {name: each for name, each in self.results.items() if each.reordered}:
+            counts = (f"{x.reordered:,} of {x.every.elements:,} in {name}" for name, x in reordered.items())
+            yield f"elements that needed their neighbours (another order of operations): {', '.join(counts)}"
+        if self._left_out:
+            yield f"left out: {', '.join(self._left_out)}, which neither the kernel nor the example has"
         if words := self._liberty[1]:
             yield WARNING + words
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.engine.regions import Region, volume
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Problem
@@ -20,6 +21,7 @@ _GROSS = 1 / 4
 # Beside ordinary values so small an error does no harm, even in a result that has cancelled to less.
 _NEGLIGIBLE = 2.0**-12
 _ROUNDINGS = 8
+_FILLED = 4  # failing elements, which do not lie together by chance
 # Ordinary values: their largest, and the least of their median and of any. Zeros and masks aside.
 _LARGEST, _LEAST_MEDIAN, _LEAST, _MASK = 100, 2.0**-16, 2.0**-40, -(2.0**13)
 
@@ -29,6 +31,7 @@ class Harm(NamedTuple):
     problem: Problem
     size: float  # of the error: if it is gross, beside its element; otherwise in bits beyond the bound
     is_ordinary: bool
+    pattern: str = ""  # of an error that rounding does not make, such as a factor
 
     @property
     def order(self) -> tuple[float, ...]:
@@ -51,6 +54,9 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
         )
     score = judgement.scores[problem.subject]
     share, error = _share(score)
+    # Hostile values can make one too, as when they all underflow.
+    if score.is_ordinary and (pattern := _pattern(score, judgement.outcome.outputs[problem.subject].shape)):
+        return Harm(GROSS_ERROR, problem, share, True, pattern)
     is_backward = judgement.case.direction(problem.subject) == "backward"
     may_have_cancelled = share > 1 / _GROSS or (is_ordinary and is_backward)
     least = max(_NEGLIGIBLE * is_ordinary, _residue(judgement.case, is_backward) if may_have_cancelled else 0)
@@ -59,6 +65,34 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
     ratio = max(score.ratio, score.grossest.ratio if score.grossest else 1, 1)
     precision = FLOATS[judgement.outcome.outputs[problem.subject].dtype.name].precision
     return Harm(PRECISION, problem, min(math.log2(ratio), precision), is_ordinary)
+
+
+def _pattern(score: Score, shape: Shape) -> str:
+    multiple, of = score.multiple, "the exact value"
+    if score.typical and score.is_atypical and (figure := score.typical.evidence).kind in ("slope", "update"):
+        multiple = 1 + figure.found
+        of = "the exact update" if figure.kind == "update" else of
+    if multiple and abs(multiple - 1) > _NEGLIGIBLE:
+        if abs(multiple + 1) < 1 / 64:
+            return "with the wrong sign"
+        digits = max(1 - math.floor(math.log10(abs(multiple - 1))), 2)
+        return f"{round(multiple, digits):g} times {of}"
+    return _region(score.failing_box, score.failing, shape) if score.failing_box else ""
+
+
+def _region(box: Region, failing: int, shape: Shape) -> str:
+    """Where most of a small part fails, and nothing else."""
+    if failing < _FILLED or 2 * failing < volume(box) or 2 * volume(box) > math.prod(shape):
+        return ""
+    narrowed = [axis for axis, (start, stop) in enumerate(box) if 2 * (stop - start) <= shape[axis]]
+    if (
+        len(shape) == 2
+        and len(narrowed) == 1
+        and box[narrowed[0]] == (shape[narrowed[0]] - 1, shape[narrowed[0]])
+    ):
+        return f"only in the last {('row', 'column')[narrowed[0]]}"
+    spans = (f"{start}:{stop}" if axis in narrowed else ":" for axis, (start, stop) in enumerate(box))
+    return f"only in [{', '.join(spans)}]" if narrowed else ""
 
 
 def _residue(case: Case, is_backward: bool) -> float:

@@ -25,12 +25,13 @@ from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes, scanning
-from ulpcheck.props.cases.case import Case, Graph
+from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Outcome, Problem
-from ulpcheck.props.kernel.problems import misshapen
+from ulpcheck.props.kernel.problems import cut_graph, misshapen, no_gradient
 from ulpcheck.props.subnormals import keeping_subnormals
+from ulpcheck.props.verdicts import another_order
 from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
@@ -57,10 +58,25 @@ class Expected:
     contract: Contract
     planned: Graph | None = None
     balls: dict[Node, Ball] = field(default_factory=dict)
+    in_own_order: "Expected | None" = None  # if these bounds admit other orders of operations
 
     @functools.cached_property
     def formulas(self) -> dict[str, Bounded]:
+        if self.in_own_order and self.neighbours is not None:
+            return another_order.admitting(self.in_own_order.formulas, self.neighbours)
         return self.case.expected(self.contract, self.planned)
+
+    @functools.cached_property
+    def neighbours(self) -> dict[str, Array] | None:
+        own = self.in_own_order
+        return another_order.allowances(self.case, own.formulas) if own else None
+
+    @functools.cached_property
+    def in_any_order(self) -> "Expected":
+        # A copy, since a cycle would keep the arrays until Python's next collection.
+        own = Expected(self.case, self.contract)
+        own.formulas = self.formulas
+        return Expected(self.case, self.contract, in_own_order=own)
 
 
 @dataclass(eq=False)
@@ -76,10 +92,15 @@ class Judgement:
     excused: dict[str, int] = field(default_factory=dict)  # elements on which the reference is as far off
     variant: Case | None = None  # the case as the kernel settled its ties, if it had any to settle
     operations: int = 0  # that its bounds took
+    # If it was held to the bounds of any order: what each result's gained from its neighbours, and how many
+    # of its elements were outside those of the reference's own order.
+    neighbours: dict[str, Array] | None = None
+    reordered: dict[str, int] = field(default_factory=dict)
 
     def formulas(self, contract: Contract | None = None, **reading: Any) -> dict[str, Bounded]:
         """Those that the outputs were held to."""
-        return (self.variant or self.case).expected(contract or self.contract, **reading)
+        found = (self.variant or self.case).expected(contract or self.contract, **reading)
+        return found if self.neighbours is None else another_order.admitting(found, self.neighbours)
 
     @property
     def unjudged(self) -> dict[str, dict[str, int]]:
@@ -88,12 +109,21 @@ class Judgement:
 
     @property
     def problems(self) -> list[Problem]:
-        wrong = [
-            Problem("value", name, f"{name} is wrong")
-            for name, score in self.scores.items()
-            if score.is_wrong
-        ]
+        names = [name for name, score in self.scores.items() if score.is_wrong]
+        if cut := self.outcome.cut:
+            missing = [name for name in names if self.case.direction(name) == "backward"]
+            wrong = [cut_graph(name, cut) for name in missing]
+        else:
+            missing = [name for name in names if name in self.outcome.absent]
+            wrong = [no_gradient(self.case, name, missing) for name in missing]
+        wrong += [Problem("value", name, f"{name} is wrong") for name in names if name not in missing]
         return [*self.outcome.problems, *self.mismatches, *wrong]
+
+    @property
+    def left_out(self) -> list[str]:
+        """The gradients that the kernel did not give, and need not."""
+        call = self.case.operator.call
+        return [x for x in self.outcome.absent if call and x.removeprefix(GRADIENT) in call.optional]
 
     @property
     def is_only_atypical(self) -> bool:
@@ -147,7 +177,7 @@ def judge(
     try:
         judgement = how(outcome)
         return (
-            beside_the_reference(judgement, expected.formulas, how)
+            beside_the_reference(judgement, _held_to(judgement, expected).formulas, how)
             if case.has_reference and judgement.problems
             else judgement
         )
@@ -155,13 +185,49 @@ def judge(
         return Judgement(case, contract, Outcome(skipped=str(error).partition("\n")[0]))
 
 
+def _held_to(judgement: Judgement, expected: Expected) -> Expected:
+    return expected if judgement.neighbours is None else expected.in_any_order
+
+
 def _judged(
     case: Case, expected: Expected, outcome: Outcome, *, screen: bool, confirm: bool, partial: bool
 ) -> Judgement:
+    """Most results are within the bounds of the reference's own order, which cost less to find."""
+    if case.has_reference and _is_a_mean_of_nothing(case, outcome):
+        outcome = Outcome(skipped="a mean of no elements is undefined")
+    if outcome.skipped:
+        return Judgement(case, expected.contract, outcome)
+    how = functools.partial(_in_one_order, case, outcome, screen=screen, partial=partial)
+    if not (case.has_reference and expected.contract.reorders):
+        return how(expected, confirm=confirm)
+    own = how(expected, confirm=False, stops_at_a_failure=True)
+    if not any(each.cause in ("value", "invariant") for each in own.problems):
+        return own
+    found = how(expected.in_any_order, confirm=confirm)
+    found.work += 3 * own.work  # the neighbours take two more readings
+    found.reordered = {name: x.failing or x.elements for name, x in own.scores.items() if x.is_wrong}
+    return found
+
+
+def _is_a_mean_of_nothing(case: Case, outcome: Outcome) -> bool:
+    """A loss may be NaN for an empty batch, as torch's own are."""
+    loss = outcome.outputs.get("output")
+    is_empty = case.is_tentative and not all(each.size for each in case.inputs.values())
+    return is_empty and loss is not None and not loss.ndim and bool(np.isnan(loss))
+
+
+def _in_one_order(
+    case: Case,
+    outcome: Outcome,
+    expected: Expected,
+    *,
+    screen: bool,
+    confirm: bool,
+    partial: bool,
+    stops_at_a_failure: bool = False,
+) -> Judgement:
     contract = expected.contract
     judgement = Judgement(case, contract, outcome)
-    if outcome.skipped:
-        return judgement
     how = functools.partial(_by_bounds, screen=screen, confirm=confirm, partial=partial)
     how(judgement, expected)
     scores = judgement.scores.values()
@@ -169,6 +235,8 @@ def _judged(
         for group in case.operator.judging.variants(case, contract, outcome.outputs):
             if (judgement := _best_variant(judgement, group, how)).problems:
                 break
+    if stops_at_a_failure and any(each.failing for each in judgement.scores.values()):
+        return judgement
     if judgement.scores:
         _by_typical_error(judgement, case.arithmetic(contract))
     for name, score in judgement.scores.items():
@@ -194,7 +262,7 @@ def _best_variant(
     for variant in group:
         judgement = Judgement(first.case, first.contract, first.outcome, variant=variant)
         try:
-            by_bounds(judgement, Expected(variant, first.contract))
+            by_bounds(judgement, _held_to(first, Expected(variant, first.contract)))
         except OutsideDomain:  # it may be the kernel's, so the elements stay open
             return first
         judgement.work += first.work
@@ -211,7 +279,7 @@ def _by_bounds(
     case, outputs = judgement.case, judgement.outcome.outputs
     if not (formulas := _comparable(judgement, expected.formulas, partial)):
         return
-    arithmetic = next(iter(formulas.values())).arithmetic
+    judgement.neighbours, arithmetic = expected.neighbours, next(iter(formulas.values())).arithmetic
     numbers = screen_for(arithmetic) if screen else MPMATH
     judgement.scores, evaluation = _scores(formulas, outputs, numbers, expected.balls)
     judgement.operations, judgement.work = evaluation.operations, evaluation.work
@@ -244,9 +312,8 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
         wanted += [] if score.aside else [name]
     if wanted:
         formulas, updates = judgement.formulas(simulated=True), {n: scores[n].update for n in wanted}
-        found, work = typical_errors(
-            case, {name: formulas[name] for name in wanted}, outputs, updates, bool(judgement.problems)
-        )
+        how = bool(judgement.problems), judgement.neighbours is not None
+        found, work = typical_errors(case, {name: formulas[name] for name in wanted}, outputs, updates, *how)
         judgement.work += work
         for name in wanted:
             scores[name].typical = found.get(name)
@@ -276,6 +343,8 @@ def _comparable(judgement: Judgement, formulas: Mapping[str, Bounded], partial: 
     case.operator.check_names(outcome.outputs, "the result", formulas)
     comparable = {}
     for name, formula in formulas.items():
+        if name in judgement.left_out:
+            continue
         got = outcome.outputs.get(name)
         problem = misshapen(name, None if got is None else got.shape, formula.shape)
         if not problem:

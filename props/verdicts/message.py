@@ -31,7 +31,7 @@ def describe(judgement: Judgement, setting: str = "") -> str:
     context = ", ".join(
         filter(None, [dtypes.label(floating), setting, f"contract {judgement.contract.name}"])
     )
-    failing = {name: score for name, score in judgement.scores.items() if score.is_wrong}
+    failing = {x.subject: judgement.scores[x.subject] for x in judgement.problems if x.cause == "value"}
     shown = failing if judgement.problems else judgement.scores
     scores = [_score(name, score) for name, score in shown.items() if score.worst]
     asides = {} if judgement.problems else {name: score.aside for name, score in shown.items() if score.aside}
@@ -58,8 +58,8 @@ def _narrower(array: Array) -> str | None:
 def headline(judgement: Judgement) -> str:
     if judgement.outcome.skipped:
         return f"the case was skipped: {judgement.outcome.skipped}"
-    others = [problem.message for problem in judgement.problems if problem.cause != "value"]
-    wrong = [name for name, score in judgement.scores.items() if score.is_wrong]
+    others = list(dict.fromkeys(each.message for each in judgement.problems if each.cause != "value"))
+    wrong = [each.subject for each in judgement.problems if each.cause == "value"]
     blind = [
         name
         for name, score in judgement.scores.items()

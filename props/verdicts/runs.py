@@ -68,8 +68,9 @@ class PooledErrors:
     """
 
     def __init__(
-        self, got: Array, arithmetic: Arithmetic, shared: float, directions: list[Direction]
+        self, got: Array, arithmetic: Arithmetic, shared: float, directions: list[Direction], quietest: float
     ) -> None:
+        self.quietest = quietest  # the least share of the usual part's error that any part is held to
         self.directions = directions
         self.got, self.arithmetic, self.format = got, arithmetic, FLOATS[got.dtype.name]
         self.shared = shared  # a relative error that every element may have

@@ -22,6 +22,7 @@ from ulpcheck.props.verdicts.updates import Update
 # A bound larger than its own element still says something if it is this small beside the largest one.
 _NEGLIGIBLE = 2.0**-10
 _CLOSE_CALLS = 8
+_TELLING = 8  # different numbers, which do not all err by one factor through rounding
 # Of each tile, about this many bounds stand for them all.
 _SAMPLE = 512
 OVERFLOW = "its bound is infinite, as where the allowed arithmetic could overflow"
@@ -111,6 +112,7 @@ class Score:
     grossest: Element | None = None
     gross_share: float = 0
     failing_box: Region | None = None  # the least that holds them all
+    multiple: float | None = None  # if it fails, and nearly every element is so many times the exact one
     update: Update | None = None  # if it is an input with a small change
 
     @property
@@ -210,6 +212,8 @@ class Score:
                 self.failing += int((decided > 1).sum())
                 worst = element(int(decided.argmax()))._replace(ratio=float(decided.max()))
                 if worst.ratio > 1:
+                    if not self.failing_box:
+                        self.multiple = _multiple(got, numbers.lower(value), bound)
                     self._add_failures(decided > 1, error - bound, numbers.size(value), region, element)
         self.elements += got.size
         self.consider(worst)
@@ -240,6 +244,16 @@ class Score:
             sample = counted[spread_over(counted.size, _SAMPLE)]
         if (sample := sample[~np.isnan(sample)]).size:
             self.relative_bounds.append(np.maximum(sample, output.unit / 2))
+
+
+def _multiple(got: Array, exact: Array, bound: Array) -> float | None:
+    places = spread_over(got.size, _SAMPLE)
+    got, exact, bound = (np.broadcast_to(each, got.shape).flat[places] for each in (got, exact, bound))
+    is_telling = (bound < np.abs(exact) * GROSS) & np.isfinite(exact)
+    if len(np.unique(np.abs(exact[is_telling]))) < _TELLING:
+        return None
+    low, middle, high = np.quantile(got[is_telling].astype(np.float64) / exact[is_telling], [0.15, 0.5, 0.85])
+    return float(middle) if high - low < min(abs(middle - 1), 1) * 2 / 3 else None
 
 
 def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:

@@ -15,7 +15,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.simulation import MARGIN
-from ulpcheck.oracles.formats import Array, Shape
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.ordinary import why_unmixed
 from ulpcheck.props.verdicts.runs import Direction, PooledErrors, Runs, pooled
@@ -35,6 +35,8 @@ MOSTLY_SCATTER, QUIETEST = 1 / 20, 1 / 2
 # Errors that are alike can cancel in one part by chance, and need not in another algorithm. So no part is
 # held to less than this share of the usual one's error.
 QUIETEST_PART = 1 / 4
+# In another order no part need be quieter at all, and a factor that all the elements share may be rounded.
+SHARED_ROUNDINGS = 1
 # Unmixed data is tested only where nothing else could see a gross error, and no smaller error fails there.
 COARSE = 1 / 8
 # In elements of an output. A sample understates what could be seen, so it stands only if that is still fine.
@@ -100,6 +102,7 @@ def typical_errors(
     outputs: Mapping[str, Array],
     updates: Mapping[str, Update | None],
     has_failed: bool,
+    is_reordered: bool = False,
 ) -> tuple[dict[str, Typical], int]:
     """Of each of the `formulas`, which are built for simulation; and the operations that it took.
 
@@ -111,7 +114,11 @@ def typical_errors(
         arithmetic, update = formulas[name].arithmetic, updates[name]
         inputs = [update.base, *update.terms] if update else []
         directions = [Direction(each, case.inputs[each][box], each == inputs[0]) for each in inputs]
-        return PooledErrors(outputs[name][box], arithmetic, max(shared_error(arithmetic), least), directions)
+        shared = max(shared_error(arithmetic), least)
+        if is_reordered and not update:
+            shared = max(shared, SHARED_ROUNDINGS * FLOATS[outputs[name].dtype.name].unit)
+        quietest = 1 if is_reordered else QUIETEST_PART
+        return PooledErrors(outputs[name][box], arithmetic, shared, directions, quietest)
 
     # A large output may pass whatever the runs would show. They then only say how much the test could see,
     # and a sample will do for that.
@@ -212,7 +219,7 @@ def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: f
     shared = (errors.shared / MARGIN) ** 2 * exact
     typical = mean + errors.last_rounding.totals[index] + shared
     if (usual := typical[typical > 0]).size > 1:
-        typical = np.maximum(typical, QUIETEST_PART**2 * np.median(usual))
+        typical = np.maximum(typical, errors.quietest**2 * np.median(usual))
     # 1 where one Gaussian error makes all of a part's, and near 0 where many independent ones do.
     scatter = np.minimum(np.sqrt(np.maximum(mean_square - mean**2, 0) * runs / (runs - 1) / 2) / typical, 1)
     limit = level * np.sqrt(np.maximum(MARGIN**2, 1 + (student(look, chance / mean.size) ** 2 - 1) * scatter))

@@ -65,8 +65,7 @@ class ModuleCall:
         self._example = Example.of(reference, arguments, keywords, shares=True)
         self._real = dict(self._example.tensors)
         self._device = next(iter(self._real.values())).device
-        if torch.is_autocast_enabled(self._device.type):
-            self._example.call.autocast = dtypes.name_of(torch.get_autocast_dtype(self._device.type))
+        self._example.note_autocast()
         self._edges: dict[Edge, list[str]] = {}
         for name, each in self._real.items():
             if each.requires_grad and torch.is_grad_enabled():

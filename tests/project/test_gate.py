@@ -1,4 +1,4 @@
-"""The gate measures what it claims to: its caps hold, its copies are 3% off, and its examples are valid."""
+"""The gate measures what it claims to: its caps hold, its copies are 2% off, and its examples are valid."""
 
 import copy
 import functools
@@ -69,7 +69,7 @@ def test_a_copy_counts_only_beside_an_original_that_passes(tmp_path):
         "pair/rope/off": "fail",
     }
     found = {name: Result(outcome, "", 1.0, 0.5) for name, outcome in outcomes.items()}
-    assert "| Copies that are 3% off | fail | 2 | 2 |" in results.table(found)
+    assert "| Copies that are 2% off | fail | 2 | 2 |" in results.table(found)
     assert "| pass, and fail | 1 | 2 |" in results.table(found)
     results.save(tmp_path / "gate.json", {"seed": 0}, found)
     assert results.load(tmp_path / "gate.json") == ({"seed": 0}, found)
@@ -99,14 +99,14 @@ def outputs_and_gradients(kernel, example):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.thorough] if "compile" in name else []) for name in PAIRS]
 )
-def test_a_copy_is_three_percent_off_in_one_place(name):
+def test_a_copy_is_two_percent_off_in_one_place(name):
     original, wrong = built(f"pair/{name}"), built(f"pair/{name}/off")
     outputs, gradients = map(list, outputs_and_gradients(original.kernel, original.example))
     of_reference = outputs_and_gradients(original.reference, original.example)[1]
     assert bool(gradients) == bool(of_reference) == PAIRS[name].has_backward
     changed = gradients or outputs
     assert changed[0].any()
-    changed[0] = changed[0] * 1.03
+    changed[0] = changed[0] * 1.02
     got = outputs_and_gradients(wrong.kernel, wrong.example)
     torch.testing.assert_close(got, (outputs, gradients), rtol=0, atol=0)
 

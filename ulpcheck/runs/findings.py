@@ -124,6 +124,9 @@ def _how_bad(discovery: Discovery, job: Job) -> str:
         EXTREME: f"a gross error; {reach}",
         PRECISION: f"lost precision, up to {bits:.1f} bits beyond the bound; {reach}",
     }[discovery.rank]
+    own = harm.of(discovery.judgement).pattern
+    if discovery.rank == GROSS_ERROR and own:
+        words = f"a wrong result, {own}; {reach}"
     spared = (
         ""
         if discovery.rank in settings.current().fail_on

@@ -54,7 +54,7 @@ def jobs(
     dtype: Any = None,
     device: str | torch.device | None = None,
     contract: str | Contract = "standard",
-    backward: bool | None = None,
+    backward: bool | Sequence[str] | None = None,
     layouts: str | Sequence[str] = "any",
     shape: Any = None,
     values: Mapping[str, Any] | None = None,
@@ -82,7 +82,8 @@ def jobs(
         return plan(
             operator, dtype, device or "cpu", _pins(operator, shape), values or {}, nonfinite, mutates
         )
-    planned = []
+    planned, lists = [], binding.built_in(operator, fixed or {})
+    plan = partial(plan, fixed={name: each for name, each in (fixed or {}).items() if name not in lists})
     for each in _listed(dtype):
         wants = (backward is None or bool(backward), WORKSPACE in _names(mutates, "mutates"))
         found = binding.bound(operator, example, each, shape, values or {}, fixed or {}, _pin, *wants)
@@ -117,7 +118,7 @@ def _jobs(
     *,
     kernel: Callable[..., Any] | Reference | None,
     contract: str | Contract,
-    backward: bool | None,
+    backward: bool | Sequence[str] | None,
     layouts: str | Sequence[str],
     fixed: Mapping[str, Any] | None,
     vary: Sequence[str],
@@ -158,6 +159,7 @@ def _jobs(
     }
     common: dict[str, Any] = {
         "backward": operator.differentiable if backward is None else bool(backward),
+        "constants": _without_gradients(operator, backward),
         "layouts": _layouts(layouts),
         "pins": pins,
         "fixed": constants,
@@ -195,6 +197,16 @@ def _jobs(
             [replace(x, mutates=mutates) for x in spaces],
         )
     return [Job(space, bound, conditions, source) for space in spaces]
+
+
+def _without_gradients(operator: Operator, backward: bool | Sequence[str] | None) -> tuple[str, ...]:
+    if not backward or not isinstance(backward, Iterable):
+        return ()
+    possible = [name for name, each in operator.tensors.items() if each.differentiable]
+    wanted = _names(backward, "backward")
+    if unknown := [name for name in wanted if name not in possible]:
+        raise BadValue(f"backward names {unknown[0]!r}, but only {', '.join(possible)} can have a gradient")
+    return tuple(name for name in possible if name not in wanted)
 
 
 def _require_memory(space: Space) -> None:

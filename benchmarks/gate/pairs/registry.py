@@ -19,6 +19,12 @@ class Pair:
     fault: str | None  # a real fault of the kernel, which does not show on the example
     has_backward: bool  # either both sides have one or neither has, so no pair needs `backward=False`
 
+    @property
+    def folder(self) -> str:
+        """That of a later set of pairs, or else "pair"."""
+        *folders, _ = self.make.__module__.removeprefix(f"{__package__}.").split(".")
+        return folders[0] if folders else "pair"
+
     def problem(self) -> Problem:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)

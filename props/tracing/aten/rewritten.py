@@ -111,6 +111,33 @@ def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.
     return each.mean() if reduction == 1 else each.sum() if reduction else each
 
 
+def _solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """By substitution, a row at a time."""
+    if not left:
+        return _solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    if upper:
+        return _solve_triangular(a.flip(-1, -2), b.flip(-2), upper=False, unitriangular=unitriangular).flip(
+            -2
+        )
+    b = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
+    solved = b[..., :0, :]
+    for at in range(a.shape[-1]):
+        row = b[..., at : at + 1, :]
+        row = row - a[..., at : at + 1, :at] @ solved if at else row
+        solved = torch.cat([solved, row if unitriangular else row / a[..., at : at + 1, at : at + 1]], -2)
+    return solved
+
+
+def _triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    matrix = a.mT if transpose else a
+    solved = _solve_triangular(matrix, b, upper=upper != transpose, unitriangular=unitriangular)
+    return solved, a.expand(*solved.shape[:-2], *a.shape[-2:]).clone()
+
+
 def _and_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
     """Backward finds the two gradients apart, and adds them."""
     return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim, how.get("keepdim", False)))
@@ -140,4 +167,6 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "embedding_renorm": _renormed,
     "_grouped_mm": _in_groups,
     "_ctc_loss": _ctc_loss,
+    "linalg_solve_triangular": _solve_triangular,
+    "triangular_solve": _triangular_solve,
 }

@@ -1,0 +1,167 @@
+"""Admitting a kernel that computes a formula in another order. notebooks/another_order.ipynb derives this.
+
+A traced bound follows one order of operations. A kernel with another rounds where the formula does not, so
+it may also do these three things.
+
+* Round the factors of a sum of products to storage, as a tensor core needs; and compute scalars in float32.
+* Round any other step, while that costs a few roundings of the element or of its neighbours.
+* Along a scan, be a few roundings of the neighbours off even where the formula is exact.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction, Source
+from ulpcheck.oracles.engine.simulation import Step, noise_of
+from ulpcheck.oracles.engine.tables import VALUES, unchanged
+from ulpcheck.oracles.engine.views import View
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format, Shape
+from ulpcheck.oracles.functions import rounded
+from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened, with_operands
+from ulpcheck.oracles.rules import elementwise, rounding, sums
+from ulpcheck.oracles.rules.allowances import allowance
+
+# What other roundings may cost, in roundings of the result: beside any neighbours, and along a scan.
+ROUNDINGS, ALONG_A_SCAN = 16, 8
+# Where steps are in storage already, each may be rounded this many times.
+REPEATS = 4
+# Fewer neighbours than this may all be small by chance, so they get as many times more.
+ENOUGH = 16
+# The allowance is a worst case. This share of it is simulated.
+TYPICAL_SHARE = 1 / 4
+
+
+def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
+    """The same graph, with the factors of each sum of products rounded, and its scalars less exact."""
+    angles, lost = _angles(results), _lost_by_scalars(results)
+
+    def change(node: Node, twin: Node) -> Node:
+        storage = node.arithmetic.storage
+        if node in angles:
+            return twin
+        if lost and _is_scalar(node):
+            return Bounded(twin).admitting(computed_in_float32, lost=lost).node
+        if node.primitive == sums.dot:
+            factors = [rounded(Bounded(each), storage, in_range=True).node for each in twin.operands[:2]]
+            return with_operands(twin, [*factors, *twin.operands[2:]])
+        if node.primitive == sums.sum and _computing(node.operands[0]).primitive == elementwise.multiply:
+            once = rounded(Bounded(twin.operands[0]), storage, scale=1, in_range=True)
+            return with_operands(twin, [rounded(once, storage, scale=1, in_range=True).node])
+        return twin
+
+    return rewritten(results, change)
+
+
+def _angles(results: Sequence[Bounded]) -> set[Node]:
+    """The steps behind a sine or a cosine, whose error is an angle's absolute one. They stay as written."""
+    waves = [node for node in nodes_of(results) if node.primitive in (elementwise.sin, elementwise.cos)]
+    return set(nodes_of([Bounded(each.operands[0]) for each in waves]))
+
+
+def _computing(node: Node) -> Node:
+    while node.operands and (isinstance(node, View) or VALUES.get(node.primitive) is unchanged):
+        node = node.operands[0]
+    return node
+
+
+def _is_scalar(node: Node) -> bool:
+    is_number = isinstance(node, Leaf) and not node.name and node.params.get("source") is FLOAT64
+    return is_number and math.prod(node.shape) == 1
+
+
+def _lost_by_scalars(results: Sequence[Bounded]) -> float:
+    """The relative error of 1 - beta, if beta is rounded first. It spreads to whatever is made of beta.
+
+    Python's 1 - 0.999 is known by its last bits, which are zero: taking it from 1 is exact.
+    """
+    nodes = [node for node in nodes_of(results) if isinstance(node, Leaf) and _is_scalar(node)]
+    sizes = {abs(float(node.array.item())) for node in nodes}
+    differences = [
+        x for x in sizes if 0 < x < 1 / 2 and 1 - (1 - x) == x and FLOAT32.round(np.asarray(x)) != x
+    ]
+    return results[0].arithmetic.unit / min(differences) if differences else 0.0
+
+
+@allowance
+def computed_in_float32(arithmetic: Arithmetic, own: Ball, *, lost: float) -> Array:
+    """A factor near 1, as of a weight decay, errs by a share of its distance from 1."""
+    error = lost * np.minimum(own.size, np.abs(1 - own.size))
+    return np.where(FLOAT32.round(own.size) == own.size, 0, error)
+
+
+def with_rounded_steps(results: Sequence[Bounded]) -> list[Bounded]:
+    """The same graph, with the result of each step rounded to storage."""
+    angles = _angles(results)
+
+    def change(node: Node, twin: Node) -> Node:
+        is_a_step = not isinstance(node, View | Source) and node.primitive != rounding.round
+        if not is_a_step or node in angles or node.format is not node.arithmetic.working:
+            return twin
+        twin = copy.copy(twin)
+        twin.format = node.arithmetic.storage
+        return twin
+
+    return rewritten(results, change)
+
+
+def of_other_steps(results: Sequence[Bounded], formats: Sequence[Format]) -> Iterator[tuple[Array, Array]]:
+    """Each result's values, and what rounding other steps adds to its bound. It is stored in its format."""
+    working = results[0].arithmetic.working
+    narrow = [each for each, format in zip(results, formats, strict=True) if not format.holds(working)]
+    stepwise = iter(screened(with_rounded_steps(narrow))[1] if narrow else [])
+    for values, bound, format in zip(*screened(results), formats, strict=True):
+        wider = REPEATS * bound if format.holds(working) else next(stepwise)
+        most = ROUNDINGS * format.unit * neighbours(values, [])
+        yield values, np.fmax(np.fmin(wider - bound, most), 0)
+
+
+def neighbours(values: Array, axes: Sequence[int]) -> Array:
+    """For each element, the rms along `axes` and along its row, or its own size if that is more."""
+    sizes = np.where(np.isfinite(values), np.abs(values), 0)
+    pooled = _pooled_axes(values.shape, axes)
+    count = math.prod(values.shape[axis] for axis in pooled)
+    return np.asarray(np.maximum(sizes, rms(sizes, pooled)) * max(ENOUGH / max(count, 1), 1))
+
+
+def _pooled_axes(shape: Shape, axes: Sequence[int]) -> tuple[int, ...]:
+    """A short row is joined by those beside it."""
+    pooled = {*axes, *range(len(shape))[-1:]}
+    for axis in reversed(range(len(shape))):
+        if math.prod(shape[each] for each in pooled) < ENOUGH:
+            pooled.add(axis)
+    return tuple(pooled)
+
+
+def rms(sizes: Array, axes: tuple[int, ...] | None = None) -> Array:
+    """Of numbers whose squares could leave the range."""
+    top = sizes.max(axes, keepdims=True, initial=FLOAT64.smallest_normal)
+    return np.asarray(top * np.sqrt(np.mean((sizes / top) ** 2, axes, keepdims=True))) if sizes.size else top
+
+
+def decays(results: Sequence[Bounded]) -> tuple[set[str], list[Bounded]]:
+    """The inputs that reach an exp by no sum, as a recurrence's gates do; and those exps' arguments."""
+    sources: dict[Node, frozenset[str]] = {}
+    for node in nodes_of(results):
+        own = [node.name] if isinstance(node, Leaf) and node.name and node.params.get("source") else []
+        operands = () if isinstance(node, Reduction) else node.operands
+        sources[node] = frozenset(own).union(*(sources[each] for each in operands))
+    exps = [node for node, names in sources.items() if names and node.primitive == elementwise.exp]
+    return {name for node in exps for name in sources[node]}, [Bounded(node.operands[0]) for node in exps]
+
+
+@allowance
+def another_order(arithmetic: Arithmetic, own: Ball, extra: Ball) -> Array:
+    return extra.size
+
+
+@noise_of(another_order)
+def _independent(step: Step, own: Ball, extra: Ball, **params: Any) -> Array:
+    """It has no part that the elements share, so an error of scale still shows."""
+    return step.plus(step.chance.by_position(TYPICAL_SHARE * np.broadcast_to(extra.size, own.value.shape)))
