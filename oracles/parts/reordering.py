@@ -3,7 +3,8 @@
 A traced bound follows one order of operations. A kernel with another rounds where the formula does not, so
 it may also do these three things.
 
-* Round the factors of a sum of products to storage, as a tensor core needs; and compute scalars in float32.
+* Round the factors of a sum of products to storage, as a tensor core needs; merge its parts in any way; read
+  a stored log-softmax in backward; and compute scalars in float32.
 * Round any other step, while that costs a few roundings of the element or of its neighbours.
 * Along a scan, be a few roundings of the neighbours off even where the formula is exact.
 """
@@ -30,7 +31,9 @@ from ulpcheck.oracles.rules.allowances import allowance
 
 # What other roundings may cost, in roundings of the result: beside any neighbours, and along a scan.
 ROUNDINGS, ALONG_A_SCAN = 16, 8
-# Where steps are in storage already, each may be rounded this many times.
+# Merging two parts as a + t (b - a) loses this many roundings of the product of the operands' norms.
+MERGING = 3
+# In working precision, each step may be rounded this many times.
 REPEATS = 4
 # Fewer neighbours than this may all be small by chance, so they get as many times more.
 ENOUGH = 16
@@ -40,7 +43,7 @@ TYPICAL_SHARE = 1 / 4
 
 def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
     """The same graph, with the factors of each sum of products rounded, and its scalars less exact."""
-    angles, lost = _angles(results), _lost_by_scalars(results)
+    angles, lost, saved = _angles(results), _lost_by_scalars(results), _behind_log_softmax(results)
 
     def change(node: Node, twin: Node) -> Node:
         storage = node.arithmetic.storage
@@ -50,13 +53,54 @@ def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
             return Bounded(twin).admitting(computed_in_float32, lost=lost).node
         if node.primitive == sums.dot:
             factors = [rounded(Bounded(each), storage, in_range=True).node for each in twin.operands[:2]]
-            return with_operands(twin, [*factors, *twin.operands[2:]])
+            product = Bounded(with_operands(twin, [*factors, *twin.operands[2:]]))
+            return product.admitting(parts_merged, *_squared_norms(node)).node
+        if node.primitive == elementwise.multiply and node.operands[1].origin in saved:
+            return Bounded(twin).admitting(exp_of_a_stored_number, saved[node.operands[1].origin]).node
         if node.primitive == sums.sum and _computing(node.operands[0]).primitive == elementwise.multiply:
             once = rounded(Bounded(twin.operands[0]), storage, scale=1, in_range=True)
             return with_operands(twin, [rounded(once, storage, scale=1, in_range=True).node])
         return twin
 
     return rewritten(results, change)
+
+
+def _squared_norms(product: Node) -> Iterator[Bounded]:
+    assert isinstance(product, Reduction)
+    for each in product.operands[:2]:
+        shape = tuple(product.space[at] if at in product.axes else n for at, n in enumerate(each.shape))
+        yield Bounded(
+            Reduction(sums.total, [Bounded(each).expand(shape).node], product.axes, measure=_square)
+        )
+
+
+def _square(ball: Ball) -> Array:
+    return ball.size**2
+
+
+@allowance
+def parts_merged(arithmetic: Arithmetic, own: Ball, first: Ball, second: Ball) -> Array:
+    """In working precision. A mask's infinity says nothing of the other terms."""
+    norms = np.sqrt(first.size) * np.sqrt(second.size)
+    return np.where(np.isfinite(norms), MERGING * arithmetic.accumulator.unit * norms, 0)
+
+
+def _behind_log_softmax(results: Sequence[Bounded]) -> dict[Node, Bounded]:
+    """The exp in each result that is x - log(sum(exp(x))), shifted or not, with that result."""
+    found = {}
+    for result in results:
+        node = _computing(result.node)
+        steps = [_computing(node.operands[1])] if node.primitive == elementwise.subtract else []
+        steps += [_computing(x) for each in steps if each.primitive == elementwise.add for x in each.operands]
+        for primitive in (elementwise.log, sums.sum):
+            steps = [_computing(each.operands[0]) for each in steps if each.primitive == primitive]
+        found |= {x: Bounded(node) for x in steps if x.primitive == elementwise.exp and x.shape == node.shape}
+    return found
+
+
+@allowance
+def exp_of_a_stored_number(arithmetic: Arithmetic, own: Ball, exponent: Ball) -> Array:
+    return np.asarray(np.nan_to_num(arithmetic.storage.unit * exponent.size * own.size))
 
 
 def _angles(results: Sequence[Bounded]) -> set[Node]:
@@ -117,9 +161,11 @@ def of_other_steps(results: Sequence[Bounded], formats: Sequence[Format]) -> Ite
     narrow = [each for each, format in zip(results, formats, strict=True) if not format.holds(working)]
     stepwise = iter(screened(with_rounded_steps(narrow))[1] if narrow else [])
     for values, bound, format in zip(*screened(results), formats, strict=True):
-        wider = REPEATS * bound if format.holds(working) else next(stepwise)
-        most = ROUNDINGS * format.unit * neighbours(values, [])
-        yield values, np.fmax(np.fmin(wider - bound, most), 0)
+        most = ROUNDINGS * neighbours(values, [])
+        extra = np.fmin((REPEATS - 1) * bound, most * working.unit)
+        if not format.holds(working):
+            extra = np.fmax(extra, np.fmin(next(stepwise) - bound, most * format.unit))
+        yield values, extra
 
 
 def neighbours(values: Array, axes: Sequence[int]) -> Array:

@@ -83,9 +83,10 @@ def _held_by_a_plain_kernel(name: str, arguments: Sequence[Any]) -> list[int]:
         return [math.prod(query.shape[:-1]) * key.shape[-2]]
     if name in ("convolution", "_convolution"):
         x, weight, is_transposed = arguments[0], arguments[1], arguments[6]
-        unfolded = len(x) * math.prod(x.shape[2:]) * math.prod(weight.shape[1:])
-        # A transposed convolution's output grows with its taps too.
-        return [unfolded, weight.numel() * math.prod(weight.shape[2:])] if is_transposed else [unfolded]
+        unfolded = x.numel() * math.prod(weight.shape[2:])
+        # The output grows with the taps too: if it is transposed, or has a padding that follows them.
+        taps = weight.numel() * math.prod(weight.shape[2:])
+        return [unfolded, taps] if is_transposed or any(arguments[4]) else [unfolded]
     return []
 
 

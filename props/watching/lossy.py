@@ -126,7 +126,7 @@ def of_integers(source: torch.Tensor, result: torch.Tensor) -> Iterator[Loss]:
             yield Loss("integers", math.log2(step), what, "keep them as integers, or in a wider dtype")
 
 
-def of_the_errors(checked: Checked) -> Iterator[Loss]:
+def of_the_errors(checked: Checked, direction: str) -> Iterator[Loss]:
     """A right result that is much further from the exact one than a rounding."""
     for name, score in checked.judgement.scores.items():
         got = checked.judgement.outcome.outputs[name]
@@ -142,7 +142,10 @@ def of_the_errors(checked: Checked) -> Iterator[Loss]:
             continue
         elif bits >= LEAST_LOST and math.sqrt(score.squared_value / got.size) < format.smallest_normal:
             what = f"underflows in {format.name}, where {np.mean(got == 0):.0%} of its result is zero"
-            yield Loss("underflow", bits, what, "scale the loss, as GradScaler does, or use bfloat16")
+            remedy = (
+                "scale the loss, as GradScaler does" if direction == "backward" else "scale its values up"
+            )
+            yield Loss("underflow", bits, what, f"{remedy}, or use bfloat16")
 
 
 def _of_an_update(call: Taken, format: Format) -> Iterator[Loss]:

@@ -176,7 +176,9 @@ class Watcher(internals.Onlooker):
         contract, has_masks = self.contract_on(call.made[0].device), any(x.least == -math.inf for x in tags)
         checked = self.in_its_thread(lambda: self._judge.check(call, contract, eps, has_masks))
         self.listener.checked(place, checked)
-        for loss in [] if checked.is_wrong or checked.known else lossy.of_the_errors(checked):
+        for loss in (
+            [] if checked.is_wrong or checked.known else lossy.of_the_errors(checked, place.direction)
+        ):
             self.listener.lossy(place, call.name, loss)
 
     def _made(self, place: Place, name: str, arguments: Any, result: Any) -> None:
