@@ -23,7 +23,7 @@ from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction, Source
 from ulpcheck.oracles.engine.simulation import Step, noise_of
 from ulpcheck.oracles.engine.tables import VALUES, unchanged
 from ulpcheck.oracles.engine.views import View
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format, Shape
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
 from ulpcheck.oracles.functions import rounded
 from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened, with_operands
 from ulpcheck.oracles.rules import elementwise, rounding, sums
@@ -171,18 +171,9 @@ def of_other_steps(results: Sequence[Bounded], formats: Sequence[Format]) -> Ite
 def neighbours(values: Array, axes: Sequence[int]) -> Array:
     """For each element, the rms along `axes` and along its row, or its own size if that is more."""
     sizes = np.where(np.isfinite(values), np.abs(values), 0)
-    pooled = _pooled_axes(values.shape, axes)
+    pooled = tuple({*axes, *range(values.ndim)[-1:]})
     count = math.prod(values.shape[axis] for axis in pooled)
     return np.asarray(np.maximum(sizes, rms(sizes, pooled)) * max(ENOUGH / max(count, 1), 1))
-
-
-def _pooled_axes(shape: Shape, axes: Sequence[int]) -> tuple[int, ...]:
-    """A short row is joined by those beside it."""
-    pooled = {*axes, *range(len(shape))[-1:]}
-    for axis in reversed(range(len(shape))):
-        if math.prod(shape[each] for each in pooled) < ENOUGH:
-            pooled.add(axis)
-    return tuple(pooled)
 
 
 def rms(sizes: Array, axes: tuple[int, ...] | None = None) -> Array:

@@ -48,6 +48,7 @@ def save(path: Path, recording: Recording) -> None:
         "conditions": schema.conditions_data(recording.conditions),
         "outputs": recording.outcome and {name: array.dtype.name for name, array in outcome.outputs.items()},
         "problems": outcome.problems,
+        "absent": outcome.absent,
         "kernel": recording.kernel,
         "environment": recording.environment,
     }
@@ -164,6 +165,7 @@ def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator:
             name: array(f"output.{name}", FLOATS[dtype].name) for name, dtype in header["outputs"].items()
         }
         outcome = Outcome(outputs, [Problem(*map(str, each)) for each in header["problems"]])
+        outcome.absent = tuple(map(str, header.get("absent", ())))
     conditions = schema.read_conditions(header["conditions"])
     environment = {group: dict(details) for group, details in header["environment"].items()}
     return Recording(case, conditions, outcome, str(header["kernel"]), environment)

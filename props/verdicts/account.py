@@ -6,6 +6,7 @@ answers, or else it is counted here with its reason.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class ResultAccount:
     is_seen: bool = False  # a gross error would have shown in some case
     excused: int = 0  # elements on which the reference is as far off
     reordered: int = 0  # elements that only another order of operations explains
+    in_any_order: float = math.inf  # its finest resolution where those were admitted
     # The finest resolution of its change from an input, and that input.
     update: tuple[float, str] | None = None
 
@@ -80,6 +82,8 @@ class Account:
             result.is_seen |= score.sees
             result.excused += judgement.excused.get(name, 0)
             result.reordered += judgement.reordered.get(name, 0)
+            if judgement.neighbours is not None and score.is_ordinary:
+                result.in_any_order = min(result.in_any_order, score.resolution)
             for tally in [result.every, result.ordinary] if score.is_ordinary else [result.every]:
                 tally.cases += 1
                 tally.elements += score.elements
@@ -122,13 +126,20 @@ class Account:
                 yield (
                     note if resolution < GROSS else f"{WARNING}{note}; a gross error in that could be missed"
                 )
-        if reordered := {name: each for name, each in self.results.items() if each.reordered}:
-            counts = (f"{x.reordered:,} of {x.every.elements:,} in {name}" for name, x in reordered.items())
-            yield f"elements that needed their neighbours (another order of operations): {', '.join(counts)}"
+        yield from self._of_another_order()
         if self._left_out:
             yield f"left out: {', '.join(self._left_out)}, which neither the kernel nor the example has"
         if words := self._liberty[1]:
             yield WARNING + words
+
+    def _of_another_order(self) -> Iterator[str]:
+        results = self.results.items()
+        needing = [f"{x.reordered:,} of {x.every.elements:,} in {name}" for name, x in results if x.reordered]
+        left = [each.in_any_order for _, each in results if each.in_any_order < math.inf]
+        if needing or (left and any(each.every.cases > 1 for _, each in results)):
+            resolution = f", which leaves a resolution of {max(left):.2g}" if left else ""
+            counts = ", ".join(needing) or "none"
+            yield f"another order of operations is admitted{resolution}; elements that needed it: {counts}"
 
     @property
     def warnings(self) -> list[str]:

@@ -44,6 +44,7 @@ from ulpcheck.props.verdicts.updates import update_in
 AFFORDABLE = 20_000_000
 _COSTLY = 2**24  # the work of a case that is not judged again without need
 _CANCELLED = 2.0**-40  # of the smallest input, for each term: what the screen's own rounding leaves of a zero
+_MEASURED = 2**18  # elements of a case
 _CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
@@ -200,13 +201,19 @@ def _judged(
     how = functools.partial(_in_one_order, case, outcome, screen=screen, partial=partial)
     if not (case.has_reference and expected.contract.reorders):
         return how(expected, confirm=confirm)
-    own = how(expected, confirm=False, stops_at_a_failure=True)
-    if not any(each.cause in ("value", "invariant") for each in own.problems):
+    # A given case is held to both, to show the resolution that is left.
+    is_measured = not case.is_drawn and case.elements <= _MEASURED
+    own = how(expected, confirm=False, has_typical=lambda x: not (is_measured or _is_off(x)))
+    if not is_measured and not _is_off(own):
         return own
     found = how(expected.in_any_order, confirm=confirm)
     found.work += 3 * own.work  # the neighbours take two more readings
     found.reordered = {name: x.failing or x.elements for name, x in own.scores.items() if x.is_wrong}
     return found
+
+
+def _is_off(judgement: Judgement) -> bool:
+    return any(each.cause in ("value", "invariant") for each in judgement.problems)
 
 
 def _is_a_mean_of_nothing(case: Case, outcome: Outcome) -> bool:
@@ -224,7 +231,7 @@ def _in_one_order(
     screen: bool,
     confirm: bool,
     partial: bool,
-    stops_at_a_failure: bool = False,
+    has_typical: Callable[[Judgement], bool] = lambda judgement: True,
 ) -> Judgement:
     contract = expected.contract
     judgement = Judgement(case, contract, outcome)
@@ -235,9 +242,7 @@ def _in_one_order(
         for group in case.operator.judging.variants(case, contract, outcome.outputs):
             if (judgement := _best_variant(judgement, group, how)).problems:
                 break
-    if stops_at_a_failure and any(each.failing for each in judgement.scores.values()):
-        return judgement
-    if judgement.scores:
+    if judgement.scores and has_typical(judgement):
         _by_typical_error(judgement, case.arithmetic(contract))
     for name, score in judgement.scores.items():
         if score.unbounded and case.direction(name) == "backward" and _is_zero(score, case):

@@ -93,7 +93,10 @@ class Typical(NamedTuple):
         """The figure that says most of what is wrong, or else the nearest to its limit."""
         if self.slope.ratio > 1 and self.is_of_scale:
             return self.slope
-        return max(self.figures, key=lambda each: each.ratio)
+        worst = max(self.figures, key=lambda each: each.ratio)
+        # An update follows its terms, so an error in its scale does too.
+        updates = [each for each in self.directions[:1] if each.ratio > max(1, 3 / 4 * worst.ratio)]
+        return updates[0] if updates else worst
 
 
 def typical_errors(
