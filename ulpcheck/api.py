@@ -1,5 +1,6 @@
 """verify, cases, judge and replay."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -120,8 +121,9 @@ def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
     """Each job has the budget, but they share its time."""
     __tracebackhide__ = True
     name, end = planned[0].space.operator.name, monotonic() + budget.seconds
-    remedy = "" if planned[0].conditions.isolate else " (if the process dies, pass isolate=True)"
-    print(f"ulpcheck: {name}, seed {seed}{remedy}", flush=True)  # first, to outlive a crash
+    print(f"ulpcheck: {name}, seed {seed}", flush=True)  # first, to outlive a crash
+    if not planned[0].conditions.isolate:
+        _mention_isolation()
     runs = []
     with worker.shared():
         for done, job in enumerate(planned):
@@ -133,6 +135,12 @@ def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
         raise Failure(report) if report.failures else Inconclusive(report)
     warn(name, report.warnings, 2)
     return report
+
+
+@functools.cache
+def _mention_isolation() -> None:
+    """Once, since a crash leaves no chance to."""
+    print("ulpcheck: if a kernel kills this process, pass isolate=True to get its case", flush=True)
 
 
 def _runs(job: Job, budget: Budget, seed: int) -> list[Run]:

@@ -32,7 +32,7 @@ from ulpcheck.oracles.rules.allowances import allowance
 # What other roundings may cost, in roundings of the result: beside any neighbours, and along a scan.
 ROUNDINGS, ALONG_A_SCAN = 16, 8
 # Merging two parts as a + t (b - a) loses this many roundings of the product of the operands' norms.
-MERGING = 3
+MERGING = 4
 # In working precision, each step may be rounded this many times.
 REPEATS = 4
 # Fewer neighbours than this may all be small by chance, so they get as many times more.
@@ -148,6 +148,8 @@ def with_rounded_steps(results: Sequence[Bounded]) -> list[Bounded]:
         is_a_step = not isinstance(node, View | Source) and node.primitive != rounding.round
         if not is_a_step or node in angles or node.format is not node.arithmetic.working:
             return twin
+        if node.primitive in (sums.dot, sums.sum):  # its terms have been rounded already
+            return rounded(Bounded(twin), node.arithmetic.storage).node
         twin = copy.copy(twin)
         twin.format = node.arithmetic.storage
         return twin

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import CodeType
+from typing import Any
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import USUAL
@@ -94,7 +95,8 @@ class Caller:
                 triton.launches() as launched,
                 native_poison(self._device) if is_native else nullcontext(),
             ):
-                outcome = perform(self._kernel, case, self._device, self._mutates, poison, allocations, begin)
+                how = self._device, self._mutates, poison, allocations, begin
+                outcome = _pass_isolate_true_to_survive_a_crash(self._kernel, case, *how)
         except dynamo.Interrupted:
             if self._is_compiled:
                 return Outcome(skipped=dynamo.LEFT_OUT)
@@ -129,6 +131,11 @@ class Caller:
     def _is_due(self, case: Case) -> bool:
         is_its_turn = self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
         return is_its_turn and case.state == USUAL and not self._kernel.reference
+
+
+def _pass_isolate_true_to_survive_a_crash(*arguments: Any) -> Outcome:
+    """After a segfault pytest shows nothing but the names of the functions that were running."""
+    return perform(*arguments)
 
 
 def _loaded() -> tuple[bool, bool]:

@@ -35,6 +35,7 @@ DERIVED = {
         "adamw_scalars.DECAY_ROUNDINGS",
         "adamw_scalars.MORE_DIVISIONS",
     ],
+    "another_order": ["reordering.MERGING", "reordering.ROUNDINGS", "reordering.ALONG_A_SCAN"],
     "quantised": ["scaled_products.LEAST_STEP", "scaled_products.MEAN_SHARE"],
     "activations": [
         "activations.SATURATED",
