@@ -12,7 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import TREE_LEAF, Arithmetic
-from ulpcheck.oracles.arrays import asarray, left_to_numpy
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Dims, where
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Scan
@@ -227,7 +227,6 @@ def _the_rows_error(step: Step, dx: Ball, share: Ball, row: Ball, *, count: int)
     return step.plus(np.where(share.size > 0, -share.size * row.error, 0) + step.allowed(step.own_bound()))
 
 
-@left_to_numpy
 def _largest_before(values: Array, axis: int) -> Array:
     found = np.full(values.shape, -np.inf)
     np.maximum.accumulate(np.moveaxis(values, axis, 0)[:-1], 0, out=np.moveaxis(found, axis, 0)[1:])

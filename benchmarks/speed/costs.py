@@ -1,4 +1,4 @@
-"""One measurement each. They are run in fresh processes, so that each compiles for itself."""
+"""One measurement each. They are run in fresh processes, so that each has a peak of memory of its own."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from benchmarks.speed.workloads import Workload
 
 
 class Cost(NamedTuple):
-    first: float  # seconds, with the compiling
+    first: float  # seconds
     later: float
     usual: float
     extra: int  # MiB at the peak, beyond what the process held before

@@ -25,9 +25,9 @@ class Gathering:
         self.ball: Ball
 
     def add(self, part: NodeRegion, result: Any) -> None:
-        """`result` is the part's tally, or if it is finished its value and error."""
+        """`result` is the part's tally, or if it is finished its ball."""
         if not part.folds:
-            self._place(part.region, Ball(self._reading.numbers, *result))
+            self._place(part.region, result)
             return
         node, region = self._node, self._node.result_of(part.region)
         with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ in tiles, and lets mpmath compute a single element from only what it depends on,
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -69,25 +69,8 @@ class Node:
         """Its elements in `region`, given those that it `needs`."""
         raise NotImplementedError
 
-    def place(self, region: Region) -> Hashable:
-        """All that `read` takes from `region`, so that regions with the same can share compiled code."""
-        return extent(region)
 
-
-class Source(Node):
-    """A node with no operands."""
-
-    def at(self, region: Region) -> Array:
-        raise NotImplementedError
-
-    def read_from(self, reading: Values, array: Array) -> Ball:
-        raise NotImplementedError
-
-    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
-        return self.read_from(reading, self.at(region))
-
-
-class Leaf(Source):
+class Leaf(Node):
     """An array that the formula is given.
 
     A blank one holds zeros until it is filled, so that a graph can be built, and its shapes known, first.
@@ -109,25 +92,20 @@ class Leaf(Source):
         assert (array.shape, array.dtype) == (self.shape, self.dtype)
         self._array, self.is_blank = array, False
 
-    def at(self, region: Region) -> Array:
-        return cut(self.array, region)
-
-    def read_from(self, reading: Values, array: Array) -> Ball:
-        return reading.step(self, array)
+    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
+        return reading.step(self, cut(self.array, region))
 
 
-class Positions(Source):
+class Positions(Node):
     """0, 1, 2, ... along one axis, made a region at a time. They stay in float64 under every evaluator."""
 
     def __init__(self, arithmetic: Arithmetic, shape: Shape, axis: int) -> None:
         shape = tuple(size if each == axis else 1 for each, size in enumerate(shape))
         super().__init__(Primitive("positions"), (), shape, {"axis": axis}, arithmetic=arithmetic)
 
-    def at(self, region: Region) -> Array:
-        return np.arange(*region[self.params["axis"]], dtype=np.float64).reshape(extent(region))
-
-    def read_from(self, reading: Values, array: Array) -> Ball:
-        return Ball(reading.numbers, array)
+    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
+        positions = np.arange(*region[self.params["axis"]], dtype=np.float64)
+        return Ball(reading.numbers, positions.reshape(extent(region)))
 
 
 class Pointwise(Node):

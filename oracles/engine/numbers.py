@@ -10,7 +10,7 @@ import numpy as np
 from mpmath import libmp
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.arrays import asarray, left_to_numpy
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.formats import FLOAT32, Array
 
 # Private, so that a user's mp.dps is neither read nor changed.
@@ -85,7 +85,6 @@ class Screen(Evaluator):
         rows = np.ascontiguousarray(np.moveaxis(values, axes, last))
         return np.moveaxis(super().sum(rows, last), last, axes)
 
-    @left_to_numpy
     def _erf(self, x: Array) -> Array:
         series = _erf_series(np.dtype(self.dtype))
         size = np.minimum(np.abs(x), (series.shape[1] - 1) / _ERF_STEPS)

@@ -1,7 +1,10 @@
 """What some regions of some nodes depend on, and the work that they take."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node, Reduction, in_order
 from ulpcheck.oracles.engine.regions import Region, volume
 
@@ -21,6 +24,24 @@ def planned(requests: Sequence[Request], is_given: Callable[[Node, Region], bool
         return reversed(needs[request])
 
     return {request: needs[request] for request in in_order(reversed(requests), before)}
+
+
+def carried_out(
+    plan: Plan,
+    wanted: Sequence[Request],
+    done: dict[Request, Ball],
+    compute: Callable[[Request, list[Ball]], Ball],
+) -> list[Ball]:
+    """Each result is dropped after its last use."""
+    uses = Counter(itertools.chain(wanted, *plan.values()))
+    for request, needs in plan.items():
+        if request not in done:
+            done[request] = compute(request, [done[need] for need in needs])
+        for need in needs:
+            uses[need] -= 1
+            if not uses[need]:
+                del done[need]
+    return [done[request] for request in wanted]
 
 
 def operations(node: Node, region: Region) -> int:

@@ -89,7 +89,7 @@ def sweeps(
         step = min(each.step * size // each.size for each in group)
         axes = list(itertools.chain.from_iterable(each.axes for each in group))
         yield Sweep(
-            [each.parts[0] for each in group], axes, lengths, _even(step, math.prod(lengths[-1:])), size
+            [each.parts[0] for each in group], axes, lengths, _rounded(step, math.prod(lengths[-1:])), size
         )
 
 
@@ -162,8 +162,5 @@ def _arrays(part: NodeRegion, is_given: Callable[[Node, Region], bool]) -> list[
     return found
 
 
-def _even(step: int, length: int) -> int:
-    """A step that divides the length, if one is near, since a shorter last tile is not compiled."""
-    near = [each for each in range(step, step // 2, -1)[:4096] if not length % each]
-    rounded = [each for each in near if not each % _ROUND]
-    return next(iter(rounded or near), step // _ROUND * _ROUND or step)
+def _rounded(step: int, length: int) -> int:
+    return step if step >= length or step < _ROUND else step // _ROUND * _ROUND

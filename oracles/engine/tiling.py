@@ -9,16 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.fusion.programs import Programs
 from ulpcheck.oracles.engine.gathering import Gathering
 from ulpcheck.oracles.engine.graph import Node, Reduction, Scan, in_order
-from ulpcheck.oracles.engine.numbers import DOUBLE, Evaluator, Screen
-from ulpcheck.oracles.engine.plans import Plan, Request, operations, planned, work
+from ulpcheck.oracles.engine.numbers import Evaluator, Screen
+from ulpcheck.oracles.engine.plans import Plan, Request, carried_out, operations, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
 from ulpcheck.oracles.engine.sweeps import NodeRegion, Sizes, Sweep, sweeps
 from ulpcheck.oracles.engine.threads import THREADS, in_threads, share_of_blas
-from ulpcheck.oracles.engine.tiles import Tile, carried_out, flat
 from ulpcheck.oracles.formats import Array
 
 T = TypeVar("T")
@@ -30,8 +28,6 @@ AT_ONCE = 2**19
 TILE = 2**17
 LONGEST_ROW = 2**18
 KEPT = 2**25
-# Compiling a tile's work costs about as much as this many tiles in numpy.
-WON_BACK = 8
 # numpy copies a broadcast operand into its buffer if a row is shorter than that, which doubles the time.
 BUFFER = 512
 
@@ -57,8 +53,6 @@ class Evaluation:
         self.operations = self.work = 0
         self._known = {} if known is None else known
         self._tiled = any(node.largest > AT_ONCE for node in nodes)
-        # Then its sweeps are likely to share their compiled code, as those of a list's tensors do.
-        self._is_much = sum(volume(whole(node.shape)) for node in nodes) > 4 * WON_BACK * TILE
         self._whole: dict[Node, Ball] = {}  # the reductions that small results stand on
         self._kept: dict[Request, Ball] = {}
         self._kept_volume, self._lock = 0, threading.Lock()
@@ -66,13 +60,12 @@ class Evaluation:
 
     def pieces(self) -> Iterator[tuple[int, Region, Ball]]:
         """Every element of every node once: the node's position, a region of it, and the ball there."""
-        for position, region, arrays in self.digests(lambda position, ball: flat(ball)):
-            yield position, region, Ball(self.numbers, *arrays)
+        return self.digests(lambda position, ball: ball)
 
     def digests(self, digest: Callable[..., T], *beside: Sequence[Array]) -> Iterator[tuple[int, Region, T]]:
-        """As `pieces`, with `digest(position, ball, *arrays)` in place of each ball, and compiled with it.
+        """As `pieces`, with `digest(position, ball, *arrays)` in place of each ball.
 
-        It gets that region of each of the node's arrays `beside`. It may depend on nothing else that changes.
+        It gets that region of each of the node's arrays `beside`, and may run in any thread.
         """
         parts = {position: NodeRegion(node, whole(node.shape)) for position, node in enumerate(self.nodes)}
         if not self._tiled:
@@ -140,8 +133,7 @@ class Evaluation:
                 return self._whole[node].rearranged(lambda array: cut(array, region))
             if isinstance(node, Reduction):
                 return self._keep(request, self._streamed(node, region))
-        self._count(node, region)
-        ball = node.read(self._reading, region, *operands)
+        ball = self._read(request, operands)
         is_reused = self._tiled and isinstance(node, Scan) and volume(region) > LONGEST_ROW
         return self._keep(request, ball) if is_reused else ball
 
@@ -166,33 +158,22 @@ class Evaluation:
         digest: Any = None,
         beside: Sequence[Sequence[Array]] = (),
     ) -> Iterator[tuple[list[NodeRegion], list[Any]]]:
-        """Each tile's parts, with their digests at `positions`, or with none their tallies or arrays."""
-        programs, steady = Programs(), self._steady(sweep)
+        """Each tile's parts, with their digests at `positions`, or with none their tallies or balls."""
+        steady = self._steady(sweep)
+
+        def digested(position: int, region: Region, ball: Ball) -> Any:
+            return digest(position, ball, *(cut(each[position], region) for each in beside))
 
         def computed(number: int) -> tuple[list[NodeRegion], list[Any]]:
             parts = sweep.tile(number)
-            tile = self._tile(parts, steady, sweep.size)
-            extra = [
-                cut(each[position], part.region)
-                for part, own in zip(parts, positions, strict=True)
-                for position in own
-                for each in beside
-            ]
-
-            def results(inputs: Sequence[Array]) -> list[Any]:
-                rest = iter(inputs[len(tile.inputs) :])
-                return [
-                    [digest(position, result, *(next(rest) for _ in beside)) for position in own]
-                    or (result if part.folds else flat(result))
-                    for part, own, result in zip(parts, positions, tile.results(inputs), strict=True)
+            with _computing():
+                results = zip(parts, positions, self._tile(parts, steady, sweep.size), strict=True)
+                return parts, [
+                    [digested(position, part.region, result) for position in own] or result
+                    for part, own, result in results
                 ]
 
-            left = (sweep.tiles - number - 1) * sweep.size
-            pays = self.numbers is DOUBLE and left >= (2 if self._is_much else WON_BACK) * TILE
-            with _computing():
-                return parts, programs.run(tile.key, results, [*tile.inputs, *extra], pays)
-
-        # The first goes alone, since it finds the long sums and the program that the others need too.
+        # The first goes alone, since it finds the long sums that the others need too.
         yield computed(0)
         is_threaded = isinstance(self.numbers, Screen) and threading.get_ident() == self._owner
         yield from in_threads(computed, range(1, sweep.tiles), THREADS if is_threaded else 1)
@@ -214,19 +195,28 @@ class Evaluation:
         shared = [each for each in dict.fromkeys(wanted) if each in last]
         return dict(zip(shared, self.balls(shared), strict=True))
 
-    def _tile(self, parts: list[NodeRegion], steady: dict[Request, Ball], size: int) -> Tile:
+    def _tile(self, parts: list[NodeRegion], steady: dict[Request, Ball], size: int) -> list[Any]:
+        """A ball for each part, or a tally for one that folds."""
         plan = self._plan(parts, steady, size)
         asked = [each for each, needs in plan.items() if not needs and each not in steady]
         asked = [(node, region) for node, region in asked if node.operands or not volume(region)]
-        given = dict(zip(asked, self.balls(asked), strict=True)) if asked else {}
-        for request in plan.keys() - given.keys() - steady.keys():
-            self._count(*request)
+        done = {each: steady[each] for each in plan if each in steady}
+        done.update(zip(asked, self.balls(asked), strict=True))
+        wanted = [each for part in parts for each in part.needs()]
+        balls = dict(zip(wanted, carried_out(plan, wanted, done, self._read), strict=True))
         self.operations += sum(volume(part.region) for part in parts if part.folds)
-        return Tile(self._reading, parts, plan, steady, given)
+        return [
+            self._reading.fold(part.node, *(balls[each] for each in part.needs()))
+            if part.folds and isinstance(part.node, Reduction)
+            else balls[part.node, part.region]
+            for part in parts
+        ]
 
-    def _count(self, node: Node, region: Region) -> None:
+    def _read(self, request: Request, operands: list[Ball]) -> Ball:
+        node, region = request
         self.operations += operations(node, region)
         self.work += work(node, region)
+        return node.read(self._reading, region, *operands)
 
     def _keep(self, request: Request, ball: Ball) -> Ball:
         """Remembers what took a pass over more than a tile, for the next tiles, dropping the oldest."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -71,9 +71,6 @@ class Piece(View):
         super().__init__(PIECE, [operand], shape, start=start)
         self.span = slice(start, start + math.prod(shape))
 
-    def place(self, region: Region) -> Hashable:
-        return region
-
     def needs(self, region: Region) -> list[tuple[Node, Region]]:
         return [(self.operands[0], whole(self.operands[0].shape))]
 
@@ -99,9 +96,6 @@ class Take(View):
         super().__init__(TAKE, [operand], shape, index=index, axis=axis)
         self.index, self.axis = index, axis
 
-    def place(self, region: Region) -> Hashable:
-        return extent(region), region[self.axis]
-
     def needs(self, region: Region) -> list[tuple[Node, Region]]:
         index = self.index[slice(*region[self.axis])]
         return [(self.operands[0], with_span(region, self.axis, (int(index.min()), int(index.max()) + 1)))]
@@ -117,9 +111,6 @@ class Concatenate(View):
         first = operands[0]
         shape = (*first.shape[:axis], self.edges[-1], *first.shape[axis + 1 :])
         super().__init__(CONCATENATE, operands, shape, axis=axis)
-
-    def place(self, region: Region) -> Hashable:
-        return extent(region), region[self.axis]
 
     def needs(self, region: Region) -> list[tuple[Node, Region]]:
         start, stop = region[self.axis]
@@ -161,9 +152,6 @@ class Reshape(View):
             sizes = [volume(box[theirs]) for _, theirs in groups]
             ball = ball.rearranged(lambda array: array.reshape(sizes)[np.ix_(*offsets)])
         return ball.rearranged(lambda array: array.reshape(extent(region)))
-
-    def place(self, region: Region) -> Hashable:
-        return extent(region) if volume(self.needs(region)[0][1]) == volume(region) else region
 
     def _groups(self) -> list[tuple[slice, slice]]:
         """The shortest runs of this node's axes and of its operand's that hold the same elements."""

@@ -19,7 +19,7 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction, Source
+from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction
 from ulpcheck.oracles.engine.simulation import Step, noise_of
 from ulpcheck.oracles.engine.tables import VALUES, unchanged
 from ulpcheck.oracles.engine.views import View
@@ -145,7 +145,7 @@ def with_rounded_steps(results: Sequence[Bounded]) -> list[Bounded]:
     angles = _angles(results)
 
     def change(node: Node, twin: Node) -> Node:
-        is_a_step = not isinstance(node, View | Source) and node.primitive != rounding.round
+        is_a_step = node.operands and not isinstance(node, View) and node.primitive != rounding.round
         if not is_a_step or node in angles or node.format is not node.arithmetic.working:
             return twin
         if node.primitive in (sums.dot, sums.sum):  # its terms have been rounded already

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.arrays import asarray, left_to_numpy
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.tables import Fold, primitive
 from ulpcheck.oracles.formats import Array
@@ -22,7 +22,6 @@ def _taken(m: Machine, rows: Array, columns: Ball, index: Ball, axis: int) -> Ar
     return _at_columns(rows, columns.value.ravel(), m.numbers.lower(index.value), axis)
 
 
-@left_to_numpy
 def _at_columns(rows: Array, here: Array, wanted: Array, axis: int) -> Array:
     place = np.minimum(np.searchsorted(here, wanted), here.size - 1)
     return np.where(here[place] == wanted, np.take_along_axis(rows, place, axis), 0)

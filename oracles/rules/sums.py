@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
-from ulpcheck.oracles.arrays import asarray, left_to_numpy
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.regions import broadcast_shapes
 from ulpcheck.oracles.engine.tables import Fold, added, primitive
@@ -252,7 +252,6 @@ def repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
     )
 
 
-@left_to_numpy
 def equal_pairs(terms: Array, axes: Axes) -> Array:
     """For each sum, the ordered pairs of its terms that are equal and not zero: the sum of c (c - 1)."""
     shape = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]

@@ -84,7 +84,7 @@ class PooledErrors:
         self._run, self._along = Pool(got.shape), np.zeros(2)
 
     def measured(self, ball: Ball, got: Array, left_out: Array) -> _OfARun:
-        """Of one tile. It is compiled along with the run."""
+        """Of one tile."""
         numbers, folded = ball.numbers, self._run.folded
         exact, error, has_gaps = numbers.lower(ball.value), ball.errors, self.count_left_out > 0
         if not self.runs:

@@ -50,7 +50,7 @@ class Sensitivity(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What a score needs of some elements. It is compiled along with the formula, so it is all arrays."""
+    """What a score needs of some elements."""
 
     value: Array
     carried: Array  # the bound before the last rounding

@@ -50,7 +50,6 @@ IN_NO_BOUND = [
     "tiling.TILE",
     "tiling.LONGEST_ROW",
     "tiling.KEPT",
-    "tiling.WON_BACK",
     "tiling.BUFFER",
     "threads.THREADS",
     "tensor_lists.BATCH",
