@@ -1,19 +1,21 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
 import ulpcheck
+from tests import cuda_stand_in
 
 
-def test_the_device_path_on_a_simulated_device():
-    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
-        pytest.skip("this torch cannot register a device from Python")
-    tests = Path(__file__).with_name("on_simulated_device.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(tests)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tests.parents[3])
+def test_on_emulated_cuda(request):
+    try:
+        environment = cuda_stand_in.environment()
+    except cuda_stand_in.Unavailable as reason:
+        pytest.skip(str(reason))
+    profile = request.config.getoption("--hypothesis-profile") or "quick"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/emulated"]
+    command += ["--hypothesis-profile", profile]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cuda_stand_in.ROOT, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -1,13 +1,15 @@
-"""The device path, from placement to replay. test_devices.py runs this file in a process of its own."""
+"""The device path, from placement to replay."""
+
+import os
 
 import pytest
 import torch
 
 import ulpcheck
-from tests.props.kernel.simulated_device import DEVICE
+from tests.helpers import UNEXPLAINED, verify
 from ulpcheck.props.cases import dtypes
 
-SMALL = {"device": "sim", "shape": (range(1, 5), range(1, 9)), "examples": 0}
+SMALL = {"device": "cuda", "shape": (range(1, 5), range(1, 9)), "examples": 0}
 
 
 class GradientOnTheHost(torch.autograd.Function):
@@ -34,8 +36,8 @@ MISTAKES = {
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_placement_mistake_fails_on_the_device_alone(mistake):
-    with pytest.raises(ulpcheck.Failure, match="sim:0") as caught:
-        ulpcheck.verify("softmax", MISTAKES[mistake], **SMALL)
+    with pytest.raises(ulpcheck.Failure, match="cuda:0") as caught:
+        verify("softmax", MISTAKES[mistake], UNEXPLAINED, **SMALL)
     assert ulpcheck.replay(caught.value.token, MISTAKES[mistake]).verdict == "fail"
     assert ulpcheck.replay(caught.value.path, lambda x: x.softmax(-1)).verdict == "pass"
     assert ulpcheck.replay(caught.value.token, MISTAKES[mistake], device="cpu").verdict == "pass"
@@ -43,7 +45,7 @@ def test_a_placement_mistake_fails_on_the_device_alone(mistake):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_bits_and_strides_survive_the_transfer(dtype):
-    seen = {"cpu": [], "sim": []}
+    seen = {"cpu": [], "cuda": []}
 
     def kernel(x):
         seen[x.device.type].append((x.stride(), x.storage_offset(), dtypes.to_numpy(x).tobytes()))
@@ -51,8 +53,8 @@ def test_bits_and_strides_survive_the_transfer(dtype):
 
     for device in seen:
         ulpcheck.verify("softmax", kernel, dtype=dtype, backward=False, **SMALL | {"device": device})
-    assert seen["sim"] == seen["cpu"]
-    assert any(0 in strides for strides, _, _ in seen["sim"])
+    assert seen["cuda"] == seen["cpu"]
+    assert any(0 in strides for strides, _, _ in seen["cuda"])
 
 
 def test_a_stray_write_on_the_device_is_seen():
@@ -61,10 +63,18 @@ def test_a_stray_write_on_the_device_is_seen():
         return x.softmax(-1)
 
     with pytest.raises(ulpcheck.Failure, match="wrote outside input"):
-        ulpcheck.verify("softmax", kernel, backward=False, **SMALL)
+        verify("softmax", kernel, UNEXPLAINED, backward=False, **SMALL)
 
 
 def test_judge_takes_tensors_on_the_device():
-    x = torch.randn(3, 5).to(DEVICE)
+    x = torch.randn(3, 5).cuda()
     assert ulpcheck.judge("softmax", {"input": x}, {"output": x.softmax(-1)}).verdict == "pass"
     assert ulpcheck.judge("softmax", {"input": x}, {"output": x.softmax(0)}).verdict == "fail"
+
+
+def test_an_isolated_kernel_runs_on_the_device_and_its_crash_is_survived():
+    def kernel(x):
+        return os.abort() if x.is_cuda and x.shape[-1] == 3 else x.softmax(-1)
+
+    with pytest.raises(ulpcheck.Failure, match="SIGABRT"):
+        verify("softmax", kernel, UNEXPLAINED, device="cuda", shape=(1, 3), isolate=True, backward=False)
