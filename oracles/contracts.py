@@ -39,6 +39,7 @@ class Contract:
     shift_sensitive: bool = True  # x - logsumexp(x), and exp2 of pre-multiplied logits
     online: bool = True  # online softmax, and Welford's variance
     reorders: bool = True  # against a reference, a kernel may have another order of operations
+    rounding: Literal["nearest", "stochastic"] = "nearest"  # of what is stored
     # A product's operands may be cut to TF32; or with "bfloat16", as far as that.
     tf32_matmul: bool | Literal["bfloat16"] | None = None
     tf32_convolution: bool | Literal["bfloat16"] | None = None
@@ -53,6 +54,10 @@ class Contract:
             value = getattr(self, field.name)
             if expected := _expected(field, value):
                 raise BadValue(f"a contract's {field.name} must be {expected}, not {value!r}")
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.rounding == "stochastic"
 
     def replace(self, **changes: Any) -> "Contract":
         """A copy with some assumptions changed, named after the changes unless `name` is given."""
@@ -77,6 +82,8 @@ def _expected(field: "dataclasses.Field[Any]", value: object) -> str | None:
     """What the field should hold, if `value` is not that."""
     if field.name in ("accumulator", "intermediates"):
         return None if value in _FORMAT_CHOICES else f"one of {', '.join(_FORMAT_CHOICES)}"
+    if field.name == "rounding":
+        return None if value in ("nearest", "stochastic") else '"nearest" or "stochastic"'
     is_count = type(value) is int and 1 <= value < 2**63
     if field.name == "sum_depth":
         return None if is_count or value in ("any", "tree") else '"any", "tree" or a positive integer'

@@ -51,6 +51,7 @@ def verify(
     fixed: Mapping[str, Any] | None = None,
     vary: Sequence[str] = (),
     mutates: Sequence[str] = (),
+    masks: Callable[..., Any] | None = None,
     examples: int | None = None,
     seed: int | None = None,
     isolate: bool = False,
@@ -63,7 +64,7 @@ def verify(
         operator: a reference, which is any PyTorch function or module; or a name such as "softmax".
         kernel: is called as a reference is. For a named operator it takes the required arguments by position,
             and an optional one is passed and varied only if its signature names it. None checks torch's own.
-        example: a reference's arguments, as a tuple or as a dict by name.
+        example: a reference's arguments, as a tuple or as a dict by name; or a Hypothesis strategy of those.
         dtype: one, several, or a mapping from argument and output names. Else the example's, or float32.
         device: any torch device. By default the example's, or the CPU.
         contract: "strict", "standard", "eager", "loose", a GPU's name such as "hopper", or a Contract.
@@ -79,6 +80,8 @@ def verify(
             buffer for the output, in any layout or aliasing an input.
         mutates: inputs that the kernel may overwrite; "output" if backward may overwrite that; "workspace"
             if it serves one call at a time, with one backward.
+        masks: for a reference with dropout, a function of the kernel's arguments that gives each dropout's
+            mask after the same seed. It is needed only where no result shows each bit.
         examples: how many cases to draw, after the boundary cases. By default 20, if they are not costly.
         seed: decides the drawn cases. Where this or `examples` is left out, the project's settings,
             ULPCHECK_SEED and pytest's options may give it. Otherwise it is 0.
@@ -113,6 +116,8 @@ def verify(
         mutates=mutates,
         isolate=isolate,
         timeout=timeout,
+        masks=masks,
+        seed=seed,
     )
     return verify_jobs(planned, Budget(examples, seconds=end - monotonic()), seed)
 

@@ -55,6 +55,12 @@ def function(step: Step, *operands: Ball) -> Array:
     return step.plus(step.allowed(bound - narrowing) + step.chance.again().rounding(moved(step.y), narrowing))
 
 
+@noise_of(rounding.stochastic)
+def to_either_neighbour(step: Step, a: Ball, **params: Any) -> Array:
+    """Equal numbers round differently."""
+    return step.plus(step.chance.by_position(2 * np.broadcast_to(step.own_bound(), a.value.shape)))
+
+
 @noise_of(allowances.more_roundings)
 def independent_roundings(step: Step, own: Ball, *, times: float, by: str) -> Array:
     return step.plus(step.chance.rounding(moved(own), step.own_bound() / math.sqrt(max(times, 1))))

@@ -38,12 +38,25 @@ def round(m: Machine, y: Ball, a: Ball, sharp: bool = False, **how: Any) -> Arra
     """To the node's format. With `sharp`, an exact number has a known error, and zero is near enough."""
     format, reach = m.arithmetic.working, a.reach
     error = rounding_error(m.arithmetic, format, reach, **how)
-    if sharp:
+    if m.arithmetic.contract.is_stochastic:
+        error = np.where(reach == 0, 0, 2 * error)
+    elif sharp:
         least = reach if a.error.any() else np.fmin(reach, np.abs(format.round(reach) - reach))
         error = np.where(np.isinf(error), error, np.minimum(error, least))
     elif not reach.all():
         error = np.where(reach == 0, 0, error)
     return widened(a, error)
+
+
+def beyond_nearest(arithmetic: Arithmetic, format: Format, size: Array) -> Array:
+    """What a last rounding loses by being stochastic. Half a step is counted if `format` is narrow."""
+    return asarray(format.spacing(size) * (1 if format.holds(arithmetic.working) else 1 / 2))
+
+
+@primitive(unchanged)
+def stochastic(m: Machine, y: Ball, a: Ball, *, to: Format) -> Array:
+    """A result, before a last rounding that may go to either neighbour."""
+    return widened(a, beyond_nearest(m.arithmetic, to, a.reach))
 
 
 def _nearest_code(m: Machine, a: Ball) -> Array:

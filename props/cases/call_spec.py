@@ -29,6 +29,8 @@ class CallSpec:
     results: list[str] | None = None  # once they are known
     differentiable: list[str] = field(default_factory=list)  # the results that carry a gradient
     scans: dict[str, int] = field(default_factory=dict)  # of a recurrence: each tensor's axis of time
+    # If it calls dropout: for each call, the result of which each bit of the mask decides one part, or "".
+    dropouts: list[str] | None = None
     narrowest: str = "float64"  # of the dtypes that it rounds to
     objects: int = 0  # how many of the arguments are no plain data
     fingerprint: int = 0  # of the reference's code

@@ -16,6 +16,7 @@ from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.threads import THREADS, in_threads
 from ulpcheck.oracles.formats import FLOAT32, FLOATS, Array, Format, Shape, narrowest
 from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.rules.rounding import stochastic
 from ulpcheck.props.cases import dtypes, limits, scanning
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.layouts import Placement, place
@@ -45,6 +46,8 @@ class TensorRecipe:
     nonfinite: bool = False  # an infinity among its specials stays one
     kept: bool = False  # its values are the user's own
     chunk: int = 0  # so many rows are drawn at a time, each chunk from a stream of its own; 0 is all
+    # Slots that nobody wrote, which hold NaN: some axes, and then row-major positions among those.
+    unwritten: tuple[tuple[int, ...], tuple[int, ...]] | tuple[()] = ()
     moderate: bool = False  # its magnitudes are kept within MODERATE_BINADES of its scale
 
     @property
@@ -76,6 +79,7 @@ class Recipe:
     outputs: dict[str, str] = field(default_factory=dict)  # the dtypes of those that lack `output_dtype`
     call: CallSpec | None = None  # the operator's
     constants: tuple[str, ...] = ()  # inputs whose gradients the user does not want
+    is_seeded: bool = False  # the kernel draws random numbers, so `seed` is given to its generators
 
 
 GRADIENT = "grad_"
@@ -94,6 +98,9 @@ class Case:
     recipe: Recipe | None = None  # what it was built from, or for a next step what the first case was
     well_mixed: bool = False
     position: int = 0  # how many next steps after the recipe's own case
+    repeats: int = (
+        0  # the most further calls, with no new seed, to see whether a random kernel's result changes
+    )
 
     @property
     def inputs(self) -> dict[str, Array]:
@@ -201,6 +208,11 @@ class Case:
             name for name, x in self.tensors.items() if self.placement(name) != place("contiguous", x.shape)
         ]
 
+    @property
+    def unwritten(self) -> list[str]:
+        """The tensors with NaN in slots that the reference never reads."""
+        return [name for name, each in self.recipe.tensors.items() if each.unwritten] if self.recipe else []
+
     def dtype_of(self, output: str) -> str:
         """An updated tensor keeps its dtype, and a gradient has its input's. Integers come as float64."""
         source = self.tensors.get(output, self.tensors.get(output.removeprefix(GRADIENT)))
@@ -270,7 +282,11 @@ class Case:
         names = self.differentiated
         found = gradients(seeds, [inputs[name] for name in names])
         backward = {GRADIENT + name: gradient for name, gradient in zip(names, found, strict=True)}
-        return self.operator.judging.finish(self, outputs | backward)
+        results = outputs | backward
+        if contract.is_stochastic and not self.operator.judging.decode:
+            formats = {name: FLOATS[self.dtype_of(name)] for name in results}
+            results = {name: x.admitting(stochastic, to=formats[name]) for name, x in results.items()}
+        return self.operator.judging.finish(self, results)
 
 
 class Typed(Bounded):
@@ -360,7 +376,7 @@ def _tensors(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> 
             tensors[name] = (
                 given[name]
                 if name in given
-                else _repeated(_filled(operator, recipe, name, tensors), placement)
+                else repeated(_filled(operator, recipe, name, tensors), placement)
             )
     return tensors
 
@@ -387,7 +403,14 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
             )
 
     list(in_threads(fill, range(0, len(rows), chunk), THREADS))
-    return np.asarray(rows.reshape(ordered).transpose(np.argsort(order)), order="C")
+    array = np.asarray(rows.reshape(ordered).transpose(np.argsort(order)), order="C")
+    return with_nan_in(array, *tensor.unwritten) if tensor.unwritten else array
+
+
+def with_nan_in(array: Array, axes: tuple[int, ...], slots: tuple[int, ...]) -> Array:
+    array, sizes = array.copy(), [array.shape[axis] for axis in axes]
+    np.moveaxis(array, axes, range(len(axes)))[np.unravel_index(np.array(slots, np.intp), sizes)] = np.nan
+    return array
 
 
 def _drawn(
@@ -432,7 +455,7 @@ def _in_range(values: Array, format: Format) -> Array:
     return format.round(values)
 
 
-def _repeated(array: Array, placement: Placement) -> Array:
+def repeated(array: Array, placement: Placement) -> Array:
     """Elements that share memory must be equal."""
     if 0 not in placement.strides:
         return array

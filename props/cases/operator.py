@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -126,6 +126,7 @@ class Sampling:
     essential: tuple[Scenario, ...] = ()  # more corners, which even the largest shape gets
     example: Scenario | None = None  # the user's own, which is the first case
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # of that example's tensors
+    structured: tuple[str, ...] = ()  # arguments such as offsets, of which a kernel may refuse some
     breadth: int = 1  # how many times the usual drawn cases its options need
     nonfinite: bool = False  # NaN and infinities are drawn unasked
     dtypes: tuple[str, ...] = tuple(FORMATS)  # that the command line checks unasked
@@ -151,6 +152,11 @@ class Judging:
     # For a case with open elements, and given the kernel's outputs: groups of variants of it, each of which
     # settles some of those in every admissible way. The kernel must pass one variant of each group.
     variants: Callable[[Case, Contract, Mapping[str, Array]], Iterable[Iterable[Case]]] = lambda *_: ()
+    # For an operator with dropout. The first adds to an outcome the kernel's masks, given a way to call it
+    # again. The others make a case follow those masks, and test them.
+    find_masks: Callable[..., Any] | None = None
+    with_masks: Callable[[Case, Sequence[Array]], Case] = lambda case, masks: case
+    mask_problems: Callable[[Case, Any], Iterable[Any]] = lambda case, outcome: ()
     # Measures from the outputs a liberty that the options leave the kernel: its size, and a warning of it.
     liberty: Callable[[Case, Mapping[str, Array]], tuple[float, str] | None] = lambda case, outputs: None
     # For results that are codes, or whose dtype is the kernel's choice. From what the kernel returned, its

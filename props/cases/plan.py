@@ -31,6 +31,7 @@ from ulpcheck.props.subnormals import keeping_subnormals
 
 T = TypeVar("T")
 UPSTREAM = -1
+EXAMPLE_CHOICE = "example"  # among those of a user's strategy
 SEEDS = range(2**16)
 NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 # Drawing takes some 60 bytes an element, so a larger tensor is drawn in chunks that stay in the cache.
@@ -299,6 +300,7 @@ class Plan:
             tentative=self.is_tentative,
             call=operator.call,
             constants=space.constants,
+            is_seeded=space.contract.is_stochastic or bool(operator.call and operator.call.dropouts),
         )
         graphs = [] if has_lists and not space.backward else [self._graph(recipe)]
         typed = {n: each for graph in graphs for n, each in graph.outputs.items() if isinstance(each, Typed)}

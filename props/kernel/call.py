@@ -21,6 +21,7 @@ from ulpcheck.props.kernel.guards import LARGE, Buffer, Poison, stray_write
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.passes import Passes, kept_inputs, may_overwrite
 from ulpcheck.props.kernel.problems import misfit, overwritten, overwritten_output, raised, states_a_limit
+from ulpcheck.props.kernel.seeding import seed_all
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 
 
@@ -80,6 +81,8 @@ class Call:
 
     def forward(self) -> None:
         case, out = self.case, self._out()
+        if case.recipe and case.recipe.is_seeded and not case.repeats:
+            seed_all(case.recipe.seed)
         tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
         options = case.options | case.state_keywords | ({} if out is None else {OUT: out})
         written = {"output": out.detach()} if out is not None and case.state.has_out else {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import REUSED, REUSED_GRADIENT, REUSED_OUTPUT
+from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.kernel.signature import Kernel
 
 
@@ -30,7 +32,8 @@ def perform(
     within: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
 ) -> Outcome:
     """`allocations` guards what the kernel makes, and it runs `within` that. `begin` is told of each pass."""
-    with recording_gradients(), subnormals.flushing(subnormals.are_flushed()):
+    generators = restoring_generators(device) if case.recipe and case.recipe.is_seeded else nullcontext()
+    with recording_gradients(), subnormals.flushing(subnormals.are_flushed()), generators:
         own = Call(kernel, case, device, mutates, poison, allocations, begin, within)
         try:
             return _in_order(own, case)
@@ -43,6 +46,8 @@ def perform(
 
 
 def _in_order(own: Call, case: Case) -> Outcome:
+    if case.repeats:
+        return _repeated(own, case)
     order = case.state.order
     if order in OVERLAPPING:
         return _overlapping(own, own.beside(case.other()), is_first=order == "nested")
@@ -53,6 +58,21 @@ def _in_order(own: Call, case: Case) -> Outcome:
         own.retaining_backward(case.other())
     own.backward()
     return own.finish()
+
+
+def _repeated(own: Call, case: Case) -> Outcome:
+    """Forward alone, after one seed."""
+    assert case.recipe is not None
+    seed_all(case.recipe.seed)
+    own.forward()
+    outcome = own.finish()
+
+    def gives_the_same(later: Call) -> bool:
+        later.forward()
+        return later.finish().digests() == outcome.digests()
+
+    outcome.is_repeated = all(gives_the_same(replace(own)) for _ in range(case.repeats))
+    return outcome
 
 
 def _overlapping(own: Call, other: Call, is_first: bool) -> Outcome:

@@ -49,6 +49,7 @@ def save(path: Path, recording: Recording) -> None:
         "outputs": recording.outcome and {name: array.dtype.name for name, array in outcome.outputs.items()},
         "problems": outcome.problems,
         "absent": outcome.absent,
+        "masks": len(outcome.masks or ()),
         "kernel": recording.kernel,
         "environment": recording.environment,
     }
@@ -58,6 +59,7 @@ def save(path: Path, recording: Recording) -> None:
     for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
         for name, array in group.items():
             arrays[f"{prefix}.{name}"] = dtypes.bits(array) if dtypes.is_foreign(array.dtype.name) else array
+    arrays |= {f"mask.{at}": each.astype(np.float16) for at, each in enumerate(outcome.masks or ())}
     # Isolation saves a file before every call, and deletes it if all goes well.
     write = np.savez_compressed if recording.outcome else np.savez
     write_atomically(path, lambda file: write(file, **arrays))
@@ -166,6 +168,7 @@ def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator:
         }
         outcome = Outcome(outputs, [Problem(*map(str, each)) for each in header["problems"]])
         outcome.absent = tuple(map(str, header.get("absent", ())))
+        outcome.masks = tuple(array(f"mask.{at}", "float16") for at in range(header.get("masks", 0))) or None
     conditions = schema.read_conditions(header["conditions"])
     environment = {group: dict(details) for group, details in header["environment"].items()}
     return Recording(case, conditions, outcome, str(header["kernel"]), environment)

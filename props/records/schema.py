@@ -24,7 +24,7 @@ MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _STORED_AS = {"specials": "plants", "chunk": "slab", "own_state": "circumstance"}
-_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "constants")
+_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "constants", "is_seeded")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     outputs = dict(data.get("outputs", {}))
     check(set(outputs.values()) <= set(FLOATS), "its outputs' dtypes are not valid")
     operator.check_names(constants := tuple(data.get("constants", ())), "it", operator.tensors)
-    more = state, bool(data.get("tentative")), outputs, operator.call, constants
+    more = state, bool(data.get("tentative")), outputs, operator.call, constants, bool(data.get("is_seeded"))
     return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], *more)
 
 
@@ -172,6 +172,9 @@ def _read_tensor(operator: Operator, name: str, data: Mapping[str, Any]) -> Tens
         and (tensor.limits == () or limits.are_valid(tensor.limits))
         and all(is_count(at) and at < size and type(value) is float for at, value in tensor.specials)
     )
+    if is_valid and tensor.unwritten:
+        axes, slots = tensor.unwritten
+        is_valid = tensor.dtype in FLOATS and all(map(is_count, (*axes, *slots))) and max(axes) < rank
     check(is_valid, f"{name}'s recipe is not valid")
     is_known = (
         tensor.family in FAMILIES

@@ -46,13 +46,17 @@ class Explorer:
     fixed: Mapping[str, str]  # tensors whose shapes cannot change, each with the reason
     kept: Sequence[int]  # the largest of each integer tensor that keeps its values
     pins: Mapping[str, Pin] = field(default_factory=dict)
+    held: Mapping[Place, str] = field(default_factory=dict)  # single axes that cannot change, likewise
+    alone: Sequence[Place] = ()  # axes that are tied to no other
 
     def ties(self) -> list[Tie]:
         equal = defaultdict(list)
         for name, shape in self.shapes.items():
             for axis, size in enumerate(shape):
-                equal[size].append((name, axis))
-        groups = [part for size, places in equal.items() for part in self._untied(Tie(tuple(places), size))]
+                equal[size, (name, axis) if (name, axis) in self.alone else None].append((name, axis))
+        groups = [
+            part for (size, _), places in equal.items() for part in self._untied(Tie(tuple(places), size))
+        ]
         return [self._explored(each) for each in groups]
 
     def _at(self, *sizes: tuple[Tie, int]) -> Observed | None:
@@ -105,7 +109,7 @@ class Explorer:
 
     def _explored(self, tie: Tie) -> Tie:
         pins = [pin for place in tie.places if (pin := self._pin(place)) is not None]
-        if reason := next((self.fixed[name] for name, _ in tie.places if name in self.fixed), ""):
+        if reason := next(filter(None, (self.fixed.get(x[0], self.held.get(x)) for x in tie.places)), ""):
             return replace(tie, pinned=reason)
         if pins and all(each == range(tie.size, tie.size + 1) for each in pins):
             return replace(tie, pinned="by shape=")

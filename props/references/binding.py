@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from hypothesis.strategies import SearchStrategy
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FLOATS
@@ -18,8 +19,10 @@ from ulpcheck.props.references import Unbound, remember
 from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example, defaults_of
 from ulpcheck.props.references.example_run import ExampleRun
+from ulpcheck.props.references.masks import REMEDY
 from ulpcheck.props.references.modules import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
+from ulpcheck.props.references.strategy import examples_of, typical
 from ulpcheck.props.references.trees import flat
 from ulpcheck.props.verdicts.account import WARNING
 
@@ -45,6 +48,8 @@ def bound(
     read_pin: Callable[[str, Any], Pin],
     backward: bool,
     has_workspace: bool,
+    masks: Any = None,
+    seed: int = 0,
 ) -> Bound:
     """For one dtype: None, a name, or a mapping."""
     if (key := repr(dtype)) in reference.bound:
@@ -54,7 +59,9 @@ def bound(
     more = {name: fixed.get(name, defaults[name]) for name in [*values, *fixed] if name in defaults}
     arguments = _from_shapes(reference, shape) if example is None else example
     lists = {name: fixed[name] for name in built_in(reference, fixed)}
-    taken_apart = partial(Example.of, reference.function, arguments, more | lists, replacing=lists)
+    of_arguments = partial(Example.of, reference.function, more=more | lists, replacing=lists)
+    examples = examples_of(arguments, of_arguments, seed) if isinstance(arguments, SearchStrategy) else []
+    taken_apart = partial(of_arguments, typical(examples) if examples else arguments)
     example_run, casts = _run_on_example(reference, taken_apart(), dtype, [*values])
     if backward and example_run.held and owner_of(reference.function) is None:
         example_run, casts = _run_on_example(reference, taken_apart(in_closure=True), dtype, [*values])
@@ -65,6 +72,7 @@ def bound(
             "or pass a module that owns it. If its gradient is not wanted, detach it or call "
             "requires_grad_(False)"
         )
+    _check_masks(masks, example_run.call.dropouts)
     given = example_run.example
     floating = [name for name, each in given.tensors.items() if each.is_floating_point()]
     arrays = example_run.arrays
@@ -85,10 +93,11 @@ def bound(
     call.optional += [
         name for name in kept if name in call.gradients and not given.tensors[name].requires_grad
     ]
-    drawing = example_run.drawing(kept, [name for name in values if name not in kept], pins)
+    others = [of_arguments(each, in_closure=call.in_closure) for each in examples]
+    drawing = example_run.drawing(kept, [name for name in values if name not in kept], pins, others)
     if not drawing.scales:
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
-    operator = operator_for(reference, example_run, drawing, has_workspace)
+    operator = operator_for(reference, example_run, drawing, has_workspace, masks)
     operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
     own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FLOATS}
     reference.bound[key] = found = Bound(
@@ -100,6 +109,19 @@ def bound(
         sorted(example_run.observed.tested_for_nan),
     )
     return found
+
+
+def _check_masks(masks: Any, dropouts: list[str] | None) -> None:
+    if masks is not None and not callable(masks):
+        raise BadType(f"masks must be a function of the kernel's arguments, not a {type(masks).__name__}")
+    if masks is not None and not dropouts:
+        raise BadValue(
+            "masks is given, but the reference calls no dropout on the example; is it in eval mode?"
+        )
+    if masks is None and not all(dropouts or ()):
+        raise BadValue(
+            f"no result shows each bit of the dropout's mask alone, so it cannot be found; {REMEDY}"
+        )
 
 
 def built_in(reference: Unbound, fixed: Mapping[str, Any]) -> list[str]:
@@ -115,13 +137,16 @@ def _run_on_example(
     floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
     named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
     casts = {name: dtypes.float_name(each) for name, each in named.items()}
-    return ExampleRun(
-        reference.function, example, {n: casts[n] for n in floating if n in casts}, wanted
-    ), casts
+    own = {name: casts[name] for name in floating if name in casts}
+    return ExampleRun(reference.function, example, own, wanted, takes_dropout=True), casts
 
 
 def operator_for(
-    reference: Unbound, example_run: ExampleRun, drawing: Drawing | None, has_workspace: bool = False
+    reference: Unbound,
+    example_run: ExampleRun,
+    drawing: Drawing | None,
+    has_workspace: bool = False,
+    masks: Any = None,
 ) -> OfReference:
     objects = example_run.example.objects
     call = replace(example_run.call, fingerprint=reference.fingerprint)
@@ -129,7 +154,9 @@ def operator_for(
         first = next(iter(drawing.scales))
         call.names = [first, *(name for name in call.names if name != first)]
         drawing = replace(drawing, arrays={first: drawing.arrays[first], **drawing.arrays})
-    operator = operator_of(reference.name, reference.function, call, objects, drawing, reference.import_name)
+    operator = operator_of(
+        reference.name, reference.function, call, objects, drawing, reference.import_name, masks
+    )
     notes = (*operator.notes, *(WARNING + each for each in example_run.warnings()))
     doubts = tuple(example_run.doubts(has_workspace))
     return replace(operator, notes=notes, doubts=doubts, dtypes_of_results=example_run.dtypes_of_results)

@@ -15,13 +15,15 @@ from ulpcheck.props.cases.axes import LEAD_CHOICE
 from ulpcheck.props.cases.case import MODERATE_BINADES, TensorRecipe
 from ulpcheck.props.cases.layouts import VARIANTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
-from ulpcheck.props.cases.plan import Plan, Scenario, spelt_out
+from ulpcheck.props.cases.operator import Sampling, plain
+from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Plan, Scenario, spelt_out
 from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis
 from ulpcheck.props.cases.ties import many_ties
-from ulpcheck.props.cases.values import WELL_MIXED, edges
+from ulpcheck.props.cases.values import WELL_MIXED, Stream, edges
 from ulpcheck.props.references.axes import Tie
 from ulpcheck.props.references.observed import Observed
 from ulpcheck.props.references.scans import Proportions
+from ulpcheck.props.references.structures import PATTERNS, UNEVEN, Pages, Slots, Structure
 from ulpcheck.props.references.values import ALL_DISTINCT
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
@@ -33,6 +35,8 @@ MOST_SPELT = 2**13
 _EXTREMES = ("amax", "amin", "max", "min")
 _MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
 _ELEMENTS_IN_ALL = 2**21  # of a drawn case's intermediates
+_PATTERN, _UNWRITTEN = "pattern", "has unwritten slots"
+_BY_A_STRATEGY = "To vary them, pass a Hypothesis strategy of examples as example="
 _TURNING = ("topk", "sort", "argmax", "argmin")
 
 
@@ -50,18 +54,105 @@ class Drawing:
     later: Mapping[str, Array]  # integer state, as one call of the reference leaves it
     gates: Mapping[str, Limits]  # the domains in which a recurrence is stable
     proportions: Proportions | None  # of a recurrence
+    structures: Sequence[Structure] = ()
+    examples: Sequence[Mapping[str, Any]] = ()  # of the user's strategy: the arrays and options of each
+
+    @cached_property
+    def decided(self) -> dict[str, str]:
+        """The arguments that a structure or the strategy decides, each with what it is."""
+        given = (
+            [n for n in self.examples[0] if n not in self.scales and n not in self.later]
+            if self.examples
+            else []
+        )
+        return dict.fromkeys(given, "") | {n: kind for x in self.structures for n, kind in x.kinds.items()}
 
     @cached_property
     def _free(self) -> list[Tie]:
         return [each for each in self.ties if not each.pinned]
 
-    def plan(self, plan: Plan) -> None:
+    def sampling(self) -> Sampling:
+        shapes = {name: each.shape for name, each in self.arrays.items()}
+        scenarios = tuple(self._scenarios())
+        return Sampling(
+            self._plan, scenarios, example=self._example(), shapes=shapes, structured=(*self.decided,)
+        )
+
+    def _plan(self, plan: Plan) -> None:
+        shapes, along, given = self._from_the_strategy(plan) if self.examples else self._sized(plan)
+        if plan.choose(_IS_EXAMPLE, [False, True], False):
+            self._options(plan, {})
+            return self._keep_all(
+                plan, {n: x.shape for n, x in self.arrays.items()} if self.examples else shapes
+            )
+        structured, unread = self._structured(plan, shapes)
+        given |= structured
+        self._options(plan, given)
+        may_leave = bool(self.domains.keys() - plan.space.limits.keys())
+        is_outside = may_leave and plan.choose(
+            "outside", [False] * 7 + [True], None if plan.scenario.values != WELL_MIXED else False
+        )
+        is_empty = any(0 in each for each in shapes.values())
+        plan.is_tentative |= is_outside or (is_empty and not self.examples)
+        for name, shape in shapes.items():
+            if name in plan.space.fixed:
+                plan.tensor(name, shape, form="")
+            elif name in given:
+                plan.require(_fits(plan, name, shape), f"{name} would have shape {shape}")
+                span = plan.space.limits.get(name, (None, None))
+                plan.require(limits.holds(span, given[name]), f"{name} is outside its range")
+                plan.keep(name, _kept(given[name], is_spelt=True))
+            elif name in self.kept:
+                self._keep(plan, name, shape)
+            elif name in self.scales:
+                domain = self.gates.get(name) or (() if is_outside else self.domains.get(name, ()))
+                traits: dict[str, Any] = (
+                    {"unwritten": unread[name], "is_distinct": True} if name in unread else {}
+                )
+                plan.tensor(
+                    name,
+                    shape,
+                    along.get(name, -1),
+                    form="",
+                    scale=self.scales[name],
+                    limits=domain,
+                    **traits,
+                )
+            elif self.arrays[name].dtype == bool:
+                plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
+            else:
+                plan.tensor(name, shape, families=["normal"], **self._indices(plan, name, shapes))
+
+    def _options(self, plan: Plan, given: Mapping[str, Any]) -> None:
         for name, option in plan.space.operator.options.items():
             values = [option.default, *self.numbers.get(name, ())]
             is_free = name not in plan.space.fixed and name not in plan.space.limits
-            value = plan.choose(f"other {name}", values if is_free else values[:1], option.default)
-            plan.is_tentative |= value != option.default
+            if name in given:
+                value = plain(given[name])
+            else:
+                value = plan.choose(f"other {name}", values if is_free else values[:1], option.default)
+                plan.is_tentative |= value != option.default
             plan.option(name, [value])
+
+    def _from_the_strategy(self, plan: Plan) -> tuple[dict[str, Shape], dict[str, int], dict[str, Any]]:
+        example = self.examples[plan.choose(EXAMPLE_CHOICE, range(len(self.examples)))]
+        return {name: example[name].shape for name in self.arrays}, {}, {n: example[n] for n in self.decided}
+
+    def _structured(
+        self, plan: Plan, shapes: Mapping[str, Shape]
+    ) -> tuple[dict[str, Array], dict[str, Slots]]:
+        """Each structure's arguments; and in some cases, the slots that it leaves unread."""
+        given, unread = dict[str, Array](), dict[str, Slots]()
+        for each in self.structures:
+            stream = Stream(plan.choose("structure seed", range(2**10)), "structure")
+            given |= each.drawn(shapes, plan.choose(_PATTERN, PATTERNS), stream)
+            # Training pads with numbers, but nothing initialises a cache.
+            if isinstance(each, Pages) or not plan.space.backward:
+                unread |= {n: x for n, x in each.unread(shapes, given).items() if 0 < len(x[1]) <= MOST_SPELT}
+        return given, unread if unread and plan.choose(_UNWRITTEN, [False, False, True]) else {}
+
+    def _sized(self, plan: Plan) -> tuple[dict[str, Shape], dict[str, int], dict[str, Any]]:
+        """Each tensor's shape, and the axis that its families of values lie along."""
         first = next(iter(self.arrays))
         batch = [
             t for t in self._free if any((first, at) in t.places for at in range(self.arrays[first].ndim - 1))
@@ -80,31 +171,8 @@ class Drawing:
         tensors = {
             name: [by_place[name, at] for at in range(each.ndim)] for name, each in self.arrays.items()
         }
-        shapes = plan.shapes(tensors, self._work(axes), self._budget)
-
-        if plan.choose(_IS_EXAMPLE, [False, True], False):
-            return self._keep_all(plan, shapes)
-        may_leave = bool(self.domains.keys() - plan.space.limits.keys())
-        is_outside = may_leave and plan.choose(
-            "outside", [False] * 7 + [True], None if plan.scenario.values != WELL_MIXED else False
-        )
-        plan.is_tentative |= is_outside or any(0 in each for each in shapes.values())
-        for name, shape in shapes.items():
-            along = next(
-                (at for at, each in enumerate(tensors[name]) if isinstance(each, Axis) and each.name == lead),
-                -1,
-            )
-            if name in plan.space.fixed:
-                plan.tensor(name, shape, form="")
-            elif name in self.kept:
-                self._keep(plan, name, shape)
-            elif name in self.scales:
-                domain = self.gates.get(name) or (() if is_outside else self.domains.get(name, ()))
-                plan.tensor(name, shape, along, form="", scale=self.scales[name], limits=domain)
-            elif self.arrays[name].dtype == bool:
-                plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
-            else:
-                plan.tensor(name, shape, families=["normal"], **self._indices(plan, name, shapes))
+        leading = [place for tie in self._free if tie.name == lead for place in tie.places]
+        return plan.shapes(tensors, self._work(axes), self._budget), dict(reversed(leading)), {}
 
     def _keep_all(self, plan: Plan, shapes: Mapping[str, Shape]) -> None:
         """The example itself, unless the user's keywords rule it out."""
@@ -172,19 +240,18 @@ class Drawing:
     def _own_sizes(self) -> dict[str, Any]:
         return {f"size {each.name}": each.size // each.step for each in self._free}
 
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return {name: each.shape for name, each in self.arrays.items()}
-
-    def example(self) -> Scenario:
+    def _example(self) -> Scenario:
         """Its upstream gradients are well mixed only if it is, since that turns the statistical rules on."""
         family = WELL_MIXED if looks_well_mixed(self.arrays.items()) else "constant"  # beside normal ones
         return Scenario(2, 2, family, prefer=self._own_sizes | {_IS_EXAMPLE: True})
 
-    def scenarios(self) -> Iterator[Scenario]:
+    def _scenarios(self) -> Iterator[Scenario]:
         """The example's own sizes, and then each axis long in turn."""
         own = self._own_sizes | {"outside": False}
         yield from (Scenario(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
+        for pattern in dict.fromkeys(PATTERNS if self.structures else ()):
+            yield Scenario(2, 2, WELL_MIXED, prefer=own | {_PATTERN: pattern, _UNWRITTEN: pattern == UNEVEN})
+            yield Scenario(8, 131, WELL_MIXED, prefer={_PATTERN: pattern})
         for name, others in self.numbers.items():  # an epsilon shows only beside small values
             for value, family in itertools.product(others, (WELL_MIXED, "near_zero")):
                 yield Scenario(2, 2, family, prefer=own | {f"other {name}": value})
@@ -193,10 +260,10 @@ class Drawing:
             if len(self._free) > 2:  # several tiles each way
                 yield Scenario(72, 300, "exact", others="exact", prefer={LEAD_CHOICE: tie.name})
         if any(name in _EXTREMES for name, _ in self.observed.sizes):
-            plain = {f"size {t.name}": 1 for t in self._free} | {
+            least = {f"size {t.name}": 1 for t in self._free} | {
                 f"values {n}": "constant" for n in self.scales
             }
-            yield from (many_ties(f"size {t.name}", plain | {LEAD_CHOICE: t.name}) for t in self._free)
+            yield from (many_ties(f"size {t.name}", least | {LEAD_CHOICE: t.name}) for t in self._free)
         if any(
             name in _TURNING for name, _ in self.observed.sizes
         ):  # short ties, which can be tried each way
@@ -219,10 +286,15 @@ class Drawing:
         free = [f"{t.name} in steps of {t.step}" if t.step > 1 else t.name for t in self._free]
         pinned = [f"{_short(each)} at {each.size} ({each.pinned})" for each in self.ties if each.pinned]
         axes = f"axes that vary: {', '.join(free) or 'none'}"
-        yield f"{axes}; pinned: {', '.join(pinned)}" if pinned else axes
+        if self.examples:
+            yield f"sizes, integers and options are those of {len(self.examples)} examples of the strategy"
+        else:
+            yield f"{axes}; pinned: {', '.join(pinned)}" if pinned else axes
+        if self.structures:
+            yield f"drawn with their structure: {', '.join(f'{n} as {x}' for n, x in self.decided.items())}"
         if self.kept:
             kept = f"kept as in the example: {', '.join(self.kept)}"
-            yield f"{WARNING}{kept}; no other values were tried" if self.unasked else kept
+            yield f"{WARNING}{kept}; no other values were tried. {_BY_A_STRATEGY}" if self.unasked else kept
         for name, uses in self.observed.uses.items():
             if any(each and each.ignored is not None for each in uses) and not self._ignored(name):
                 yield f"{name} has no ignored target, since the example has none"

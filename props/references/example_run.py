@@ -1,7 +1,7 @@
 """Running a reference on its example, to learn what its signature cannot say."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,21 +17,26 @@ from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FLOATS, Array, Shape, narrowest
 from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import Typed
-from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.cases.sizes import Pin, Unfit
 from ulpcheck.props.cases.states import WORKSPACE
+from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.kernel.parameters import leaves_behind
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.references import values
-from ulpcheck.props.references.axes import Explorer
+from ulpcheck.props.references.axes import Explorer, Tie
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import MOST_SPELT, Drawing
 from ulpcheck.props.references.example import Example
+from ulpcheck.props.references.masks import deciding_results
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.observed import Observed
+from ulpcheck.props.references.recognising import Recogniser
 from ulpcheck.props.references.scans import Proportions, scan_axes
+from ulpcheck.props.references.structures import EVEN, Structure
 from ulpcheck.props.references.traced import Traced
 
 _STATISTICS = ("running_mean", "running_var")
+_LONGEST_SPELT = 1025  # of an axis of integers that tokens spell out
 
 
 @dataclass
@@ -42,16 +47,17 @@ class ExampleRun:
     example: Example
     casts: Mapping[str, str] = field(default_factory=dict)
     wanted: Sequence[str] = ()  # buffers that the user has named
+    takes_dropout: bool = False  # there is a kernel, whose masks can be found
 
     def __post_init__(self) -> None:
         tensors, self.call = self.example.tensors, replace(self.example.call)
-        cast = {n: x.to(getattr(torch, self.casts[n])) if n in self.casts else x for n, x in tensors.items()}
-        self.arrays = {name: dtypes.as_array(name, each) for name, each in cast.items()}
+        self.arrays = self._as_arrays(self.example, tensors)
         first = next(name for name, each in tensors.items() if each.is_floating_point())
         self.call.casts = {dtypes.name_of(tensors[first].dtype): self.arrays[first].dtype.name}
         self.gradientless: list[str] = []  # inputs that cannot have one
         self.held: list[torch.Tensor] = []  # leaves that need a gradient, and are no argument or parameter
         self._name_the_arguments()
+        self.call.dropouts = [] if self.takes_dropout else None
         try:
             self.observed, _ = self._traced_on(self.arrays)
             self._keep_to_the_buffers_that_change()
@@ -61,6 +67,8 @@ class ExampleRun:
             raise BadValue(
                 f"on the example ({given}), {error}; pass an example that it takes"
             ) from error.__cause__
+        masked = partial(Traced(self._called(), self.call).with_masks, self.arrays, self.example.options)
+        self.call.dropouts = deciding_results(masked) if self.observed.has_dropout else None
         self.call.scans = scan_axes(self.arrays, [name for name, _ in self.observed.sizes], self._values)
 
     def _name_the_arguments(self) -> None:
@@ -165,12 +173,21 @@ class ExampleRun:
             return self._called().results(given | self.example.options, {})
         return None
 
-    def drawing(self, asked: Sequence[str], ranged: Sequence[str], pins: Mapping[str, Pin]) -> Drawing:
+    def drawing(
+        self,
+        asked: Sequence[str],
+        ranged: Sequence[str],
+        pins: Mapping[str, Pin],
+        examples: Sequence[Example] = (),
+    ) -> Drawing:
         """`asked` tensors keep their values, and `ranged` ones are drawn whatever they are."""
         arrays, call, uses = self.arrays, self.call, self.observed.uses
-        undrawn = [
-            name for name in uses if name not in ranged and not values.can_be_drawn(arrays[name], uses[name])
-        ]
+        unknown = [name for name in uses if not values.can_be_drawn(arrays[name], uses[name])]
+        structures = [] if examples else self._structures(unknown, asked)
+        decided = [name for each in structures for name in each.kinds]
+        uses |= {name: [None] for name in decided if name in uses}
+        decided += [name for name in [*uses, *call.options] if examples and name not in call.buffers]
+        undrawn = [name for name in unknown if name not in [*ranged, *decided]]
         kept = [name for name in arrays if name in asked or name in undrawn]
         scales = {
             name: values.scale_of(x) for name, x in arrays.items() if name not in kept and name not in uses
@@ -179,13 +196,10 @@ class ExampleRun:
         proportions = self._proportions()
         gates = values.gates(arrays, free, partial(self._explodes, proportions)) if proportions else {}
         domains = values.domains(arrays, {n: x for n, x in free.items() if n not in gates}, self._failures)
-        fixed = dict.fromkeys(kept, "a kept tensor's") | dict.fromkeys(
-            [*call.parameters, *call.buffers], "the module's"
-        )
-        largest = [int(arrays[name].max(initial=0)) for name in kept if call.discrete.get(name) == "int64"]
-        shapes = {name: each.shape for name, each in arrays.items()}
-        ties = Explorer(shapes, self.observed, self._probe, fixed, largest, pins).ties()
-        drawn = [name for name in uses if name not in [*kept, *ranged] and arrays[name].dtype != bool]
+        ties = [] if examples else self._ties(kept, pins, structures)
+        drawn = [
+            name for name in uses if name not in [*kept, *ranged, *decided] and arrays[name].dtype != bool
+        ]
         forms = {name: values.distinctness(arrays[name], uses[name]) for name in drawn}
         unasked = [name for name in undrawn if name not in asked and name not in call.buffers]
         # State that starts at zero would hide a kernel that overwrites what it should add to.
@@ -193,11 +207,68 @@ class ExampleRun:
         after: dict[str, Any] = {}
         is_known = bool(state) and self.natively(arrays, given=after) is not None
         later = {name: dtypes.as_array(name, after[name]) for name in state if is_known}
-        numbers = {
-            name: x for name in self.example.options if name not in asked and (x := self._others(name))
-        }
+        options = [name for name in self.example.options if name not in [*asked, *decided]]
+        numbers = {name: others for name in options if (others := self._others(name))}
         found = ties, kept, scales, domains, forms, unasked, numbers, later, gates, proportions
-        return Drawing(arrays, self.observed, *found)
+        given = [self._as_arrays(each, arrays) | each.options for each in examples]
+        return Drawing(arrays, self.observed, *found, structures, given)
+
+    def _as_arrays(self, example: Example, names: Iterable[str]) -> dict[str, Array]:
+        tensors = {name: example.tensors[name] for name in names}
+        cast = {n: x.to(getattr(torch, self.casts[n])) if n in self.casts else x for n, x in tensors.items()}
+        return {name: dtypes.as_array(name, each) for name, each in cast.items()}
+
+    def _structures(self, unknown: Sequence[str], asked: Sequence[str]) -> list[Structure]:
+        """Integers that the reference changes are state, and those of a module its own."""
+        arrays, call = self.arrays, self.call
+        integers = [
+            n for n in call.discrete if arrays[n].dtype != bool and n not in [*call.buffers, *call.updated]
+        ]
+        numbers = {name: each for name, each in self.example.options.items() if type(each) is int}
+        recogniser = Recogniser(arrays, numbers, self._returned, self._stays_finite, call.updated)
+        free = [name for name in integers if name not in unknown]
+        found = recogniser.structures(
+            [name for name in integers if name in unknown and name not in asked], free
+        )
+        return [each for each in found if not any(name in asked for name in each.kinds)]
+
+    def _returned(self, changes: Mapping[str, Any]) -> dict[str, Array] | None:
+        """Traced, since an index that is out of range would end a GPU's context."""
+        with suppress(*MISUSE):
+            traced = Traced(self._called(), self.call)
+            results, _ = traced.with_masks(self.arrays | dict(changes), self.example.options, None)
+            return {name: each for name, each in results.items() if name not in self.call.updated}
+        return None
+
+    def _stays_finite(self, changes: Mapping[str, Any]) -> bool:
+        given: dict[str, Any] = {}
+        if self._returned(changes) is None:
+            return False
+        results = [*(self.natively(self.arrays | dict(changes), self.call.gradients, given) or {}).values()]
+        tracked = [each for each in results if each.requires_grad]
+        with recording_gradients():
+            leaves, ones = [given[name] for name in self.call.gradients], list(map(torch.ones_like, tracked))
+            gradients = torch.autograd.grad(tracked, leaves, ones, allow_unused=True) if tracked else ()
+        return bool(results) and all(x.isfinite().all() for x in [*results, *gradients] if x is not None)
+
+    def _ties(
+        self, kept: Sequence[str], pins: Mapping[str, Pin], structures: Sequence[Structure]
+    ) -> list[Tie]:
+        arrays, call = self.arrays, self.call
+        fixed = dict.fromkeys(kept, "a kept tensor's") | dict.fromkeys(
+            [*call.parameters, *call.buffers], "the module's"
+        )
+        largest = [int(arrays[name].max(initial=0)) for name in kept if call.discrete.get(name) == "int64"]
+        shapes = {name: each.shape for name, each in arrays.items()}
+        held = {place: why for each in structures for place, why in each.pinned.items()}
+        alone = [place for each in structures for place in each.alone]
+        probe = partial(self._probe, structures)
+        ties = Explorer(shapes, self.observed, probe, fixed, largest, pins, held, alone).ties()
+        spelt = {name for each in structures for name in each.kinds}
+        return [
+            replace(tie, most=min(tie.most, _LONGEST_SPELT)) if spelt & {*dict(tie.places)} else tie
+            for tie in ties
+        ]
 
     def _proportions(self) -> Proportions | None:
         """Of a recurrence, unless its example has results that are not finite."""
@@ -243,14 +314,16 @@ class ExampleRun:
             return np.inf
         return sum(int((~np.isfinite(each)).sum()) for each in results.values())
 
-    def _probe(self, shapes: Mapping[str, Shape]) -> Observed | None:
+    def _probe(self, structures: Sequence[Structure], shapes: Mapping[str, Shape]) -> Observed | None:
         arrays = {
             name: _resized(each, shapes[name], self.observed.uses.get(name))
             for name, each in self.arrays.items()
         }
         try:
-            observed, _ = self._traced_on(arrays)
-        except (BadValue, TypeError):
+            given = {n: x for each in structures for n, x in each.drawn(shapes, EVEN, Stream(0)).items()}
+            options = {name: given.pop(name).item() for name in self.example.options if name in given}
+            observed, _ = self._traced_on(arrays | given, options)
+        except (BadValue, TypeError, Unfit):
             return None
         usual = self.observed.pattern
         return (

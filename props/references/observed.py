@@ -105,6 +105,7 @@ class Observed:
     numbers: list[float] = field(default_factory=list)
     settings: list[Any] = field(default_factory=list)
     tested_for_nan: set[str] = field(default_factory=set)  # of the inputs
+    has_dropout: bool = False
     written: set[str] = field(default_factory=set)
     written_outside: list[torch.Tensor] = field(default_factory=list)  # that are no argument and no buffer
     assigned: list[str] = field(default_factory=list)  # attributes and entries, set to what it computed
@@ -119,6 +120,7 @@ class Observed:
     def finish(self, assigned: Mapping[str, torch.Tensor]) -> None:
         """Also lets go of the trace."""
         tensors = self._trace.tensors
+        self.has_dropout = bool(self._trace.dropouts and self._trace.dropouts.met)
         self.written = {name for name, each in self._given.items() if tensors.was_written(each)}
         self.written_outside = tensors.written_outside()
         self.assigned = [

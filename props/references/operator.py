@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest
+from ulpcheck.props.references.masks import MaskFinder, tested, with_masks
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.observed import holding_to
 from ulpcheck.props.references.traced import Traced
@@ -69,29 +70,35 @@ def operator_of(
     objects: Sequence[Any],
     drawing: Drawing | None = None,
     import_name: str | None = None,
+    masks: Any = None,
 ) -> OfReference:
-    """Without a `drawing` it judges and replays cases, and draws none."""
+    """Without a `drawing` it judges and replays cases, and draws none. `masks` is as for `verify`."""
     adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference, call.in_closure))
     formula = Traced(called := adapt(reference), call)
-    if drawing:
+    if drawing and not drawing.examples:  # a strategy's sizes are all meant
         formula.watch = partial(holding_to, drawing.observed.pattern)
-        formula.proportions = drawing.proportions
+    formula.proportions = drawing.proportions if drawing else None
+    judging = Judging(conserved, narrowest=call.narrowest, finish=within_the_domain, variants=variants)
+    if call.dropouts:
+        of_arguments = replace(call, results=None, parameters={}, buffers=[])
+        finder = MaskFinder(masks and Called(masks, of_arguments, objects))
+        judging = replace(judging, find_masks=finder, with_masks=with_masks, mask_problems=tested)
     return OfReference(
         name,
         formula,
         tuple(_argument(each, call, drawing) for each in call.names),
-        Sampling(drawing.plan, tuple(drawing.scenarios()), example=drawing.example(), shapes=drawing.shapes)
-        if drawing
-        else Sampling(_draws_nothing),
+        drawing.sampling() if drawing else Sampling(_draws_nothing),
         references=(Reference(called, OWN_KERNEL),),
-        judging=Judging(conserved, narrowest=call.narrowest, finish=within_the_domain, variants=variants),
+        judging=judging,
         adapt=adapt,
         call=call,
         reference_function=reference,
         objects=objects,
         import_name=import_name,
         notes=tuple(drawing.notes()) if drawing else (),
-        kept=[*drawing.kept, *(call.options.keys() - drawing.numbers.keys())] if drawing else (),
+        kept=[*drawing.kept, *(call.options.keys() - drawing.numbers.keys() - {*drawing.decided})]
+        if drawing
+        else (),
     )
 
 

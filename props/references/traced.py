@@ -1,7 +1,7 @@
 """A reference's formula: the trace of one call, in which each dtype is a rounding that a kernel may make."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import MISUSE, OutsideDomain, Undecided, Untraceable
+from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.contracts import STANDARD
+from ulpcheck.oracles.formats import FLOATS, Array, narrowest
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
@@ -22,6 +24,7 @@ from ulpcheck.props.references.calling import Called, autocasting
 from ulpcheck.props.references.scans import Proportions
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
 from ulpcheck.props.tracing.decisions import Answers, Decisions
+from ulpcheck.props.tracing.dropout import Dropout, Dropouts
 from ulpcheck.props.tracing.graphs import joined
 from ulpcheck.props.tracing.rounding import before_last_rounding
 from ulpcheck.props.tracing.trace import Trace
@@ -37,6 +40,7 @@ class Traced:
     call: CallSpec
     watch: Callable[[Trace, Mapping[str, Any]], None] = lambda trace, given: None
     proportions: Proportions | None = None  # of a recurrence that is drawn, and so must not explode
+    masks: Sequence[Array] | None = None  # of its dropouts; by default they keep everything
     has_autograd: bool = False
     answers: Answers = field(default_factory=Answers)
     # Why cases that the reference takes were dropped as they were drawn: each error, with its message.
@@ -53,6 +57,21 @@ class Traced:
             return decisions
 
         return self._tracing(first, arguments)
+
+    def with_masks(
+        self, arrays: Mapping[str, Array], options: Mapping[str, Any], masks: Sequence[Array] | None
+    ) -> tuple[dict[str, Array], list[Dropout]]:
+        """Its results as torch computes them, in float64; and its dropouts."""
+        arithmetic = Arithmetic(STANDARD, narrowest(each.dtype.name for each in arrays.values()))
+        stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
+
+        def numbers(arguments: Mapping[str, Any]) -> tuple[dict[str, Array], list[Dropout]]:
+            trace, real = self._begun(arguments, _inputs(arguments), Decisions(), masks)
+            found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
+            results = {name: dtypes.to_numpy(each.double()) for name, each in found.items()}
+            return results, trace.dropouts.met if trace.dropouts else []
+
+        return self._tracing(numbers, stored | dict(options))
 
     def _tracing(self, work: Callable[[Mapping[str, Any]], T], arguments: Mapping[str, Any]) -> T:
         try:
@@ -86,11 +105,8 @@ class Traced:
         self, arguments: Mapping[str, Any], inputs: Mapping[str, Bounded], decisions: Decisions
     ) -> dict[str, tuple[Bounded, str]]:
         """Each result, with its dtype."""
-        trace = Trace(next(iter(inputs.values())).arithmetic, decisions, rounds=True)
-        trace.has_autograd, tensors, real = self.has_autograd, trace.tensors, self._real(arguments)
-        tensors.inputs += inputs.values()
-        for name, tensor in real.items():
-            tensors.bind(tensor, inputs.get(name), varies=name in inputs)
+        trace, real = self._begun(arguments, inputs, decisions, self.masks)
+        tensors = trace.tensors
         if decisions.is_first:
             self.watch(trace, real)
         found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
@@ -105,6 +121,24 @@ class Traced:
                 decisions.returned[name] = indices
             results[name] = _as_result(tensors.result(own), dtype), dtype
         return results
+
+    def _begun(
+        self,
+        arguments: Mapping[str, Any],
+        inputs: Mapping[str, Bounded],
+        decisions: Decisions,
+        masks: Sequence[Array] | None,
+    ) -> tuple[Trace, dict[str, torch.Tensor]]:
+        trace, real = (
+            Trace(next(iter(inputs.values())).arithmetic, decisions, rounds=True),
+            self._real(arguments),
+        )
+        trace.has_autograd = self.has_autograd
+        trace.dropouts = None if self.call.dropouts is None else Dropouts(masks)
+        trace.tensors.inputs += inputs.values()
+        for name, tensor in real.items():
+            trace.tensors.bind(tensor, inputs.get(name), varies=name in inputs)
+        return trace, real
 
     def _real(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         tracked = set(self.call.gradients) - set(self.call.overwrites)

@@ -163,6 +163,9 @@ class Examiner:
             outcome = self._excused(outcome.culprit or case, outcome)
         if outcome.is_refused:
             outcome = _unless_like_the_example(outcome.culprit or case, outcome)
+        find_masks = case.operator.judging.find_masks
+        if find_masks and not (outcome.skipped or outcome.culprit):
+            outcome = find_masks(case, outcome, self._again)
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
         remarks = [triton.NOTE if outcome.interpreted else None, outcome.warning, *internals.warnings()]
@@ -171,6 +174,11 @@ class Examiner:
             self._has_parameters = True
             self.caveats.append(parameters.warning(outcome.parameters))
         return outcome
+
+    def _again(self, case: Case) -> Outcome:
+        """The work is that of the traces which read its result, too."""
+        self.meter.work += 4 * (_CALL + _AN_ELEMENT * case.elements)
+        return self._runner(case, True)
 
     def _excused(self, case: Case, outcome: Outcome) -> Outcome:
         """What no user could miss is a skip, unless it leaves this process unable to go on."""
@@ -208,7 +216,7 @@ def _unless_like_the_example(case: Case, outcome: Outcome) -> Outcome:
     """A kernel that refuses other sizes or layouts than its example's has stated a limit."""
     shapes = case.operator.sampling.shapes
     is_resized = any(each.shape != shapes.get(name, each.shape) for name, each in case.inputs.items())
-    if not (shapes and case.is_drawn and (is_resized or case.strided)):
+    if not (shapes and case.is_drawn and (is_resized or case.strided or case.operator.sampling.structured)):
         return replace(outcome, is_refused=False)
     words = next(each.message for each in outcome.problems if each.cause == "exception")
     return Outcome(skipped=words.partition("\n")[0], is_refused=True, compilation=outcome.compilation)

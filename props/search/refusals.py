@@ -87,10 +87,13 @@ class Refusals:
         if (fitted := self.fitted(draw)) is not draw:
             return fitted
         dense = {name: "contiguous" for name in draw.choices if name.startswith("layout ")}
-        if dense.items() <= draw.values.items() or not self._takes(draw.sizes):
+        if dense.items() <= draw.values.items():
+            return None
+        fitted = redraw(self._space, draw.values | dense)
+        if self._examiner.run(fitted.build(self._space.operator)).is_refused:
             return None
         self._said.setdefault("layouts", words)
-        return redraw(self._space, draw.values | dense)
+        return fitted
 
     def enter_layout(self, words: str) -> None:
         """It refused a case that it had run in another layout."""

@@ -20,7 +20,8 @@ def held(x: Bounded, format: Format | None, sharp: bool = False) -> Bounded:
     """`x` rounded to `format`, with its gradient as it is. `sharp` is for a number that is known."""
     if format is None or not is_narrow(format, x):
         return x
-    if format.quantises:  # torch's cast of a float64 goes by way of float32
+    if format.quantises and not x.contract.is_stochastic:
+        # torch's cast of a float64 goes by way of float32.
         code = apply(rounding.quantise, before := held(x, FLOAT32, True), format=format)
         return with_gradient(apply(grids.admissible_codes, code, before, format=format), (x, passed_on))
     return with_gradient(rounded(x, format, sharp=sharp), (x, passed_on))

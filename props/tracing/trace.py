@@ -4,11 +4,12 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ulpcheck.errors import OutsideDomain, Untraceable
 from ulpcheck.oracles.arithmetic import Arithmetic
@@ -19,6 +20,7 @@ from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
 from ulpcheck.props.tracing import aten, factories, rounding
 from ulpcheck.props.tracing.decisions import Decisions
+from ulpcheck.props.tracing.dropout import Dropout, Dropouts, as_a_factor
 from ulpcheck.props.tracing.overloads import Overload, described, mapped, tensors_in
 from ulpcheck.props.tracing.table import CALL, RULES, Rule, RuleContext, Updating
 from ulpcheck.props.tracing.tensors import Tensors
@@ -31,6 +33,7 @@ Observer = Callable[[str, Rule | None, Arguments, Any], None]
 # What these say of a result, the real call's result says too.
 _OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 _INDEX_DTYPES = (None, torch.int64, torch.int32, torch.int16)  # None is the same as before
+_DROPPING = ("bernoulli", "bernoulli_", "native_dropout")
 _ACTIVE = threading.local()
 
 
@@ -44,6 +47,7 @@ class Trace(internals.DispatchMode):
             False  # of the example, on which checks are made that are too costly for every case
         )
         self.has_autograd = False  # the code runs a backward pass of its own
+        self.dropouts: Dropouts | None = None  # without them, dropout is refused as any random call is
         self._opened: list[Any] = []  # the calls that are being taken apart
 
     @contextmanager
@@ -75,6 +79,8 @@ class Trace(internals.DispatchMode):
             return self._taken_apart(function, op, arguments, keywords)
         if op.is_view:
             return self._view(function, op, arguments, keywords)
+        if self.dropouts and op.name in _DROPPING:
+            return self._dropout(self.dropouts, op.name, *arguments, **keywords)
         if op.is_random and not rule:
             _refuse(f"{op.name} draws random numbers, which have no exact result", _STEADY)
         if op.name in aten.REWRITTEN and any(map(self._is_computed, tensors_in(arguments))):
@@ -173,6 +179,27 @@ class Trace(internals.DispatchMode):
             self.tensors.settle_in_place(target)
         return target.copy_(self.tensors.settled(fitted).clone())
 
+    def _dropout(
+        self, dropouts: Dropouts, name: str, x: torch.Tensor, p: Any = None, train: Any = True, **_: Any
+    ) -> Any:
+        if p is None and name == "bernoulli_":
+            p = 0.5
+        if isinstance(chances := x if p is None else p, torch.Tensor):
+            if self.tensors.varies(chances) or len(chances.unique()) > 1:
+                _refuse(f"{name} has chances that differ", "draw the mask outside and pass it in")
+            p = float(chances.max()) if chances.numel() else 1
+        keep = p if name != "native_dropout" else 1 if train is False else 1 - p
+        shape = tuple(x.shape)
+        mask = dropouts.next_mask(Dropout(shape, keep)) if 0 < keep < 1 else np.full(shape, float(keep))
+        factor = torch.tensor(mask > 0, device=x.device).to(x.dtype)
+        self.tensors.bind(
+            factor, as_a_factor(mask, self.tensors.arithmetic) if x.is_floating_point() else None
+        )
+        with self:
+            if name == "native_dropout":
+                return x * factor * (1 / keep if keep else 0), factor != 0
+            return x.copy_(factor) if name == "bernoulli_" else factor
+
     def _by_its_functional_form(
         self, function: Any, op: Overload, arguments: Arguments, keywords: Keywords
     ) -> Any:
@@ -226,7 +253,8 @@ class Trace(internals.DispatchMode):
             _refuse(f"the operator {op.name}{within} is not supported", "write that step with other calls")
         self._opened.append(function)
         try:
-            with self:
+            # Only the plain backend of attention shows its dropout.
+            with sdpa_kernel(SDPBackend.MATH) if op.is_random else nullcontext(), self:
                 if parts:
                     return parts(*arguments, **keywords)
                 return internals.as_composite(function, *arguments, **keywords)
@@ -328,7 +356,7 @@ class Trace(internals.DispatchMode):
         return type(result)(real) if isinstance(result, list | tuple) else real[0]
 
 
-_STEADY = "draw them outside and pass them in, or for dropout use p=0 or eval()"
+_STEADY = "draw them outside and pass them in, or for dropout use verify, p=0 or eval()"
 
 
 def active() -> Trace | None:

@@ -22,6 +22,7 @@ WARNING = "warning: "  # begins a note that says that something was not checked
 REFERENCE_RAISES = "the reference raises on it too"
 # A few elements of any ordinary result cancel to less than their bound. More than this share gets a warning.
 _USUAL = 1 / 8
+_SHOW_A_BIAS = 1500  # roundings, in which that of rounding to nearest exceeds what chance may do
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Account:
     skipped: Counter[str] = field(default_factory=Counter)  # cases, by reason
     _unchecked: Counter[str] = field(default_factory=Counter)  # those of them that a user could meet
     _left_out: dict[str, None] = field(default_factory=dict)  # gradients that the kernel need not give
+    _stochastic: int | None = None  # under such a contract, the most elements that were tested for a bias
     _liberty: tuple[float, str] = (0, "")
 
     @staticmethod
@@ -74,6 +76,8 @@ class Account:
             if not reason.endswith(REFERENCE_RAISES) and all(each.size for each in case.inputs.values()):
                 self._unchecked[reason] += 1
             return
+        if judgement.contract.is_stochastic and not case.operator.judging.decode:
+            self._stochastic = max(self._stochastic or 0, judgement.stochastic)
         self._left_out |= dict.fromkeys(judgement.left_out)
         for name, score in judgement.scores.items():
             if not score.elements:
@@ -127,6 +131,9 @@ class Account:
                     note if resolution < GROSS else f"{WARNING}{note}; a gross error in that could be missed"
                 )
         yield from self._of_another_order()
+        if self._stochastic is not None and self._stochastic < _SHOW_A_BIAS:
+            few = f"only {self._stochastic} elements of one result lay clearly between two codes"
+            yield f"{WARNING}rounding to nearest might have passed as stochastic: {few}"
         if self._left_out:
             yield f"left out: {', '.join(self._left_out)}, which neither the kernel nor the example has"
         if words := self._liberty[1]:

@@ -45,6 +45,8 @@ def beside_the_reference(
         plain = replace(case, placements={})
         if _has_raised(outcome) or not _has_raised(references_own(plain, outcome.device, USUAL)):
             raise OutsideDomain(REFERENCE_RAISES)
+    if outcome.masks is not None:  # the reference drew others
+        return judgement
     theirs = {name: each for name, each in own.outputs.items() if name in judgement.scores}
 
     failing = {name: formulas[name] for name in theirs if judgement.scores[name].failing}

@@ -15,7 +15,7 @@ from ulpcheck.props.verdicts.scores import Score
 from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION, RANKS
 
 _OF_VALUES = ("value", "invariant")
-_OF_THE_INTERFACE = ("shape", "dtype", "device", "missing")
+_OF_THE_INTERFACE = ("shape", "dtype", "device", "missing", "mask")
 # An error is gross from this share of its element, or of the output's rms if that is more.
 _GROSS = 1 / 4
 # Beside ordinary values so small an error does no harm, even in a result that has cancelled to less.
@@ -111,7 +111,8 @@ def _share(score: Score) -> tuple[float, float]:
 
 
 def has_ordinary_values(case: Case) -> bool:
-    return all(_is_ordinary(each) for each in case.tensors.values() if each.dtype.name in FLOATS)
+    tensors = case.tensors | {name: np.nan_to_num(case.tensors[name]) for name in case.unwritten}
+    return all(_is_ordinary(each) for each in tensors.values() if each.dtype.name in FLOATS)
 
 
 def _is_ordinary(array: Array) -> bool:

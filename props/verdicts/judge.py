@@ -36,6 +36,7 @@ from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
 from ulpcheck.props.verdicts.scores import Element, Score, measure, measured
+from ulpcheck.props.verdicts.stochastic import rounding_problems
 from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
 from ulpcheck.props.verdicts.updates import update_in
 
@@ -97,6 +98,7 @@ class Judgement:
     # of its elements were outside those of the reference's own order.
     neighbours: dict[str, Array] | None = None
     reordered: dict[str, int] = field(default_factory=dict)
+    stochastic: int = 0  # the most elements of one result whose rounding was tested for a bias
 
     def formulas(self, contract: Contract | None = None, **reading: Any) -> dict[str, Bounded]:
         """Those that the outputs were held to."""
@@ -173,17 +175,29 @@ def judge(
     expected: Expected | None = None,
 ) -> Judgement:
     """With `confirm`, mpmath has checked any failure. With `partial`, outputs may be left out."""
+    if outcome.masks is not None:
+        case, expected = case.operator.judging.with_masks(case, outcome.masks), None
     expected = expected or Expected(case, contract)
     how = functools.partial(_judged, case, expected, screen=screen, confirm=confirm, partial=partial)
     try:
         judgement = how(outcome)
-        return (
-            beside_the_reference(judgement, _held_to(judgement, expected).formulas, how)
-            if case.has_reference and judgement.problems
-            else judgement
-        )
+        if case.has_reference and judgement.problems:
+            judgement = beside_the_reference(judgement, _held_to(judgement, expected).formulas, how)
+        if judgement.scores and not judgement.problems:
+            _by_chance(judgement, expected)
+        return judgement
     except OutsideDomain as error:
         return Judgement(case, contract, Outcome(skipped=str(error).partition("\n")[0]))
+
+
+def _by_chance(judgement: Judgement, expected: Expected) -> None:
+    """The tests of a kernel's random numbers, once its results are right whichever it drew."""
+    case, outcome = judgement.case, judgement.outcome
+    judgement.mismatches += case.operator.judging.mask_problems(case, outcome)
+    if expected.contract.is_stochastic and not (case.operator.judging.decode or judgement.reordered):
+        formulas = {name: expected.formulas[name] for name in judgement.scores}
+        problems, judgement.stochastic = rounding_problems(case, formulas, outcome.outputs)
+        judgement.mismatches += problems
 
 
 def _held_to(judgement: Judgement, expected: Expected) -> Expected:

@@ -162,7 +162,10 @@ def _culprit(examiner: Examiner, discovery: Discovery) -> str | None:
     worst, kernel = discovery.group.worst, examiner.kernel
     judgement = worst.judgement if worst.elements <= _MOST_FOLLOWED else discovery.judgement
     is_plain = not (kernel.reference or examiner.conditions.isolate or judgement.outcome.compilation)
-    is_plain &= not judgement.case.operator.judging.decode  # float64 would change its codes
+    # float64 would change its codes, or its random numbers.
+    is_plain &= not (
+        judgement.case.operator.judging.decode or (judgement.case.recipe and judgement.case.recipe.is_seeded)
+    )
     if not is_plain or judgement.outcome.problems or discovery.problem.cause != "value":
         return None
     rounds_its_steps = any(each.rounds_its_steps for each in _of_contracts(discovery))

@@ -64,6 +64,8 @@ def jobs(
     mutates: Sequence[str] = (),
     isolate: bool = False,
     timeout: float = 60,
+    masks: Callable[..., Any] | None = None,
+    seed: int = 0,
     is_searched: bool = True,
 ) -> list[Job]:
     """The keywords are `verify`'s. A shape that is only timed, and not searched, need not fit in memory."""
@@ -78,6 +80,8 @@ def jobs(
             raise BadType(
                 f"an example is for a reference, and {operator.name} draws its own arguments; use shape="
             )
+        if masks is not None:
+            raise BadType(f"masks is for a reference that calls dropout, and {operator.name} has none")
         nonfinite = operator.sampling.nonfinite if nonfinite is None else bool(nonfinite)
         return plan(
             operator, dtype, device or "cpu", _pins(operator, shape), values or {}, nonfinite, mutates
@@ -86,7 +90,9 @@ def jobs(
     plan = partial(plan, fixed={name: each for name, each in (fixed or {}).items() if name not in lists})
     for each in _listed(dtype):
         wants = (backward is None or bool(backward), WORKSPACE in _names(mutates, "mutates"))
-        found = binding.bound(operator, example, each, shape, values or {}, fixed or {}, _pin, *wants)
+        found = binding.bound(
+            operator, example, each, shape, values or {}, fixed or {}, _pin, *wants, masks, seed
+        )
         assert found.operator.call is not None
         found.operator.check_names(found.pins, "shape", found.operator.tensors)
         found.operator.check_names(values or {}, "values")

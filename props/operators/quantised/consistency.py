@@ -1,6 +1,5 @@
 """What a quantiser's results must satisfy together, whichever of the admissible scales it chose."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -11,11 +10,8 @@ from ulpcheck.oracles.parts.rewriting import screened, values_of
 from ulpcheck.oracles.quantisers import Quantised
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
-
-# For one mean of one case.
-FALSE_ALARMS = 1e-12
-# Blackwell's stochastic casts round four elements with one random word, which leaves fp4 so few bits each.
-SHARING, RANDOM_BITS = 4, 8
+from ulpcheck.props.verdicts.stochastic import allowed_bias as allowed_bias  # the notebook shows it here
+from ulpcheck.props.verdicts.stochastic import bias
 
 
 def invariants(
@@ -42,33 +38,8 @@ def invariants(
         yield _unbiased(codes, own.quotient, element)
 
 
-def allowed_bias(count: int) -> float:
-    """Hoeffding's bound on the mean of errors that each have a range of 1, with what few random bits add."""
-    return math.sqrt(SHARING * math.log(2 / FALSE_ALARMS) / (2 * count)) + 2.0**-RANDOM_BITS
-
-
 def _unbiased(codes: Array, quotient: Bounded, element: Format) -> Invariant:
-    """The worst of several means, since the biases of rounding to nearest cancel in the plain one."""
     (exact,), (doubt,) = screened([quotient])
-    with np.errstate(all="ignore"):
-        gap = element.spacing(np.abs(exact))
-        error, above = (codes - exact) / gap, np.abs(exact) / gap % 1
-        counts = np.isfinite(error) & (np.abs(exact) < element.largest) & (above > 0) & (doubt < gap / 8)
-    outward = np.sign(exact)
-    weights = {
-        "upwards": np.ones_like(exact),
-        "away from zero": outward,
-        "towards the nearer code": outward * np.sign(above - 0.5),
-        "among the subnormal codes, away from zero": outward * (np.abs(exact) < element.smallest_normal),
-        "below the least code, away from zero": outward * (np.abs(exact) < element.smallest),
-    }
-    found = []
-    for words, weight in weights.items():
-        taken = counts & (weight != 0)
-        count = max(int(taken.sum()), 1)
-        mean = float(error[taken] @ weight[taken] / count)
-        allowed = allowed_bias(count) + float((doubt[taken] / gap[taken]).sum() / count)
-        found.append((abs(mean) / allowed, words, mean, allowed))
-    _, words, mean, allowed = max(found)
+    words, mean, allowed, *_ = bias(codes, exact, doubt, element)
     got, zero = (quotient.constant(np.array([each])).exact() for each in (mean, 0.0))
     return Invariant("codes", f"mean error {words}, in steps,", got, widen(zero, lambda: allowed))
