@@ -19,7 +19,7 @@ from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOAT16, FLOAT64, FLOATS, Array, Format
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, Format
 from ulpcheck.oracles.parts.rewriting import nodes_of, values_of
 from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
@@ -195,7 +195,11 @@ def _by_chance(judgement: Judgement, expected: Expected) -> None:
     case, outcome = judgement.case, judgement.outcome
     judgement.mismatches += case.operator.judging.mask_problems(case, outcome)
     if expected.contract.is_stochastic and not (case.operator.judging.decode or judgement.reordered):
-        formulas = {name: expected.formulas[name] for name in judgement.scores}
+        every = expected.formulas
+        if case.storage is FLOAT32 and all(x.dtype.name != "float32" for x in case.inputs.values()):
+            # Steps in float32 would leave no digits to round by.
+            every = case.expected(expected.contract.replace(intermediates="float64", accumulator="float64"))
+        formulas = {name: every[name] for name in judgement.scores}
         problems, judgement.stochastic = rounding_problems(case, formulas, outcome.outputs)
         judgement.mismatches += problems
 

@@ -25,7 +25,7 @@ class Bias(NamedTuple):
     direction: str
     mean: float
     allowed: float
-    count: int  # of the elements that lie between two codes
+    count: int  # of the elements that lie clearly between two codes
     is_nearest: bool  # each is rounded to the nearer one
 
 
@@ -56,7 +56,7 @@ def bias(codes: Array, exact: Array, doubt: Array, format: Format) -> Bias:
         allowed = allowed_bias(count) + float((doubt[taken] / gap[taken]).sum() / count)
         found.append((abs(mean) / allowed, words, mean, allowed))
     is_nearest = bool((np.abs(error) <= 0.5 + doubt / gap)[counts].all())
-    return Bias(*max(found)[1:], int(counts.sum()), is_nearest)
+    return Bias(*max(found)[1:], int((counts & (doubt < gap / 32)).sum()), is_nearest)
 
 
 @np.errstate(all="ignore")
