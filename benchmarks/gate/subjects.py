@@ -69,7 +69,9 @@ def check(name: str, seed: int, folder: str) -> tuple[str, str]:
             raise
         return "absent", str(error)
     try:
-        budget = Budget(explains=SUBJECTS[name].group != FAULTY_ZOO)  # of those, only the verdict is read
+        budget = Budget(
+            explains=SUBJECTS[name].group not in (FAULTY_ZOO, COPIES)
+        )  # of those, only the verdict is read
         verify_within(
             budget, problem.reference, problem.kernel, seed, example=problem.example, **problem.keywords
         )

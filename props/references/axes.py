@@ -135,11 +135,17 @@ class Explorer:
         least *= least > tie.step or not self._at((tie, 0))
         # A size near the example's gives no clear power, if the calls' sizes have a constant part.
         far = self._at((tie, 2 * tie.size)) if tie.most > tie.size else None
+        linear = (
+            _linear_calls(own, near, far, (size - tie.size) / tie.size)
+            if far and size != 2 * tie.size
+            else []
+        )
         other, size = (far, 2 * tie.size) if far else (near, size)
         most = tie.most if far else max(size, tie.size)
         if (growth := (len(other.sizes) - len(own.sizes)) / (size - tie.size)) > 0:
             most = min(most, tie.size + int(max(MOST_CALLS - len(own.sizes), 0) / growth))
-        powers = tuple(_powers(own.sizes, other.sizes, size / tie.size))
+        found = enumerate(_powers(own.sizes, other.sizes, size / tie.size))
+        powers = tuple(min(power, 1) if at in linear else power for at, power in found)
         names = [name for name, _ in tie.places]
         seconds = [place for at, place in enumerate(tie.places) if place[0] in names[:at]]
         parts = any(self._at((replace(tie, places=(each,)), size)) for each in seconds[:1])
@@ -150,6 +156,14 @@ class Explorer:
 
 def _divisors(size: int) -> list[int]:
     return [each for each in range(1, size + 1) if not size % each][:_MOST_DIVISORS] or [1]
+
+
+def _linear_calls(own: Observed, near: Observed, far: Observed, share: float) -> list[int]:
+    """`near` lies that share of the way to `far`. A window's outputs more than double, and yet are linear."""
+    if not len(own.sizes) == len(near.sizes) == len(far.sizes):
+        return []
+    sizes = zip(own.sizes, near.sizes, far.sizes, strict=True)
+    return [at for at, ((_, a), (_, b), (_, c)) in enumerate(sizes) if math.isclose(b - a, share * (c - a))]
 
 
 def _powers(

@@ -13,7 +13,7 @@ from benchmarks.gate.pairs.parts import BF16, FP32, randn
 from benchmarks.gate.pairs.registry import Sides, pair
 
 
-@pair()
+@pair(fault="torch adds up the gradients of a group's heads in bfloat16")
 def hf_llama_grouped_sdpa() -> Sides:
     """transformers: Llama's eager causal attention with grouped keys against its SDPA path."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward

@@ -31,7 +31,7 @@ def hf_llama_rms_norm() -> Sides:
     return with_one_weight(LlamaRMSNorm(80, eps=1e-6), nn.RMSNorm(80, eps=1e-6), randn(BF16, 2, 11, 80))
 
 
-@pair()
+@pair(fault="torch adds up the weight gradient in bfloat16")
 def hf_cohere_layer_norm() -> Sides:
     """transformers' CohereLayerNorm, spelt out in float32, against nn.LayerNorm without a bias."""
     from transformers.models.cohere.modeling_cohere import CohereLayerNorm
@@ -39,7 +39,7 @@ def hf_cohere_layer_norm() -> Sides:
     return with_one_weight(CohereLayerNorm(72), nn.LayerNorm(72, bias=False), randn(BF16, 2, 9, 72) + 0.2)
 
 
-@pair()
+@pair(fault="backward ignores the stride of the weight")
 def decomp_batch_norm() -> Sides:
     """torch: the decomposition of native_batch_norm in training against the native kernel."""
     plain = decomposed("native_batch_norm")
@@ -54,7 +54,7 @@ def decomp_batch_norm() -> Sides:
     return reference, kernel, (randn(FP32, 4, 10, 30, scale=1.5) + 0.5, *parameters)
 
 
-@pair()
+@pair(fault="an empty weight ends the process")
 def decomp_weight_norm() -> Sides:
     """torch: the decomposition of _weight_norm_interface against the fused kernel."""
     plain = decomposed("_weight_norm_interface")
@@ -128,7 +128,7 @@ def hf_qwen3_experts_batched() -> Sides:
     return reference, kernel, (randn(FP32, 14, 24), index, logits.softmax(-1))
 
 
-@pair()
+@pair(fault="torch adds up the table's gradient in bfloat16")
 def embedding_bag_weighted() -> Sides:
     """torch: F.embedding and a weighted sum against F.embedding_bag."""
 

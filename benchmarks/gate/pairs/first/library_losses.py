@@ -41,7 +41,7 @@ def decomp_huber() -> Sides:
     return reference, kernel, (randn(FP32, 40, 36), randn(FP32, 40, 36))
 
 
-@pair()
+@pair(fault="torch rounds the sum of exponentials to bfloat16")
 def decomp_log_softmax() -> Sides:
     """torch: the decomposition of _log_softmax against the native kernel."""
     plain = decomposed("_log_softmax")

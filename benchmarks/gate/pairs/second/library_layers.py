@@ -24,7 +24,7 @@ def hf_channels_first_norm() -> Sides:
     return reference, kernel, (randn(FP32, 2, 24, 5, 6),)
 
 
-@pair()
+@pair(fault="torch adds up the bias gradient in bfloat16, which stops at 256")
 def decomp_image_layer_norm() -> Sides:
     """torch: the decomposition of native_layer_norm over two dimensions against the native kernel."""
     decomposed = decomposition("native_layer_norm")
@@ -118,7 +118,7 @@ def decomp_glu() -> Sides:
     return reference, kernel, (randn(BF16, 2, 32, 25),)
 
 
-@pair()
+@pair(fault="torch saves exp(-x) in float16, where it underflows")
 def decomp_log_sigmoid() -> Sides:
     """torch: the decomposition of log_sigmoid_forward against the native kernel."""
     decomposed = decomposition("log_sigmoid_forward")

@@ -80,7 +80,7 @@ def liger_grpo() -> Sides:
     return reference, kernel, (x, w, ids, mask, randn(FP32, 4), frozen)
 
 
-@pair()
+@pair(fault="backward stores the sigmoid in bfloat16 before it subtracts 1")
 def decomp_weighted_bce() -> Sides:
     """torch: the decomposition of binary_cross_entropy_with_logits, with pos_weight, against the operator."""
     decomposed = decomposition("binary_cross_entropy_with_logits")
