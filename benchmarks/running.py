@@ -16,13 +16,15 @@ from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs.jobs import jobs
 
 
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
+def seconds(
+    work: Callable[[], object], repeats: int = 3, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """The least of several times."""
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clock()
         work()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 

@@ -1,4 +1,7 @@
-"""What lets a rule that is written for numpy run on stand-ins for arrays too."""
+"""What lets a rule that is written for numpy run on a device's arrays too.
+
+Those answer numpy's functions through its own protocols, so `np` is the one namespace of every rule.
+"""
 
 from typing import Any, Literal
 
@@ -6,18 +9,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 
-class StandIn:
-    __slots__ = ()
+class OnDevice:
+    """An array that is not in the host's memory. `np.asarray` copies it there."""
 
-    def astype(self, dtype: DTypeLike, order: str = "K", *, copy: bool = True) -> Any:
-        raise NotImplementedError
+    __slots__ = ()
 
 
 def asarray(values: Any, dtype: DTypeLike | None = None, order: Literal["C", "K"] = "K") -> NDArray[Any]:
-    """numpy's, which cannot return a stand-in."""
-    if type(values) is np.ndarray and dtype is None:
+    """numpy's, but it leaves an array on its device. A rule that calls numpy's own is right, but slower."""
+    if type(values) is np.ndarray and dtype is None and order == "K":
         return values
-    if isinstance(values, StandIn):
-        same: Any = values if dtype is None else values.astype(dtype, order, copy=False)
-        return same  # type: ignore[no-any-return]
-    return np.asarray(values, dtype, order)
+    like: Any = values if isinstance(values, OnDevice) else None
+    return np.asarray(values, dtype, order, like=like)

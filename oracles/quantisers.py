@@ -13,6 +13,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import E8M0, ELEMENTS, Array, Format
@@ -236,7 +237,7 @@ def exact_by_a_power_of_two(arithmetic: Arithmetic, own: Ball, x: Ball, scale: B
 
 
 def _is_power_of_two(size: Array, format: Format) -> Array:
-    return np.asarray((np.frexp(size)[0] == 0.5) & (size >= format.smallest_normal))
+    return asarray((np.frexp(size)[0] == 0.5) & (size >= format.smallest_normal))
 
 
 # NaN and infinity

@@ -149,7 +149,7 @@ def _unpacked(packed: Bounded, axis: int) -> Bounded:
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
-@primitive(lambda m, byte, shift: m.numbers.lift(_E2M1[byte.size.astype(np.intp) >> shift & 15]))
+@primitive(lambda m, byte, shift: m.numbers.lift(_E2M1)[byte.size.astype(np.intp) >> shift & 15])
 def nibble(m: Machine, y: Ball, byte: Ball, shift: int) -> Array:
     return NO_ERROR
 

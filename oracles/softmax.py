@@ -228,8 +228,8 @@ def _the_rows_error(step: Step, dx: Ball, share: Ball, row: Ball, *, count: int)
 
 
 def _largest_before(values: Array, axis: int) -> Array:
-    found = np.full(values.shape, -np.inf)
-    np.maximum.accumulate(np.moveaxis(values, axis, 0)[:-1], 0, out=np.moveaxis(found, axis, 0)[1:])
+    found = np.full_like(values, -np.inf)
+    np.moveaxis(found, axis, 0)[1:] = np.maximum.accumulate(np.moveaxis(values, axis, 0)[:-1])
     return found
 
 

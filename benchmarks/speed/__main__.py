@@ -1,10 +1,13 @@
 """The tables of speed in docs/results.md. With no part named it makes them all, in about 40 minutes.
 
 python -m benchmarks.speed [judge] [attention] [verify] [vast] [default] [deep] [audit]
+
+`make gpu` runs one more part, `device`, on the device that ULPCHECK_TESTED_DEVICE names.
 """
 
 import itertools
 import multiprocessing
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -25,7 +28,7 @@ def _fresh(measure: Callable[..., costs.Cost], *arguments: Any) -> costs.Cost:
 
 
 def judge() -> Rows:
-    yield ["judge", "elements", "usual, s", "judge / usual", "the first time", "extra MiB"]
+    yield ["judge", "elements", "usual, s", "judge / usual", "extra MiB"]
     kinds = [("float32", False, False), ("float32", False, True), ("bfloat16", True, False)]
     names, sizes = ["softmax", "layer_norm", "cross_entropy"], [ROWS, 10 * ROWS]
     for (dtype, backward, is_traced), name, rows in itertools.product(kinds, names, sizes):
@@ -33,7 +36,13 @@ def judge() -> Rows:
         label = ", ".join(
             itertools.compress([name, dtype, "traced", "gradients"], [1, 1, is_traced, backward])
         )
-        yield [label, rows * WIDTH, cost.usual, cost.later / cost.usual, cost.first / cost.usual, cost.extra]
+        yield [label, rows * WIDTH, cost.usual, cost.seconds / cost.usual, cost.extra]
+
+
+def device() -> Rows:
+    yield ["judge of a 4,096 by 4,096 layer norm on", "usual, s", "judge / usual"]
+    cost = costs.of_judge_on(name := os.environ.get("ULPCHECK_TESTED_DEVICE", "cuda"))
+    yield [name, cost.usual, cost.seconds / cost.usual]
 
 
 def attention() -> Rows:
@@ -41,8 +50,8 @@ def attention() -> Rows:
     before = float("nan")
     for length in (512, 1024, 2048, 4096, 8192):
         cost = _fresh(costs.of_judge, ATTENTION, length, 0, "bfloat16", True)
-        yield [length, cost.usual, cost.later / cost.usual, cost.later / before, cost.extra]
-        before = cost.later
+        yield [length, cost.usual, cost.seconds / cost.usual, cost.seconds / before, cost.extra]
+        before = cost.seconds
 
 
 def _verified(*runs: tuple[Any, ...]) -> Rows:
@@ -52,8 +61,8 @@ def _verified(*runs: tuple[Any, ...]) -> Rows:
         yield [
             f"{name}, traced" if is_traced else name,
             (rows, width),
-            cost.first,
-            cost.first / cost.usual,
+            cost.seconds,
+            cost.seconds / cost.usual,
             cost.extra,
         ]
 
@@ -93,12 +102,12 @@ def audit() -> Rows:
     yield from _beside_the_release(release.of_audit, ())
 
 
-PARTS = {each.__name__: each for each in (judge, attention, verify, vast, default, deep, audit)}
+PARTS = {each.__name__: each for each in (judge, attention, verify, vast, default, deep, audit, device)}
 
 if __name__ == "__main__":
     if not PARTS.keys() >= set(sys.argv[1:]):
         raise SystemExit(__doc__)
-    for part in sys.argv[1:] or PARTS:
+    for part in sys.argv[1:] or [each for each in PARTS if each != "device"]:
         for row in PARTS[part]():
             print(
                 "|", " | ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in row), "|", flush=True

@@ -1,5 +1,6 @@
 """One measurement each. They are run in fresh processes, so that each has a peak of memory of its own."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,16 +11,20 @@ from benchmarks.speed.workloads import Workload
 
 
 class Cost(NamedTuple):
-    first: float  # seconds
-    later: float
+    seconds: float
     usual: float
     extra: int  # MiB at the peak, beyond what the process held before
 
 
+def _cpu_seconds(work: Callable[[], object], repeats: int) -> float:
+    """Of all threads together."""
+    return seconds(work, repeats, time.process_time)
+
+
 def _with_memory(work: Callable[[], object]) -> tuple[float, int]:
     with peak_memory() as peak:
-        before, time = peak[0], seconds(work, 1)
-    return time, (peak[0] - before) >> 20
+        before, spent = peak[0], _cpu_seconds(work, 1)
+    return spent, (peak[0] - before) >> 20
 
 
 def _judging(workload: Workload, is_traced: bool) -> tuple[Callable[[], None], Callable[[], None]]:
@@ -38,7 +43,13 @@ def of_judge(name: str, rows: int, width: int, dtype: str, backward: bool, is_tr
     _judging(Workload(name, 8, 8, dtype, backward), is_traced)[0]()  # pays for the imports
     judge, usual = _judging(Workload(name, rows, width, dtype, backward), is_traced)
     first, extra = _with_memory(judge)
-    return Cost(first, seconds(judge, 3 if first < 3 else 1), seconds(usual, 3 if first < 3 else 2), extra)
+    return Cost(min(first, _cpu_seconds(judge, 1)), _cpu_seconds(usual, 2), extra)
+
+
+def of_judge_on(device: str) -> Cost:
+    """By the clock. Both checks wait for the device, since both read its answer."""
+    judge, usual = _judging(Workload("layer_norm", 4096, 4096, "bfloat16", False, device), is_traced=False)
+    return Cost(seconds(judge), seconds(usual), 0)
 
 
 def of_verify(name: str, rows: int, width: int, is_traced: bool = False, has_usual: bool = True) -> Cost:
@@ -50,9 +61,9 @@ def of_verify(name: str, rows: int, width: int, is_traced: bool = False, has_usu
     keywords: dict[str, Any] = {"dtype": "bfloat16", "shape": (rows, width)}
     if is_traced:
         keywords = {"example": make().inputs, "shape": "example"}
-    time, extra = _with_memory(partial(verify, kernel if is_traced else name, kernel, **keywords))
+    spent, extra = _with_memory(partial(verify, kernel if is_traced else name, kernel, **keywords))
     usual = float("nan")
     if has_usual:
         workload = make()
-        usual = seconds(partial(workload.usual_check, workload.results()), 2)
-    return Cost(time, time, usual, extra - own)
+        usual = _cpu_seconds(partial(workload.usual_check, workload.results()), 2)
+    return Cost(spent, usual, extra - own)

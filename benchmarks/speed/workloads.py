@@ -51,19 +51,22 @@ class Workload:
     width: int
     dtype: str
     backward: bool
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         torch.manual_seed(0)
         self.kernel, dtype = KERNELS[self.name], getattr(torch, self.dtype)
         shape = (1, 1, self.rows, HEAD) if self.name == ATTENTION else (self.rows, self.width)
         self.inputs: Tensors = {
-            name: torch.randint(self.width, shape[:1])
+            name: torch.randint(self.width, shape[:1], device=self.device)
             if name == "target"
-            else torch.randn(shape[-1:] if name in ("weight", "bias") else shape, dtype=dtype)
+            else torch.randn(
+                shape[-1:] if name in ("weight", "bias") else shape, dtype=dtype, device=self.device
+            )
             for name in self.kernel.__annotations__
             if name != "return"
         }
-        self.upstream = torch.randn(() if "target" in self.inputs else shape, dtype=dtype)
+        self.upstream = torch.randn(() if "target" in self.inputs else shape, dtype=dtype, device=self.device)
 
     def results(self, dtype: torch.dtype | None = None) -> Tensors:
         """Computed in `dtype`, and given in the inputs' own."""

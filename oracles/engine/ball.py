@@ -27,7 +27,7 @@ class Ball:
         self.value = value if type(value) is np.ndarray else asarray(value)
         error = error if type(error) is np.ndarray else asarray(error)
         fits = error is NO_ERROR or error.shape == self.value.shape
-        self.error = error if fits else np.broadcast_to(error, self.value.shape)
+        self.error = error if fits else self._spread(error, self.value.shape)
 
     @property
     def size(self) -> Array:
@@ -47,7 +47,7 @@ class Ball:
     @property
     def errors(self) -> Array:
         """`error` at the full shape of `value`."""
-        return np.broadcast_to(NO_ERROR, self.value.shape) if self.is_exact else self.error
+        return self._spread(NO_ERROR, self.value.shape) if self.is_exact else self.error
 
     def with_error(self, error: Array) -> "Ball":
         return Ball(self.numbers, self.value, error, self._size)
@@ -56,10 +56,13 @@ class Ball:
         return self.with_error(NO_ERROR)
 
     def expanded(self, shape: Shape) -> "Ball":
-        return self if self.value.shape == shape else self.rearranged(lambda a: np.broadcast_to(a, shape))
+        return self if self.value.shape == shape else self.rearranged(lambda a: self._spread(a, shape))
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Ball":
         return Ball(self.numbers, move(self.value), NO_ERROR if self.is_exact else move(self.error))
+
+    def _spread(self, array: Array, shape: Shape) -> Array:
+        return self.numbers.placed(np.broadcast_to(array, shape))
 
 
 class Machine(NamedTuple):

@@ -56,9 +56,9 @@ class Gathering:
             return
         shape, part = extent(self._region), within(region, self._region)
         if not hasattr(self, "ball"):
-            self.ball = Ball(ball.numbers, np.empty(shape, ball.value.dtype))
+            self.ball = Ball(ball.numbers, np.zeros(shape, ball.value.dtype, like=ball.value))
         if self.ball.is_exact and not ball.is_exact:
-            self.ball = self.ball.with_error(np.zeros(shape))
+            self.ball = self.ball.with_error(np.zeros(shape, like=ball.value))
         cut(self.ball.value, part)[...] = ball.value
         if not ball.is_exact:
             cut(self.ball.error, part)[...] = ball.error

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,12 @@ class Evaluator:
 
     name: str
     unit: float
+    scale = 1  # its tiles are this many times the usual size
+    is_threaded = False
+
+    def placed(self, array: Array) -> Array:
+        """The same numbers in the same dtype, in the memory that this evaluator computes in."""
+        return np.asarray(array)
 
     def lift(self, array: Array) -> Array:
         raise NotImplementedError
@@ -64,10 +71,13 @@ class Evaluator:
 class Screen(Evaluator):
     """Hardware floats: vectorised, and precise enough to decide all but close calls."""
 
+    is_threaded = True
+
     def __init__(self, name: str, dtype: type[np.floating[Any]]) -> None:
         self.name, self.dtype, self.unit = name, dtype, float(np.finfo(dtype).eps) / 2
 
     def lift(self, array: Array) -> Array:
+        array = self.placed(array)
         exact_in_float64 = _by_long_rows(array) if _is_thin(array) else asarray(array, np.float64, "C")
         return exact_in_float64.astype(self.dtype, copy=False)
 
@@ -98,8 +108,7 @@ class Screen(Evaluator):
 
 def _is_thin(array: Array) -> bool:
     """numpy pays for each row that it starts, which for rows this short is far more than their arithmetic."""
-    is_large = type(array) is np.ndarray and array.size >= 1024
-    return is_large and next(size for size in reversed(array.shape) if size > 1) <= 8
+    return array.size >= 1024 and next(size for size in reversed(array.shape) if size > 1) <= 8
 
 
 def _by_long_rows(array: Array) -> Array:
@@ -192,7 +201,7 @@ class Authority(Evaluator):
     unit = 2.0**-160
 
     def lift(self, array: Array) -> Array:
-        distinct, positions = np.unique(asarray(array, dtype=np.float64), return_inverse=True)
+        distinct, positions = np.unique(np.asarray(array, dtype=np.float64), return_inverse=True)
         numbers = _each(lambda x: MP.make_mpf(libmp.from_float(x)), distinct)
         return asarray(numbers[positions.reshape(np.shape(array))], dtype=object)
 
@@ -220,6 +229,8 @@ class Authority(Evaluator):
 MPMATH = Authority()
 DOUBLE = Screen("float64", np.float64)
 EXTENDED = Screen("extended precision", np.longdouble)
+# Gives what takes DOUBLE's place for a formula that is large enough to tile: a device's own float64.
+FOR_LARGE: ContextVar[Callable[[], Evaluator]] = ContextVar("FOR_LARGE", default=lambda: DOUBLE)
 
 
 def screen_for(arithmetic: Arithmetic) -> Evaluator:

@@ -11,7 +11,7 @@ import numpy as np
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.gathering import Gathering
 from ulpcheck.oracles.engine.graph import Node, Reduction, Scan, in_order
-from ulpcheck.oracles.engine.numbers import Evaluator, Screen
+from ulpcheck.oracles.engine.numbers import DOUBLE, FOR_LARGE, Evaluator
 from ulpcheck.oracles.engine.plans import Plan, Request, carried_out, operations, planned, work
 from ulpcheck.oracles.engine.readings import Bounds, Values
 from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, whole
@@ -49,10 +49,12 @@ class Evaluation:
         reading: Callable[[Evaluator], Values] = Bounds,
         known: dict[Node, Ball] | None = None,
     ) -> None:
+        self._tiled = any(node.largest > AT_ONCE for node in nodes)
+        if self._tiled and numbers is DOUBLE:
+            numbers = FOR_LARGE.get()()
         self.numbers, self.nodes, self._reading = numbers, nodes, reading(numbers)
         self.operations = self.work = 0
         self._known = {} if known is None else known
-        self._tiled = any(node.largest > AT_ONCE for node in nodes)
         self._whole: dict[Node, Ball] = {}  # the reductions that small results stand on
         self._kept: dict[Request, Ball] = {}
         self._kept_volume, self._lock = 0, threading.Lock()
@@ -76,7 +78,7 @@ class Evaluation:
                     (
                         position,
                         part.region,
-                        digest(position, self._known[part.node], *(x[position] for x in beside)),
+                        digest(position, self._known[part.node], *(np.asarray(x[position]) for x in beside)),
                     )
                     for position, part in parts.items()
                 ]
@@ -84,7 +86,7 @@ class Evaluation:
             return
         # A result that is far smaller than the tensors behind it waits for their reductions, which share a
         # pass with the large results.
-        to_keep = _reductions_to_keep(self.nodes)
+        to_keep = _reductions_to_keep(self.nodes, self.numbers.scale)
         late = {position: part for position, part in parts.items() if to_keep and _is_small(part.node)}
         early = {position: part for position, part in parts.items() if position not in late}
         yield from self._pass(early, to_keep, digest, beside)
@@ -122,7 +124,11 @@ class Evaluation:
         """Whether it is found some other way than from its operands."""
         if not volume(region) or not self._tiled:
             return not volume(region)
-        return node in self._whole or (node, region) in self._kept or _is_long(node, region, limit)
+        return (
+            node in self._whole
+            or (node, region) in self._kept
+            or _is_long(node, region, self.numbers.scale, limit)
+        )
 
     def _compute(self, request: Request, operands: list[Ball]) -> Ball:
         node, region = request
@@ -148,7 +154,7 @@ class Evaluation:
         return Gathering(self._reading, node, region, self.balls)
 
     def _sweeps(self, parts: Sequence[NodeRegion]) -> list[Sweep]:
-        sizes = Sizes(TILE, LONGEST_ROW, 2 * AT_ONCE)
+        sizes = Sizes(*(self.numbers.scale * each for each in (TILE, LONGEST_ROW, 2 * AT_ONCE)))
         return list(sweeps(parts, sizes, lambda node, region: node in self._whole or not volume(region)))
 
     def _swept(
@@ -162,7 +168,7 @@ class Evaluation:
         steady = self._steady(sweep)
 
         def digested(position: int, region: Region, ball: Ball) -> Any:
-            return digest(position, ball, *(cut(each[position], region) for each in beside))
+            return digest(position, ball, *(self.numbers.placed(cut(x[position], region)) for x in beside))
 
         def computed(number: int) -> tuple[list[NodeRegion], list[Any]]:
             parts = sweep.tile(number)
@@ -175,7 +181,7 @@ class Evaluation:
 
         # The first goes alone, since it finds the long sums that the others need too.
         yield computed(0)
-        is_threaded = isinstance(self.numbers, Screen) and threading.get_ident() == self._owner
+        is_threaded = self.numbers.is_threaded and threading.get_ident() == self._owner
         yield from in_threads(computed, range(1, sweep.tiles), THREADS if is_threaded else 1)
 
     def _plan(self, parts: Sequence[NodeRegion], steady: dict[Request, Ball], size: int) -> Plan:
@@ -235,11 +241,11 @@ def _computing() -> Iterator[None]:
         yield
 
 
-def _is_long(node: Node, region: Region, limit: int = 0) -> bool:
+def _is_long(node: Node, region: Region, scale: int, limit: int = 0) -> bool:
     """Whether it is a reduction with an operand that is too large to fold at once."""
     if not isinstance(node, Reduction):
         return False
-    limit = max(limit, AT_ONCE if node.reuses else LONGEST_ROW)
+    limit = max(limit, scale * (AT_ONCE if node.reuses else LONGEST_ROW))
     return node.largest > limit and any(
         volume(each) > limit for _, each in node.needs_to_fold(node.spanned(region))
     )
@@ -249,15 +255,16 @@ def _is_small(node: Node) -> bool:
     return 4 * volume(whole(node.shape)) <= node.largest
 
 
-def _reductions_to_keep(nodes: Sequence[Node]) -> list[Reduction]:
+def _reductions_to_keep(nodes: Sequence[Node], scale: int) -> list[Reduction]:
     """The long reductions that the small `nodes` are computed from; none, if their results are too large."""
 
+    def is_long(node: Node) -> bool:
+        return _is_long(node, whole(node.shape), scale)
+
     def before(node: Node) -> Sequence[Node]:
-        return (
-            () if _is_long(node, whole(node.shape)) else [each for each in node.operands if _is_small(each)]
-        )
+        return () if is_long(node) else [each for each in node.operands if _is_small(each)]
 
     reached = in_order(filter(_is_small, nodes), before)
-    to_keep = [node for node in reached if isinstance(node, Reduction) and _is_long(node, whole(node.shape))]
+    to_keep = [node for node in reached if isinstance(node, Reduction) and is_long(node)]
     volumes = [volume(whole(node.shape)) for node in to_keep]
     return to_keep if all(volumes) and sum(volumes) <= KEPT else []

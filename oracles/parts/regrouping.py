@@ -26,13 +26,22 @@ from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.oracles.parts.rewriting import found_later, nodes_of, rewritten, screened, with_operands
+from ulpcheck.oracles.parts.rewriting import (
+    bounds_of,
+    found_later,
+    largest_finite,
+    largest_of,
+    nodes_of,
+    rewritten,
+    with_operands,
+)
 from ulpcheck.oracles.rules import elementwise, selection, sums
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.ranges import range_error
 
 # A leverage below this root of the largest number is not worth tracing: in float32 it admits 5e-29 at most.
 _NEGLIGIBLE_ROOT = 4
+_LEAST_FACTOR = 2  # so that the product of two factors covers their sum as well
 
 _REGROUPED = (
     elementwise.add,
@@ -59,11 +68,11 @@ def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
 
     @cache
     def largest_arguments() -> list[float]:
-        return [_largest(leaf.array) for leaf in floating.values()]
+        return [max(largest_finite(np.abs(leaf.array)), _LEAST_FACTOR) for leaf in floating.values()]
 
     @cache
     def of_gradients(g: Bounded) -> list[Array]:
-        factors = [*largest_arguments(), _largest(screened([g])[0][0])]
+        factors = [*largest_arguments(), max(largest_of([g]), _LEAST_FACTOR)]
         return _losses(g.arithmetic, factors, len(floating), lambda: gradients([(result, g)], [*floating]))
 
     def in_gradient(position: int, argument: Bounded, g: Bounded, _: Bounded) -> Bounded:
@@ -76,11 +85,6 @@ def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
     return with_gradient(widened, (result, passed_on), *sources)
 
 
-def _largest(array: Array) -> float:
-    """At least 2, so that the product of two factors covers their sum as well."""
-    return float(np.abs(array[np.isfinite(array)]).max(initial=2))
-
-
 def _losses(
     arithmetic: Arithmetic, factors: Sequence[float], count: int, results: Callable[[], list[Bounded]]
 ) -> list[Array]:
@@ -90,7 +94,7 @@ def _losses(
         if math.prod(factors) <= arithmetic.working.largest ** (1 / _NEGLIGIBLE_ROOT):
             return [by_arguments] * count
         plain = results()
-        _, bounds = screened([*plain, *_regrouped(plain)])
+        bounds = bounds_of([*plain, *_regrouped(plain)])
         pairs = zip(bounds[:count], bounds[count:], strict=True)
         return [np.fmin(by_arguments, np.maximum(wide - own, 0)) for own, wide in pairs]
 

@@ -12,22 +12,24 @@ it may also do these three things.
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.arrays import asarray
+from ulpcheck.oracles.bounded import Bounded, apply
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction
 from ulpcheck.oracles.engine.simulation import Step, noise_of
-from ulpcheck.oracles.engine.tables import VALUES, unchanged
+from ulpcheck.oracles.engine.tables import VALUES, Fold, primitive, unchanged
 from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
 from ulpcheck.oracles.functions import rounded
-from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened, with_operands
+from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, with_operands
 from ulpcheck.oracles.rules import elementwise, rounding, sums
-from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 # What other roundings may cost, in roundings of the result: beside any neighbours, and along a scan.
 ROUNDINGS, ALONG_A_SCAN = 16, 8
@@ -87,20 +89,20 @@ def parts_merged(arithmetic: Arithmetic, own: Ball, first: Ball, second: Ball) -
 
 def _behind_log_softmax(results: Sequence[Bounded]) -> dict[Node, Bounded]:
     """The exp in each result that is x - log(sum(exp(x))), shifted or not, with that result."""
-    found = {}
+    found: dict[Node, Bounded] = {}
     for result in results:
         node = _computing(result.node)
         steps = [_computing(node.operands[1])] if node.primitive == elementwise.subtract else []
         steps += [_computing(x) for each in steps if each.primitive == elementwise.add for x in each.operands]
-        for primitive in (elementwise.log, sums.sum):
-            steps = [_computing(each.operands[0]) for each in steps if each.primitive == primitive]
+        for kind in (elementwise.log, sums.sum):
+            steps = [_computing(each.operands[0]) for each in steps if each.primitive == kind]
         found |= {x: Bounded(node) for x in steps if x.primitive == elementwise.exp and x.shape == node.shape}
     return found
 
 
 @allowance
 def exp_of_a_stored_number(arithmetic: Arithmetic, own: Ball, exponent: Ball) -> Array:
-    return np.asarray(np.nan_to_num(arithmetic.storage.unit * exponent.size * own.size))
+    return asarray(np.nan_to_num(arithmetic.storage.unit * exponent.size * own.size))
 
 
 def _angles(results: Sequence[Bounded]) -> set[Node]:
@@ -157,31 +159,78 @@ def with_rounded_steps(results: Sequence[Bounded]) -> list[Bounded]:
     return rewritten(results, change)
 
 
-def of_other_steps(results: Sequence[Bounded], formats: Sequence[Format]) -> Iterator[tuple[Array, Array]]:
-    """Each result's values, and what rounding other steps adds to its bound. It is stored in its format."""
+def of_other_steps(results: Sequence[Bounded], formats: Sequence[Format]) -> Iterator[Bounded]:
+    """Results whose bounds are only what rounding other steps adds. Each is stored in its format."""
     working = results[0].arithmetic.working
     narrow = [each for each, format in zip(results, formats, strict=True) if not format.holds(working)]
-    stepwise = iter(screened(with_rounded_steps(narrow))[1] if narrow else [])
-    for values, bound, format in zip(*screened(results), formats, strict=True):
-        most = ROUNDINGS * neighbours(values, [])
-        extra = np.fmin((REPEATS - 1) * bound, most * working.unit)
-        if not format.holds(working):
-            extra = np.fmax(extra, np.fmin(next(stepwise) - bound, most * format.unit))
-        yield values, extra
+    stepwise = iter(with_rounded_steps(narrow))
+    for x, format in zip(results, formats, strict=True):
+        in_storage = [] if format.holds(working) else [next(stepwise)]
+        yield x.admitting(other_steps, neighbours(x, []), *in_storage, stored_in=format)
 
 
-def neighbours(values: Array, axes: Sequence[int]) -> Array:
+@derived_bound
+def other_steps(
+    arithmetic: Arithmetic, own: Ball, near: Ball, stepwise: Ball | None = None, *, stored_in: Format
+) -> Array:
+    most = ROUNDINGS * near.size
+    extra = np.fmin((REPEATS - 1) * own.error, most * arithmetic.working.unit)
+    if stepwise is not None:
+        extra = np.fmax(extra, np.fmin(stepwise.error - own.error, most * stored_in.unit))
+    return asarray(extra)
+
+
+@derived_bound
+def along_a_scan(arithmetic: Arithmetic, own: Ball, *sizes: Ball, share: float) -> Array:
+    """At least that share of the largest of the sizes."""
+    return reduce(np.maximum, [share * each.size for each in sizes], own.error)
+
+
+def neighbours(x: Bounded, axes: Sequence[int]) -> Bounded:
     """For each element, the rms along `axes` and along its row, or its own size if that is more."""
-    sizes = np.where(np.isfinite(values), np.abs(values), 0)
-    pooled = tuple({*axes, *range(values.ndim)[-1:]})
-    count = math.prod(values.shape[axis] for axis in pooled)
-    return np.asarray(np.maximum(sizes, rms(sizes, pooled)) * max(ENOUGH / max(count, 1), 1))
+    pooled = tuple(sorted({*axes, *range(x.ndim)[-1:]}))
+    count = math.prod(x.shape[axis] for axis in pooled)
+    return apply(larger_size, x, rms(x, pooled), times=max(ENOUGH / max(count, 1), 1))
 
 
-def rms(sizes: Array, axes: tuple[int, ...] | None = None) -> Array:
+def _finite_sizes(ball: Ball) -> Array:
+    return (
+        ball.size if np.isfinite(ball.size.max(initial=0)) else np.where(np.isfinite(ball.size), ball.size, 0)
+    )
+
+
+@primitive(lambda m, a, b, times: m.numbers.lift(np.maximum(_finite_sizes(a), b.size) * times))
+def larger_size(m: Machine, y: Ball, a: Ball, b: Ball, times: float) -> Array:
+    return NO_ERROR
+
+
+def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:
+    """What is not finite counts as zero."""
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    return Bounded(Reduction(scaled_norm, [x.node], axes, times=times / math.sqrt(count)))
+
+
+class _Norm(NamedTuple):
+    value: Array
+
+
+def _norm(m: Machine, a: Ball, axes: tuple[int, ...], times: float) -> Array:
     """Of numbers whose squares could leave the range."""
+    sizes = _finite_sizes(a)
     top = sizes.max(axes, keepdims=True, initial=FLOAT64.smallest_normal)
-    return np.asarray(top * np.sqrt(np.mean((sizes / top) ** 2, axes, keepdims=True))) if sizes.size else top
+    return m.numbers.lift(top * (times * np.sqrt(((sizes / top) ** 2).sum(axes, keepdims=True))))
+
+
+def _hypot(m: Machine, first: Array, second: Array) -> Array:
+    return m.numbers.lift(np.hypot(m.numbers.lower(first), m.numbers.lower(second)))
+
+
+@primitive(
+    _norm, Fold(lambda m, y, *_, **__: _Norm(y.value), lambda m, a, b: _Norm(_hypot(m, *a, *b)), _hypot)
+)
+def scaled_norm(m: Machine, y: Ball, norm: _Norm, **params: Any) -> Array:
+    """It is for rules to read; no kernel computes it."""
+    return NO_ERROR
 
 
 def decays(results: Sequence[Bounded]) -> tuple[set[str], list[Bounded]]:

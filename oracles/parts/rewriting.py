@@ -1,12 +1,14 @@
 """Copies of a graph with some nodes changed, to ask what its results would be then."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.readings import Bounds, Values
@@ -37,15 +39,46 @@ def rewritten(results: Sequence[Bounded], change: Callable[[Node, Node], Node]) 
     return [Bounded(done[each.node]) for each in results]
 
 
-def screened(results: Sequence[Bounded], reading: type[Values] = Bounds) -> tuple[list[Array], list[Array]]:
-    """Their values in float64, and their bounds. What they share is computed once."""
-    values, bounds = ([np.empty(each.shape) for each in results] for _ in range(2))
+def _pieces(results: Sequence[Bounded], reading: type[Values]) -> Iterator[tuple[int, Any, Ball]]:
+    """Each with its result's position, and its index in that. What the results share is computed once."""
     evaluation = Evaluation(screen_for(results[0].arithmetic), [each.node for each in results], reading)
-    with np.errstate(all="ignore"):
-        for position, region, ball in evaluation.pieces():
-            box = tuple(slice(*span) for span in region)
-            values[position][box], bounds[position][box] = ball.numbers.lower(ball.value), ball.error
+    for position, region, ball in evaluation.pieces():
+        yield position, tuple(slice(*span) for span in region), ball
+
+
+@np.errstate(all="ignore")
+def screened(results: Sequence[Bounded], reading: type[Values] = Bounds) -> tuple[list[Array], list[Array]]:
+    """Their values in float64, and their bounds, on the host."""
+    values, bounds = ([np.empty(each.shape) for each in results] for _ in range(2))
+    for position, box, ball in _pieces(results, reading):
+        values[position][box], bounds[position][box] = ball.numbers.lower(ball.value), ball.error
     return values, bounds
+
+
+def holds_somewhere(results: Sequence[Bounded], condition: Callable[[Ball], Array]) -> bool:
+    with np.errstate(all="ignore"):
+        return any(condition(ball).any() for _, _, ball in _pieces(results, Bounds))
+
+
+def bounds_of(results: Sequence[Bounded]) -> list[Array]:
+    """They stay where they were computed."""
+    bounds: dict[int, Array] = {}
+    for position, box, ball in _pieces(results, Bounds):
+        if position not in bounds:
+            bounds[position] = np.zeros(results[position].shape, like=ball.value)
+        bounds[position][box] = ball.error
+    return [bounds[position] for position in range(len(results))]
+
+
+@np.errstate(all="ignore")
+def largest_of(results: Sequence[Bounded]) -> float:
+    """The largest finite magnitude in any of them, or 0."""
+    return max((largest_finite(ball.size) for _, _, ball in _pieces(results, Values)), default=0)
+
+
+def largest_finite(sizes: Array) -> float:
+    top = sizes.max(initial=0)
+    return float(top if np.isfinite(top) else sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
 def values_of(results: Sequence[Bounded]) -> list[Array]:

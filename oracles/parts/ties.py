@@ -23,7 +23,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
-from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, screened
+from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, rewritten, screened
 from ulpcheck.oracles.rules import elementwise, rounding, selection
 from ulpcheck.oracles.rules.allowances import allowance
 
@@ -91,9 +91,10 @@ def _tied_maxima(gradients: Sequence[Bounded]) -> list[_Maximum]:
     pairs = {frozenset(pair): pair for pair in steps if pair[::-1] in steps and pair[0] is not pair[1]}
     holders = [[steps[pair], steps[pair[::-1]]] for pair in pairs.values()]
     holders += [[node] for node in nodes if node.primitive == selection.share]
-    if not holders:
+    held = [Bounded(node) for each in holders for node in each]
+    if not held or not holds_somewhere(held, lambda ball: ball.error):
         return []
-    values, bounds = map(iter, screened([Bounded(node) for each in holders for node in each]))
+    values, bounds = map(iter, screened(held))
     found = []
     for each in holders:
         kept = each[0].operands[1].shape if len(each) == 1 else each[0].shape

@@ -135,7 +135,7 @@ def _of_running_sum(step: Step, a: Ball, axis: int) -> Array:
     """A random walk, of which neighbours share most; and in a parallel scan, one of each result's own."""
     if not step.m.arithmetic.well_mixed:
         return step.plus(step.allowed(step.own_bound()))
-    rms = step.own_bound() / np.sqrt(np.cumsum(np.ones(a.size.shape), axis)) * OF_THE_TOTAL
+    rms = step.own_bound() / np.sqrt(np.cumsum(np.ones_like(a.size), axis)) * OF_THE_TOTAL
     return step.plus(step.chance.by_position(2 * rms) + step.chance.shared(moved(step.y), rms))
 
 

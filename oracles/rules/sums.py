@@ -255,13 +255,15 @@ def repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
 def equal_pairs(terms: Array, axes: Axes) -> Array:
     """For each sum, the ordered pairs of its terms that are equal and not zero: the sum of c (c - 1)."""
     shape = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
-    rows = np.array(np.moveaxis(terms, axes, range(-len(axes), 0)), order="C").reshape(math.prod(shape), -1)
-    rows.sort()
+    rows = np.sort(
+        asarray(np.moveaxis(terms, axes, range(-len(axes), 0)), order="C").reshape(math.prod(shape), -1)
+    )
     flat, width = rows.ravel(), rows.shape[1]
-    is_copy = np.zeros(flat.size + 1, bool)
-    np.equal(flat[1:], flat[:-1], out=is_copy[1:-1])
+    is_copy = np.zeros(flat.size + 1, bool, like=flat)
+    is_copy[1:-1] = flat[1:] == flat[:-1]
     is_copy[::width] = False
-    first, last = np.flatnonzero(is_copy[1:] != is_copy[:-1]).reshape(-1, 2).T
+    edges = np.flatnonzero(is_copy[1:] != is_copy[:-1])
+    first, last = edges[::2], edges[1::2]
     more = (last - first) * (flat[first] != 0)
     return np.bincount(first // width, more * (more + 1.0), len(rows)).astype(np.float64).reshape(shape)
 

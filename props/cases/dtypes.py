@@ -68,6 +68,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def to_torch(array: Array) -> torch.Tensor:
+    array = np.asarray(array)
     if is_foreign(name := name_of(array.dtype)):
         return torch.from_numpy(bits(array)).view(getattr(torch, name))
     return torch.from_numpy(array)

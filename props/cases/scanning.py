@@ -5,15 +5,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import OnDevice
 from ulpcheck.oracles.formats import Array
 
-_RUN = 2**17
+_RUN, _RUN_ON_A_DEVICE = 2**17, 2**22
 
 
 def runs(array: Array) -> Iterator[Array]:
     """Its elements in float64, a few at a time. Each run is overwritten by the next."""
     if array.size <= _RUN:
         return iter([array.astype(np.float64).ravel()])
+    if isinstance(array, OnDevice):
+        flat, step = array.ravel(), _RUN_ON_A_DEVICE
+        return (flat[start : start + step].astype(np.float64) for start in range(0, array.size, step))
     return iter(np.nditer(array, ["external_loop", "buffered"], op_dtypes=np.float64, buffersize=_RUN))
 
 

@@ -29,7 +29,7 @@ class Partition(NamedTuple):
     def folded(self, values: Array) -> Array:
         """Summed along the axes that a box spans whole, which is the same work wherever the values lie."""
         axes = tuple(axis for axis, side in enumerate(self.box) if side >= self.shape[axis])
-        return asarray(values.sum(axes, keepdims=True)) if axes else values
+        return asarray(values.sum(axes, keepdims=True) if axes else values)
 
     def add(self, totals: Array, values: Array, region: Region) -> None:
         """Adds the `folded` values in a region of the output to the `totals` of their cells."""
@@ -87,8 +87,9 @@ class Pool:
         return [partition.folded(values) for partition in self.partitions]
 
     def add(self, folded: list[Array], region: Region) -> None:
-        for partition, totals, values in zip(self.partitions, self.totals, folded, strict=True):
-            partition.add(totals, values, region)
+        for index, (partition, values) in enumerate(zip(self.partitions, folded, strict=True)):
+            self.totals[index] = np.asarray(self.totals[index], like=values)  # on their device
+            partition.add(self.totals[index], values, region)
 
     @property
     def whole(self) -> float:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.chance import Chance
@@ -118,15 +119,15 @@ class PooledErrors:
         self.last_rounding.add(kernel.last_rounding, region)
         self.along_exact += float(kernel.along_exact)
         if kernel.left_out is not None:
-            self.left_out = self.left_out if self.count_left_out else np.zeros(self.got.shape, bool)
+            if not self.count_left_out:
+                self.left_out = np.zeros(self.got.shape, bool, like=asarray(kernel.left_out))
             self.left_out[tuple(slice(*span) for span in region)] = kernel.left_out
             self.count_left_out += int(kernel.left_out.sum())
 
     def end_run(self) -> None:
-        moments = zip(self.first_moment.totals, self.second_moment.totals, self._run.totals, strict=True)
-        for first, second, squares in moments:
-            first += squares
-            second += squares**2
+        for index, squares in enumerate(self._run.totals):  # not in place, since they may be on a device
+            first, second = self.first_moment.totals, self.second_moment.totals
+            first[index], second[index] = first[index] + squares, second[index] + squares**2
         for direction in self.directions:
             direction.simulated.append(0.0)
         self.simulated_along.append(float(np.abs(self._along).max()))

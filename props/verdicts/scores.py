@@ -73,11 +73,12 @@ def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Measured | None:
 
 def _sensitivity(size: Array, bound: Array, output: Format) -> Sensitivity:
     relative = asarray(bound / size)
-    # An infinite value has no relative error.
-    finest = np.fmin.reduce(relative, None, initial=np.inf, where=size < np.inf)
-    if relative.max() < GROSS and relative.min() > 0:
+    finest = relative.min()
+    if relative.max() < GROSS and finest > 0:
         none = np.zeros((), int)
         return Sensitivity(finest, none, none, none, relative)
+    # An infinite value has no relative error.
+    finest = relative.min(initial=np.inf, where=(size < np.inf) & ~np.isnan(relative))
     peak = size.max(initial=0, where=np.isfinite(size))
     least = np.maximum(_NEGLIGIBLE * np.where(peak > 0, peak, 1), output.smallest)
     is_large, is_open = bound > least, np.isinf(bound)
@@ -238,17 +239,19 @@ class Score:
         self.unbounded += int(seen.unbounded)
         self.open += int(seen.open)
         self.undefined += int(seen.undefined)
-        sample = seen.counted.flat[spread_over(seen.counted.size, _SAMPLE)]
+        sample = np.asarray(seen.counted.flat[spread_over(seen.counted.size, _SAMPLE)])
         if 4 * np.isnan(sample).sum() > sample.size:
             counted = seen.counted[~np.isnan(seen.counted)]
-            sample = counted[spread_over(counted.size, _SAMPLE)]
+            sample = np.asarray(counted[spread_over(counted.size, _SAMPLE)])
         if (sample := sample[~np.isnan(sample)]).size:
             self.relative_bounds.append(np.maximum(sample, output.unit / 2))
 
 
 def _multiple(got: Array, exact: Array, bound: Array) -> float | None:
     places = spread_over(got.size, _SAMPLE)
-    got, exact, bound = (np.broadcast_to(each, got.shape).flat[places] for each in (got, exact, bound))
+    got, exact, bound = (
+        np.asarray(np.broadcast_to(each, got.shape).flat[places]) for each in (got, exact, bound)
+    )
     is_telling = (bound < np.abs(exact) * GROSS) & np.isfinite(exact)
     if len(np.unique(np.abs(exact[is_telling]))) < _TELLING:
         return None
@@ -259,6 +262,7 @@ def _multiple(got: Array, exact: Array, bound: Array) -> float | None:
 def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
     """Each element's error, its bound with the last rounding to storage, and the ratio of the two."""
     output, numbers = FLOATS[dtypes.name_of(got.dtype)], ball.numbers
+    got = numbers.placed(got)
     if output.quantises:
         got, ball = _within_range(got.astype(np.float64), ball, output)
     error = numbers.size(numbers.lift(got) - ball.value)

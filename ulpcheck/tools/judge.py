@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from ulpcheck.errors import BadType, BadValue
+from ulpcheck.oracles.arrays import OnDevice
 from ulpcheck.oracles.contracts import STRICT, Contract
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, check_arguments
+from ulpcheck.props.cases.device_arrays import copied, where_it_lies
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name, flattened
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Outcome
@@ -21,6 +23,7 @@ from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.account import Account, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.on_device import screening_on
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
 
@@ -33,17 +36,20 @@ def judged(
     screen: bool,
 ) -> Judgement:
     _check_both_are_dicts(inputs, outputs)
-    if isinstance(operator, Unbound):
-        operator, inputs, outputs = for_judging(operator, inputs, outputs)
-    case, outcome = given(operator, inputs, outputs)
-    # The upstream gradient of a loss is one factor of everything, and no term of a sum.
-    many = {name: each for name, each in case.tensors.items() if name in case.inputs or each.size > 1}
-    case = replace(case, well_mixed=looks_well_mixed(many.items()))
-    device = next(
-        (each.device for each in outputs.values() if isinstance(each, torch.Tensor)), torch.device("cpu")
-    )
-    outcome.device = str(device)
-    return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
+    with screening_on(device := _device_of(outputs)):
+        if isinstance(operator, Unbound):
+            operator, inputs, outputs = for_judging(operator, inputs, outputs)
+        case, outcome = given(operator, inputs, outputs)
+        # The upstream gradient of a loss is one factor of everything, and no term of a sum.
+        many = {name: each for name, each in case.tensors.items() if name in case.inputs or each.size > 1}
+        case = replace(case, well_mixed=looks_well_mixed(many.items()))
+        outcome.device = str(device)
+        return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
+
+
+def _device_of(outputs: Mapping[str, Any]) -> torch.device:
+    tensors = [each for each in flattened(outputs).values() if isinstance(each, torch.Tensor)]
+    return tensors[0].device if tensors else torch.device("cpu")
 
 
 def unchecked(judgement: Judgement) -> Iterator[str]:
@@ -119,8 +125,9 @@ def _decoded(case: Case, outputs: Mapping[str, Any]) -> Mapping[str, Any]:
     if not case.operator.judging.decode:
         return outputs
     check_arguments(case)
-    arrays = {n: dtypes.as_array(n, x, dtypes.CODES + dtypes.USUAL) for n, x in flattened(outputs).items()}
-    return case.decoded({name: dtypes.to_torch(each.copy()) for name, each in arrays.items()})
+    arrays = {n: where_it_lies(n, x, dtypes.CODES + dtypes.USUAL) for n, x in flattened(outputs).items()}
+    device = _device_of(outputs) if any(isinstance(x, OnDevice) for x in arrays.values()) else "cpu"
+    return case.decoded({name: copied(each, device) for name, each in arrays.items()})
 
 
 def _is_none(name: str) -> BadValue:
@@ -133,6 +140,6 @@ def _arrays(values: Mapping[str, Any], specs: Mapping[str, Tensor]) -> dict[str,
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_meta):
             raise BadValue(f"{name} must be a dense tensor that holds values")
     return {
-        name: dtypes.as_array(name, value, specs[name].dtypes if name in specs else ())
+        name: where_it_lies(name, value, specs[name].dtypes if name in specs else ())
         for name, value in flattened(values).items()
     }

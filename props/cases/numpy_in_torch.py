@@ -1,0 +1,176 @@
+"""numpy's functions on torch's tensors, with numpy's signatures, dtypes, infinities and NaNs.
+
+These are the ones that the rules and the scores use on large arrays. Any other is left to numpy itself.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from numpy.lib.array_utils import normalize_axis_tuple
+from torch import Tensor
+
+from ulpcheck.props.cases import dtypes
+
+Function = Callable[..., Any]
+
+_NAMED_ALIKE = """
+    add subtract multiply divide negative absolute remainder floor_divide square sqrt hypot matmul
+    exp exp2 expm1 log log1p tanh cosh sin cos arcsin arctan2 floor ceil frexp copysign
+    maximum minimum fmax fmin isnan isinf isfinite less less_equal greater greater_equal not_equal
+    bitwise_and bitwise_or logical_and logical_or
+"""
+ELEMENTWISE: dict[np.ufunc, Function] = {
+    **{getattr(np, name): getattr(torch, name) for name in _NAMED_ALIKE.split()},
+    np.equal: torch.eq,
+    np.invert: torch.bitwise_not,
+    np.right_shift: torch.bitwise_right_shift,
+    np.rint: torch.round,
+    np.power: torch.pow,
+    np.sign: lambda x: torch.where(x.isnan(), x, x.sign()),
+    # In two steps, since 2^n may leave the range where the result does not.
+    np.ldexp: lambda x, n: x * (n // 2).to(x.dtype).exp2() * (n - n // 2).to(x.dtype).exp2(),
+}
+# Each with the number that changes no result.
+_REDUCTIONS: dict[np.ufunc, tuple[Function, float]] = {
+    np.add: (torch.sum, 0),
+    np.maximum: (torch.amax, -math.inf),
+    np.minimum: (torch.amin, math.inf),
+    np.logical_or: (torch.any, False),
+    np.logical_and: (torch.all, True),
+}
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    name = dtypes.name_of(dtype)
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@cache
+def torch_dtype(dtype: Any) -> torch.dtype:
+    found = getattr(torch, np.dtype(dtype).name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"torch has no {dtype}")
+    return found
+
+
+def _widened(x: Tensor) -> Tensor:
+    """numpy too computes the narrow formats in float32, and torch has few operators for fp8."""
+    return x.float() if x.is_floating_point() and x.element_size() < 4 else x
+
+
+def _operands(operands: tuple[Any, ...], kinds: tuple[Any, ...]) -> list[Tensor]:
+    """Python's numbers become tensors, since CUDA divides by a number by multiplying by its reciprocal."""
+    device = next(each.device for each in operands if isinstance(each, Tensor))
+    return [
+        _widened(x.to(dtype) if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device))
+        for x, dtype in zip(operands, map(torch_dtype, kinds), strict=True)
+    ]
+
+
+def _kind(operand: Any) -> Any:
+    if isinstance(operand, Tensor):
+        return numpy_dtype(operand.dtype)
+    return np.dtype(bool) if type(operand) is bool else type(operand)
+
+
+def _elementwise(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Any:
+    if ufunc is np.power and type(operands[1]) is int and operands[1] == 2:
+        ufunc, operands = np.square, operands[:1]
+    given = (*map(_kind, operands), *[None] * ufunc.nout)
+    kinds = ufunc.resolve_dtypes(given, signature=(*[None] * ufunc.nin, *[dtype] * ufunc.nout))
+    found = ELEMENTWISE[ufunc](*_operands(operands, kinds[: ufunc.nin]))
+    return found.to(torch_dtype(kinds[-1])) if ufunc.nout == 1 else tuple(found)
+
+
+def _where(condition: Any, *choices: Any) -> Tensor:
+    kind = np.result_type(*(_kind(each) if isinstance(each, Tensor) else each for each in choices))
+    mask, first, second = _operands((condition, *choices), (bool, kind, kind))
+    return torch.where(mask, first, second).to(torch_dtype(kind))
+
+
+def _reduce(
+    ufunc: np.ufunc,
+    x: Tensor,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = None,
+) -> Any:
+    reduction, neutral = _REDUCTIONS[ufunc]
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    if not axes:  # torch would take that for all of them
+        raise NotImplementedError
+    found = reduction(_widened(x if where is None else _where(where, x, neutral)), axes, keepdims)
+    found = found.to(x.dtype) if x.is_floating_point() and found.is_floating_point() else found
+    return found if initial is None else _elementwise(ufunc, found, initial)
+
+
+def _sums_from(x: Tensor, starts: Tensor, axis: int) -> Tensor:
+    """`np.add.reduceat`, for increasing `starts` of which the first is 0."""
+    runs = torch.searchsorted(starts, torch.arange(x.shape[axis], device=x.device), right=True) - 1
+    return x.new_zeros(*x.shape[:axis], len(starts), *x.shape[axis + 1 :]).index_add_(axis, runs, x)
+
+
+def of_ufunc(ufunc: np.ufunc, method: str) -> Function | None:
+    if method == "__call__" and ufunc in ELEMENTWISE:
+        return partial(_elementwise, ufunc)
+    if method == "reduce" and ufunc in _REDUCTIONS:
+        return lambda x, axis=0, **keywords: _reduce(ufunc, x, axis, **keywords)
+    if method == "accumulate" and ufunc is np.maximum:
+        return lambda x, axis=0: x.cummax(axis).values
+    return _sums_from if method == "reduceat" and ufunc is np.add else None
+
+
+def _astype(x: Tensor, dtype: Any = None, order: str = "K", *, copy: bool = True) -> Tensor:
+    found = x.to(x.dtype if dtype is None else torch_dtype(dtype), copy=copy)
+    return found.contiguous() if order == "C" else found
+
+
+METHODS: dict[str, Function] = {
+    "sum": partial(_reduce, np.add),
+    "max": partial(_reduce, np.maximum),
+    "min": partial(_reduce, np.minimum),
+    "any": partial(_reduce, np.logical_or),
+    "all": partial(_reduce, np.logical_and),
+    "argmax": lambda x: x.argmax(),
+    "astype": _astype,
+    "copy": lambda x: _astype(x, order="C"),
+    "view": lambda x, dtype=None: x if dtype is None else x.view(torch_dtype(dtype)),
+    "reshape": Tensor.reshape,
+    "ravel": Tensor.ravel,
+    "transpose": Tensor.permute,
+    "swapaxes": Tensor.swapaxes,
+    "take": lambda x, index, axis: x.index_select(axis, index),
+}
+FUNCTIONS: dict[Function, Function] = {
+    **{getattr(np, name): METHODS[name] for name in ("sum", "max", "all")},
+    np.asarray: lambda x, dtype=None, order="K": _astype(x, dtype, order, copy=False),
+    np.where: _where,
+    np.clip: lambda x, low, high: _elementwise(np.minimum, _elementwise(np.maximum, x, low), high),
+    np.nan_to_num: torch.nan_to_num,
+    np.broadcast_to: torch.broadcast_to,
+    np.moveaxis: lambda x, *places: x.movedim(*(normalize_axis_tuple(each, x.ndim) for each in places)),
+    np.concatenate: torch.cat,
+    np.zeros_like: torch.zeros_like,
+    np.ones_like: torch.ones_like,
+    np.full_like: torch.full_like,
+    np.count_nonzero: lambda x, *axis, **keywords: _reduce(np.add, x != 0, *axis, **keywords),
+    np.mean: lambda x: x.mean(),
+    np.median: lambda x: x.median() / 2 - (-x).median() / 2,  # torch's is the lower of the middle two
+    np.vdot: lambda a, b: a.ravel() @ b.ravel(),
+    np.cumsum: lambda x, axis: x.cumsum(axis),
+    np.sort: lambda x: x.sort().values,
+    np.argsort: lambda x: x.argsort(),
+    np.searchsorted: lambda a, b: torch.searchsorted(a.contiguous(), b.contiguous()),
+    np.take_along_axis: torch.take_along_dim,
+    np.argwhere: torch.argwhere,
+    np.flatnonzero: lambda x: x.ravel().nonzero().ravel(),
+    np.bincount: torch.bincount,
+}

@@ -1,0 +1,54 @@
+"""Large cases are judged on the emulated device, and little of them comes to the host."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ulpcheck
+from tests.cuda_stand_in.device import copied_to_host
+
+LITTLE = 0.05
+
+
+def randn(*shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to("cuda", dtype)
+
+
+def judged(operator, inputs, outputs):
+    """With its message, since that is made from the tensors too."""
+    with copied_to_host() as copied:
+        judgement = ulpcheck.judge(operator, inputs, outputs)
+        str(judgement)
+    assert copied.bytes < LITTLE * sum(each.nbytes for each in [*inputs.values(), *outputs.values()])
+    return judgement
+
+
+def test_four_million_elements_stay_there_and_mpmath_confirms_the_one_that_is_wrong():
+    x, weight = randn(4096, 1024, dtype=torch.bfloat16), randn(1024, dtype=torch.bfloat16)
+    y = F.layer_norm(x.float(), (1024,), weight.float()).bfloat16()
+    y[4000, 77] += 0.25
+    score = judged("layer_norm", {"input": x, "weight": weight}, {"output": y}).scores["output"]
+    assert (score.failing, score.worst.position, score.worst.oracle) == (1, (4000, 77), "mpmath")
+
+
+def test_gradients_pass_there():
+    x, upstream = randn(600, 1000).requires_grad_(), randn(1000, 600).T
+    y = x.softmax(-1)
+    y.backward(upstream)
+    assert judged("softmax", {"input": x, "grad_output": upstream}, {"output": y, "grad_input": x.grad})
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "pass"), (1 + 2.0**-13, "fail")])
+def test_the_typical_error_test_runs_there(scale, verdict):
+    x, weight = randn(384, 4608), randn(8, 4608)
+    judgement = judged("linear", {"input": x, "weight": weight}, {"output": F.linear(x, weight) * scale})
+    score = judgement.scores["output"]
+    assert (judgement.verdict, score.failing, score.typical.fails) == (verdict, 0, verdict == "fail")
+
+
+def test_a_float64_kernel_is_judged_on_the_host_in_more_precision():
+    x = randn(600, 1000, dtype=torch.float64)
+    judgement = ulpcheck.judge("relu", {"input": x}, {"output": x.relu()})
+    assert judgement.verdict == "pass"
+    assert judgement.scores["output"].worst.oracle != "float64"
