@@ -80,6 +80,7 @@ class Recipe:
     call: CallSpec | None = None  # the operator's
     constants: tuple[str, ...] = ()  # inputs whose gradients the user does not want
     is_seeded: bool = False  # the kernel draws random numbers, so `seed` is given to its generators
+    configs: tuple[str, ...] = ()  # that Triton's autotuners take, the earliest that each one can
 
 
 GRADIENT = "grad_"
@@ -144,6 +145,16 @@ class Case:
     def in_state(self, state: State) -> "Case":
         assert self.recipe is not None
         return self if state == self.state else replace(self, recipe=replace(self.recipe, state=state))
+
+    @property
+    def configs(self) -> tuple[str, ...]:
+        return self.recipe.configs if self.recipe else ()
+
+    def with_configs(self, names: Iterable[str]) -> "Case":
+        configs = tuple(dict.fromkeys(names))
+        if self.recipe is None or configs == self.configs:
+            return self
+        return replace(self, recipe=replace(self.recipe, configs=configs))
 
     def laid_out_as(self, recipe: Recipe) -> "Case":
         """For a recipe that differs from its own only in layouts that leave the values as they are."""

@@ -41,6 +41,7 @@ class State:
     variant: int = 0  # of that layout
     alias: str = ""  # or the input that is that buffer
     own_state: str = ""  # one of the operator's own
+    tuning: bool = False  # Triton's autotuner first tries its other configs, on the same tensors
 
     @property
     def has_out(self) -> bool:
@@ -49,6 +50,7 @@ class State:
     def simpler(self) -> Iterator[State]:
         """With one part left out, the largest part first."""
         candidates = [
+            replace(self, tuning=False),
             replace(self, mode=""),
             replace(self, frozen=()),
             replace(self, order="", other=None, differing=()),
@@ -99,6 +101,7 @@ def in_words(case: Case) -> str:
         state.out and f"with out= a buffer in the {state.out} layout",
         state.alias and f"with out= the same tensor as {state.alias}",
         state.own_state and case.operator.sampling.own_states[state.own_state].words,
+        state.tuning and "as the autotuner tries all its configs, which it does for each new key",
     ]
     return ", ".join(str(each) for each in parts if each)
 

@@ -18,6 +18,7 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.kernel.autotuning import Tuning
 from ulpcheck.props.kernel.local import Caller
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.process import worker
@@ -37,11 +38,12 @@ class _AfterReturning(Exception):
 class _Escaped(Exception):
     """An exception from ulpcheck's own code in the worker, and the crash that it may stand for."""
 
-    def __init__(self, error: Exception, direction: str, lead: str) -> None:
+    def __init__(self, error: Exception, direction: str, lead: str, configs: list[str]) -> None:
         self.may_be_misuse = not isinstance(error, _AfterReturning)
         error = error if self.may_be_misuse else error.args[0]
         message = f"{lead} left the worker broken ({type(error).__name__}: {error})"
-        self.error, self.outcome = error, Outcome(problems=[Problem("crash", direction, message)])
+        self.error = error
+        self.outcome = Outcome(problems=[Problem("crash", direction, message)], tuning=Tuning(ran=configs))
 
 
 class Isolated:
@@ -96,7 +98,7 @@ class Isolated:
             f"; it did not recur in a fresh worker, so it is a matter of chance, or of the {len(earlier)} "
             "call(s) before it, which may have corrupted memory"
         )
-        return Outcome(problems=[each._replace(message=each.message + doubt) for each in outcome.problems])
+        return replace(outcome, problems=[x._replace(message=x.message + doubt) for x in outcome.problems])
 
     @property
     def survived(self) -> int:
@@ -138,11 +140,18 @@ class Isolated:
             self._load(case.operator)
         patience = max(self._least_patience, _PATIENCE * self._slowest)
         timeout = self._timeout if patient else min(self._timeout, patience)
-        started, reached = time.monotonic(), [("forward", "forward")]
+        started, reached, configs = time.monotonic(), [("forward", "forward")], list[str]()
+
+        def hear(message: Any) -> None:
+            if isinstance(message, list):
+                configs[:] = message
+            else:
+                reached.append(message)
+
         try:
             bare = replace(case, operator=None)  # type: ignore[arg-type]
             outcome = self._worker.call(
-                _call, bare, may_compile, not self._history, timeout=timeout, on_progress=reached.append
+                _call, bare, may_compile, not self._history, timeout=timeout, on_progress=hear
             )
         except worker.Died as death:
             self._history.clear()
@@ -151,10 +160,11 @@ class Isolated:
             direction, lead = reached[-1]
             problem = Problem(death.cause, direction, f"{lead} {death}")
             is_hasty = death.cause == "hang" and timeout < self._timeout
-            return Outcome(problems=[problem], retry=partial(self._patiently, case) if is_hasty else None)
+            retry = partial(self._patiently, case) if is_hasty else None
+            return Outcome(problems=[problem], retry=retry, tuning=Tuning(ran=configs))
         except Exception as error:
             self.retire()
-            raise _Escaped(error, *reached[-1]) from None
+            raise _Escaped(error, *reached[-1], configs) from None
         self._slowest = max(self._slowest, time.monotonic() - started)
         self._remember(case)
         if outcome.broke_device:
@@ -216,7 +226,7 @@ def _call(bare: Case, may_compile: bool, is_first: bool) -> Outcome:
             directions.append(direction)
             worker.progress((direction, direction))
 
-    outcome = caller(case, may_compile, begin)
+    outcome = caller(case, may_compile, begin, worker.progress)
     if is_first and not outcome.broke_device:
         try:
             caller(case, may_compile, begin)

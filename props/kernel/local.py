@@ -10,7 +10,7 @@ from typing import Any
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import USUAL
-from ulpcheck.props.kernel import devices, dynamo, guards, triton
+from ulpcheck.props.kernel import autotuning, devices, dynamo, guards, triton
 from ulpcheck.props.kernel.allocations import Allocations, native_poison
 from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Compilation, Outcome
@@ -46,15 +46,26 @@ class Caller:
         dynamo.forget(self._codes)
 
     def __call__(
-        self, case: Case, may_compile: bool = True, begin: Callable[[str], None] = lambda direction: None
+        self,
+        case: Case,
+        may_compile: bool = True,
+        begin: Callable[[str], None] = lambda direction: None,
+        launching: Callable[[list[str]], None] = lambda configs: None,
     ) -> Outcome:
-        """`begin` is told of each direction before it runs."""
+        """`begin` is told of each direction before it runs, and `launching` of each autotuner's config."""
         if self._is_broken:
             return Outcome(skipped="an earlier case left the device unusable")
 
         def run(poison: Poison = Poison(), guard: bool = True) -> Outcome:  # noqa: B008
             with _ONE_AT_A_TIME, self._kernel.context():
-                return self._once(case, poison, guard, may_compile, begin)
+                while True:
+                    loaded = _loaded()
+                    with autotuning.configured(case, launching) as tuning:
+                        outcome = self._once(case, poison, guard, may_compile, begin)
+                    outcome.tuning = tuning
+                    # What the kernel imported came too late to be watched.
+                    if _loaded() == loaded or self._is_broken:
+                        return outcome
 
         # The probe of a vast case comes first and leaves only digests, so that one result is held at a time.
         probed = run(guards.everywhere(case)).digests() if case.is_vast and self._is_due(case) else None
@@ -67,7 +78,8 @@ class Caller:
             misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
             outcome.problems += misreads
             self._has_misread |= bool(misreads)
-        if self._calls > _MOST_CALLS and not case.state.order and not outcome.problems:
+        is_repeated = case.state.order or case.state.tuning
+        if self._calls > _MOST_CALLS and not is_repeated and not outcome.problems:
             self._guards_below = case.elements
         self._cases += 1
         return outcome
@@ -86,7 +98,7 @@ class Caller:
         if self._is_broken:
             return Outcome()
         allocations = Allocations(poison.fresh) if guard and self._guards(case) else None
-        watch, loaded = dynamo.Watch(self._is_compiled, may_compile), _loaded()
+        watch = dynamo.Watch(self._is_compiled, may_compile)
         is_native = not poison.fresh and self._is_deterministic(case)
         start = time.monotonic()
         try:
@@ -105,8 +117,6 @@ class Caller:
         finally:
             self._codes.update(watch.compiled)
         self._is_broken, outcome.interpreted = outcome.broke_device, bool(launched)
-        if _loaded() != loaded and not self._is_broken:  # too late to be watched
-            return self._once(case, poison, guard, may_compile, begin)
         if watch.entries:
             outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
         self._calls, outcome.elements_made = (
@@ -138,8 +148,8 @@ def _pass_isolate_true_to_survive_a_crash(*arguments: Any) -> Outcome:
     return perform(*arguments)
 
 
-def _loaded() -> tuple[bool, bool]:
-    return internals.is_dynamo_loaded(), internals.can_hook_interpreter()
+def _loaded() -> tuple[bool, ...]:
+    return internals.is_dynamo_loaded(), internals.can_hook_interpreter(), internals.can_hook_tuner()
 
 
 def _raised(outcome: Outcome) -> bool:

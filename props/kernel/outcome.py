@@ -8,6 +8,7 @@ from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.kernel.autotuning import Tuning
 
 Digests = dict[str, tuple[Shape, int]]
 
@@ -42,6 +43,7 @@ class Outcome:
     broke_device: bool = False  # nothing more can run on it in that process
     compilation: Compilation | None = None  # if the kernel went through torch.compile
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
+    tuning: Tuning = field(default_factory=Tuning)  # if it has autotuned Triton kernels
     elements_made: int = 0  # in all the results of torch's functions, where those were watched
     seconds: float = 0  # unless it compiled
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker

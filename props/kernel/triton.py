@@ -26,7 +26,9 @@ def launches() -> Iterator[list[Any]]:
 
     def launching(function: Any, launch: Callable[[], Any]) -> Any:
         launched.append(function)
-        with np.errstate(all="ignore"):  # a GPU overflows in silence, and a warning may be made an error
+        # The interpreter calls torch for each argument, which would count as the kernel's own loop in Python.
+        unseen = nullcontext() if internals.TRACING.loss else internals.without_modes()
+        with unseen, np.errstate(all="ignore"):  # a GPU overflows in silence, and a warning may be an error
             return launch()
 
     with internals.interpreter_hooked(launching) if internals.can_hook_interpreter() else nullcontext():

@@ -3,11 +3,15 @@
 A release may drop any of them. Then the feature that needs it is lost, with a note, and nothing else.
 """
 
+import copy
 import inspect
+import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from types import CodeType
@@ -29,6 +33,9 @@ NATIVE_NN = "torch._C._nn"
 GRAPH_PREFIX = "__compiled_fn"
 
 _INTERPRETER = "triton.runtime.interpreter"
+_TUNER = "triton.runtime.autotuner"
+# The errors for which the autotuner passes over a config.
+_SKIPPED_BY_TUNER = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 _NO_LIMIT = 10**6
 
 
@@ -95,6 +102,8 @@ def warnings() -> list[str]:
     losses = [each.loss for each in (GUARDING, WATCHING, *([COMPILING] if is_dynamo_loaded() else []))]
     if _INTERPRETER in sys.modules and not can_hook_interpreter():
         losses.append("ulpcheck cannot tell whether this Triton interpreted the kernel")
+    if _TUNER in sys.modules and not can_hook_tuner():
+        losses.append("ulpcheck cannot choose among this Triton's configs, so it judges only the fastest")
     return [f"warning: {each}" for each in losses if each]
 
 
@@ -335,3 +344,95 @@ def interpreter_hooked(launching: Callable[[Any, Callable[[], Any]], Any]) -> It
 
     with mock.patch.object(executor, "__call__", hooked):
         yield
+
+
+def can_hook_tuner() -> bool:
+    """Only once it is loaded."""
+    tuner = getattr(sys.modules.get(_TUNER), "Autotuner", None)
+    return hasattr(tuner, "run") and hasattr(tuner, "prune_configs")
+
+
+def config_name(tuner: Any, config: Any) -> str:
+    function = tuner.fn
+    while hasattr(function, "fn"):
+        function = function.fn
+    settings = {**config.all_kwargs(), **({"pre_hook": config.pre_hook} if config.pre_hook else {})}
+    shown = {key: getattr(x, "__name__", x) for key, x in settings.items() if (key, x) != ("num_ctas", 1)}
+    return f"{function.__name__}({', '.join(f'{key}={x}' for key, x in shown.items())})"
+
+
+@dataclass
+class Launch:
+    """Of an autotuned kernel. The tuner's own code does the work, on a copy that has an empty cache."""
+
+    tuner: Any
+    tuners_run: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def configs(self) -> dict[str, Any]:
+        return {config_name(self.tuner, each): each for each in self.tuner.configs}
+
+    def pruned(self) -> dict[str, Any]:
+        tuner = copy.copy(self.tuner)
+        tuner.nargs = dict(zip(tuner.arg_names, self.arguments, strict=False))
+        return {config_name(tuner, each): each for each in tuner.prune_configs(self.keywords)}
+
+    def run(self, config: Any, rivals: Sequence[Any]) -> Any:
+        """As from the tuner's cache. With `rivals`, as when it tunes: each runs once, and `config` wins."""
+
+        def bench(call: Callable[[], Any], **options: Any) -> list[float]:
+            try:
+                call()
+            except Exception as error:
+                if not tuner_skips(error):
+                    raise
+            return [math.inf] * 3  # of equals, the tuner takes the first
+
+        tuner = copy.copy(self.tuner)
+        tuner.configs, tuner.prune_configs = [config, *rivals], lambda keywords: [config, *rivals]
+        tuner.cache, tuner.cache_results, tuner.do_bench = {}, False, bench
+        self.tuner.best_config = config  # a backward pass may take its blocks from there
+        return self.tuners_run(tuner, *self.arguments, **self.keywords)
+
+
+@contextmanager
+def tuner_hooked(launching: Callable[[Launch], Any]) -> Iterator[None]:
+    """`launching` is called for each launch that has a choice of configs. The tuners are restored after."""
+    tuners = sys.modules[_TUNER].Autotuner
+    run, met = tuners.run, set()
+
+    def hooked(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if len(self.configs) < 2:
+            return run(self, *arguments, **keywords)
+        if self not in met:
+            met.add(self)
+            restoring.enter_context(mock.patch.dict(vars(self)))
+        return launching(Launch(self, run, arguments, keywords))
+
+    with ExitStack() as restoring, mock.patch.object(tuners, "run", hooked):
+        yield
+
+
+def tuner_skips(error: BaseException) -> bool:
+    """In the interpreter, `tl.static_assert` is a plain `assert`, whose error is wrapped in others."""
+    if any(each.__name__ in _SKIPPED_BY_TUNER for each in type(error).__mro__):
+        return True
+    while error.__cause__:
+        error = error.__cause__
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, AssertionError) and names[-1:] == ["_new_static_assert"]
+
+
+def script_for_configs(names: Sequence[str]) -> str:
+    """Code without ulpcheck that leaves each tuner the first of those configs that it has."""
+    return f"""from typing import Any
+from {_TUNER} import Autotuner
+
+{inspect.getsource(config_name)}
+def only_the_cases_config(tuner, keywords, prune=Autotuner.prune_configs):
+    offered = {{config_name(tuner, each): each for each in prune(tuner, keywords)}}
+    return [offered[name] for name in {list(names)!r} if name in offered][:1] or [*offered.values()]
+
+Autotuner.prune_configs = only_the_cases_config"""

@@ -24,7 +24,7 @@ MOST_AXES = 16
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _STORED_AS = {"specials": "plants", "chunk": "slab", "own_state": "circumstance"}
-_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "constants", "is_seeded")
+_LEFT_OUT_IF_EMPTY = ("tentative", "outputs", "constants", "configs", "is_seeded")
 
 
 def recipe_data(recipe: Recipe) -> dict[str, Any]:
@@ -71,8 +71,11 @@ def read_recipe(data: Mapping[str, Any], operator: Operator) -> Recipe:
     outputs = dict(data.get("outputs", {}))
     check(set(outputs.values()) <= set(FLOATS), "its outputs' dtypes are not valid")
     operator.check_names(constants := tuple(data.get("constants", ())), "it", operator.tensors)
+    configs = data.get("configs", [])
+    check(type(configs) is list and all(type(each) is str for each in configs), "its configs are not valid")
     more = state, bool(data.get("tentative")), outputs, operator.call, constants, bool(data.get("is_seeded"))
-    return Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], *more)
+    recipe = Recipe(data["operator"], tensors, options, data["output_dtype"], data["seed"], *more)
+    return dataclasses.replace(recipe, configs=tuple(configs))
 
 
 def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
@@ -88,6 +91,7 @@ def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
         type(state.frozen) is type(state.differing) is tuple
         and all(type(each) is str for each in (*state.frozen, *state.differing, state.alias))
         and is_count(state.variant)
+        and type(state.tuning) is bool
         and ("other" not in data or (state.order in OVERLAPPING and "state" not in data["other"]))
     )
     check(is_valid, "its state of training is not valid")

@@ -1,4 +1,5 @@
 """A batch is all the calls on one set of values: the usual one, and others in other layouts and states.
+An autotuned kernel's other configs are among them.
 
 The exact results and their bounds are computed once for a batch, and a call that gives the bits of the usual
 one needs none. The other states come after all the usual calls of a run. So what they leave behind in a
@@ -12,13 +13,16 @@ from typing import NamedTuple
 from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.cases.states import OUT, USUAL, State, in_words
+from ulpcheck.props.kernel.autotuning import substitutions
 from ulpcheck.props.kernel.dynamo import LEFT_OUT
 from ulpcheck.props.kernel.outcome import Digests
 from ulpcheck.props.kernel.problems import REUSED
+from ulpcheck.props.search.configs import Configs
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.layouts import Layouts
 from ulpcheck.props.search.states import Kind, StateSchedule
-from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.account import WARNING
+from ulpcheck.props.verdicts.judge import Expected, Judgement
 
 _KEPT_BYTES = 2**26  # beyond that, a case that waits for its states is built again from its recipe
 # A case gets two other layouts, or one if it has more than the first of these elements. Past the second
@@ -45,7 +49,7 @@ class Batches:
 
     def __init__(self, space: Space, examiner: Examiner) -> None:
         self._space, self._examiner = space, examiner
-        self._layouts = Layouts()
+        self._layouts, self.configs = Layouts(), Configs()
         self._schedule = StateSchedule(space, examiner.kernel, examiner.meter.budget.is_brief)
         self._waiting: deque[_Waiting] = deque()
         self._bytes = self._first_elements = 0
@@ -55,25 +59,45 @@ class Batches:
         self.doubt: str | None = None  # why the run is no pass
 
     def examine(self, case: Case, draw: Draw | None) -> Iterator[Examined]:
-        """The usual call first."""
-        expected = self._examiner.expected(case, draw)
-        judgements = self._examiner.examine(case, expected)
+        """The usual call first. A saved case that names its configs runs in those alone."""
+        expected, saved = self._examiner.expected(case, draw), case.configs
+        judgements = self._examiner.examine(self.configs.in_turn(case), expected)
         usual = judgements[0]
+        if not saved:
+            self.configs.enter(usual, draw)
+        self._examiner.caveats += [WARNING + each for each in substitutions(case, usual.case)]
         yield Examined(judgements, draw)
         is_whole = not (usual.outcome.skipped or usual.outcome.problems or usual.mismatches)
-        if not is_whole or case.recipe is None or case.state != USUAL:
+        if not is_whole or case.recipe is None:
             return
-        digests = usual.outcome.digests()
+        case, digests = case.with_configs(usual.case.configs), usual.outcome.digests()
+        if not saved:
+            yield from self._in_other_configs(usual, digests, draw, expected)
+        if case.state != USUAL:
+            return
+        assert case.recipe is not None
         if states := self._schedule.states(usual):
             self._bytes += sum(each.nbytes for each in case.tensors.values())
             source = case if self._bytes <= _KEPT_BYTES else case.recipe
             self._waiting.append(_Waiting(source, draw, digests, states))
         for other in self._other_layouts(draw) if draw else ():
-            judgement = self._examiner.reexamine(case.laid_out_as(other.recipe), digests, expected)
+            laid_out = case.laid_out_as(other.recipe).with_configs(case.configs)
+            judgement = self._examiner.reexamine(laid_out, digests, expected)
             if judgement.problems or judgement.outcome.skipped:
                 yield Examined([judgement], other)
             elif states := self._schedule.in_a_memory_format(judgement.case):
                 self._waiting.append(_Waiting(judgement.case, other, judgement.outcome.digests(), states))
+
+    def _in_other_configs(
+        self, first: Judgement, usual: Digests, draw: Draw | None, expected: Expected | None = None
+    ) -> Iterator[Examined]:
+        meter = self._examiner.meter
+        for case in self.configs.others(first):
+            if meter.is_late or meter.is_interrupted():
+                return
+            self.configs.enter(judgement := self._examiner.reexamine(case, usual, expected), draw)
+            if judgement.problems or judgement.outcome.skipped:
+                yield Examined([judgement], draw)
 
     def _other_layouts(self, draw: Draw) -> Iterator[Draw]:
         is_first = not self._first_elements
@@ -94,8 +118,8 @@ class Batches:
             source, draw, usual, states = self._waiting.popleft()
             case = source if isinstance(source, Case) else build(self._space.operator, source)
             for kind, state in states:
-                if not is_over() and (judgement := self._tried(case.in_state(state), kind, usual)):
-                    yield Examined([judgement], draw)
+                if not is_over():
+                    yield from self._tried(case.in_state(state), kind, usual, draw)
         self._bytes, self.doubt = 0, None
         if self._examiner.kernel.takes_out and not self._has_seen_out:
             self.doubt = f"no call with {OUT}= was judged; make it take one, or leave it out of vary"
@@ -104,17 +128,22 @@ class Batches:
     def has_states_left(self) -> bool:
         return bool(self._waiting)
 
-    def _tried(self, case: Case, kind: Kind, usual: Digests) -> Judgement | None:
+    def _tried(self, case: Case, kind: Kind, usual: Digests, draw: Draw | None) -> Iterator[Examined]:
         if kind in self._abandoned or self._examiner.rules_out(case.state):
-            return None
-        judgement = self._examiner.reexamine(case, usual)
+            return
+        judgement = self._examiner.reexamine(self.configs.in_turn(case), usual)
         outcome = judgement.outcome
         if not outcome.skipped:
             self._has_seen_out |= case.state.has_out
-            return judgement if judgement.problems else None
+            if judgement.problems:
+                yield Examined([judgement], draw)
+            elif not set(judgement.case.configs) <= set(case.configs):  # as of a kernel only for inference
+                self.configs.enter(judgement, draw)
+                yield from self._in_other_configs(judgement, usual, draw)
+            return
         if outcome.warning:
             self._abandoned.add(kind)
         if outcome.skipped in (LEFT_OUT, REUSED):  # the run's notes say so
-            return None
+            return
         outcome.skipped = self._reasons.setdefault(kind, f"{in_words(case)}: {outcome.skipped}")
-        return judgement
+        yield Examined([judgement], draw)

@@ -29,6 +29,7 @@ AFTER_A_FAILURE = Share(1 / 2, 1, 0.6)  # the rest of the cases
 COARSE_BANDS = Share(1 / 4, 1, 0.65)
 BLIND_BANDS = Share(1, 1, 0.65)  # the run is inconclusive otherwise
 STATES = Share(1 / 4, 1, 0.75)
+BLOCKS = Share(1, 1, 0.85)  # sizes around those of an autotuner's configs
 WORSENING = Share(1 / 8, 0, 0.8)
 HINTS = Share(1 / 4, 3, 0.87)
 SHRINKING = Share(1 / 4, 2, 0.95)

@@ -95,7 +95,7 @@ class Coverage:
         for band in list(self._bands.values()):
             is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
             if band.draw and is_coarse and (band.blind or band.draw.elements <= _CHEAP):
-                yield from _attempted(space, _well_mixed(band.draw))
+                yield from _attempted(space, well_mixed(band.draw))
 
     def draws_for_blind_bands(self, space: Space) -> Iterator[Draw]:
         """Plainer cases, since a drawn option or a size of 1 may be the cause. Enter each in turn."""
@@ -172,7 +172,7 @@ def _enter(band: _Band, judgement: Judgement, name: str) -> None:
         band.best, band.blind = score, None if score.resolution < GROSS else (judgement, name)
 
 
-def _well_mixed(draw: Draw) -> dict[str, object]:
+def well_mixed(draw: Draw) -> dict[str, object]:
     """Its sizes and options, with everything else at its plainest."""
     plainest = ("level ", "form ", "layout ", "variant ", "special")
     kept = {name: each.value for name, each in draw.choices.items() if not name.startswith(plainest)}
@@ -187,9 +187,9 @@ def _plainer(draw: Draw) -> Iterator[dict[str, object]]:
     """
     roomy = {
         name: 2 if name.startswith("size ") and value == 1 else value
-        for name, value in _well_mixed(draw).items()
+        for name, value in well_mixed(draw).items()
     }
-    for choices in [_well_mixed(draw), roomy]:
+    for choices in [well_mixed(draw), roomy]:
         yield {name: value for name, value in choices.items() if name not in draw.recipe.options}
     yield from (roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))
 

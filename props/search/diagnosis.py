@@ -1,5 +1,6 @@
 """What a failure depends on: the same case again, with one thing changed."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL
+from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
 from ulpcheck.props.kernel.signature import bind
@@ -31,6 +33,8 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 # must have this share of the simulated error, and in the usual plain case this share of one such rounding.
 _AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
 _TELLING = 5  # failing cases, which do not all lack an option's value by chance
+_OTHER_CONFIGS = 3  # of each kernel, that are tried as a cure
+_TRIALS = "name what the kernel adds to in reset_to_zero=, and what it overwrites in restore_value="
 
 Cases = Sequence[Judgement]
 
@@ -54,7 +58,8 @@ def passes_when(
     `failing` stands for all the cases like them, and `every` for all of the run's.
     """
     if cases[0].case.state != USUAL:
-        return [*_state(examiner, cases[-1]), *_layouts(examiner, cases[-1:])]
+        last = cases[-1:]
+        return [*_state(examiner, *last), *_layouts(examiner, last), *_configs(examiner, last)]
     usual_error = plain_error(failing, every) if failing else 1
     causes = [
         *(
@@ -63,6 +68,7 @@ def passes_when(
         ),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
+        *_configs(examiner, cases),
         *_masks(examiner, cases),
         *_nonfinite(examiner, cases),
         *_built_in(examiner, [*cases, *relatives]),
@@ -124,6 +130,7 @@ def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     usual, order = judgement.case.in_state(USUAL), judgement.case.state.order
     if examiner.screen(usual).verdict == "pass":
         remedy = ONE_AT_A_TIME if order in OVERLAPPING else ONE_BACKWARD if order == "again" else None
+        remedy = remedy or (_TRIALS if judgement.case.state.tuning else None)
         yield "it is called in the usual way" + (f" ({remedy})" if remedy else "")
 
 
@@ -144,6 +151,22 @@ def _layouts(examiner: Examiner, cases: Cases) -> Iterator[str]:
         odd = [x for x in cases[0].case.strided[:8] if all(x in each.case.strided for each in cases)]
         alone = [name for name in odd if _is_cured(examiner, cases, partial(_contiguous, only=name))]
         yield from [f"{name} is contiguous" for name in alone] or ["every tensor is contiguous"]
+
+
+def _configs(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    """This tells which of several autotuned kernels is the wrong one."""
+    tuning, failing = cases[0].outcome.tuning, {name for each in cases for name in each.case.configs}
+
+    def preferring(name: str, case: Case) -> Case:
+        return case.with_configs([name, *case.configs])
+
+    for kernel in dict.fromkeys(map(kernel_of, tuning.ran)):
+        others = [name for name in tuning.offered if kernel_of(name) == kernel and name not in failing]
+        # Neighbours in the list tend to differ only in their warps.
+        for name in others[:: math.ceil(len(others) / _OTHER_CONFIGS) or 1]:
+            if _is_cured(examiner, cases, partial(preferring, name)):
+                yield f"the config is {name}"
+                break
 
 
 def _masks(examiner: Examiner, cases: Cases) -> Iterator[str]:

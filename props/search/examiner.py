@@ -116,11 +116,12 @@ class Examiner:
 
     def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
         outcome, contract = self._called(case, self.compilations.may_compile(case)), self.conditions.contract
+        as_run = (outcome.culprit or case).with_configs(outcome.tuning.ran)
         if usual and not (outcome.problems or outcome.skipped) and _is_settled(case, outcome, usual):
-            judgement = Judgement(case, contract, outcome)
+            judgement = Judgement(as_run, contract, outcome)
         else:
             known = None if outcome.culprit else expected
-            judgement = judge(outcome.culprit or case, outcome, contract, confirm=False, expected=known)
+            judgement = judge(as_run, outcome, contract, confirm=False, expected=known)
         self.meter.work += judgement.work
         self.meter.first_case = self.meter.first_case or judgement.work
         if self._isolated and self._suggests_corruption(judgement):
@@ -158,6 +159,7 @@ class Examiner:
         if not set(case.state_keywords) <= set(self.kernel.told):  # a saved case of another kernel's
             return Outcome(skipped=f"the kernel cannot be called {in_words(case)}")
         outcome = self._runner(case, may_compile)
+        tuning = outcome.tuning
         self.meter.work += _CALL + _AN_ELEMENT * case.elements + outcome.elements_made / 4
         if (outcome.culprit or case).is_tentative:
             outcome = self._excused(outcome.culprit or case, outcome)
@@ -166,6 +168,7 @@ class Examiner:
         find_masks = case.operator.judging.find_masks
         if find_masks and not (outcome.skipped or outcome.culprit):
             outcome = find_masks(case, outcome, self._again)
+        outcome.tuning = tuning
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
         remarks = [triton.NOTE if outcome.interpreted else None, outcome.warning, *internals.warnings()]

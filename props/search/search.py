@@ -10,11 +10,13 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Draw, Space
+from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.search.batches import Batches, Examined
 from ulpcheck.props.search.boundary import boundary_draws, essential_scenarios
 from ulpcheck.props.search.budget import (
     AFTER_A_FAILURE,
     BLIND_BANDS,
+    BLOCKS,
     CASES,
     COARSE_BANDS,
     EXAMPLES,
@@ -104,7 +106,11 @@ class Search:
             meter.begin(BLIND_BANDS)
             yield from self._visit_each(self.coverage.draws_for_blind_bands(self.space))
         self._try_states()
+        if not self.has_failed:
+            yield from self._visit_around_blocks()
         meter.begin(WORSENING)
+        failing = [each.smallest.judgement.case for each in self.failures.groups.values()]
+        self.batches.configs.due = {name for case in failing for name in case.configs}
         yield from self._visit_each(self.failures.relatives(), goes_on=True)
         self.notes += self._refusals.notes
         for limit in sorted(self._growth.limits):
@@ -129,6 +135,14 @@ class Search:
             more = _MORE_DRAWS * min(budget.draws(), EXAMPLES)
             yield from self._visit_each(random_draws(self.space, more, seed + (1 << 63)))
 
+    def _visit_around_blocks(self) -> Iterator[Batch]:
+        self.examiner.meter.begin(BLOCKS)
+        for draw, state in self.batches.configs.around_blocks(self.space):
+            if self._is_over():
+                self._note_if_cut("size around a config's blocks", WARNING)
+                return
+            yield from self._visit_each(iter([draw]), state=state)
+
     def _try_states(self) -> None:
         self.examiner.meter.begin(STATES)
         is_endless = self.examiner.meter.budget.is_endless
@@ -138,14 +152,14 @@ class Search:
             self._note_if_cut("state of training", WARNING)
 
     def _visit_each(
-        self, draws: Iterator[Draw], ignores_work: bool = False, goes_on: bool = False
+        self, draws: Iterator[Draw], ignores_work: bool = False, goes_on: bool = False, state: State = USUAL
     ) -> Iterator[Batch]:
         """No draw is taken that will not be run, since making one traces the reference."""
         taken = filter(None, map(self._refusals.fitted, draws))
         within_limits = itertools.chain.from_iterable(map(self._growth.up_to, taken))
         while not self._is_over(ignores_work, goes_on) and (draw := next(within_limits, None)):
             if draw := self._refusals.fitted(draw):
-                yield self.visit(draw.build(self.space.operator), draw, may_refit=True)
+                yield self.visit(draw.build(self.space.operator).in_state(state), draw, may_refit=True)
 
     def visit(self, case: Case, draw: Draw | None = None, may_refit: bool = False) -> Batch:
         """The calls on one case's values. With `may_refit`, on the nearest case that the kernel takes."""
@@ -161,7 +175,7 @@ class Search:
         if draw:
             self._growth.enter(draw, batch[0].outcome)
         while self._failing_cases == failing and (result := next(results, None)):
-            if (outcome := result.judgements[0].outcome).is_refused:
+            if (outcome := result.judgements[0].outcome).is_refused and result.draw is not draw:
                 self._refusals.enter_layout(outcome.skipped or "")
             else:
                 batch += [each for each in self.enter(result) if each.problems]

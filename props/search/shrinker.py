@@ -9,6 +9,7 @@ from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import State, fits
 from ulpcheck.props.cases.values import FAMILIES
+from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.search.budget import Spent
 from ulpcheck.props.search.examiner import FATAL, Examiner
 from ulpcheck.props.search.worsening import assortments
@@ -68,9 +69,12 @@ class Shrinker:
             raise Spent
         if not fits(case := candidate.build(self.space.operator).in_state(state)):
             return None
+        case = case.with_configs(configs := self.judgement.case.configs)
         judgement = self.examiner.examine(case, self.examiner.expected(case, candidate))[-1]
         self._attempts += _CRASH if any(each.cause in FATAL for each in judgement.problems) else 1
-        return judgement
+        # A smaller size may have the config pruned, and another's failure is not this one.
+        others = set(judgement.case.configs) - set(configs)
+        return judgement if set(map(kernel_of, others)).isdisjoint(map(kernel_of, configs)) else None
 
     def _improve(self) -> bool:
         """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""

@@ -25,6 +25,7 @@ Names = tuple[str, ...]
 _EVERY_SUBSET_UP_TO = 4  # inputs
 _MOST_TENSORS = 600  # a longer list costs as much as all the other calls together
 _SMALL = 4096  # elements of a case
+_MOST_TUNED = 2**16  # elements of a case on which all of an autotuner's configs run in one call
 # Kernels take another path from some size on. These many doublings make one band of sizes.
 _BAND = 4
 
@@ -43,6 +44,7 @@ SUBSET = Kind("subset", 32, ("width", "arguments"))
 TWO_CALLS = Kind("two calls", 64, ("width",))
 CHANGED = Kind("changed", 64, ("is strided",))
 AGAIN = Kind("second backward", 64, ("width",))
+TUNING = Kind("tuning", 64, ("width",))
 OWN_STATE = Kind("own state", 1, is_tried_whole=True)  # few cases suit one
 # `vary` asks for these.
 OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_whole=True)
@@ -72,7 +74,10 @@ class StateSchedule:
         stream, is_telling = Stream(case.recipe.seed, "states"), _is_telling(judgement)
         is_small = case.elements <= _SMALL
         arguments, every, traits = _arguments(case), tuple(case.differentiable), _traits(judgement)
-        for kind, variants in self._variants(case, arguments, every).items():
+        kinds = self._variants(case, arguments, every)
+        if judgement.outcome.tuning.ran and case.elements <= _MOST_TUNED:
+            kinds[TUNING] = [State(tuning=True)]
+        for kind, variants in kinds.items():
             is_lucky, start = not stream.index(kind.one_in), stream.index(2**16)
             tried = self._tried[kind]
             untried = [each for each in variants if each not in tried] if is_telling else []

@@ -45,6 +45,7 @@ def describe(judgement: Judgement, setting: str = "") -> str:
         for name in failing
         if not case.recipe and (narrow := _narrower(judgement.outcome.outputs[name]))
     ]
+    lines[:0] = [f"config: {name}" for name in case.configs]
     lines[:0] = [f"called {state}"] if (state := in_words(case)) else []
     return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
 

@@ -42,6 +42,7 @@ def _setting(recording: "Recording") -> Iterator[str]:
         "operator": f"{case.operator.name}, forward{' and backward' if case.upstream else ''}",
         "options": ", ".join(f"{name}={value!r}" for name, value in case.options.items()),
         "state": in_words(case),
+        "configs": ", ".join(case.configs),
         "kernel": recording.kernel or conditions.reference or "not one of torch's; a token does not name it",
         "device": conditions.device,
         "contract": conditions.contract.name,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ulpcheck.props.search import hosting
 from ulpcheck.props.search.batches import Batches, Examined
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget, Meter
+from ulpcheck.props.search.configs import ConfigAccount
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.verdicts import harm
@@ -40,6 +42,7 @@ class _Checked:
     job: Job
     account: Account = field(default_factory=lambda: Account(_ENOUGH))
     caveats: dict[str, None] = field(default_factory=dict)
+    configs: ConfigAccount = field(default_factory=ConfigAccount)
     has_failed: bool = False
 
     def enter(self, judgements: list[Judgement], examiner: Examiner) -> None:
@@ -50,7 +53,7 @@ class _Checked:
 
     @property
     def warnings(self) -> list[str]:
-        notes = [*running.notes_of(self.job), *self.caveats]
+        notes = [*running.notes_of(self.job), *self.caveats, *self.configs.notes()]
         return [*warnings_in(notes), *self.account.warnings, *filter(None, [running.doubt_of(self.job)])]
 
     def __call__(self) -> None:
@@ -98,10 +101,13 @@ def _examined(job: Job, case: Case, is_suspect: bool, checked: _Checked) -> tupl
     """Also whether no known fault explains some problem. As in `verify`, shrinking trusts the screen."""
     with _examiner(job) as examiner:
         batches = Batches(job.space, examiner)
-        ((judgements, _),) = batches.examine(case, None)
+        calls = batches.examine(case, None)
+        judgements = next(calls).judgements
         checked.enter(judgements, examiner)
         if _is_excused(examiner, judgements[-1]):
-            if not (wrong := _wrong_in_a_state(batches, examiner, checked)):
+            wrong = _wrong_among(chain(calls, batches.in_other_states()), examiner, checked)
+            checked.configs.add(batches.configs.account)
+            if not wrong:
                 return judgements, False
             judgements = [wrong]
         last = judgements[-1]
@@ -116,9 +122,9 @@ def _is_excused(examiner: Examiner, judgement: Judgement) -> bool:
     return all(examiner.explanation(judgement, problem) for problem in judgement.problems)
 
 
-def _wrong_in_a_state(batches: Batches, examiner: Examiner, checked: _Checked) -> Judgement | None:
-    """One state of each kind. The case's seed picks them, so they stay the same while it shrinks."""
-    for (judgement,), _ in batches.in_other_states():
+def _wrong_among(calls: Iterator[Examined], examiner: Examiner, checked: _Checked) -> Judgement | None:
+    """Every config, and one state of each kind. The case's seed picks those, so they stay as it shrinks."""
+    for (judgement,), _ in calls:
         checked.enter([judgement], examiner)
         if reason := judgement.outcome.skipped:
             hosting.count(f"ulpcheck skipped: {reason}")

@@ -11,6 +11,7 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Recipe
 from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
+from ulpcheck.props.kernel import autotuning
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE
@@ -169,7 +170,8 @@ def _culprit(examiner: Examiner, discovery: Discovery) -> str | None:
     if not is_plain or judgement.outcome.problems or discovery.problem.cause != "value":
         return None
     rounds_its_steps = any(each.rounds_its_steps for each in _of_contracts(discovery))
-    return culprit(kernel, judgement, examiner.conditions, rounds_its_steps)
+    with autotuning.configured(judgement.case):
+        return culprit(kernel, judgement, examiner.conditions, rounds_its_steps)
 
 
 def _of_contracts(discovery: Discovery) -> list[diagnosis.ContractHint]:

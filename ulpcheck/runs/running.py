@@ -103,7 +103,8 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     # One case, as of a replay, says nothing of what a run could see; nor need a failure.
     account, has_many_cases = search.account, search.cases > 1 and not has_failed
     notes = [*_of_the_reference(job, search), *search.notes, *search.failures.notes]
-    notes += [*examiner.compilations.notes, *examiner.caveats]
+    notes += [*examiner.compilations.notes, *search.batches.configs.account.notes(has_failed)]
+    notes += examiner.caveats
     result = replace(
         blank(job),
         cases=search.cases,

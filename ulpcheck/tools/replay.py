@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ulpcheck.errors import BadType, BadValue
+from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.autotuning import substitutions
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.records.casefiles import Recording
@@ -23,7 +24,9 @@ def replayed(
     recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
 ) -> Judgement:
     with examiner(recording, kernel, device) as ready:
-        return confirmed(examined(ready, recording.case)[-1])
+        judgement = confirmed(examined(ready, recording.case)[-1])
+    warn(recording.case.operator.name, substitutions(recording.case, judgement.case), 2)
+    return judgement
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ulpcheck.props.cases.states import in_words
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.outcome import Conditions, Outcome
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.process import internals
 from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.subnormals import keeping_subnormals
@@ -98,7 +99,9 @@ def script(recording: Recording, kernel: Kernel, source: str | None, remark: str
     )
     calls = [[f"device = {conditions.device!r}", *_device_flags(conditions)], *stage.sections(case)]
     has_guards = any("placed(" in line for section in calls for line in section)
+    has_configs = case.configs and not (case.state.tuning or kernel.reference)
     sections = [
+        [internals.script_for_configs(case.configs)] if has_configs else [],
         *calls,
         [
             "passed = [",

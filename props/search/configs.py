@@ -1,0 +1,143 @@
+"""Which configs of an autotuned Triton kernel run on which case, and the account of those that were judged.
+
+Any config may win on some GPU and size, so all must be right. The cases take them in turn. Beside that, each
+runs on the first case that it can, and on sizes around its own blocks.
+"""
+
+import math
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import product, zip_longest
+from typing import NamedTuple
+
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.plan import Draw, Space, redraw
+from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.states import State
+from ulpcheck.props.kernel.autotuning import kernel_of
+from ulpcheck.props.search.coverage import well_mixed
+from ulpcheck.props.verdicts.account import WARNING
+from ulpcheck.props.verdicts.judge import Judgement
+
+# Whole blocks and the elements beyond them, the most telling first.
+_AROUND = ((1, 1), (2, 0), (2, 1), (1, -1), (1, 0))
+# Nothing says which axis a block divides, so each is tried: up to this size, or twice the run's longest.
+_ANY_AXIS = 512
+# All axes pass a block at once only within this product of their sizes, and these elements.
+_MOST_PRODUCT, _MOST_ELEMENTS = 2**22, 2**17
+_MOST_NAMED = 3  # configs in a warning
+
+Sizes = tuple[tuple[str, int], ...]
+
+
+class _Start(NamedTuple):
+    """A case that launches a kernel, which some do only without gradients."""
+
+    draw: Draw
+    state: State
+
+
+@dataclass
+class ConfigAccount:
+    judged: dict[str, bool] = field(default_factory=dict)  # of every config that was met
+    why_not: dict[str, str] = field(default_factory=dict)
+
+    def add(self, other: "ConfigAccount") -> None:
+        self.judged |= {name: x or self.judged.get(name, False) for name, x in other.judged.items()}
+        self.why_not |= other.why_not
+
+    def notes(self, has_failed: bool = False) -> Iterator[str]:
+        if not self.judged:
+            return
+        every = Counter(map(kernel_of, self.judged))
+        judged = Counter(kernel_of(name) for name, is_judged in self.judged.items() if is_judged)
+        counts = ", ".join(f"{judged[kernel]} of {count} in {kernel}" for kernel, count in every.items())
+        yield f"triton.autotune: configs judged: {counts}"
+        left = defaultdict[str, list[str]](list)
+        for name in [name for name, is_judged in self.judged.items() if not (is_judged or has_failed)]:
+            left[self.why_not.get(name, "the tuner pruned them in every case")].append(name)
+        for reason, names in left.items():
+            listed = ", ".join(names[:_MOST_NAMED]) + (", ..." if names[_MOST_NAMED:] else "")
+            yield f"{WARNING}{len(names)} config(s) not judged, since {reason}: {listed}"
+
+
+class Configs:
+    """One run's. For a kernel with no autotuner it changes no case, and adds none."""
+
+    def __init__(self) -> None:
+        self.account = ConfigAccount()
+        self.due: set[str] = set()  # every case runs in each of these, while they are set
+        self._blocks: dict[str, list[int]] = {}
+        self._turns = Counter[str]()
+        self._unfit: set[str] = set()
+        self._starts: dict[str, _Start] = {}  # by config, and by kernel
+        self._longest = Counter[str]()  # by axis
+        self._random = random.Random(0)
+
+    def in_turn(self, case: Case) -> Case:
+        """Ties are broken by chance, so that one kernel's configs meet various ones of another's."""
+        shuffled = self._random.sample(list(self._blocks), len(self._blocks))
+        order = sorted(shuffled, key=lambda name: (name not in self.due, self._turns[name]))
+        return case.with_configs([*case.configs, *order])
+
+    def others(self, first: Judgement) -> Iterator[Case]:
+        """The case again, in each config that is due or has not been judged. All kernels change at once."""
+        tuning, waiting = first.outcome.tuning, defaultdict[str, list[str]](list)
+        for name in tuning.offered if _is_judged(first) else ():
+            is_new = not self.account.judged[name] and name not in self._unfit
+            if (is_new or name in self.due) and name not in (*tuning.ran, *tuning.unfit):
+                waiting[kernel_of(name)].append(name)
+        for names in zip_longest(*waiting.values()):
+            yield first.case.with_configs([*filter(None, names), *tuning.ran])
+
+    def enter(self, judgement: Judgement, draw: Draw | None) -> None:
+        case, tuning, account = judgement.case, judgement.outcome.tuning, self.account
+        self._blocks |= tuning.blocks
+        self._turns.update([*tuning.ran, *tuning.unfit])
+        self._unfit.update(tuning.unfit)
+        for name in tuning.blocks:
+            account.judged[name] = account.judged.get(name) or (name in tuning.ran and _is_judged(judgement))
+        for name in tuning.offered:
+            account.why_not.setdefault(name, "no case that could be judged reached them")
+        account.why_not |= {name: f"they cannot launch here ({why})" for name, why in tuning.unfit.items()}
+        if draw and case.is_drawn and tuning.ran and _is_judged(judgement):
+            self._longest |= Counter(draw.sizes)
+            for name in [*tuning.offered, *map(kernel_of, tuning.offered)]:
+                self._starts.setdefault(name, _Start(draw, State(case.state.mode, case.state.frozen)))
+
+    def around_blocks(self, space: Space) -> Iterator[tuple[Draw, State]]:
+        """Cases of ordinary values. While each is visited, the configs that it is for are due."""
+        wanted: dict[tuple[int, Sizes], tuple[_Start, set[str]]] = {}
+        for (whole, beyond), (name, blocks) in product(_AROUND, self._blocks.items()):
+            start = self._starts.get(name) or self._starts.get(kernel_of(name))
+            if start and (self.account.judged[name] or name not in self._unfit):
+                for block in blocks:
+                    for sizes in self._resized(start.draw, whole * block + beyond, beyond > 0):
+                        wanted.setdefault((id(start.draw), sizes), (start, set()))[1].add(name)
+        for (_, sizes), (start, self.due) in wanted.items():
+            with suppress(Unfit):
+                draw = redraw(space, well_mixed(start.draw) | dict(sizes))
+                if len(sizes) == 1 or draw.elements <= _MOST_ELEMENTS:
+                    yield draw, start.state
+
+    def _resized(self, draw: Draw, length: int, is_also_at_once: bool) -> Iterator[Sizes]:
+        """Each axis that can have that length."""
+        sizes = {axis: -(-length // draw.choices[axis].times) for axis in draw.sizes}
+        fitting = {
+            axis: size
+            for axis, size in sizes.items()
+            if size in draw.choices[axis].candidates and size <= max(_ANY_AXIS, 2 * self._longest[axis])
+        }
+        yield from ((each,) for each in fitting.items())
+        if is_also_at_once and fitting and math.prod((draw.sizes | fitting).values()) <= _MOST_PRODUCT:
+            yield tuple(fitting.items())
+
+
+def _is_judged(judgement: Judgement) -> bool:
+    """A call has no scores if it gave the bits of one that had them."""
+    outcome, scores = judgement.outcome, judgement.scores.values()
+    sees = any(each.sees for each in scores) if scores else any(x.size for x in outcome.outputs.values())
+    return not outcome.skipped and (sees or bool(judgement.problems))
