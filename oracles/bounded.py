@@ -13,6 +13,7 @@ import numpy as np
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import OnDevice
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine import blame, printing, views
 from ulpcheck.oracles.engine.ball import Ball
@@ -351,7 +352,7 @@ def _format_of(dtype: "np.dtype[Any]") -> Format | None:
 
 
 def _as_array(value: object) -> Array:
-    if not isinstance(value, int | float | np.ndarray | np.generic):
+    if not isinstance(value, int | float | np.ndarray | np.generic | OnDevice):
         raise UnsupportedFormula(f"a formula cannot compute with a {type(value).__name__}")
     return np.asarray(value, dtype=np.float64 if isinstance(value, int) else None)
 

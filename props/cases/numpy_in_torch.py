@@ -170,6 +170,7 @@ FUNCTIONS: dict[Function, Function] = {
     np.argsort: lambda x: x.argsort(),
     np.searchsorted: lambda a, b: torch.searchsorted(a.contiguous(), b.contiguous()),
     np.take_along_axis: torch.take_along_dim,
+    np.nonzero: partial(torch.nonzero, as_tuple=True),
     np.argwhere: torch.argwhere,
     np.flatnonzero: lambda x: x.ravel().nonzero().ravel(),
     np.bincount: torch.bincount,

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ulpcheck.props.cases.operator import base_name
+from ulpcheck.props.verdicts.on_device import screening_on
 from ulpcheck.props.verdicts.typical import GROSS
 
 if TYPE_CHECKING:
@@ -96,9 +97,9 @@ class Account:
                 own = score.of_update, score.update.base
                 result.update = min(result.update or own, own)
         if judgement.scores and not judgement.problems:
-            self._liberty = max(
-                self._liberty, case.operator.judging.liberty(case, outcome.outputs) or (0, "")
-            )
+            with screening_on(outcome.device):
+                liberty = case.operator.judging.liberty(case, outcome.outputs)
+            self._liberty = max(self._liberty, liberty or (0, ""))
 
     @property
     def of_updates(self) -> float:

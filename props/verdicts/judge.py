@@ -34,6 +34,7 @@ from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts import another_order
 from ulpcheck.props.verdicts.excuses import beside_the_reference
 from ulpcheck.props.verdicts.message import describe
+from ulpcheck.props.verdicts.on_device import screening_on
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
 from ulpcheck.props.verdicts.scores import Element, Score, measure, measured
 from ulpcheck.props.verdicts.stochastic import rounding_problems
@@ -180,11 +181,12 @@ def judge(
     expected = expected or Expected(case, contract)
     how = functools.partial(_judged, case, expected, screen=screen, confirm=confirm, partial=partial)
     try:
-        judgement = how(outcome)
-        if case.has_reference and judgement.problems:
-            judgement = beside_the_reference(judgement, _held_to(judgement, expected).formulas, how)
-        if judgement.scores and not judgement.problems:
-            _by_chance(judgement, expected)
+        with screening_on(outcome.device):
+            judgement = how(outcome)
+            if case.has_reference and judgement.problems:
+                judgement = beside_the_reference(judgement, _held_to(judgement, expected).formulas, how)
+            if judgement.scores and not judgement.problems:
+                _by_chance(judgement, expected)
         return judgement
     except OutsideDomain as error:
         return Judgement(case, contract, Outcome(skipped=str(error).partition("\n")[0]))

@@ -1,12 +1,13 @@
 """Screening large cases on the kernel's device, so that only scores and single elements come to the host."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 import torch
 
-from ulpcheck.oracles.engine.numbers import DOUBLE, FOR_LARGE, Screen
+from ulpcheck.oracles.engine.numbers import DOUBLE, FOR_LARGE, Evaluator, Screen
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import device_arrays
 from ulpcheck.props.cases.device_arrays import DeviceArray
@@ -34,11 +35,18 @@ class DeviceScreen(Screen):
         return super().apply(function, *values)
 
 
+def _screen_of(name: str | torch.device) -> Evaluator:
+    """A case file may name a device that this machine lacks, or that this torch does not know."""
+    with suppress(RuntimeError):
+        if device_arrays.can_judge(device := torch.device(name)):
+            return DeviceScreen(device)
+    return DOUBLE
+
+
 @contextmanager
-def screening_on(name: str | torch.device) -> Iterator[None]:
-    """The device is touched only if a case is large. It may be absent, as where a case file is opened."""
-    device = torch.device(name)
-    token = FOR_LARGE.set(lambda: DeviceScreen(device) if device_arrays.can_judge(device) else DOUBLE)
+def screening_on(device: str | torch.device) -> Iterator[None]:
+    """The device is touched only if a case is large."""
+    token = FOR_LARGE.set(partial(_screen_of, device))
     try:
         yield
     finally:

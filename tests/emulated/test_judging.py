@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.cuda_stand_in.device import copied_to_host
+from tests.helpers import verify
+from ulpcheck.props.verdicts.on_device import DeviceScreen
 
 LITTLE = 0.05
 
@@ -52,3 +54,21 @@ def test_a_float64_kernel_is_judged_on_the_host_in_more_precision():
     judgement = ulpcheck.judge("relu", {"input": x}, {"output": x.relu()})
     assert judgement.verdict == "pass"
     assert judgement.scores["output"].worst.oracle != "float64"
+
+
+def test_a_quantisers_codes_stay_there():
+    x = randn(256, 4096)
+    scales = x.abs().amax(-1, keepdim=True) / 448
+    codes = (x / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert judged("quantize", {"input": x}, {"codes": codes, "scales": scales})
+
+
+@pytest.mark.thorough
+def test_verify_screens_a_large_case_there_and_not_a_small_one(monkeypatch):
+    lifted, lift = [], DeviceScreen.lift
+    monkeypatch.setattr(DeviceScreen, "lift", lambda self, x: lifted.append(x.size) or lift(self, x))
+    keywords = {"dtype": "float32", "device": "cuda", "backward": False, "layouts": "contiguous"}
+    verify("relu", F.relu, shape=(60, 100), **keywords)
+    assert not lifted
+    verify("relu", F.relu, shape=(600, 1000), **keywords)
+    assert max(lifted) == 600 * 1000

@@ -40,11 +40,11 @@ def judged(
         if isinstance(operator, Unbound):
             operator, inputs, outputs = for_judging(operator, inputs, outputs)
         case, outcome = given(operator, inputs, outputs)
-        # The upstream gradient of a loss is one factor of everything, and no term of a sum.
-        many = {name: each for name, each in case.tensors.items() if name in case.inputs or each.size > 1}
-        case = replace(case, well_mixed=looks_well_mixed(many.items()))
-        outcome.device = str(device)
-        return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
+    # The upstream gradient of a loss is one factor of everything, and no term of a sum.
+    many = {name: each for name, each in case.tensors.items() if name in case.inputs or each.size > 1}
+    case = replace(case, well_mixed=looks_well_mixed(many.items()))
+    outcome.device = str(device)
+    return judge(case, outcome, devices.resolved(contract, device), screen=screen, partial=True)
 
 
 def _device_of(outputs: Mapping[str, Any]) -> torch.device:

@@ -1,12 +1,15 @@
 """What a quantiser's results must satisfy together, whichever of the admissible scales it chose."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, widen
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import ELEMENTS, Array, Format
-from ulpcheck.oracles.parts.rewriting import screened, values_of
+from ulpcheck.oracles.parts.rewriting import holds_somewhere, screened, values_of
 from ulpcheck.oracles.quantisers import Quantised
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
@@ -29,13 +32,16 @@ def invariants(
             name, "value under the kernel's own scale, at", values[name].exact(), own.results[name]
         )
     element = ELEMENTS[case.options.get("format", "e2m1")]
-    (codes,) = values_of([values["codes"]])
-    if ((nearest := element.saturate(codes)) != codes)[np.isfinite(codes)].any():  # they came as floats
-        yield Invariant(
-            "codes", "number at", values["codes"].exact(), values["codes"].constant(nearest).exact()
-        )
+    codes = values["codes"].exact()
+    if holds_somewhere([codes], partial(_is_no_code, element)):  # they came as floats
+        nearest = element.saturate(values_of([codes])[0])
+        yield Invariant("codes", "number at", codes, codes.constant(nearest).exact())
     elif case.options["stochastic"]:
-        yield _unbiased(codes, own.quotient, element)
+        yield _unbiased(values_of([codes])[0], own.quotient, element)
+
+
+def _is_no_code(element: Format, ball: Ball) -> Array:
+    return asarray((element.saturate(ball.size) != ball.size) & np.isfinite(ball.size))
 
 
 def _unbiased(codes: Array, quotient: Bounded, element: Format) -> Invariant:

@@ -167,7 +167,9 @@ def _nan_where_its_scale_is(results: Results, options: Mapping[str, Any]) -> tor
     """No code has a value under a scale that is not finite. That is how fp4 holds a NaN."""
     codes, last = results["codes"], "tensor_scale" if "two_level" in options else "scales"
     for name in results.keys() - {"codes"}:
-        is_void = ~results[name].isfinite() | ((results[name] == 0) & (name == last and options["inverse"]))
+        is_void = ~results[name].isfinite()
+        if name == last and options["inverse"]:
+            is_void |= results[name] == 0
         if is_void.ndim and not isinstance(block := options["block"], str):
             sizes = (block,) if isinstance(block, int) else block
             for axis, size in enumerate(sizes, codes.ndim - len(sizes)):

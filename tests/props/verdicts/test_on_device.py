@@ -10,17 +10,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.engine import tiling
 from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props import operators, references
 from ulpcheck.props.cases import device_arrays, dtypes
+from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.device_arrays import DeviceArray
 from ulpcheck.props.cases.numpy_in_torch import ELEMENTWISE
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.search.strategies import draws
 from ulpcheck.props.verdicts.judge import judge
-from ulpcheck.props.verdicts.on_device import DeviceScreen, screening_on
+from ulpcheck.props.verdicts.on_device import DeviceScreen
 from ulpcheck.runs.jobs import jobs
 
 SIZES = [0.0, 5e-324, 1e-310, 1e-20, 0.3, 0.5, 1.0, 1.5, 2.5, 40.0, 700.0, 745.0, 1e300, math.inf]
@@ -114,6 +116,7 @@ OTHERS = [
     lambda x: np.broadcast_to(x[:1], (3, 5, 6)) + np.broadcast_to(0.5, (5, 6)),
     lambda x: x + ROWS[::-1],
     lambda x: np.full_like(x, 3),
+    lambda x: np.nonzero(x > 2),
     lambda x: np.argwhere(x > 2),
     lambda x: np.flatnonzero(x > 2),
     lambda x: np.bincount((x[0, 0] + 3).astype(int), x[3, 0], 9),
@@ -152,6 +155,13 @@ def test_a_device_that_is_out_of_memory_leaves_the_work_to_numpy(monkeypatch):
     np.testing.assert_array_equal(x + lifted, 2 * ROWS, strict=True)
 
 
+@pytest.mark.parametrize("device", ["cuda:99", "unknown:0"])
+def test_a_large_case_from_a_device_that_is_absent_is_judged_in_numpy(device):
+    x = np.linspace(-1, 1, 2 * tiling.AT_ONCE, dtype=np.float32)
+    case = Case(operators.find("relu"), {"input": x}, {}, "float32")
+    assert judge(case, Outcome({"output": np.maximum(x, 0)}, device=device), STANDARD).verdict == "pass"
+
+
 def gated(x, gate):
     return (gate.sigmoid().log().cumsum(0).exp() * x).cumsum(0)
 
@@ -166,7 +176,8 @@ def planned(name):
         generator = torch.Generator().manual_seed(0)
         example = tuple(torch.randn(8, 8, generator=generator) for _ in range(2))
         return jobs(references.find(globals()[name]), None, example=example, dtype=["float32", "bfloat16"])
-    return [each for each in jobs(operators.find(name), None) if "64" not in each.dtype]
+    kernel = (lambda input, **options: input) if name.startswith("quantize") else None  # torch has none
+    return [each for each in jobs(operators.find(name), kernel) if "64" not in each.dtype]
 
 
 QUICK = ["softmax", "layer_norm", "linear", "gated"]
@@ -207,8 +218,7 @@ def test_verdicts_are_the_same_in_torch(name, examples):
             if data.draw(st.booleans(), label="the tensors lie there too"):
                 case.tensors.update({n: on_device(x) for n, x in case.tensors.items() if x.size > 1})
                 outcome.outputs.update({n: on_device(x) for n, x in outcome.outputs.items() if x.size > 1})
-            with screening_on("cpu"):
-                found = judge(case, outcome, contract, confirm=False)
+            found = judge(case, outcome, contract, confirm=False)
         assert (found.verdict, found.problems) == (plain.verdict, plain.problems)
         for got, wanted in zip(found.scores.values(), plain.scores.values(), strict=True):
             assert (got.failing, got.unbounded, got.aside) == (wanted.failing, wanted.unbounded, wanted.aside)
