@@ -275,7 +275,7 @@ def test_judging_takes_far_less_memory_than_the_logits():
     loss = F.cross_entropy(x, target, weight)
     inputs = {"input": x, "target": target, "weight": weight, "grad_output": torch.tensor(1.0)}
     outputs = {"output": loss, "grad_input": torch.autograd.grad(loss, x)[0]}
-    verdict("cross_entropy", inputs, **outputs)  # imports and compiles
+    verdict("cross_entropy", inputs, **outputs)  # pays for the imports
     tracemalloc.start()
     try:
         assert verdict("cross_entropy", inputs, **outputs) == "pass"

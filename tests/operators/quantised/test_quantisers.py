@@ -239,3 +239,21 @@ def test_a_floor_that_amax_eps_admits_is_measured(floor):
     report = ulpcheck.verify("quantize", kernel, examples=0)
     floors = [each for each in report.warnings if "raises a block's largest magnitude" in each]
     assert ["up to 1e-05" in each for each in floors] == ([True] if floor > 1e-12 else [])
+
+
+@pytest.mark.parametrize(
+    ("operator", "kernel", "shape"),
+    [
+        ("quantize", zoo.fp8_by_row, (2048, 1024)),
+        pytest.param("quantize", zoo.fp8_by_row, (4096, 4096), marks=pytest.mark.thorough),
+        pytest.param("quantize_mx", lambda x: zoo.mxfp8(x)[::-1], (4096, 4096), marks=pytest.mark.thorough),
+        pytest.param("quantize_nvfp4", zoo.nvfp4_one_level, (4096, 4096), marks=pytest.mark.thorough),
+    ],
+)
+def test_one_wrong_code_shows_in_a_weight_of_real_size(operator, kernel, shape):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    codes, scales = kernel(x)
+    codes.view(torch.uint8)[-1, -1] ^= 2
+    scores = ulpcheck.judge(operator, {"input": x}, {"codes": codes, "scales": scales}).scores
+    assert (scores["codes"].failing, scores["scales"].failing) == (1, 0)
+    assert scores["codes"].worst.position[0] == shape[0] - 1

@@ -1,5 +1,7 @@
 """A kernel may have another order of operations than its reference, and still may not be wrong."""
 
+import tracemalloc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,10 @@ from tests.helpers import TO_THE_FIRST_FAILURE, UNEXPLAINED, verify
 from tests.props.references.conftest import fails, passes, results_of
 from ulpcheck import Contract
 from ulpcheck.props import references
+from ulpcheck.props.references.binding import for_judging
+from ulpcheck.props.verdicts.another_order import allowances
 from ulpcheck.runs.jobs import jobs
+from ulpcheck.tools.judge import given
 
 OWN_ORDER = Contract().replace(reorders=False)
 BF16 = torch.bfloat16
@@ -203,3 +208,22 @@ def test_a_token_of_a_recurrence_replays_with_its_axis_of_time():
     with pytest.raises(ulpcheck.Failure) as raised:
         verify(recurrence, with_wrong_gradient(all_pairs), UNEXPLAINED, example=of_a_recurrence())
     assert ulpcheck.replay(raised.value.token, all_pairs, operator=recurrence)
+
+
+@pytest.mark.usefixtures("small_tiles")
+def test_a_large_result_takes_one_float64_array_for_its_neighbours():
+    def gated(x):
+        return x * x.sigmoid()
+
+    x = torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0)).to(BF16)
+    case, _ = given(*for_judging(references.find(gated), {"x": x}, {"output": gated(x)}))
+    formulas = case.expected(Contract())
+    tracemalloc.start()
+    try:
+        (extra,) = allowances(case, formulas).values()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert extra.shape == x.shape
+    assert extra.min() > 0
+    assert peak < 1.5 * extra.nbytes
