@@ -22,6 +22,7 @@ import pytest
 
 from ulpcheck import settings
 from ulpcheck.props import files
+from ulpcheck.props.process import older_triton
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**26  # of a case file sent to the controller; a larger one stays, and its token travels
@@ -49,6 +50,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_Plugin(config), "ulpcheck-session")
     except ValueError as error:
         raise pytest.UsageError(f"ulpcheck: {error}") from None
+
+
+def pytest_collectstart() -> None:
+    older_triton.defer_the_driver()  # a conftest.py may only now have set TRITON_INTERPRET
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

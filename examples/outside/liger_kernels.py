@@ -5,22 +5,16 @@ It needs `pip install --no-deps triton liger-kernel`.
 
 from functools import partial
 
+import interpreter  # noqa: F401
 import pytest
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
-import ulpcheck
-
-if triton.knobs.runtime.interpret:  # which has no libdevice; Liger's norms take rsqrt from there on import
-    libdevice.rsqrt = lambda x: tl.rsqrt(x)
-
 from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
 from liger_kernel.ops.group_norm import LigerGroupNormFunction
 from liger_kernel.ops.layer_norm import LigerLayerNormFunction
 from liger_kernel.ops.rms_norm import LigerRMSNormFunction
 from liger_kernel.ops.softmax import LigerSoftmaxFunction
+
+import ulpcheck
 
 fault = partial(pytest.mark.xfail, raises=ulpcheck.Failure, strict=True)
 NORM_WIDTHS = range(1, 65_537)  # Liger refuses longer rows

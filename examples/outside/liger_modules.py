@@ -3,22 +3,15 @@
 It needs `pip install --no-deps triton liger-kernel`, and transformers.
 """
 
+import interpreter
 import pytest
 import torch
-import triton
-import triton.language as tl
+from liger_kernel import transformers as liger
 from transformers import GemmaConfig, LlamaConfig
 from transformers.models.gemma.modeling_gemma import GemmaMLP
 from transformers.models.llama import modeling_llama as llama
-from triton.language.extra import libdevice
 
 import ulpcheck
-
-if triton.knobs.runtime.interpret:  # which has no libdevice; Liger takes these from there on import
-    libdevice.rsqrt = lambda x: tl.rsqrt(x)
-    libdevice.tanh = lambda x: 2 * tl.sigmoid(2 * x) - 1
-
-from liger_kernel import transformers as liger
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
 
@@ -41,7 +34,7 @@ def test_layer_norm(check):
     check(torch.nn.LayerNorm(64, 1e-6), liger.LigerLayerNorm(64, bias=True), torch.randn(3, 64))
 
 
-@pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the interpreter cannot cast a float argument")
+@pytest.mark.skipif(interpreter.IS_ON, reason="the interpreter cannot cast a float argument")
 def test_swiglu(check):
     config = LlamaConfig(**SIZES)
     check(llama.LlamaMLP(config), liger.LigerSwiGLUMLP(config), torch.randn(3, 32), mutates=["workspace"])

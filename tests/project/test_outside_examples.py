@@ -19,6 +19,8 @@ pytestmark = pytest.mark.thorough
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "examples" / "outside"
 NEEDS = {
+    "fla_kernels": ["triton", "fla"],
+    "liger_autotuned": ["triton", "liger_kernel"],
     "liger_kernels": ["triton", "liger_kernel"],
     "liger_modules": ["triton", "liger_kernel", "transformers"],
     "training_steps": ["transformers"],
@@ -26,6 +28,7 @@ NEEDS = {
     "onnxruntime_operators": ["onnx", "onnxruntime"],
     "torch_compile": [],
     "torchao_casts": ["torchao"],
+    "triton_autotune": ["triton"],
     "triton_softmax": ["triton"],
 }
 # The tests that must fail, and what each must say. Every other must pass.
@@ -45,6 +48,9 @@ FOUND = {
         "test_float8_for_inference": "codes.*got nan",
         "test_float8_for_inference_in_bfloat16": "scales.*wrong",
         "test_float8_for_inference_of_one_column": "forward raised RuntimeError",
+    },
+    "triton_autotune": {
+        "test_one_wrong_config": r"config: row_products\(BLOCK=512, SPLIT=2.*shape \(1, 1025\)",
     },
     "triton_softmax": {"test_softmax_without_its_guard": r"masked_block.*shape \(1, 8193\).*got nan"},
 }
@@ -130,3 +136,18 @@ def test_an_interpreted_kernel_is_reported_as_one_and_refused_in_bfloat16():
         "        check(dtype=torch.bfloat16, isolate=isolate)\n"
     )
     on_the_cpu("triton_softmax", code)
+
+
+def test_an_autotuned_kernel_in_the_interpreter():
+    """Heuristics see the config, a static assertion rules one out, and a worker replays the wrong one."""
+    code = (
+        "import pytest, ulpcheck; from tests.gpu.tuned_kernels import relu, wrong_relu\n"
+        "check = partial(ulpcheck.verify, 'relu', shape=(range(1, 300),), backward=False, examples=0)\n"
+        "with pytest.warns(ulpcheck.UncheckedWarning, match='cannot launch here.*BLOCK=8,'):\n"
+        "    assert '4 of 5 in _relu' in str(check(relu))\n"
+        "with pytest.raises(ulpcheck.Failure, match=r'config: _relu.BLOCK=64,') as caught:\n"
+        "    check(wrong_relu, isolate=True)\n"
+        "for saved in (caught.value.token, caught.value.path):\n"
+        "    assert [ulpcheck.replay(saved, x).verdict for x in (wrong_relu, relu)] == ['fail', 'pass']\n"
+    )
+    on_the_cpu("triton_autotune", code)

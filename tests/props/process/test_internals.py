@@ -7,7 +7,7 @@ import pytest
 
 import ulpcheck.oracles
 import ulpcheck.props
-from ulpcheck.props.process import internals
+from ulpcheck.props.process import internals, older_triton
 
 _OWNER = r"\b(?:torch|triton|F|tl)\b(?:\.\w+)*"
 _UNDERSCORED = r"_(?!_\w+__\b)[\w{]"  # but not a dunder
@@ -26,8 +26,10 @@ PRIVATE = re.compile(
 def test_no_other_module_uses_one():
     folders = [Path(each.__file__).resolve().parent for each in (ulpcheck, ulpcheck.props, ulpcheck.oracles)]
     paths = {path.resolve() for folder in folders for path in folder.rglob("*.py")}
-    users = [path for path in paths if PRIVATE.search(path.read_text("utf-8"))]
-    assert users == [Path(internals.__file__).resolve()]
+    users = {path for path in paths if PRIVATE.search(path.read_text("utf-8"))}
+    assert users == {
+        Path(each.__file__).resolve() for each in (internals, older_triton)
+    }  # which has no torch
 
 
 @pytest.mark.parametrize(
