@@ -138,16 +138,10 @@ def test_an_interpreted_kernel_is_reported_as_one_and_refused_in_bfloat16():
     on_the_cpu("triton_softmax", code)
 
 
-def test_an_autotuned_kernel_in_the_interpreter():
-    """Heuristics see the config, a static assertion rules one out, and a worker replays the wrong one."""
-    code = (
-        "import pytest, ulpcheck; from tests.gpu.tuned_kernels import relu, wrong_relu\n"
-        "check = partial(ulpcheck.verify, 'relu', shape=(range(1, 300),), backward=False, examples=0)\n"
-        "with pytest.warns(ulpcheck.UncheckedWarning, match='cannot launch here.*BLOCK=8,'):\n"
-        "    assert '4 of 5 in _relu' in str(check(relu))\n"
-        "with pytest.raises(ulpcheck.Failure, match=r'config: _relu.BLOCK=64,') as caught:\n"
-        "    check(wrong_relu, isolate=True)\n"
-        "for saved in (caught.value.token, caught.value.path):\n"
-        "    assert [ulpcheck.replay(saved, x).verdict for x in (wrong_relu, relu)] == ['fail', 'pass']\n"
+def test_the_gpus_tests_of_autotuned_kernels_pass_in_the_interpreter(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("ULPCHECK_TESTED_DEVICE", "cpu")
+    done = python(
+        "triton_autotune", "-m", "pytest", "tests/gpu/test_autotuned.py", "--hypothesis-profile=thorough"
     )
-    on_the_cpu("triton_autotune", code)
+    assert "3 passed" in done.stdout, done.stdout

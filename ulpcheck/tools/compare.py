@@ -15,6 +15,7 @@ from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Recipe
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.process import worker
@@ -153,9 +154,14 @@ def _contest(pair: Sequence[Job], budget: Budget, seed: int, comparison: Compari
     with ExitStack() as stack:
         searches = [stack.enter_context(running.searching(job, budget)) for job in pair]
         for firsts, seconds in zip_longest(*(each.run(seed) for each in searches)):
-            if firsts and seconds and firsts[0].case.recipe == seconds[0].case.recipe:
+            if firsts and seconds and _inputs(firsts[0]) == _inputs(seconds[0]):
                 _count(comparison, firsts, seconds)
         return [running.written_up(job, search, seed) for job, search in zip(pair, searches, strict=True)]
+
+
+def _inputs(judgement: Judgement) -> Recipe | None:
+    """An autotuner's configs are each side's own."""
+    return judgement.case.with_configs(()).recipe
 
 
 def _count(comparison: Comparison, firsts: list[Judgement], seconds: list[Judgement]) -> None:

@@ -282,3 +282,8 @@ def test_a_drawn_case_runs_in_every_config():
         case.check(with_a_wrong_tail)
 
     assert name("wrong_tail", 80) in str(failure_of(run))
+
+
+def test_it_is_compared_with_a_kernel_that_has_no_configs():
+    comparison = ulpcheck.compare("relu", launching(right), lambda x: x.relu(), shape=(2, 5), backward=False)
+    assert comparison.counts["identical"] > 0

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import ulpcheck
+from tests.helpers import verify
 
 SMALL = {"shape": (2, 3), "layouts": "contiguous", "backward": False, "examples": 1}
 
@@ -67,3 +68,19 @@ def test_numpys_warnings_are_not_the_kernels_fault():
 
     load()
     assert ulpcheck.verify("softmax", lambda x: GridExecutor(overflows)(x), **SMALL).verdict == "pass"
+
+
+def test_the_interpreters_own_calls_of_torch_leave_the_guard_bands_on():
+    def launch(x):
+        return [x.dim() for _ in range(1100)]
+
+    def kernel(x):
+        GridExecutor(launch)(x)
+        guarded.append(hasattr(torch.empty_like(x).untyped_storage(), "is_between_bands"))
+        return x.softmax(-1)
+
+    load()
+    guarded = []
+    verify("softmax", kernel, **SMALL)
+    assert guarded[1:]
+    assert all(guarded)
