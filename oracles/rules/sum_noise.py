@@ -98,12 +98,29 @@ def _of_dot(
         scattered = scattered + arithmetic.storage.unit * total / 2
     # Cutting off errs towards zero: once in each operand of TF32, and in a tensor core at each addition.
     shared = _unit_of_cut(arithmetic, convolution) * total
+    if additions := sums.additions_in_place(arithmetic, count, blas):
+        independent, alike = _of_running_sums(arithmetic.storage.unit, t.squares, total, count, additions)
+        scattered, shared = scattered + independent, shared + alike
     if sums.truncates(arithmetic, convolution):
         drift = np.maximum(total, t.mass / math.sqrt(max(count, 1))) / 2
         shared = shared + arithmetic.depth(count) * arithmetic.accumulator.unit * drift
     error = _accumulated(step, t, count + len(step.operands), scattered, shared, is_rounded=bool(unit))
     fits = t.mass < arithmetic.storage.overflow if sums.is_split(arithmetic, count, blas) else True
     return np.where(fits, error, np.nan)
+
+
+def _of_running_sums(
+    unit: float, squares: Array, total: Array, count: int, additions: int
+) -> tuple[Array, Array]:
+    """The rms and the shared error of adding parts in storage.
+
+    A running sum is its share of the total, and a random walk that is tied at both ends. Parts that differ by
+    less than one of its roundings are all rounded the same way.
+    """
+    variance = np.maximum(squares - total**2 / count, 0)
+    running = np.sqrt(total**2 / 3 + variance / 6)
+    are_alike = variance / additions < (unit * total) ** 2
+    return unit / 2 * running * math.sqrt(additions), np.where(are_alike, unit / 4 * total * additions, 0)
 
 
 def _accumulated(

@@ -32,6 +32,8 @@ Axes = tuple[int, ...]
 SPLIT_FROM = 1024
 # Its bfloat16 kernel for small matrices sums parts of 8 terms. Emulated, that matches an H100 bit for bit.
 BFLOAT16_SPLIT_FROM = 9
+# cuBLASLt may add each part to the stored result. It is taken to make no more parts, and none shorter.
+MOST_PARTS, SHORTEST_PART = 32, 128
 # The most that one step of a tensor core aligns together: 16 products of float16, and the running sum.
 TENSOR_CORE_TERMS = 17
 
@@ -151,6 +153,10 @@ def dot(
     parts = (
         rounding_error(arithmetic, storage, t.mass, scale=1, in_range=True) + t.large * storage.smallest / 2
     )
+    if additions := additions_in_place(arithmetic, count, blas):
+        # So is each running sum, which is no more than the terms of one sign, with the errors so far.
+        running = ((t.mass + y.size + t.carried) / 2 + error + parts) * (1 + storage.unit) ** additions
+        parts = parts + additions * rounding_error(arithmetic, storage, running, scale=1, in_range=True)
     is_exact = (t.inexact == 0) & (t.mass <= 2.0**storage.precision)
     return widened(
         y.with_error(error), np.where(is_exact, 0, np.where(t.mass < storage.overflow, parts, np.inf))
@@ -168,6 +174,12 @@ def is_split(arithmetic: Arithmetic, count: int, blas: bool) -> bool:
     shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
     is_narrow = not arithmetic.storage.holds(FLOAT32)
     return bool(arithmetic.contract.reduced_precision_sums) and is_narrow and count >= shortest
+
+
+def additions_in_place(arithmetic: Arithmetic, count: int, blas: bool) -> int:
+    """How many running sums of a split product may be rounded to storage, before its result is."""
+    is_long = blas and count >= SPLIT_FROM and is_split(arithmetic, count, blas)
+    return min(count // SHORTEST_PART, MOST_PARTS) - 2 if is_long else 0
 
 
 def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_rounding: float) -> Array:
