@@ -20,6 +20,7 @@ class CallSpec:
     discrete: dict[str, str] = field(default_factory=dict)  # integers and masks, with the case's dtypes
     integers: dict[str, str] = field(default_factory=dict)  # those that the reference takes in a narrower one
     casts: dict[str, str] = field(default_factory=dict)  # from the example's dtype to the one under test
+    device: str = "cpu"  # that it is traced on
     autocast: str = ""  # the dtype, if it is called under that
     masks: list[str] = field(default_factory=list)  # may hold -inf
     gradients: list[str] = field(default_factory=list)  # the inputs that get one

@@ -58,8 +58,8 @@ def bits(array: Array) -> Array:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
-    """A CPU tensor is shared, not copied."""
-    tensor = tensor.detach().cpu().resolve_neg()
+    """A CPU tensor is shared, after which its storage cannot be resized. FSDP resizes a parameter's."""
+    tensor = tensor.detach().to("cpu", copy=isinstance(tensor, torch.nn.Parameter)).resolve_neg()
     if is_foreign(name := name_of(tensor.dtype)):
         return (
             tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy(force=True).view(NUMPY[name])

@@ -1,6 +1,6 @@
 """Torch devices, and what their flags add to a contract."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -119,6 +119,12 @@ def check_dtype(device: torch.device, dtype: str) -> None:
         raise BadValue(f"torch {torch.__version__} has no {dtype}; upgrade it, or pass another dtype")
     if not has_dtype(device, dtype):
         raise BadValue(f"the device {device} has no {dtype}; pass another dtype")
+
+
+def current_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever its tensors are, and "cuda" means that one."""
+    switch = getattr(getattr(torch, device.type, None), "device", None)
+    return switch(device) if switch else nullcontext()
 
 
 def synchronize(device: torch.device) -> None:

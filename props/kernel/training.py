@@ -1,7 +1,7 @@
 """A case in its state of training: its own two passes, and those of any other call around them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,25 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL
 from ulpcheck.props.kernel.allocations import Allocations
 from ulpcheck.props.kernel.call import Call, KernelRaised
+from ulpcheck.props.kernel.devices import current_device
 from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import REUSED, REUSED_GRADIENT, REUSED_OUTPUT
 from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.kernel.signature import Kernel
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """Leaving inference mode turns autograd's threads back on, which `watch` may have turned off."""
+    has_threads = torch.autograd.is_multithreading_enabled()
+    with (
+        recording_gradients(),
+        torch.autograd.set_multithreading_enabled(has_threads),
+        current_device(device),
+    ):
+        yield
 
 
 def perform(
@@ -33,7 +46,7 @@ def perform(
 ) -> Outcome:
     """`allocations` guards what the kernel makes, and it runs `within` that. `begin` is told of each pass."""
     generators = restoring_generators(device) if case.recipe and case.recipe.is_seeded else nullcontext()
-    with recording_gradients(), subnormals.flushing(subnormals.are_flushed()), generators:
+    with training_on(device), subnormals.flushing(subnormals.are_flushed()), generators:
         own = Call(kernel, case, device, mutates, poison, allocations, begin, within)
         try:
             return _in_order(own, case)

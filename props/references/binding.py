@@ -15,6 +15,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.kernel import devices
 from ulpcheck.props.references import Unbound, remember
 from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example, defaults_of
@@ -50,6 +51,7 @@ def bound(
     has_workspace: bool,
     masks: Any = None,
     seed: int = 0,
+    device: str | torch.device | None = None,
 ) -> Bound:
     """For one dtype: None, a name, or a mapping."""
     if (key := repr(dtype)) in reference.bound:
@@ -62,9 +64,10 @@ def bound(
     of_arguments = partial(Example.of, reference.function, more=more | lists, replacing=lists)
     examples = examples_of(arguments, of_arguments, seed) if isinstance(arguments, SearchStrategy) else []
     taken_apart = partial(of_arguments, typical(examples) if examples else arguments)
-    example_run, casts = _run_on_example(reference, taken_apart(), dtype, [*values])
+    run = partial(_run_on_example, reference, dtype=dtype, wanted=[*values], device=device)
+    example_run, casts = run(taken_apart())
     if backward and example_run.held and owner_of(reference.function) is None:
-        example_run, casts = _run_on_example(reference, taken_apart(in_closure=True), dtype, [*values])
+        example_run, casts = run(taken_apart(in_closure=True))
     if backward and example_run.held:
         raise BadValue(
             f"the reference holds a tensor of shape {tuple(example_run.held[0].shape)} that needs a "
@@ -104,7 +107,7 @@ def bound(
         remember(operator),
         own | {name: each for name, each in casts.items() if name not in floating},
         pins,
-        next(iter(given.tensors.values())).device,
+        torch.device(call.device),
         not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
         sorted(example_run.observed.tested_for_nan),
     )
@@ -130,9 +133,11 @@ def built_in(reference: Unbound, fixed: Mapping[str, Any]) -> list[str]:
 
 
 def _run_on_example(
-    reference: Unbound, example: Example, dtype: Any, wanted: list[str]
+    reference: Unbound, example: Example, dtype: Any, wanted: list[str], device: str | torch.device | None
 ) -> tuple[ExampleRun, dict[str, str]]:
     """With the dtypes that `dtype` gives to tensors and results."""
+    if device is not None:
+        example.call.device = str(devices.available(device))
     example.note_autocast()
     floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
     named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
@@ -177,7 +182,8 @@ def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
             'operator, its name comes first, as in verify("softmax", kernel)'
         )
     generator = torch.Generator().manual_seed(0)
-    return tuple(torch.rand(each, generator=generator) for each in shapes)
+    drawn = [torch.rand(each, generator=generator, device="cpu") for each in shapes]
+    return tuple(each.to(torch.get_default_device()) for each in drawn)
 
 
 def for_judging(

@@ -68,12 +68,13 @@ class Example:
             name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()
         }
         call.integers = {name: each for name, each in odd.items() if each not in dtypes.USUAL}
+        call.device = str(next(iter(found.tensors.values())).device)
         call.options, call.objects = found.options, len(found.objects)
         return found
 
     def note_autocast(self) -> None:
         """If it is on now, both sides are called under it, in a replay too."""
-        device = next(iter(self.tensors.values())).device.type
+        device = torch.device(self.call.device).type
         if torch.is_autocast_enabled(device):
             self.call.autocast = dtypes.name_of(torch.get_autocast_dtype(device))
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from ulpcheck.props.cases.sizes import Pin, Unfit
 from ulpcheck.props.cases.states import WORKSPACE
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.kernel.parameters import leaves_behind
-from ulpcheck.props.kernel.passes import recording_gradients
+from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.references import values
 from ulpcheck.props.references.axes import Explorer, Tie
 from ulpcheck.props.references.calling import Called
@@ -30,6 +30,7 @@ from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.masks import deciding_results
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.observed import Observed
+from ulpcheck.props.references.probing import HostFirst
 from ulpcheck.props.references.recognising import Recogniser
 from ulpcheck.props.references.scans import Proportions, scan_axes
 from ulpcheck.props.references.structures import EVEN, Structure
@@ -162,15 +163,17 @@ class ExampleRun:
     ) -> dict[str, torch.Tensor] | None:
         """Its results, or None if it raises. `given` gets the tensors that it was called with."""
         given = {} if given is None else given
-        device = next(iter(self.example.tensors.values())).device
-        with suppress(Exception), recording_gradients(), warnings.catch_warnings():
+        device = torch.device(self.call.device)
+        is_risky = device.type != "cpu" and arrays is not self.arrays
+        with suppress(Exception), training_on(device), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name, array in arrays.items():
                 tensor = (
                     dtypes.to_torch(np.array(array, order="C")).to(device).requires_grad_(name in tracked)
                 )
                 given[name] = tensor.clone() if name in self.observed.written else tensor
-            return self._called().results(given | self.example.options, {})
+            with HostFirst() if is_risky else nullcontext():  # type: ignore[no-untyped-call]
+                return self._called().results(given | self.example.options, {})
         return None
 
     def drawing(
@@ -246,7 +249,7 @@ class ExampleRun:
             return False
         results = [*(self.natively(self.arrays | dict(changes), self.call.gradients, given) or {}).values()]
         tracked = [each for each in results if each.requires_grad]
-        with recording_gradients():
+        with training_on(torch.device(self.call.device)):
             leaves, ones = [given[name] for name in self.call.gradients], list(map(torch.ones_like, tracked))
             gradients = torch.autograd.grad(tracked, leaves, ones, allow_unused=True) if tracked else ()
         return bool(results) and all(x.isfinite().all() for x in [*results, *gradients] if x is not None)

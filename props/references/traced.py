@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ulpcheck.errors import MISUSE, OutsideDomain, Undecided, Untraceable
+from ulpcheck.errors import MISUSE, BadValue, OutsideDomain, Undecided, Untraceable
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
@@ -18,14 +20,18 @@ from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Typed
+from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
+from ulpcheck.props.process.torch_state import switched
 from ulpcheck.props.references.calling import Called, autocasting
 from ulpcheck.props.references.scans import Proportions
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
 from ulpcheck.props.tracing.decisions import Answers, Decisions
+from ulpcheck.props.tracing.device import OnDevice
 from ulpcheck.props.tracing.dropout import Dropout, Dropouts
 from ulpcheck.props.tracing.graphs import joined
+from ulpcheck.props.tracing.overloads import mapped
 from ulpcheck.props.tracing.rounding import before_last_rounding
 from ulpcheck.props.tracing.trace import Trace
 
@@ -73,9 +79,16 @@ class Traced:
 
         return self._tracing(numbers, stored | dict(options))
 
+    @cached_property
+    def _device(self) -> torch.device:
+        """A stored case is also judged on a machine that lacks its device."""
+        with suppress(BadValue):
+            return devices.available(self.call.device)
+        return torch.device("cpu")
+
     def _tracing(self, work: Callable[[Mapping[str, Any]], T], arguments: Mapping[str, Any]) -> T:
         try:
-            with _plainly():
+            with _plainly(self._device):
                 return work(arguments)
         except NeedsAutograd:
             self.has_autograd = True
@@ -135,6 +148,7 @@ class Traced:
         )
         trace.has_autograd = self.has_autograd
         trace.dropouts = None if self.call.dropouts is None else Dropouts(masks)
+        trace.tensors.on_device = None if self._device.type == "cpu" else OnDevice(self._device)
         trace.tensors.inputs += inputs.values()
         for name, tensor in real.items():
             trace.tensors.bind(tensor, inputs.get(name), varies=name in inputs)
@@ -151,15 +165,18 @@ class Traced:
     def _returned(
         self, trace: Trace, arguments: Mapping[str, Any], real: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
+        shown = {n: trace.tensors.shown(x).requires_grad_(x.requires_grad) for n, x in real.items()}
         try:
             with intercepted(trace):
-                return self.called.results({**arguments, **real}, {})
+                results = self.called.results({**arguments, **shown}, {})
         except MISUSE:
             raise
         except Exception as error:
             if self._runs_untraced(arguments):
                 raise Untraceable(raised("tracing the reference", error).message) from error
             raise OutsideDomain(raised("the reference", error).message) from error
+        self.called.assigned = mapped(trace.tensors.twin, self.called.assigned)
+        return {name: trace.tensors.twin(each) for name, each in results.items()}
 
     def _runs_untraced(self, arguments: Mapping[str, Any]) -> bool:
         with suppress(Exception):
@@ -169,9 +186,16 @@ class Traced:
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
-    with recording_gradients(), autocasting("cpu", None), warnings.catch_warnings():
+def _plainly(device: torch.device) -> Iterator[None]:
+    with recording_gradients(), autocasting("cpu", None), warnings.catch_warnings(), ExitStack() as more:
         warnings.simplefilter("ignore")  # of odd cases, which are not the user's doing
+        if device.type != "cpu":
+            more.enter_context(autocasting(device.type, None))
+            more.enter_context(devices.current_device(device))
+            # For code that runs a backward pass: on this thread, and by calls that the CPU has too.
+            more.enter_context(torch.autograd.set_multithreading_enabled(False))
+            more.enter_context(sdpa_kernel(SDPBackend.MATH))
+            more.enter_context(switched(cudnn=False))
         yield
 
 

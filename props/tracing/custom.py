@@ -1,7 +1,7 @@
 """What torch code can do beside ATen calls: an autograd.Function, a backward pass, or leaving torch."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -27,6 +27,7 @@ class NeedsAutograd(BaseException):
 def intercepted(trace: Trace) -> Iterator[None]:
     with ExitStack() as entered:
         entered.enter_context(trace.running())
+        entered.enter_context(trace.tensors.on_device or nullcontext())
         if not trace.has_autograd:
             entered.enter_context(internals.custom_functions_hooked(_is_followed, _applying))
             entered.enter_context(_Escapes(trace))
@@ -46,7 +47,7 @@ class _Escapes(TorchFunctionMode):
                 tensors = self._trace.tensors
                 tensor = tensors.settled(tensors.own(args[0]))
                 if not tensors.varies(tensor):
-                    self._trace.observe("item", None, [args[0]], None)
+                    self._trace.observe("item", None, [tensors.twin(args[0])], None)
                     return function(tensor.detach(), *args[1:], **kwargs or {})
             raise UnsupportedFormula(
                 f"{function.__name__}() takes computed numbers out of torch{users_place(stack())}, where "
@@ -94,8 +95,8 @@ def _applying(cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
         backward = cache(partial(_backward, trace, cls, context, arguments, outputs, position))
         sources = [(x, lambda g, _, at=at, back=backward: back(g)[at]) for at, x in enumerate(given)]
         with trace.paused():
-            value = with_gradient(trace.tensors.read(outputs[position]), *sources)
-            trace.tensors.bind(outputs[position], value, varies=True)
+            own = trace.tensors.twin(outputs[position])
+            trace.tensors.bind(own, with_gradient(trace.tensors.read(own), *sources), varies=True)
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
 
@@ -103,10 +104,11 @@ def _backward(
     trace: Trace, cls: Any, context: Any, arguments: Any, outputs: list[Any], position: int, g: Bounded
 ) -> list[Bounded]:
     """The gradients that come of one output's. A backward is linear, so the others' are zero."""
-    upstream = [torch.zeros_like(x) if isinstance(x, torch.Tensor) else None for x in outputs]
+    upstream = [torch.zeros_like(x, device="cpu") if isinstance(x, torch.Tensor) else None for x in outputs]
     for at, each in enumerate(upstream):
         if each is not None:
             trace.tensors.bind(each, g if at == position else None, varies=True)
+            upstream[at] = trace.tensors.shown(each)
     with intercepted(trace), torch.no_grad():
         found = cls.backward(context, *upstream)
         pairs = zip(_pairs(arguments, context), found if isinstance(found, tuple) else [found], strict=False)

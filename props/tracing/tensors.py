@@ -14,6 +14,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.decisions import Decisions
+from ulpcheck.props.tracing.device import OnDevice
 from ulpcheck.props.tracing.memory import Choice, Geometry, Memory, fills_its_storage
 from ulpcheck.props.tracing.ranking import TURNED, Indices
 
@@ -24,6 +25,7 @@ class Tensors:
     def __init__(self, arithmetic: Arithmetic, decisions: Decisions, rounds: bool) -> None:
         self.arithmetic, self.decisions, self.rounds = arithmetic, decisions, rounds
         self.inputs: list[Bounded] = []  # those that can get a gradient
+        self.on_device: OnDevice | None = None  # unless the code is traced on the CPU
         self._memories: dict[int, Memory] = {}
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # The storages of copies of what the code made itself, as by torch.tensor.
@@ -38,6 +40,7 @@ class Tensors:
         """One that the trace did not make is copied to the CPU, so that the user's is never written to."""
         if tensor.layout is not torch.strided or tensor.is_complex():
             raise UnsupportedFormula("sparse and complex tensors are not supported")
+        tensor = self.twin(tensor)
         if (key := storage_key(tensor)) in self._memories:
             return tensor
         if key not in self._copies:
@@ -45,6 +48,14 @@ class Tensors:
             self._copies[key] = tensor, flat
             self.bind(flat, None)
         return self._copies[key][1].as_strided(*Geometry.of(tensor))
+
+    def shown(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What the traced code is given for it."""
+        return self.on_device.shown(tensor) if self.on_device else tensor
+
+    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The inverse of `shown`."""
+        return self.on_device.twin(tensor) if self.on_device else tensor
 
     def bind(self, tensor: torch.Tensor, content: Bounded | Choice | None, varies: bool = False) -> None:
         """For a tensor with a storage of its own. With no `content`, its real numbers are its value."""

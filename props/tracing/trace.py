@@ -73,6 +73,9 @@ class Trace(internals.DispatchMode):
         if "norm" not in op.name:  # there an infinity names the norm
             arguments = tuple(map(self._constant, arguments))
             keywords = {key: self._constant(each) for key, each in keywords.items()}
+        if (on_the_cpu := aten.for_the_cpu(op.name, arguments, keywords)) is not None:
+            with self:
+                return on_the_cpu()
         if op.of_each:
             return self._for_each(op, arguments, keywords)
         if op.is_composite and (op.outs or not rule):

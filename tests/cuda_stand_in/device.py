@@ -56,11 +56,12 @@ def install():
     properties = SimpleNamespace(name="stand-in", major=9, minor=0, total_memory=memory)
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
-        _exchange_device=_native.exchange_device,
-        _maybe_exchange_device=_native.exchange_device,
+        _exchange_device=lambda index: _native.exchange_device(index),
+        _maybe_exchange_device=lambda index: _native.exchange_device(index),
         is_available=lambda: True,
-        device_count=_native.device_count,
-        current_device=_native.current_device,
+        is_initialized=lambda: True,
+        device_count=lambda: _native.device_count(),  # Dynamo hashes these, which ctypes refuses
+        current_device=lambda: _native.current_device(),
         set_device=lambda device: _native.exchange_device(torch.cuda._get_device_index(device)),
         synchronize=_synchronize,
         is_current_stream_capturing=lambda: False,

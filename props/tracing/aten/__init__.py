@@ -2,6 +2,7 @@
 
 from ulpcheck.props.tracing.aten import elementwise, layers, moving, ordering, reductions  # noqa: F401
 from ulpcheck.props.tracing.aten.rewritten import REWRITTEN as REWRITTEN
+from ulpcheck.props.tracing.aten.rewritten import for_the_cpu as for_the_cpu
 
 # These change an argument, which their schemas do not say.
 UPDATING = ("batch_norm", "instance_norm")

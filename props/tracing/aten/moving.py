@@ -22,7 +22,7 @@ Indices = Sequence[Array | None]
 
 
 def _numbers(shape: Shape, start: int = 0) -> torch.Tensor:
-    return torch.arange(start, start + math.prod(shape), dtype=torch.float64).reshape(shape)
+    return torch.arange(start, start + math.prod(shape), dtype=torch.float64, device="cpu").reshape(shape)
 
 
 def _positions(numbers: torch.Tensor) -> Array:

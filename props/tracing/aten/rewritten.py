@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -145,6 +145,20 @@ def _and_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
 
 def _ignoring_nan(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda a, b: choose(torch.where(a.isnan(), b, a), torch.where(b.isnan(), a, b))
+
+
+def for_the_cpu(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Callable[[], Any] | None:
+    """Only a GPU's kernels take one dtype and give another. The same with a cast, if this is such a call."""
+    if name in ("_softmax", "_log_softmax") and arguments[2]:
+        return lambda: getattr(torch.ops.aten, name)(arguments[0].float(), arguments[1], False)
+    if (
+        name in ("_softmax_backward_data", "_log_softmax_backward_data")
+        and arguments[3] != arguments[0].dtype
+    ):
+        return lambda: getattr(torch.ops.aten, name)(*arguments[:3], arguments[0].dtype).to(arguments[3])
+    if name in ("mm", "bmm", "addmm", "baddbmm") and isinstance(dtype := arguments[-1], torch.dtype):
+        return lambda: getattr(torch, name)(*(each.to(dtype) for each in arguments[:-1]), **keywords)
+    return None
 
 
 REWRITTEN: dict[str, Callable[..., Any]] = {
