@@ -70,11 +70,7 @@ def scaled_dot_product_attention(
         raise BadValue(f"dropout_p must be 0, not {dropout_p}: a random result has no oracle")
     batch = _batch(query, key, value, enable_gqa)
     query, key, value = (_shared(each, batch) for each in (query, key, value))
-    scores = _scores(query, key, scale)
-    if attn_mask is not None:
-        scores = _masked(scores, attn_mask)
-    if is_causal and 0 not in scores.shape:
-        scores = scores + _causal_bias(scores.shape[-2], scores.shape[-1], causal_corner == "bottom_right")
+    scores = _with_masks(_scores(query, key, scale), attn_mask, is_causal, causal_corner)
     if masked_rows == "zero" or 0 in scores.shape:
         return _attend(scores, value)
     evened, is_empty = without_masked_rows(scores, -1)
@@ -84,6 +80,25 @@ def scaled_dot_product_attention(
     output = _attend(scores, value)
     output = with_gradient(output, (output, lambda g, _: undefined(g, is_empty, "the row is NaN")))
     return with_gradient(where(is_empty, np.nan, output), (output, passed_on))
+
+
+def attention_with_dropout(
+    query: Bounded,
+    key: Bounded,
+    value: Bounded,
+    kept: Bounded,
+    dropout_p: float,
+    attn_mask: Bounded | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_corner: str = "top_left",
+) -> Bounded:
+    """Given which weights were `kept`. The others still count in the softmax's denominator."""
+    batch = _batch(query, key, value, enable_gqa)
+    query, key, value = (_shared(each, batch) for each in (query, key, value))
+    scores = _with_masks(_scores(query, key, scale), attn_mask, is_causal, causal_corner)
+    return _attend(scores, value * value.scalar(1 / (1 - dropout_p)), kept)
 
 
 def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
@@ -100,6 +115,14 @@ def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
         (query, lambda g, _: stage(stage(g) @ k) * scalar),
         (key, lambda g, _: stage(stage(g).T @ q) * scalar),
     )
+
+
+def _with_masks(scores: Bounded, mask: Bounded | None, is_causal: bool, corner: str) -> Bounded:
+    if mask is not None:
+        scores = _masked(scores, mask)
+    if is_causal and 0 not in scores.shape:
+        scores = scores + _causal_bias(scores.shape[-2], scores.shape[-1], corner == "bottom_right")
+    return scores
 
 
 def _masked(scores: Bounded, mask: Bounded) -> Bounded:
@@ -121,19 +144,23 @@ def _causal_bias(queries: int, keys: int, ends_with_the_keys: bool) -> Array:
     return np.lib.stride_tricks.sliding_window_view(row, keys)[::-1]
 
 
-def _attend(scores: Bounded, value: Bounded) -> Bounded:
+def _attend(scores: Bounded, value: Bounded, kept: Bounded | None = None) -> Bounded:
     """softmax(scores) @ value."""
     forward, backward = (
         _rounded(each, _before_products(scores.arithmetic)) for each in _probabilities(scores)
     )
-    output = (forward @ value).admitting(
+    output = (_dropped(forward, kept) @ value).admitting(
         merged_by_blocks, abs(value).max(-2), scores.max(-1), keys=scores.shape[-1]
     )
     return with_gradient(
         output,
-        (scores, lambda dy, _: _score_gradient(dy, backward, scores, value, output)),
-        (value, lambda dy, _: backward.T @ dy),
+        (scores, lambda dy, _: _score_gradient(dy, backward, scores, value, output, kept)),
+        (value, lambda dy, _: _dropped(backward, kept).T @ dy),
     )
+
+
+def _dropped(x: Bounded, kept: Bounded | None) -> Bounded:
+    return x if kept is None else where(kept, x, 0)
 
 
 def _probabilities(scores: Bounded) -> tuple[Bounded, Bounded]:
@@ -190,11 +217,13 @@ def _one_rounding_of_each_row(step: Step, p: Ball, top: Ball, log_total: Ball) -
     return step.plus(np.where(most < 1, p.size * np.expm1(error), np.nan))
 
 
-def _score_gradient(dy: Bounded, p: Bounded, scores: Bounded, value: Bounded, output: Bounded) -> Bounded:
+def _score_gradient(
+    dy: Bounded, p: Bounded, scores: Bounded, value: Bounded, output: Bounded, kept: Bounded | None
+) -> Bounded:
     """p * (dp - delta), where dp = dy @ value.T and delta = sum(p * dp)."""
     operand, stage, keys = _before_products(dy.arithmetic), _between_stages(dy.arithmetic), scores.shape[-1]
     dy = dy.admitting(divided_first, keys=keys)
-    weighted = _rounded(p * _rounded(dy @ value.T, stage), stage)
+    weighted = _rounded(p * _dropped(_rounded(dy @ value.T, stage), kept), stage)
     delta = either(weighted.sum(-1), from_the_output=dot(dy, _rounded(output, operand), -1))
     top, widest = (abs(dy) @ abs(value).T).max(-1), abs(value).sum(-1).max(-2)
     residue = dy.constant(0).expand(p.shape).admitting(through_a_maximum, p, top, widest, keys=keys)

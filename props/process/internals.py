@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
@@ -263,6 +263,15 @@ def has_setup_context(cls: Any) -> bool:
 
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break Dynamo compiles every frame that it meets. This does not load it."""
+    is_ready = hasattr(sys.modules.get("torch._dynamo"), "disable")  # its import makes tensors too
+    return _disabled(function) if is_ready else function
+
+
+_disabled: Callable[..., Callable[..., Any]] = cache(torch.compiler.disable)
 
 
 def is_inductor_loaded() -> bool:

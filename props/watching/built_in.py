@@ -11,6 +11,7 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import Placement
 from ulpcheck.props.cases.operator import flattened
 from ulpcheck.props.records import schema
+from ulpcheck.props.watching import dropout
 
 _OUTPUT, _INPUT = ("output",), ("grad_input",)
 _AFFINE, _HEADS = ("grad_input", "grad_weight", "grad_bias"), ("grad_query", "grad_key", "grad_value")
@@ -27,8 +28,8 @@ CALLS: dict[str, tuple[str, tuple[str, ...]]] = {
     "convolution_backward": ("conv", _AFFINE),
     "_fused_rms_norm": ("rms_norm", _OUTPUT),
     "_fused_rms_norm_backward": ("rms_norm", _AFFINE[:2]),
-    "cudnn_batch_norm": ("batch_norm", _OUTPUT),
-    "cudnn_batch_norm_backward": ("batch_norm", _AFFINE),
+    **{f"{library}_batch_norm": ("batch_norm", _OUTPUT) for library in ("cudnn", "miopen")},
+    **{f"{library}_batch_norm_backward": ("batch_norm", _AFFINE) for library in ("cudnn", "miopen")},
     **dict.fromkeys(["_fused_adamw_", "_fused_adam_"], ("adamw", ())),
     **{f"native_{name}_norm": (f"{name}_norm", _OUTPUT) for name in ("layer", "batch", "group")},
     **{f"native_{name}_norm_backward": (f"{name}_norm", _AFFINE) for name in ("layer", "batch", "group")},
@@ -54,6 +55,7 @@ _SYNONYMS = {
     "epsilon": "eps",
     "exponential_average_factor": "momentum",
 }
+_BY_HEAD = ("query", "key", "value", "attn_mask", "grad_output", *_OUTPUT, *_HEADS)
 _STATISTICS = ("running_mean", "running_var")
 _STATES = ("exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
@@ -67,13 +69,15 @@ def case_of(
     arguments = {_SYNONYMS.get(key, key): each for key, each in given.items()}
     if name == "_fused_adam_" and arguments["weight_decay"]:  # only without that is it AdamW
         return None
+    if name.removesuffix("_backward") == "_scaled_dot_product_flash_attention":
+        arguments["causal_corner"] = "bottom_right"
     if kind == "conv":
         kind += ("_transpose" if arguments["transposed"] else "") + f"{arguments['input'].ndim - 2}d"
     if not _translated(kind, arguments, outputs, after):
         return None
     if "grad_bias" in outputs and arguments.get("bias") is None:
         arguments["bias"] = torch.zeros_like(outputs["grad_bias"])
-    operator = operators.built_in()[kind]
+    operator = dropout.operator() if "kept" in arguments else operators.built_in()[kind]
     tensors = flattened({key: arguments.get(key) for key in [*operator.tensors, "grad_output"]})
     options = {key: each for key, each in arguments.items() if key in operator.options and each != []}
     case = Case(
@@ -101,7 +105,10 @@ def _translated(
         outputs |= flattened({"params": after["input"], **{key: after[key] for key in _STATES}})
         arguments.update(params=arguments["input"], betas=(arguments["beta1"], arguments["beta2"]))
         arguments.update(step=int(arguments["state_steps"][0]))
-        return arguments.get("grad_scale") is None and arguments.get("found_inf") is None
+        for name, plain in (("grad_scale", float), ("found_inf", bool)):  # a GradScaler's
+            if (tensor := arguments.pop(name, None)) is not None:
+                arguments[name] = plain(tensor.flatten()[0])
+        return True
     if kind == "batch_norm":
         if is_backward and arguments.get("training", True):
             arguments.update(dict.fromkeys(_STATISTICS))
@@ -109,6 +116,10 @@ def _translated(
     elif kind == "nll_loss":
         arguments["reduction"] = ("none", "mean", "sum")[arguments["reduction"]]
     elif kind == _ATTENTION:
+        if "kept" in arguments:
+            key = arguments["key"]
+            for table in (arguments, outputs):
+                table |= {n: dropout.last_group(table[n], key) for n in _BY_HEAD if table.get(n) is not None}
         arguments["enable_gqa"] = arguments["query"].shape[:-2] != arguments["key"].shape[:-2]
     elif kind.startswith("adaptive") and is_backward:
         arguments["output_size"] = arguments["grad_output"].shape[-int(kind[-2]) :]

@@ -23,11 +23,13 @@ from ulpcheck.props.tracing.overloads import described, mapped, tensors_in
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.ordinary import spread_over
-from ulpcheck.props.watching import built_in
+from ulpcheck.props.watching import built_in, dropout
+from ulpcheck.props.watching.reading import borrowed
 from ulpcheck.props.watching.sampling import Position, Sampler
 
 ELEMENTS, OPERATIONS = 2048, 2**20  # of one call's sample
 _END = 64  # elements at each end of an elementwise call, which its sample always has
+_ATTENTIONS = ("_attention", "_attention_forward")
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 # Their tags do not say so.
 _POINTWISE = (
@@ -65,10 +67,13 @@ class Taken:
     """A call, or one member's of a call on lists. Make it before the call runs, and then `finish` it."""
 
     def __init__(self, function: AtenCall, given: Mapping[str, Any], member: int | None) -> None:
-        self.function, self.name, self._member, self.real = function, function.__name__, member, given
+        self.function, self.name, self._member, self._whole = function, function.__name__, member, given
+        # Attention's saved logsumexp is the kernel's own affair: it is padded, and holds infinities.
+        self._is_attention = self.name.removesuffix("_backward").endswith(_ATTENTIONS)
+        self.real = given = {n: x for n, x in given.items() if not (self._is_attention and n == "logsumexp")}
         self.is_pointwise = _is_pointwise(function.overload)
         self._shape = np.broadcast_shapes(*(x.shape for x in tensors_in(given))) if self.is_pointwise else ()
-        self._cut = _scattered(self._shape) if math.prod(self._shape) > ELEMENTS else _to_cpu
+        self._cut = _scattered(self._shape) if math.prod(self._shape) > ELEMENTS else borrowed
         self.suspects: dict[int, Position] = {}  # by the number of the result
         self.given = {name: mapped(self._cut, each) for name, each in given.items()}
         self.given |= {n: mapped(torch.clone, self.given[n]) for n in function.written if n in given}
@@ -78,6 +83,12 @@ class Taken:
         if self._member is not None and returned is not None:
             returned = [returned[self._member]]
         self.made = self.function.results(returned, self.real)
+        if self._is_attention and not self.name.endswith("_backward"):
+            del self.made[1:]
+        if self._is_attention and self._is_built_in and 0 < self.real.get("dropout_p", 0) < 1:
+            self.given["kept"] = dropout.kept_weights(self.function, self._whole, returned)
+        if self.real.get("non_blocking"):  # a copy to the host lands before the next one that blocks
+            self.real.get("src", self.real["input"]).new_zeros(()).item()
         self.results = [self._cut(each) for each in self.made]
         listed = returned if isinstance(returned, list | tuple) else [returned]
         self._returned = [
@@ -89,7 +100,7 @@ class Taken:
 
     def look_at(self, number: int, position: Position) -> None:
         """Makes that element of a result one of the sample. Raises BadValue if its operands are gone."""
-        if self._cut is _to_cpu:
+        if self._cut is borrowed:
             self.suspects[number] = position
         elif not self.function.written and len(position) == len(self._shape):
             self._cut = _scattered(self._shape, position)
@@ -135,8 +146,8 @@ def taken(function: AtenCall, given: Mapping[str, Any]) -> Iterator[Taken]:
 
 @dataclass
 class CallJudge:
+    calls: int = 0  # it moves each sample
     sampler: Sampler = field(default_factory=lambda: Sampler(ELEMENTS, OPERATIONS))
-    calls: int = 0
 
     def check(self, call: Taken, contract: Contract, eps: float | None, has_masks: bool) -> Checked:
         """Raises BadValue or BadType for a call that cannot be judged."""
@@ -149,7 +160,8 @@ class CallJudge:
         judgement = judge(*part, contract, confirm=False, partial=True)
         if judgement.outcome.skipped:
             raise BadValue(judgement.outcome.skipped)
-        sizes = call.made[: len(results)] if call.is_pointwise else results.values()
+        is_cut = call.is_pointwise or "kept" in call.given
+        sizes = call.made[: len(results)] if is_cut else results.values()
         checked = Checked(call.name, case, outcome, judgement, sum(each.numel() for each in sizes))
         if judgement.problems:
             _explain(checked, device.type)
@@ -163,6 +175,8 @@ class CallJudge:
             ]
             if call.results[0].shape != call.made[0].shape:
                 checked.sample.append(f"these are {ELEMENTS:,} elements from all over the call's")
+            if "kept" in call.given:
+                checked.sample.append("these are the last sample's heads that share the key's last head")
         return checked
 
 
@@ -181,7 +195,7 @@ def _explain(checked: Checked, device: str) -> None:
     found = [next((x for x in faults if x.explains(judgement, each)), None) for each in judgement.problems]
     if all(found):
         checked.known = [each for each in dict.fromkeys(found) if each]
-    elif operator.call and checked.case.storage.precision < 24:
+    elif operator.call and checked.case.storage.precision < 24 and checked.case.output_dtype != "float32":
         unfused = judgement.contract.replace(accumulator=LOOSE.accumulator, intermediates=LOOSE.intermediates)
         again = judge(judgement.case, judgement.outcome, unfused, confirm=False, partial=True)
         checked.is_unfused = again.verdict == "pass"
@@ -197,10 +211,6 @@ def _is_pointwise(overload: Any) -> bool:
     return (is_tagged or op.name in (*_POINTWISE, _UNSCALING)) and not op.outs
 
 
-def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu()
-
-
 @lru_cache(256)
 def _scattered(shape: Shape, suspect: Position | None = None) -> Callable[[torch.Tensor], torch.Tensor]:
     """Takes the same elements of each tensor: its two ends, the suspect, and others from all over it."""
@@ -213,4 +223,4 @@ def _scattered(shape: Shape, suspect: Position | None = None) -> Callable[[torch
     flat = np.append(spread_over(size, ELEMENTS - len(ends)), ends)
     index = tuple(map(torch.from_numpy, np.unravel_index(flat, shape)))
     # A tensor with no axes stays so, since its dtype then counts for less.
-    return lambda tensor: _to_cpu(tensor.detach().expand(shape)[index] if tensor.ndim else tensor)
+    return lambda tensor: borrowed(tensor.detach().expand(shape)[index] if tensor.ndim else tensor)

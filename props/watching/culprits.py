@@ -22,7 +22,7 @@ from ulpcheck.props.tracing.overloads import described, mapped
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.verdict import PRECISION
-from ulpcheck.props.watching.calls import Checked
+from ulpcheck.props.watching.calls import CallJudge, Checked
 from ulpcheck.props.watching.lossy import Loss
 from ulpcheck.props.watching.places import Place
 from ulpcheck.props.watching.watcher import Watcher
@@ -48,7 +48,7 @@ class Calls:
         calls = Calls()
         if internals.WATCHING.loss:
             return calls
-        watcher = Watcher(None, judgement.contract, calls)
+        watcher = Watcher(None, judgement.contract, calls, CallJudge())
         try:
             with suppress(_Enough), kernel.context():
                 perform(

@@ -4,18 +4,17 @@ Its gradients are read from autograd's own nodes, by hooks. No node is added, so
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
@@ -27,16 +26,18 @@ from ulpcheck.props.references import binding
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.trees import flat_results
-from ulpcheck.props.tracing.overloads import mapped
+from ulpcheck.props.tracing.overloads import mapped, tensors_in
 from ulpcheck.props.verdicts.account import Account
 from ulpcheck.props.verdicts.excuses import references_own
 from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.watching import reading
 from ulpcheck.props.watching.calls import Checked, as_judged
 from ulpcheck.props.watching.nonfinite import NOT_FINITE
 from ulpcheck.props.watching.places import BACKWARD, Place
 from ulpcheck.props.watching.sampling import Position, Sampler
-from ulpcheck.props.watching.watcher import Watcher
+from ulpcheck.props.watching.watcher import WITHIN_A_KERNEL, Watcher
 
+T = TypeVar("T")
 Edge = tuple[Any, int]  # a node of autograd's, and which of its inputs
 
 # A result that is within so many roundings of the reference's own everywhere has no suspect element.
@@ -50,7 +51,6 @@ class ModuleCall:
         self,
         watcher: Watcher,
         sampler: Sampler,
-        undo: ExitStack,
         in_backward: dict["ModuleCall", None],
         account: Account,
         place: Place,
@@ -58,23 +58,28 @@ class ModuleCall:
         arguments: Any,
         keywords: Any,
     ) -> None:
-        self._watcher, self._sampler, self._account, self._undo = watcher, sampler, account, undo
-        self._in_backward = in_backward
+        if reading.is_capturing():
+            raise BadValue(reading.CAPTURED)
+        self._watcher, self._sampler, self._account = watcher, sampler, account
+        self._in_backward, self._hooks = in_backward, ExitStack()
         self._module, self._reference = reference.args[0], references.Unbound(reference)
         self.place, self.name, self.waiting = place, type(self._module).__name__, 0
         self._example = Example.of(reference, arguments, keywords, shares=True)
         self._real = dict(self._example.tensors)
         self._device = next(iter(self._real.values())).device
         self._example.note_autocast()
+        self._parameters = {each: dict(each._parameters) for each in self._module.modules()}
+        self._mesh = reading.mesh_of(self._real.values())
+        self._require_one_call(self._real.values())
         self._edges: dict[Edge, list[str]] = {}
         for name, each in self._real.items():
             if each.requires_grad and torch.is_grad_enabled():
                 self._edges.setdefault(get_gradient_edge(each)[:2], []).append(name)
-            # The kernel may overwrite an argument, but no one changes a parameter before backward.
-            is_steady = isinstance(each, torch.nn.Parameter)
-            self._example.tensors[name] = each.detach().to("cpu", copy=not is_steady)
+            self._example.tensors[name] = reading.copied(each)
         parameters = {n: x for n, x in self._real.items() if isinstance(x, torch.nn.Parameter)}
         self._versions = {name: internals.version_of(each) for name, each in parameters.items()}
+        # FSDP computes with other tensors in the place of these, so no gradient need reach them.
+        self._sharded = [name for name, each in parameters.items() if reading.is_distributed(each)]
         self._unwanted: set[Edge] = set()  # torch.autograd.grad did not ask for their gradients
         self._nodes = range(internals.next_node_number(), 0)  # autograd's numbers for those that it makes
         self._upstream: dict[str, torch.Tensor] = {}
@@ -84,12 +89,15 @@ class ModuleCall:
     def end_forward(self, returned: Any) -> Any:
         watcher, real, self._real = self._watcher, self._real, {}
         self._nodes = range(self._nodes.start, internals.next_node_number())
-        watcher.within_kernels.update(self._nodes)
-        watcher.origins.enter_unseen(self.place, self.name, real, flat_results(returned, []))
-        example_run, case = watcher.in_its_thread(self._run_on_example)
+        every = flat_results(returned, [])
+        for node, _ in self._nodes_behind(tensors_in(every)):
+            node.metadata[WITHIN_A_KERNEL] = True
+        self._require_one_call(tensors_in(every))
+        watcher.origins.enter_unseen(self.place, self.name, *mapped(reading.local, (real, every)))
+        example_run, case = self._with_the_reference(self._run_on_example)
         call, self._case = example_run.call, case
         results = {
-            name: x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64)
+            name: x if torch.is_tensor(x) else torch.tensor(x, dtype=torch.float64, device="cpu")
             for name, x in flat_results(returned, call.names).items()
         }
         if call.results and list(results) != call.results:
@@ -115,10 +123,23 @@ class ModuleCall:
             watcher.leave_out(self.place, self.name, reason, is_needed=True)
         return returned
 
+    def close(self) -> None:
+        """Backward may have had no need of some of the nodes, as with torch.autograd.grad."""
+        self._hooks.close()
+        self.end_backward()
+
+    def _require_one_call(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self._mesh is not None:
+            reading.require_one_call(self._mesh, tensors)
+
+    def _with_the_reference(self, work: Callable[[], T]) -> T:
+        with reading.on_one_rank(self._module, self._parameters):
+            return self._watcher.in_its_thread(work)
+
     def _has_changed(self, name: str, tensor: torch.Tensor) -> bool:
         if name in self._versions:
             return internals.version_of(tensor) != self._versions[name]
-        return handed.has_changed(tensor, dtypes.to_numpy(self._example.tensors[name]))
+        return handed.has_changed(reading.copied(tensor), dtypes.to_numpy(self._example.tensors[name]))
 
     def _run_on_example(self) -> tuple[ExampleRun, Case]:
         example_run = ExampleRun(self._reference.function, self._example)
@@ -135,45 +156,52 @@ class ModuleCall:
             name for names in self._edges.values() for name in names if name in example_run.call.gradients
         ]
         if cut and tracked:
-            own = self._watcher.in_its_thread(lambda: example_run.natively(example_run.arrays, tracked)) or {}
+            own = self._with_the_reference(lambda: example_run.natively(example_run.arrays, tracked)) or {}
             for name in [name for name in cut if name in own and own[name].requires_grad]:
                 yield Problem("missing", name, f"{name} has no gradient, though the reference's has one")
 
+    def _nodes_behind(self, ends: Iterable[torch.Tensor]) -> Iterator[tuple[Any, list[Edge]]]:
+        """Those that this call made, each with the edges by which its gradients go on."""
+        edges, seen = [get_gradient_edge(each)[:2] for each in ends if each.grad_fn is not None], set[Any]()
+        while edges:
+            node = (edge := edges.pop())[0]
+            if node not in seen and self._is_inner(edge):
+                seen.add(node)
+                edges += (onward := [_behind_a_cast(each, self._edges) for each in node.next_functions])
+                yield node, onward
+
+    def _is_inner(self, edge: Edge) -> bool:
+        return edge[0] is not None and edge not in self._edges and internals.number_of(edge[0]) in self._nodes
+
     def _followed(self, ends: dict[str, torch.Tensor], returned: Any) -> Any:
         """Hooks every edge by which a gradient enters the module or leaves it."""
-        nodes, read = [each.grad_fn for each in ends.values()], set[Edge]()
-        seen = set(nodes)
-        while nodes:
-            node: Any = nodes.pop()
-            edges = [_behind_a_cast(each, self._edges) for each in node.next_functions]
+        read = set[Edge]()
+        for node, edges in self._nodes_behind(ends.values()):
             if leaving := {at: each for at, each in enumerate(edges) if each in self._edges}:
                 self.waiting += 1
                 is_torchs = not isinstance(node, torch.autograd.function.BackwardCFunction)
-                self._undo.callback(node.register_hook(partial(self._left, leaving, is_torchs)).remove)
-            inner = {x for x in edges if x[0] is not None and x not in self._edges}
-            inner = {x for x in inner if internals.number_of(x[0]) in self._nodes}
-            read |= inner
-            nodes += {each for each, _ in inner} - seen
-            seen |= {each for each, _ in inner}
+                self._hooks.callback(node.register_hook(partial(self._left, leaving, is_torchs)).remove)
+            read.update(edges)
         for name, end in ends.items():
             # One that another result is made from also gets a gradient from within, so it needs an alias.
             alias = end.view_as(end) if get_gradient_edge(end)[:2] in read else end
             returned = mapped(lambda x, end=end, alias=alias: alias if x is end else x, returned)  # type: ignore[misc]
-            self._undo.callback(alias.register_hook(partial(self._entered, name)).remove)  # type: ignore[no-untyped-call]
+            self._hooks.callback(alias.register_hook(partial(self._entered, name)).remove)  # type: ignore[no-untyped-call]
         return returned
 
     def _entered(self, name: str, gradient: torch.Tensor | None) -> None:
         if gradient is None:
             return
-        if torch.is_grad_enabled() or not self.waiting:
-            self.waiting, self._case, reason = 0, None, "a second backward, or one with create_graph=True"
+        if torch.is_grad_enabled() or not self.waiting or reading.is_capturing():
+            again = "a second backward, or one with create_graph=True"
+            self.waiting, self._case, reason = 0, None, reading.CAPTURED if reading.is_capturing() else again
             self._watcher.leave_out(
                 self.place._replace(direction=BACKWARD), self.name, reason, is_needed=False
             )
         else:
             self._in_backward[self] = None
             with internals.without_modes():
-                self._upstream[GRADIENT + name] = gradient.detach().to("cpu", copy=True)
+                self._upstream[GRADIENT + name] = reading.copied(gradient)
 
     def _left(self, edges: Mapping[int, Edge], is_torchs: bool, gradients: Any, _: Any) -> None:
         if not self.waiting:
@@ -181,7 +209,7 @@ class ModuleCall:
         self._unwanted |= {edge for at, edge in edges.items() if is_torchs and gradients[at] is None}
         with internals.without_modes():
             for at in [at for at in edges if gradients[at] is not None]:
-                self._parts.setdefault(edges[at], []).append(gradients[at].detach().to("cpu", copy=True))
+                self._parts.setdefault(edges[at], []).append(reading.copied(gradients[at]))
         if self.waiting == 1:
             self.end_backward()
         else:
@@ -201,6 +229,8 @@ class ModuleCall:
                 if others:
                     raise BadValue(f"{name} and {others[0]} share one gradient, which cannot be taken apart")
                 is_known = edge in parts or (is_whole and edge not in self._unwanted)
+                if is_known and edge not in parts and name in self._sharded:
+                    raise BadValue(f"{name} is sharded apart; give the reference to the module that owns it")
                 if is_known and name in case.operator.call.gradients:
                     like = self._example.tensors[name]
                     own = [each.to(like.dtype) for each in parts.get(edge, [torch.zeros_like(like)])]
@@ -214,13 +244,13 @@ class ModuleCall:
         self, place: Place, case: Case, results: Mapping[str, torch.Tensor], problems: list[Problem]
     ) -> None:
         watcher = self._watcher
+        outputs = {name: as_judged(reading.copied(each)) for name, each in results.items()}
         if any(not each.max(initial=0) < math.inf for each in case.tensors.values()):
             # A GradScaler lets gradients overflow on purpose, and then discards them.
             is_discarded = place.direction == BACKWARD and watcher.origins.is_scaled
             return watcher.leave_out(place, self.name, NOT_FINITE, is_needed=not is_discarded)
-        outputs = {name: as_judged(each.detach().cpu()) for name, each in results.items()}
         outcome = Outcome(outputs, problems, device=str(self._device))
-        judgement = watcher.in_its_thread(partial(self._judged, case, outcome))
+        judgement = self._with_the_reference(partial(self._judged, case, outcome))
         if judgement.outcome.skipped:
             raise BadValue(judgement.outcome.skipped)
         self._account.enter(judgement)
@@ -229,13 +259,13 @@ class ModuleCall:
 
     def _judged(self, case: Case, outcome: Outcome) -> Judgement:
         """A sample that shows anything wrong is followed by all of it, beside the reference's own results."""
-        contract, number = self._watcher.contract_on(self._device), len(self._watcher.within_kernels)
+        contract, number = self._watcher.contract_on(self._device), self._nodes.stop
         if outcome.problems:
             return Judgement(case, contract, outcome)
         if any(
             each.size > self._sampler.elements for each in [*outcome.outputs.values(), *case.tensors.values()]
         ):
-            suspects = _suspects(case, outcome.outputs)
+            suspects = _suspects(case, outcome)
             part = self._sampler.part(case, outcome, contract, number, case.has_nonfinite, suspects)
             if not (judgement := judge(*part, contract, confirm=False, partial=True)).problems:
                 return judgement
@@ -249,10 +279,10 @@ def _of_dtypes(example_run: ExampleRun, results: Mapping[str, torch.Tensor]) -> 
             yield Problem("dtype", name, f"{name} is {dtypes.name_of(each.dtype)}, not {wanted}")
 
 
-def _suspects(case: Case, outputs: Mapping[str, Array]) -> dict[str, Position]:
+def _suspects(case: Case, outcome: Outcome) -> dict[str, Position]:
     """In each result, the element that is furthest from the reference's own, if that is far."""
-    theirs, found = references_own(case, "cpu").outputs, {}
-    for name, got in outputs.items():
+    theirs, found = references_own(case, outcome.device).outputs, {}
+    for name, got in outcome.outputs.items():
         if got.size and name in theirs and theirs[name].shape == got.shape:
             with np.errstate(all="ignore"):
                 wide = np.promote_types(got.dtype, np.float32)

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 from torch.nn import Module
@@ -23,31 +25,60 @@ ELEMENTS, OPERATIONS = 2**18, 2**24  # of one result's sample
 class Kernels:
     """It wraps `forward` itself, since hooks would miss a call of that by name."""
 
-    def __init__(self, watcher: Watcher, given: Mapping[type, Callable[..., Any]], undo: ExitStack) -> None:
+    def __init__(
+        self,
+        watcher: Watcher,
+        given: Mapping[type, Callable[..., Any]],
+        accounts: defaultdict[Module, Account],
+        undo: ExitStack,
+    ) -> None:
         self._watcher, self._references, self._undo = watcher, given, undo
         self._sampler = Sampler(ELEMENTS, OPERATIONS)
-        self._accounts: defaultdict[Module, Account] = defaultdict(Account)  # of those that were called
+        self._accounts = accounts  # of those that were called, in this step or an earlier one
         self._open: list[Module] = []
         self._has_ended = False
         # Until its backward begins only autograd's graph holds a call, so that the two are freed together.
+        self._calls: WeakSet[ModuleCall] = WeakSet()
         self._in_backward: dict[ModuleCall, None] = {}
         kinds = {
             each for key in given for each in _with_subclasses(key) if each is key or "forward" in vars(each)
         }
-        for kind, forward in {kind: inspect.getattr_static(kind, "forward") for kind in kinds}.items():
-            if inspect.isfunction(forward):
-                undo.enter_context(patch.object(kind, "forward", self._wrapped(forward)))
+        forwards = {kind: inspect.getattr_static(kind, "forward") for kind in kinds}
+        self._wrappers = {kind: self._wrapped(x) for kind, x in forwards.items() if inspect.isfunction(x)}
+        self._patches = undo.enter_context(ExitStack())
+        self._patch()
         undo.callback(self._give_up)
 
+    def _patch(self) -> None:
+        for kind, wrapper in self._wrappers.items():
+            self._patches.enter_context(patch.object(kind, "forward", wrapper))
+
+    def _unpatched(self, compiled: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """So that the code that runs is the code of an unwatched step, and is not compiled again."""
+        self._patches.close()
+        try:
+            return compiled(*arguments, **keywords)
+        finally:
+            self._patch()
+
     def attach(self, module: Module) -> None:
-        """One may have been given a `forward` of its own, as libraries do to patch in their kernels."""
-        if self._key(module) and (own := vars(module).get("forward")):
+        """One may have a callable of its own: a kernel that a library patched in, or its compiled code."""
 
-            def call(module: Module, own: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-                return self._called(module, own, arguments, keywords)
+        def call(module: Module, own: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+            is_outermost = is_compiled and not (self._has_ended or torch.compiler.is_compiling())
+            forward = functools.partial(self._unpatched, own) if is_outermost else own
+            return self._called(module, forward, arguments, keywords)
 
-            # A deep copy of the module copies a partial's arguments, and would share a closure's.
-            self._undo.enter_context(patch.object(module, "forward", functools.partial(call, module, own)))
+        if is_compiled := _is_compiled(module):
+            self._undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")  # they are ours
+        attributes, inner = vars(module), module._modules.get("_orig_mod")  # of what torch.compile returns
+        original = module if inner is None else inner
+        for name in ("forward", "_compiled_call_impl") if self._key(original) else ():
+            if own := attributes.get(name):
+                # A deep copy of the module copies a partial's arguments, and would share a closure's.
+                attributes[name] = functools.partial(call, original, own)
+                self._undo.callback(attributes.__setitem__, name, own)
 
     def _key(self, module: Module) -> type | None:
         return next((each for each in type(module).__mro__ if each in self._references), None)
@@ -75,8 +106,9 @@ class Kernels:
         account = self._accounts[module]
         with watcher.noting(place, name, is_needed=True):
             reference = functools.partial(self._references[key], module)
-            shared = watcher, self._sampler, self._undo, self._in_backward
+            shared = watcher, self._sampler, self._in_backward
             call = ModuleCall(*shared, account, place, reference, arguments, keywords)
+            self._calls.add(call)
         self._open.append(module)
         watcher.is_within_a_kernel = True
         try:
@@ -90,10 +122,9 @@ class Kernels:
         return returned
 
     def _give_up(self) -> None:
-        """Backward may have had no need of some of the nodes, as with torch.autograd.grad."""
         self._has_ended = True
-        for call in list(self._in_backward):
-            call.end_backward()
+        for call in [*self._in_backward, *self._calls]:
+            call.close()
 
     def doubts(self) -> Iterator[str]:
         """Why the step is no pass, though nothing failed."""
@@ -116,7 +147,7 @@ class Kernels:
         for module, account in self._accounts.items():
             yield from (f"{self._label(module)}: {each}" for each in account.warnings)
         if self._compiled():
-            yield "compiled code is judged only if it is inside a module that is in references="
+            yield "compiled code is judged only if it is a module that is in references=, or is inside one"
 
     def _unseen(self) -> list[Module]:
         """But for those whose work a fused parent does, which is judged."""
@@ -126,7 +157,11 @@ class Kernels:
         return [x for x in matching if x not in self._accounts and (x in hidden or x not in covered)]
 
     def _compiled(self) -> set[Module]:
-        return {x for each in self._watcher.places.paths if _is_compiled(each) for x in each.modules()}
+        """Those inside compiled code that was not judged as a whole."""
+        roots = [x._modules.get("_orig_mod", x) for x in self._watcher.places.paths if _is_compiled(x)]
+        return {
+            x for each in roots if each is not None and each not in self._accounts for x in each.modules()
+        }
 
     def _label(self, module: Module) -> str:
         path = self._watcher.places.paths.get(module)

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import threading
+from collections import ChainMap
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from torch.optim import optimizer as steps
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
 from ulpcheck.props.tracing.overloads import tensors_in
+from ulpcheck.props.watching.reading import local
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 _ENGINE = torch.autograd.graph.__file__
@@ -35,7 +38,9 @@ class Places:
         self.paths: dict[torch.nn.Module, str] = {}
         self.on_module: Any = lambda module: None
         self._model, self._open = model, list[str]()
-        self._by_node: dict[int, Place] = {}
+        # By the thread that made the node and its number there, since each thread counts for itself.
+        self._by_node: ChainMap[tuple[int, int], Place] = ChainMap()
+        self._thread = threading.get_ident()
         self._parameters: dict[int, str] = {}  # by storage; in a step, their gradients and states too
         self._stepping: str | None = None
         self.weights: dict[int, torch.Tensor] = {}  # the parameters alone, by storage
@@ -54,13 +59,13 @@ class Places:
             steps.register_optimizer_step_pre_hook(guarded(self._begin_step)),
             steps.register_optimizer_step_post_hook(guarded(self._end_step)),
         ):
-            undo.callback(handle.remove)
+            undo.callback(_with_a_steady_key(handle).remove)
 
     def here(self, arguments: Any = ()) -> Place:
         node = internals.running_node()
         line = users_place(itertools.takewhile(lambda frame: frame[0] != _ENGINE, stack()))
         if node is not None and not self._open:
-            made = self._by_node.get(internals.number_of(node), Place("", "", ""))
+            made = self._maker_of(node)
             return Place(
                 self.parameter([getattr(node, "variable", None)]) or made.module, BACKWARD, line or made.line
             )
@@ -68,11 +73,17 @@ class Places:
             self._stepping = self.parameter(arguments) or self._stepping
             return Place(self._stepping, OPTIMIZER, line)
         place = Place(self._open[-1] if self._open else "", FORWARD, line)
-        self._by_node.setdefault(internals.next_node_number() - 1, place)
+        self._by_node.setdefault((threading.get_ident(), internals.next_node_number() - 1), place)
         return place
 
+    def _maker_of(self, node: Any) -> Place:
+        """A device's thread that calls backward itself, as checkpointing does, runs nodes of its own."""
+        number, own = internals.number_of(node), threading.get_ident()
+        is_own = (own, number) in self._by_node and any(file == _ENGINE for file, _ in stack())
+        return self._by_node.get((own if is_own else self._thread, number), Place("", "", ""))
+
     def parameter(self, arguments: Any) -> str:
-        keys = (internals.storage_key(each) for each in tensors_in(arguments) if _is_plain(each))
+        keys = (internals.storage_key(each) for each in _plain(arguments))
         return next((self._parameters[key] for key in keys if key in self._parameters), "")
 
     def _adopt(self, root: torch.nn.Module, prefix: str) -> None:
@@ -80,8 +91,8 @@ class Places:
             if module not in self.paths:
                 self.paths[module] = path
                 self.on_module(module)
-        for path, each in root.named_parameters(prefix=prefix):
-            if _is_plain(each):
+        for path, parameter in root.named_parameters(prefix=prefix):
+            for each in _plain(parameter):
                 self._parameters.setdefault(internals.storage_key(each), path)
                 self.weights[internals.storage_key(each)] = each
 
@@ -96,14 +107,26 @@ class Places:
     def _begin_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._stepping, self._own = "", dict(self._parameters)
         for each in (x for group in optimizer.param_groups for x in group["params"]):
-            if _is_plain(each):
-                self.weights[internals.storage_key(each)] = each
-            companions = filter(_is_plain, tensors_in([each.grad, optimizer.state.get(each, {})]))
+            self.weights |= {internals.storage_key(x): x for x in _plain(each)}
+            companions = _plain([each.grad, optimizer.state.get(each, {})])
             self._parameters |= dict.fromkeys(map(internals.storage_key, companions), self.parameter([each]))
 
     def _end_step(self, *_: Any) -> None:
         self._stepping, self._parameters = None, self._own
+        self._by_node = ChainMap({}, self._by_node.maps[0])  # a graph seldom outlives two steps
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+def _with_a_steady_key(handle: Any) -> Any:
+    """Compiled code is guarded on the keys of global hooks, so new ones would recompile it at every step."""
+    key = -len(handle.hooks_dict_ref())
+    for table in [each() for each in (handle.hooks_dict_ref, *handle.extra_dict_ref)]:
+        if handle.id in table:
+            table[key] = table.pop(handle.id)
+    handle.id = key
+    return handle
+
+
+def _plain(tensors: Any) -> list[torch.Tensor]:
+    """Those that torch's calls see, which for a DTensor is its local part."""
+    found = map(local, tensors_in(tensors))
+    return [x for x in found if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided]

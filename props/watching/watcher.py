@@ -18,7 +18,7 @@ from ulpcheck.props.process import internals
 from ulpcheck.props.references import aten
 from ulpcheck.props.tracing import factories
 from ulpcheck.props.tracing.overloads import described, tensors_in
-from ulpcheck.props.watching import lossy
+from ulpcheck.props.watching import lossy, reading
 from ulpcheck.props.watching.calls import CallJudge, Checked, Taken, taken
 from ulpcheck.props.watching.nonfinite import NOT_FINITE, Origins, first_nonfinite
 from ulpcheck.props.watching.places import OPTIMIZER, Place, Places
@@ -38,7 +38,9 @@ _IDLE = (
     "uniform_",
     "_amp_update_scale_",
 )
-_LIBRARIES = ("c10d", "_c10d_functional", "profiler", "prim", "inductor")
+_LIBRARIES = ("c10d", "_c10d_functional", "_dtensor", "fsdp", "profiler", "prim", "inductor")
+# In the metadata of each of autograd's nodes that is judged with a module.
+WITHIN_A_KERNEL = "ulpcheck"
 
 
 class Listener(Protocol):
@@ -52,14 +54,15 @@ class Listener(Protocol):
 
 
 class Watcher(internals.Onlooker):
-    def __init__(self, model: torch.nn.Module | None, contract: Contract, listener: Listener) -> None:
+    def __init__(
+        self, model: torch.nn.Module | None, contract: Contract, listener: Listener, judge: CallJudge
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.places, self.losses, self.listener = Places(model), lossy.Losses(), listener
-        self.within_kernels: set[int] = set()  # the numbers of autograd's nodes that are judged with a module
         self.is_within_a_kernel = False
         self.origins = Origins(self.places.weights)
         self.doubt: str | None = None
-        self._contract, self._judge, self._contracts = contract, CallJudge(), dict[torch.device, Contract]()
+        self._contract, self.judge, self._contracts = contract, judge, dict[torch.device, Contract]()
         self._eps: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         self._unwritten: WeakKeyDictionary[torch.UntypedStorage, Place] = WeakKeyDictionary()
         self._thread = ThreadPoolExecutor(1, "ulpcheck-judge")
@@ -86,7 +89,13 @@ class Watcher(internals.Onlooker):
 
     def in_its_thread(self, work: Callable[[], T]) -> T:
         """That has none of the watched code's modes, hooks or autocast."""
-        return self._thread.submit(subnormals.keeping_subnormals()(work)).result()
+
+        def alone() -> T:
+            # A hook may be waiting for this on a device's thread, which would then never run a backward pass.
+            with subnormals.keeping_subnormals(), torch.autograd.set_multithreading_enabled(False):
+                return work()
+
+        return self._thread.submit(alone).result()
 
     @contextmanager
     def noting(self, place: Place, name: str, is_needed: bool = False) -> Iterator[None]:
@@ -106,10 +115,15 @@ class Watcher(internals.Onlooker):
             self.doubt = f"{name} in {place.module or 'the top level'} could not be judged: {reason}"
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return internals.hidden_from_dynamo(Watcher._dispatch)(self, function, types, args, kwargs or {})
+
+    def _dispatch(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(map(reading.has_no_values, tensors_in([args, kwargs]))):
+            return function(*args, **kwargs)
         if not set(types) <= {torch.Tensor, torch.nn.Parameter}:  # a subclass's own plain calls come here
             return NotImplemented
-        kwargs, node = kwargs or {}, internals.running_node()
-        is_within = node is not None and internals.number_of(node) in self.within_kernels
+        node = internals.running_node()
+        is_within = node is not None and WITHIN_A_KERNEL in node.metadata
         if self.is_within_a_kernel or (is_within and not torch.is_grad_enabled()):
             return function(*args, **kwargs)
         if not hasattr(function, "overloadpacket"):  # such as flex_attention
@@ -120,6 +134,9 @@ class Watcher(internals.Onlooker):
             return function(*args, **kwargs)
         place = self.places.here(args)
         if described(function).is_view:
+            return function(*args, **kwargs)
+        if reading.is_capturing():
+            self.leave_out(place, described(function).name, reading.CAPTURED, is_needed=False)
             return function(*args, **kwargs)
         return self._call(place, function, args, kwargs)
 
@@ -139,6 +156,8 @@ class Watcher(internals.Onlooker):
                 self._notice_unseen([x for key, x in given.items() if key not in function.written])
                 calls = list(taken(function, given))
         result = overload(*arguments, **keywords)
+        if any(map(reading.has_no_values, tensors_in(result))):
+            return result
         with self.noting(place, name):
             self._mark_written([result, [given.get(each) for each in function.written]])
             if is_factory:
@@ -157,7 +176,7 @@ class Watcher(internals.Onlooker):
             raise BadValue("sparse tensors are not supported")
         tags = [self.losses.tag(each) for each in tensors_in(call.real)]
         is_update = place.direction == OPTIMIZER and any(
-            isinstance(each, torch.nn.Parameter) for each in call.made[:1]
+            internals.storage_key(each) in self.places.weights for each in call.made[:1]
         )
         for loss in list(self.losses.of_the_values(call, place, is_update)):
             self.listener.lossy(place, call.name, loss)
@@ -174,7 +193,7 @@ class Watcher(internals.Onlooker):
             call.look_at(at, first_nonfinite(floats[at]))
         eps = self._eps.get(call.real["rstd"].untyped_storage()) if "rstd" in call.real else None
         contract, has_masks = self.contract_on(call.made[0].device), any(x.least == -math.inf for x in tags)
-        checked = self.in_its_thread(lambda: self._judge.check(call, contract, eps, has_masks))
+        checked = self.in_its_thread(lambda: self.judge.check(call, contract, eps, has_masks))
         self.listener.checked(place, checked)
         for loss in (
             [] if checked.is_wrong or checked.known else lossy.of_the_errors(checked, place.direction)
@@ -187,7 +206,8 @@ class Watcher(internals.Onlooker):
             if "empty" in name and each.numel() and each.is_floating_point():
                 self._unwritten[each.untyped_storage()] = place
         if name == "arange" and result.is_floating_point():
-            for loss in lossy.of_integers(torch.arange(*arguments, dtype=torch.float64), result.cpu()):
+            exact = torch.arange(*arguments, dtype=torch.float64, device="cpu")
+            for loss in lossy.of_integers(exact, reading.borrowed(result)):
                 self.listener.lossy(place, name, loss)
                 self.losses.enter_rounded(result, f"the result of arange{place.line}")
 

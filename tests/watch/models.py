@@ -19,6 +19,22 @@ class Rotary(nn.Module):
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+class Norm(nn.Module):
+    """Its result is right, and its input's gradient is `factor` times the right one."""
+
+    def __init__(self, width, factor=1):
+        super().__init__()
+        self.weight, self.factor = nn.Parameter(torch.rand(width) + 0.5), factor
+
+    def forward(self, x):
+        return plain_norm(self, x.detach() + (x - x.detach()) * self.factor)
+
+
+def plain_norm(module, x):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6) * module.weight).to(x.dtype)
+
+
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()

@@ -23,6 +23,7 @@ class Lossy(NamedTuple):
     direction: str
     message: str
     calls: int
+    step: int = 0  # of those that were watched, the one in which it lost most
 
 
 class Unjudged(NamedTuple):
@@ -61,6 +62,7 @@ class Finding:
     worst_token: str | None = None  # of the most harmful case that was found, if that is another
     is_tolerated: bool = False  # the settings do not let its rank fail a test
     fault: str = ""  # the known fault's id and summary
+    step: int = 0  # of a run that was watched: the first in which it was found
 
     @property
     def fails(self) -> bool:
@@ -151,7 +153,8 @@ class Run:
             self.kernel,
             self.dtype,
             direction,
-            cases=len({each.case for each in self.samples if each.direction == direction}),
+            cases=sum(each.calls for each in self.errors if each.direction == direction)
+            or len({each.case for each in self.samples if each.direction == direction}),
             ratio=max((each.ratio for each in samples if not each.excused), default=0.0),
             resolution=max(
                 resolutions or [statistics.median(each) for each in seen if each], default=math.inf

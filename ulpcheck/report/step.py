@@ -30,7 +30,8 @@ def lossy_line(place: Lossy) -> str:
     else:
         cost = "1 bit" if round(place.bits) == 1 else f"{place.bits:.0f} bits"
     calls = f" ({place.calls} calls)" if place.calls > 1 else ""
-    return f"{cost}: {place.modules}, {place.direction}: {place.message}{calls}"
+    step = f"step {place.step}: " if place.step else ""
+    return f"{cost}: {step}{place.modules}, {place.direction}: {place.message}{calls}"
 
 
 def summary(report: Results) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """A report as JSON, and back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import GenericAlias
 from typing import Any, TypeVar
 
@@ -69,9 +69,10 @@ def _read_run(data: Mapping[str, Any]) -> Run:
     return _typed(Run, {**data, **tables, "findings": list(map(_read_finding, data["findings"]))})
 
 
-def _tuples(kind: type[T], rows: Iterable[Iterable[Any]]) -> list[T]:
-    kinds = kind.__annotations__.values()
-    return [kind(*(made(each) for made, each in zip(kinds, row, strict=True))) for row in rows]
+def _tuples(kind: type[T], rows: Iterable[Sequence[Any]]) -> list[T]:
+    """An earlier version's rows may lack the last fields."""
+    kinds = list(kind.__annotations__.values())
+    return [kind(*(made(x) for made, x in zip(kinds[: len(row)], row, strict=True))) for row in rows]
 
 
 def _typed(kind: type[T], data: Mapping[str, Any]) -> T:

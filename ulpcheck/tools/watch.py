@@ -1,14 +1,15 @@
-"""`ulpcheck.watch`: judging every call of a training step."""
+"""`ulpcheck.watch`: judging every call of a training step, or of every Nth step of a run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from ulpcheck.errors import BadType, warn
+from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.process.internals import WATCHING
+from ulpcheck.props.watching.calls import CallJudge
 from ulpcheck.props.watching.modules import Kernels
 from ulpcheck.props.watching.watcher import Watcher
 from ulpcheck.report.environment import environment
@@ -16,14 +17,16 @@ from ulpcheck.report.model import Report
 from ulpcheck.report.results import STEP, Run, Shard
 from ulpcheck.tools.watch_log import Log
 
+References = Mapping[type[torch.nn.Module], Callable[..., Any]]
 
-@contextmanager
+
 def watch(
     model: torch.nn.Module | None = None,
-    references: Mapping[type[torch.nn.Module], Callable[..., Any]] | None = None,
+    references: References | None = None,
     *,
     contract: str | Contract = "standard",
-) -> Iterator[Report]:
+    every: int = 1,
+) -> "Watch":
     """Judges each call that torch makes inside the block, on the inputs that it really had.
 
         with ulpcheck.watch(model, references={FusedNorm: plain_norm}) as report:
@@ -35,36 +38,81 @@ def watch(
         references: for a class of module, a function of the module and then of `forward`'s arguments. Such a
             module is judged as one kernel, whatever is inside it.
         contract: as in `verify`.
+        every: for a loop that enters the same `watch` once for each step. Only steps 0, `every`,
+            2 * `every` and so on are watched, and one report holds them all.
 
     The report is filled in when the block ends. A wrong call is in its `failures`, and nothing is raised.
     Whatever could not be judged is named in an `UncheckedWarning`.
     """
     _check(model, references := {} if references is None else references)
-    report, log, chosen = Report(0, [], {}), Log(), Contract.named(contract)
-    if WATCHING.loss:  # the step still runs
-        report.runs = [Run(STEP, "watch", "", "cpu", chosen.name, [], [], doubt=WATCHING.loss)]
-        yield report
-        warn("the step", [WATCHING.loss], 2)
-        return
-    watcher, is_finished = Watcher(model, chosen, log), False
-    try:
-        with ExitStack() as undo:
-            undo.callback(watcher.close)
-            kernels = Kernels(watcher, references, undo)
-            watcher.places.on_module = kernels.attach
-            with watcher.watching(undo):
-                yield report
-                is_finished = True
-    finally:
-        run = log.written_up(chosen.name, kernels, watcher)
-        run.doubt = run.doubt if is_finished else "an exception ended the block"
+    if type(every) is not int or every < 1:
+        raise BadValue(f"every must be a whole number of steps, 1 or more; not {every!r}")
+    return Watch(model, references, Contract.named(contract), every)
+
+
+class Watch(ContextDecorator):
+    """Each `with` block is one step. `step` is the next one's number, which a resumed run may set."""
+
+    def __init__(
+        self, model: torch.nn.Module | None, references: References, contract: Contract, every: int
+    ) -> None:
+        self.step, self.report = 0, Report(0, [], {})
+        self._model, self._references, self._contract, self._every = model, references, contract, every
+        self._log, self._judge, self._warned = Log(), CallJudge(), set[object]()
+        self._block: AbstractContextManager[None] | None = None
+
+    def __enter__(self) -> Report:
+        if self._block:
+            raise BadValue("this watch is already inside a step; enter it once for each step")
+        block = nullcontext() if self.step % self._every else self._watched()
+        block.__enter__()
+        self._block = block
+        return self.report
+
+    def __exit__(self, *exception: Any) -> None:
+        block, self._block = self._block, None
+        assert block is not None
+        try:
+            block.__exit__(*exception)
+        finally:
+            self.step += 1
+        if exception[0] is None and self.report.runs:
+            self._warn(self.report.runs[0])
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        log, contract = self._log, self._contract
+        if WATCHING.loss:  # the step still runs
+            self.report.runs = [Run(STEP, "watch", "", "cpu", contract.name, [], [], doubt=WATCHING.loss)]
+            yield
+            return
+        log.step, watcher, is_finished = self.step, Watcher(self._model, contract, log, self._judge), False
+        try:
+            with ExitStack() as undo:
+                undo.callback(watcher.close)
+                kernels = Kernels(watcher, self._references, log.accounts, undo)
+                watcher.places.on_module = kernels.attach
+                with watcher.watching(undo):
+                    yield
+                    is_finished = True
+        finally:
+            log.doubt = log.doubt if is_finished else "an exception ended the block"
+            self._publish(log.written_up(contract.name, kernels, watcher, self._every > 1 or self.step > 0))
+
+    def _publish(self, run: Run) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             rank, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
-            report.shard, run.kernel = Shard(rank + 1, count, "watch"), f"rank {rank}"
+            self.report.shard, run.kernel = Shard(rank + 1, count, "watch"), f"rank {rank}"
             for finding in run.findings:
                 finding.message = f"rank {rank}: {finding.message}"
-        report.runs, report.environment = [run], environment(run.device)
-    warn("the step", [*filter(None, [run.doubt]), *run.warnings], 2)
+        self.report.runs, self.report.environment = [run], environment(run.device)
+
+    def _warn(self, run: Run) -> None:
+        """Only if this step left out something that no earlier one did."""
+        kinds = {*filter(None, [run.doubt]), *run.notes, *(each.call for each in run.unjudged)}
+        if not kinds <= self._warned:
+            self._warned |= kinds
+            warn("the step", [*filter(None, [run.doubt]), *run.warnings], 2)
 
 
 def _check(model: Any, references: Any) -> None:

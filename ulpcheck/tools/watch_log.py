@@ -3,17 +3,21 @@
 import hashlib
 import math
 import shlex
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.process.internals import without_modes
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import harm
+from ulpcheck.props.verdicts.account import Account
 from ulpcheck.props.verdicts.message import describe, headline
 from ulpcheck.props.verdicts.verdict import GROSS_ERROR
+from ulpcheck.props.watching import dropout
 from ulpcheck.props.watching.calls import Checked
 from ulpcheck.props.watching.lossy import Loss
 from ulpcheck.props.watching.modules import Kernels
@@ -25,6 +29,9 @@ from ulpcheck.report.environment import environment
 from ulpcheck.report.results import STEP, Errors, Finding, Lossy, Run, Unjudged
 from ulpcheck.runs.findings import saved
 
+# Of each kind. Later ones are kept only if they are the worst so far, so that a long run does not grow.
+_MOST_SAMPLES = 1024
+
 
 @dataclass
 class _Repeated:
@@ -32,18 +39,23 @@ class _Repeated:
 
     first: Any
     place: Place
-    modules: list[str] = field(default_factory=list)
+    step: int
+    modules: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
 class Log:
+    step: int = 0
     device: str = "cpu"
-    samples: list[Sample] = field(default_factory=list)
+    doubt: str | None = None
+    calls: int = 0
+    samples: dict[Any, list[Sample]] = field(default_factory=lambda: defaultdict(list))
     typical: int = 0
     errors: dict[tuple[str, str], Errors] = field(default_factory=dict)
     findings: dict[Any, _Repeated] = field(default_factory=dict)
     losses: dict[Any, _Repeated] = field(default_factory=dict)
-    missed: defaultdict[tuple[str, str], list[str]] = field(default_factory=lambda: defaultdict(list))
+    missed: dict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    accounts: defaultdict[torch.nn.Module, Account] = field(default_factory=lambda: defaultdict(Account))
 
     def checked(self, place: Place, checked: Checked) -> None:
         judgement, scores = checked.judgement, checked.judgement.scores.values()
@@ -52,10 +64,9 @@ class Log:
         is_excused = bool(judgement.problems) and not checked.is_wrong
         ratio, judged = 0.0 if is_excused else judgement.ratio, sum(each.elements for each in scores)
         figures = (float(ratio), float(judgement.resolution), judged, sum(each.blind for each in scores))
-        sees, number = any(each.sees for each in scores), len(self.samples)
-        self.samples.append(
-            Sample("", place.direction, number, "", checked.elements, *figures, sees, is_excused)
-        )
+        sees = any(each.sees for each in scores)
+        self._keep(Sample("", place.direction, self.calls, "", checked.elements, *figures, sees, is_excused))
+        self.calls += 1
         relative = [x.squared_error / x.squared_value for x in scores if 0 < x.squared_value < math.inf]
         old = self.errors.get(place[:2], Errors(*place[:2], 0, 0, 0, 0, 0))
         self.errors[place[:2]] = old._replace(
@@ -71,32 +82,43 @@ class Log:
                 finding = Finding(
                     f"{checked.name}{place.line}: {message}", [], "", "", known=fault.id, fault=str(fault)
                 )
-                self.findings[fault.id] = _Repeated(finding, place)
-            self.findings[fault.id].modules.append(place.module)
+                self.findings[fault.id] = _Repeated(finding, place, self.step)
+            self.findings[fault.id].modules[place.module] += 1
         if checked.is_wrong:
             if (key := _key(place, checked.name)) not in self.findings:
-                self.findings[key] = _Repeated(_failure(place, checked), place)
-            self.findings[key].modules.append(place.module)
+                self.findings[key] = _Repeated(_failure(place, checked), place, self.step)
+            self.findings[key].modules[place.module] += 1
+
+    def _keep(self, sample: Sample) -> None:
+        alike = self.samples[sample.direction, sample.sees, sample.excused]
+        if len(alike) < _MOST_SAMPLES:
+            alike.append(sample)
+        elif sample.ratio > alike[-1].ratio:
+            alike[-1] = sample
 
     def lossy(self, place: Place, call: str, loss: Loss) -> None:
-        repeated = self.losses.setdefault((loss.kind, call, *place[1:]), _Repeated(loss, place))
-        repeated.first = max(repeated.first, loss, key=lambda each: each.bits)
-        repeated.modules.append(place.module)
+        repeated = self.losses.setdefault((loss.kind, call, *place[1:]), _Repeated(loss, place, self.step))
+        if loss.bits > repeated.first.bits:
+            repeated.first, repeated.step = loss, self.step
+        repeated.modules[place.module] += 1
 
     def unjudged(self, place: Place, call: str, reason: str) -> None:
-        self.missed[call, reason].append(place.module)
+        self.missed[call, reason][place.module] += 1
 
     def _enter_nonfinite(self, origin: Origin, spoiled: str) -> None:
         """A call that is wrong in itself has its finding already."""
         place = origin.place
         message = f"{origin.call}{place.line} {origin.what}, and {spoiled} is then not finite"
-        finding = _Repeated(Finding(message, [], "", "", rank=GROSS_ERROR), place, [place.module])
-        self.findings.setdefault(_key(place, origin.call), finding)
+        finding = Finding(message, [], "", "", rank=GROSS_ERROR)
+        repeated = _Repeated(finding, place, self.step, Counter([place.module]))
+        self.findings.setdefault(_key(place, origin.call), repeated)
 
-    def written_up(self, contract: str, kernels: Kernels, watcher: Watcher) -> Run:
+    def written_up(self, contract: str, kernels: Kernels, watcher: Watcher, names_steps: bool) -> Run:
+        """All the steps so far, as one of them ends."""
+        self.doubt = self.doubt or watcher.doubt
         for origin, spoiled in watcher.origins.failures():
             self._enter_nonfinite(origin, spoiled)
-        seen = {each.direction for each in self.samples}
+        seen = {direction for _, direction in self.errors}
         lossy = [
             Lossy(
                 each.first.kind,
@@ -104,18 +126,15 @@ class Log:
                 step.in_brief(each.modules),
                 direction,
                 f"{call}{line} {each.first.what}; {each.first.remedy}",
-                len(each.modules),
+                each.modules.total(),
+                each.step,
             )
             for (_, call, direction, line), each in self.losses.items()
         ]
-        for each in self.findings.values():
-            where = (step.in_brief if each.first.known else step.listed)(each.modules)
-            each.first.message = f"{where}, {each.place.direction}: {each.first.message}"
-            each.first.cases, each.first.directions = len(each.modules), [each.place.direction]
-        unjudged = [Unjudged(c, step.in_brief(x), why, len(x)) for (c, why), x in self.missed.items()]
+        unjudged = [Unjudged(c, step.in_brief(x), why, x.total()) for (c, why), x in self.missed.items()]
         notes = list(kernels.warnings())
         missed = [f"{x.calls} call(s) of {x.call} in {x.modules}: {x.reason}" for x in unjudged]
-        doubts = [watcher.doubt, *kernels.doubts(), None if self.samples else "no call was judged"]
+        doubts = [self.doubt, *kernels.doubts(), None if self.calls else "no call was judged"]
         return Run(
             STEP,
             "watch",
@@ -124,17 +143,26 @@ class Log:
             contract,
             [each for each in (FORWARD, BACKWARD, OPTIMIZER) if each in seen],
             [],
-            cases=len(self.samples),
-            findings=[each.first for each in self.findings.values()],
+            cases=self.calls,
+            findings=[_placed(each, names_steps) for each in self.findings.values()],
             notes=notes,
             doubt=next(filter(None, doubts), None),
             warnings=[*notes, *missed],
-            samples=self.samples,
+            samples=[each for alike in self.samples.values() for each in alike],
             typical=self.typical,
             lossy=sorted(lossy, key=lambda each: -each.bits),
             unjudged=unjudged,
             errors=list(self.errors.values()),
         )
+
+
+def _placed(repeated: _Repeated, names_step: bool) -> Finding:
+    first: Finding = repeated.first
+    modules, direction = repeated.modules, repeated.place.direction
+    when = f"step {repeated.step}: " if names_step else ""
+    where = (step.in_brief if first.known else step.listed)(modules)
+    message = f"{when}{where}, {direction}: {first.message}"
+    return replace(first, message=message, cases=modules.total(), directions=[direction], step=repeated.step)
 
 
 def _key(place: Place, call: str) -> tuple[str, ...]:
@@ -146,6 +174,9 @@ def _failure(place: Place, checked: Checked) -> Finding:
     case, judgement, device = checked.case, checked.judgement, checked.outcome.device
     if checked.outcome.problems:  # of its dtypes or its graph, which no case file holds
         return Finding(f"{checked.name}{place.line}: {headline(judgement)}", [], "", "", rank=GROSS_ERROR)
+    if case.operator.name == dropout.NAME:  # nor could one be replayed with the same mask
+        lines = [f"{checked.name}{place.line}: {describe(judgement, device).partition(': ')[2]}"]
+        return Finding("\n  ".join([*lines, *checked.sample]), [], "", "", rank=harm.of(judgement).rank)
     conditions = Conditions(judgement.contract, device)
     with without_modes():
         recording = casefiles.Recording(case, conditions, checked.outcome, checked.name, environment(device))
