@@ -365,9 +365,12 @@ def config_name(tuner: Any, config: Any) -> str:
     function = tuner.fn
     while hasattr(function, "fn"):
         function = function.fn
-    settings = {**config.all_kwargs(), **({"pre_hook": config.pre_hook} if config.pre_hook else {})}
-    shown = {key: getattr(x, "__name__", x) for key, x in settings.items() if (key, x) != ("num_ctas", 1)}
-    return f"{function.__name__}({', '.join(f'{key}={x}' for key, x in shown.items())})"
+    settings = [
+        f"{key}={getattr(value, '__name__', value)}"
+        for key, value in {**config.all_kwargs(), "pre_hook": config.pre_hook}.items()
+        if key in config.kwargs or (value and (key, value) != ("num_ctas", 1))
+    ]
+    return f"{function.__name__}({', '.join(settings)})"
 
 
 @dataclass
