@@ -26,6 +26,7 @@ from ulpcheck.props.process import older_triton
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 2**26  # of a case file sent to the controller; a larger one stays, and its token travels
+_LONGEST_TOKEN = 2000  # that is printed; a longer one spells out an example
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -191,6 +192,12 @@ class _Plugin:
             write(f"  replay: {failure['command']}")
             write(f"  rerun:  {shlex.join(rerun)}")
             write(f"  saved:  {failure['path']}")
+            if self._is_read_elsewhere() and len(failure["token"]) <= _LONGEST_TOKEN:
+                write(f"  without the file: {_with_case(failure['command'], failure['token'])}")
+
+    def _is_read_elsewhere(self) -> bool:
+        """A log in CI outlives its case files, and a case that is being replayed is being passed on."""
+        return bool(self.replay or os.environ.get("CI") or os.environ.get("BUILD_NUMBER"))
 
     def _replayed_nothing(self) -> bool:
         return bool(self.replay) and not (
@@ -210,7 +217,9 @@ class _Plugin:
         path = self.settings.folder / (re.sub(r"[^\w-]", "_", Path(failure["path"]).stem) + ".npz")
         with suppress(OSError):
             files.write_atomically(path, lambda file: file.write(base64.b64decode(packed)))
-            return failure | {"path": str(path)}
+            is_moved = str(path) != failure["path"]
+            command = _with_case(failure["command"], str(path)) if is_moved else failure["command"]
+            return failure | {"path": str(path), "command": command}
         return failure
 
     def _remember(self, test: str, tokens: list[str]) -> None:
@@ -220,6 +229,15 @@ class _Plugin:
             files.write_text(
                 self.index, json.dumps({"format": FORMAT_VERSION, "tests": self.saved}, indent=1)
             )
+
+
+def _with_case(command: str, case: str) -> str:
+    """A failure's command, with another name for its case."""
+    if not command.startswith(("ulpcheck replay ", "pytest ")):
+        return command
+    words = shlex.split(command)
+    words[2] = f"--ulpcheck-replay={case}" if words[0] == "pytest" else case
+    return shlex.join(words)
 
 
 def _reports_in(error: BaseException) -> list[Any]:

@@ -172,6 +172,7 @@ class RunningTest:
     selector: str  # selects it on pytest's command line
     saved: list[str] = field(default_factory=list)  # the tokens with which it failed last time
     replay: str | None = None  # the only case to run, if there is one
+    start: Path = field(default_factory=Path.cwd)  # pytest's folder, which a test may leave
     reports: list[Any] = field(default_factory=list)
     conclusions: dict[Any, Callable[[], None]] = field(default_factory=dict)  # to call if the test passes
     cleanup: ExitStack = field(default_factory=ExitStack)

@@ -14,8 +14,15 @@ _LIBRARY, _HERE = sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])
 
 def users_place(innermost_first: Iterable[tuple[str, Any]]) -> str:
     """The first file and line that is not in torch, Python's library or ulpcheck, ready for a message."""
-    places = (f" (at {os.path.basename(file)}:{line})" for file, line in innermost_first if _is_users(file))
+    places = (f" (at {_name(file)}:{line})" for file, line in innermost_first if _is_users(file))
     return next(places, "")
+
+
+def _name(file: str) -> str:
+    """A notebook's cell is run as a file with a random name, so it is given its prompt, such as In[3]."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and getattr(shell.compile, "format_code_name", lambda file: None)(file)
+    return str(label[1]) if label else os.path.basename(file)
 
 
 def users_code_names(keyword: str) -> bool:

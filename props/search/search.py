@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ulpcheck.errors import BadValue
+from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Draw, Space
@@ -39,6 +40,7 @@ _SPOT_CHECKS, _SPOT_INTERVAL, _SPOT_OPERATIONS = 4, 40, 3000
 _MORE_DRAWS = 6
 # A kernel that is grossly wrong in nearly all of so many cases has nothing else to show.
 _HOPELESS = 20
+_MOST_SHAPES = 8  # an optimiser may have hundreds
 _BETWEEN_STATES = 500  # drawn cases, where there is no end to them
 
 # Of one case's usual call and its next steps; then of its other calls that were wrong.
@@ -72,6 +74,7 @@ class Search:
     typical: int = 0  # cases that reached the typical-error test
     spot_checks: int = 0
     samples: list[Sample] = field(default_factory=list)
+    shapes: list[dict[str, Shape]] = field(default_factory=list)  # of each case's first inputs
     account: Account = field(default_factory=Account)
     coverage: Coverage = field(default_factory=Coverage)
     notes: list[str] = field(default_factory=list)
@@ -195,6 +198,7 @@ class Search:
         self._require_gradient(first)
         last = self._spot_checked(last)
         self.cases += 1
+        self.shapes.append({name: x.shape for name, x in list(first.case.inputs.items())[:_MOST_SHAPES]})
         self.statistical += last.case.well_mixed and last.contract.statistical_sums
         self.typical += any(score.typical for score in first.scores.values())
         last, excused = self.failures.enter(last, draw)

@@ -75,6 +75,13 @@ def beside_the_reference(
     return found
 
 
+def excused_elements(judgement: Judgement, formulas: dict[str, Bounded]) -> dict[str, Array]:
+    """Found again, as a mask for each of those results that had any."""
+    excused = {name: each for name, each in formulas.items() if name in judgement.excused}
+    theirs = references_own(judgement.case, judgement.outcome.device).outputs if excused else {}
+    return {name: each[2] for name, each in _compared(excused, judgement.outcome.outputs, theirs).items()}
+
+
 def references_own(case: Case, device: str, state: State | None = None) -> Outcome:
     """In the case's own state unless given another, but with no buffer for the output."""
     assert case.operator.call is not None

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.engine.regions import volume
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
@@ -24,8 +25,14 @@ _MOST_ELEMENTS = 16
 _MOST_LINES = 10
 
 
-@keeping_subnormals()
 def describe(judgement: Judgement, setting: str = "") -> str:
+    heading, results, arguments = description(judgement, setting)
+    return "\n  ".join([heading, *results, *arguments])
+
+
+@keeping_subnormals()
+def description(judgement: Judgement, setting: str) -> tuple[str, list[str], list[str]]:
+    """The first line, the lines on the results, and those on the arguments."""
     case = judgement.case
     floating = {name: each.dtype.name for name, each in case.tensors.items() if each.dtype.name in FLOATS}
     context = ", ".join(
@@ -33,9 +40,10 @@ def describe(judgement: Judgement, setting: str = "") -> str:
     )
     failing = {x.subject: judgement.scores[x.subject] for x in judgement.problems if x.cause == "value"}
     shown = failing if judgement.problems else judgement.scores
-    scores = [_score(name, score) for name, score in shown.items() if score.worst]
+    outputs = judgement.outcome.outputs
+    scores = [_score(name, score, outputs[name].shape) for name, score in shown.items() if score.worst]
     asides = {} if judgement.problems else {name: score.aside for name, score in shown.items() if score.aside}
-    lines = [*_arguments(case), *_at_most(scores)] + [
+    lines = _at_most(scores) + [
         f"the typical-error test stepped aside for {_listed([n for n in asides if asides[n] == why])}: {why}"
         for why in dict.fromkeys(asides.values())
     ]
@@ -43,11 +51,11 @@ def describe(judgement: Judgement, setting: str = "") -> str:
     lines += [
         f"every number of {name} is one of {narrow}; if it was computed in that and saved wider, cast it back"
         for name in failing
-        if not case.recipe and (narrow := _narrower(judgement.outcome.outputs[name]))
+        if not case.recipe and (narrow := _narrower(outputs[name]))
     ]
-    lines[:0] = [f"config: {name}" for name in case.configs]
-    lines[:0] = [f"called {state}"] if (state := in_words(case)) else []
-    return "\n  ".join([f"{case.operator.name}: {headline(judgement)}      {context}", *lines])
+    lines += [f"called {state}"] if (state := in_words(case)) else []
+    lines += [f"config: {name}" for name in case.configs]
+    return f"{case.operator.name}: {headline(judgement)}      {context}", lines, _arguments(case)
 
 
 def _narrower(array: Array) -> str | None:
@@ -153,16 +161,25 @@ def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{round(100 * share, 1):g}%"
 
 
-def _score(name: str, score: Score) -> str:
+def _score(name: str, score: Score, shape: Shape) -> str:
     worst, typical = score.worst, score.typical
     assert worst is not None
     if typical and typical.fails:
         return f"{name} is within its bound, but fails the typical-error test: {_atypical(name, typical)}"
     found = f"{score.failing} of {score.elements} elements fail"
+    if score.failing > 1 and score.failing_box and volume(score.failing_box) < score.elements:
+        found += f", all in {name}[{', '.join(map(_slice, score.failing_box, shape))}]"
     if not score.failing:
         by = " by typical error" if score.by_typical_error == score.resolution < math.inf else ""
         found = f"resolution {score.resolution:.2g}{by}, {percent(score.blind / score.elements)} unjudged"
     return f"worst {name}{list(worst.position) or ''}: {comparison(worst)}; {found}"
+
+
+def _slice(span: tuple[int, int], size: int) -> str:
+    start, stop = span
+    if stop - start == 1:
+        return str(start)
+    return ":" if stop - start == size else f"{start}:{stop}"
 
 
 def _atypical(name: str, typical: Typical) -> str:

@@ -21,7 +21,7 @@ from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
 from tests.helpers import verify
 from ulpcheck.oracles.engine import tiling
-from ulpcheck.report import error_maps
+from ulpcheck.report import error_maps, tensors
 from ulpcheck.report import html as pages
 from ulpcheck.report.error_maps import NO_BOUND, ErrorMap
 from ulpcheck.report.model import Report
@@ -85,10 +85,9 @@ def over(errors):
     [
         ((3, 5), (2, 1), (3, 5), (2, 1)),
         ((7,), (6,), (1, 7), (0, 6)),
-        ((2, 3, 4), (1, 0, 3), (6, 4), (3, 3)),
         ((2, 9, 1), (1, 7, 0), (2, 9), (1, 7)),
         ((33, 129), (32, 128), (16, 64), (15, 63)),
-        ((4, 8, 640), (2, 1, 19), (16, 64), (8, 1)),
+        ((1, 8, 640), (0, 1, 19), (8, 64), (1, 1)),
     ],
 )
 def test_a_map_shows_one_wrong_element_where_it_is(shape, position, grid, cell):
@@ -99,22 +98,55 @@ def test_a_map_shows_one_wrong_element_where_it_is(shape, position, grid, cell):
     assert np.max(errors.cells) == pytest.approx(judgement.ratio, rel=0.01)
     flat = np.ravel_multi_index(position, shape)
     for index, length, cells, at in zip(
-        divmod(flat, errors.folded[1]), errors.folded, grid, cell, strict=True
+        divmod(flat, errors.lengths[1]), errors.lengths, grid, cell, strict=True
     ):
         assert index in range(*error_maps.edges(length, cells)[at : at + 2])
 
 
+@pytest.mark.parametrize(
+    ("shape", "position", "cells"),
+    [
+        ((2, 3, 4), (1, 0, 3), {(0, 1): (1, 0), (1, 2): (0, 3)}),
+        ((2, 40, 5, 128), (1, 37, 4, 127), {(0, 1): (1, 37), (2, 3): (4, 63)}),
+        ((2, 1, 3, 4, 5, 6), (0, 0, 2, 3, 1, 5), {(0, 2): (0, 2), (3, 4): (3, 1), (4, 5): (1, 5)}),
+    ],
+)
+def test_the_maps_of_three_or_more_axes_show_every_index(shape, position, cells):
+    maps = error_maps.error_maps(judged(shape, position))
+    assert {tuple(each.axes): over(each) for each in maps} == {key: [cell] for key, cell in cells.items()}
+    assert [ErrorMap.from_json(vars(each)) for each in maps] == maps
+
+
+def test_an_older_map_with_its_axes_folded_still_shows(plots):
+    older = ErrorMap.from_json({"output": "output", "shape": [2, 3, 4], "cells": [[0.5] * 4] * 6})
+    assert older.sides == ([0, 1], [2])
+    assert plots.error_map([older]).startswith(b"\x89PNG")
+
+
+def test_a_run_keeps_the_size_of_each_axis_that_varies_by_itself():
+    def kernel(x, weight):
+        return x @ weight * (2 if weight.shape[1] > 8 else 1)
+
+    example = torch.randn(3, 4), torch.randn(4, 5)
+    report = failure(lambda x, weight: x @ weight, kernel, example=example, backward=False).report
+    (run,) = Report.from_json(data := report.to_json()).runs
+    sizes = dict(run.axes)
+    assert list(sizes) == ["x.shape[0]", "x.shape[1]", "weight.shape[1]"]
+    assert min(sizes["weight.shape[1]"][each.case - 1] for each in run.samples if each.ratio > 1) > 8
+    data["runs"][0]["axes"][0][1].pop()
+    with pytest.raises(ValueError, match="damaged"):
+        Report.from_json(data)
+
+
 def test_a_map_is_the_same_when_made_piece_by_piece(monkeypatch):
     judgement = judged((3, 11, 70), (0, 0, 0), (2, 10, 69))
-    (whole,), sizes, measure = error_maps.error_maps(judgement), [], error_maps.measure
+    whole, sizes, measure = error_maps.error_maps(judgement), [], tensors.measure
     for name in ("AT_ONCE", "TILE", "LONGEST_ROW"):
         monkeypatch.setattr(tiling, name, 300)
-    monkeypatch.setattr(
-        error_maps, "measure", lambda got, *rest: sizes.append(got.size) or measure(got, *rest)
-    )
-    assert error_maps.error_maps(judgement) == [whole]
+    monkeypatch.setattr(tensors, "measure", lambda got, *rest: sizes.append(got.size) or measure(got, *rest))
+    assert error_maps.error_maps(judgement) == whole
     assert max(sizes) <= 300
-    assert over(whole) == [(0, 0), (15, 63)]
+    assert list(map(over, whole)) == [[(0, 0), (2, 10)], [(0, 0), (10, 63)]]
 
 
 def test_a_map_tells_no_bound_from_no_error_and_a_nan_from_both():
@@ -188,14 +220,14 @@ def test_without_matplotlib_the_tables_still_show(no_matplotlib):
 
 def test_a_long_report_keeps_every_command_but_not_every_picture(plots, monkeypatch):
     report = failure("softmax", kernels.scaled).report
-    (run,), png = report.runs, plots.error_map(report.failures[0].maps[0])
+    (run,), png = report.runs, plots.error_map(report.failures[0].maps[:1])
     monkeypatch.setattr(plots, "error_map", lambda errors: png)
     monkeypatch.setattr(plots, "ratios", lambda runs: None)
     passing = replace(run, operator="fine", findings=[])
     report.runs = [passing, *(replace(run, operator=f"op{number}") for number in range(100))]
     page = Page(pages.page(report))
     assert len(page.commands) == 100
-    assert len(page.all("img")) == 12 * len(run.findings[0].maps)
+    assert len(page.all("img")) == 12 * len({each.output for each in run.findings[0].maps})
     assert [each["text"] for each in page.all("a")][::100] == ["op0", "fine"]
     assert [each["href"] for each in page.all("a")] == [f"#{e['id']}" for e in page.elements if "id" in e]
 
@@ -244,7 +276,7 @@ def test_a_shell_reads_the_printed_command_as_it_was_meant(no_matplotlib, monkey
 def test_plots_neither_take_nor_change_the_users_style(plots):
     import matplotlib
 
-    errors = ErrorMap("output", [2], [[0.5, math.inf]])
+    errors = [ErrorMap("output", [2], [[0.5, math.inf]])]
     plain = plots.error_map(errors)
     with matplotlib.rc_context({"text.usetex": True, "figure.facecolor": "black"}):
         assert plots.error_map(errors) == plain
@@ -259,10 +291,14 @@ def test_only_a_failure_is_drawn_in_red(plots):
         return bool(((red > 180) & (green < 50) & (blue < 50)).any())
 
     (run,) = failure("softmax", kernels.scaled).report.runs
-    assert has_red(plots.ratios([(run.dtype, e) for e in run.samples]))
-    for change in ({"excused": True}, {"ratio": 1.0}):
-        assert not has_red(plots.ratios([(run.dtype, e._replace(**change)) for e in run.samples]))
-    assert plots.ratios([(run.dtype, e._replace(ratio=0, sees=False)) for e in run.samples]) is None
+
+    def plotted(**change):
+        return plots.ratios([replace(run, samples=[each._replace(**change) for each in run.samples])])
+
+    assert has_red(plotted())
+    assert not has_red(plotted(excused=True))
+    assert not has_red(plotted(ratio=1.0))
+    assert plotted(ratio=0, sees=False) is None
 
 
 def test_a_page_that_cannot_be_written_is_refused_before_the_run_and_costs_nothing(monkeypatch):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def test_a_failure_is_shrunk_saved_and_explained():
     assert found.report.failures[0].judgement.case.tensors["input"].size <= 4
     for words in ("is wrong", "(mpmath)", "passes when: input is contiguous", "torch's own kernel: passes"):
         assert words in str(found)
-    assert found.token in str(found)
+    assert f"replay {found.path.relative_to(Path.cwd())} " in str(found)
 
 
 def test_a_failure_crosses_processes():

@@ -1,47 +1,55 @@
-"""Where in an output the errors lie, as a small grid of plain numbers that a report can keep."""
+"""Where in an output the errors lie, as small grids of plain numbers that a report can keep."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.engine.regions import Region, cut
-from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.records.schema import is_count
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.report.tensors import pieces
 
-MOST_ROWS, MOST_COLUMNS, MOST_MAPS = 16, 64, 4
+MOST_ROWS, MOST_COLUMNS, MOST_OUTPUTS = 16, 64, 4
 NO_BOUND = -1.0
 
 
 @dataclass(frozen=True)
 class ErrorMap:
-    """An output folded into a matrix, and cut into cells. A cell holds its elements' worst error / bound."""
+    """An output as a matrix, cut into cells. A cell holds its elements' worst error / bound."""
 
     output: str
     shape: list[int]
     cells: list[list[float]]
+    axes: list[int] = field(default_factory=list)  # the two that it shows, if the output has more
 
     @property
-    def axis(self) -> int:
-        """The axis that runs along the columns: the last that is longer than 1."""
-        return max((axis for axis, size in enumerate(self.shape) if size > 1), default=0)
+    def sides(self) -> tuple[list[int], list[int]]:
+        """The axes that run down, and across. Only an older report has several down."""
+        shown = self.axes or _long_axes(self.shape)
+        return shown[:-1], shown[-1:]
 
     @property
-    def folded(self) -> tuple[int, int]:
-        return math.prod(self.shape[: self.axis]), math.prod(self.shape[self.axis :])
+    def lengths(self) -> tuple[int, int]:
+        rows, columns = (math.prod(self.shape[axis] for axis in side) for side in self.sides)
+        return rows, columns
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows that may be heads are kept apart for longer."""
+        rows, columns = self.lengths
+        return min(rows, MOST_COLUMNS if self.axes else MOST_ROWS), min(columns, MOST_COLUMNS)
 
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> "ErrorMap":
-        found = ErrorMap(str(data["output"]), data["shape"], [list(map(float, row)) for row in data["cells"]])
+        cells = [list(map(float, row)) for row in data["cells"]]
+        found = ErrorMap(str(data["output"]), data["shape"], cells, data.get("axes", []))
         is_shape = all(map(is_count, found.shape)) and 0 < math.prod(found.shape) < 2**63
-        if not is_shape or np.shape(found.cells) != _grid(found.folded):
+        if not is_shape or found.axes not in [[], *_pairs(found.shape)] or np.shape(cells) != found.grid:
             raise BadValue("the cells do not fit the shape")
         return found
 
@@ -50,21 +58,19 @@ def error_maps(judgement: Judgement) -> list[ErrorMap]:
     """Of the outputs that are wrong, or if none is, of any. The worst come first."""
     scores = {name: score for name, score in judgement.scores.items() if score.elements}
     names = [name for name, score in scores.items() if score.is_wrong] or list(scores)
-    names = sorted(names, key=lambda name: -scores[name].ratio)[:MOST_MAPS]
+    names = sorted(names, key=lambda name: -scores[name].ratio)[:MOST_OUTPUTS]
     if not names:
         return []
-    expected = judgement.formulas()
-    formulas = [expected[name] for name in names]
-    maps = [ErrorMap(name, list(map(int, expected[name].shape)), []) for name in names]
-    grids = [np.full(_grid(each.folded), NO_BOUND) for each in maps]
+    shapes = {name: list(judgement.outcome.outputs[name].shape) for name in names}
+    maps = [ErrorMap(name, shape, [], axes) for name, shape in shapes.items() for axes in _pairs(shape)]
+    grids = [np.full(each.grid, NO_BOUND) for each in maps]
 
-    evaluation = Evaluation(screen_for(formulas[0].arithmetic), [formula.node for formula in formulas])
-    for position, region, ball in evaluation.pieces():
-        got = cut(judgement.outcome.outputs[names[position]], region)
+    for piece in pieces(judgement, names):
         with np.errstate(all="ignore"):
-            _, bound, ratio = measure(got, ball, formulas[position].arithmetic)
-            ratio = np.where(np.isinf(bound), NO_BOUND, ratio).astype(np.float64)
-        np.maximum.at(grids[position].reshape(-1), _cells(maps[position], region), ratio.reshape(-1))
+            ratio = np.where(np.isinf(piece.bound), NO_BOUND, piece.ratio).astype(np.float64)
+        for each, grid in zip(maps, grids, strict=True):
+            if each.output == piece.name:
+                _enter(grid, each, piece.region, ratio)
 
     for each, grid in zip(maps, grids, strict=True):
         most = math.inf if scores[each.output].failing else 1.0  # mpmath has the last word on close calls
@@ -77,18 +83,27 @@ def edges(length: int, cells: int) -> list[int]:
     return [-(-cell * length // cells) for cell in range(cells + 1)]
 
 
-def _grid(folded: tuple[int, int]) -> tuple[int, int]:
-    return min(folded[0], MOST_ROWS), min(folded[1], MOST_COLUMNS)
+def _long_axes(shape: Shape | list[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size > 1]
 
 
-def _cells(of: ErrorMap, region: Region) -> Array:
-    """The cell of each element of `region`, both counted in row-major order."""
-    flat = np.zeros((), np.int64)
-    for size, span in zip(of.shape, region, strict=True):
-        flat = flat[..., None] * size + np.arange(*span)
-    (rows, columns), (down, across) = of.folded, _grid(of.folded)
-    row, column = np.divmod(flat.reshape(-1), columns)
-    return np.asarray(row * down // rows * across + column * across // columns)
+def _pairs(shape: list[int]) -> list[list[int]]:
+    """The `axes` of an output's maps, so that each axis is in one: batch by head, and token by feature."""
+    axes = _long_axes(shape)
+    if len(axes) <= 2:
+        return [[]]
+    return [axes[start : start + 2] for start in range(0, len(axes) - 2, 2)] + [axes[-2:]]
+
+
+def _enter(grid: Array, of: ErrorMap, region: Region, ratio: Array) -> None:
+    """Raises the cells to the ratios of the elements in `region`."""
+    down, across = of.sides
+    others = tuple(axis for axis in range(ratio.ndim) if axis not in down + across)
+    rows, columns = (
+        np.arange(*region[side[0]]) * cells // length if side else np.zeros(1, int)
+        for side, cells, length in zip(of.sides, of.grid, of.lengths, strict=True)
+    )
+    np.maximum.at(grid, np.ix_(rows, columns), ratio.max(others).reshape(len(rows), len(columns)))
 
 
 def _shortened(ratio: float) -> float:

@@ -26,7 +26,7 @@ NO_PLOTS = "For the plots, install matplotlib: pip install matplotlib"
 # A broken device fails every run. Past these, only the pictures are left out.
 _MOST_MAPPED_FAILURES, _MOST_MAPPED_FAULTS, _MOST_PLOTTED_KERNELS = 12, 60, 80
 _FIGURES = ["error/bound", "resolution", "blind"]
-_RATIOS = "The worst error/bound by size (left) and by value family (right). Above the line is wrong."
+_RATIOS = "The worst error/bound by size, and then by value family. Above the line is wrong."
 _GRID = "Each figure is the worst error/bound, forward and backward, leaving out known faults (*)."
 
 
@@ -133,17 +133,20 @@ def _finding(finding: Finding, is_mapped: bool, most: int | None = None) -> Iter
         after = after.replace(f"saved: {os.path.join(os.getcwd(), '')}", "saved: ")
         yield tag("pre", "\n".join(map(str.strip, after.strip().splitlines())), kind="aside")
     if is_mapped and _can_plot():
-        yield from _maps(finding.maps[:most])
+        yield from _maps(finding.maps, most)
 
 
-def _maps(maps: Sequence[ErrorMap]) -> Iterator[Element]:
+def _maps(maps: Sequence[ErrorMap], most: int | None = None) -> Iterator[Element]:
+    """A figure for each output."""
     from ulpcheck.report import plots
 
-    for each in maps:
-        caption = f"Error/bound in {each.output}, of shape {tuple(each.shape)}."
-        if (len(each.cells), len(each.cells[0])) != each.folded:
-            caption += " A cell shows the worst of its elements."
-        yield markup.figure(plots.error_map(each), plots.OVERSAMPLING, caption)
+    for output in list(dict.fromkeys(each.output for each in maps))[:most]:
+        own = [each for each in maps if each.output == output]
+        caption = f"Error/bound in {output}, of shape {tuple(own[0].shape)}."
+        if own[0].axes or own[0].grid != own[0].lengths:
+            caption += " A cell shows the worst of its elements"
+            caption += ", over all the other axes." if own[0].axes else "."
+        yield markup.figure(plots.error_map(own), plots.OVERSAMPLING, caption)
 
 
 def _results(runs: list[Run], rows: list[Row], is_plotted: bool) -> Iterator[Element]:
@@ -162,7 +165,7 @@ def _results(runs: list[Run], rows: list[Row], is_plotted: bool) -> Iterator[Ele
     if is_plotted and _can_plot():
         from ulpcheck.report import plots
 
-        if png := plots.ratios([(run.dtype, each) for run in runs for each in run.samples]):
+        if png := plots.ratios(runs):
             yield markup.figure(png, plots.OVERSAMPLING, _RATIOS)
 
 

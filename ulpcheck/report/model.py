@@ -1,11 +1,15 @@
 """What the public functions return and raise."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ulpcheck.errors import BadValue
+from ulpcheck.props import references
+from ulpcheck.props.records import casefiles
 from ulpcheck.props.verdicts import judge
-from ulpcheck.report import storing
+from ulpcheck.report import storing, tensors
 from ulpcheck.report.html import of_judgement, of_report
 from ulpcheck.report.results import Results
 from ulpcheck.report.text import as_text
@@ -19,6 +23,15 @@ class Judgement(judge.Judgement):
     @classmethod
     def of(cls, judgement: judge.Judgement) -> "Judgement":
         return cls(**vars(judgement))
+
+    def compared(self, name: str) -> tensors.Compared:
+        """One result, such as "output" or "grad_x", as the tensors `got`, `exact` and `bound`."""
+        return tensors.compared(self, name)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The case's tensors, with their strides, and its options. "grad_output" is the upstream gradient."""
+        return tensors.arguments(self.case, self.outcome.device)
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -59,6 +72,26 @@ class Failure(AssertionError):
         super().__init__(report)
         first = report.failures[0]
         self.report, self.token, self.path = report, first.token, Path(first.path) if first.path else None
+
+    def compared(self, name: str) -> tensors.Compared:
+        """One result of the first failing case, as the tensors `got`, `exact` and `bound`."""
+        return self._judgement.compared(name)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """That case's tensors and options, as a `Judgement` gives them."""
+        return self._judgement.arguments
+
+    @property
+    def _judgement(self) -> Judgement:
+        """From the case file, if the failure came from another process."""
+        if (kept := self.report.failures[0].judgement) is not None:
+            return Judgement.of(kept)
+        if not self.path or self.path.suffix != ".npz":
+            raise BadValue("this failure kept no tensors; its message has all that is known of it")
+        saved = casefiles.load(self.path, partial(references.recorded, given=None))
+        assert saved.outcome is not None
+        return Judgement.of(judge.judge(saved.case, saved.outcome, saved.conditions.contract))
 
     def __str__(self) -> str:
         return "\n".join(finding.message for finding in self.report.failures)

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -19,7 +20,9 @@ from PIL import Image  # which matplotlib requires
 
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.search.search import Sample
+from ulpcheck.report.axes import MOST_AXES
 from ulpcheck.report.error_maps import NO_BOUND, ErrorMap, edges
+from ulpcheck.report.results import Run
 
 PIXELS_PER_INCH, OVERSAMPLING = 96, 1.5
 _STYLE = {
@@ -29,6 +32,7 @@ _STYLE = {
     "axes.edgecolor": "#888888",
 }
 _DECADES = 3  # shown on either side of error/bound = 1
+_RATIO_LABELS = ["≤ 0.001", "0.01", "0.1", "1", "10", "100", "≥ 1000"]
 _COLOURS = {"float64": "#332288", "float32": "#0077bb", "float16": "#009988", "bfloat16": "#aa4499"}
 _OTHER_COLOURS = ("#999933", "#555555", "#88ccee", "#774411")
 _FAILS, _KNOWN = "#cc1111", "#dd9900"
@@ -46,94 +50,140 @@ _SHADES = [
 ]
 
 
-def ratios(by_dtype: Sequence[tuple[str, Sample]]) -> bytes | None:
-    """Error/bound by size and by value family, or None where no case could have shown an error."""
-    samples = [(dtype, each) for dtype, each in by_dtype if each.sees or each.ratio > 1]
-    if not samples:
+class _Point(NamedTuple):
+    dtype: str
+    sample: Sample
+    sizes: dict[str, int]  # of its case, by axis
+
+
+def ratios(runs: Sequence[Run]) -> bytes | None:
+    """Error/bound by the size of each axis and by value family, or None where no error could have shown."""
+    seen = [(run, each) for run in runs for each in run.samples if each.sees or each.ratio > 1]
+    if not seen:
         return None
-    dtypes = list(dict.fromkeys(dtype for dtype, _ in samples))
+    points = [_Point(run.dtype, each, _sizes(run, each)) for run, each in seen]
+    dtypes = list(dict.fromkeys(each.dtype for each in points))
     colours = {
         dtype: _COLOURS.get(dtype, _OTHER_COLOURS[number % len(_OTHER_COLOURS)])
         for number, dtype in enumerate(dtypes)
     }
-    present = dict.fromkeys(each.family for _, each in samples)
-    families = [name for name in dict.fromkeys([*FAMILIES, *present]) if name in present]
-
-    def size(dtype: str, sample: Sample) -> float:
-        return round(4 * math.log2(max(sample.size, 1))) / 4  # four to an octave
-
-    def family(dtype: str, sample: Sample) -> float:
-        return families.index(sample.family) + 0.7 * ((dtypes.index(dtype) + 0.5) / len(dtypes) - 0.5)
-
-    with _figure(9.6, 3.3) as figure:
-        by_size, by_family = figure.subplots(1, 2, sharey=True)
-        figure.subplots_adjust(left=0.085, right=0.99, bottom=0.23, top=0.89, wspace=0.04)
-        _scatter(by_size, samples, colours, size)
-        _scatter(by_family, samples, colours, family)
-        octaves = max(math.ceil(max(size(*each) for each in samples)), 4)
-        powers = range(0, octaves + 1, math.ceil(octaves / 7))
-        by_size.set_xticks(powers, [f"{2**power:,}" for power in powers])
-        by_size.set(xlim=(-0.5, octaves + 0.5), xlabel="elements of the first tensor", ylabel="error / bound")
-        by_family.set_xticks(range(len(families)), families, rotation=40, ha="right", rotation_mode="anchor")
-        by_family.set_xlim(-0.6, len(families) - 0.4)
-        labels = ["≤ 0.001", "0.01", "0.1", "1", "10", "100", "≥ 1000"]
-        by_size.set_yticks(range(-_DECADES, _DECADES + 1), labels)
-        is_over = any(each.ratio > 1 for _, each in samples)
-        by_size.set_ylim(-_DECADES - 0.25, _DECADES + 0.25 if is_over else 0.4)
-        keys = _keys([each for _, each in samples], colours)
+    names = list(dict.fromkeys(name for each in points for name in each.sizes))[:MOST_AXES]
+    is_one_row = len(names) <= 2
+    with _figure(9.6, 3.3 if is_one_row else 5) as figure:
+        if is_one_row:
+            widths = [1] * len(names) + [max(len(names), 1)]
+            panels = [*figure.subplots(1, len(widths), sharey=True, width_ratios=widths, squeeze=False)[0]]
+            figure.subplots_adjust(left=0.085, right=0.99, bottom=0.27, top=0.89, wspace=0.06)
+        else:
+            grid = figure.add_gridspec(2, len(names), left=0.085, right=0.99, bottom=0.18, top=0.93)
+            grid.update(wspace=0.08, hspace=0.35)
+            panels = [
+                *(figure.add_subplot(grid[0, at]) for at in range(len(names))),
+                figure.add_subplot(grid[1, :]),
+            ]
+        for panel, name in zip(panels, names, strict=False):
+            _by_size(panel, [each for each in points if name in each.sizes], colours, name)
+        _by_family(panels[-1], points, colours)
+        is_over = any(each.sample.ratio > 1 for each in points)
+        for panel in panels:
+            panel.set_yticks(range(-_DECADES, _DECADES + 1), _RATIO_LABELS)
+            panel.set_ylim(-_DECADES - 0.25, _DECADES + 0.25 if is_over else 0.4)
+            if panel is panels[0] or (panel is panels[-1] and not is_one_row):
+                panel.set_ylabel("error / bound")
+            else:
+                panel.tick_params(labelleft=False)
+        keys = _keys([each.sample for each in points], colours)
         figure.legend(handles=keys, loc="upper center", ncols=len(keys), handlelength=0.8, columnspacing=1)
         return _png(figure)
 
 
-def error_map(errors: ErrorMap) -> bytes:
-    cells = np.array(errors.cells)
-    (rows, columns), (down, across) = errors.folded, cells.shape
-    shades = np.searchsorted([most for most, _, _ in _SHADES[:-1]], cells)
-    height = min(0.1 + 0.3 * down, 1.7)
-    with _figure(6.4, height + 0.85) as figure:
-        bottom, tall = 0.48 / (height + 0.85), height / (height + 0.85)
-        axes = figure.add_axes((0.13, bottom, min(0.1 * across + 0.1, 0.83), tall))
-        x, y = (np.array(each) - 0.5 for each in (edges(columns, across), edges(rows, down)))
-        palette = ListedColormap([colour for _, _, colour in _SHADES])
-        axes.pcolormesh(x, y, shades, cmap=palette, vmin=-0.5, vmax=len(_SHADES) - 0.5)
-        axes.invert_yaxis()
-        for axis, length, most in ((axes.xaxis, columns, 6), (axes.yaxis, rows, 4)):
-            axis.set_major_locator(MaxNLocator(min(length, most), integer=True, min_n_ticks=1))
-            axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        axes.set_xlabel(f"index in axis {errors.axis}" if errors.shape else "a single number")
-        if rows > 1:
-            axes.set_ylabel("axis 0" if errors.axis == 1 else f"axes 0-{errors.axis - 1}")
-        else:
-            axes.set_yticks([])
-        if max(rows, columns) <= 8:
-            for (row, column), cell in np.ndenumerate(cells):
-                text, ink = "" if cell == NO_BOUND else f"{cell:.3g}", "white" if cell > 10 else "black"
-                axes.text(column, row, text, color=ink, ha="center", va="center", fontsize=7.5)
+def _sizes(run: Run, sample: Sample) -> dict[str, int]:
+    """A run of one shape has no axes, and nor has an older report."""
+    if not run.axes:
+        return {"elements of the first tensor": max(sample.size, 1)}
+    return {name: sizes[sample.case - 1] for name, sizes in run.axes if sizes[sample.case - 1]}
+
+
+def _by_size(panel: Axes, points: Sequence[_Point], colours: dict[str, str], name: str) -> None:
+    def place(point: _Point) -> float:
+        return round(4 * math.log2(point.sizes[name])) / 4  # four to an octave
+
+    _scatter(panel, points, colours, place)
+    octaves = max(math.ceil(max(map(place, points))), 2)
+    labels = max(14 * panel.get_position().width, 2)  # that there is room for
+    powers = range(0, octaves + 1, math.ceil(octaves / labels))
+    panel.set_xticks(powers, [f"{2**power:,}" for power in powers])
+    panel.set(xlim=(-0.08 * octaves, 1.1 * octaves), xlabel=name)
+
+
+def _by_family(panel: Axes, points: Sequence[_Point], colours: dict[str, str]) -> None:
+    present, dtypes = dict.fromkeys(each.sample.family for each in points), list(colours)
+    families = [name for name in dict.fromkeys([*FAMILIES, *present]) if name in present]
+
+    def place(point: _Point) -> float:
+        beside = (dtypes.index(point.dtype) + 0.5) / len(dtypes) - 0.5
+        return families.index(point.sample.family) + 0.7 * beside
+
+    _scatter(panel, points, colours, place)
+    panel.set_xticks(range(len(families)), families, rotation=40, ha="right", rotation_mode="anchor")
+    panel.set_xlim(-0.6, len(families) - 0.4)
+
+
+def error_map(maps: Sequence[ErrorMap]) -> bytes:
+    """One output's, side by side. The lengths here are in inches."""
+    margin, below, above = 0.8, 0.48, 0.37
+    widths = [min(0.5 + 0.5 * each.grid[1], 5.3, 9.4 / len(maps) - margin) for each in maps]
+    heights = [min(0.1 + 0.3 * each.grid[0], 2.4 if each.axes else 1.7) for each in maps]
+    width, height = max(sum(widths) + margin * len(maps) + 0.2, 6.4), below + max(heights) + above
+    with _figure(width, height) as figure:
+        for at, each in enumerate(maps):
+            left, bottom = sum(widths[:at]) + margin * (at + 1), height - above - heights[at]
+            box = left / width, bottom / height, widths[at] / width, heights[at] / height
+            _draw_map(figure.add_axes(box), each, widths[at], heights[at])
         keys = [Patch(facecolor=colour, edgecolor="#888888", label=label) for _, label, colour in _SHADES]
-        figure.legend(
-            handles=keys,
-            loc="upper right",
-            ncols=len(keys),
-            handlelength=1,
-            handletextpad=0.4,
-            columnspacing=1,
-        )
+        spacing = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1}
+        figure.legend(handles=keys, loc="upper left", ncols=len(keys), **spacing)
         return _png(figure)
 
 
+def _draw_map(axes: Axes, errors: ErrorMap, width: float, height: float) -> None:
+    cells, (rows, columns), (down, across) = np.array(errors.cells), errors.lengths, errors.sides
+    shades = np.searchsorted([most for most, _, _ in _SHADES[:-1]], cells)
+    y, x = (np.array(edges(*each)) - 0.5 for each in zip(errors.lengths, errors.grid, strict=True))
+    palette = ListedColormap([colour for _, _, colour in _SHADES])
+    axes.pcolormesh(x, y, shades, cmap=palette, vmin=-0.5, vmax=len(_SHADES) - 0.5)
+    axes.invert_yaxis()
+    for axis, length, room in ((axes.xaxis, columns, width), (axes.yaxis, rows, height)):
+        # Every index where there is room, so that a head can be read off.
+        label = 0.14 if axis is axes.yaxis else 0.04 + 0.08 * len(f"{length:,}")
+        most = length if length * label <= room else int(room / label / 1.5)
+        axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 4, 8, 10], integer=True, min_n_ticks=1))
+        axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.set_xlabel(f"index in axis {across[0]}" if across else "a single number")
+    if not across:
+        axes.set_xticks([])
+    if down:
+        axes.set_ylabel(f"axis {down[0]}" if len(down) == 1 else f"axes {down[0]}-{down[-1]}")
+    else:
+        axes.set_yticks([])
+    if rows <= 8 and columns <= min(8, 2 * width):
+        for (row, column), cell in np.ndenumerate(cells):
+            text = "" if cell == NO_BOUND else format(cell, ".3g" if 0.01 <= cell < 1000 else ".1g")
+            ink = "white" if cell > 10 else "black"
+            axes.text(column, row, text, color=ink, ha="center", va="center", fontsize=7)
+
+
 def _scatter(
-    axes: Axes,
-    samples: Sequence[tuple[str, Sample]],
-    colours: dict[str, str],
-    place: Callable[[str, Sample], float],
+    axes: Axes, points: Sequence[_Point], colours: dict[str, str], place: Callable[[_Point], float]
 ) -> None:
     """The worst at each place. Known faults are kept apart, so that they hide nothing."""
     worst: dict[tuple[int, str, str], dict[float, float]] = {}
-    for dtype, each in samples:
+    for point in points:
+        dtype, each, _ = point
         layer, colour = (
             (1, _KNOWN) if each.excused else (2, _FAILS) if each.ratio > 1 else (0, colours[dtype])
         )
-        series, x = worst.setdefault((layer, colour, each.direction), {}), place(dtype, each)
+        series, x = worst.setdefault((layer, colour, each.direction), {}), place(point)
         series[x] = max(series.get(x, 0.0), each.ratio)
     for (layer, colour, direction), series in sorted(worst.items()):
         heights = np.log10(np.clip(list(series.values()), 10.0**-_DECADES, 10.0**_DECADES))

@@ -9,6 +9,7 @@ from ulpcheck.props.search.coverage import BandResolution
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import judge
 from ulpcheck.props.verdicts.verdict import RANKS, overall
+from ulpcheck.report.axes import Axis
 from ulpcheck.report.error_maps import ErrorMap
 
 STEP = "step"  # in place of an operator
@@ -114,6 +115,7 @@ class Run:
     bands: list[BandResolution] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list, repr=False)  # of what was not checked
     of_updates: float = 0.0  # the coarsest resolution of a result's small change from an input, up to 1
+    axes: list[Axis] = field(default_factory=list, repr=False)
     # Of a step that was watched:
     lossy: list[Lossy] = field(default_factory=list, repr=False)
     unjudged: list[Unjudged] = field(default_factory=list, repr=False)

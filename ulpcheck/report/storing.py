@@ -5,10 +5,11 @@ from types import GenericAlias
 from typing import Any, TypeVar
 
 from ulpcheck.errors import BadValue
-from ulpcheck.props.records.schema import MALFORMED, check_format
+from ulpcheck.props.records.schema import MALFORMED, check_format, is_count
 from ulpcheck.props.search.coverage import BandResolution
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts.verdict import RANKS, overall
+from ulpcheck.report.axes import Axis
 from ulpcheck.report.document import document
 from ulpcheck.report.error_maps import ErrorMap
 from ulpcheck.report.results import Errors, Finding, Lossy, Results, Run, Shard, Unjudged
@@ -62,10 +63,15 @@ def _read_finding(data: Mapping[str, Any]) -> Finding:
 
 
 def _read_run(data: Mapping[str, Any]) -> Run:
-    later: dict[str, Any] = {"lossy": Lossy, "unjudged": Unjudged, "errors": Errors}
+    later: dict[str, Any] = {"lossy": Lossy, "unjudged": Unjudged, "errors": Errors, "axes": Axis}
     tables = {name: _tuples(kind, data.get(name, [])) for name, kind in later.items()}
     tables["bands"] = _tuples(BandResolution, data.get("sights", []))
     tables["samples"] = _tuples(Sample, data["samples"])
+    for _, sizes in tables["axes"]:
+        if not all(map(is_count, sizes)) or not all(
+            0 < each.case <= len(sizes) for each in tables["samples"]
+        ):
+            raise ValueError
     return _typed(Run, {**data, **tables, "findings": list(map(_read_finding, data["findings"]))})
 
 

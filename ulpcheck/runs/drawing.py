@@ -13,15 +13,14 @@ from ulpcheck import settings
 from ulpcheck.errors import BadType
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe
-from ulpcheck.props.cases.operator import Operator, Reference, grouped
+from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Draw, Space
-from ulpcheck.props.kernel import devices
-from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.references import Unbound
 from ulpcheck.props.search.boundary import boundary_draws, example_draw
 from ulpcheck.props.search.hosting import Clock, HostedExample
 from ulpcheck.props.search.strategies import draws
+from ulpcheck.report import tensors
 from ulpcheck.report.model import Report
 from ulpcheck.runs import checking, corpus
 from ulpcheck.runs.jobs import Job, jobs
@@ -110,9 +109,8 @@ class DrawnCase:
     def arguments(self) -> dict[str, Any]:
         """The tensors and options by name, as torch's function takes them. They are copies."""
         case, space = self._case([*self._draw.implied]), self._space
-        device = devices.available(self._source.job.conditions.device)
-        tensors = {name: Buffer(x, case.placement(name), device).tensor for name, x in case.inputs.items()}
-        values, unstated = grouped(tensors) | case.options, _conventions(space.operator) - _stated(space)
+        values = tensors.arguments(case, self._source.job.conditions.device)
+        unstated = _conventions(space.operator) - _stated(space)
         names = [each.name for each in space.operator.arguments]
         return {name: values.get(name) for name in names if name not in unstated}
 

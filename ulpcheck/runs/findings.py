@@ -8,13 +8,11 @@ from pathlib import Path
 
 from ulpcheck import settings
 from ulpcheck.props import operators
-from ulpcheck.props.cases.case import Recipe
 from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import autotuning
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records import casefiles, tokens
-from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
 from ulpcheck.props.search.examiner import FATAL, Examiner
@@ -23,7 +21,7 @@ from ulpcheck.props.search.groups import Failing
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
-from ulpcheck.props.verdicts.message import describe
+from ulpcheck.props.verdicts.message import description
 from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION
 from ulpcheck.props.watching.culprits import culprit
 from ulpcheck.report import model
@@ -34,7 +32,6 @@ from ulpcheck.runs.importing import import_name
 from ulpcheck.runs.jobs import Job
 
 _REPEATS = 3
-_LONGEST_TOKEN = 2000  # in a message; a longer one gives way to its case file
 _MOST_FOLLOWED = 2**19  # elements of a case
 
 
@@ -47,23 +44,23 @@ def finding(
     token = tokens.encode(case.recipe, job.conditions)
     # First, since the kernel may not survive another call.
     path = None if fault else saved_case(job, judgement)
-    replayed = token if _is_pasteable(case.recipe, token) else path or token
-    command, hint = _command(job, replayed, settings.test.selector if settings.test else None)
-    lines, worst_token = describe(judgement, job.conditions.device).split("\n  ", 1), None
+    selector = settings.test.selector if settings.test else None
+    command, hint = _command(job, _short(path) if path else token, selector)
+    heading, results, arguments = description(judgement, job.conditions.device)
+    worst_token = None
     if fault:
-        lines.append(f"known fault {fault}")
+        lines = [heading, *results, f"known fault {fault}", *arguments]
     else:
         is_flaky = _is_flaky(examiner, discovery)
         why = list(_diagnosis(examiner, discovery, is_flaky))
         first = why[:1] if not is_flaky and any(each.is_eager for each in _of_contracts(discovery)) else []
-        lines[1:1] = [*first, _how_bad(discovery, job)]
+        lines = [heading, *first, *results, _how_bad(discovery, job), *why[len(first) :]]
+        lines += [*arguments, *_of_other_numbers(job, judgement)]
         if worst := _worst(discovery):
             assert worst.judgement.case.recipe is not None
             worst_token = tokens.encode(worst.judgement.case.recipe, job.conditions)
-            is_short = _is_pasteable(worst.judgement.case.recipe, worst_token)
-            where = f"its token: {worst_token}" if is_short else f"saved: {saved_case(job, worst.judgement)}"
-            lines += [f"at worst: {_in_one_line(worst)}", f"  {where}"]
-        lines += [*why[len(first) :], *_of_other_numbers(job, judgement)]
+            its_path = saved_case(job, worst.judgement)
+            lines += [f"at worst: {_in_one_line(worst)}", f"  its file: {_short(its_path)}"]
         lines += [
             f"not known fault {each.id}: {next(each.objections(judgement, discovery.problem), 'it is more')}"
             for each in known
@@ -93,13 +90,13 @@ def huge_finding(job: Job, result: Result) -> Finding:
     """Gives `result` its token and its case file."""
     recipe, conditions = result.recipe, job.conditions
     token = result.token = records.token(recipe, conditions)
-    command, _ = _command(job, token, None)  # --ulpcheck-replay takes no huge case
     head = f"{result.label}      {conditions.device}, contract {conditions.contract.name}"
     message = "\n  ".join([head, *result.message.splitlines()])
     found = {"message": message, "kernel": job.kernel.name, **environment(conditions.device)}
     result.path = _saved(
         job, token, "large", records.SUFFIX, lambda path: records.save(path, recipe, conditions, found)
     )
+    command, _ = _command(job, _short(result.path), None)  # --ulpcheck-replay takes no huge case
     message += f"\n  replay: {command}\n  saved: {result.path}"
     return Finding(message, [result.direction], token, command, result.path)
 
@@ -210,7 +207,7 @@ def _is_same(first: Outcome, second: Outcome) -> bool:
     return bits[0] == bits[1]
 
 
-def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
+def _command(job: Job, case: str, test: str | None) -> tuple[str, str]:
     """What to run, and anything that must be said beside it. `test` selects a test that can replay it."""
     operator, names = job.space.operator, {} if job.kernel.reference else {"kernel": job.source}
     if isinstance(operator, OfReference):
@@ -220,16 +217,17 @@ def _command(job: Job, token: str, test: str | None) -> tuple[str, str]:
         names["operator"] = import_name(operator)
     if not (nameless := [key for key, name in names.items() if name is None]):
         words = [word for key, name in names.items() for word in (f"--{key}", str(name))]
-        return shlex.join(["ulpcheck", "replay", token, *words]), ""
+        return shlex.join(["ulpcheck", "replay", case, *words]), ""
     hint = f"\n    (`ulpcheck replay` cannot import this {nameless[0]})"
     if test is not None:
-        return shlex.join(["pytest", test, f"--ulpcheck-replay={token}"]), hint
-    return f"ulpcheck.replay({token!r}, kernel{', operator=reference' if operator.call else ''})", hint
+        return shlex.join(["pytest", test, f"--ulpcheck-replay={case}"]), hint
+    return f"ulpcheck.replay({case!r}, kernel{', operator=reference' if operator.call else ''})", hint
 
 
-def _is_pasteable(recipe: Recipe, token: str) -> bool:
-    """Not if it spells out an example's values, or lacks them."""
-    return len(token) <= _LONGEST_TOKEN and all(x.form != AS_IN_THE_EXAMPLE for x in recipe.tensors.values())
+def _short(path: str) -> str:
+    """From the folder in which a command will be pasted, if the file is below that."""
+    start = settings.test.start if settings.test else Path.cwd()
+    return Path(path).relative_to(start).as_posix() if Path(path).is_relative_to(start) else path
 
 
 def saved_case(job: Job, judgement: Judgement) -> str:

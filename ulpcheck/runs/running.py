@@ -19,6 +19,7 @@ from ulpcheck.props.verdicts.account import WARNING, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.props.watching.culprits import Calls
+from ulpcheck.report.axes import varied_axes
 from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus
 from ulpcheck.runs.findings import finding, saved_case
@@ -117,6 +118,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         interrupted=interrupted,
         doubt=None if has_failed else _doubt(job, search),
         samples=search.samples,
+        axes=varied_axes(search.shapes),
         typical=search.typical,
         bands=search.coverage.bands() if has_many_cases else [],
         of_updates=min(account.of_updates, 1.0),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -75,7 +76,9 @@ def test_the_command_prints_a_replay_that_fails_too(tmp_path):
     run = command("large", "softmax", *kernel, *OPTIONS, "--no-backward", "--json", str(tmp_path / "r.json"))
     (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
     assert (run.exit_code, result["kind"], result["offset"]) == (1, "indexing", 262_150)
-    assert f"ulpcheck replay {result['token']} {' '.join(kernel)}" in run.stdout
+    printed = shlex.split(run.stdout.partition("replay: ")[2].partition("\n")[0])
+    assert os.path.samefile(printed[2], result["path"])
+    assert command(*printed[1:]).exit_code == 1
     assert command("replay", result["token"], *kernel).exit_code == 1
 
 

@@ -48,7 +48,7 @@ def test_the_example_is_the_first_case_and_its_failure_replays(rows):
 
     failure = fails(masked_loss, kernel, x, y, shape="example")
     assert "<example values" in str(failure)
-    assert (str(failure.path) in failure.report.failures[0].command) == (rows > 6)
+    assert failure.path.name in failure.report.failures[0].command
     for case in (failure.token, failure.path):
         assert ulpcheck.replay(case, kernel).verdict == "fail"
         assert ulpcheck.replay(case, masked_loss)

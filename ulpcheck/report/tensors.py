@@ -1,0 +1,81 @@
+"""A judgement's arguments, results, exact values and bounds, as torch tensors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ulpcheck.errors import BadValue
+from ulpcheck.oracles.engine.numbers import screen_for
+from ulpcheck.oracles.engine.regions import Region, cut
+from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.formats import Array
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import grouped
+from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel.guards import Buffer
+from ulpcheck.props.subnormals import keeping_subnormals
+from ulpcheck.props.verdicts.excuses import excused_elements
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.message import headline
+from ulpcheck.props.verdicts.scores import measure
+
+
+class Compared(NamedTuple):
+    """One result, in tensors of its shape on the CPU."""
+
+    got: torch.Tensor  # as the kernel gave it, but for integers, which are in float64
+    exact: torch.Tensor  # in float64
+    bound: torch.Tensor  # on |got - exact|, in float64; infinite where the element was held to none
+
+
+class Piece(NamedTuple):
+    """A part of one result."""
+
+    name: str
+    region: Region
+    exact: Array
+    bound: Array
+    ratio: Array  # error / bound
+
+
+def pieces(judgement: Judgement, names: Sequence[str]) -> Iterator[Piece]:
+    """A judgement keeps only scores, so the values and bounds of those results are computed again."""
+    every = judgement.formulas()
+    formulas = {name: every[name] for name in names}
+    excused = excused_elements(judgement, formulas)
+    numbers = screen_for(formulas[names[0]].arithmetic)
+    for position, region, ball in Evaluation(numbers, [formulas[name].node for name in names]).pieces():
+        name = names[position]
+        got = cut(judgement.outcome.outputs[name], region)
+        with np.errstate(all="ignore"):
+            _, bound, ratio = measure(got, ball, formulas[name].arithmetic)
+            exact = numbers.lower(ball.value)
+        if name in excused:
+            bound = np.where(cut(excused[name], region), np.inf, bound)
+        yield Piece(name, region, exact, bound, ratio)
+
+
+@keeping_subnormals()
+def compared(judgement: Judgement, name: str) -> Compared:
+    if not judgement.scores:
+        raise BadValue(f"no result of this case was compared: {headline(judgement)}")
+    if name not in judgement.scores:
+        raise BadValue(f"{name!r} is not among the results that were compared: {', '.join(judgement.scores)}")
+    got = np.array(judgement.outcome.outputs[name], order="C")
+    exact, bound = np.empty(got.shape), np.empty(got.shape)
+    for piece in pieces(judgement, [name]) if got.size else ():
+        box = tuple(slice(*span) for span in piece.region)
+        exact[box], bound[box] = piece.exact, piece.bound
+    return Compared(*map(dtypes.to_torch, (got, exact, bound)))
+
+
+def arguments(case: Case, device: str) -> dict[str, Any]:
+    """Copies of the tensors, laid out as the kernel had them, and then the options."""
+    place = devices.available(device)
+    tensors = {name: Buffer(x, case.placement(name), place).tensor for name, x in case.tensors.items()}
+    for name, dtype in case.operator.call.integers.items() if case.operator.call else ():
+        tensors[name] = tensors[name].to(getattr(torch, dtype))
+    return grouped(tensors) | case.options
