@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 if not os.path.isdir(os.path.join(__path__[0], "props")):
     __path__.append(os.path.dirname(__path__[0]))
 
+# Before the user's kernels are imported, by a script, the command line or a worker.
+importlib.import_module("ulpcheck.props.process.older_triton").defer_the_driver()
+
 __all__ = [
     "Comparison",
     "Contract",
