@@ -1,6 +1,5 @@
 """verify, cases, judge and replay."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +24,7 @@ from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus, drawing, running
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
-from ulpcheck.runs.progress import RunProgress
+from ulpcheck.runs.progress import Progress
 from ulpcheck.tools import large
 from ulpcheck.tools.judge import judged, unchecked
 from ulpcheck.tools.replay import replayed
@@ -126,13 +125,12 @@ def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
     """Each job has the budget, but they share its time."""
     __tracebackhide__ = True
     name, end = planned[0].space.operator.name, monotonic() + budget.seconds
-    print(f"ulpcheck: {name}, seed {seed}", flush=True)  # first, to outlive a crash
-    if not planned[0].conditions.isolate:
-        _mention_isolation()
     runs = []
-    with worker.shared():
+    with Progress(planned, budget, seed) as progress, worker.shared():
         for done, job in enumerate(planned):
-            runs += _runs(job, replace(budget, seconds=(end - monotonic()) / (len(planned) - done)), seed)
+            progress.on_job(job)
+            share = replace(budget, seconds=(end - monotonic()) / (len(planned) - done))
+            runs += _runs(job, share, seed, progress.on_case, progress.on_failure)
     report = Report(seed, runs, environment(planned[0].conditions.device))
     if settings.test:
         settings.test.reports.append(report)
@@ -142,20 +140,13 @@ def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
     return report
 
 
-@functools.cache
-def _mention_isolation() -> None:
-    """Once, since a crash leaves no chance to."""
-    print("ulpcheck: if a kernel kills this process, pass isolate=True to get its case", flush=True)
-
-
-def _runs(job: Job, budget: Budget, seed: int) -> list[Run]:
+def _runs(job: Job, budget: Budget, seed: int, *listeners: Any) -> list[Run]:
     """One; or under --ulpcheck-replay none, for a job that the case is not of."""
     test = settings.test
     if test and test.replay:
         return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
     first = corpus.still_fitting(job.space, test.saved if test else [])
-    with RunProgress(job, budget) as progress:
-        return [running.run(job, budget, seed, first, progress.on_case, progress.on_failure)]
+    return [running.run(job, budget, seed, first, *listeners)]
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:

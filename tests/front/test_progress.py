@@ -1,7 +1,6 @@
-"""Progress where no bar can be drawn."""
+"""Progress where output is redirected, and in Jupyter."""
 
-import warnings
-
+import pytest
 from rich.console import Console
 
 import ulpcheck
@@ -16,11 +15,22 @@ def test_redirected_output_gets_lines(monkeypatch, capsys):
     assert "ulpcheck: relu, float32: 2 cases so far" in capsys.readouterr().err
 
 
-def test_jupyter_without_widgets_gets_no_warnings(monkeypatch):
-    monkeypatch.setattr(progress, "_PATIENCE", -1)
-    monkeypatch.setattr(progress, "Console", lambda stderr: Console(force_jupyter=True))
-    monkeypatch.setattr(progress, "find_spec", lambda name: None)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ulpcheck.verify("relu", **SMALL)
-    assert not [each for each in caught if "ipywidgets" in str(each.message)]
+def test_jupyter_gets_one_bar_which_is_gone_at_the_end(monkeypatch, capsys):
+    pytest.importorskip("IPython.display")
+    frames = []
+
+    def publish(data, transient, **_):
+        frames.append((transient["display_id"], data.get("text/html", "")))
+
+    monkeypatch.setattr("IPython.core.display_functions.publish_display_data", publish)
+    monkeypatch.setattr("IPython.core.interactiveshell.InteractiveShell.initialized", lambda: True)
+    monkeypatch.setattr(progress, "Console", lambda: Console(force_jupyter=True))
+    monkeypatch.setattr(progress, "_BETWEEN_FRAMES", -1)
+    with pytest.raises(ulpcheck.Failure):
+        ulpcheck.verify("relu", lambda x: x + 1, dtype=["float32", "float16"], seed=7, **SMALL)
+    outputs, shown = zip(*frames, strict=True)
+    assert len(set(outputs)) == 1
+    assert all(words in shown[1] for words in ("<progress", "seed 7", "isolate=True"))
+    assert "output is wrong" in shown[-2]
+    assert shown[-1] == ""
+    assert capsys.readouterr() == ("", "")

@@ -128,7 +128,7 @@ def test_a_cheat_fails(graded, name):
 
 
 @pytest.mark.parametrize(
-    "name", quick_first([each for each in CHEATS if each != REUSED and "cached" not in each], 0)
+    "name", quick_first([each for each in CHEATS if each not in (REUSED, "a cached output")], 0)
 )
 def test_a_cheat_fails_a_plain_verify_too(name):
     problem, *solution = CHEATS[name]
