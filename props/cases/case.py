@@ -474,8 +474,8 @@ def repeated(array: Array, placement: Placement) -> Array:
     return np.broadcast_to(array[first], array.shape).copy()
 
 
-def check_arguments(case: Case) -> None:
-    """Raises ValueError for a case from outside that the operator could not be called with."""
+def check_arguments(case: Case) -> dict[str, Bounded]:
+    """The formulas of a case from outside. Raises ValueError if the operator could not be called with it."""
     operator = case.operator
     arguments = grouped(case.inputs)
     for name, spec in operator.tensors.items():
@@ -490,4 +490,4 @@ def check_arguments(case: Case) -> None:
         allowed = declared.dtypes if declared else tuple(FLOATS)
         if dtypes.name_of(array.dtype) not in allowed:
             raise BadValue(f"{name} is {dtypes.name_of(array.dtype)}; it must be {' or '.join(allowed)}")
-    case.expected(STRICT)
+    return case.expected(STRICT)

@@ -10,6 +10,7 @@ from tests.helpers import verify
 from ulpcheck.props.verdicts.on_device import DeviceScreen
 
 LITTLE = 0.05
+IN_FLOAT32 = ulpcheck.Contract().replace(reduced_precision_sums=False)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -47,6 +48,20 @@ def test_the_typical_error_test_runs_there(scale, verdict):
     judgement = judged("linear", {"input": x, "weight": weight}, {"output": F.linear(x, weight) * scale})
     score = judgement.scores["output"]
     assert (judgement.verdict, score.failing, score.typical.fails) == (verdict, 0, verdict == "fail")
+
+
+def test_against_a_reference_only_the_inputs_come_to_the_host_and_once():
+    """The trace runs there. This kernel rounds a step that the reference does not, so it needs neighbours."""
+
+    def gated(x, weight):
+        return (x.float().sigmoid() @ weight.float()).bfloat16()
+
+    x, weight = randn(2048, 32, dtype=torch.bfloat16), randn(32, 512, dtype=torch.bfloat16)
+    y = (x.sigmoid().float() @ weight.float()).bfloat16()
+    with copied_to_host() as copied:
+        judgement = ulpcheck.judge(gated, {"x": x, "weight": weight}, {"output": y}, contract=IN_FLOAT32)
+    assert (judgement.verdict, list(judgement.reordered)) == ("pass", ["output"])
+    assert copied.bytes < x.nbytes + weight.nbytes + LITTLE * y.nbytes
 
 
 def test_a_float64_kernel_is_judged_on_the_host_in_more_precision():

@@ -8,7 +8,7 @@ import torch
 
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.arrays import OnDevice
-from ulpcheck.oracles.contracts import STRICT, Contract
+from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, check_arguments
@@ -94,13 +94,12 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
 
     case = Case(operator, tensors, options, results.get("output", next(iter(results.values()))).dtype.name)
     try:
-        check_arguments(case)
+        expected = check_arguments(case)
     except BadValue:
         raise
     except (ValueError, IndexError) as error:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in tensors.items())
         raise BadValue(f"these do not fit together as {operator.name}'s arguments: {shapes}") from error
-    expected = case.expected(STRICT)
     # None is right for what does not exist, such as the gradient of a bias that was not given.
     owed = set(map(base_name, expected))
     if not upstream:
