@@ -15,7 +15,7 @@ PINS_lowest = $(shell sed -n '/^dependencies/,/^lint/p' pyproject.toml | grep -o
 # DEVICE=cpu rehearses `make gpu`, as far as a CPU allows.
 DEVICE ?= cuda
 GPU_JOBS ?= 8
-GPU_PARTS = $(addprefix gpu-,faults arithmetic typical attention triton streams fp8 watch properties audit large speed)
+GPU_PARTS = $(addprefix gpu-,faults arithmetic typical attention triton streams fp8 watch properties audit large screen speed)
 LIMIT ?= 9m
 REPORTS ?= build/gpu
 
@@ -86,6 +86,7 @@ part_properties = $(tested) tests/torch_kernels/test_properties.py tests/props/h
 part_attention = ulpcheck run scaled_dot_product_attention --jobs $(GPU_JOBS) $(judged)
 part_audit = ulpcheck run --jobs $(GPU_JOBS) $(judged)
 part_large = ulpcheck large layer_norm cross_entropy --dtype bfloat16 $(judged)
+part_screen = $(tested) tests/props/verdicts/test_on_device.py
 part_speed = benchmarks.speed device
 
 .venv/installed: pyproject.toml constraints.txt

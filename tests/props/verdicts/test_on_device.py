@@ -1,4 +1,4 @@
-"""torch gives what numpy gives: function by function, and verdict by verdict. Here the CPU is the device."""
+"""torch gives what numpy gives: function by function, and verdict by verdict."""
 
 import math
 import pickle
@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.gpu.device import DEVICE, MARKS
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.engine import tiling
 from ulpcheck.oracles.formats import FLOATS
@@ -38,15 +39,20 @@ def _quietly():
         yield
 
 
-def on_device(array):
-    return DeviceArray(dtypes.to_torch(array.copy()))
+@pytest.fixture(params=["cpu", pytest.param(DEVICE, marks=MARKS, id="gpu")])
+def device(request):
+    return request.param
 
 
-def assert_alike(work, *arrays):
+def on_device(array, device="cpu"):
+    return DeviceArray(device_arrays.copied(array, device))
+
+
+def assert_alike(device, work, *arrays):
     """With no help from numpy, which would agree with itself."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_arrays, "_on_host", lambda value: pytest.fail("it was left to numpy"))
-        got = work(*map(on_device, arrays))
+        got = work(*(on_device(each, device) for each in arrays))
     wanted = work(*arrays)
     for own, other in zip(got, wanted, strict=True) if type(wanted) is tuple else [(got, wanted)]:
         assert (own.dtype, own.shape) == (other.dtype, other.shape)
@@ -54,14 +60,14 @@ def assert_alike(work, *arrays):
 
 
 @pytest.mark.parametrize("ufunc", [each for each in ELEMENTWISE if each is not np.matmul], ids=str)
-def test_every_elementwise_function_is_numpys(ufunc):
+def test_every_elementwise_function_is_numpys(ufunc, device):
     numbers = INTEGERS if ufunc.__name__.startswith(("bitwise", "invert", "right", "floor_")) else NUMBERS
     if ufunc is np.ldexp:
-        assert_alike(ufunc, np.array([[1.0], [0.75], [2.0**-100]]), np.array([-1060, -3, 0, 5, 1100]))
+        assert_alike(device, ufunc, np.array([[1.0], [0.75], [2.0**-100]]), np.array([-1060, -3, 0, 5, 1100]))
     elif ufunc is np.remainder:
-        assert_alike(lambda x: x % 1, numbers)
+        assert_alike(device, lambda x: x % 1, numbers)
     else:
-        assert_alike(ufunc, *(numbers[:, None], numbers)[-ufunc.nin :])
+        assert_alike(device, ufunc, *(numbers[:, None], numbers)[-ufunc.nin :])
 
 
 OTHERS = [
@@ -126,14 +132,16 @@ OTHERS = [
 
 
 @pytest.mark.parametrize("work", OTHERS, ids=range(len(OTHERS)))
-def test_every_other_function_is_numpys(work):
-    assert_alike(work, ROWS)
+def test_every_other_function_is_numpys(work, device):
+    assert_alike(device, work, ROWS)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-def test_stored_numbers_are_read_as_numpy_reads_them(dtype):
+def test_stored_numbers_are_read_as_numpy_reads_them(dtype, device):
     stored = NUMBERS.astype(dtypes.NUMPY[dtype])
-    assert_alike(lambda x: (x.astype(float), x[INTEGERS], np.isfinite(x), x < 1, np.abs(x[:8]).max()), stored)
+    assert_alike(
+        device, lambda x: (x.astype(float), x[INTEGERS], np.isfinite(x), x < 1, np.abs(x[:8]).max()), stored
+    )
 
 
 def test_what_torch_cannot_do_is_left_to_numpy():
@@ -155,11 +163,11 @@ def test_a_device_that_is_out_of_memory_leaves_the_work_to_numpy(monkeypatch):
     np.testing.assert_array_equal(x + lifted, 2 * ROWS, strict=True)
 
 
-@pytest.mark.parametrize("device", ["cuda:99", "unknown:0"])
-def test_a_large_case_from_a_device_that_is_absent_is_judged_in_numpy(device):
+@pytest.mark.parametrize("absent", ["cuda:99", "unknown:0"])
+def test_a_large_case_from_a_device_that_is_absent_is_judged_in_numpy(absent):
     x = np.linspace(-1, 1, 2 * tiling.AT_ONCE, dtype=np.float32)
     case = Case(operators.find("relu"), {"input": x}, {}, "float32")
-    assert judge(case, Outcome({"output": np.maximum(x, 0)}, device=device), STANDARD).verdict == "pass"
+    assert judge(case, Outcome({"output": np.maximum(x, 0)}, device=absent), STANDARD).verdict == "pass"
 
 
 def gated(x, gate):
@@ -190,7 +198,7 @@ QUICK = ["softmax", "layer_norm", "linear", "gated"]
         for each in [*operators.built_in(), "gated", "block"]
     ],
 )
-def test_verdicts_are_the_same_in_torch(name, examples):
+def test_verdicts_are_the_same_in_torch(name, examples, device):
     ran = []
 
     @hypothesis.settings(max_examples=max(examples // 50, 5), phases=[hypothesis.Phase.generate])
@@ -216,8 +224,11 @@ def test_verdicts_are_the_same_in_torch(name, examples):
             plain = judge(case, outcome, contract, confirm=False)
             patch.setattr(device_arrays, "can_judge", lambda device: ran.append(name) or True)
             if data.draw(st.booleans(), label="the tensors lie there too"):
-                case.tensors.update({n: on_device(x) for n, x in case.tensors.items() if x.size > 1})
-                outcome.outputs.update({n: on_device(x) for n, x in outcome.outputs.items() if x.size > 1})
+                case.tensors.update({n: on_device(x, device) for n, x in case.tensors.items() if x.size > 1})
+                outcome.outputs.update(
+                    {n: on_device(x, device) for n, x in outcome.outputs.items() if x.size > 1}
+                )
+            outcome.device = device
             found = judge(case, outcome, contract, confirm=False)
         assert (found.verdict, found.problems) == (plain.verdict, plain.problems)
         for got, wanted in zip(found.scores.values(), plain.scores.values(), strict=True):
