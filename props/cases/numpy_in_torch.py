@@ -118,6 +118,12 @@ def _sums_from(x: Tensor, starts: Tensor, axis: int) -> Tensor:
     return x.new_zeros(*x.shape[:axis], len(starts), *x.shape[axis + 1 :]).index_add_(axis, runs, x)
 
 
+def _take_along_axis(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    shape = list(x.shape)
+    shape[axis] = index.shape[axis]
+    return x.gather(axis, index.expand(shape))
+
+
 def of_ufunc(ufunc: np.ufunc, method: str) -> Function | None:
     if method == "__call__" and ufunc in ELEMENTWISE:
         return partial(_elementwise, ufunc)
@@ -169,7 +175,7 @@ FUNCTIONS: dict[Function, Function] = {
     np.sort: lambda x: x.sort().values,
     np.argsort: lambda x: x.argsort(),
     np.searchsorted: lambda a, b: torch.searchsorted(a.contiguous(), b.contiguous()),
-    np.take_along_axis: torch.take_along_dim,
+    np.take_along_axis: _take_along_axis,
     np.nonzero: partial(torch.nonzero, as_tuple=True),
     np.argwhere: torch.argwhere,
     np.flatnonzero: lambda x: x.ravel().nonzero().ravel(),
