@@ -1,5 +1,6 @@
 """verify, cases, judge and replay."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ from ulpcheck.runs import corpus, drawing, running
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.runs.progress import Progress
-from ulpcheck.tools import large
+from ulpcheck.tools import large, together
 from ulpcheck.tools.judge import judged, unchecked
 from ulpcheck.tools.replay import replayed
 
@@ -56,6 +57,7 @@ def verify(
     isolate: bool = False,
     timeout: float = 60,
     time: float | None = None,
+    group: Any = None,
 ) -> Report:
     """Searches for an input on which `kernel` is further from the exact result than rounding explains.
 
@@ -85,9 +87,10 @@ def verify(
         seed: decides the drawn cases. Where this or `examples` is left out, the project's settings,
             ULPCHECK_SEED and pytest's options may give it. Otherwise it is 0.
         isolate: calls the kernel in a worker process, which may crash or hang.
-        timeout: the seconds after which an isolated call counts as hung.
+        timeout: the seconds after which an isolated call, or a rank, counts as hung.
         time: the seconds for all of it, shrinking and hints too. A step that has begun is finished, and
             the report says what was left out.
+        group: a process group, on every rank of which this call is made. All get the same cases and verdict.
 
     Raises:
         Failure: the kernel is wrong.
@@ -96,9 +99,11 @@ def verify(
     A pass that left something unchecked says so in an `UncheckedWarning`.
     """
     __tracebackhide__ = True
+    given = {"examples": examples, "seed": seed}
     examples, seed = settings.chosen_examples(examples), settings.chosen_seed(seed)
     end = monotonic() + settings.chosen_time(time)
-    planned = jobs(
+    plan = functools.partial(
+        jobs,
         references.find(operator),
         kernel,
         example=example,
@@ -116,27 +121,44 @@ def verify(
         isolate=isolate,
         timeout=timeout,
         masks=masks,
-        seed=seed,
     )
-    return verify_jobs(planned, Budget(examples, seconds=end - monotonic()), seed)
+
+    def run(planned: Sequence[Job], seed: int) -> Report:
+        return _report(planned, Budget(examples, seconds=end - monotonic()), seed)
+
+    if group is None:
+        return _concluded(run(plan(seed=seed), seed))
+    if isolate:
+        raise BadValue("a worker process is in no group, so isolate=True cannot go with group=; leave it out")
+    return _concluded(together.verified(group, timeout, given, seed, lambda seed: plan(seed=seed), run))
 
 
 def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
-    """Each job has the budget, but they share its time."""
     __tracebackhide__ = True
-    name, end = planned[0].space.operator.name, monotonic() + budget.seconds
+    return _concluded(_report(planned, budget, seed), 3)
+
+
+def _report(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
+    """Each job has the budget, but they share its time."""
+    end = monotonic() + budget.seconds
     runs = []
     with Progress(planned, budget, seed) as progress, worker.shared():
         for done, job in enumerate(planned):
             progress.on_job(job)
             share = replace(budget, seconds=(end - monotonic()) / (len(planned) - done))
             runs += _runs(job, share, seed, progress.on_case, progress.on_failure)
-    report = Report(seed, runs, environment(planned[0].conditions.device))
+    return Report(seed, runs, environment(planned[0].conditions.device))
+
+
+def _concluded(report: Report, depth: int = 2) -> Report:
+    """`depth` is how many calls lie between the user's and this."""
+    __tracebackhide__ = True
     if settings.test:
         settings.test.reports.append(report)
-    if runs and report.verdict != "pass":
+    if report.runs and report.verdict != "pass":
         raise Failure(report) if report.failures else Inconclusive(report)
-    warn(name, report.warnings, 2)
+    for run in report.runs[:1]:
+        warn(run.operator, report.warnings, depth)
     return report
 
 
@@ -198,13 +220,18 @@ def replay(
     *,
     device: str | torch.device | None = None,
     operator: Subject | None = None,
+    group: Any = None,
 ) -> Judgement:
     """Runs a failure's case again, on `kernel` or else on torch's own, under the contract that it had.
 
     `device` takes the place of the one on which the case was found. `operator` is for a case of a reference
-    or a formula, unless this process has checked it.
+    or a formula, unless this process has checked it. `group` is as for `verify`.
     """
     if is_huge(token_or_path):
         return cast(Judgement, large.replay(token_or_path, kernel, device))  # it has a verdict and a ratio
-    recording = corpus.opened(token_or_path, None if operator is None else references.find(operator))
-    return Judgement.of(replayed(recording, kernel, device))
+    opened = functools.partial(
+        corpus.opened, token_or_path, None if operator is None else references.find(operator)
+    )
+    if group is not None:
+        return Judgement.of(together.replayed(group, opened, kernel, device))
+    return Judgement.of(replayed(opened(), kernel, device))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Tree = list[Any]  # a kind, such as "tuple" or "given", and its content
+OF_A_MODULE = "self."  # begins the name of a result that is one of its attributes
 
 
 @dataclass
@@ -28,6 +29,8 @@ class CallSpec:
     updated: list[str] = field(default_factory=list)  # are changed in place
     overwrites: list[str] = field(default_factory=list)  # are changed in place, and get a gradient too
     results: list[str] | None = None  # once they are known
+    # More results, with their dtypes: the attributes and the arguments' entries that it sets.
+    assigned: dict[str, str] = field(default_factory=dict)
     differentiable: list[str] = field(default_factory=list)  # the results that carry a gradient
     scans: dict[str, int] = field(default_factory=dict)  # of a recurrence: each tensor's axis of time
     # If it calls dropout: for each call, the result of which each bit of the mask decides one part, or "".

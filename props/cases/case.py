@@ -22,7 +22,7 @@ from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
-from ulpcheck.props.cases.states import USUAL, State
+from ulpcheck.props.cases.states import EARLIER, USUAL, State
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, Grid, Stream
 from ulpcheck.props.subnormals import keeping_subnormals
 
@@ -84,6 +84,9 @@ class Recipe:
 
 
 GRADIENT = "grad_"
+# The powers of two by which a row's earlier calls are larger, the nearest first. A scale that a module takes
+# from the values then rises and falls, and does not overflow in the call that is judged.
+_EARLIER_SCALES = (2, 0, -1, 1)
 VAST = 2**26  # elements of a tensor, past which a second copy of a case is too much to hold
 
 
@@ -167,8 +170,50 @@ class Case:
         if state.other:
             return build(self.operator, replace(state.other, state=alone))
         recipe = replace(self.recipe, seed=self.recipe.seed + 1, state=alone)
-        kept = {name: each for name, each in self.inputs.items() if base_name(name) not in state.differing}
+        same = [x for x in self.inputs if base_name(x) not in state.differing or recipe.tensors[x].kept]
+        kept = {name: self.tensors[name] for name in same}
         return replace(self, tensors=_tensors(self.operator, recipe, kept), recipe=recipe)
+
+    @property
+    def held(self) -> list[str]:
+        """A module's parameters and buffers, which are the same tensors in each call of a row."""
+        call = self.operator.call
+        return [*call.parameters, *call.buffers] if call else []
+
+    @cached_property
+    def earlier(self) -> list["Case"]:
+        """The calls that come before it in a row, in their order."""
+        return [self._earlier(distance) for distance in range(self.state.earlier, 0, -1)]
+
+    def _earlier(self, distance: int) -> "Case":
+        assert self.recipe is not None
+        own, state, power = self.recipe, self.state, _EARLIER_SCALES[(distance - 1) % len(_EARLIER_SCALES)]
+        tensors = (state.other or own).tensors | {name: own.tensors[name] for name in self.held}
+        same = [name for name in self.held if name not in state.differing]
+        same += [
+            name
+            for name, each in tensors.items()
+            if each == own.tensors.get(name) and (each.kept or is_spelt(each))
+        ]
+        recipe = replace(
+            state.other or own,
+            tensors={
+                n: replace(x, scale=x.scale + power) if x.dtype in FLOATS else x for n, x in tensors.items()
+            },
+            seed=own.seed + distance,
+            state=State(state.mode, state.frozen),
+        )
+        arrays = _tensors(self.operator, recipe, {name: self.tensors[name] for name in same})
+        return Case(self.operator, arrays, recipe.options, recipe.output_dtype, _placements(recipe), recipe)
+
+    @property
+    def refilled(self) -> list[str]:
+        """The parameters that change between the calls of a row."""
+        return list(self.state.differing) if self.state.earlier else []
+
+    @property
+    def formula_keywords(self) -> dict[str, Any]:
+        return self.state_keywords | ({EARLIER: self} if self.state.earlier else {})
 
     @property
     def state_keywords(self) -> dict[str, Any]:
@@ -341,7 +386,9 @@ def _traced(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> Grap
     for leaf in graph.leaves.values():
         leaf.is_blank = are_blank
     result = case.operator.formula(
-        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs), **case.options, **case.state_keywords
+        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs),
+        **case.options,
+        **case.formula_keywords,
     )
     return Graph(graph.inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
 
@@ -355,6 +402,11 @@ class RawTensor:
     tensor: TensorRecipe
     recipe: Recipe
     built: Mapping[str, Array]
+
+
+def is_spelt(tensor: TensorRecipe) -> bool:
+    """Whether it lists every element, as for one that the user fixed."""
+    return tensor.family == "constant" and len(tensor.specials) == math.prod(tensor.shape)
 
 
 def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:

@@ -15,6 +15,9 @@ OUT = "out"  # in `vary`: the buffer that a kernel may be given for its output
 # In `mutates`: every output, and whatever a kernel keeps for itself from one pass to the next.
 OUTPUT, WORKSPACE = "output", "workspace"
 
+IN_A_ROW = "in a row"  # the one order in which a module keeps its state from call to call
+EARLIER = "earlier calls"  # the keyword by which a reference's formula is then given the case
+
 MODES = ("", "no_grad", "inference_mode")
 # Where the case's own two passes come among others, whose results are not judged.
 ORDERS = {
@@ -23,6 +26,7 @@ ORDERS = {
     "staggered": "with two calls alive at once (an earlier call's backward runs between this one's passes)",
     "changed": "after {differing} changed in place since an earlier call",
     "again": "in a second backward, after retain_graph=True",
+    IN_A_ROW: "after {earlier} earlier call(s) of the same module, on other values",
 }
 OVERLAPPING = ("nested", "staggered")
 
@@ -37,6 +41,9 @@ class State:
     # The other call is of this recipe, or else of the case's own with other numbers in these arguments.
     other: Recipe | None = field(default=None, hash=False)
     differing: tuple[str, ...] = ()
+    earlier: int = (
+        0  # calls in a row before this one; `differing` are the parameters that change between them
+    )
     out: str = ""  # the layout of a buffer for the output
     variant: int = 0  # of that layout
     alias: str = ""  # or the input that is that buffer
@@ -53,7 +60,9 @@ class State:
             replace(self, tuning=False),
             replace(self, mode=""),
             replace(self, frozen=()),
-            replace(self, order="", other=None, differing=()),
+            replace(self, order="", other=None, differing=(), earlier=0),
+            replace(self, other=None, differing=()) if self.earlier else self,
+            *(replace(self, earlier=count) for count in range(1, self.earlier)),
             replace(self, out="", variant=0, alias=""),
             replace(self, mode="no_grad") if self.mode else self,
             replace(self, out="contiguous", variant=0, alias="") if self.has_out else self,
@@ -72,6 +81,9 @@ def fits(case: Case) -> bool:
     if state.has_out and (list(case.output_shapes) != ["output"] or case.tracked or state.out == "broadcast"):
         return False
     if state.alias and not _can_hold_output(case, state.alias):
+        return False
+    call = case.operator.call
+    if state.earlier and not (call and set(state.differing) <= call.parameters.keys()):
         return False
     if state.order and case.recipe:
         shapes = {name: each.shape for name, each in case.recipe.tensors.items()}
@@ -97,7 +109,9 @@ def in_words(case: Case) -> str:
     parts: list[object] = [
         state.mode and f"under torch.{state.mode}()",
         case.tracked != case.differentiable and not state.has_out and f"with {needy} needing a gradient",
-        ORDERS[state.order].format(differing=differing),
+        ORDERS[state.order].format(differing=differing, earlier=state.earlier),
+        state.earlier and differing and f"with {differing} changed in place between the calls",
+        state.earlier and state.other and "and at other sizes",
         state.out and f"with out= a buffer in the {state.out} layout",
         state.alias and f"with out= the same tensor as {state.alias}",
         state.own_state and case.operator.sampling.own_states[state.own_state].words,

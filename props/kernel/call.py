@@ -1,7 +1,7 @@
 """One call of a kernel in this process, forward and backward, with the checks beside the values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -69,15 +69,37 @@ class Call:
     def call_earlier(self, earlier: Case) -> None:
         """A whole call on the numbers of `earlier`, after which the same tensors get the case's own."""
         changing = self._buffers.keys() - kept_inputs(self.case, self.mutates)
-        for name in changing:
-            self._buffers[name].refill(earlier.tensors[name])
-        self.forward()
-        self.backward()
-        with _blamed("forward"):  # it may have resized one
-            for name in changing:
-                self._buffers[name].refill(self.case.tensors[name])
+        self._refill(earlier, changing)
+        with self.keeping_state():
+            self.forward()
+            self.backward()
+        self._refill(self.case, changing)
         torch.clear_autocast_cache()  # torch's own stale copy, if the whole run is under autocast
         self._start()
+
+    @contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """Within it the kernel's modules keep what each pass leaves in them."""
+        with self.kernel.stateful.keeping_state() if self.kernel.stateful else ExitStack() as kept:
+            yield
+            with _blamed("forward"), _mode(self.case.state.mode):
+                kept.close()
+
+    def call_in_a_row(self) -> None:
+        """The calls before this one. Each has arguments of its own, and the module's tensors of this one."""
+        case = self.case
+        for earlier in case.earlier:
+            other = replace(self, case=earlier)
+            other._buffers |= {name: self._buffers[name] for name in case.held}
+            self._refill(earlier, case.refilled)
+            other.forward()
+            other.backward()
+        self._refill(case, case.refilled)
+
+    def _refill(self, case: Case, names: Iterable[str]) -> None:
+        with _blamed("forward"):  # it may have resized one
+            for name in names:
+                self._buffers[name].refill(case.tensors[name])
 
     def forward(self) -> None:
         case, out = self.case, self._out()

@@ -32,6 +32,8 @@ _ONE_AT_A_TIME = threading.RLock()
 class Caller:
     """Use it in a `with` block, which drops the graphs that it made torch.compile keep."""
 
+    may_interrupt = True  # a call that turns out to be compiled, to make it again without guards
+
     def __init__(self, kernel: Kernel, device: str, mutates: Sequence[str]) -> None:
         self._kernel, self._device, self._mutates = kernel, devices.available(device), mutates
         self._cases = self._calls = 0  # calls of torch's functions, in the kernel's last call
@@ -60,9 +62,7 @@ class Caller:
             with _ONE_AT_A_TIME, self._kernel.context():
                 while True:
                     loaded = _loaded()
-                    with autotuning.configured(case, launching) as tuning:
-                        outcome = self._once(case, poison, guard, may_compile, begin)
-                    outcome.tuning = tuning
+                    outcome = self.attempt(case, poison, guard, may_compile, begin, launching)
                     # What the kernel imported came too late to be watched.
                     if _loaded() == loaded or self._is_broken:
                         return outcome
@@ -84,6 +84,21 @@ class Caller:
         self._cases += 1
         return outcome
 
+    def attempt(
+        self,
+        case: Case,
+        poison: Poison,
+        guard: bool,
+        may_compile: bool,
+        begin: Callable[[str], None] = lambda direction: None,
+        launching: Callable[[list[str]], None] = lambda configs: None,
+    ) -> Outcome:
+        """One call, with no further ones."""
+        with autotuning.configured(case, launching) as tuning:
+            outcome = self._once(case, poison, guard, may_compile, begin)
+        outcome.tuning = tuning
+        return outcome
+
     def is_compiled_reference(self) -> bool:
         """Such a reference loads the compiler in its context."""
         if not self._kernel.reference:
@@ -98,7 +113,7 @@ class Caller:
         if self._is_broken:
             return Outcome()
         allocations = Allocations(poison.fresh) if guard and self._guards(case) else None
-        watch = dynamo.Watch(self._is_compiled, may_compile)
+        watch = dynamo.Watch(self._is_compiled or not self.may_interrupt, may_compile)
         is_native = not poison.fresh and self._is_deterministic(case)
         start = time.monotonic()
         try:
@@ -118,6 +133,7 @@ class Caller:
             self._codes.update(watch.compiled)
         self._is_broken, outcome.interpreted = outcome.broke_device, bool(launched)
         if watch.entries:
+            self._is_compiled = True
             outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
         self._calls, outcome.elements_made = (
             (allocations.calls, allocations.elements) if allocations else (0, 0)

@@ -1,6 +1,6 @@
 """How a kernel was called on one case, and what came of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,11 +46,21 @@ class Outcome:
     tuning: Tuning = field(default_factory=Tuning)  # if it has autotuned Triton kernels
     elements_made: int = 0  # in all the results of torch's functions, where those were watched
     seconds: float = 0  # unless it compiled
+    ranks: tuple[int, ...] = ()  # of a group, on which it came about
+    others: "tuple[Outcome, ...]" = ()  # those of its other ranks, where they differ
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker
     retry: "Callable[[], Outcome] | None" = None  # for a hang that was not given the whole timeout
 
+    def of_rank(self, rank: int) -> "Outcome":
+        return next((each for each in self.others if rank in each.ranks), self)
+
     def digests(self) -> Digests:
         return {name: (each.shape, scanning.checksum(each)) for name, each in self.outputs.items()}
+
+
+def named_ranks(ranks: Sequence[int]) -> str:
+    names = [f"rank {each}" for each in ranks[:4]] + ([f"{len(ranks) - 4} more"] if ranks[4:] else [])
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Passes:
                 self._leaves[name] = tensor.requires_grad_()
         arguments = {**grouped(inputs), **options}
         with self._around("forward"):
-            returned = kernel(arguments)
+            returned = _gathered(kernel(arguments))
         is_written = options.get(OUT) is not None and kernel.takes_out and not isinstance(returned, Tensor)
         return _named(self._case, options[OUT] if is_written else returned)
 
@@ -79,6 +79,7 @@ class Passes:
                 found = torch.autograd.grad(
                     ends[0], ends[1], upstream, retain_graph=retain, allow_unused=True
                 )
+                found = _gathered(found)
         self.absent = tuple(GRADIENT + n for n, each in zip(self._leaves, found, strict=True) if each is None)
         return {
             GRADIENT + name: leaf.new_zeros(()).expand_as(leaf) if gradient is None else gradient
@@ -106,6 +107,17 @@ class _StandIn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         return gradients[0], None
+
+
+def _gathered(result: Any) -> Any:
+    """With each DTensor whole, and each result of an asynchronous collective waited for."""
+    if isinstance(result, Mapping):
+        return {name: _gathered(each) for name, each in result.items()}
+    if isinstance(result, list | tuple):
+        return [_gathered(each) for each in result]
+    if isinstance(result, Tensor) and hasattr(result, "full_tensor"):
+        result = result.full_tensor()
+    return result.clone() if isinstance(result, Tensor) and hasattr(result, "trigger_wait") else result
 
 
 def _named(case: Case, result: Any) -> dict[str, Tensor]:

@@ -4,10 +4,10 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -15,6 +15,7 @@ from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, Reference, base_name, plain
 from ulpcheck.props.cases.states import OUT, in_words
+from ulpcheck.props.process.ranks import Ranks
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -24,6 +25,18 @@ _UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (
 
 class Unsupported(Exception):
     """Raised by a kernel for a case that it does not claim to handle. The case is skipped, and counted."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A kernel's function that can keep its modules' state from call to call, and put it back."""
+
+    @property
+    def has_modules(self) -> bool: ...
+
+    def keeping_state(self) -> ExitStack: ...
+
+    def restoring(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,7 @@ class Kernel:
     takes_out: bool = False  # `vary` names a buffer for the output
     needs_out: bool = False  # and the kernel cannot take None for it
     told: tuple[str, ...] = ()  # keywords of the operator's own states that it names
+    shared: tuple[Ranks, int] | None = None  # the ranks that make each call too, and the number of its job
 
     @property
     def arguments(self) -> list[str]:
@@ -71,6 +85,11 @@ class Kernel:
     def context(self) -> AbstractContextManager[Any]:
         """To hold over both forward and backward."""
         return self.reference.context() if self.reference else nullcontext()
+
+    @functools.cached_property
+    def stateful(self) -> Stateful | None:
+        """Its function, if that or the reference has modules."""
+        return self.function if isinstance(self.function, Stateful) and self.function.has_modules else None
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
         keywords = {parameter: arguments.get(name) for parameter, name in self.keywords.items()}

@@ -49,7 +49,8 @@ def perform(
     with training_on(device), subnormals.flushing(subnormals.are_flushed()), generators:
         own = Call(kernel, case, device, mutates, poison, allocations, begin, within)
         try:
-            return _in_order(own, case)
+            with kernel.stateful.restoring() if kernel.stateful else nullcontext():
+                return _in_order(own, case)
         except KernelRaised as blamed:
             return own.refusal(*blamed.args)
         except BadType as misuse:
@@ -66,10 +67,12 @@ def _in_order(own: Call, case: Case) -> Outcome:
         return _overlapping(own, own.beside(case.other()), is_first=order == "nested")
     if order == "changed":
         own.call_earlier(case.other())
-    own.forward()
-    if order == "again":
-        own.retaining_backward(case.other())
-    own.backward()
+    with own.keeping_state():
+        own.call_in_a_row()
+        own.forward()
+        if order == "again":
+            own.retaining_backward(case.other())
+        own.backward()
     return own.finish()
 
 

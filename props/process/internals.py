@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
 from types import CodeType
@@ -81,6 +82,15 @@ TRACING = Feature(
 WATCHING = Feature(
     "follow torch's calls one by one",
     (*TRACING.names, "_C._current_autograd_node", "_C._autograd._get_sequence_nr"),
+)
+_RANKS = Feature(
+    "run on several ranks",
+    (
+        "distributed.distributed_c10d._get_process_group_store",
+        "distributed.distributed_c10d._world",
+        "distributed.ProcessGroup._get_backend",
+        "distributed.ProcessGroupGloo._set_default_timeout",
+    ),
 )
 # Ask only once Dynamo is loaded, since asking loads it.
 COMPILING = Feature(
@@ -332,6 +342,29 @@ def _compile_again(function: Any, backend: Any, settings: dict[str, Any]) -> Any
 def scaled_mm(*arguments: Any, **keywords: Any) -> torch.Tensor:
     Feature("call torch's own scaled product", ("_scaled_mm",)).require()
     return torch._scaled_mm(*arguments, **keywords)
+
+
+# Process groups
+
+
+def store_of(group: Any) -> Any:
+    _RANKS.require()
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+@contextmanager
+def collectives_giving_up(after: timedelta) -> Iterator[None]:
+    """Those of every group of this process, since a kernel may use any."""
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    before = [(each, each.options._timeout) for each in backends if hasattr(each, "_set_default_timeout")]
+    try:
+        for backend, timeout in before:
+            backend._set_default_timeout(min(after, timeout))
+        yield
+    finally:
+        for backend, timeout in before:
+            backend._set_default_timeout(timeout)
 
 
 # Triton

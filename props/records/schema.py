@@ -13,7 +13,7 @@ from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe, check_arguments
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import Operator, base_name, plain
-from ulpcheck.props.cases.states import MODES, ORDERS, OVERLAPPING, State, fits
+from ulpcheck.props.cases.states import IN_A_ROW, MODES, ORDERS, OVERLAPPING, State, fits
 from ulpcheck.props.cases.values import ASSORTED, FAMILIES
 from ulpcheck.props.kernel.guards import COPIES
 from ulpcheck.props.kernel.outcome import Conditions
@@ -21,6 +21,7 @@ from ulpcheck.props.process import machine
 
 MOST_ELEMENTS = 2**28
 MOST_AXES = 16
+_MOST_EARLIER = 64  # calls in a row
 # What reading data of the wrong shape or type can raise.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 _STORED_AS = {"specials": "plants", "chunk": "slab", "own_state": "circumstance"}
@@ -92,7 +93,11 @@ def _read_state(data: Mapping[str, Any], operator: Operator) -> State:
         and all(type(each) is str for each in (*state.frozen, *state.differing, state.alias))
         and is_count(state.variant)
         and type(state.tuning) is bool
-        and ("other" not in data or (state.order in OVERLAPPING and "state" not in data["other"]))
+        and is_count(state.earlier)
+        and (0 < state.earlier <= _MOST_EARLIER if state.order == IN_A_ROW else not state.earlier)
+        and (
+            "other" not in data or (state.order in (*OVERLAPPING, IN_A_ROW) and "state" not in data["other"])
+        )
     )
     check(is_valid, "its state of training is not valid")
     return (

@@ -17,6 +17,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props import operators
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.kernel.optimizers import is_optimizer_class
 from ulpcheck.props.references import aten
 from ulpcheck.props.references.modules import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
@@ -58,7 +59,8 @@ class Unbound:
 def find(operator: Any, import_name: str | None = None) -> Operator | Unbound:
     if isinstance(operator, Unbound):
         return operator
-    is_reference = callable(operator) and not isinstance(operator, Operator | type)
+    is_function = callable(operator) and not isinstance(operator, Operator | type)
+    is_reference = is_function or is_optimizer_class(operator)
     return Unbound(operator, import_name) if is_reference else operators.find(operator)
 
 
@@ -110,7 +112,7 @@ def _name(function: Any) -> str:
         return _name(function.__wrapped__)
     if isinstance(function, torch.nn.Module) and "<locals>" in type(function).__qualname__:
         # A decorator's module around one function, as transformers makes.
-        cells = getattr(type(function).forward, "__closure__", None) or ()
+        cells = list(getattr(type(function).forward, "__closure__", None) or ())
         if len(cells) == 1 and inspect.isfunction(held := _held(cells[0])):
             return _name(held)
     return str(getattr(function, "__name__", type(function).__name__))

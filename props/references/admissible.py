@@ -44,7 +44,7 @@ def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> It
     """For each tie that is tried, the case with it broken in each way. `outputs` are the kernel's."""
     arithmetic = case.arithmetic(contract)
     stored = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
-    decisions = _traced(case).decisions(stored | case.options)
+    decisions = _traced(case).decisions(stored | case.options | case.formula_keywords)
     finish: Finish = within_the_domain
     if decisions.nonfinite or case.has_nonfinite:
         finish = partial(_holding_nonfinite, holds_nan=case.has_nonfinite or "nan" in decisions.nonfinite)

@@ -76,6 +76,7 @@ def bound(
             "requires_grad_(False)"
         )
     _check_masks(masks, example_run.call.dropouts)
+    example_run.judge_what_it_sets(has_workspace)
     given = example_run.example
     floating = [name for name, each in given.tensors.items() if each.is_floating_point()]
     arrays = example_run.arrays

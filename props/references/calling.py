@@ -7,13 +7,13 @@ import copy
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadType
-from ulpcheck.props.cases.call_spec import CallSpec
+from ulpcheck.props.cases.call_spec import OF_A_MODULE, CallSpec
 from ulpcheck.props.references.modules import (
     FREEZING,
     attributes_of,
@@ -21,12 +21,15 @@ from ulpcheck.props.references.modules import (
     buffers_of,
     differ,
     first_match,
+    like_parameter,
     matched,
     modules_of,
     restored,
     signature_of,
     undo_writes,
+    values_restored,
 )
+from ulpcheck.props.references.steps import START, Steps
 from ulpcheck.props.references.trees import flat_results, opaque_results, tensors_held
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -36,12 +39,17 @@ class Called:
     """`objects` are the arguments that are no plain data, and `owner` the reference if it is a module."""
 
     def __init__(self, function: Any, call: CallSpec, objects: Sequence[Any] = (), owner: Any = None) -> None:
+        function = Steps(function) if START in call.options else function
         self.function, self._call, self._objects, self._owner = function, call, objects, owner
         modules = modules_of(function)
         self._modules = modules if owner is None or owner in modules else [*modules, owner]
         self._own = [] if owner is None else matched(owner, call.parameters)
         self.opaque: list[str] = []  # the last call's results that hold tensors, and are of no known kind
         self.assigned: dict[str, torch.Tensor] = {}  # and the attributes and entries that it set
+        self._changed: set[str] = set()  # the attributes that it set or wrote to
+        self._versions: dict[int, int] = {}  # of the attributes before the first call, by their ids
+        self._kept: ExitStack | None = None
+        self._slots: list[tuple[Any, str, str, Any]] | None = None  # of the parameters, while it holds them
         self._appended: list[str] = []
         self._named: dict[str, str] = {}
         attributes = [
@@ -57,24 +65,55 @@ class Called:
         self._check_signature()
 
     def __call__(self, *values: Any, **keywords: Any) -> dict[str, torch.Tensor]:
-        """Integers and masks come back in float64, which holds them."""
+        """As a kernel. Integers and masks come back in float64, which holds them."""
         found = self.results(dict(zip(self._call.names, values, strict=True)), keywords)
-        return {name: each if each.is_floating_point() else each.double() for name, each in found.items()}
+        found = {name: each if each.is_floating_point() else each.double() for name, each in found.items()}
+        # An attribute that it leaves alone or keeps in another dtype only shares a name with the other's.
+        for name, dtype in self._call.assigned.items():
+            is_alike = name in self._changed and found[name].dtype == getattr(torch, dtype)
+            if name.startswith(OF_A_MODULE) and not is_alike:
+                found.pop(name, None)
+        return found
+
+    @property
+    def has_modules(self) -> bool:
+        return bool(self._modules)
+
+    def keeping_state(self) -> ExitStack:
+        """Until it is closed, each call and backward pass finds the modules as the last one left them."""
+        self._kept = ExitStack()
+        self._kept.callback(setattr, self, "_kept", None)
+        return self._kept
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Undoes what is done to the modules outside any call too, as by a backward pass."""
+        with ExitStack() as stack:
+            for module in self._modules:
+                stack.enter_context(values_restored(module))
+                stack.enter_context(restored(module))
+            yield
 
     def results(self, given: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        call, wide = self._call, given
+        with nullcontext(self._kept) if self._kept else self.keeping_state() as kept:
+            return self._results(given, keywords, kept)
+
+    def _results(
+        self, wide: Mapping[str, Any], keywords: Mapping[str, Any], kept: ExitStack
+    ) -> dict[str, torch.Tensor]:
+        call = self._call
         given = {**wide, **{name: wide[name].to(getattr(torch, x)) for name, x in call.integers.items()}}
+        for name in call.integers:
+            kept.callback(_widen, given[name], wide[name])
         device = next(each.device for each in given.values() if isinstance(each, torch.Tensor))
         arguments, named = (self._filled(each, given, device) for each in (call.positional, call.named))
         containers = _containers(arguments, named)
-        held, self.assigned = tensors_held("", containers), {}
-        with ExitStack() as stack:
-            for tensor, original in self._originals:
-                stack.callback(undo_writes, tensor, tensor._version, original)
-            for module in self._modules:
-                stack.enter_context(self._holding(module, given, device))
-            if call.autocast:
-                stack.enter_context(autocasting(device.type, getattr(torch, call.autocast)))
+        held = tensors_held("", containers)
+        if self._slots is None:
+            self._hold_modules(given, device, kept)
+        for table, key, name, own in self._slots or ():
+            table[key] = like_parameter(own, given[name])
+        with autocasting(device.type, getattr(torch, call.autocast)) if call.autocast else nullcontext():
             returned = self.function(
                 *arguments,
                 *(given[name] for name in self._appended),
@@ -82,10 +121,7 @@ class Called:
                 **{key: given[name] for key, name in self._named.items()},
                 **keywords,
             )
-        self.assigned |= {n: x for n, x in tensors_held("", containers).items() if x is not held.get(n)}
-        for name in call.integers:  # it may have changed the narrower copy that it was given
-            if given[name] is not wide[name] and not torch.equal(given[name].long(), wide[name]):
-                wide[name].copy_(given[name])
+        state = self._state(held, tensors_held("", containers), given)
         returned = keywords.get("out") if returned is None else returned
         self.opaque = opaque_results(returned)
         found = {
@@ -96,7 +132,7 @@ class Called:
         }
         if self._is_blind:
             _check_reach(list(found.values()), [given[name] for name in call.parameters])
-        return self._expected(found, returned)
+        return self._expected(found, returned) | state
 
     def _expected(self, found: dict[str, Any], returned: Any) -> dict[str, torch.Tensor]:
         wanted = self._call.results
@@ -131,18 +167,43 @@ class Called:
         }
         return plain[kind](content) if kind in plain else content
 
+    def _hold_modules(self, given: Mapping[str, Any], device: torch.device, kept: ExitStack) -> None:
+        """Whatever the calls change in them is put back when `kept` closes."""
+        for tensor, original in self._originals:
+            kept.callback(undo_writes, tensor, tensor._version, original)
+        for module in self._modules:
+            kept.enter_context(self._holding(module, given, device))
+        names = {id(tensor): name for name, tensor in self._own}
+        tables = [module._parameters for root in self._modules for module in root.modules()]
+        self._slots = [(t, key, names[id(x)], x) for t in tables for key, x in t.items() if id(x) in names]
+        attributes = [x for module in self._modules for x in attributes_of(module).values()]
+        self._versions = {id(x): _version_of(x) for x in attributes}
+        kept.callback(setattr, self, "_slots", None)
+
+    def _state(
+        self, before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor], given: Mapping[str, Any]
+    ) -> dict[str, torch.Tensor]:
+        """Copies of the attributes and the arguments' entries that are judged, by their names as results."""
+        self.assigned = {path: x for path, x in after.items() if x is not before.get(path)}
+        found, self._changed = {entry_name(path): x for path, x in after.items()}, set()
+        inputs = set(map(id, given.values()))
+        for module in self._modules:
+            for path, tensor in attributes_of(module).items():
+                if id(tensor) not in self._versions and id(tensor) not in inputs:
+                    self.assigned[OF_A_MODULE + path] = tensor
+                if self._versions.get(id(tensor)) != _version_of(tensor):
+                    self._changed.add(OF_A_MODULE + path)
+                    found[OF_A_MODULE + path] = tensor
+                found.setdefault(OF_A_MODULE + path, tensor)
+        return {name: found[name].clone() for name in self._call.assigned if name in found}
+
     @contextmanager
     def _holding(
         self, root: torch.nn.Module, given: Mapping[str, Any], device: torch.device
     ) -> Iterator[None]:
-        """The case's tensors stand in for the module's own, and whatever the call changes is put back."""
-        drawn, handed = {id(tensor): given[name] for name, tensor in self._own}, self._handed_to(root)
-        attributes, states = attributes_of(root), {}
+        """The case's buffers stand in for the module's own."""
+        handed, states = self._handed_to(root), {}
         with restored(root):
-            for module in root.modules():
-                module._parameters.update(
-                    {k: drawn[id(x)] for k, x in module._parameters.items() if id(x) in drawn}
-                )
             for name, table, key in buffer_slots(root):
                 if state := next((x for x in (f"self.{name}", name) if x in self._call.buffers), None):
                     table[key] = states[name] = given[state]
@@ -160,7 +221,6 @@ class Called:
                         states[name].copy_(table[key])
                 elif name not in states and name in handed and differ(table[key], handed[name]):
                     raise RuntimeError(f"it changed its buffer {name}, which the reference leaves as it is")
-            self.assigned |= {n: x for n, x in attributes_of(root).items() if x is not attributes.get(n)}
 
     def _handed_to(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
         """The reference's buffers that `load_state_dict` would give it."""
@@ -214,6 +274,21 @@ class Called:
                 f"a function of {signature} cannot be called with the example's arguments ({error}); "
                 "the kernel is called as the reference is, so wrap one of the two"
             ) from None
+
+
+def entry_name(path: str) -> str:
+    """As a result, of a tensor that a call puts in one of its arguments."""
+    return "new." + path.replace("[", ".").replace("]", "")
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _widen(narrow: torch.Tensor, wide: torch.Tensor) -> None:
+    """A call may have changed the narrower copy that it was given."""
+    if narrow is not wide and not torch.equal(narrow.long(), wide):
+        wide.copy_(narrow)
 
 
 def _containers(arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,19 +16,21 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FLOATS, Array, Shape, narrowest
 from ulpcheck.props.cases import dtypes, scanning
+from ulpcheck.props.cases.call_spec import OF_A_MODULE
 from ulpcheck.props.cases.case import Typed
 from ulpcheck.props.cases.sizes import Pin, Unfit
 from ulpcheck.props.cases.states import WORKSPACE
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.kernel.parameters import leaves_behind
 from ulpcheck.props.kernel.training import training_on
+from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.references import values
 from ulpcheck.props.references.axes import Explorer, Tie
-from ulpcheck.props.references.calling import Called
+from ulpcheck.props.references.calling import Called, entry_name
 from ulpcheck.props.references.drawing import MOST_SPELT, Drawing
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.masks import deciding_results
-from ulpcheck.props.references.modules import owner_of
+from ulpcheck.props.references.modules import attributes_of, modules_of, owner_of
 from ulpcheck.props.references.observed import Observed
 from ulpcheck.props.references.probing import HostFirst
 from ulpcheck.props.references.recognising import Recogniser
@@ -111,9 +113,10 @@ class ExampleRun:
         self.observed, results = self._traced_on(self.arrays)
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
-        call.results = [name for name in results if name not in call.updated]
+        call.results = [name for name in results if name not in [*call.updated, *call.assigned]]
         tracked = self.natively(self.arrays, floating) or {}
-        call.differentiable = [name for name, each in tracked.items() if each.requires_grad]
+        self._carrying = [name for name, each in tracked.items() if each.requires_grad]
+        call.differentiable = [name for name in self._carrying if name not in call.assigned]
         if not call.differentiable:
             call.gradients, call.overwrites = [], []
         # A leaf that two calls reach is neither an argument nor made by the call.
@@ -122,17 +125,39 @@ class ExampleRun:
         self.dtypes_of_results = {name: each.dtype for name, each in results.items()}
         call.narrowest = narrowest(self.observed.dtypes | {*self.dtypes_of_results.values()}).name
 
+    def judge_what_it_sets(self, has_workspace: bool) -> None:
+        """The attributes and the arguments' entries that it sets, or writes to, become results."""
+        names = [x if x.startswith(OF_A_MODULE) else entry_name(x) for x in self.observed.assigned]
+        if names := [*names, *([] if has_workspace else self._written_attributes())]:
+            self.call.assigned = dict.fromkeys(names, "")
+            self._find_what_changes_and_what_has_a_gradient()
+            self.call.assigned = {name: self.dtypes_of_results[name] for name in names}
+
+    def _written_attributes(self) -> dict[str, torch.Tensor]:
+        """Each with the view of it that was written to."""
+        modules = modules_of(self.reference)
+        attributes = {path: x for module in modules for path, x in attributes_of(module).items()}
+        written = {storage_key(each): each for each in self.observed.written_outside}
+        keys = {OF_A_MODULE + path: storage_key(each) for path, each in attributes.items()}
+        return {name: written[key] for name, key in keys.items() if key in written}
+
     def warnings(self) -> Iterator[str]:
         for name in self.gradientless:
             yield f"no gradient of {name} is judged, since the reference raises if that needs one"
         for name in self.observed.assigned:
-            yield f"the reference sets {name}, which is not judged; return it, or change it in place"
+            if not self.call.assigned:
+                yield f"the reference sets {name}, which is not judged; return it, or change it in place"
+        for name in self.call.assigned:
+            if name in self._carrying:
+                yield f"{name} is judged, but no gradient that comes through it; for that, return it"
 
     def doubts(self, has_workspace: bool) -> Iterator[str]:
         """Results that cannot be judged at all."""
         for name in self._opaque:
             yield f"{name} is an object whose tensors are not judged; return them in a tuple or a dict"
-        for each in [] if has_workspace else self.observed.written_outside:
+        judged = [x for name, x in self._written_attributes().items() if name in self.call.assigned]
+        outside = [each for each in self.observed.written_outside if not any(each is x for x in judged)]
+        for each in [] if has_workspace else outside:
             yield (
                 f"the reference writes to a tensor of shape {tuple(each.shape)} that is no argument and no "
                 f"buffer, so it is not judged; make it one, or for scratch pass mutates=[{WORKSPACE!r}]"

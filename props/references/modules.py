@@ -3,8 +3,10 @@
 import functools
 import inspect
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ import torch
 from ulpcheck.errors import BadType
 
 _COMPILED = "_orig_mod."
+_OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
+_DEEPEST, _MOST_ENTRIES = 3, 256  # of the containers in which state is looked for
 FREEZING = "A module that the reference calls from a closure is left out once it has requires_grad_(False)"
 # Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
 _UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
@@ -96,14 +100,40 @@ def matched(module: torch.nn.Module, shapes: Mapping[str, Sequence[int]]) -> lis
 
 @contextmanager
 def restored(root: torch.nn.Module) -> Iterator[None]:
+    """Puts back each attribute, and each entry of a list, a dict or an object among them."""
     tables: list[Any] = [x for each in root.modules() for x in (each._parameters, each._buffers, vars(each))]
-    before = list(map(dict, tables))
+    tables += [each for _, each in _held_by(root) if isinstance(each, dict | list | deque | set)]
+    before = [(each, _entries(each)) for each in tables]
     try:
         yield
     finally:
-        for table, entries in zip(tables, before, strict=True):
+        for table, entries in before:
+            if list(map(id, _entries(table))) == list(map(id, entries)):
+                continue
             table.clear()
-            table.update(entries)
+            if isinstance(table, dict):
+                for key, value in zip(entries[::2], entries[1::2], strict=True):
+                    table[key] = value
+            elif isinstance(table, set):
+                table.update(entries)
+            else:
+                table.extend(entries)
+
+
+def _entries(table: Any) -> list[Any]:
+    return [each for item in table.items() for each in item] if isinstance(table, dict) else list(table)
+
+
+@contextmanager
+def values_restored(root: torch.nn.Module) -> Iterator[None]:
+    """Of its plain tensors, by comparison, since a write by Triton or to `.data` makes no new version."""
+    before = [(each, each.detach().clone()) for each in attributes_of(root).values()]
+    try:
+        yield
+    finally:
+        for tensor, original in before:
+            if not tensor.is_inference() and differ(tensor, original):
+                tensor.data = original
 
 
 def undo_writes(tensor: torch.Tensor, version: int, original: torch.Tensor) -> None:
@@ -131,9 +161,39 @@ def buffers_of(root: torch.nn.Module | None, only_saved: bool = False) -> dict[s
 
 
 def attributes_of(root: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The tensors that are neither parameters nor buffers."""
-    named = root.named_modules()
-    return {_joined(path, k): x for path, each in named for k, x in vars(each).items() if torch.is_tensor(x)}
+    """The dense tensors that are neither parameters nor buffers."""
+    tensors = {path: x for path, x in _held_by(root) if type(x) is torch.Tensor}
+    return {path: x for path, x in tensors.items() if x.layout is torch.strided and not x.is_meta}
+
+
+def _held_by(root: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The plain attributes and whatever they hold, each with its path."""
+    for path, module in root.named_modules():
+        for key in sorted(vars(module).keys() - _OF_ANY_MODULE):
+            yield from _within(_joined(path, key), vars(module)[key], _DEEPEST)
+
+
+def _within(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Functions and the standard library's objects, such as loggers and locks, hold no state of a module."""
+    is_pythons = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_plain = isinstance(value, SimpleNamespace) or not (
+        is_pythons or callable(value) or torch.is_tensor(value)
+    )
+    if is_plain and not isinstance(value, dict | list | tuple):
+        value = getattr(value, "__dict__", None)
+    yield path, value
+    if depth and isinstance(value, dict | list | tuple | deque) and len(value) <= _MOST_ENTRIES:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _within(f"{path}.{key}", each, depth - 1)
+
+
+def like_parameter(parameter: Any, whole: torch.Tensor) -> Any:
+    """`whole`, which every rank has, sharded as the parameter is if that is a DTensor."""
+    if not hasattr(parameter, "device_mesh"):
+        return whole
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(whole, parameter.device_mesh).redistribute(placements=parameter.placements)
 
 
 def _joined(path: str, key: str) -> str:

@@ -20,11 +20,13 @@ from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Typed
+from ulpcheck.props.cases.states import EARLIER
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
 from ulpcheck.props.process.torch_state import switched
 from ulpcheck.props.references.calling import Called, autocasting
+from ulpcheck.props.references.in_a_row import trace_earlier_calls
 from ulpcheck.props.references.scans import Proportions
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
 from ulpcheck.props.tracing.decisions import Answers, Decisions
@@ -120,7 +122,7 @@ class Traced:
         """Each result, with its dtype."""
         trace, real = self._begun(arguments, inputs, decisions, self.masks)
         tensors = trace.tensors
-        if decisions.is_first:
+        if decisions.is_first and EARLIER not in arguments:  # state may broadcast otherwise in later calls
             self.watch(trace, real)
         found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
         if self.proportions and decisions.is_first:
@@ -167,12 +169,14 @@ class Traced:
     ) -> dict[str, torch.Tensor]:
         shown = {n: trace.tensors.shown(x).requires_grad_(x.requires_grad) for n, x in real.items()}
         try:
-            with intercepted(trace):
+            with intercepted(trace), self.called.keeping_state():
+                if EARLIER in arguments:
+                    trace_earlier_calls(trace, self.called, arguments[EARLIER], shown)
                 results = self.called.results({**arguments, **shown}, {})
         except MISUSE:
             raise
         except Exception as error:
-            if self._runs_untraced(arguments):
+            if EARLIER not in arguments and self._runs_untraced(arguments):
                 raise Untraceable(raised("tracing the reference", error).message) from error
             raise OutsideDomain(raised("the reference", error).message) from error
         self.called.assigned = mapped(trace.tensors.twin, self.called.assigned)

@@ -16,7 +16,7 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
-from ulpcheck.props.cases.states import OVERLAPPING, USUAL
+from ulpcheck.props.cases.states import IN_A_ROW, OVERLAPPING, USUAL
 from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
@@ -24,6 +24,7 @@ from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.evidence import Record, Traits, is_spelt, plain_error
 from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.ranks import by_summing
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge, still_fails
 from ulpcheck.props.verdicts.typical import GROSS
@@ -66,6 +67,7 @@ def passes_when(
             [*_by_measurement(examiner, [*cases, *relatives])]
             or _assumptions(examiner, cases, relatives, usual_error)
         ),
+        *by_summing(examiner, cases[-1]),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
         *_configs(examiner, cases),
@@ -128,10 +130,15 @@ def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
 
 def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     usual, order = judgement.case.in_state(USUAL), judgement.case.state.order
+    if judgement.case.refilled:
+        steady = judgement.case.in_state(replace(judgement.case.state, differing=()))
+        if examiner.screen(steady).verdict == "pass":
+            yield "the parameters stay as they are between calls (if they always do, freeze the reference's)"
     if examiner.screen(usual).verdict == "pass":
         remedy = ONE_AT_A_TIME if order in OVERLAPPING else ONE_BACKWARD if order == "again" else None
         remedy = remedy or (_TRIALS if judgement.case.state.tuning else None)
-        yield "it is called in the usual way" + (f" ({remedy})" if remedy else "")
+        words = "it is the module's first call" if order == IN_A_ROW else "it is called in the usual way"
+        yield words + (f" ({remedy})" if remedy else "")
 
 
 def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:

@@ -15,10 +15,13 @@ from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
 from ulpcheck.props.kernel.outcome import Conditions, Digests, Outcome, Problem
+from ulpcheck.props.kernel.ranks import Leader
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process import internals
 from ulpcheck.props.records import casefiles
+from ulpcheck.props.search import in_a_row
 from ulpcheck.props.search.budget import Budget, Meter, Spent
+from ulpcheck.props.verdicts.excuses import references_own
 from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
@@ -40,7 +43,7 @@ class Examiner:
     ) -> None:
         self.meter = meter or Meter(Budget())
         self.kernel, self.conditions, self.known = kernel, conditions, known
-        caller = partial(Caller, kernel, conditions.device, conditions.mutates)
+        caller = partial(Leader if kernel.shared else Caller, kernel, conditions.device, conditions.mutates)
         is_steady = kernel.reference is not None
         self._isolated = (
             Isolated(caller, conditions.timeout, self._save, is_steady) if conditions.isolate else None
@@ -97,6 +100,12 @@ class Examiner:
 
     def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
         """A case in another layout or state. Results with the bits of the `usual` ones get no scores."""
+        if case.state.earlier:
+            own = references_own(case, self.conditions.device)
+            if reason := in_a_row.why_left_out(case, own):
+                return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
+            if not in_a_row.is_forgotten(case, own):
+                return self._judged(case, None, None)
         return self._judged(case, usual, expected)
 
     def rules_out(self, state: State) -> bool:
@@ -117,7 +126,8 @@ class Examiner:
     def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
         outcome, contract = self._called(case, self.compilations.may_compile(case)), self.conditions.contract
         as_run = (outcome.culprit or case).with_configs(outcome.tuning.ran)
-        if usual and not (outcome.problems or outcome.skipped) and _is_settled(case, outcome, usual):
+        is_plain = not (outcome.problems or outcome.skipped or outcome.others)
+        if usual and is_plain and _is_settled(case, outcome, usual):
             judgement = Judgement(as_run, contract, outcome)
         else:
             known = None if outcome.culprit else expected
@@ -167,7 +177,11 @@ class Examiner:
             outcome = _unless_like_the_example(outcome.culprit or case, outcome)
         find_masks = case.operator.judging.find_masks
         if find_masks and not (outcome.skipped or outcome.culprit):
-            outcome = find_masks(case, outcome, self._again)
+            first, *others = (
+                find_masks(case, each, partial(self._again, each.ranks))
+                for each in (outcome, *outcome.others)
+            )
+            outcome = replace(first, others=tuple(others))
         outcome.tuning = tuning
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
@@ -178,10 +192,11 @@ class Examiner:
             self.caveats.append(parameters.warning(outcome.parameters))
         return outcome
 
-    def _again(self, case: Case) -> Outcome:
+    def _again(self, ranks: Sequence[int], case: Case) -> Outcome:
         """The work is that of the traces which read its result, too."""
         self.meter.work += 4 * (_CALL + _AN_ELEMENT * case.elements)
-        return self._runner(case, True)
+        outcome = self._runner(case, True)
+        return outcome.of_rank(ranks[0]) if ranks else outcome
 
     def _excused(self, case: Case, outcome: Outcome) -> Outcome:
         """What no user could miss is a skip, unless it leaves this process unable to go on."""

@@ -162,6 +162,8 @@ class Failures:
         # Pooled figures need their many elements, and a smaller case would only be a less certain one.
         if not found.draw or found.judgement.is_only_atypical:
             return found.judgement
+        if found.judgement.outcome.broke_device and not self.examiner.conditions.isolate:
+            return found.judgement
         return Shrinker(
             self.space, self.examiner, found.draw, found.judgement, recurs, bool(found.known)
         ).run()

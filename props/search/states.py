@@ -18,6 +18,7 @@ from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.states import OVERLAPPING, State, fits
 from ulpcheck.props.cases.values import ASSORTED, MODERATE, WELL_MIXED, Stream
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.search.in_a_row import AFTER_OTHER_SIZES, rows_of
 from ulpcheck.props.verdicts.judge import Judgement
 
 Names = tuple[str, ...]
@@ -35,6 +36,7 @@ class Kind(NamedTuple):
     one_in: int  # cases get it by chance
     follows: tuple[str, ...] = ()  # the traits of which each new value gets it; "" stands for all
     is_tried_whole: bool = False  # a small case gets every variant
+    is_in_brief_runs: bool = False  # and not only by chance
 
 
 # Without gradients a kernel often takes a path of its own, and such a call is cheap.
@@ -45,6 +47,8 @@ TWO_CALLS = Kind("two calls", 64, ("width",))
 CHANGED = Kind("changed", 64, ("is strided",))
 AGAIN = Kind("second backward", 64, ("width",))
 TUNING = Kind("tuning", 64, ("width",))
+ROW = Kind("in a row", 64, is_tried_whole=True, is_in_brief_runs=True)
+RESIZED = Kind("in a row, at other sizes", 16, ("width", "rows"))
 OWN_STATE = Kind("own state", 1, is_tried_whole=True)  # few cases suit one
 # `vary` asks for these.
 OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_whole=True)
@@ -85,15 +89,15 @@ class StateSchedule:
             is_new = kind not in self._traits or not followed <= self._traits[kind]
             if case.is_vast and (kind in self._traits or kind in (TWO_CALLS, CHANGED, AGAIN)):
                 continue
-            if variants and (is_lucky or ((untried or is_new) and not self.is_brief)):
+            if variants and (
+                is_lucky or ((untried or is_new) and (kind.is_in_brief_runs or not self.is_brief))
+            ):
                 pool = untried or variants
                 picked = variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]
                 self._traits.setdefault(kind, set()).update(traits)
                 tried.update(picked if is_telling else ())
                 other = max(self._earlier, key=partial(_unlike_sizes, case.recipe), default=None)
-                chosen += [
-                    (kind, replace(each, other=other) if each in _BESIDE_EARLIER else each) for each in picked
-                ]
+                chosen += [(kind, _with_other(each, other)) for each in picked]
         if is_telling and (is_small or not self._earlier):
             self._earlier.append(case.recipe)
         # What a kernel first caches under inference_mode it can never use in training.
@@ -115,6 +119,10 @@ class StateSchedule:
         variants = dict(_of_any_operator(arguments, every))
         if self._earlier:
             variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER
+        # The masks of earlier calls' dropouts are not known.
+        call = case.operator.call
+        if self.kernel.stateful and call and not call.dropouts and _has_ordinary_values(case):
+            variants[ROW], variants[RESIZED] = rows_of(case), [AFTER_OTHER_SIZES] if self._earlier else []
         variants[OWN_STATE] = [
             State(own_state=name)
             for name, each in case.operator.sampling.own_states.items()
@@ -148,6 +156,12 @@ def _of_any_operator(arguments: Names, every: Names) -> Mapping[Kind, list[State
         CHANGED: list(_after_changing(arguments, every)),
         AGAIN: [State(order="again")] if every else [],
     }
+
+
+def _with_other(state: State, other: Recipe | None) -> State:
+    if state == AFTER_OTHER_SIZES:
+        return replace(state, other=other, variant=0)
+    return replace(state, other=other) if state in _BESIDE_EARLIER else state
 
 
 def _proper_subsets(names: Names) -> list[Names]:
@@ -199,12 +213,16 @@ def _traits(judgement: Judgement) -> set[Any]:
 
 def _is_telling(judgement: Judgement) -> bool:
     """Ordinary numbers, bounds that see, and no result that is all zeros."""
-    case, outputs = judgement.case, judgement.outcome.outputs.values()
+    return (
+        _has_ordinary_values(judgement.case)
+        and judgement.verdict != "inconclusive"
+        and all(each.any() for each in judgement.outcome.outputs.values() if each.size)
+    )
+
+
+def _has_ordinary_values(case: Case) -> bool:
     assert case.recipe is not None
     first, *others = case.recipe.tensors.values()
-    return (
-        first.family in ("normal", WELL_MIXED, ASSORTED, MODERATE)
-        and not any(each.family == "constant" and not each.specials for each in others)
-        and judgement.verdict != "inconclusive"
-        and all(each.any() for each in outputs if each.size)
+    return first.family in ("normal", WELL_MIXED, ASSORTED, MODERATE) and not any(
+        each.family == "constant" and not each.specials for each in others
     )

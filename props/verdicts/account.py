@@ -63,6 +63,7 @@ class Account:
     _unchecked: Counter[str] = field(default_factory=Counter)  # those of them that a user could meet
     _left_out: dict[str, None] = field(default_factory=dict)  # gradients that the kernel need not give
     _stochastic: int | None = None  # under such a contract, the most elements that were tested for a bias
+    _unset: dict[str, None] = field(default_factory=dict)
     _liberty: tuple[float, str] = (0, "")
 
     @staticmethod
@@ -80,6 +81,7 @@ class Account:
         if judgement.contract.is_stochastic and not case.operator.judging.decode:
             self._stochastic = max(self._stochastic or 0, judgement.stochastic)
         self._left_out |= dict.fromkeys(judgement.left_out)
+        self._unset |= dict.fromkeys(judgement.unset)
         for name, score in judgement.scores.items():
             if not score.elements:
                 continue
@@ -137,6 +139,9 @@ class Account:
             yield f"{WARNING}rounding to nearest might have passed as stochastic: {few}"
         if self._left_out:
             yield f"left out: {', '.join(self._left_out)}, which neither the kernel nor the example has"
+        for name in self._unset:
+            lacking = "the kernel sets none of that name, shape and dtype"
+            yield f"{WARNING}the reference sets {name}, and {lacking}; only its later effect is judged"
         if words := self._liberty[1]:
             yield WARNING + words
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes, scanning
+from ulpcheck.props.cases.call_spec import OF_A_MODULE
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -99,6 +100,7 @@ class Judgement:
     # of its elements were outside those of the reference's own order.
     neighbours: dict[str, Array] | None = None
     reordered: dict[str, int] = field(default_factory=dict)
+    unset: list[str] = field(default_factory=list)  # attributes of the reference's that the kernel lacks
     stochastic: int = 0  # the most elements of one result whose rounding was tested for a bias
 
     def formulas(self, contract: Contract | None = None, **reading: Any) -> dict[str, Bounded]:
@@ -176,6 +178,10 @@ def judge(
     expected: Expected | None = None,
 ) -> Judgement:
     """With `confirm`, mpmath has checked any failure. With `partial`, outputs may be left out."""
+    if outcome.others:
+        expected = expected or Expected(case, contract)
+        one = functools.partial(judge, screen=screen, confirm=confirm, partial=partial, expected=expected)
+        return _worst_rank([one(case, x, contract) for x in (replace(outcome, others=()), *outcome.others)])
     if outcome.masks is not None:
         case, expected = case.operator.judging.with_masks(case, outcome.masks), None
     expected = expected or Expected(case, contract)
@@ -204,6 +210,16 @@ def _by_chance(judgement: Judgement, expected: Expected) -> None:
         formulas = {name: every[name] for name in judgement.scores}
         problems, judgement.stochastic = rounding_problems(case, formulas, outcome.outputs)
         judgement.mismatches += problems
+
+
+def _worst_rank(judgements: Sequence[Judgement]) -> Judgement:
+    """Of ranks whose results differ. It names all those that are wrong."""
+    wrong = [each for each in judgements if each.problems]
+    worst = max(wrong or judgements, key=lambda each: each.ratio)
+    also = [rank for each in wrong if each is not worst for rank in each.outcome.ranks]
+    worst.outcome = replace(worst.outcome, ranks=(*worst.outcome.ranks, *also))
+    worst.work = sum(each.work for each in judgements)
+    return worst
 
 
 def _held_to(judgement: Judgement, expected: Expected) -> Expected:
@@ -365,7 +381,8 @@ def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
 
 def _comparable(judgement: Judgement, formulas: Mapping[str, Bounded], partial: bool) -> dict[str, Bounded]:
     case, outcome = judgement.case, judgement.outcome
-    case.operator.check_names(outcome.outputs, "the result", formulas)
+    assigned = case.operator.call.assigned if case.operator.call else {}
+    case.operator.check_names([x for x in outcome.outputs if x not in assigned], "the result", formulas)
     comparable = {}
     for name, formula in formulas.items():
         if name in judgement.left_out:
@@ -374,6 +391,8 @@ def _comparable(judgement: Judgement, formulas: Mapping[str, Bounded], partial: 
         problem = misshapen(name, None if got is None else got.shape, formula.shape)
         if not problem:
             comparable[name] = formula
+        elif name in assigned and name.startswith(OF_A_MODULE):
+            judgement.unset.append(name)
         elif got is not None or not (partial or outcome.problems or judgement.mismatches):
             judgement.mismatches.append(problem)
     if case.has_nonfinite_gradients:

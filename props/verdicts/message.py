@@ -13,6 +13,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.states import in_words
+from ulpcheck.props.kernel.outcome import named_ranks
 from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.account import Account
 from ulpcheck.props.verdicts.scores import Element, Score
@@ -55,7 +56,8 @@ def description(judgement: Judgement, setting: str) -> tuple[str, list[str], lis
     ]
     lines += [f"called {state}"] if (state := in_words(case)) else []
     lines += [f"config: {name}" for name in case.configs]
-    return f"{case.operator.name}: {headline(judgement)}      {context}", lines, _arguments(case)
+    where = f"on {named_ranks(ranks)}, " if (ranks := judgement.outcome.ranks) else ""
+    return f"{case.operator.name}: {where}{headline(judgement)}      {context}", lines, _arguments(case)
 
 
 def _narrower(array: Array) -> str | None:

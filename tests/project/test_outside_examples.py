@@ -127,6 +127,22 @@ def test_each_fault_shows_without_ulpcheck(example):
     print(on_the_cpu(example, "".join(each + check for each in REPRODUCTIONS[example])))
 
 
+@pytest.mark.skipif(not find_spec("megatron"), reason="needs megatron-core")
+def test_megatrons_label_smoothing_is_wrong_on_two_ranks(tmp_path):
+    command = [sys.executable, FOLDER / "megatron_ranks.py", (tmp_path / "meeting").as_uri()]
+    ranks = [subprocess.Popen([*command, rank], cwd=ROOT, stdout=subprocess.PIPE, text=True) for rank in "01"]
+    try:
+        printed = [each.communicate(timeout=900)[0] for each in ranks]
+    finally:
+        for each in ranks:
+            each.kill()
+    for text, loss in zip(printed, ["1.0562", "0.6062"], strict=True):
+        assert "smoothing 0.0: 0.4562 for 0.4562; pass" in text
+        assert (
+            f"0.1: {loss} for 0.7562; reference: on rank 0 and rank 1, output, grad_logits are wrong" in text
+        )
+
+
 def test_an_interpreted_kernel_is_reported_as_one_and_refused_in_bfloat16():
     code = (
         "check = partial(ulpcheck.verify, 'softmax', softmax, shape=(1, 3), backward=False, examples=1)\n"

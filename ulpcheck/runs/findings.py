@@ -159,6 +159,8 @@ def _culprit(examiner: Examiner, discovery: Discovery) -> str | None:
     assert discovery.group is not None
     worst, kernel = discovery.group.worst, examiner.kernel
     judgement = worst.judgement if worst.elements <= _MOST_FOLLOWED else discovery.judgement
+    if kernel.shared:
+        return None
     is_plain = not (kernel.reference or examiner.conditions.isolate or judgement.outcome.compilation)
     # float64 would change its codes, or its random numbers.
     is_plain &= not (
@@ -215,13 +217,16 @@ def _command(job: Job, case: str, test: str | None) -> tuple[str, str]:
         names["operator"] = None if operator.objects else found
     elif operator.name not in operators.built_in():
         names["operator"] = import_name(operator)
+    reference = ", operator=reference" if operator.call else ""
+    if job.kernel.shared:
+        return f"ulpcheck.replay({case!r}, kernel{reference}, group=group)", "\n    (on every rank)"
     if not (nameless := [key for key, name in names.items() if name is None]):
         words = [word for key, name in names.items() for word in (f"--{key}", str(name))]
         return shlex.join(["ulpcheck", "replay", case, *words]), ""
     hint = f"\n    (`ulpcheck replay` cannot import this {nameless[0]})"
     if test is not None:
         return shlex.join(["pytest", test, f"--ulpcheck-replay={case}"]), hint
-    return f"ulpcheck.replay({case!r}, kernel{', operator=reference' if operator.call else ''})", hint
+    return f"ulpcheck.replay({case!r}, kernel{reference})", hint
 
 
 def _short(path: str) -> str:

@@ -27,6 +27,7 @@ from ulpcheck.props.process import machine
 from ulpcheck.props.references import Unbound, binding
 from ulpcheck.props.references.binding import EXAMPLE
 from ulpcheck.props.references.operator import OWN_KERNEL
+from ulpcheck.props.references.optimizers import example_of_steps
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.coverage import is_deep
 from ulpcheck.props.subnormals import keeping_subnormals
@@ -86,6 +87,8 @@ def jobs(
         return plan(
             operator, dtype, device or "cpu", _pins(operator, shape), values or {}, nonfinite, mutates
         )
+    if steps := example_of_steps(operator.function, kernel, example, bool(isolate)):
+        example, plan = steps, partial(plan, layouts="contiguous")
     planned, lists = [], binding.built_in(operator, fixed or {})
     plan = partial(plan, fixed={name: each for name, each in (fixed or {}).items() if name not in lists})
     for each in _listed(dtype):

@@ -50,7 +50,8 @@ class Progress:
         drawn = budget.draws(first.operator.sampling.breadth)
         self._total = sum(len(boundary_scenarios(job.space)) + drawn for job in planned)
         self._display = _InJupyter() if Console().is_jupyter else _InATerminal()
-        self._display.begin(f"{self._name}, seed {seed}", planned[0].conditions.isolate)
+        is_isolated = planned[0].conditions.isolate or bool(planned[0].kernel.shared)  # or cannot be
+        self._display.begin(f"{self._name}, seed {seed}", is_isolated)
 
     def __enter__(self) -> "Progress":
         return self

@@ -180,6 +180,8 @@ def _short(bound: Array) -> Array:
 def _exact(recording: Recording, judgement: Judgement) -> dict[str, tuple[Array, Array]]:
     found = {}
     for name, formula in judgement.formulas().items():
+        if name in judgement.unset:
+            continue
         exact, bound = np.empty(formula.shape), np.empty(formula.shape)
         numbers = screen_for(formula.arithmetic)
         for _, region, ball in Evaluation(numbers, [formula.node]).pieces():

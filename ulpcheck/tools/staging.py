@@ -16,7 +16,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.operator import base_name, grouped
-from ulpcheck.props.cases.states import OUT
+from ulpcheck.props.cases.states import OUT, OVERLAPPING
 from ulpcheck.props.kernel.call import out_buffer
 from ulpcheck.props.kernel.passes import kept_inputs
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
@@ -53,7 +53,11 @@ class Stage:
             forward = [*forward, "outputs = {n: each.clone() for n, each in outputs.items()}"]
         if order == "changed":
             yield from self._example_run(case)
-        if order in ("nested", "staggered"):
+        keeps_state = self.kernel.stateful and not self.kernel.reference and order not in OVERLAPPING
+        if keeps_state:
+            yield ["kept = kernel.keeping_state()"]
+            yield from self._earlier_calls(case)
+        if order in OVERLAPPING:
             yield from self._overlapping(case, forward)
         else:
             yield forward
@@ -62,6 +66,23 @@ class Stage:
             yield _unseen_backward(case, "outputs", variable, _OTHER, ", retain_graph=True")
         if case.differentiated:
             yield [f"torch.autograd.backward({_ends(case, 'outputs')}, {_upstream(case)})"]
+        if keeps_state:
+            yield _within(case.state.mode, "kept.close()")
+
+    def _earlier_calls(self, case: Case) -> Iterator[list[str]]:
+        def named(name: str) -> str:
+            return variable(name) if name in case.held else _OTHER + variable(name)
+
+        yield [f"own_{variable(name)} = {variable(name)}.detach().clone()" for name in case.refilled]
+        for other in case.earlier:
+            yield [
+                "# An earlier call of the same module",
+                *(f"refill({variable(name)}, {values(other.tensors[name])})" for name in case.refilled),
+                *self._tensors(other, [name for name in other.tensors if name not in case.held], _OTHER),
+                *self._forward(other, named, f"{_OTHER}outputs"),
+                *_unseen_backward(other, f"{_OTHER}outputs", named, _OTHER),
+            ]
+        yield [f"refill({variable(name)}, own_{variable(name)})" for name in case.refilled]
 
     def _example_run(self, case: Case) -> Iterator[list[str]]:
         kept = kept_inputs(case, self.mutates)

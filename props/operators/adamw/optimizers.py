@@ -1,9 +1,8 @@
 """A torch.optim.Optimizer class as a function of its parameters, gradients and moments.
 
-`ulpcheck repro` copies this file into its script, so it imports nothing of ulpcheck's but BadType.
+`ulpcheck repro` copies this file into its script, with those that it imports, so they need only torch.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, MutableMapping, Sequence
 from inspect import Parameter
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ulpcheck.errors import BadType
-from ulpcheck.props.kernel.signature import Unsupported
+from ulpcheck.props.kernel.optimizers import is_optimizer_class, take_step
 
 _LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs")
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "mode", "bias_correction", "maximize", "amsgrad")
@@ -35,8 +34,7 @@ def own_steps(step: int, missed: Missed, count: int) -> list[int | None]:
 
 def as_function(kernel: Any) -> Any:
     """Anything but an optimiser class, or a partial of one, is returned as it is."""
-    maker = kernel.func if isinstance(kernel, functools.partial) else kernel
-    return _Stepper(kernel) if isinstance(maker, type) and issubclass(maker, Optimizer) else kernel
+    return _Stepper(kernel) if is_optimizer_class(kernel) else kernel
 
 
 class _Keys(NamedTuple):
@@ -93,7 +91,7 @@ class _Stepper:
             for index, weight in enumerate(weights):
                 for key in given.keys() & optimizer.state[weight].keys():
                     optimizer.state[weight][key].detach().copy_(given[key][index])
-        _step(optimizer, weights, [grad if own else None for grad, own in zip(grads, steps, strict=True)])
+        take_step(optimizer, weights, [grad if own else None for grad, own in zip(grads, steps, strict=True)])
         for index, weight in enumerate(weights):
             if weight.data_ptr() != params[index].data_ptr():  # it assigned to `.data`
                 params[index].copy_(weight.detach())
@@ -105,7 +103,7 @@ class _Stepper:
         weight = torch.nn.Parameter(like.new_zeros(2))
         optimizer, counts = self.make([weight], **settings), []
         for count, gradient in ((1, -1.0), (2, 0.0)):
-            _step(optimizer, [weight], [torch.full_like(weight, gradient)])
+            take_step(optimizer, [weight], [torch.full_like(weight, gradient)])
             spaces = enumerate(_namespaces(optimizer, weight))
             counts.append({(n, key) for n, space in spaces for key in space if _holds(space[key], count)})
         state, wanted = optimizer.state[weight], 3 if settings.get("amsgrad") else 2
@@ -139,28 +137,18 @@ def _create_state(
     for weight in weights:
         weight.detach().zero_()
     zeros = [torch.zeros_like(w, dtype=g.dtype) for w, g in zip(weights, grads, strict=True)]
-    _step(optimizer, weights, zeros)
+    take_step(optimizer, weights, zeros)
     for weight in weights:
         for space, name in keys.counters:
             _set(_namespaces(optimizer, weight)[space], name, min(steps) - 1)
     for taken in range(min(steps), max(steps)):
-        _step(
+        take_step(
             optimizer,
             weights,
             [zero if taken < own else None for zero, own in zip(zeros, steps, strict=True)],
         )
     for weight, values in zip(weights, before, strict=True):
         weight.detach().copy_(values)
-
-
-def _step(optimizer: Optimizer, weights: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-    for weight, grad in zip(weights, grads, strict=True):
-        if grad is not None and grad.dtype != weight.dtype:
-            if not hasattr(weight, "grad_dtype"):
-                raise Unsupported("a gradient of another dtype than its weight needs torch 2.10")
-            weight.grad_dtype = grad.dtype
-        weight.grad = grad
-    optimizer.step()
 
 
 def _namespaces(optimizer: Optimizer, weight: Tensor) -> list[MutableMapping[str, Any]]:

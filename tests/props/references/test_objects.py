@@ -51,20 +51,21 @@ def test_a_tensor_in_an_object_is_drawn_and_its_gradient_judged(hold, read):
     assert "grad_held." in str(fails(reference, lambda x, held: x * read(held).detach(), x, hold(cos)))
 
 
-def test_a_tensor_that_the_reference_puts_in_an_argument_gets_a_warning():
+def test_a_tensor_that_the_reference_puts_in_an_argument_is_judged():
     def cached(x, cache):
         return cache.update(x).sum(0)
 
-    def in_a_dict(x, state):
-        state["sum"] = state["sum"] + x
-        return state["sum"] * 2
+    def in_a_dict(x, state, sign=1):
+        total = state["sum"] + x
+        state["sum"] = sign * total
+        return total * 2
 
     x, cache = torch.randn(3, 4), Cache(keys := torch.randn(5, 4))
-    with pytest.warns(ulpcheck.UncheckedWarning, match=r"sets arguments\[1\].layers.0.keys"):
+    with pytest.warns(ulpcheck.UncheckedWarning, match="layers.0.keys is judged, but no gradient"):
         passes(cached, cached, x, cache)
     assert cache.layers[0].keys is keys
-    with pytest.warns(ulpcheck.UncheckedWarning, match=r"sets arguments\[1\].sum"):
-        passes(in_a_dict, in_a_dict, x, {"sum": torch.randn(3, 4)})
+    negating = fails(in_a_dict, lambda x, state: in_a_dict(x, state, -1), x, {"sum": torch.randn(3, 4)})
+    assert "new.arguments.1.sum is wrong" in str(negating)
 
 
 def test_an_object_that_cannot_be_taken_apart_is_refused():

@@ -207,7 +207,7 @@ def test_an_attribute_that_the_reference_sets_is_a_warning():
             self.penalty = x.square().sum()
             return x * 2
 
-    with pytest.warns(ulpcheck.UncheckedWarning, match="sets penalty"):
+    with pytest.warns(ulpcheck.UncheckedWarning, match="sets self.penalty, and the kernel sets none"):
         passes(Keeping(), lambda x: x * 2, torch.randn(4))
 
 
