@@ -21,9 +21,10 @@ from ulpcheck.props.huge.verdicts import Assessor, Result
 from ulpcheck.props.kernel import allocations, devices
 from ulpcheck.props.kernel.devices import synchronize
 from ulpcheck.props.kernel.outcome import Conditions, Problem
-from ulpcheck.props.kernel.passes import Passes, may_overwrite, recording_gradients
+from ulpcheck.props.kernel.passes import Passes, may_overwrite
 from ulpcheck.props.kernel.problems import misfit, misshapen, overwritten, raised
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts.judge import Judgement
@@ -76,7 +77,7 @@ class Trial:
 
     def run(self) -> None:
         steps = {"forward": self._forward, **({"backward": self._backward} if self._case.upstream else {})}
-        with self._kernel.context(), recording_gradients():
+        with self._kernel.context(), training_on(self._device):
             for direction, step in steps.items():
                 try:
                     result = step()

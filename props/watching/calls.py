@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -28,6 +29,7 @@ from ulpcheck.props.watching.reading import borrowed
 from ulpcheck.props.watching.sampling import Position, Sampler
 
 ELEMENTS, OPERATIONS = 2048, 2**20  # of one call's sample
+THREAD = "ulpcheck-judge"
 _END = 64  # elements at each end of an elementwise call, which its sample always has
 _ATTENTIONS = ("_attention", "_attention_forward")
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
@@ -148,6 +150,8 @@ def taken(function: AtenCall, given: Mapping[str, Any]) -> Iterator[Taken]:
 class CallJudge:
     calls: int = 0  # it moves each sample
     sampler: Sampler = field(default_factory=lambda: Sampler(ELEMENTS, OPERATIONS))
+    # It ends when this is dropped. One for each step would leak, since gmpy2 never frees a thread's cache.
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, THREAD))
 
     def check(self, call: Taken, contract: Contract, eps: float | None, has_masks: bool) -> Checked:
         """Raises BadValue or BadType for a call that cannot be judged."""

@@ -49,17 +49,9 @@ class Calls:
         if internals.WATCHING.loss:
             return calls
         watcher = Watcher(None, judgement.contract, calls, CallJudge())
-        try:
-            with suppress(_Enough), kernel.context():
-                perform(
-                    kernel,
-                    judgement.case,
-                    torch.device(conditions.device),
-                    conditions.mutates,
-                    within=watcher,
-                )
-        finally:
-            watcher.close()
+        with suppress(_Enough), kernel.context():
+            device = torch.device(conditions.device)
+            perform(kernel, judgement.case, device, conditions.mutates, within=watcher)
         calls.first_narrowed = watcher.losses.first_narrowed
         return calls
 

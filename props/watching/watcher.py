@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
@@ -19,7 +18,7 @@ from ulpcheck.props.references import aten
 from ulpcheck.props.tracing import factories
 from ulpcheck.props.tracing.overloads import described, tensors_in
 from ulpcheck.props.watching import lossy, reading
-from ulpcheck.props.watching.calls import CallJudge, Checked, Taken, taken
+from ulpcheck.props.watching.calls import THREAD, CallJudge, Checked, Taken, taken
 from ulpcheck.props.watching.nonfinite import NOT_FINITE, Origins, first_nonfinite
 from ulpcheck.props.watching.places import OPTIMIZER, Place, Places
 
@@ -65,7 +64,6 @@ class Watcher(internals.Onlooker):
         self._contract, self.judge, self._contracts = contract, judge, dict[torch.device, Contract]()
         self._eps: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         self._unwritten: WeakKeyDictionary[torch.UntypedStorage, Place] = WeakKeyDictionary()
-        self._thread = ThreadPoolExecutor(1, "ulpcheck-judge")
 
     @contextmanager
     def watching(self, undo: ExitStack) -> Iterator[None]:
@@ -76,11 +74,8 @@ class Watcher(internals.Onlooker):
         with self:
             yield
 
-    def close(self) -> None:
-        self._thread.shutdown()
-
     def is_judging(self) -> bool:
-        return threading.current_thread().name.startswith("ulpcheck-judge")
+        return threading.current_thread().name.startswith(THREAD)
 
     def contract_on(self, device: torch.device) -> Contract:
         if device not in self._contracts:
@@ -95,7 +90,7 @@ class Watcher(internals.Onlooker):
             with subnormals.keeping_subnormals(), torch.autograd.set_multithreading_enabled(False):
                 return work()
 
-        return self._thread.submit(alone).result()
+        return self.judge.thread.submit(alone).result()
 
     @contextmanager
     def noting(self, place: Place, name: str, is_needed: bool = False) -> Iterator[None]:

@@ -34,6 +34,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_placement_mistake_fails_on_the_device_alone(mistake):
     with pytest.raises(ulpcheck.Failure, match="cuda:0") as caught:
@@ -43,6 +44,7 @@ def test_a_placement_mistake_fails_on_the_device_alone(mistake):
     assert ulpcheck.replay(caught.value.token, MISTAKES[mistake], device="cpu").verdict == "pass"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_bits_and_strides_survive_the_transfer(dtype):
     seen = {"cpu": [], "cuda": []}

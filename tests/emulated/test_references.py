@@ -10,7 +10,7 @@ from torch import nn
 
 import ulpcheck
 from tests.cuda_stand_in import device
-from tests.helpers import UNEXPLAINED, verify
+from tests.helpers import UNEXPLAINED, quick_first, verify
 from ulpcheck.props import references
 from ulpcheck.runs.jobs import jobs
 
@@ -53,7 +53,7 @@ def asserting(change=lambda x: x):
     return function
 
 
-@pytest.mark.parametrize("make", [Scaled, in_a_closure, asserting])
+@pytest.mark.parametrize("make", quick_first([Scaled, in_a_closure, asserting]))
 def test_a_reference_that_runs_only_on_the_device_has_its_gradient_judged(make):
     check(make(), make(), example=randn(3, 8))
     with pytest.raises(ulpcheck.Failure, match="grad_x is wrong"):
@@ -69,6 +69,16 @@ def mixed(x, weight):
 
 def test_a_reference_with_autocast_inside_it_passes_against_itself():
     check(mixed, mixed, example=(randn(4, 16), randn(8, 16)))
+
+
+def test_a_replay_on_another_device_traces_the_reference_there():
+    def reference(x):
+        return x.sin() if x.is_cuda else x.cos()
+
+    with pytest.raises(ulpcheck.Failure) as caught:
+        check(reference, lambda x: x.cos(), example=randn(2, 3))
+    replay = partial(ulpcheck.replay, caught.value.path, lambda x: x.cos(), operator=reference)
+    assert (replay().verdict, replay(device="cpu").verdict) == ("fail", "pass")
 
 
 def test_a_check_under_autocast_follows_cudas_lists():
@@ -126,7 +136,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", quick_first(OTHERS, 2))
 def test_whatever_a_trace_follows_on_the_cpu_it_follows_on_the_device(name):
     reference, x = OTHERS[name], randn(4, 8)
     check(reference, reference, example=x)

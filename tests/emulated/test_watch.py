@@ -88,7 +88,7 @@ def test_a_reference_that_turns_autocast_off_means_it(is_careful, verdict):
     assert report.verdict == verdict, str(report)
 
 
-@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize("is_reentrant", quick_first([True, False]))
 def test_checkpointing_hides_no_backward_call_and_moves_none(is_reentrant):
     blocks = nn.ModuleList(nn.Sequential(Norm(8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(3))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ulpcheck
-from benchmarks.planted import REFERENCES
+from benchmarks.planted import REFERENCES, Fused
 from tests.gpu.device import DEVICE, MARKS
 from tests.watch.test_calls import STEPS, train
 from tests.watch.test_modules import AddNorm, add_norm
@@ -17,7 +17,8 @@ def test_a_step_passes_with_all_its_calls_judged(name):
     make, options = STEPS[name]
     torch.manual_seed(0)
     model, batch = (each.to(DEVICE) for each in make())
-    report, _ = train(model, batch, ulpcheck.watch(model, REFERENCES), **options)
+    references = REFERENCES if any(isinstance(each, Fused) for each in model.modules()) else None
+    report, _ = train(model, batch, ulpcheck.watch(model, references), **options)
     (run,) = report.runs
     assert (report.verdict, run.unjudged) == ("pass", []), str(report)
     assert (run.directions, run.device.partition(":")[0]) == (

@@ -15,6 +15,7 @@ from ulpcheck.props.kernel.autotuning import substitutions
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props.references.traced import Traced
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.runs.jobs import must_isolate
@@ -24,9 +25,18 @@ def replayed(
     recording: Recording, kernel: Callable[..., Any] | None, device: str | torch.device | None
 ) -> Judgement:
     with examiner(recording, kernel, device) as ready:
-        judgement = confirmed(examined(ready, recording.case)[-1])
+        case = recording.case if device is None else _traced_on(ready.conditions.device, recording.case)
+        judgement = confirmed(examined(ready, case)[-1])
     warn(recording.case.operator.name, substitutions(recording.case, judgement.case), 2)
     return judgement
+
+
+def _traced_on(device: str, case: Case) -> Case:
+    """A reference follows its kernel to another device, whose autocast may differ."""
+    if not isinstance(formula := case.operator.formula, Traced):
+        return case
+    moved_formula = replace(formula, call=replace(formula.call, device=device))
+    return replace(case, operator=replace(case.operator, formula=moved_formula))
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.kernel.devices import synchronize
-from ulpcheck.props.kernel.passes import Passes, may_overwrite, recording_gradients
+from ulpcheck.props.kernel.passes import Passes, may_overwrite
 from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.kernel.training import training_on
 
 WARM_UP = 3  # calls that are not timed: they compile, tune and fill caches
 
@@ -44,7 +45,7 @@ class Stopwatch:
             if may_overwrite(case, name, self._mutates):
                 tensors[name] = self._make(name)
         passes = Passes(case, self._mutates, partial(self._timed, seconds))
-        with kernel.context(), recording_gradients():
+        with kernel.context(), training_on(self._device):
             results = passes.forward(kernel, tensors, self._options)
             outputs = [results[name] for name in case.upstream]
             passes.backward(outputs, [tensors[GRADIENT + name] for name in case.upstream])

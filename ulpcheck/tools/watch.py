@@ -89,7 +89,6 @@ class Watch(ContextDecorator):
         log.step, watcher, is_finished = self.step, Watcher(self._model, contract, log, self._judge), False
         try:
             with ExitStack() as undo:
-                undo.callback(watcher.close)
                 kernels = Kernels(watcher, self._references, log.accounts, undo)
                 watcher.places.on_module = kernels.attach
                 with watcher.watching(undo):

@@ -30,7 +30,7 @@ from ulpcheck.report.results import STEP, Errors, Finding, Lossy, Run, Unjudged
 from ulpcheck.runs.findings import saved
 
 # Of each kind. Later ones are kept only if they are the worst so far, so that a long run does not grow.
-_MOST_SAMPLES = 1024
+_MOST_SAMPLES = 512
 
 
 @dataclass
