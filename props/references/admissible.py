@@ -49,7 +49,7 @@ def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> It
     if decisions.nonfinite or case.has_nonfinite:
         finish = partial(_holding_nonfinite, holds_nan=case.has_nonfinite or "nan" in decisions.nonfinite)
     if case.storage is FLOAT16 and case.has_reference:
-        theirs = references_own(case, "cpu").outputs
+        theirs = references_own(case, str(_traced(case).device)).outputs
         finish = partial(_past_overflows, mine=outputs, theirs=theirs, finish=finish)
     own = _returned_indices(decisions, outputs)
     ties = _ties(case, decisions, own)

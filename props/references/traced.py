@@ -82,7 +82,7 @@ class Traced:
         return self._tracing(numbers, stored | dict(options))
 
     @cached_property
-    def _device(self) -> torch.device:
+    def device(self) -> torch.device:
         """A stored case is also judged on a machine that lacks its device."""
         with suppress(BadValue):
             return devices.available(self.call.device)
@@ -90,7 +90,7 @@ class Traced:
 
     def _tracing(self, work: Callable[[Mapping[str, Any]], T], arguments: Mapping[str, Any]) -> T:
         try:
-            with _plainly(self._device):
+            with _plainly(self.device):
                 return work(arguments)
         except NeedsAutograd:
             self.has_autograd = True
@@ -150,7 +150,7 @@ class Traced:
         )
         trace.has_autograd = self.has_autograd
         trace.dropouts = None if self.call.dropouts is None else Dropouts(masks)
-        trace.tensors.on_device = None if self._device.type == "cpu" else OnDevice(self._device)
+        trace.tensors.on_device = None if self.device.type == "cpu" else OnDevice(self.device)
         trace.tensors.inputs += inputs.values()
         for name, tensor in real.items():
             trace.tensors.bind(tensor, inputs.get(name), varies=name in inputs)

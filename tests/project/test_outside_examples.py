@@ -23,6 +23,7 @@ NEEDS = {
     "liger_autotuned": ["triton", "liger_kernel"],
     "liger_kernels": ["triton", "liger_kernel"],
     "liger_modules": ["triton", "liger_kernel", "transformers"],
+    "trainer_callback": ["transformers", "accelerate"],
     "training_steps": ["transformers"],
     "transformers_layers": ["transformers"],
     "onnxruntime_operators": ["onnx", "onnxruntime"],
