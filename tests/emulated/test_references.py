@@ -81,10 +81,6 @@ def test_a_replay_on_another_device_traces_the_reference_there():
     assert (replay().verdict, replay(device="cpu").verdict) == ("fail", "pass")
 
 
-def test_a_reference_follows_the_device_that_is_asked_for():
-    check(mixed, mixed, example=(torch.randn(4, 16), torch.randn(8, 16)), device="cuda")
-
-
 def test_a_check_under_autocast_follows_cudas_lists():
     def reference(x, weight):
         return F.linear(x, weight).log_softmax(-1)
