@@ -13,7 +13,7 @@ from ulpcheck.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ulpcheck import formula
-    from ulpcheck.api import cases, either, judge, replay, verify
+    from ulpcheck.api import cases, check, either, judge, replay, verify
     from ulpcheck.errors import UncheckedWarning
     from ulpcheck.oracles.contracts import Contract
     from ulpcheck.props.kernel.signature import Unsupported
@@ -39,6 +39,7 @@ __all__ = [
     "UncheckedWarning",
     "Unsupported",
     "cases",
+    "check",
     "compare",
     "either",
     "formula",
@@ -59,6 +60,7 @@ _HOMES = {
     "UncheckedWarning": "errors",
     "Unsupported": "props.kernel.signature",
     "cases": "api",
+    "check": "api",
     "compare": "tools.compare",
     "either": "api",
     "judge": "api",

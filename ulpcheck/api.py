@@ -1,4 +1,4 @@
-"""verify, cases, judge and replay."""
+"""verify, check, cases, judge and replay."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ import torch
 from hypothesis.strategies import SearchStrategy
 
 from ulpcheck import settings
-from ulpcheck.errors import BadValue, warn
+from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import references
 from ulpcheck.props.cases.operator import Operator
@@ -22,7 +22,7 @@ from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
 from ulpcheck.report.results import Run
-from ulpcheck.runs import corpus, drawing, running
+from ulpcheck.runs import corpus, drawing, example_alone, running
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs
 from ulpcheck.runs.progress import Progress
@@ -126,11 +126,22 @@ def verify(
     def run(planned: Sequence[Job], seed: int) -> Report:
         return _report(planned, Budget(examples, seconds=end - monotonic()), seed)
 
+    return _concluded(_on_every_rank(group, plan, run, given, seed))
+
+
+def _on_every_rank(
+    group: Any,
+    plan: "functools.partial[list[Job]]",
+    run: Callable[[Sequence[Job], int], Report],
+    given: dict[str, Any],
+    seed: int,
+) -> Report:
+    """Or in this process alone, with no `group`. `given` are arguments on which the ranks must agree."""
     if group is None:
-        return _concluded(run(plan(seed=seed), seed))
-    if isolate:
+        return run(plan(seed=seed), seed)
+    if plan.keywords["isolate"]:
         raise BadValue("a worker process is in no group, so isolate=True cannot go with group=; leave it out")
-    return _concluded(together.verified(group, timeout, given, seed, lambda seed: plan(seed=seed), run))
+    return together.verified(group, plan.keywords["timeout"], given, seed, lambda seed: plan(seed=seed), run)
 
 
 def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
@@ -169,6 +180,60 @@ def _runs(job: Job, budget: Budget, seed: int, *listeners: Any) -> list[Run]:
         return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
     first = corpus.still_fitting(job.space, test.saved if test else [])
     return [running.run(job, budget, seed, first, *listeners)]
+
+
+def check(
+    reference: Callable[..., Any],
+    kernel: Callable[..., Any],
+    *,
+    example: Any,
+    dtype: Any = None,
+    device: str | torch.device | None = None,
+    contract: str | Contract = "standard",
+    backward: bool | Sequence[str] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    mutates: Sequence[str] = (),
+    masks: Callable[..., Any] | None = None,
+    group: Any = None,
+    seed: int | None = None,
+    isolate: bool = False,
+    timeout: float = 60,
+) -> Report:
+    """Judges `kernel` on the example alone, forward and backward, in the place of an `assert_close`.
+
+    It takes its keywords, raises and warns as `verify` does. `seed` decides the upstream gradients.
+    """
+    __tracebackhide__ = True
+    if not isinstance(found := references.find(reference), references.Unbound):
+        raise BadType(f"check needs a reference that it can call; for {found.name}, use verify or judge")
+    if isinstance(example, SearchStrategy):
+        raise BadType("check takes one example; for a strategy of them, use verify")
+    plan = functools.partial(
+        jobs,
+        found,
+        kernel,
+        example=example,
+        dtype=dtype,
+        device=device,
+        contract=contract,
+        backward=backward,
+        fixed=fixed,
+        mutates=mutates,
+        masks=masks,
+        isolate=isolate,
+        timeout=timeout,
+        is_searched=False,
+        is_alone=True,
+    )
+
+    def run(planned: Sequence[Job], seed: int) -> Report:
+        if settings.test and settings.test.replay:
+            runs = [each for job in planned for each in _runs(job, Budget(), seed)]
+        else:
+            runs = [example_alone.run(job, seed) for job in planned]
+        return Report(seed, runs, environment(planned[0].conditions.device))
+
+    return _concluded(_on_every_rank(group, plan, run, {"seed": seed}, settings.chosen_seed(seed)))
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:

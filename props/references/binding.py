@@ -52,6 +52,7 @@ def bound(
     masks: Any = None,
     seed: int = 0,
     device: str | torch.device | None = None,
+    is_alone: bool = False,
 ) -> Bound:
     """For one dtype: None, a name, or a mapping."""
     if (key := repr(dtype)) in reference.bound:
@@ -98,7 +99,8 @@ def bound(
         name for name in kept if name in call.gradients and not given.tensors[name].requires_grad
     ]
     others = [of_arguments(each, in_closure=call.in_closure) for each in examples]
-    drawing = example_run.drawing(kept, [name for name in values if name not in kept], pins, others)
+    ranged = [name for name in values if name not in kept]
+    drawing = example_run.alone() if is_alone else example_run.drawing(kept, ranged, pins, others)
     if not drawing.scales:
         raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
     operator = operator_for(reference, example_run, drawing, has_workspace, masks)

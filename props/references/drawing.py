@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,17 +45,19 @@ class Drawing:
     arrays: Mapping[str, Array]  # the example's
     observed: Observed
     ties: Sequence[Tie]
-    kept: Sequence[str]
     scales: Mapping[str, int]  # of the floating-point tensors that are drawn
-    domains: Mapping[str, Limits]
-    forms: Mapping[str, str]  # of the indices that are drawn
-    unasked: Sequence[str]  # those of `kept` that the user did not ask to keep
-    numbers: Mapping[str, Sequence[float]]  # other values for the options that it only computes with
-    later: Mapping[str, Array]  # integer state, as one call of the reference leaves it
-    gates: Mapping[str, Limits]  # the domains in which a recurrence is stable
-    proportions: Proportions | None  # of a recurrence
+    kept: Sequence[str] = ()
+    domains: Mapping[str, Limits] = field(default_factory=dict)
+    forms: Mapping[str, str] = field(default_factory=dict)  # of the indices that are drawn
+    unasked: Sequence[str] = ()  # those of `kept` that the user did not ask to keep
+    # Other values for the options that it only computes with.
+    numbers: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    later: Mapping[str, Array] = field(default_factory=dict)  # integer state, after one call of the reference
+    gates: Mapping[str, Limits] = field(default_factory=dict)  # the domains in which a recurrence is stable
+    proportions: Proportions | None = None  # of a recurrence
     structures: Sequence[Structure] = ()
     examples: Sequence[Mapping[str, Any]] = ()  # of the user's strategy: the arrays and options of each
+    is_alone: bool = False  # the example is the only case
 
     @cached_property
     def decided(self) -> dict[str, str]:
@@ -105,7 +107,8 @@ class Drawing:
             elif name in self.kept:
                 self._keep(plan, name, shape)
             elif name in self.scales:
-                domain = self.gates.get(name) or (() if is_outside else self.domains.get(name, ()))
+                domains = {**({} if is_outside else self.domains), **self.gates}
+                domain: Any = domains.get(name) or ()
                 traits: dict[str, Any] = (
                     {"unwritten": unread[name], "is_distinct": True} if name in unread else {}
                 )
@@ -149,7 +152,8 @@ class Drawing:
             # Training pads with numbers, but nothing initialises a cache.
             if isinstance(each, Pages) or not plan.space.backward:
                 unread |= {n: x for n, x in each.unread(shapes, given).items() if 0 < len(x[1]) <= MOST_SPELT}
-        return given, unread if unread and plan.choose(_UNWRITTEN, [False, False, True]) else {}
+        has_nan = bool(unread) and plan.choose(_UNWRITTEN, [False, False, True])
+        return given, unread if has_nan else {}
 
     def _sized(self, plan: Plan) -> tuple[dict[str, Shape], dict[str, int], dict[str, Any]]:
         """Each tensor's shape, and the axis that its families of values lie along."""

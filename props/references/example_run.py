@@ -61,8 +61,11 @@ class ExampleRun:
         self.held: list[torch.Tensor] = []  # leaves that need a gradient, and are no argument or parameter
         self._name_the_arguments()
         self.call.dropouts = [] if self.takes_dropout else None
+        # A reference that takes a gradient itself needs those that its example has.
+        needing = [name for name, each in tensors.items() if each.requires_grad]
+        self.call.gradients = [name for name in needing if name not in self.call.parameters]
         try:
-            self.observed, _ = self._traced_on(self.arrays)
+            self.observed, self._results = self._traced_on(self.arrays)
             self._keep_to_the_buffers_that_change()
             self._find_what_changes_and_what_has_a_gradient()
         except OutsideDomain as error:
@@ -110,7 +113,9 @@ class ExampleRun:
             floating if any(self.example.tensors[n].requires_grad for n in arguments) else call.parameters
         )
         call.optional = [n for n in floating if n in stating and not self.example.tensors[n].requires_grad]
-        self.observed, results = self._traced_on(self.arrays)
+        if written or self.example.call.buffers:  # the call has changed
+            self.observed, self._results = self._traced_on(self.arrays)
+        results = self._results
         if not results:
             raise BadValue("the reference returns no tensor and changes none, so there is nothing to judge")
         call.results = [name for name in results if name not in [*call.updated, *call.assigned]]
@@ -237,9 +242,16 @@ class ExampleRun:
         later = {name: dtypes.as_array(name, after[name]) for name in state if is_known}
         options = [name for name in self.example.options if name not in [*asked, *decided]]
         numbers = {name: others for name in options if (others := self._others(name))}
-        found = ties, kept, scales, domains, forms, unasked, numbers, later, gates, proportions
+        found = ties, scales, kept, domains, forms, unasked, numbers, later, gates, proportions
         given = [self._as_arrays(each, arrays) | each.options for each in examples]
         return Drawing(arrays, self.observed, *found, structures, given)
+
+    def alone(self) -> Drawing:
+        """One that gives the example and nothing else."""
+        shapes = {name: each.shape for name, each in self.arrays.items()}
+        ties = [Tie(((n, at),), size, "alone") for n, x in shapes.items() for at, size in enumerate(x)]
+        scales = {name: 0 for name in self.arrays if name not in self.call.discrete}
+        return Drawing(self.arrays, self.observed, ties, scales=scales, is_alone=True)
 
     def _as_arrays(self, example: Example, names: Iterable[str]) -> dict[str, Array]:
         tensors = {name: example.tensors[name] for name in names}

@@ -40,6 +40,7 @@ class OfReference(Operator):
     notes: Sequence[str] = ()
     doubts: Sequence[str] = ()  # of its results that cannot be judged at all
     dtypes_of_results: Mapping[str, str] = field(default_factory=dict)  # on the example; integers' is float64
+    strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the example's tensors
     kept: Sequence[str] = ()  # the arguments that keep the example's values
 
     @property
@@ -75,7 +76,7 @@ def operator_of(
     """Without a `drawing` it judges and replays cases, and draws none. `masks` is as for `verify`."""
     adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference, call.in_closure))
     formula = Traced(called := adapt(reference), call)
-    if drawing and not drawing.examples:  # a strategy's sizes are all meant
+    if drawing and not (drawing.examples or drawing.is_alone):  # those sizes are all meant
         formula.watch = partial(holding_to, drawing.observed.pattern)
     formula.proportions = drawing.proportions if drawing else None
     judging = Judging(conserved, narrowest=call.narrowest, finish=within_the_domain, variants=variants)
@@ -95,7 +96,10 @@ def operator_of(
         reference_function=reference,
         objects=objects,
         import_name=import_name,
-        notes=tuple(drawing.notes()) if drawing else (),
+        notes=tuple(drawing.notes()) if drawing and not drawing.is_alone else (),
+        strides={n: tuple(s // x.itemsize for s in x.strides) for n, x in drawing.arrays.items()}
+        if drawing
+        else {},
         kept=[*drawing.kept, *(call.options.keys() - drawing.numbers.keys() - {*drawing.decided})]
         if drawing
         else (),

@@ -86,7 +86,7 @@ def _segments(total: int, count: int, pattern: str, stream: Stream) -> Array:
         taker, *givers = np.argsort(stream.uniform(count))[: 2 + stream.index(count - 1)]
         sizes[givers] = least if pattern == SINGLE else 0
         sizes[taker] += total - sizes.sum()
-    return sizes
+    return np.asarray(sizes)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FLOATS, TF32
-from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
@@ -33,7 +32,6 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 # Arithmetic that would be far noisier than the kernel covers its error, but is not its cause. So the kernel
 # must have this share of the simulated error, and in the usual plain case this share of one such rounding.
 _AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
-_TELLING = 5  # failing cases, which do not all lack an option's value by chance
 _OTHER_CONFIGS = 3  # of each kernel, that are tried as a cure
 _TRIALS = "name what the kernel adds to in reset_to_zero=, and what it overwrites in restore_value="
 
@@ -73,6 +71,7 @@ def passes_when(
         *_configs(examiner, cases),
         *_masks(examiner, cases),
         *_nonfinite(examiner, cases),
+        *_unwritten(examiner, cases),
         *_built_in(examiner, [*cases, *relatives]),
     ]
     causes = causes or [*_overwrites(examiner, cases[-1]), *_options(examiner, cases, failing)]
@@ -201,6 +200,17 @@ def _nonfinite(examiner: Examiner, cases: Cases) -> Iterator[str]:
         yield "the input has no NaN or infinity (if the kernel is not meant for those, pass nonfinite=False)"
 
 
+def _unwritten(examiner: Examiner, cases: Cases) -> Iterator[str]:
+    def zeroed(case: Case) -> Case:
+        return replace(
+            case, tensors=case.tensors | {n: np.nan_to_num(case.tensors[n]) for n in case.unwritten}
+        )
+
+    if all(each.case.unwritten for each in cases) and _is_cured(examiner, cases, zeroed):
+        names = ", ".join(cases[0].case.unwritten)
+        yield f"the slots of {names} that the reference never reads hold no NaN (0 times NaN is NaN)"
+
+
 def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     """autograd refuses a write to an input before the write can be seen."""
     if not any("in-place operation" in each.message for each in judgement.problems):
@@ -215,10 +225,9 @@ def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
 
 
 def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Iterator[str]:
-    """An option at its default or at zero, where no failing case has it so."""
+    """An option with which the kernel raises. For a wrong value, another would only avoid the faulty path."""
     operator = cases[0].case.operator
-    has_raised = any(each.cause == "exception" for each in cases[0].problems)
-    if not failing or not (has_raised or len(failing) >= _TELLING):
+    if not failing or not any(each.cause == "exception" for each in cases[0].problems):
         return
     for name in [x for x in operator.options if x not in (*examiner.conditions.fixed, *operator.required)]:
         default, own = operator.defaults[name], [each.traits["options"][name] for each in failing]
@@ -233,9 +242,7 @@ def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Ite
 
 
 def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
-    """Leaving a tensor as it was, as a rate of zero does, is no cure; nor is making it all zeros."""
-    subject = harm.of(cases[0]).problem.subject
-    is_forward = subject != "backward" and cases[0].case.direction(subject) == "forward"
+    is_forward = harm.of(cases[0]).problem.subject == "forward"
 
     def changed(case: Case) -> Case:  # the output's shape may change, which the upstream gradient has
         return replace(
@@ -243,11 +250,6 @@ def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
         )
 
     with suppress(ValueError):  # it does not fit these tensors
-        first = changed(cases[0].case)
-        if subject in cases[0].scores and (subject in first.tensors or value == 0):
-            (exact,) = values_of([first.expected(cases[0].contract)[subject]])
-            if not exact.any() or np.array_equal(exact, first.tensors.get(subject, ())):
-                return False
         return _is_cured(examiner, cases, changed)
     return False
 

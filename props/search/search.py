@@ -68,6 +68,7 @@ class Search:
     space: Space
     examiner: Examiner
     failing_ranks: Sequence[str] = RANKS
+    most_spot_checks: int = _SPOT_CHECKS
 
     cases: int = 0
     statistical: int = 0
@@ -254,7 +255,7 @@ class Search:
         self.had_gradient |= bool(judgement.case.upstream)
 
     def _spot_checked(self, judgement: Judgement) -> Judgement:
-        is_due = self.spot_checks < _SPOT_CHECKS and self.cases >= self.spot_checks * _SPOT_INTERVAL
+        is_due = self.spot_checks < self.most_spot_checks and self.cases >= self.spot_checks * _SPOT_INTERVAL
         if not is_due or not 0 < judgement.operations <= _SPOT_OPERATIONS or judgement.problems:
             return judgement
         self.spot_checks += 1

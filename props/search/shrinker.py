@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ulpcheck.props.cases.plan import Draw, Space, redraw
+from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Draw, Space, redraw
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import State, fits
 from ulpcheck.props.cases.values import FAMILIES
@@ -80,7 +80,9 @@ class Shrinker:
         """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""
         before = self.best.recipe
         assorted = [f"values {name}" for name in assortments(self.best)]  # fewer rows would lose families
-        for name in sorted(self.best.choices, key=lambda x: (x not in assorted, not x.startswith("size "))):
+        for name in sorted(
+            self.best.choices, key=lambda x: (x not in assorted, not x.startswith(("size ", EXAMPLE_CHOICE)))
+        ):
             if name == "seed" or name not in self.best.choices:
                 continue
             value, candidates, _ = self.best.choices[name]
@@ -91,7 +93,7 @@ class Shrinker:
                 any(self._accepts({name: each, level: at}) for each, at in [("normal", 0), *members])
             else:
                 simpler = list(dict.fromkeys(candidates[: candidates.index(value)]))
-                any(self._accepts({name: each}) for each in simpler[:3])
+                any(self._accepts({name: each}) for each in simpler[: None if name == EXAMPLE_CHOICE else 3])
         return self.best.recipe != before
 
     def _lower(self, name: str) -> None:
@@ -120,6 +122,6 @@ class Shrinker:
                 return False
             if candidate.recipe != best.recipe and self._fails(candidate):
                 return True
-            if candidate.elements > _CHEAP:
+            if candidate.elements > _CHEAP or EXAMPLE_CHOICE in change:
                 break
         return False

@@ -83,7 +83,7 @@ class Trace(internals.DispatchMode):
         if op.is_view:
             return self._view(function, op, arguments, keywords)
         if self.dropouts and op.name in _DROPPING:
-            return self._dropout(self.dropouts, op.name, *arguments, **keywords)
+            return self._dropout(self.dropouts, op.name, *arguments, **_chance_among(keywords))
         if op.is_random and not rule:
             _refuse(f"{op.name} draws random numbers, which have no exact result", _STEADY)
         if op.name in aten.REWRITTEN and any(map(self._is_computed, tensors_in(arguments))):
@@ -183,12 +183,12 @@ class Trace(internals.DispatchMode):
         return target.copy_(self.tensors.settled(fitted).clone())
 
     def _dropout(
-        self, dropouts: Dropouts, name: str, x: torch.Tensor, p: Any = None, train: Any = True, **_: Any
+        self, dropouts: Dropouts, name: str, x: torch.Tensor, p: Any = None, train: Any = True
     ) -> Any:
         if p is None and name == "bernoulli_":
             p = 0.5
         if isinstance(chances := x if p is None else p, torch.Tensor):
-            if self.tensors.varies(chances) or len(chances.unique()) > 1:
+            if self.tensors.varies(chances) or (chances != chances.flatten()[:1]).any():
                 _refuse(f"{name} has chances that differ", "draw the mask outside and pass it in")
             p = float(chances.max()) if chances.numel() else 1
         keep = p if name != "native_dropout" else 1 if train is False else 1 - p
@@ -384,6 +384,11 @@ def _applied(
         ) from error
     finally:
         CALL.reset(token)
+
+
+def _chance_among(keywords: Keywords) -> Keywords:
+    """The generator makes no difference, since the mask is given."""
+    return {name: each for name, each in keywords.items() if name != "generator"}
 
 
 def _refusing(name: str, position: int) -> Callable[[], NoReturn]:

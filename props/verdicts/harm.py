@@ -77,7 +77,9 @@ def _pattern(score: Score, shape: Shape) -> str:
             return "with the wrong sign"
         digits = max(1 - math.floor(math.log10(abs(multiple - 1))), 2)
         return f"{round(multiple, digits):g} times {of}"
-    return _region(score.failing_box, score.failing, shape) if score.failing_box else ""
+    if not score.failing_box or score.gross_share <= _NEGLIGIBLE:
+        return ""
+    return _region(score.failing_box, score.failing, shape)
 
 
 def _region(box: Region, failing: int, shape: Shape) -> str:

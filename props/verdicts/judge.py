@@ -63,6 +63,7 @@ class Expected:
     planned: Graph | None = None
     balls: dict[Node, Ball] = field(default_factory=dict)
     in_own_order: "Expected | None" = None  # if these bounds admit other orders of operations
+    shows_resolution: bool = True  # a given case is held to those too, to show the resolution that is left
 
     @functools.cached_property
     def formulas(self) -> dict[str, Bounded]:
@@ -237,8 +238,7 @@ def _judged(
     how = functools.partial(_in_one_order, case, outcome, screen=screen, partial=partial)
     if not (case.has_reference and expected.contract.reorders):
         return how(expected, confirm=confirm)
-    # A given case is held to both, to show the resolution that is left.
-    is_measured = not case.is_drawn and case.elements <= _MEASURED
+    is_measured = expected.shows_resolution and not case.is_drawn and case.elements <= _MEASURED
     own = how(expected, confirm=False, has_typical=lambda x: not (is_measured or _is_off(x)))
     if not is_measured and not _is_off(own):
         return own

@@ -25,7 +25,7 @@ class Bias(NamedTuple):
     direction: str
     mean: float
     allowed: float
-    count: int  # of the elements that lie clearly between two codes
+    elements: int  # that lie clearly between two codes
     is_nearest: bool  # each is rounded to the nearer one
 
 
@@ -92,4 +92,4 @@ def rounding_problems(
                 f"its mean error {each.direction} is {each.mean:.3g} steps, not 0 within {each.allowed:.2g}"
             )
             problems.append(Problem("invariant", name, f"{name} {how}: {words}"))
-    return problems, max((each.count for each in biases.values()), default=0)
+    return problems, max((each.elements for each in biases.values()), default=0)

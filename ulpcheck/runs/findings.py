@@ -69,7 +69,7 @@ def finding(
     lines += examiner.caveats
     lines.append(f"replay: {command}{hint}")
     if path:
-        origin = f"seed: {seed}" if discovery.draw else "from an earlier run"
+        origin = "from an earlier run" if case.is_drawn and not discovery.draw else f"seed: {seed}"
         lines.append(f"saved: {path}" + ("" if seed is None else f"      {origin}"))
     subjects = [each.subject for each in judgement.problems if not fault or fault.explains(judgement, each)]
     directions = {

@@ -68,8 +68,12 @@ def jobs(
     masks: Callable[..., Any] | None = None,
     seed: int = 0,
     is_searched: bool = True,
+    is_alone: bool = False,
 ) -> list[Job]:
-    """The keywords are `verify`'s. A shape that is only timed, and not searched, need not fit in memory."""
+    """The keywords are `verify`'s. A shape that is only timed, and not searched, need not fit in memory.
+
+    With `is_alone` the example is the only case, so nothing is learnt of how to draw others.
+    """
     if not isinstance(fixed or {}, Mapping):
         raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
     if not isinstance(values or {}, Mapping):
@@ -94,7 +98,18 @@ def jobs(
     for each in _listed(dtype):
         wants = (backward is None or bool(backward), WORKSPACE in _names(mutates, "mutates"))
         found = binding.bound(
-            operator, example, each, shape, values or {}, fixed or {}, _pin, *wants, masks, seed
+            operator,
+            example,
+            each,
+            shape,
+            values or {},
+            fixed or {},
+            _pin,
+            *wants,
+            masks,
+            seed,
+            device,
+            is_alone,
         )
         assert found.operator.call is not None
         found.operator.check_names(found.pins, "shape", found.operator.tensors)
@@ -111,7 +126,7 @@ def jobs(
         if nonfinite is None and found.tested_for_nan and not found.has_nonfinite:
             job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
         if (key := f"depth of {each!r}") not in operator.bound:
-            operator.bound[key] = is_deep(job.space)
+            operator.bound[key] = not is_alone and is_deep(job.space)
         planned.append(replace(job, space=replace(job.space, is_deep=operator.bound[key])))
     return planned
 

@@ -316,7 +316,8 @@ def _operator(
     *rest: Any,
     huge: HugePlan | None = None,
 ) -> Operator:
-    formula, references = getattr(oracle, name), (Reference(reference, aliases=(getattr(F, name),)),)
+    torchs = Reference(reference, aliases=(getattr(F, name),), isolate=name == "group_norm")
+    formula, references = getattr(oracle, name), (torchs,)
     arguments = declared(formula, INPUT, *rest)
     corners, breadth = (_CORNERS, 1) if plan is _plan_trailing else (_CORNERS + _OF_IMAGES, 2)
     sampling = Sampling(plan, corners, breadth=breadth)

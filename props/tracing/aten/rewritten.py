@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -121,7 +122,7 @@ def _solve_triangular(
         return _solve_triangular(a.flip(-1, -2), b.flip(-2), upper=False, unitriangular=unitriangular).flip(
             -2
         )
-    b = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
+    b = b.expand(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
     solved = b[..., :0, :]
     for at in range(a.shape[-1]):
         row = b[..., at : at + 1, :]
