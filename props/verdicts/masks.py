@@ -50,7 +50,7 @@ def _of_the_share(mask: Array, keep: float) -> str:
 
 
 def _of_copies(mask: Array, keep: float, others: dict[str, Array]) -> str:
-    """A kernel that forgets a row's or a block's offset repeats its mask at that distance."""
+    """A kernel that forgets a row's, a block's or a rank's offset repeats its mask at that distance."""
     rare = int(keep < 0.5)
     pairs = {words: (mask, other) for words, other in others.items()}
     for axis, size in enumerate(mask.shape):
@@ -68,7 +68,9 @@ def _of_copies(mask: Array, keep: float, others: dict[str, Array]) -> str:
 
 
 def _lags(size: int) -> list[int]:
-    return [2**power for power in range((size - 1).bit_length())]
+    """The sizes of blocks, and of the shards of a few ranks."""
+    shards = {-(-size // ranks) for ranks in (2, 3, 4, 8)} if size > 1 else set()
+    return sorted(shards | {2**power for power in range((size - 1).bit_length())})
 
 
 def _apart(along: Array, lag: int) -> tuple[Array, Array]:

@@ -147,10 +147,11 @@ def _tensor(case: Case, name: str) -> str:
         family = f"{recipe.source} values"
         if recipe.form and not recipe.kept:
             family += f" as {recipe.form}"
-        values = f"<{family}, {float(array.min()):.4g} to {float(array.max()):.4g}>"
+        written = array[~np.isnan(array)] if recipe.unwritten and not np.isnan(array).all() else array
+        values = f"<{family}, {float(written.min()):.4g} to {float(written.max()):.4g}>"
     else:
         values = f"<{array.dtype.name}>"
-    details = f"shape {array.shape}"
+    details = f"shape {array.shape}" + (", with NaN where it is never read" if name in case.unwritten else "")
     if placement != place("contiguous", array.shape):
         details += f", strides {placement.strides}" + (
             f", offset {placement.offset}" if placement.offset else ""

@@ -154,7 +154,7 @@ class Stage:
                 *_within(state.mode, f"{to} = {function}({', '.join(map(named, case.inputs))})"),
             ]
         has_out = state.has_out or self.kernel.needs_out
-        lines, result = [], 'result if isinstance(result, dict) else {"output": result}'
+        lines, result = list[str](), 'result if isinstance(result, dict) else {"output": result}'
         if decode := case.operator.judging.decode:
             shapes = {name: each.shape for name, each in case.inputs.items()}
             result = f"{decode.__name__}(result, {shapes}, {case.options})"
@@ -165,6 +165,13 @@ class Stage:
                 if state.has_out
                 else f'{{"output": {OUT} if result is None else result}}'
             )
+
+        if case.recipe and case.recipe.is_seeded:
+            seed = case.recipe.seed
+            lines += [
+                "import numpy, random",
+                f"torch.manual_seed({seed}), random.seed({seed}), numpy.random.seed({seed})",
+            ]
 
         def argument(name: str) -> str:
             members = [each for each in case.inputs if base_name(each) == name]

@@ -175,6 +175,12 @@ def test_masks_without_dropout_are_refused_and_so_is_dropout_without_a_kernel():
         ulpcheck.judge(lambda x: F.dropout(x), {"x": torch.ones(4)}, {"output": torch.ones(4)})
 
 
+def test_two_ranks_that_draw_the_same_mask_for_their_shards_fail():
+    shard = (np.random.default_rng(0).random((3, 50)) < 0.5) * 1.0
+    (problem,) = mask_problems([((3, 100), 0.5)], Outcome(masks=(np.tile(shard, 2),)))
+    assert "itself 50 further along axis 1" in problem.message
+
+
 @pytest.mark.parametrize("keep", [0.1, 0.5, 0.9, 0.999])
 def test_independent_masks_raise_no_alarm(keep):
     generator = np.random.default_rng(0)
