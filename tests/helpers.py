@@ -29,6 +29,7 @@ BRIEF = Budget(examples=3, is_brief=True)
 # For a test that reads only the verdict.
 UNEXPLAINED = Budget(examples=3, is_brief=True, explains=False)
 TO_THE_FIRST_FAILURE = Budget(explains=False)
+OWN_ORDER = STANDARD.replace(reorders=False)
 
 
 def verify(operator, kernel=None, budget=BRIEF, seed=0, examples=None, **keywords):

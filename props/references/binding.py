@@ -139,14 +139,18 @@ def _run_on_example(
     reference: Unbound, example: Example, dtype: Any, wanted: list[str], device: str | torch.device | None
 ) -> tuple[ExampleRun, dict[str, str]]:
     """With the dtypes that `dtype` gives to tensors and results."""
-    if device is not None:
-        example.call.device = str(devices.available(device))
+    home = example.call.device
+    example.call.device = home if device is None else str(devices.available(device))
     example.note_autocast()
     floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
     named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
     casts = {name: dtypes.float_name(each) for name, each in named.items()}
     own = {name: casts[name] for name in floating if name in casts}
-    return ExampleRun(reference.function, example, own, wanted, takes_dropout=True), casts
+    run = ExampleRun(reference.function, example, own, wanted, takes_dropout=True)
+    if example.call.device != home and run.natively(run.arrays) is None:  # it holds tensors where it lives
+        example.call.device = home
+        run = ExampleRun(reference.function, example, own, wanted, takes_dropout=True)
+    return run, casts
 
 
 def operator_for(

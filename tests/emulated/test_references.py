@@ -81,6 +81,16 @@ def test_a_replay_on_another_device_traces_the_reference_there():
     assert (replay().verdict, replay(device="cpu").verdict) == ("fail", "pass")
 
 
+def test_a_reference_follows_the_device_that_is_asked_for():
+    check(mixed, mixed, example=(torch.randn(4, 16), torch.randn(8, 16)), device="cuda")
+
+
+def test_a_reference_that_runs_only_on_the_host_still_judges_a_gradient_on_the_device():
+    table, kernel = torch.arange(1.0, 9), in_a_closure(with_doubled_gradient)
+    with pytest.raises(ulpcheck.Failure, match="grad_x is wrong"):
+        check(lambda x: x * table, kernel, example=torch.randn(3, 8), device="cuda")
+
+
 def test_a_check_under_autocast_follows_cudas_lists():
     def reference(x, weight):
         return F.linear(x, weight).log_softmax(-1)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import ulpcheck
 from benchmarks.gate.pairs import PAIRS
 from benchmarks.gate.wrong_copies import with_wrong_gradient, with_wrong_result
-from tests.helpers import TO_THE_FIRST_FAILURE, UNEXPLAINED, verify
+from tests.helpers import OWN_ORDER, TO_THE_FIRST_FAILURE, UNEXPLAINED, verify
 from tests.props.references.conftest import fails, passes, results_of
 from ulpcheck import Contract
 from ulpcheck.props import references
@@ -18,7 +18,6 @@ from ulpcheck.props.verdicts.another_order import allowances
 from ulpcheck.runs.jobs import jobs
 from ulpcheck.tools.judge import given
 
-OWN_ORDER = Contract().replace(reorders=False)
 BF16 = torch.bfloat16
 
 

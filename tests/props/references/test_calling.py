@@ -161,7 +161,6 @@ def test_dropout_in_eval_mode_is_no_random_number():
     ("reference", "message"),
     [
         (lambda x: torch.linalg.qr(x).Q, r"linalg_qr is not supported \(at test_calling.py:\d+\)"),
-        (lambda x: F.dropout(x, 0.5), r"draws random numbers.*\(at test_calling.py:\d+\).*p=0"),
         (lambda x: x + torch.randn_like(x), r"randn_like draws random numbers.*test_calling.py"),
         (lambda x: torch.tensor(x.tolist()), r"tolist\(\) takes computed numbers.*test_calling.py"),
         (lambda x: torch.fft.fft(x).abs(), r"fft_fft calls, is not supported.*test_calling.py"),

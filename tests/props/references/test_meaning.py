@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, rand, randn, tensor
 
 import ulpcheck
-from tests.helpers import verify
+from tests.helpers import OWN_ORDER, verify
 from tests.props.references.conftest import fails, passes, results_of
 from ulpcheck.props import subnormals
 
@@ -50,7 +50,9 @@ def test_the_references_own_failure_excuses_only_a_kernel_that_is_no_further_off
 
 
 def test_the_report_counts_what_was_excused_and_names_torchs_fault():
-    report = verify(lambda x: F.log_softmax(x, -1), example=(randn(3, 9).bfloat16(),), examples=5)
+    report = verify(
+        lambda x: F.log_softmax(x, -1), example=(randn(3, 9).bfloat16(),), examples=5, contract=OWN_ORDER
+    )
     (note,) = [each for each in report.warnings if "outside its own bounds" in each]
     assert "log-softmax-rounds-its-sum" in note
     assert ulpcheck.replay(note.rpartition("see ")[2]).excused

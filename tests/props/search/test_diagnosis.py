@@ -41,7 +41,11 @@ def test_a_failure_that_needs_a_mask_says_so():
 
 
 def test_a_kernel_that_raises_is_told_how_to_leave_cases_out():
-    assert "pin shape=" in message("softmax", lambda x: x[:, :].softmax(1), shape=(None,))
+    def kernel(x):
+        return x[:, :].softmax(-1)
+
+    assert "pin shape=" in message("softmax", kernel)
+    assert "passes when" not in message("softmax", kernel, shape=(None,))  # no case would be left
 
 
 def test_an_input_that_is_upcast_twice_is_suggested():

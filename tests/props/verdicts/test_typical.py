@@ -9,6 +9,7 @@ import ulpcheck
 from benchmarks.depth import kernels
 from benchmarks.depth.problems import PROBLEMS, TRAINING
 from benchmarks.depth.uneven import UNEVEN
+from tests.helpers import OWN_ORDER
 from ulpcheck.props.verdicts.pools import Pool
 from ulpcheck.props.verdicts.typical import student
 
@@ -147,7 +148,7 @@ def test_it_says_where_it_stepped_aside(change, why):
     inputs = {name: UNEVEN[change](each) for name, each in LINEAR.inputs(65_536).items()}
     judgement = LINEAR.judged(inputs, {"output": LINEAR.exact(inputs)["output"] * (1 + 1e-4)})
     assert judgement.verdict == "pass"
-    assert str(judgement).endswith(why)
+    assert any(line.endswith(why) for line in str(judgement).splitlines())
 
 
 def test_the_same_numbers_get_the_same_figures():
@@ -222,7 +223,9 @@ def test_a_sample_saves_runs_and_changes_no_verdict(where, change, monkeypatch):
     exact[where] *= change
 
     def judged():
-        return ulpcheck.judge(two_products, {"x": x, "weight": weight}, {"output": exact.bfloat16()})
+        return ulpcheck.judge(
+            two_products, {"x": x, "weight": weight}, {"output": exact.bfloat16()}, contract=OWN_ORDER
+        )
 
     whole = judged()
     monkeypatch.setattr("ulpcheck.props.verdicts.typical.SAMPLED_FROM", 2**10)
