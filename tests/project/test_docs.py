@@ -64,7 +64,9 @@ def anchors(file):
     return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-@pytest.mark.parametrize("page", [README, *MANUAL, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name)
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "CONTRIBUTING.md", *MANUAL, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name
+)
 def test_links_lead_to_files_and_headings(page):
     text = re.sub(r"`[^`]*`|\$[^$]+\$", "", prose(page))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", text):
