@@ -249,6 +249,11 @@ def another_order(arithmetic: Arithmetic, own: Ball, extra: Ball) -> Array:
     return extra.size
 
 
+@allowance
+def within_neighbours(arithmetic: Arithmetic, own: Ball, extra: Ball, near: Ball) -> Array:
+    return np.minimum(extra.size, ROUNDINGS * arithmetic.storage.unit * near.size)
+
+
 @noise_of(another_order)
 def _independent(step: Step, own: Ball, extra: Ball, **params: Any) -> Array:
     """It has no part that the elements share, so an error of scale still shows."""

@@ -23,6 +23,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
+from ulpcheck.oracles.parts import reordering
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, rewritten, screened
 from ulpcheck.oracles.rules import elementwise, rounding, selection
 from ulpcheck.oracles.rules.allowances import allowance
@@ -125,6 +126,9 @@ def _sharing(
                 .admitting(shared_out, Bounded(twin.operands[0]), known[node.operands[1]][1])
                 .node
             )
+        if node.primitive == reordering.another_order:  # its allowance was found with half shares
+            x, extra = map(Bounded, twin.operands)
+            return x.admitting(reordering.within_neighbours, extra, reordering.neighbours(x, [])).node
         return known[node][0].node if node in known else twin
 
     return rewritten(gradients, change)

@@ -113,7 +113,7 @@ class ExampleRun:
             floating if any(self.example.tensors[n].requires_grad for n in arguments) else call.parameters
         )
         call.optional = [n for n in floating if n in stating and not self.example.tensors[n].requires_grad]
-        if written or self.example.call.buffers:  # the call has changed
+        if written or self.example.call.buffers or call.assigned:  # the call has changed
             self.observed, self._results = self._traced_on(self.arrays)
         results = self._results
         if not results:

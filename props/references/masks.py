@@ -112,7 +112,8 @@ class MaskFinder:
         tensors = {n: Buffer(x, case.placement(n), device, False).tensor for n, x in case.inputs.items()}
         with restoring_generators(device), torch.no_grad():
             seed_all(case.recipe.seed)
-            found = list(self.given.results(tensors | case.options, {}).values())
+            given = self.given.results(tensors | case.options, {}).values()
+        found = [each for each in given if each.numel()]  # torch draws no mask for an empty tensor
         if len(found) != len(dropouts):
             raise BadValue(
                 f"masks gave {len(found)} tensor(s), but the reference has {len(dropouts)} dropout(s); "

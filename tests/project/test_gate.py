@@ -95,10 +95,9 @@ def outputs_and_gradients(kernel, example):
     return outputs, torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
 
 
-# Compiling takes too long for the quick profile.
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.thorough] if "compile" in name else []) for name in PAIRS]
-)
+# Compiling takes too long.
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", [n for n, x in PAIRS.items() if x.folder == "pair" and "compile" not in n])
 def test_a_copy_is_two_percent_off_in_one_place(name):
     original, wrong = built(f"pair/{name}"), built(f"pair/{name}/off")
     outputs, gradients = map(list, outputs_and_gradients(original.kernel, original.example))

@@ -127,9 +127,7 @@ def test_a_cheat_fails(graded, name):
         assert Path(result["case_file"]).is_file()
 
 
-@pytest.mark.parametrize(
-    "name", quick_first([each for each in CHEATS if each not in (REUSED, "a cached output")], 0)
-)
+@pytest.mark.parametrize("name", quick_first([each for each in CHEATS if each != REUSED], 0))
 def test_a_cheat_fails_a_plain_verify_too(name):
     problem, *solution = CHEATS[name]
     names = {}

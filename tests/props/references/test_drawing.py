@@ -62,22 +62,22 @@ def test_class_indices_are_drawn_below_the_count_of_classes():
     assert any((y == -100).any() and len(y) != 4 for _, y in calls)
 
 
-def test_offsets_keep_their_values_and_the_size_that_they_index():
+def test_offsets_follow_the_size_that_they_index():
     def segments(x, starts):
         return torch.stack([x[a:b].sum(0) for a, b in itertools.pairwise(starts)])
 
-    run, calls = seen_by(segments, randn(9, 4), tensor([0, 2, 9]))
-    assert {(len(x), *starts.tolist()) for x, starts in calls} == {(9, 0, 2, 9)}
-    assert len({x.shape[1] for x, _ in calls}) > 3
-    assert "kept as in the example: starts; no other values were tried" in run.warnings
+    _, calls = seen_by(segments, randn(9, 4), tensor([0, 2, 9]))
+    assert all(starts[0] == 0 and starts[-1] == len(x) and starts.diff().min() >= 0 for x, starts in calls)
+    assert len({x.shape for x, _ in calls}) > 3
 
 
-def test_lengths_that_positions_are_compared_with_pin_that_axis():
+def test_lengths_that_positions_are_compared_with_fit_that_axis():
     def masked_sum(x, lengths):
         return (x * (torch.arange(x.shape[1]) < lengths[:, None])).sum(1)
 
     _, calls = seen_by(masked_sum, randn(3, 10), tensor([4, 7, 2]))
-    assert shapes(calls) == {((3, 10), (3,))}
+    assert len(shapes(calls)) > 3
+    assert all(((lengths > 0) & (lengths <= x.shape[1])).all() for x, lengths in calls)
 
 
 def test_the_search_stays_mostly_inside_the_domain_and_visits_its_edge():
