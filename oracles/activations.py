@@ -1,7 +1,7 @@
 """Activations. notebooks/activations.ipynb derives the allowances.
 
-After its definition, each is written in a form that cannot overflow, so that its bound stays finite over the
-whole range and a kernel that does overflow is caught. Allowances then admit the other common forms.
+Each is written in a form that cannot overflow, so that its bound stays finite over the whole range and a
+kernel that does overflow is caught. Allowances then admit the other common forms.
 A gradient may come from the input, or from the output as it was stored.
 
 * relu admits any slope from 0 to 1 at 0. It catches x * (x > 0), which is NaN at -inf.
@@ -38,8 +38,7 @@ from ulpcheck.oracles.functions import (
     sqrt,
     with_gradient,
 )
-from ulpcheck.oracles.rules.allowances import allowance
-from ulpcheck.oracles.rules.ranges import range_error
+from ulpcheck.oracles.rules.allowances import allowance, range_error
 
 # Beyond this the normal distribution's tail is below 1e-197, and its cube still fits in float16.
 SATURATED = 30
@@ -50,41 +49,11 @@ GUARD = 20
 POLYNOMIAL_SLOPE, POLYNOMIAL_ROUNDINGS = 3.5, 12
 
 
-# The definitions.
-
-
-def plain_relu(input: Bounded) -> Bounded:
-    return maximum(input, 0)
-
-
-def plain_sigmoid(input: Bounded) -> Bounded:
-    return 1 / (1 + exp(-input))
-
-
-def plain_softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Bounded:
-    z = input * input.scalar(beta)
-    return where(z > input.scalar(threshold), input, log1p(exp(z)) / input.scalar(beta))
-
-
-def plain_gelu(input: Bounded, approximate: str = "none") -> Bounded:
-    x = input
-    if approximate == "tanh":
-        return 0.5 * x * (1 + functions.tanh(sqrt(2 / pi(x)) * (x + 0.044715 * x**3)))
-    return 0.5 * x * (1 + erf(x / sqrt(x.constant(2))))
-
-
-def plain_silu(input: Bounded) -> Bounded:
-    return input * plain_sigmoid(input)
-
-
-# The same, with the algorithms that are admitted. The definition of tanh is the primitive.
-
-
 def relu(input: Bounded) -> Bounded:
     def gradient(g: Bounded, _: Bounded) -> Bounded:
         return shared(g, step(input, 0).admitting(selected_or_masked, g, input))
 
-    return with_gradient(plain_relu(input), (input, gradient))
+    return with_gradient(maximum(input, 0), (input, gradient))
 
 
 def sigmoid(input: Bounded) -> Bounded:

@@ -27,30 +27,7 @@ from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import maximum, rounded, sqrt
 from ulpcheck.oracles.parts.adamw_scalars import Average, Hyperparameters, coefficients
 from ulpcheck.oracles.parts.tensor_lists import elementwise, format_of
-from ulpcheck.oracles.rules.allowances import allowance
-from ulpcheck.oracles.rules.ranges import range_error
-
-# The definition, in torch's form and without its options.
-
-
-def plain_adamw(
-    w: Bounded,
-    g: Bounded,
-    m: Bounded,
-    v: Bounded,
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-) -> tuple[Bounded, Bounded, Bounded]:
-    beta1, beta2 = betas
-    m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * (g * g)
-    direction = m / (1 - beta1**step) / (sqrt(v / (1 - beta2**step)) + eps)
-    return w * (1 - lr * weight_decay) - lr * direction, m, v
-
-
-# The same, with the algorithms that are admitted.
+from ulpcheck.oracles.rules.allowances import allowance, range_error
 
 
 def adamw(

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention. notebooks/attention.ipynb derives the allowances.
+"""Attention: softmax(query @ key.T * scale + mask) @ value. notebooks/attention.ipynb derives the allowances.
 
 Two families of kernel are admitted beside the plain formula in working precision. The flash algorithm
 (`online`) rounds the operands of each matrix product to storage, and recomputes the probabilities from a
@@ -21,12 +21,11 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Format, Shape
 from ulpcheck.oracles.functions import either, passed_on, rounded, undefined, with_gradient
-from ulpcheck.oracles.parts.inexact_logits import InexactLogits
+from ulpcheck.oracles.parts.inexact_logits import with_errors_of
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.oracles.softmax import (
     Softmax,
-    plain_softmax,
     rescale_error,
     term_error,
     through_shift,
@@ -35,22 +34,6 @@ from ulpcheck.oracles.softmax import (
 
 # out - sigmoid(gap) * (out - block) rounds the sum under the sigmoid's quotient, a difference and a product.
 LERP_ROUNDINGS = 3
-
-
-# The definition.
-
-
-def plain_attention(
-    query: Bounded, key: Bounded, value: Bounded, scale: float, mask: Bounded | None = None
-) -> Bounded:
-    scores = query @ key.T * query.scalar(scale)
-    scores = scores if mask is None else scores + mask
-    # The scores' errors largely cancel as they are normalised, so those have a rule of their own.
-    p = plain_softmax(with_gradient(scores.exact(), (scores, passed_on)))
-    return InexactLogits(scores, p, scores.max(-1)).carried_into(p) @ value
-
-
-# The same, with the algorithms that are admitted.
 
 
 def scaled_dot_product_attention(
@@ -173,8 +156,7 @@ def _probabilities(scores: Bounded) -> tuple[Bounded, Bounded]:
     recomputed = (
         p.admitting(saved_logsumexp, softmax.top, softmax.log_total) if scores.contract.round_saved else p
     )
-    inexact = InexactLogits(scores, p, softmax.top)
-    return inexact.carried_into(p), inexact.carried_into(recomputed, recomputed=True)
+    return with_errors_of(scores, softmax.top, p, recomputed)
 
 
 @allowance

@@ -15,7 +15,7 @@ from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import OnDevice
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.engine import blame, printing, views
+from ulpcheck.oracles.engine import blame, views
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node, Pointwise, Reduction
 from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
@@ -80,9 +80,6 @@ class Bounded:
                 f"position {list(position)} is not in shape {self.shape}; give an index for each axis"
             )
         return blame.culprits(self.node, position)
-
-    def __str__(self) -> str:
-        return printing.listing([self.node])
 
     @property
     def leaf(self) -> Leaf | None:
@@ -333,11 +330,8 @@ def step(a: Operand, b: Operand) -> Bounded:
     return apply(selection.compare, a, b, tie=0.5)
 
 
-# For trying a rule out, as in a notebook. One that stays gets a name: see rules/allowances.py.
-
-
 def widen(x: Bounded, extra: Callable[..., Array | float], *operands: Bounded) -> Bounded:
-    """`x`, with `extra(*balls of operands)` added to its bound."""
+    """`x`, with `extra(*balls of operands)` added to its bound. An algorithm's own error is an allowance."""
     return x.admitting(allowances.widen, *operands, extra=extra)
 
 

@@ -16,23 +16,6 @@ from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, slid
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 
-# The definitions.
-
-
-def plain_linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:
-    return dot(input.unsqueeze(-2), weight, -1, start=None if bias is None else bias.unsqueeze(-1)).squeeze(
-        -1
-    )
-
-
-def plain_conv(input: Bounded, weight: Bounded, bias: Bounded | None, windows: Windows) -> Bounded:
-    """Of one group, with the spatial axes flat: (batch, in, position) and (out, in, tap)."""
-    patches = windows.gather(input, 0).transpose(1, 2)  # (batch, position, in, tap)
-    return plain_linear(patches.reshape(*patches.shape[:2], -1), weight.reshape(weight.shape[0], -1), bias).T
-
-
-# The same, with the algorithms that are admitted.
-
 
 def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:

@@ -1,6 +1,6 @@
 """The functions that formulas are written with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,54 +10,31 @@ from ulpcheck.oracles.bounded import Bounded, Dims, Operand, Pullback, apply, wh
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Leaf, Positions, Reduction, Scan
 from ulpcheck.oracles.engine.numbers import MP
+from ulpcheck.oracles.engine.tables import Primitive
 from ulpcheck.oracles.formats import Array, Format, Shape
 from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
 
 _MOST_PADDING = 8
 
 
-def exp(x: Bounded) -> Bounded:
-    return apply(elementwise.exp, x)
+def _function(primitive: Primitive) -> Callable[[Bounded], Bounded]:
+    return lambda x: apply(primitive, x)
 
 
-def expm1(x: Bounded) -> Bounded:
-    return apply(elementwise.expm1, x)
-
-
-def log(x: Bounded) -> Bounded:
-    return apply(elementwise.log, x)
-
-
-def log1p(x: Bounded) -> Bounded:
-    return apply(elementwise.log1p, x)
-
-
-def sqrt(x: Bounded) -> Bounded:
-    return apply(elementwise.sqrt, x)
-
-
-def tanh(x: Bounded) -> Bounded:
-    return apply(elementwise.tanh, x)
-
-
-def erf(x: Bounded) -> Bounded:
-    return apply(elementwise.erf, x)
-
-
-def sin(x: Bounded) -> Bounded:
-    return apply(elementwise.sin, x)
-
-
-def cos(x: Bounded) -> Bounded:
-    return apply(elementwise.cos, x)
+exp = _function(elementwise.exp)
+expm1 = _function(elementwise.expm1)
+log = _function(elementwise.log)
+log1p = _function(elementwise.log1p)
+sqrt = _function(elementwise.sqrt)
+tanh = _function(elementwise.tanh)
+erf = _function(elementwise.erf)
+sin = _function(elementwise.sin)
+cos = _function(elementwise.cos)
+floor = _function(elementwise.floor)
 
 
 def arctan2(a: Operand, b: Operand) -> Bounded:
     return apply(elementwise.arctan2, a, b)
-
-
-def floor(x: Bounded) -> Bounded:
-    return apply(elementwise.floor, x)
 
 
 def cumsum(x: Bounded, dim: int) -> Bounded:
@@ -65,6 +42,11 @@ def cumsum(x: Bounded, dim: int) -> Bounded:
         x = Bounded(Scan(sums.running_sum, x.node, axis))
         x.node.longest_sum = max(x.node.longest_sum, x.shape[axis])
     return x
+
+
+def total(x: Bounded, dim: Dims, measure: Callable[..., Array], *others: Bounded) -> Bounded:
+    """The sum of a float64 measure of the operands' balls. It is for rules to read; no kernel computes it."""
+    return Bounded(Reduction(sums.total, [each.node for each in (x, *others)], x.axes(dim), measure=measure))
 
 
 def flip(x: Bounded, dim: Dims) -> Bounded:
@@ -118,6 +100,8 @@ def minimum(a: Operand, b: Operand) -> Bounded:
 
 
 def concatenate(parts: Sequence[Bounded], dim: int) -> Bounded:
+    if not all(part.ndim for part in parts):
+        raise BadValue("a tensor with no axes cannot be joined; give it one with unsqueeze")
     (axis,) = parts[0].axes(dim)
     if len({(part.shape[:axis], part.shape[axis + 1 :], part.ndim) for part in parts}) > 1:
         raise BadValue(f"shapes {[part.shape for part in parts]} may differ only along dim {dim}")

@@ -39,15 +39,13 @@ from ulpcheck.oracles.bounded import Bounded, Dims, Pullback, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import either, exp, log, rounded, with_gradient
-from ulpcheck.oracles.parts.loss_rows import Batch, Factors
-from ulpcheck.oracles.parts.stages import product, staged
+from ulpcheck.oracles.functions import either, exp, rounded, with_gradient
+from ulpcheck.oracles.parts.loss_rows import Batch, Factors, product, staged
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.oracles.softmax import (
     SHIFT_ROUNDINGS,
     Softmax,
-    plain_log_softmax,
     shift,
     through_base_two,
     through_shift,
@@ -57,30 +55,6 @@ from ulpcheck.oracles.softmax import (
 VANISHES = 1024.0
 # (p - 1) - smoothing / C + smoothing rounds two numbers of the size of p - 1, however small the result.
 SMOOTHING_ROUNDINGS = 2
-
-
-# The definitions. A Batch holds the targets, the classes' weights and the reduction.
-
-
-def plain_nll_loss(log_probabilities: Bounded, batch: Batch) -> Bounded:
-    return batch.plainly_reduced(-batch.pick(batch.weighted(log_probabilities)))
-
-
-def plain_cross_entropy(input: Bounded, target: Bounded, batch: Batch, smoothing: float = 0.0) -> Bounded:
-    surprisal = -batch.weighted(plain_log_softmax(input, batch.axis))
-    losses = (target * surprisal).sum(batch.axis) if batch.index is None else batch.pick(surprisal)
-    if smoothing:
-        share = input.scalar(smoothing)
-        losses = (1 - share) * losses + share / input.count(batch.axis) * surprisal.sum(batch.axis)
-    return batch.plainly_reduced(losses)
-
-
-def plain_logsumexp(input: Bounded, dim: Dims = -1) -> Bounded:
-    top = input.max(dim).exact()
-    return top + log(exp(input - top).sum(dim))
-
-
-# The same, with the algorithms that are admitted.
 
 
 def nll_loss(

@@ -18,10 +18,8 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import either, rounded, saved, sqrt
-from ulpcheck.oracles.rules import sums
+from ulpcheck.oracles.functions import either, rounded, saved, sqrt, total
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 Axes = tuple[int, ...]
@@ -95,11 +93,6 @@ def about_mean(x: Bounded, axes: Axes, eps: float) -> Moments:
     moments = Moments.given(bounded(mean, _Row.mean_error), bounded(squares, _Row.fall), eps)
     rstd = moments.rstd.admitting(rise_of_the_variance, variance, moments.variance)
     return moments._replace(variance=variance, rstd=rstd)
-
-
-def total(x: Bounded, axes: Axes, measure: Callable[[Ball], Array]) -> Bounded:
-    """The sum of a float64 measure of each element. It is for rules to read; no kernel computes it."""
-    return Bounded(Reduction(sums.total, [x.node], axes, measure=measure))
 
 
 def _squared_error(ball: Ball) -> Array:

@@ -1,5 +1,7 @@
 """Layer, RMS, batch, group and instance norm: one normalisation, over different axes.
 
+    y = (x - mean) / sqrt(variance + eps) * weight + bias        RMS norm takes the mean to be 0
+
 notebooks/norms.ipynb derives the allowances. Every contract admits a two-pass variance, x * scale + shift,
 any arrangement of the analytic gradient, and autograd. `standard` adds Welford's variance, and a backward
 that reads the mean, rstd, variance or normalised row from storage. No contract with float32 sums admits
@@ -25,10 +27,9 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
-from ulpcheck.oracles.functions import either, saved, sqrt, with_gradient
-from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero, total
-from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged
-from ulpcheck.oracles.rules.ranges import range_error
+from ulpcheck.oracles.functions import either, saved, total, with_gradient
+from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero
+from ulpcheck.oracles.rules.allowances import allowance, more_roundings, range_error, unjudged
 
 # The form x * scale + (bias - mean * rstd * weight) cancels last, so it rounds five more numbers that are as
 # large as the mean.
@@ -40,29 +41,6 @@ TERM_ROUNDINGS = 8
 LERP_ROUNDINGS = 3
 
 Result = Bounded | dict[str, Bounded]
-
-
-# The definition.
-
-
-def plain_norm(
-    x: Bounded,
-    axes: Axes,
-    eps: float,
-    weight: Bounded | None = None,
-    bias: Bounded | None = None,
-    centred: bool = True,
-) -> Bounded:
-    """RMS norm is the one that is not centred."""
-    mean = x.mean(axes)
-    # The deviations sum to zero, so to first order the mean's error does not reach the variance.
-    variance = ((x - mean.exact() if centred else x) ** 2).mean(axes)
-    y = (x - mean if centred else x) / sqrt(variance + x.scalar(eps))
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
-
-
-# Each norm's axes, and then the algorithms that are admitted.
 
 
 def layer_norm(

@@ -20,21 +20,6 @@ from ulpcheck.oracles.rules.allowances import allowance
 OutputSize = int | Sequence[int | None]
 
 
-# The definitions, with the spatial axes flat. Padding is -inf to a maximum, so in a window of nothing else it
-# ties, and may take the gradient.
-
-
-def plain_max_pool(x: Bounded, windows: Windows) -> Bounded:
-    return windows.gather(x, -math.inf).max(-1, keepdim=False)
-
-
-def plain_avg_pool(x: Bounded, windows: Windows, divisors: Array) -> Bounded:
-    return windows.gather(x, 0).sum(-1, keepdim=False) / divisors
-
-
-# Each pooling's windows, and then the algorithms that are admitted.
-
-
 def max_pool(
     input: Bounded,
     kernel_size: Sizes,
@@ -151,16 +136,17 @@ def _ties(x: Array, windows: Windows, arithmetic: Arithmetic) -> tuple[Array, Ar
 
 
 def _largest(input: Bounded, windows: Windows) -> Bounded:
+    """Padding is -inf, so in a window of nothing else it ties, and may take the gradient."""
     channels = input.shape[: -len(windows.inputs)]
     x = input.reshape(*channels, math.prod(windows.inputs))
-    return plain_max_pool(x, windows).reshape(channels + windows.outputs)
+    return windows.gather(x, -math.inf).max(-1, keepdim=False).reshape(channels + windows.outputs)
 
 
 def _average(input: Bounded, windows: Windows, divisors: Array) -> Bounded:
     channels = input.shape[: -len(windows.inputs)]
     sizes = {"rank": len(windows.inputs), "divisor": float(np.abs(divisors).max(initial=0))}
     x = input.reshape(*channels, math.prod(windows.inputs)).admitting(divided_early, summed=1, **sizes)
-    y = plain_avg_pool(x, windows, divisors)
+    y = windows.gather(x, 0).sum(-1, keepdim=False) / divisors
     y = with_gradient(y, (y, lambda g, _: g.admitting(divided_early, summed=windows.overlap, **sizes)))
     return y.reshape(channels + windows.outputs)
 

@@ -5,18 +5,19 @@ cuts each off after a few fractional bits. Promotion adds that sum to a float32 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply, dot, where
 from ulpcheck.oracles.contracts import HOPPER, Contract
-from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.engine.tables import PULLBACKS, Fold, primitive, unchanged
+from ulpcheck.oracles.engine.tables import PULLBACKS, primitive, unchanged, without_error
 from ulpcheck.oracles.formats import ELEMENTS, FLOAT8, FLOAT32, FLOATS, Array, Format, Shape
 from ulpcheck.oracles.functions import concatenate, maximum
 from ulpcheck.oracles.parts.blocks import Blocks
@@ -149,9 +150,9 @@ def _unpacked(packed: Bounded, axis: int) -> Bounded:
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 
 
-@primitive(lambda m, byte, shift: m.numbers.lift(_E2M1)[byte.size.astype(np.intp) >> shift & 15])
-def nibble(m: Machine, y: Ball, byte: Ball, shift: int) -> Array:
-    return NO_ERROR
+@without_error
+def nibble(m: Machine, byte: Ball, shift: int) -> Array:
+    return asarray(m.numbers.lift(_E2M1)[byte.size.astype(np.intp) >> shift & 15])
 
 
 def _e8m0(m: Machine, a: Ball, is_biased: bool) -> Array:
@@ -190,20 +191,12 @@ def _on_a_tensor_core(total: Bounded, first: _Operand, second: _Operand, every: 
     return apply(cut_off, total, *sums, bits=bits, run=run, terms=terms)
 
 
-class _PromotedSum(NamedTuple):
-    total: Array
-
-
-def _powers(m: Machine, a: Ball, b: Ball, axes: Axes, power: int) -> Array:
+@without_error
+def sum_of_powers(m: Machine, a: Ball, b: Ball, axes: Axes, power: int) -> Array:
+    """Of the sizes of the finite terms that are not zero. It is for a rule to read."""
     sizes = [np.nan_to_num(each.size, posinf=0) for each in (a, b)]
     first, second = (each**power if power else (each > 0) * 1.0 for each in sizes)
     return m.numbers.lift(contract(first, second, axes))
-
-
-@primitive(_powers, Fold(lambda m, y, *_, **__: _PromotedSum(y.value)))
-def sum_of_powers(m: Machine, y: Ball, t: _PromotedSum, **params: Any) -> Array:
-    """Of the sizes of the finite terms that are not zero. It is for a rule to read."""
-    return NO_ERROR
 
 
 @primitive(unchanged)

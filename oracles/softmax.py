@@ -1,5 +1,7 @@
 """softmax, log_softmax and their gradients. notebooks/softmax.ipynb derives the allowances.
 
+    softmax = exp(x - max(x)) / sum(exp(x - max(x)))        its gradient = y (dy - sum(y dy))
+
 Beside the plain formula, `standard` admits online and split softmax, exp(x - logsumexp(x)), exp2 of logits
 that were multiplied by log2(e), a running logsumexp over blocks of 32 or more, a gradient from the output as
 it was stored, and autograd through any of these. The "shift" is the largest logit, which kernels subtract.
@@ -14,10 +16,10 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import TREE_LEAF, Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Dims, where
-from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Scan
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.engine.tables import primitive
+from ulpcheck.oracles.engine.tables import without_error
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import either, exp, log, saved, with_gradient
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings
@@ -30,30 +32,6 @@ TERM_ROUNDINGS = 8
 # In base 2, a gradient is multiplied by ln(2) and later by log2(e). Both products round, and so do both
 # constants. The first product comes before the row's sum.
 BASE_ROUNDINGS = 4
-
-
-# The definitions. Any shift gives the same result, so an error in finding the maximum does not count.
-
-
-def plain_softmax(input: Bounded, dim: int = -1) -> Bounded:
-    weights = exp(input - input.max(dim).exact())
-    return weights / weights.sum(dim)
-
-
-def plain_log_softmax(input: Bounded, dim: int = -1) -> Bounded:
-    centred = input - input.max(dim).exact()
-    return centred - log(exp(centred).sum(dim))
-
-
-def plain_softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
-    return output * (grad_output - (output * grad_output).sum(dim))
-
-
-def log_softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
-    return grad_output - exp(output) * grad_output.sum(dim)
-
-
-# The same, with the algorithms that are admitted.
 
 
 def softmax(input: Bounded, dim: int = -1, masked_rows: str = "nan") -> Bounded:
@@ -84,6 +62,10 @@ def softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bo
     weighted = output * grad_output
     projection = weighted.sum(dim)
     return either(weighted - output * projection, factored=output * (grad_output - projection))
+
+
+def log_softmax_backward(grad_output: Bounded, output: Bounded, dim: int = -1) -> Bounded:
+    return grad_output - exp(output) * grad_output.sum(dim)
 
 
 class Softmax:
@@ -129,7 +111,7 @@ def _from_saved(backward: Callable[[Bounded], Bounded], y: Bounded) -> Bounded |
 
 def shift(x: Bounded, dim: Dims) -> Bounded:
     """The largest logit. A shift-sensitive kernel rounds numbers of this size, as x - logsumexp(x) does."""
-    top = x.max(dim).exact()
+    top = x.max(dim).exact()  # any shift gives the same result, so an error in finding it does not count
     if not x.contract.shift_sensitive:
         return top
     return top.admitting(more_roundings, times=SHIFT_ROUNDINGS, by="rounding logits before the shift")
@@ -233,17 +215,13 @@ def _largest_before(values: Array, axis: int) -> Array:
     return found
 
 
-def _shares(m: Machine, x: Ball, axis: int) -> Array:
+@without_error
+def running_maxima(m: Machine, x: Ball, axis: int) -> Array:
+    """1 at each new maximum of a row. Logits that only equal the maximum so far share 1 between them."""
     value = m.numbers.lower(x.value)
     so_far = _largest_before(value - x.error, axis)
     tied = (value + x.error == so_far) & (so_far > -np.inf)
     return m.numbers.lift((value + x.error > so_far) + tied / np.maximum(tied.sum(axis, keepdims=True), 1))
-
-
-@primitive(_shares)
-def running_maxima(m: Machine, y: Ball, x: Ball, axis: int) -> Array:
-    """1 at each new maximum of a row. Logits that only equal the maximum so far share 1 between them."""
-    return NO_ERROR
 
 
 @allowance

@@ -4,17 +4,17 @@ Each claim is tested: the element is evaluated again with some steps' own error 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.engine import printing
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.plans import operations, planned
 from ulpcheck.oracles.engine.readings import Bounds
 from ulpcheck.oracles.engine.regions import Region, extent, volume
+from ulpcheck.oracles.formats import Format
 
 # Operations for one element. It is evaluated once for each kind of step, with all its operands in memory.
 AFFORDABLE = 4_000_000
@@ -48,12 +48,12 @@ def culprits(node: Node, position: tuple[int, ...]) -> list[Culprit]:
 
 
 class _Element:
-    """One element and all that it depends on. Nodes that print alike count as one step."""
+    """One element and all that it depends on. Nodes that are described alike count as one step."""
 
     def __init__(self, node: Node, region: Region) -> None:
         self._reading = Bounds(screen_for(node.arithmetic))
         self._plan = planned([(node, region)], lambda node, region: not volume(region))
-        self._steps = {each: f"{printing.call(each)} in {each.format.name}" for each, _ in self._plan}
+        self._steps = {each: _described(each) for each, _ in self._plan}
         self.work = sum(operations(*request) for request in self._plan)
         self.steps = list(dict.fromkeys(self._steps.values()))
 
@@ -107,3 +107,21 @@ class _Element:
 
 def _made_finite(ball: Ball) -> Ball:
     return ball if ball.is_exact else ball.with_error(np.where(np.isinf(ball.error), 0, ball.error))
+
+
+def _described(node: Node) -> str:
+    """Such as "sum(axes=(1,), count=8) in float32". A parameter that is off is left out."""
+    on = {name: each for name, each in node.params.items() if each is not None and each is not False}
+    params = ", ".join(f"{name}={_spelt(each)}" for name, each in on.items())
+    call = f"{node.primitive}({params})" if params else node.primitive
+    return f"{call} in {node.format.name}"
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"<{value.size} numbers>"
+    if isinstance(value, Format):
+        return value.name
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return getattr(value, "__name__", None) or str(value)

@@ -3,17 +3,12 @@
 A reading interprets one node from its operands' results. tiling.py chooses the nodes and their regions.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Reduction
 from ulpcheck.oracles.engine.numbers import Evaluator
-from ulpcheck.oracles.engine.tables import BOUNDS, FOLDS, VALUES, Tally
-from ulpcheck.oracles.formats import Array
-
-
-class _Value(NamedTuple):
-    value: Array
+from ulpcheck.oracles.engine.tables import BOUNDS, FOLDS, VALUES, Tally, Total
 
 
 class Values:
@@ -26,10 +21,10 @@ class Values:
         return self._value(self._machine(node), node, operands).exact()
 
     def fold(self, node: Reduction, *terms: Ball) -> Tally:
-        return _Value(self._value(self._machine(node), node, terms).value)
+        return Total(self._value(self._machine(node), node, terms).value)
 
     def join(self, node: Reduction, first: Tally, second: Tally) -> Tally:
-        return _Value(FOLDS[node.primitive].join_values(self._machine(node), first[0], second[0]))
+        return Total(FOLDS[node.primitive].join_values(self._machine(node), first[0], second[0]))
 
     def finish(self, node: Reduction, tally: Tally, *start: Ball) -> Ball:
         return Ball(self.numbers, sum((each.value for each in start), tally[0]))

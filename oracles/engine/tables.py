@@ -6,12 +6,18 @@ A primitive is only a name. Its entries are functions of a node's operands, then
 from collections.abc import Callable
 from typing import Any, NamedTuple, NewType
 
-from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.formats import Array
 
 Primitive = NewType("Primitive", str)
 Rule = Callable[..., Array]
 Tally = Any  # a named tuple of arrays, the first of which is a value
+
+
+class Total(NamedTuple):
+    """The tally of a reduction whose value is all that matters."""
+
+    value: Array
 
 
 def added(first: Tally, second: Tally) -> Tally:
@@ -45,6 +51,15 @@ def define(name: str, value: Rule, bound: Rule, fold: Fold | None = None) -> Pri
 def primitive(value: Rule, fold: Fold | None = None) -> Callable[[Rule], Primitive]:
     """Defines the primitive that has this value, and the decorated function's name and bound."""
     return lambda bound: define(bound.__name__, value, bound, fold)
+
+
+def without_error(value: Rule, join: Rule = lambda m, first, second: first + second) -> Primitive:
+    """Defines the primitive that has the decorated function's name and value, and a bound of zero.
+
+    If it is a reduction, `join` gives its value from those of two pieces.
+    """
+    fold = Fold(lambda m, y, *_, **__: Total(y.value), lambda m, a, b: Total(join(m, a.value, b.value)), join)
+    return define(value.__name__, value, lambda *_, **__: NO_ERROR, fold)
 
 
 def unchanged(m: Machine, first: Ball, *others: Ball, **params: Any) -> Array:

@@ -14,26 +14,16 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.rules import sums
+from ulpcheck.oracles.functions import total
 from ulpcheck.oracles.rules.allowances import derived_bound
 
 
-class InexactLogits:
-    """Along the last axis. `p` is the softmax of the exact logits, and `top` their maximum."""
-
-    def __init__(self, logits: Bounded, p: Bounded, top: Bounded) -> None:
-        self._logits, self._top = logits, top
-        self._all_up = Bounded(
-            Reduction(sums.total, [p.node, logits.node, top.node], p.axes(-1), measure=_up)
-        )
-
-    def carried_into(self, p: Bounded, recomputed: bool = False) -> Bounded:
-        """`p` has the bound of a softmax's own roundings."""
-        return p.admitting(
-            moved, self._logits, self._top, self._all_up, count=p.count(-1), recomputed=recomputed
-        )
+def with_errors_of(logits: Bounded, top: Bounded, p: Bounded, recomputed: Bounded) -> tuple[Bounded, Bounded]:
+    """Forward's softmax `p` along the last axis, and backward's. Both come with only their own roundings."""
+    row, count = (logits, top, total(p, -1, _up, logits, top)), p.count(-1)
+    forward = p.admitting(moved, *row, count=count, recomputed=False)
+    return forward, recomputed.admitting(moved, *row, count=count, recomputed=True)
 
 
 def _up(p: Ball, logits: Ball, top: Ball) -> Array:

@@ -2,15 +2,33 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, apply, where
-from ulpcheck.oracles.functions import either, pick, put
-from ulpcheck.oracles.parts.stages import product, staged
+from ulpcheck.oracles.functions import either, pick, put, rounded
 from ulpcheck.oracles.rules import indexing
+from ulpcheck.oracles.rules.allowances import factors_in_any_order
+from ulpcheck.oracles.rules.elementwise import multiply
 
 Factors = list[Bounded]  # to be multiplied; a factor of 1 is left out, so that it adds no rounding
+
+
+def product(*factors: Bounded) -> Bounded:
+    """The factors multiplied in any order. A kernel may skip a product in which one factor is zero."""
+    ordered = sorted(factors, key=lambda each: math.prod(each.shape))  # the fewest passes over large ones
+    result = reduce(partial(apply, multiply, may_skip_zeros=True), ordered)
+    return result.admitting(factors_in_any_order, *ordered) if len(factors) > 2 else result
+
+
+def staged(x: Bounded, overflows: bool = True) -> Bounded:
+    """`x` handed to the next stage in a tensor, if the contract admits that.
+
+    A total that merely grows with the sizes must not overflow there, so it gets `overflows=False`.
+    """
+    if not x.arithmetic.rounds_between_stages():
+        return x
+    return rounded(x, x.arithmetic.storage, sharp=True, in_range=not overflows)
 
 
 class Batch:
@@ -43,18 +61,6 @@ class Batch:
     def by_row(self, dy: Bounded) -> Bounded:
         """The upstream gradient of each row, before a mean divides it."""
         return self._unless_ignored(dy.unsqueeze(self.axis) if self.reduction == "none" else dy)
-
-    def weighted(self, x: Bounded) -> Bounded:
-        """Each class's element times that class's weight."""
-        return x * self.class_weight[0] if self.class_weight else x
-
-    def plainly_reduced(self, losses: Bounded) -> Bounded:
-        """A mean is over the weights of the rows that are not ignored."""
-        rows = self._unless_ignored(losses)
-        if self.reduction == "none":
-            return rows.squeeze(self.axis)
-        total = rows.sum(same_terms=not self.class_weight)
-        return (total if self.reduction == "sum" else total / self._total).reshape(())
 
     def reduced(
         self,

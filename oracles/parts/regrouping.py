@@ -19,9 +19,9 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply
-from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Reduction
-from ulpcheck.oracles.engine.tables import VALUES, primitive, unchanged
+from ulpcheck.oracles.engine.tables import VALUES, unchanged, without_error
 from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import passed_on, with_gradient
@@ -36,8 +36,7 @@ from ulpcheck.oracles.parts.rewriting import (
     with_operands,
 )
 from ulpcheck.oracles.rules import elementwise, selection, sums
-from ulpcheck.oracles.rules.allowances import allowance
-from ulpcheck.oracles.rules.ranges import range_error
+from ulpcheck.oracles.rules.allowances import allowance, range_error
 
 # A leverage below this root of the largest number is not worth tracing: in float32 it admits 5e-29 at most.
 _NEGLIGIBLE_ROOT = 4
@@ -144,10 +143,10 @@ def _leverage(node: Node, operands: list[Bounded]) -> Bounded:
     return apply(leverage, Bounded(node), *operands, by=_of_product if is_product else _greatest)
 
 
-@primitive(lambda m, *operands, by: m.numbers.lift(by(*(each.size for each in operands))))
-def leverage(m: Machine, y: Ball, *operands: Ball, by: Callable[..., Array]) -> Array:
+@without_error
+def leverage(m: Machine, *operands: Ball, by: Callable[..., Array]) -> Array:
     """A function of magnitudes, for `partial_products` to read; no kernel computes it."""
-    return NO_ERROR
+    return m.numbers.lift(by(*(each.size for each in operands)))
 
 
 def _factor(size: Array) -> Array:

@@ -12,21 +12,21 @@ it may also do these three things.
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply
-from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
+from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction
 from ulpcheck.oracles.engine.simulation import Step, noise_of
-from ulpcheck.oracles.engine.tables import VALUES, Fold, primitive, unchanged
+from ulpcheck.oracles.engine.tables import VALUES, unchanged, without_error
 from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
-from ulpcheck.oracles.functions import rounded
+from ulpcheck.oracles.functions import rounded, total
 from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, with_operands
 from ulpcheck.oracles.rules import elementwise, rounding, sums
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
@@ -71,9 +71,7 @@ def _squared_norms(product: Node) -> Iterator[Bounded]:
     assert isinstance(product, Reduction)
     for each in product.operands[:2]:
         shape = tuple(product.space[at] if at in product.axes else n for at, n in enumerate(each.shape))
-        yield Bounded(
-            Reduction(sums.total, [Bounded(each).expand(shape).node], product.axes, measure=_square)
-        )
+        yield total(Bounded(each).expand(shape), product.axes, _square)
 
 
 def _square(ball: Ball) -> Array:
@@ -199,9 +197,9 @@ def _finite_sizes(ball: Ball) -> Array:
     )
 
 
-@primitive(lambda m, a, b, times: m.numbers.lift(np.maximum(_finite_sizes(a), b.size) * times))
-def larger_size(m: Machine, y: Ball, a: Ball, b: Ball, times: float) -> Array:
-    return NO_ERROR
+@without_error
+def larger_size(m: Machine, a: Ball, b: Ball, times: float) -> Array:
+    return m.numbers.lift(np.maximum(_finite_sizes(a), b.size) * times)
 
 
 def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:
@@ -210,27 +208,16 @@ def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:
     return Bounded(Reduction(scaled_norm, [x.node], axes, times=times / math.sqrt(count)))
 
 
-class _Norm(NamedTuple):
-    value: Array
-
-
-def _norm(m: Machine, a: Ball, axes: tuple[int, ...], times: float) -> Array:
-    """Of numbers whose squares could leave the range."""
-    sizes = _finite_sizes(a)
-    top = sizes.max(axes, keepdims=True, initial=FLOAT64.smallest_normal)
-    return m.numbers.lift(top * (times * np.sqrt(((sizes / top) ** 2).sum(axes, keepdims=True))))
-
-
 def _hypot(m: Machine, first: Array, second: Array) -> Array:
     return m.numbers.lift(np.hypot(m.numbers.lower(first), m.numbers.lower(second)))
 
 
-@primitive(
-    _norm, Fold(lambda m, y, *_, **__: _Norm(y.value), lambda m, a, b: _Norm(_hypot(m, *a, *b)), _hypot)
-)
-def scaled_norm(m: Machine, y: Ball, norm: _Norm, **params: Any) -> Array:
-    """It is for rules to read; no kernel computes it."""
-    return NO_ERROR
+@partial(without_error, join=_hypot)
+def scaled_norm(m: Machine, a: Ball, axes: tuple[int, ...], times: float) -> Array:
+    """Of numbers whose squares could leave the range. It is for rules to read; no kernel computes it."""
+    sizes = _finite_sizes(a)
+    top = sizes.max(axes, keepdims=True, initial=FLOAT64.smallest_normal)
+    return m.numbers.lift(top * (times * np.sqrt(((sizes / top) ** 2).sum(axes, keepdims=True))))
 
 
 def decays(results: Sequence[Bounded]) -> tuple[set[str], list[Bounded]]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.bounded import Bounded, widen
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
@@ -63,7 +63,7 @@ def tied_totals(formulas: Mapping[str, Bounded], given: Mapping[str, Array]) -> 
             table.reshape(3, -1)[:, tied.place[mine[first]]] = each.table[:, groups]
         if table.any():
             got, exact, bound = (_exactly(each, formula.arithmetic) for each in table)
-            yield Totals(name, are_shares, got, exact.admitting(summed_roundings, bound))
+            yield Totals(name, are_shares, got, widen(exact, lambda ball: ball.size, bound))
 
 
 @dataclass(frozen=True)
@@ -141,11 +141,6 @@ def shared_out(arithmetic: Arithmetic, own: Ball, whole: Ball, contested: Ball) 
     relative = SHARE_ROUNDINGS * storage.unit + arithmetic.function_error(arithmetic.contract.divide_ulps)
     lost = own.reach * relative + (1 + whole.reach) * arithmetic.underflow(storage)
     return np.where(contested.size > 0, lost, 0)
-
-
-@allowance
-def summed_roundings(arithmetic: Arithmetic, own: Ball, bound: Ball) -> Array:
-    return bound.size
 
 
 def _exactly(array: Array, arithmetic: Arithmetic) -> Bounded:

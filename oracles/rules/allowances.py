@@ -3,7 +3,8 @@
 A family defines its own beside its formula, and applies them with `Bounded.admitting`. These serve several.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.tables import PULLBACKS, Primitive, define, unchanged
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.rules.ranges import range_error
 from ulpcheck.oracles.rules.rounding import widened
 
 # From the arithmetic, the ball whose bound changes, any others, and then parameters by keyword.
@@ -56,6 +56,21 @@ def underflows(arithmetic: Arithmetic, own: Ball, *, times: float, by: str) -> f
 @allowance
 def unjudged(arithmetic: Arithmetic, own: Ball, *, because: str) -> float:
     return np.inf
+
+
+def range_error(
+    arithmetic: Arithmetic, factors: Sequence[Array | float], underflows: float, headroom: Array | float = 1
+) -> Array:
+    """No partial product exceeds that of the factors above 1, and nor does what multiplies an underflow.
+
+    a * (b * c) and (a * b) * c round equally often, so one bound serves every order, but for this: a partial
+    product can overflow, or underflow and then be multiplied by the remaining factors.
+
+    `underflows` is how many operations can underflow. A partial product must still fit `headroom` times over.
+    """
+    leverage = reduce(np.multiply, [np.maximum(factor, 1) for factor in factors])
+    error, fits = leverage * (underflows * arithmetic.floor), leverage * headroom < arithmetic.working.largest
+    return asarray(error if np.all(fits) else np.where(fits, error, np.inf))
 
 
 @allowance

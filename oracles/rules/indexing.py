@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import Fold, primitive
+from ulpcheck.oracles.engine.tables import Fold, primitive, without_error
 from ulpcheck.oracles.formats import Array
 
 
@@ -19,10 +19,7 @@ class _Picked(NamedTuple):
 
 
 def _taken(m: Machine, rows: Array, columns: Ball, index: Ball, axis: int) -> Array:
-    return _at_columns(rows, columns.value.ravel(), m.numbers.lower(index.value), axis)
-
-
-def _at_columns(rows: Array, here: Array, wanted: Array, axis: int) -> Array:
+    here, wanted = columns.value.ravel(), m.numbers.lower(index.value)
     place = np.minimum(np.searchsorted(here, wanted), here.size - 1)
     return np.where(here[place] == wanted, np.take_along_axis(rows, place, axis), 0)
 
@@ -50,13 +47,13 @@ def put(m: Machine, y: Ball, each: Ball, columns: Ball, index: Ball) -> Array:
     return np.where(_is_named(m, columns, index), each.error, np.where(np.isinf(each.error), np.inf, 0))
 
 
-@primitive(lambda m, index, ignored: m.numbers.lift(m.numbers.lower(index.value) != ignored))
-def is_kept(m: Machine, y: Ball, index: Ball, ignored: float) -> Array:
+@without_error
+def is_kept(m: Machine, index: Ball, ignored: float) -> Array:
     """Indices are integers, which no format rounds."""
-    return NO_ERROR
+    return m.numbers.lift(m.numbers.lower(index.value) != ignored)
 
 
-@primitive(lambda m, index, kept: (index.value + 1) * kept.value - 1)
-def kept_index(m: Machine, y: Ball, index: Ball, kept: Ball) -> Array:
+@without_error
+def kept_index(m: Machine, index: Ball, kept: Ball) -> Array:
     """The index where it is kept, and elsewhere -1, which names no element."""
-    return NO_ERROR
+    return asarray((index.value + 1) * kept.value - 1)

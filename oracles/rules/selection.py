@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import Fold, primitive, unchanged
+from ulpcheck.oracles.engine.tables import Fold, primitive, unchanged, without_error
 from ulpcheck.oracles.formats import Array
 
 
@@ -90,10 +90,10 @@ def largest(m: Machine, y: Ball, top: _Top, **params: Any) -> Array:
     return top.error if top.error.any() else NO_ERROR
 
 
-@primitive(lambda m, a, top: m.numbers.lift(~(_gap(m, a, top) > a.error + top.error)))
-def could_be(m: Machine, y: Ball, a: Ball, top: Ball) -> Array:
+@without_error
+def could_be(m: Machine, a: Ball, top: Ball) -> Array:
     """1 where the kernel may find `a` to be the maximum `top`, and 0 elsewhere."""
-    return NO_ERROR
+    return m.numbers.lift(~(_gap(m, a, top) > a.error + top.error))
 
 
 def _is_contested(candidate: Ball, candidates: Ball) -> Array:

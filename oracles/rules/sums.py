@@ -22,7 +22,7 @@ from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.regions import broadcast_shapes
-from ulpcheck.oracles.engine.tables import Fold, added, primitive
+from ulpcheck.oracles.engine.tables import Fold, added, primitive, without_error
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
 from ulpcheck.oracles.rules.rounding import rounding_error, widened
 
@@ -199,8 +199,11 @@ def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_round
 
     error = np.where(t.mass + rounding < accumulator.overflow, t.carried + rounding, np.inf)
     required = ~m.numbers.is_finite(t.total) & np.isfinite(t.carried)
-    result = y.with_error(np.where(required, 0, error))
-    if arithmetic.working.holds(accumulator):
+    return _out_of_the_accumulator(arithmetic, y.with_error(np.where(required, 0, error)))
+
+
+def _out_of_the_accumulator(arithmetic: Arithmetic, result: Ball) -> Array:
+    if arithmetic.working.holds(arithmetic.accumulator):
         return result.error
     return widened(result, rounding_error(arithmetic, arithmetic.working, result.reach))
 
@@ -218,28 +221,14 @@ def running_sum(m: Machine, y: Ball, a: Ball, axis: int) -> Array:
     rounding = (additions + conversion) * unit * mass
     rounding = rounding + additions * max(arithmetic.underflow(arithmetic.accumulator), arithmetic.floor)
     error = np.where(mass + rounding < arithmetic.accumulator.overflow, carried + rounding, np.inf)
-    result = y.with_error(np.where(~m.numbers.is_finite(y.value) & np.isfinite(carried), 0, error))
-    if arithmetic.working.holds(arithmetic.accumulator):
-        return result.error
-    return widened(result, rounding_error(arithmetic, arithmetic.working, result.reach))
+    required = ~m.numbers.is_finite(y.value) & np.isfinite(carried)
+    return _out_of_the_accumulator(arithmetic, y.with_error(np.where(required, 0, error)))
 
 
-class _Total(NamedTuple):
-    total: Array
-
-
-def _measured(m: Machine, *operands: Ball, axes: Axes, measure: Callable[..., Array]) -> Array:
+@without_error
+def total(m: Machine, *operands: Ball, axes: Axes, measure: Callable[..., Array]) -> Array:
     shape = np.broadcast_shapes(*(each.value.shape for each in operands))
-    return asarray(np.broadcast_to(measure(*operands), shape).sum(axes, keepdims=True))
-
-
-@primitive(
-    lambda m, *operands, **params: m.numbers.lift(_measured(m, *operands, **params)),
-    Fold(lambda m, y, *_, **__: _Total(y.value)),
-)
-def total(m: Machine, y: Ball, t: _Total, **params: Any) -> Array:
-    """The sum of a float64 measure of each element. It is for rules to read; no kernel computes it."""
-    return NO_ERROR
+    return m.numbers.lift(np.broadcast_to(measure(*operands), shape).sum(axes, keepdims=True))
 
 
 def are_integers(a: Ball) -> bool:

@@ -1,7 +1,7 @@
 """Activations: relu, sigmoid, tanh, softplus, gelu and silu."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from ulpcheck.props.cases.operator import (
 )
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.operators.shared import signed
 
 NONZERO = Accepts("a finite number other than 0", lambda value: NUMBER.test(value) and value != 0)
 # How many shares of the draws an option's default has, and the values that have one each.
@@ -80,29 +81,21 @@ def _sweeps(defaults: dict[str, Any]) -> tuple[Scenario, ...]:
     )
 
 
-def _activation(formula: Callable[..., Bounded], kernel: Callable[..., Any], *options: Option) -> Operator:
+def _activation(formula: Callable[..., Bounded], *options: Option) -> Operator:
     name = formula.__name__
     aliases = tuple(getattr(owner, name) for owner in (F, torch, torch.Tensor) if hasattr(owner, name))
     input = Tensor("input", masks=formula is oracle.relu, forms=_FORMS)
-    references = (Reference(kernel, aliases=aliases),)
-    operator = Operator(name, formula, declared(formula, input, *options), Sampling(_plan), references)
-    return replace(operator, sampling=Sampling(_plan, _sweeps(operator.defaults)))
+    defaults = {each.name: inspect.signature(formula).parameters[each.name].default for each in options}
+    sampling = Sampling(_plan, _sweeps(defaults))
+    reference = Reference(signed(aliases[0], formula), aliases=aliases)
+    return Operator(name, formula, declared(formula, input, *options), sampling, (reference,))
 
 
 OPERATORS = (
-    _activation(oracle.relu, lambda input: F.relu(input)),
-    _activation(oracle.sigmoid, lambda input: torch.sigmoid(input)),
-    _activation(oracle.tanh, lambda input: torch.tanh(input)),
-    _activation(
-        oracle.softplus,
-        lambda input, beta, threshold: F.softplus(input, beta, threshold),
-        Option("beta", NONZERO),
-        Option("threshold", NUMBER),
-    ),
-    _activation(
-        oracle.gelu,
-        lambda input, approximate: F.gelu(input, approximate=approximate),
-        Option("approximate", one_of("none", "tanh")),
-    ),
-    _activation(oracle.silu, lambda input: F.silu(input)),
+    _activation(oracle.relu),
+    _activation(oracle.sigmoid),
+    _activation(oracle.tanh),
+    _activation(oracle.softplus, Option("beta", NONZERO), Option("threshold", NUMBER)),
+    _activation(oracle.gelu, Option("approximate", one_of("none", "tanh"))),
+    _activation(oracle.silu),
 )

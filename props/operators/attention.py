@@ -19,6 +19,7 @@ from ulpcheck.props.cases.operator import Diagnosing, Option, Reference, Samplin
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.signature import Unsupported
+from ulpcheck.props.operators.shared import signed
 
 # Mostly multiples of 8, which every CUDA backend takes.
 HEAD_SIZES = (8, 8, 8, 16, 16, 32, 64, 40, 128, 3, 4, 1, 20, 72)
@@ -50,29 +51,20 @@ ARGUMENTS = {
 _REFUSALS = ("No available kernel", "No viable backend", "No execution plans support")
 
 
-def torchs(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    *,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None = None,
-    enable_gqa: bool,
-) -> torch.Tensor:
+def _refusing(*arguments: Any, **keywords: Any) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # a refusal comes with one for each backend
         try:
-            return F.scaled_dot_product_attention(
-                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
+            return F.scaled_dot_product_attention(*arguments, **keywords)
         except RuntimeError as error:
             if any(words in str(error) for words in _REFUSALS):
                 raise Unsupported(
                     "the backend does not take these dtypes, shapes, strides or masks"
                 ) from error
             raise
+
+
+torchs = signed(_refusing, oracle, *CONVENTIONS)
 
 
 def _only(backend: str) -> AbstractContextManager[Any]:

@@ -2,7 +2,8 @@
 
 import torch
 
-from ulpcheck.oracles.concat import concat
+from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.functions import concatenate
 from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Sampling, Tensor, declared
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
@@ -10,6 +11,10 @@ from ulpcheck.props.cases.sizes import Axis
 # Kernels copy a fixed number of tensors in each launch, so some lists are one longer than such a number.
 _COUNTS = (1, *[2, 3] * 6, 4, 5, 6, 7, 8, 9, 10, 17, 33)
 _LONGEST = 129
+
+
+def concat(tensors: list[Bounded], dim: int = -1) -> Bounded:
+    return concatenate(tensors, dim)
 
 
 def _plan(plan: Plan) -> None:

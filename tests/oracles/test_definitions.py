@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import in_format
+from tests.oracles import definitions
 from ulpcheck.oracles import (
     activations,
     adamw,
@@ -44,15 +45,15 @@ STEP = {"step": 3, "lr": 0.1, "betas": (0.75, 0.875), "eps": 2.0**-20, "weight_d
 
 def loss(name, reduction, smoothing=0.0, weighted=False, soft=False):
     def arguments(x, other):
-        target = softmax.plain_softmax(other).exact() if soft else x.constant(TARGET)
+        target = definitions.plain_softmax(other).exact() if soft else x.constant(TARGET)
         return target, abs(other[0]).detach() if weighted else None
 
     def plain(x, other):
         target, weight = arguments(x, other)
         batch = Batch(x, target, weight, -100, reduction)
         if name == "nll_loss":
-            return losses.plain_nll_loss(x, batch)
-        return losses.plain_cross_entropy(x, target, batch, smoothing)
+            return definitions.plain_nll_loss(x, batch)
+        return definitions.plain_cross_entropy(x, target, batch, smoothing)
 
     def admitted(x, other):
         options = {"label_smoothing": smoothing} if smoothing else {}
@@ -63,7 +64,7 @@ def loss(name, reduction, smoothing=0.0, weighted=False, soft=False):
 
 def optimiser(position, name):
     def plain(w, g, m, v):
-        return adamw.plain_adamw(w, g, m, v, **STEP)[position].detach()
+        return definitions.plain_adamw(w, g, m, v, **STEP)[position].detach()
 
     def admitted(w, g, m, v):
         return adamw.adamw([w], [g], [m], [v], **STEP)[name][0].detach()
@@ -81,10 +82,10 @@ def causal(x):
 
 # The definition, the oracle, and the shapes of their tensors.
 FAMILIES = {
-    "softmax": (softmax.plain_softmax, softmax.softmax, [ROWS]),
-    "log_softmax": (softmax.plain_log_softmax, softmax.log_softmax, [ROWS]),
-    "softmax_backward": (softmax.plain_softmax_backward, softmax.softmax_backward, [ROWS, ROWS]),
-    "logsumexp": (losses.plain_logsumexp, partial(losses.logsumexp, keepdim=True), [ROWS]),
+    "softmax": (definitions.plain_softmax, softmax.softmax, [ROWS]),
+    "log_softmax": (definitions.plain_log_softmax, softmax.log_softmax, [ROWS]),
+    "softmax_backward": (definitions.plain_softmax_backward, softmax.softmax_backward, [ROWS, ROWS]),
+    "logsumexp": (definitions.plain_logsumexp, partial(losses.logsumexp, keepdim=True), [ROWS]),
     **{
         f"{name}-{reduction}-{'-'.join(options)}": loss(name, reduction, **options)
         for reduction in ("none", "sum", "mean")
@@ -98,18 +99,18 @@ FAMILIES = {
         ]
     },
     "layer_norm": (
-        lambda x, w, b: norms.plain_norm(x, (1,), 1e-5, w, b),
+        lambda x, w, b: definitions.plain_norm(x, (1,), 1e-5, w, b),
         lambda x, w, b: norms.layer_norm(x, 7, w, b),
         [ROWS, (7,), (7,)],
     ),
     "rms_norm": (
-        lambda x, w: norms.plain_norm(x, (1,), 1e-5, w, centred=False),
+        lambda x, w: definitions.plain_norm(x, (1,), 1e-5, w, centred=False),
         lambda x, w: norms.rms_norm(x, 7, w, 1e-5),
         [ROWS, (7,)],
     ),
     **{
         name: (
-            lambda x, w, b, axes=axes: norms.plain_norm(x, axes, 1e-5, channel(w), channel(b)),
+            lambda x, w, b, axes=axes: definitions.plain_norm(x, axes, 1e-5, channel(w), channel(b)),
             lambda x, w, b, oracle=oracle: oracle(x, weight=w, bias=b),
             [IMAGE, (3,), (3,)],
         )
@@ -120,37 +121,37 @@ FAMILIES = {
         ]
     },
     **{
-        name: (getattr(activations, f"plain_{name}"), getattr(activations, name), [ROWS])
+        name: (getattr(definitions, f"plain_{name}"), getattr(activations, name), [ROWS])
         for name in ("relu", "sigmoid", "softplus", "gelu", "silu")
     },
     "tanh": (functions.tanh, activations.tanh, [ROWS]),
     "gelu-tanh": (
-        *(partial(each, approximate="tanh") for each in (activations.plain_gelu, activations.gelu)),
+        *(partial(each, approximate="tanh") for each in (definitions.plain_gelu, activations.gelu)),
         [ROWS],
     ),
-    "linear": (convolution.plain_linear, convolution.linear, [ROWS, (3, 7), (3,)]),
+    "linear": (definitions.plain_linear, convolution.linear, [ROWS, (3, 7), (3,)]),
     "conv": (
-        partial(convolution.plain_conv, windows=WINDOWS),
+        partial(definitions.plain_conv, windows=WINDOWS),
         partial(convolution.conv, stride=2, padding=1),
         [IMAGE, (5, 3, 3), (5,)],
     ),
     "max_pool": (
-        lambda x: pooling.plain_max_pool(x, WINDOWS),
+        lambda x: definitions.plain_max_pool(x, WINDOWS),
         lambda x: pooling.max_pool(x, 3, 2, 1, rank=1),
         [IMAGE],
     ),
     "avg_pool": (
-        lambda x: pooling.plain_avg_pool(x, WINDOWS, np.asarray(3)),
+        lambda x: definitions.plain_avg_pool(x, WINDOWS, np.asarray(3)),
         lambda x: pooling.avg_pool(x, 3, 2, 1, rank=1),
         [IMAGE],
     ),
     "attention": (
-        partial(attention.plain_attention, scale=0.3),
+        partial(definitions.plain_attention, scale=0.3),
         partial(attention.scaled_dot_product_attention, scale=0.3),
         [HEADS] * 3,
     ),
     "attention-causal": (
-        lambda q, k, v: attention.plain_attention(q, k, v, 0.5, causal(q)),
+        lambda q, k, v: definitions.plain_attention(q, k, v, 0.5, causal(q)),
         partial(attention.scaled_dot_product_attention, is_causal=True),
         [HEADS] * 3,
     ),

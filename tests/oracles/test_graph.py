@@ -1,4 +1,4 @@
-"""The readings of one graph: values alone, a node's own format, the printout, and what made a bound wide."""
+"""The readings of one graph: values alone, a node's own format, and what made a bound wide."""
 
 import math
 
@@ -16,7 +16,6 @@ from ulpcheck.oracles.formats import BFLOAT16, FLOAT16
 from ulpcheck.oracles.functions import exp, stored
 from ulpcheck.oracles.norms import rms_norm
 from ulpcheck.oracles.rules import elementwise
-from ulpcheck.oracles.softmax import softmax
 
 X = np.float32([[1.5, -2.25, 3.0], [0.5, 0.25, 7.0]])
 
@@ -51,24 +50,6 @@ def test_a_node_rounds_to_its_own_format():
 def test_a_name_means_one_primitive():
     with pytest.raises(RuntimeError, match="called add already"):
         tables.define("add", tables.unchanged, tables.unchanged)
-
-
-def test_a_graph_prints_a_line_for_each_step():
-    x = bounded(in_format(X, "bfloat16"))
-    x.leaf.name = "x"
-    assert str(stored(exp(x) * 2).detach().sum(-1)).splitlines() == [
-        "%0: float32[2, 3] = load(x, source=bfloat16)",
-        "%1: float32[2, 3] = exp(%0)",
-        "%2: float32[2, 3] = multiply(%1, 2)",
-        "%3: bfloat16[2, 3] = round(%2)",
-        "%4: float32[2, 1] = sum(%3, axes=(1,), count=3)",
-    ]
-
-
-def test_the_printout_names_what_an_oracle_admits():
-    text = str(softmax(bounded(X)))
-    assert "softmax.online_sum(" in text
-    assert "admits=by_logsumexp" in text
 
 
 def test_the_widest_term_comes_first_with_its_share():

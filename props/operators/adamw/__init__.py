@@ -29,6 +29,7 @@ from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
 from ulpcheck.props.operators.adamw.uneven import OWN_STATES, formula
+from ulpcheck.props.operators.shared import NOT_NEGATIVE
 
 PEAKS = "max_exp_avg_sqs"
 MOMENTS = ("exp_avgs", "exp_avg_sqs", PEAKS)
@@ -273,10 +274,6 @@ def _corners() -> tuple[Scenario, ...]:
     )
 
 
-def _from(least: float) -> Accepts:
-    return Accepts(f"a finite number from {least}", lambda value: NUMBER.test(value) and value >= least)
-
-
 def _are_betas(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and all(NUMBER.test(b) and 0 <= b < 1 for b in value)
 
@@ -294,10 +291,10 @@ _ARGUMENTS = declared(
     _moment("exp_avgs", 1),
     _moment("exp_avg_sqs", 2),
     Option("step", Accepts("an integer from 1", lambda value: type(value) is int and 1 <= value < 2**63)),
-    Option("lr", _from(0)),
+    Option("lr", NOT_NEGATIVE),
     Option("betas", Accepts("two numbers, each from 0 and below 1", _are_betas)),
-    Option("eps", _from(0)),
-    Option("weight_decay", _from(0)),
+    Option("eps", NOT_NEGATIVE),
+    Option("weight_decay", NOT_NEGATIVE),
     Option("mode", one_of(0, 1)),
     Option("bias_correction", FLAG),
     Option("maximize", FLAG),

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 
 from ulpcheck.errors import BadValue
@@ -19,7 +18,6 @@ from ulpcheck.oracles.formats import FLOAT16, Shape
 from ulpcheck.oracles.parts.windows import per_axis
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import (
-    Accepts,
     Diagnosing,
     Judging,
     Operator,
@@ -33,11 +31,12 @@ from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.layers import onednn, windows
-from ulpcheck.props.operators.layers.windows import axis_option, corner
+from ulpcheck.props.operators.layers.windows import axis_option, corner, sizes
+from ulpcheck.props.operators.shared import COUNT, signed
 from ulpcheck.props.process.torch_state import switched
 
 TENSORS = (Tensor("input"), Tensor("weight"), Tensor("bias"))
-GROUPS = Option("groups", Accepts("a positive integer", lambda value: type(value) is int and value > 0))
+GROUPS = Option("groups", COUNT)
 
 _TAPS = {1: (1, 2, 3, 3, 4, 5, 7, 17), 2: (1, 2, 3, 3, 3, 4, 5, 7), 3: (1, 2, 2, 3, 3)}
 _STRIDES, _DILATIONS, _PADDINGS = (1, 1, 1, 2, 2, 3, 4), (1, 1, 1, 1, 2, 3), (0, 0, 1, 1, 2, 3)
@@ -202,15 +201,16 @@ def _backend(libraries: bool, threads: int = 0) -> Iterator[None]:
         yield
 
 
-def _references(kernel: Callable[..., Any], alias: Callable[..., Any]) -> tuple[Reference, ...]:
+def _references(function: Callable[..., Any], layer: Callable[..., Bounded]) -> tuple[Reference, ...]:
     """One thread comes first: there a buffer overrun crashes every time, where among several it is a race."""
+    kernel = signed(function, layer)
 
     def second_line(name: str, device: str, libraries: bool, threads: int = 0) -> Reference:
         context = partial(_backend, libraries, threads)
         return Reference(kernel, name, isolate=True, context=context, devices=(device,), slow=True)
 
     return (
-        Reference(kernel, aliases=(alias,), isolate=True, context=partial(_backend, True, 1)),
+        Reference(kernel, aliases=(function,), isolate=True, context=partial(_backend, True, 1)),
         second_line("two-threads", "cpu", True, 2),
         second_line("no-onednn", "cpu", False, 2),
         second_line("no-cudnn", "cuda", False),
@@ -244,13 +244,10 @@ def _facts(case: Case) -> dict[str, Any]:
 
 
 def _operator(
-    name: str,
-    rank: int,
-    layer: Callable[..., Bounded],
-    options: tuple[Option, ...],
-    plan: Callable[[int, Plan], None],
-    kernel: Callable[..., Any],
+    rank: int, layer: Callable[..., Bounded], plan: Callable[[int, Plan], None], *options: Option
 ) -> Operator:
+    name = f"{layer.__name__}{rank}d"
+
     def formula(weight: Bounded, **arguments: Any) -> Bounded:
         if weight.ndim != rank + 2:
             raise BadValue(f"{name}'s weight must have {rank + 2} axes, not shape {weight.shape}")
@@ -259,38 +256,27 @@ def _operator(
     return Operator(
         name,
         formula,
-        declared(layer, *TENSORS, *options),
+        declared(layer, *TENSORS, sizes("stride", rank, 1), *options),
         Sampling(partial(plan, rank), tuple(_corners(rank)), breadth=8),
-        _references(kernel, getattr(F, name)),
+        _references(getattr(F, name), layer),
         Diagnosing(_facts),
         Judging(may_refuse=lambda case: isinstance(case.options["padding"], str)),
     )
 
 
 def _conv(rank: int) -> Operator:
-    name = f"conv{rank}d"
-    options = windows.stride(rank), windows.padding(rank, "same", "valid"), windows.dilation(rank), GROUPS
-
-    def kernel(input, weight, bias=None, *, stride, padding, dilation, groups):  # type: ignore[no-untyped-def]
-        return getattr(F, name)(input, weight, bias, stride, padding, dilation, groups)
-
-    return _operator(name, rank, oracle.conv, options, _plan_conv, kernel)
+    options = sizes("padding", rank, 0, "same", "valid"), sizes("dilation", rank, 1), GROUPS
+    return _operator(rank, oracle.conv, _plan_conv, *options)
 
 
 def _conv_transpose(rank: int) -> Operator:
-    name, extra = f"conv_transpose{rank}d", Option("output_padding", windows.sizes(rank, 0))
-    options = windows.stride(rank), windows.padding(rank), extra, GROUPS, windows.dilation(rank)
-
-    def kernel(input, weight, bias=None, *, stride, padding, output_padding, groups, dilation):  # type: ignore[no-untyped-def]
-        return getattr(F, name)(input, weight, bias, stride, padding, output_padding, groups, dilation)
-
-    return _operator(name, rank, oracle.conv_transpose, options, _plan_transposed, kernel)
+    paddings = sizes("padding", rank, 0), sizes("output_padding", rank, 0)
+    return _operator(
+        rank, oracle.conv_transpose, _plan_transposed, *paddings, GROUPS, sizes("dilation", rank, 1)
+    )
 
 
-def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return F.linear(input, weight, bias)
-
-
+_linear = signed(F.linear, oracle.linear)
 _LINEAR = (
     Reference(_linear, aliases=(F.linear,)),
     Reference(_linear, "no-onednn", context=partial(_backend, False), devices=("cpu",), slow=True),

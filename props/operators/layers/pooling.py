@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from inspect import Parameter, Signature, signature
+from inspect import signature
 from typing import Any
 
 import torch
@@ -31,7 +31,8 @@ from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axes, Axis, Unfit
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.operators.layers import windows
-from ulpcheck.props.operators.layers.windows import axis_option, corner
+from ulpcheck.props.operators.layers.windows import axis_option, corner, sizes
+from ulpcheck.props.operators.shared import signed
 
 CEIL_MODE = Option("ceil_mode", FLAG)
 NONZERO = Accepts("an integer other than 0", lambda value: type(value) is int and 0 < abs(value) < 2**31)
@@ -147,18 +148,9 @@ def _facts(rank: int, case: Case) -> dict[str, Any]:
     return {"overlapping": found.overlap > 1, "taps": found.table.shape[1], "padded": padded}
 
 
-def _reference(
-    name: str, formula: Callable[..., Bounded], declarations: Sequence[Tensor | Option]
-) -> Reference:
-    """torch's function, whose own signature cannot be read, with the operator's."""
-    function = getattr(F, name)
-
-    def kernel(*arguments: Any) -> Any:
-        return function(*arguments)
-
-    own = signature(formula).parameters
-    parameters = [own[each.name].replace(kind=Parameter.POSITIONAL_ONLY) for each in declarations]
-    kernel.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+def _reference(name: str, formula: Callable[..., Bounded], arguments: Sequence[Tensor | Option]) -> Reference:
+    function, taken = getattr(F, name), [each.name for each in arguments]
+    kernel = signed(function, formula, *signature(formula).parameters.keys() - taken)
     lacks = (("cpu", "float16"), ("cpu", "bfloat16")) if function is F.avg_pool3d else ()
     # Its known fault can write outside the gradient.
     can_crash = function in (F.adaptive_max_pool1d, F.adaptive_max_pool2d) and torch.__version__ < "2.11"
@@ -171,11 +163,10 @@ def _has_blank(case: Case) -> bool:
 
 
 def _operators(rank: int) -> Iterator[Operator]:
-    kernel_size = Option("kernel_size", windows.sizes(rank, 1))
-    window = (kernel_size, windows.stride(rank), windows.padding(rank))
-    output_size = Option("output_size", windows.sizes(rank, 0, blanks=True))
+    window = (sizes("kernel_size", rank, 1), sizes("stride", rank, 1), sizes("padding", rank, 0))
+    output_size = sizes("output_size", rank, 0, blanks=True)
     kinds: list[tuple[Callable[..., Bounded], tuple[Option, ...], bool]] = [
-        (oracle.max_pool, (*window, windows.dilation(rank), CEIL_MODE), True),
+        (oracle.max_pool, (*window, sizes("dilation", rank, 1), CEIL_MODE), True),
         (oracle.avg_pool, (*window, CEIL_MODE, *DIVISORS[: 1 if rank == 1 else 2]), False),
         (oracle.adaptive_max_pool, (output_size,), True),
         (oracle.adaptive_avg_pool, (output_size,), False),

@@ -19,7 +19,7 @@ _MARGINS, _ROUND = (2, 1, 0, 3, 5, 4, 17, 32), (4, 6, 8, 12, 16, 24)
 WINDOWS_BUDGET = range(2**16, BUDGET)
 
 
-def sizes(rank: int, least: int, *words: str, blanks: bool = False) -> Accepts:
+def sizes(name: str, rank: int, least: int, *words: str, blanks: bool = False) -> Option:
     """One integer, or one for each spatial axis. With `blanks`, some of those may be None."""
 
     def is_size(value: Any) -> bool:
@@ -31,19 +31,7 @@ def sizes(rank: int, least: int, *words: str, blanks: bool = False) -> Accepts:
         return len(value) in (1, rank) and all(is_size(each) or (blanks and each is None) for each in value)
 
     others = "".join(f", or {word!r}" for word in words)
-    return Accepts(f"an integer from {least} up, or a tuple of {rank} of them{others}", test)
-
-
-def stride(rank: int) -> Option:
-    return Option("stride", sizes(rank, 1))
-
-
-def padding(rank: int, *words: str) -> Option:
-    return Option("padding", sizes(rank, 0, *words))
-
-
-def dilation(rank: int) -> Option:
-    return Option("dilation", sizes(rank, 1))
+    return Option(name, Accepts(f"an integer from {least} up, or a tuple of {rank} of them{others}", test))
 
 
 def each_axis(plan: Plan, name: str, candidates: Sequence[Sequence[Any]]) -> Any:

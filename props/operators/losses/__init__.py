@@ -19,7 +19,6 @@ from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import (
     FLAG,
     INTEGER,
-    NUMBER,
     Accepts,
     Diagnosing,
     Judging,
@@ -36,6 +35,7 @@ from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
 from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.operators.losses.huge import CROSS_ENTROPY, NLL_LOSS
+from ulpcheck.props.operators.shared import FRACTION, signed
 from ulpcheck.props.operators.softmax import LOGITS, probabilities
 
 # Targets. A form chooses the classes, and the family's masked elements are the ignored ones.
@@ -258,10 +258,6 @@ def _cross_entropy(target: Bounded, target_kind: str = "auto", **others: Any) ->
     return oracle.cross_entropy(target=target.detach() if target_kind == "detached" else target, **others)
 
 
-def _torch_nll_loss(input: Any, target: Any, weight: Any = None, *, ignore_index: int, reduction: str) -> Any:
-    return F.nll_loss(input, target, weight, ignore_index=ignore_index, reduction=reduction)
-
-
 def _torch_cross_entropy(
     input: Any,
     target: Any,
@@ -297,16 +293,13 @@ def _loss_facts(case: Case) -> dict[str, Any]:
 
 
 _WEIGHT = Tensor(
-    "weight",
-    differentiable=False,
-    forms={"positive": _weights, "with zeros": partial(_weights, zeros=0.3)},
+    "weight", differentiable=False, forms={"positive": _weights, "with zeros": partial(_weights, zeros=0.3)}
 )
 _OPTIONS = (
     Option("ignore_index", INTEGER),
     Option("reduction", one_of(*_REDUCTIONS)),
     Option("all_ignored", one_of("nan", "zero")),
 )
-_FRACTION = Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)
 _DIMS = Accepts(
     "an integer, or a tuple of some",
     lambda value: all(map(INTEGER.test, value if isinstance(value, tuple) and value else [value])),
@@ -324,7 +317,7 @@ OPERATORS = (
             *_OPTIONS,
         ),
         HugeSampling(_plan_loss, _LOSS_BOUNDARY, huge=NLL_LOSS),
-        (Reference(_torch_nll_loss, aliases=(F.nll_loss,)),),
+        (Reference(signed(F.nll_loss, oracle.nll_loss, "all_ignored"), aliases=(F.nll_loss,)),),
         Diagnosing(_loss_facts),
         Judging(may_refuse=_is_unbatched),
     ),
@@ -341,7 +334,7 @@ OPERATORS = (
             ),
             _WEIGHT,
             *_OPTIONS,
-            Option("label_smoothing", _FRACTION),
+            Option("label_smoothing", FRACTION),
         )
         + declared(_cross_entropy, Option("target_kind", one_of("auto", "probabilities", "detached"))),
         HugeSampling(_plan_cross_entropy, (*_LOSS_BOUNDARY, *_CROSS_ENTROPY_BOUNDARY), huge=CROSS_ENTROPY),

@@ -31,6 +31,7 @@ from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
 from ulpcheck.props.huge.case import HugePlan, HugeSampling
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
+from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, signed
 
 PLATEAU = "plateau"
 
@@ -61,12 +62,10 @@ STATISTICS = (
     _statistic("running_mean"),
     _statistic("running_var", forms={"magnitudes": lambda raw: np.abs(raw.values)}),
 )
-NOT_NEGATIVE = Accepts("a finite number, 0 or more", lambda value: NUMBER.test(value) and value >= 0)
 SIZES = Accepts(
     "a size, or a tuple of one or more",
     lambda value: all(map(_is_size, value)) and len(value) > 0 if type(value) is tuple else _is_size(value),
 )
-COUNT = Accepts("a positive integer", lambda value: _is_size(value) and value > 0)
 EPS = Option("eps", NOT_NEGATIVE)
 MOMENTUM = Option("momentum", NUMBER)
 NORMALIZED_SHAPE = Option("normalized_shape", SIZES)
@@ -164,13 +163,15 @@ def _plan_groups(plan: Plan) -> None:
     _plan_tensors(plan, shapes, range(1, 2 + len(spatial)))
 
 
-def _torch(function: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
+def _torch(name: str, *arguments: Any, **keywords: Any) -> Any:
     """Which dtypes torch lets a norm mix depends on the operator, the device and the version."""
     try:
-        return function(*arguments)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mismatch dtype")  # it says only that a slower path is taken
+            return getattr(F, name)(*arguments, **keywords)
     except RuntimeError as error:
-        is_mixed = len({each.dtype for each in arguments if isinstance(each, torch.Tensor)}) > 1
-        if is_mixed and "type" in str(error):
+        dtypes = {each.dtype for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)}
+        if len(dtypes) > 1 and "type" in str(error):
             raise Unsupported("torch refuses this mix of dtypes") from error
         raise
 
@@ -182,47 +183,14 @@ def _shape(input: torch.Tensor, normalized_shape: Any) -> Any:
 def _layer_norm(
     input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, *, eps: float
 ) -> Any:
-    return _torch(F.layer_norm, input, _shape(input, normalized_shape), weight, bias, eps)
+    return _torch("layer_norm", input, _shape(input, normalized_shape), weight, bias, eps)
 
 
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Mismatch dtype")  # it says only that a slower path is taken
-        return _torch(F.rms_norm, input, _shape(input, normalized_shape), weight, eps)
+    return _torch("rms_norm", input, _shape(input, normalized_shape), weight, eps)
 
 
-def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, *, eps: float) -> Any:
-    return _torch(F.group_norm, input, num_groups, weight, bias, eps)
-
-
-def _batch_norm(
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    return _torch(F.batch_norm, input, running_mean, running_var, weight, bias, training, momentum, eps)
-
-
-def _instance_norm(
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    return _torch(
-        F.instance_norm, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
-    )
+_TRAILING: dict[str, Callable[..., Any]] = {"layer_norm": _layer_norm, "rms_norm": _rms_norm}
 
 
 def _facts(case: Case) -> dict[str, Any]:
@@ -310,37 +278,27 @@ _OF_IMAGES = (
 
 
 def _operator(
-    name: str,
-    plan: Callable[[Plan], None],
-    reference: Callable[..., Any],
-    *rest: Any,
-    huge: HugePlan | None = None,
+    name: str, plan: Callable[[Plan], None], *rest: Tensor | Option, huge: HugePlan | None = None
 ) -> Operator:
-    torchs = Reference(reference, aliases=(getattr(F, name),), isolate=name == "group_norm")
-    formula, references = getattr(oracle, name), (torchs,)
-    arguments = declared(formula, INPUT, *rest)
-    corners, breadth = (_CORNERS, 1) if plan is _plan_trailing else (_CORNERS + _OF_IMAGES, 2)
+    formula = getattr(oracle, name)
+    kernel = _TRAILING.get(name) or signed(partial(_torch, name), formula)
+    torchs = Reference(kernel, aliases=(getattr(F, name),), isolate=name == "group_norm")
+    corners, breadth = (_CORNERS, 1) if name in _TRAILING else (_CORNERS + _OF_IMAGES, 2)
     sampling = Sampling(plan, corners, breadth=breadth)
     if huge:
         sampling = HugeSampling(plan, corners, breadth=breadth, huge=huge)
-    return Operator(name, formula, arguments, sampling, references, Diagnosing(_facts))
+    return Operator(name, formula, declared(formula, INPUT, *rest), sampling, (torchs,), Diagnosing(_facts))
 
 
-def _by_channel(
-    name: str, reference: Callable[..., Any], mode: str, is_batch_reduced: bool, huge: HugePlan | None = None
-) -> Operator:
-    plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=is_batch_reduced)
-    return _operator(
-        name, plan, reference, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG), MOMENTUM, EPS, huge=huge
-    )
+def _by_channel(name: str, mode: str, huge: HugePlan | None = None) -> Operator:
+    plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=name == "batch_norm")
+    return _operator(name, plan, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG), MOMENTUM, EPS, huge=huge)
 
 
 OPERATORS = (
-    _operator(
-        "layer_norm", _plan_trailing, _layer_norm, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS, huge=LAYER_NORM
-    ),
-    _operator("rms_norm", _plan_trailing, _rms_norm, NORMALIZED_SHAPE, WEIGHT, EPS),
-    _by_channel("batch_norm", _batch_norm, "training", is_batch_reduced=True, huge=BATCH_NORM),
-    _operator("group_norm", _plan_groups, _group_norm, Option("num_groups", COUNT), WEIGHT, BIAS, EPS),
-    _by_channel("instance_norm", _instance_norm, "use_input_stats", is_batch_reduced=False),
+    _operator("layer_norm", _plan_trailing, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS, huge=LAYER_NORM),
+    _operator("rms_norm", _plan_trailing, NORMALIZED_SHAPE, WEIGHT, EPS),
+    _by_channel("batch_norm", "training", huge=BATCH_NORM),
+    _operator("group_norm", _plan_groups, Option("num_groups", COUNT), WEIGHT, BIAS, EPS),
+    _by_channel("instance_norm", "use_input_stats"),
 )

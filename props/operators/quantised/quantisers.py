@@ -13,7 +13,6 @@ from ulpcheck.oracles.formats import ELEMENTS, FLOATS
 from ulpcheck.oracles.parts.blocks import Blocks
 from ulpcheck.props.cases.operator import (
     FLAG,
-    NUMBER,
     Accepts,
     Judging,
     Operator,
@@ -27,6 +26,7 @@ from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import consistency, decoding, floors, hostile
+from ulpcheck.props.operators.shared import FRACTION
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _FP8 = [name for name, each in ELEMENTS.items() if each.name in FLOATS]
@@ -52,7 +52,7 @@ _BLOCK = Option("block", Accepts('"tensor", "row", a length up to 65,536, or a p
 _MODE = Option("mode", one_of(*oracle.MODES)._replace(spelt=lambda x: str(x).rpartition(".")[2].lower()))
 _COMMON = (
     Option("inverse", FLAG),
-    Option("amax_eps", Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)),
+    Option("amax_eps", FRACTION),
     Option("stochastic", FLAG, explains=False),  # on a few elements, so does truncation pass
 )
 _SWIZZLED = Option("swizzled", FLAG)

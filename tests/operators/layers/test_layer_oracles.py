@@ -10,11 +10,11 @@ import ulpcheck
 from tests.helpers import AS_GIVEN, bounded, onnx_cases
 from ulpcheck.oracles import activations, convolution, pooling
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.concat import concat
 from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.windows import Slide, sliding
+from ulpcheck.props.operators.concat import concat
 
 
 def onnx_slides(attributes, sizes, kernel):

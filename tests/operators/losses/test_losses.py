@@ -17,7 +17,7 @@ from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.functions import pick, put
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.oracles.parts.stages import product, staged
+from ulpcheck.oracles.parts.loss_rows import product, staged
 
 INF = math.inf
 
