@@ -152,6 +152,8 @@ class Called:
             return items if kind == "list" else tuple(items)
         if kind == "dict":
             return {key: self._filled(each, given, device) for key, each in content.items()}
+        if kind == "complex":
+            return torch.complex(*self._filled(content, given, device).unbind(-1))
         if kind == "named tuple":
             return self._objects[content[0]](*self._filled(content[1], given, device))
         if kind == "object":  # a copy, since a call may change it, as it does a cache

@@ -117,7 +117,7 @@ class Drawing:
                     shape,
                     along.get(name, -1),
                     form="",
-                    scale=self.scales[name],
+                    scale=self._scale(name, shape),
                     limits=domain,
                     **traits,
                 )
@@ -125,6 +125,13 @@ class Drawing:
                 plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
             else:
                 plan.tensor(name, shape, families=["normal"], **self._indices(plan, name, shapes))
+
+    def _scale(self, name: str, shape: Shape) -> int:
+        """A wider layer has smaller weights, so that its logits are no larger than the example's."""
+        if (axis := self.observed.fan_ins.get(name)) is None:
+            return self.scales[name]
+        growth = max(shape[axis] / max(self.arrays[name].shape[axis], 1), 1)
+        return self.scales[name] - round(math.log2(growth) / 2)
 
     def _options(self, plan: Plan, given: Mapping[str, Any]) -> None:
         for name, option in plan.space.operator.options.items():

@@ -63,7 +63,9 @@ class Example:
         if not any(each.is_floating_point() for each in found.tensors.values()):
             if not in_closure and owner_of(reference, True) is not None:
                 return Example.of(reference, arguments, more, True, shares, replacing)
-            raise BadType("the example has no floating-point tensor, so there is nothing to draw")
+            raise BadType(
+                "the example has no floating-point tensor, so nothing is rounded; compare with torch.equal"
+            )
         odd = {
             name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()
         }
@@ -84,6 +86,8 @@ class Example:
         if isinstance(value, torch.Tensor):
             if value.layout is not torch.strided or value.is_meta:
                 raise BadType(f"the example's {name} must be a dense tensor that holds values")
+            if value.is_complex():
+                return ["complex", self._tree(name, torch.view_as_real(value.resolve_conj()))]
             if self.shares:
                 name = next((earlier for earlier, each in self.tensors.items() if each is value), name)
             self.tensors[name] = value

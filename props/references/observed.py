@@ -37,6 +37,8 @@ _LOOKUPS = ("embedding", "cross_entropy_loss", "nll_loss_nd")
 _COPIES = ("clone", "_to_copy", "constant_pad_nd", "repeat", "flip", "roll", "cat")
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _SCALINGS = ("mul", "div", "abs", "clone", "_to_copy")
+# For matrix products: the position of the second factor, and the axis of it that is summed over.
+_PRODUCTS = {"linear": (1, 1), "mm": (1, 0), "matmul": (1, 0), "addmm": (2, 0)}
 _SLICES = ("slice", "select", "split", "split_with_sizes", "index_select", "gather", "index_add")
 
 Broadcast = tuple[int, int]  # an operand, and an axis from the right
@@ -105,6 +107,7 @@ class Observed:
     numbers: list[float] = field(default_factory=list)
     settings: list[Any] = field(default_factory=list)
     tested_for_nan: set[str] = field(default_factory=set)  # of the inputs
+    fan_ins: dict[str, int] = field(default_factory=dict)  # each input that is a weight matrix, and that axis
     has_dropout: bool = False
     written: set[str] = field(default_factory=set)
     written_outside: list[torch.Tensor] = field(default_factory=list)  # that are no argument and no buffer
@@ -142,6 +145,8 @@ class Observed:
             elif name in _SCALINGS:
                 self._multiples[storage_key(made[0])] = source
                 self._alive.append(made[0])
+        if name in _PRODUCTS:
+            self._enter_weight(arguments[_PRODUCTS[name][0]], _PRODUCTS[name][1])
         if made and not is_view:
             self.sizes.append((name, max(each.numel() for each in made)))
         self.sizes += [(name, each) for each in _held_by_a_plain_kernel(name, arguments)]
@@ -163,6 +168,12 @@ class Observed:
         for each in [] if is_view else given:
             if origin := self._origins.get(storage_key(each)):
                 self._enter(origin, each, name, arguments, made)
+
+    def _enter_weight(self, factor: torch.Tensor, summed: int) -> None:
+        """The inputs are contiguous, so a stride tells which of their axes this is."""
+        source = self._multiples.get(storage_key(factor))
+        if source and factor.ndim == self._given[source].ndim == 2:
+            self.fan_ins[source] = int(factor.stride(summed) == 1)
 
     def _enter(
         self, origin: str, tensor: torch.Tensor, name: str, arguments: Sequence[Any], made: list[Any]

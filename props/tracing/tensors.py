@@ -38,11 +38,13 @@ class Tensors:
 
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
         """One that the trace did not make is copied to the CPU, so that the user's is never written to."""
-        if tensor.layout is not torch.strided or tensor.is_complex():
-            raise UnsupportedFormula("sparse and complex tensors are not supported")
+        if tensor.layout is not torch.strided:
+            raise UnsupportedFormula("sparse tensors are not supported")
         tensor = self.twin(tensor)
         if (key := storage_key(tensor)) in self._memories:
             return tensor
+        if tensor.is_complex():
+            return torch.view_as_complex(self.own(torch.view_as_real(tensor.resolve_conj())))
         if key not in self._copies:
             flat = _whole_storage(tensor).to("cpu", copy=True)
             self._copies[key] = tensor, flat
@@ -122,6 +124,8 @@ class Tensors:
 
     def result(self, tensor: torch.Tensor) -> Bounded:
         """As it is judged: an index that rounding could change has no one value."""
+        if tensor.is_complex():
+            raise UnsupportedFormula("a complex result is not supported; return torch.view_as_real of it")
         memory, view = self._memory(tensor), Geometry.of(tensor)
         if not callable(memory.content) or len(memory.choices) == 1:
             return self.read(tensor)

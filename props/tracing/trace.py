@@ -76,6 +76,8 @@ class Trace(internals.DispatchMode):
         if (on_the_cpu := aten.for_the_cpu(op.name, arguments, keywords)) is not None:
             with self:
                 return on_the_cpu()
+        if op.name in ("complex", "polar") or any(each.is_complex() for each in tensors_in(arguments)):
+            return self._of_complex_numbers(function, op, arguments, keywords)
         if op.of_each:
             return self._for_each(op, arguments, keywords)
         if op.is_composite and (op.outs or not rule):
@@ -123,10 +125,24 @@ class Trace(internals.DispatchMode):
     ) -> Any:
         result = function(*arguments, **keywords)
         for each in tensors_in(result):
-            if each.is_complex() or (each.is_floating_point() and dtypes.name_of(each.dtype) not in FLOATS):
+            is_odd = each.is_floating_point() and dtypes.name_of(each.dtype) not in FLOATS
+            if is_odd or (each.is_complex() and not op.is_view):
                 _refuse(f"{op.name} gives {dtypes.name_of(each.dtype)}", f"use {', '.join(FLOATS)}")
         self.observe(op.name, rule, arguments, result)
         return result
+
+    def _of_complex_numbers(
+        self, function: Any, op: Overload, arguments: Arguments, keywords: Keywords
+    ) -> Any:
+        """A complex tensor is always a view of a real one, whose last axis has its two parts."""
+        if op.name in aten.BY_PARTS:
+            with self:
+                return aten.BY_PARTS[op.name](*arguments, **keywords)
+        if op.is_view:
+            return self._view(function, op, arguments, keywords)
+        if not op.is_composite:
+            _refuse(f"{op.name} of complex numbers is not supported", "write that step with real ones")
+        return self._taken_apart(function, op, arguments, keywords)
 
     def _constant(self, argument: Any) -> Any:
         if type(argument) is not float or math.isfinite(argument):

@@ -20,7 +20,7 @@ from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, Format
-from ulpcheck.oracles.parts.rewriting import nodes_of, values_of
+from ulpcheck.oracles.parts.rewriting import nodes_of, screened, values_of
 from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -39,7 +39,7 @@ from ulpcheck.props.verdicts.on_device import screening_on
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
 from ulpcheck.props.verdicts.scores import Element, Score, measure, measured
 from ulpcheck.props.verdicts.stochastic import rounding_problems
-from ulpcheck.props.verdicts.typical import GROSS, shared_error, typical_errors
+from ulpcheck.props.verdicts.typical import GROSS, Typical, shared_error, typical_errors
 from ulpcheck.props.verdicts.updates import update_in
 
 # Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
@@ -351,14 +351,34 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
             continue
         score.aside = hostile or _why_unsuited(score, case, arithmetic)
         wanted += [] if score.aside else [name]
-    if wanted:
-        formulas, updates = judgement.formulas(simulated=True), {n: scores[n].update for n in wanted}
-        how = bool(judgement.problems), judgement.neighbours is not None
-        found, work = typical_errors(case, {name: formulas[name] for name in wanted}, outputs, updates, *how)
+    if not wanted:
+        return
+    formulas, updates = judgement.formulas(simulated=True), {n: scores[n].update for n in wanted}
+    how = bool(judgement.problems), judgement.neighbours is not None
+
+    def tested(results: Mapping[str, Array]) -> dict[str, Typical]:
+        found, work = typical_errors(case, {name: formulas[name] for name in results}, results, updates, *how)
         judgement.work += work
-        for name in wanted:
-            scores[name].typical = found.get(name)
-            scores[name].aside = "" if name in found else "it was still in doubt when the case failed"
+        return found
+
+    found = tested({name: outputs[name] for name in wanted})
+    if failing := [name for name, each in found.items() if each.fails]:
+        bounded = judgement.formulas()
+        screens = {name: _as_on_the_screen(outputs[name], bounded[name]) for name in failing}
+        found |= tested({name: each for name, each in screens.items() if each is not outputs[name]})
+    for name in wanted:
+        scores[name].typical = found.get(name)
+        scores[name].aside = "" if name in found else "it was still in doubt when the case failed"
+
+
+@np.errstate(all="ignore")
+def _as_on_the_screen(got: Array, formula: Bounded) -> Array:
+    """Where they differ by the screen's own error. A kernel can be the nearer one, as to a softmax less 1."""
+    (exact,), (bound,) = screened([formula])
+    doubt = screen_for(formula.arithmetic).doubt(formula.arithmetic)
+    rounded = FLOATS[got.dtype.name].round(exact).astype(got.dtype)
+    is_in_doubt = (np.abs(got - exact) <= doubt * bound) & np.isfinite(bound) & (got != rounded)
+    return np.where(is_in_doubt, rounded, got) if is_in_doubt.any() else got
 
 
 def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:

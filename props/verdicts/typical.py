@@ -222,7 +222,9 @@ def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: f
     shared = (errors.shared / MARGIN) ** 2 * exact
     typical = mean + errors.last_rounding.totals[index] + shared
     if (usual := typical[typical > 0]).size > 1:
-        typical = np.maximum(typical, errors.quietest**2 * np.median(usual))
+        # Where the whole has cancelled to less than its noise, a quiet part is only a lucky one.
+        has_cancelled = usual.sum() > errors.exact.whole
+        typical = np.maximum(typical, errors.quietest**2 * (np.mean if has_cancelled else np.median)(usual))
     # 1 where one Gaussian error makes all of a part's, and near 0 where many independent ones do.
     scatter = np.minimum(np.sqrt(np.maximum(mean_square - mean**2, 0) * runs / (runs - 1) / 2) / typical, 1)
     limit = level * np.sqrt(np.maximum(MARGIN**2, 1 + (student(look, chance / mean.size) ** 2 - 1) * scatter))

@@ -1,6 +1,7 @@
 """The rules of ATen's operators, by family. Importing this fills the table."""
 
 from ulpcheck.props.tracing.aten import elementwise, layers, moving, ordering, reductions  # noqa: F401
+from ulpcheck.props.tracing.aten.complex import BY_PARTS as BY_PARTS
 from ulpcheck.props.tracing.aten.rewritten import REWRITTEN as REWRITTEN
 from ulpcheck.props.tracing.aten.rewritten import for_the_cpu as for_the_cpu
 

@@ -171,3 +171,9 @@ def test_a_size_that_leaves_a_convolution_no_output_is_outside_the_domain():
     with pytest.raises(OutsideDomain, match="has an empty result"):
         job.space.operator.formula(x=bounded(randn(2, 2, 1, 1)), weight=bounded(randn(2, 2, 2, 2)))
     assert job.space.operator.doubt is None
+
+
+def test_a_wider_layer_keeps_the_size_of_its_results():
+    _, calls = seen_by(lambda x, weight: x @ weight.T, randn(3, 8), randn(11, 8))
+    wide = [weight for x, weight in calls if x.shape[1] > 1000]
+    assert any(0.5 < weight.norm(dim=1).median() / 8**0.5 < 2 and weight.std() > 0.01 for weight in wide)

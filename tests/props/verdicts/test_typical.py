@@ -4,6 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ulpcheck
 from benchmarks.depth import kernels
@@ -234,3 +235,21 @@ def test_a_sample_saves_runs_and_changes_no_verdict(where, change, monkeypatch):
     assert sampled.verdict == whole.verdict == ("pass" if change == 1 else "fail")
     assert whole.scores["output"].typical
     assert (sampled.work < whole.work) == (change == 1)
+
+
+@pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
+def test_a_kernel_may_be_nearer_than_float64():
+    """In float64 two rows' softmax is 1, so their gradient lacks a term that this kernel keeps."""
+
+    def reference(x, weight, target):
+        return F.cross_entropy(F.linear(x, weight), target)
+
+    torch.manual_seed(0)
+    x, weight, target = torch.randn(3, 1025), torch.randn(2, 1025), torch.zeros(3, dtype=torch.int64)
+    gap = weight[0] - weight[1]
+    x += (torch.tensor([45, 50, 1]) - x @ gap)[:, None] * gap / (gap @ gap)
+    grad_x = -F.linear(x, weight).softmax(-1)[:, 1:] / 3 * gap
+    inputs = {"x": x, "weight": weight, "target": target, "grad_output": torch.tensor(1.0)}
+    found = ulpcheck.judge(reference, inputs, {"grad_x": grad_x})
+    assert found.scores["grad_x"].typical
+    assert not found.problems
