@@ -163,6 +163,7 @@ def same_values(first, second):
     np.testing.assert_allclose(first.value.astype(float), second.value.astype(float), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(max_examples=settings().max_examples // 5)
 @given(

@@ -65,6 +65,7 @@ def sample(name, seed, count=400):
     return in_format(random.choice([-1, 1, 1], count) * np.exp2(exponents), name)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("primitive", PRIMITIVES)
 def test_one_operation_is_within_its_bound(primitive, name):
@@ -79,6 +80,7 @@ def test_one_operation_is_within_its_bound(primitive, name):
     check()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("primitive", PRIMITIVES)
 @pytest.mark.parametrize("ulps", [0, 5, 100])
@@ -104,6 +106,7 @@ def test_an_operand_off_by_its_whole_error_is_within_the_bound_and_nears_it(prim
     assert found.max() >= {0: 0 if is_exact else 0.05, 5: 0.3, 100: 0.3 if is_rough else 0.85}[ulps]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("primitive", PRIMITIVES)
 def test_the_screen_agrees_with_mpmath_to_within_its_doubt(primitive, name):

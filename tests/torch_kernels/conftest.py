@@ -25,7 +25,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True, scope="package")
 def _workers_share_one_import_of_torch():
     with worker.shared():
         yield

@@ -118,7 +118,7 @@ def every_kernel_and_dtype():
         yield pytest.param(None, id="cuda", marks=ON_CUDA)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("job", list(every_kernel_and_dtype()))
 def test_torch_is_within_its_bounds(job, examples):
     """The boundary cases that `verify` starts with, then drawn ones in which every argument varies."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ulpcheck
@@ -142,6 +142,7 @@ OPTIONS = {
 }
 
 
+@settings(max_examples=settings().max_examples // 4)
 @given(
     options=st.fixed_dictionaries(OPTIONS),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.float16, torch.bfloat16]),

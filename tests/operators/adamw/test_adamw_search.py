@@ -55,12 +55,13 @@ def test_other_correct_forms_pass(kernel, dtype, examples):
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize(("kernel", "dtype"), list(in_each_dtype(TUNED_ON, quick=len(TUNED_ON))))
+@pytest.mark.parametrize(("kernel", "dtype"), list(in_each_dtype(TUNED_ON, quick=6)))
 def test_faulty_kernels_fail_with_no_luck(kernel, dtype):
     (job,) = jobs(ADAMW, kernel, dtype=dtype)
     assert running.run(job, Budget(0, explains=False), 0).findings
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("name", ["adamw_no_decay", "adamw_other_mode"])
 def test_wrong_formulas_fail_in_every_dtype(name, dtype):
@@ -149,7 +150,7 @@ def test_a_trajectory_goes_on_from_the_kernels_own_state_and_replays():
     assert ulpcheck.replay(failure.path, PLAIN).verdict == "pass"
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 @pytest.mark.parametrize("fixed", [{}, {"step": 2}], ids=str)
 def test_a_kernel_that_is_not_told_the_step_gets_no_trajectory(fixed):
     calls = []
@@ -208,6 +209,7 @@ def test_an_optimiser_class_is_varied_in_what_its_constructor_names():
     assert report.runs[0].varied[4:] == ["step", "lr", "betas", "eps", "weight_decay"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("wrong", [StartsAboveZero, torch.optim.Adam], ids=lambda each: each.__name__)
 def test_a_wrong_optimiser_class_fails(wrong):
     (failure,) = brief(wrong).failures

@@ -169,6 +169,7 @@ def test_a_backend_that_refuses_a_case_skips_it():
         flash.function(**{"dropout_p": 0.0, "is_causal": False, "enable_gqa": False} | CASES["narrow values"])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", zoo(CORRECT))
 def test_correct_kernels_pass_across_tiles(name, dtype):

@@ -30,6 +30,7 @@ def verdict(operator, inputs, **outputs):
     return ulpcheck.judge(operator, inputs, outputs).verdict
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("op_type", "module", "operator"),
     [
@@ -268,6 +269,7 @@ def test_staging_costs_only_what_the_number_loses():
     assert staged(bounded(torch.ones(1).half(), STRICT).constant(2049)).evaluate().error == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("small_tiles")
 def test_judging_takes_far_less_memory_than_the_logits():
     x = normal(128, 1).expand(128, 50_000).add(normal(50_000, seed=1)).requires_grad_()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from benchmarks.zoo import CORRECT, FAULTY
+from tests.helpers import TO_THE_FIRST_FAILURE, verify
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.search.boundary import boundary_draws
@@ -164,6 +165,7 @@ def test_a_fused_kernel_that_overwrites_its_logits_passes(dtype):
     assert not failures(job)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["cross_entropy_base_two", "cross_entropy_gradient_in_forward"])
 def test_float32_weights_beside_half_precision_logits(name):
     dtype = {"input": "bfloat16", "weight": "float32"}
@@ -175,7 +177,7 @@ def test_float32_weights_beside_half_precision_logits(name):
 @pytest.mark.parametrize("name", ["nll_loss_mean_by_count", "nll_loss_writes_at_ignored_target"])
 def test_faults_that_miopens_tests_missed_are_found(name):
     with pytest.raises(ulpcheck.Failure):
-        ulpcheck.verify("nll_loss", FAULTY[name].kernel, examples=0)
+        verify("nll_loss", FAULTY[name].kernel, TO_THE_FIRST_FAILURE, examples=0)
 
 
 @pytest.mark.thorough

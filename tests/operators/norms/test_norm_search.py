@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import ulpcheck
 from benchmarks.zoo import CORRECT, FAULTY
 from benchmarks.zoo.norms_correct import FRONTS
-from tests.helpers import TO_THE_FIRST_FAILURE, verify
+from tests.helpers import TO_THE_FIRST_FAILURE, UNEXPLAINED, verify
 from tests.operators.norms.norm_arrangements import ARRANGEMENTS
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
@@ -45,6 +45,7 @@ def recipes(operator, kernel=None, **settings):
     return [each.recipe for each in boundary_draws(job.space)]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("operator", ["layer_norm", "batch_norm"])
 @pytest.mark.parametrize("name", ARRANGEMENTS)
 def test_other_arrangements_pass(name, operator):
@@ -84,14 +85,14 @@ def test_wrong_variances_fail(name, dtype, shape):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_llamas_rms_norm_is_standard_but_not_strict(dtype):
     kernel, settings = CORRECT["rms_norm_as_llama"].kernel, {"dtype": dtype, "shape": (8, 64), "examples": 0}
-    assert ulpcheck.verify("rms_norm", kernel, **settings).verdict == "pass"
+    assert verify("rms_norm", kernel, **settings).verdict == "pass"
     with pytest.raises(ulpcheck.Failure):
-        ulpcheck.verify("rms_norm", kernel, contract="strict", **settings)
+        verify("rms_norm", kernel, UNEXPLAINED, contract="strict", **settings)
 
 
 def test_the_statistics_of_an_empty_batch_are_not_judged_but_its_bias_gradient_is():
     kernel = CORRECT["batch_norm_textbook"].kernel
-    ulpcheck.verify("batch_norm", kernel, shape=(range(3), 2, 3), examples=0)
+    ulpcheck.verify("batch_norm", kernel, shape=(range(3), 2, 3), layouts="contiguous", examples=0)
     one, none = torch.ones(1), torch.ones(0, 1)
     inputs = {"input": none, "bias": one, "grad_output": none}
     assert ulpcheck.judge("batch_norm", inputs, {"grad_bias": one}).verdict == "fail"
@@ -108,6 +109,7 @@ def test_half_precision_arithmetic_needs_the_loose_contract(dtype):
     assert not list(map(str, failures("layer_norm", plain_half, dtype=dtype, contract="loose")))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_weight_gradient_summed_in_half_fails_with_no_bias_to_give_it_away(dtype):
     faulty = FAULTY["layer_norm_half_parameter_gradients"].kernel

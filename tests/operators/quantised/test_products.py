@@ -69,6 +69,7 @@ def test_a_subnormal_code_is_aligned_as_a_normal_one():
     assert (cut.item(), verdict(inputs, cut, "hopper"), verdict(inputs, cut)) == (0.5, "pass", "fail")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("kernel", "contract", "hint"),
     [
@@ -121,6 +122,7 @@ def test_a_contract_refuses_a_tensor_core_that_cannot_be(field):
         HOPPER.replace(**field)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("scales", ["uint8", pytest.param("float8_e8m0fnu", marks=needs_e8m0)])
 def test_packed_operands_replay_and_go_into_a_script(scales, tmp_path):
     dtype = dict.fromkeys(["scale_a", "scale_b"], scales)

@@ -13,6 +13,7 @@ import ulpcheck
 from benchmarks.zoo.quantised import parts
 from benchmarks.zoo.quantised import quantisers as zoo
 from tests.compatibility.helpers import cli
+from tests.helpers import verify
 from ulpcheck.oracles.formats import E8M0, ELEMENTS
 from ulpcheck.props.operators.quantised import decoding
 
@@ -186,7 +187,7 @@ def failure(operator, kernel, **keywords):
         ("quantize", zoo.fp8_with_a_scale_of_one_for_zeros, "format is 'e4m3fnuz'"),
         ("quantize_mx", zoo.mxfp4, "format is 'e2m1'"),
         ("quantize_nvfp4", zoo.nvfp4_two_levels, "two_level is True"),
-        ("quantize", zoo.fp8_loses_a_nan, "the input has no NaN"),
+        pytest.param("quantize", zoo.fp8_loses_a_nan, "the input has no NaN", marks=pytest.mark.thorough),
     ],
 )
 def test_a_failure_names_the_convention_that_the_kernel_has(operator, kernel, hint):
@@ -236,7 +237,7 @@ def test_a_floor_that_amax_eps_admits_is_measured(floor):
         scale = x.abs().amax(-1, keepdim=True).clamp(min=floor) / 448
         return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
-    report = ulpcheck.verify("quantize", kernel, examples=0)
+    report = verify("quantize", kernel, examples=0)
     floors = [each for each in report.warnings if "raises a block's largest magnitude" in each]
     assert ["up to 1e-05" in each for each in floors] == ([True] if floor > 1e-12 else [])
 

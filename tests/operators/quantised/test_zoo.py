@@ -5,7 +5,8 @@ import pytest
 import ulpcheck
 from benchmarks.scoreboard.quantised import Score, decibels, table
 from benchmarks.zoo.quantised import CORRECT, FAULTY
-from tests.helpers import TO_THE_FIRST_FAILURE, verify
+from tests.helpers import BRIEF, TO_THE_FIRST_FAILURE, verify
+from ulpcheck.props.search.budget import Budget
 
 QUICK = {
     "fp8_by_row",
@@ -29,10 +30,8 @@ def each_of(entries):
 
 
 def verified(entry, examples):
-    examples = examples // 10 if examples > 100 else 0
-    return ulpcheck.verify(
-        entry.operator, entry.kernel, dtype=entry.dtypes, examples=examples, **entry.settings
-    )
+    budget = Budget(examples // 10) if examples > 100 else BRIEF
+    return verify(entry.operator, entry.kernel, budget, dtype=entry.dtypes, **entry.settings)
 
 
 @pytest.mark.sampled(2)

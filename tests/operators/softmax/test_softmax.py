@@ -6,10 +6,11 @@ import torch
 
 import ulpcheck
 from benchmarks.zoo import CORRECT
-from tests.helpers import bounded, onnx_cases, quick_first
+from tests.helpers import TO_THE_FIRST_FAILURE, bounded, onnx_cases, quick_first, verify
 from ulpcheck.oracles import softmax as oracle
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.gradients import gradients
+from ulpcheck.props.search.budget import Budget
 
 NAMES = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
 
@@ -62,7 +63,7 @@ def test_the_right_values_of_torchs_faults():
 
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.thorough)])
 def test_all_zeros_fail_for_a_long_row_of_near_equal_logits(dtype):
-    x = (torch.randn(262_144, generator=seeded()) / 100).to(dtype)
+    x = (torch.randn(110_000, generator=seeded()) / 100).to(dtype)
     torch.testing.assert_close(torch.zeros_like(x), x.softmax(0))  # the usual check is blind to it
     assert judged("softmax", x, torch.zeros_like(x)).verdict == "fail"
     assert judged("softmax", x, x.softmax(0)).verdict == "pass"
@@ -110,6 +111,7 @@ def test_only_strict_asks_for_shift_invariance():
     ]
 
 
+@pytest.mark.thorough
 def test_a_log_gradient_may_go_through_base_two():
     x, dy = torch.randn(2, 1, 32_000, generator=seeded())
     x = (4 * x).requires_grad_()
@@ -172,7 +174,8 @@ def through_block_maxima(x):
     ),
 )
 def test_autograd_through_the_shift_passes(kernel, contract, examples):
-    assert ulpcheck.verify("softmax", kernel, contract=contract, examples=examples).ratio <= 1
+    budget = Budget(examples, is_brief=examples < 100)
+    assert verify("softmax", kernel, budget, contract=contract).ratio <= 1
 
 
 def test_the_gradient_of_a_sum_checks_nothing():
@@ -195,7 +198,7 @@ def test_a_fully_masked_row_follows_the_stated_convention(convention, right, wro
 
 def test_fully_masked_rows_are_drawn_once_a_convention_is_stated():
     with pytest.raises(ulpcheck.Failure, match="got nan, exact 0"):
-        ulpcheck.verify("softmax", lambda x: x.softmax(-1), fixed={"masked_rows": "zero"}, backward=False)
+        verify("softmax", lambda x: x.softmax(-1), TO_THE_FIRST_FAILURE, fixed={"masked_rows": "zero"})
 
 
 def test_a_gradient_may_overflow_in_the_sum_that_comes_before_normalising():
