@@ -11,7 +11,8 @@ import numpy as np
 from ulpcheck.oracles import activations, functions
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
-from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.tables import without_error
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import (
     arctan2,
@@ -110,6 +111,11 @@ def _nan_to_num(x: Bounded, nan: Any = None, posinf: Any = None, neginf: Any = N
 # Staircases
 
 
+@without_error
+def has_remainder(m: Machine, x: Ball, by: int) -> Array:
+    return m.numbers.lift(np.where(np.isfinite(x.size), x.size, 0) % by > 0)
+
+
 def _truncated(x: Bounded) -> Bounded:
     return where(x.exact() < 0, -floor(-x), floor(x))
 
@@ -119,8 +125,8 @@ def _nearest(x: Bounded, *, decimals: int = 0) -> Bounded:
     if decimals:
         return _nearest(held(x * 10.0**decimals)) / 10.0**decimals
     low = floor(x.exact())
-    middle, half = (low + 0.5).exact(), (low / 2).exact()
-    is_up = where(half > floor(half), x >= middle, x > middle)
+    middle = (low + 0.5).exact()
+    is_up = where(apply(has_remainder, low, by=2), x >= middle, x > middle)
     return where(is_up, (low + 1).exact(), low).admitting(as_far_again, x)
 
 
@@ -182,8 +188,8 @@ def _in_its_exponent(g: Bounded, base: Bounded, exponent: Bounded, y: Bounded) -
 def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
     """A negative base has only whole powers."""
     is_negative, whole = base < 0, exponent.exact()
-    size, half = apply(elementwise.power, where(is_negative, -base, base), exponent), (whole / 2).exact()
-    sign = where(whole > floor(whole), np.nan, where(half > floor(half), -1, 1))
+    size = apply(elementwise.power, where(is_negative, -base, base), exponent)
+    sign = where(apply(has_remainder, whole, by=1), np.nan, where(apply(has_remainder, whole, by=2), -1, 1))
     # The exponent of a negative base has no gradient. As in torch, that is NaN.
     unit = with_gradient(where(is_negative, sign, 1), (exponent.expand(size.shape), _nan_where(is_negative)))
     return size * unit

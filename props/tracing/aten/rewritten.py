@@ -139,6 +139,21 @@ def _triangular_solve(
     return solved, a.expand(*solved.shape[:-2], *a.shape[-2:]).clone()
 
 
+def _fake_quantised(x: Tensor, scale: Any, zero: Any, least: int, most: int) -> tuple[Tensor, Tensor]:
+    """The gradient passes straight through, wherever the code is in range."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    with torch.no_grad():
+        code = (wide * (1 / scale)).round() + zero
+        is_in_range = (code >= least) & (code <= most)
+        value = (code.clamp(least, most) - zero) * scale
+    return (value + torch.where(is_in_range, wide - wide.detach(), 0)).to(x.dtype), is_in_range
+
+
+def _fake_quantised_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, *ends: int) -> Any:
+    shape = [-1 if at == axis % x.ndim else 1 for at in range(x.ndim)]
+    return _fake_quantised(x, scale.reshape(shape), zero.reshape(shape), *ends)
+
+
 def _and_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
     """Backward finds the two gradients apart, and adds them."""
     return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim, how.get("keepdim", False)))
@@ -178,6 +193,8 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "var_mean": _and_mean(torch.ops.aten.var.correction),
     "std_mean": _and_mean(torch.ops.aten.std.correction),
     "huber_loss": _huber_loss,
+    "fake_quantize_per_tensor_affine_cachemask": _fake_quantised,
+    "fake_quantize_per_channel_affine_cachemask": _fake_quantised_channels,
     "renorm": _renorm,
     "embedding_renorm": _renormed,
     "_grouped_mm": _in_groups,

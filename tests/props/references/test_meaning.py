@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, rand, randn, tensor
 
 import ulpcheck
-from tests.helpers import OWN_ORDER, verify
+from tests.helpers import OWN_ORDER, UNEXPLAINED, verify
 from tests.props.references.conftest import fails, passes, results_of
 from ulpcheck.props import subnormals
 
@@ -323,3 +323,29 @@ def test_a_gradient_that_underflows_far_below_the_format_is_no_error_of_scale():
         inputs, outputs = results_of(only_the_faint, logits=logits, x=randn(40, 4))
         judgement = ulpcheck.judge(only_the_faint, inputs, outputs)
         assert (judgement.problems, judgement.excused) == ([], {})
+
+
+def test_a_number_on_a_tie_may_round_either_way_in_each_row():
+    """With this scale, each group's largest element lies between two codes."""
+
+    def quantised(divide):
+        def function(x):
+            groups = x.unflatten(-1, (-1, 32))
+            scale = (groups.abs().amax(-1, keepdim=True) / 7.5).clamp(min=1e-7)
+            return (divide(groups, scale).round().clamp(-8, 7) * scale).flatten(-2)
+
+        return function
+
+    kernel = quantised(lambda x, scale: x * (1 / scale))
+    ulpcheck.check(quantised(torch.div), kernel, example=torch.randn(3, 64), backward=False)
+
+
+def test_torchs_fake_quantisers_are_references():
+    scale, zero = torch.tensor([0.1, 0.2, 0.3]), torch.tensor([0, 1, -2], dtype=torch.int32)
+
+    def reference(x, most=7):
+        by_channel = torch.fake_quantize_per_channel_affine(x, scale, zero, 0, -8, most)
+        return by_channel + torch.fake_quantize_per_tensor_affine(x, 0.125, 1, -8, 7)
+
+    passes(reference, reference, torch.randn(3, 40))
+    fails(reference, lambda x: reference(x, 6), torch.randn(3, 40), budget=UNEXPLAINED)
