@@ -21,7 +21,7 @@ from ulpcheck.props.huge.case import build, rows_of
 from ulpcheck.props.huge.trial import Trial
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.process.worker import Worker
-from ulpcheck.report.text import text_table
+from ulpcheck.report.tables import Table
 from ulpcheck.tools import large
 
 CASES = (("layer_norm", "bfloat16", 50), ("softmax", "float32", 50_000))
@@ -74,7 +74,7 @@ def main(sizes: list[int]) -> None:
                 )
                 previous = check.seconds
     headings = ["operator", "dtype", "shape", "kernel s", "check s", "check/kernel", "growth", "extra MiB"]
-    print(text_table(headings, rows))
+    print(Table(headings, rows))
 
 
 if __name__ == "__main__":

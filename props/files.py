@@ -33,11 +33,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what Windows editors and shells write: a BOM, UTF-16, code page 1252, other line ends."""
     try:
-        data = path.read_bytes()
+        return decoded(path.read_bytes())
     except OSError as error:
         raise BadValue(f"cannot read {path}: {error.strerror}") from None
+
+
+def decoded(data: bytes) -> str:
+    """UTF-8, or what Windows editors and shells write: a BOM, UTF-16, code page 1252, other line ends."""
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
     except UnicodeDecodeError:

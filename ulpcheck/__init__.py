@@ -50,33 +50,17 @@ __all__ = [
     "watch",
 ]
 
-_HOMES = {
-    "Comparison": "tools.compare",
-    "Contract": "oracles.contracts",
-    "Failure": "report.model",
-    "Inconclusive": "report.model",
-    "Judgement": "report.model",
-    "Report": "report.model",
-    "UncheckedWarning": "errors",
-    "Unsupported": "props.kernel.signature",
-    "cases": "api",
-    "check": "api",
-    "compare": "tools.compare",
-    "either": "api",
-    "judge": "api",
-    "large": "tools.large",
-    "replay": "api",
-    "verify": "api",
-    "watch": "tools.watch",
-}
+# The first that has a name gives it, so those that load no torch come first.
+_HOMES = ("errors", "oracles.contracts", "api", "props.kernel.signature", "tools.compare", "tools.watch")
 
 
 def __getattr__(name: str) -> Any:
     if name == "formula":
         return importlib.import_module("ulpcheck.formula")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"ulpcheck has no {name!r}; it has {', '.join(__all__)}")
-    return getattr(importlib.import_module(f"ulpcheck.{_HOMES[name]}"), name)
+    modules = (importlib.import_module(f"ulpcheck.{home}") for home in _HOMES)
+    return next(vars(each)[name] for each in modules if name in vars(each))
 
 
 def __dir__() -> list[str]:

@@ -19,15 +19,15 @@ from ulpcheck.props.huge.records import is_huge
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.tracing.algorithms import Either
-from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
 from ulpcheck.report.results import Run
-from ulpcheck.runs import corpus, drawing, example_alone, running
+from ulpcheck.runs import corpus, drawing, progress, running
 from ulpcheck.runs.drawing import DrawnCase
-from ulpcheck.runs.jobs import Job, jobs
-from ulpcheck.runs.progress import Progress
-from ulpcheck.tools import large, together
+from ulpcheck.runs.jobs import Job, jobs, keywords_among
+from ulpcheck.tools import together
 from ulpcheck.tools.judge import judged, unchecked
+from ulpcheck.tools.large import large as large
+from ulpcheck.tools.large import replayed as replayed_huge
 from ulpcheck.tools.replay import replayed
 
 # An operator's name, a formula, or a reference.
@@ -99,49 +99,13 @@ def verify(
     A pass that left something unchecked says so in an `UncheckedWarning`.
     """
     __tracebackhide__ = True
-    given = {"examples": examples, "seed": seed}
-    examples, seed = settings.chosen_examples(examples), settings.chosen_seed(seed)
-    end = monotonic() + settings.chosen_time(time)
-    plan = functools.partial(
-        jobs,
-        references.find(operator),
-        kernel,
-        example=example,
-        dtype=dtype,
-        device=device,
-        contract=contract,
-        backward=backward,
-        layouts=layouts,
-        shape=shape,
-        values=values,
-        nonfinite=nonfinite,
-        fixed=fixed,
-        vary=vary,
-        mutates=mutates,
-        isolate=isolate,
-        timeout=timeout,
-        masks=masks,
-    )
+    plan = functools.partial(jobs, references.find(operator), kernel, **keywords_among(locals()))
+    count, end = settings.chosen_examples(examples), monotonic() + settings.chosen_time(time)
 
     def run(planned: Sequence[Job], seed: int) -> Report:
-        return _report(planned, Budget(examples, seconds=end - monotonic()), seed)
+        return _report(planned, Budget(count, seconds=end - monotonic()), seed)
 
-    return _concluded(_on_every_rank(group, plan, run, given, seed))
-
-
-def _on_every_rank(
-    group: Any,
-    plan: "functools.partial[list[Job]]",
-    run: Callable[[Sequence[Job], int], Report],
-    given: dict[str, Any],
-    seed: int,
-) -> Report:
-    """Or in this process alone, with no `group`. `given` are arguments on which the ranks must agree."""
-    if group is None:
-        return run(plan(seed=seed), seed)
-    if plan.keywords["isolate"]:
-        raise BadValue("a worker process is in no group, so isolate=True cannot go with group=; leave it out")
-    return together.verified(group, plan.keywords["timeout"], given, seed, lambda seed: plan(seed=seed), run)
+    return _concluded(together.verified(group, plan, run, seed, examples))
 
 
 def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
@@ -153,12 +117,12 @@ def _report(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
     """Each job has the budget, but they share its time."""
     end = monotonic() + budget.seconds
     runs = []
-    with Progress(planned, budget, seed) as progress, worker.shared():
+    with progress.of_verify(planned, budget, seed) as shown, worker.shared():
         for done, job in enumerate(planned):
-            progress.on_job(job)
+            shown.title = f"{job.space.operator.name}, {job.dtype}"
             share = replace(budget, seconds=(end - monotonic()) / (len(planned) - done))
-            runs += _runs(job, share, seed, progress.on_case, progress.on_failure)
-    return Report(seed, runs, environment(planned[0].conditions.device))
+            runs += _runs(job, share, seed, shown.advance, shown.on_failure)
+    return Report.of(seed, runs)
 
 
 def _concluded(report: Report, depth: int = 2) -> Report:
@@ -209,31 +173,15 @@ def check(
     if isinstance(example, SearchStrategy):
         raise BadType("check takes one example; for a strategy of them, use verify")
     plan = functools.partial(
-        jobs,
-        found,
-        kernel,
-        example=example,
-        dtype=dtype,
-        device=device,
-        contract=contract,
-        backward=backward,
-        fixed=fixed,
-        mutates=mutates,
-        masks=masks,
-        isolate=isolate,
-        timeout=timeout,
-        is_searched=False,
-        is_alone=True,
+        jobs, found, kernel, is_searched=False, is_alone=True, **keywords_among(locals())
     )
 
     def run(planned: Sequence[Job], seed: int) -> Report:
         if settings.test and settings.test.replay:
-            runs = [each for job in planned for each in _runs(job, Budget(), seed)]
-        else:
-            runs = [example_alone.run(job, seed) for job in planned]
-        return Report(seed, runs, environment(planned[0].conditions.device))
+            return Report.of(seed, [each for job in planned for each in _runs(job, Budget(), seed)])
+        return Report.of(seed, [running.example_alone(job, seed) for job in planned])
 
-    return _concluded(_on_every_rank(group, plan, run, {"seed": seed}, settings.chosen_seed(seed)))
+    return _concluded(together.verified(group, plan, run, seed))
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:
@@ -293,7 +241,7 @@ def replay(
     or a formula, unless this process has checked it. `group` is as for `verify`.
     """
     if is_huge(token_or_path):
-        return cast(Judgement, large.replay(token_or_path, kernel, device))  # it has a verdict and a ratio
+        return cast(Judgement, replayed_huge(token_or_path, kernel, device))  # it has a verdict and a ratio
     opened = functools.partial(
         corpus.opened, token_or_path, None if operator is None else references.find(operator)
     )

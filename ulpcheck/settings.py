@@ -47,11 +47,11 @@ def current() -> Settings:
 
 def chosen_examples(given: object) -> int | None:
     """None leaves the number to the budget."""
-    return current().examples if given is None else _number("examples", given)
+    return current().examples if given is None else _count(given, "examples")
 
 
 def chosen_seed(given: object = None) -> int:
-    return current().seed or 0 if given is None else _number("seed", given)
+    return current().seed or 0 if given is None else _count(given, "seed")
 
 
 def chosen_time(given: object) -> float:
@@ -64,10 +64,10 @@ def _seconds(value: object, name: str) -> float:
     return value
 
 
-def _number(name: str, given: Any) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or int(given) < 0:
-        raise BadValue(f"{name} must be a whole number from 0, not {given!r}")
-    return int(given)
+def _count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise BadValue(f"{name} must be a whole number from 0, with no quotes; not {value!r}")
+    return int(value)
 
 
 def load(*, seed: object = None, profile: str | None = None, root: Path | None = None) -> Settings:
@@ -152,11 +152,8 @@ def _ranks(value: object, path: Path) -> tuple[str, ...]:
 
 
 def _numbers(table: Mapping[str, Any], where: str) -> dict[str, Any]:
-    numbers = {key: table[key] for key in _PROFILE_KEYS if key in table}
-    if type(examples := numbers.get("examples", 0)) is not int or examples < 0:
-        raise BadValue(f"{where}: examples must be a whole number from 0, with no quotes; not {examples!r}")
-    _seconds(numbers.get("time", math.inf), f"{where}: time")
-    return numbers | ({"seed": read_seed(numbers["seed"], f"{where}: seed")} if "seed" in numbers else {})
+    readers = {"seed": read_seed, "examples": _count, "time": _seconds}
+    return {key: read(table[key], f"{where}: {key}") for key, read in readers.items() if key in table}
 
 
 def _path(value: object, key: str, beside: Path) -> Path:

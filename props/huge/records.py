@@ -10,11 +10,11 @@ from typing import Any
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import files
-from ulpcheck.props.cases.operator import Operator, plain
+from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge import budget
 from ulpcheck.props.huge.case import HugeCase, HugeRecipe, build, plan_of
 from ulpcheck.props.kernel.outcome import Conditions
-from ulpcheck.props.records import schema
+from ulpcheck.props.records import schema, typed
 from ulpcheck.props.records.tokens import HUGE, contents
 
 SUFFIX = ".json"
@@ -65,9 +65,10 @@ def _read_file(path: str) -> dict[str, Any]:
 
 def _read_case(data: Mapping[str, Any], operator: Operator) -> HugeCase:
     plan = plan_of(operator)
-    operator.check_names(data["options"], "it", operator.options)
-    options = {name: operator.checked_option(name, value) for name, value in data["options"].items()}
-    recipe = replace(HugeRecipe(**{name: plain(value) for name, value in data.items()}), options=options)
+    recipe = typed.read(HugeRecipe, data)
+    operator.check_names(recipe.options, "it", operator.options)
+    options = {name: operator.checked_option(name, value) for name, value in recipe.options.items()}
+    recipe = replace(recipe, options=options)
     budget.check_shape(recipe.shape)
     plan.variants(recipe.shape)  # refuses a rank that it has no tables for
     operator.check_names(recipe.optional, "it", operator.tensors)

@@ -3,8 +3,9 @@
 Each torch call here sees one chunk, so that torch's own handling of long offsets is never relied on.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +14,13 @@ from torch import Tensor
 
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge.periods import Line, Lines
+from ulpcheck.props.huge.periods import Lines, table_shape
 
 # In elements. A CPU's chunk stays in its cache; elsewhere a chunk has to repay a launch.
 CPU_CHUNK = 2**20
 DEVICE_CHUNK = 2**24
 NARROWEST = 2**12  # torch reduces narrower rows several times more slowly
-REPEATS = 8  # periods in a chunk, at least, so that the extremes so far are seldom touched
-HELD = 2**23  # what a pass over the outermost axis may leave, before another axis goes first
 
-_Place = tuple[slice | None, ...]
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,167 +34,105 @@ class Strays(NamedTuple):
 def written(table: Array, lines: Lines, shape: Shape, strides: Shape, device: torch.device) -> Tensor:
     source = _on(device, table)
     tensor = torch.empty_strided(shape, strides, dtype=source.dtype, device=device)
-    sweep = _Sweep(tensor, lines)
-    sweep.write(sweep.view, sweep.partly_spread(source), sweep.axes[:1])
+    for chunk, values in _chunks(tensor, lines, source):
+        chunk.copy_(values)
     return tensor
 
 
 def extremes(tensor: Tensor, lines: Lines) -> tuple[Array, Array]:
     """Two tables, between which lie all the elements of each class. One is NaN if any element is."""
-    sweep = _Sweep(tensor.detach(), lines)
     # Integers compare four times faster than half-precision floats, and in their order if the signs agree.
-    low, high = sweep.extremes(sweep.view.view(_BITS[tensor.element_size()]))
+    low, high = _extremes(tensor.detach().view(_BITS[tensor.element_size()]), lines)
     if tensor.is_floating_point() and bool(((low < 0) & (high >= 0)).any()):
-        low, high = sweep.extremes(sweep.view)
-    return sweep.table(low.view(tensor.dtype)), sweep.table(high.view(tensor.dtype))
+        low, high = _extremes(tensor.detach(), lines)
+    return dtypes.to_numpy(low.view(tensor.dtype)), dtypes.to_numpy(high.view(tensor.dtype))
 
 
 def firsts(tensor: Tensor, lines: Lines) -> Array:
     """The table of each class's first element."""
-    sweep = _Sweep(tensor.detach(), lines)
-    part = sweep.view
-    for axis, line in sweep.axes:
-        part = _firsts_along(part, axis, line)
-    return sweep.table(part)
+    return dtypes.to_numpy(_firsts(tensor.detach(), lines))
 
 
 def strays(tensor: Tensor, lines: Lines, low: Array, high: Array, watched: Array) -> Strays:
     """The elements of the `watched` classes that are not from `low` to `high`."""
-    sweep = _Sweep(tensor.detach(), lines)
     limits = [_on(tensor.device, each).to(tensor.dtype) for each in (low, high)]
-    tables = [sweep.partly_spread(each) for each in (*limits, _on(tensor.device, watched))]
-    number = 0
-    spans: list[tuple[int, int]] = []
-    for axis, line in sweep.axes[:1] or [(0, Line(len(sweep.view), len(sweep.view)))]:
-        for chunk, place in _chunks(sweep.view, axis, line):
-            least, most, asked = (each[place] for each in tables)
-            is_stray = ~((chunk >= least) & (chunk <= most)) & asked
-            if found := int(is_stray.count_nonzero()):
-                start = int(chunk.storage_offset()) - int(tensor.storage_offset())
-                first, last = _span(is_stray, chunk.stride())
-                number, spans = number + found, [*spans, (start + first, start + last)]
+    number, spans = 0, []
+    for chunk, least, most, asked in _chunks(tensor.detach(), lines, *limits, _on(tensor.device, watched)):
+        is_stray = ~((chunk >= least) & (chunk <= most)) & asked
+        if found := int(is_stray.count_nonzero()):
+            start = int(chunk.storage_offset()) - int(tensor.storage_offset())
+            first, last = _span(is_stray, chunk.stride())
+            number, spans = number + found, [*spans, (start + first, start + last)]
     return Strays(number, spans)
 
 
-class _Sweep:
-    """`view` is the tensor with its axes in memory's order, and `axes` its long ones in a pass's order."""
-
-    def __init__(self, tensor: Tensor, lines: Lines) -> None:
-        self._rank = tensor.ndim
-        self._order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-        self.view = self._ordered(tensor)
-        self.axes = [(axis, lines[size]) for axis, size in enumerate(self.view.shape) if size in lines]
-        if self.axes and self._left_by(self.axes[0]) > HELD:
-            self.axes.sort(key=self._left_by)
-
-    def table(self, part: Tensor) -> Array:
-        array = dtypes.to_numpy(part)
-        return np.array(array.transpose(np.argsort(self._order)) if self._rank else array[0], order="C")
-
-    def partly_spread(self, table: Tensor) -> Tensor:
-        """At full length along every axis but the first of a pass."""
-        part = self._ordered(table)
-        for axis, line in reversed(self.axes[1:]):
-            wider = part.new_empty((*part.shape[:axis], line.length, *part.shape[axis + 1 :]))
-            self.write(wider, part, [(axis, line)])
-            part = wider
-        return part
-
-    def write(self, target: Tensor, source: Tensor, along: list[tuple[int, Line]]) -> None:
-        if not along:
-            target.copy_(source)
-        for axis, line in along:
-            for chunk, place in _chunks(target, axis, line):
-                chunk.copy_(source[place])
-
-    def extremes(self, view: Tensor) -> tuple[Tensor, Tensor]:
-        low = high = view
-        for axis, line in self.axes:
-            if low is high:
-                low, high = _folded(low, axis, line, _LOWEST, _HIGHEST)
-            else:
-                (low,), (high,) = _folded(low, axis, line, _LOWEST), _folded(high, axis, line, _HIGHEST)
-        return low, high
-
-    def _ordered(self, tensor: Tensor) -> Tensor:
-        return tensor.permute(self._order) if self._rank else tensor[None]
-
-    def _left_by(self, along: tuple[int, Line]) -> int:
-        return self.view.numel() // along[1].length * along[1].classes
+def _firsts(tensor: Tensor, lines: Lines) -> Tensor:
+    table = tensor.new_empty(table_shape(lines, tensor.shape))
+    for piece, values in reversed(list(_pieces(tensor, lines, table))):
+        values.copy_(piece[tuple(slice(size) for size in values.shape)])
+    return table
 
 
-class _Extreme(NamedTuple):
-    along: Callable[..., Tensor]
-    of_two: Callable[..., Tensor]
+def _extremes(tensor: Tensor, lines: Lines) -> tuple[Tensor, Tensor]:
+    low = _firsts(tensor, lines)
+    high = low.clone()
+    for chunk, least, most in _chunks(tensor, lines, low, high):
+        lows = highs = chunk
+        for axis in [axis for axis in range(chunk.ndim) if chunk.shape[axis] > least.shape[axis]]:
+            lows, highs = lows.amin(axis, keepdim=True), highs.amax(axis, keepdim=True)
+        torch.minimum(least, lows, out=least)
+        torch.maximum(most, highs, out=most)
+    return low, high
 
 
-_LOWEST, _HIGHEST = _Extreme(torch.amin, torch.minimum), _Extreme(torch.amax, torch.maximum)
+def _pieces(tensor: Tensor, lines: Lines, *tables: Tensor) -> Iterator[list[Tensor]]:
+    """Views that hold each element once, with the parts of the `tables` that broadcast against them.
 
-
-def _folded(tensor: Tensor, axis: int, line: Line, *kinds: _Extreme) -> list[Tensor]:
-    """One element of each class along `axis`, for each kind of extreme."""
-    results = [_firsts_along(tensor, axis, line) for _ in kinds]
-    for chunk, place in _chunks(tensor, axis, line):
-        for kind, result in zip(kinds, results, strict=True):
-            part, so_far = chunk, result[place]
-            for each in (axis, axis + 1):
-                part = part if part.shape[each] == 1 else kind.along(part, each, keepdim=True)
-            kind.of_two(so_far, part, out=so_far)
-    return results
-
-
-def _firsts_along(tensor: Tensor, axis: int, line: Line) -> Tensor:
-    marks = [tensor.narrow(axis, mark, 1) for mark in line.marks]
-    return torch.cat([tensor.narrow(axis, 0, line.period), *marks], axis)
-
-
-def _chunks(tensor: Tensor, axis: int, line: Line) -> Iterator[tuple[Tensor, _Place]]:
-    """Views in which `axis` has become (repeats, copies, classes), each with the index of its classes.
-
-    A table at that index broadcasts against the chunk.
+    Their axes are in memory's order, and each long one has become three: repeats, copies and classes.
     """
-    size = CPU_CHUNK if tensor.device.type == "cpu" else DEVICE_CHUNK
-    inside = tensor.shape[axis + 1 :]
-    copies = max(NARROWEST // (math.prod(inside) * line.period), 1)
-    for start, repeats, group, classes in line.pieces(copies):
-        sizes = (repeats, group, classes.stop - classes.start)
-        piece = tensor.narrow(axis, start, math.prod(sizes))
-        for outside in _blocks(piece, axis, size):
-            part = piece[outside]
-            part = part.view(*part.shape[:axis], *sizes, *inside)
-            # Where a period outgrows a chunk, some classes of several periods make a better one.
-            span = max(size * repeats * sizes[2] // (part.numel() * min(REPEATS, repeats)), 1)
-            for low in range(0, sizes[2], span):
-                some = part.narrow(axis + 2, low, min(span, sizes[2] - low))
-                own = slice(classes.start + low, classes.start + low + some.shape[axis + 2])
-                step = max(size * repeats // some.numel(), 1)
-                for first in range(0, repeats, step):
-                    yield some.narrow(axis, first, min(step, repeats - first)), (*outside, None, None, own)
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    whole = [each.permute(order)[None] for each in (tensor, *tables)]
+    shape = whole[0].shape
+    stretches = {
+        axis: lines[size].pieces(max(NARROWEST // (math.prod(shape[axis + 1 :]) * lines[size].period), 1))
+        for axis, size in reversed(list(enumerate(shape)))
+        if size in lines
+    }
+    for chosen in itertools.product(*stretches.values()):
+        piece, *parts = whole
+        for axis, (start, repeats, copies, classes) in zip(stretches, chosen, strict=True):
+            width = classes.stop - classes.start
+            sizes = (repeats, copies, width)
+            piece = piece.narrow(axis, start, math.prod(sizes)).unflatten(axis, sizes)
+            parts = [x.narrow(axis, classes.start, width).unflatten(axis, (1, 1, width)) for x in parts]
+        yield [piece, *parts]
 
 
-def _blocks(piece: Tensor, axis: int, size: int) -> list[tuple[slice, ...]]:
-    """Indices of the axes before `axis`, which cut the longest of them into parts of about `size`."""
-    if not axis:
-        return [()]
-    longest = max(range(axis), key=lambda each: piece.shape[each])
-    step = max(size * piece.shape[longest] // piece.numel(), 1)
-    return [
-        tuple(slice(first, first + step) if each == longest else slice(None) for each in range(axis))
-        for first in range(0, piece.shape[longest], step)
-    ]
+def _chunks(tensor: Tensor, lines: Lines, *tables: Tensor) -> Iterator[list[Tensor]]:
+    """The `_pieces`, cut until they are small."""
+    most = CPU_CHUNK if tensor.device.type == "cpu" else DEVICE_CHUNK
+    waiting = list(_pieces(tensor, lines, *tables))
+    while waiting:
+        piece, *parts = views = waiting.pop()
+        if piece.numel() <= most:
+            yield views
+            continue
+        # Some classes of many periods make a better chunk than all of one, unless its rows get narrow.
+        axes = [axis for axis, size in enumerate(piece.shape) if size > 1]
+        wide = [axis for axis in axes if parts[0].shape[axis] > 1 and piece.stride(axis) >= NARROWEST]
+        axis = (wide or axes)[0]
+        step = max(most * piece.shape[axis] // piece.numel(), 1)
+        for first in range(0, piece.shape[axis], step):
+            length = min(step, piece.shape[axis] - first)
+            waiting.append([x.narrow(axis, first, length) if x.shape[axis] > 1 else x for x in views])
 
 
 def _span(is_stray: Tensor, strides: tuple[int, ...]) -> tuple[int, int]:
     """The least and the greatest offset at which `is_stray` holds, were it laid out with `strides`."""
-    ends = []
-    for end in (0, -1):
-        part, offset = is_stray, 0
-        for axis in sorted(range(part.ndim), key=lambda axis: -strides[axis]):
-            others = [each for each in range(part.ndim) if each != axis]
-            index = int(part.view(torch.uint8).amax(others).nonzero()[end]) if part.shape[axis] > 1 else 0
-            part, offset = part.narrow(axis, index, 1), offset + index * strides[axis]
-        ends.append(offset)
-    return ends[0], ends[1]
+    flags = is_stray.flatten().view(torch.uint8)
+    ends = int(flags.argmax()), len(flags) - 1 - int(flags.flip(0).argmax())
+    first, last = (int(np.dot(np.unravel_index(end, is_stray.shape), strides)) for end in ends)
+    return first, last
 
 
 def _on(device: torch.device, table: Array) -> Tensor:

@@ -22,8 +22,11 @@ _CGROUP_FILES = {
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(count, math.ceil(quota[0] / quota[1])) if quota else count
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # no such file, or the quota "max"
+            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
+            return min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
 
 
 @contextmanager
@@ -58,14 +61,6 @@ def container_room(root: Path = Path("/")) -> Iterator[int]:
                         stat = (folder / "memory.stat").read_text()
                         room += int(dict(map(str.split, stat.splitlines()))[cache])
                     yield max(room, 0)
-
-
-def _numbers(*names: str) -> list[int]:
-    """None where there is no such limit."""
-    if not all((CGROUP / name).is_file() for name in names):
-        return []
-    words = [word for name in names for word in (CGROUP / name).read_text().split()]
-    return list(map(int, words)) if all(map(str.isdigit, words)) else []
 
 
 def require_bytes(needed: int, subject: str, remedy: str) -> None:

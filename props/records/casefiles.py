@@ -19,7 +19,7 @@ from ulpcheck.props.cases.layouts import Placement
 from ulpcheck.props.cases.operator import Operator, plain
 from ulpcheck.props.files import write_atomically
 from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
-from ulpcheck.props.records import schema
+from ulpcheck.props.records import schema, typed
 
 VERSION = 2
 MOST_BYTES = 2**32
@@ -42,7 +42,7 @@ def save(path: Path, recording: Recording) -> None:
         "tensors": {name: [array.dtype.name, *case.placement(name)] for name, array in case.tensors.items()},
         "options": case.options,
         "output_dtype": case.output_dtype,
-        "recipe": case.recipe and schema.recipe_data(case.recipe),
+        "recipe": typed.written(case.recipe, is_brief=True),
         "well_mixed": case.well_mixed,
         "position": case.position,
         "conditions": schema.conditions_data(recording.conditions),
@@ -54,7 +54,7 @@ def save(path: Path, recording: Recording) -> None:
         "environment": recording.environment,
     }
     if case.operator.call and not case.recipe:
-        header["call"] = schema.call_data(case.operator.call)
+        header["call"] = typed.written(case.operator.call, is_brief=True)
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
         for name, array in group.items():

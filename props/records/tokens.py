@@ -12,7 +12,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel.outcome import Conditions
-from ulpcheck.props.records import schema
+from ulpcheck.props.records import schema, typed
 
 QUOTES = "\"'`\u2018\u2019\u201c\u201d"  # that a token may be pasted with
 
@@ -76,7 +76,7 @@ def contents(recipe: Mapping[str, Any], conditions: Conditions) -> dict[str, Any
 
 
 def encode(recipe: Recipe, conditions: Conditions) -> str:
-    return ORDINARY.pack(schema.recipe_data(recipe), conditions)
+    return ORDINARY.pack(typed.written(recipe, is_brief=True), conditions)
 
 
 def decode(token: str, find: Callable[..., Operator]) -> tuple[Case, Conditions]:

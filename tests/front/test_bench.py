@@ -14,16 +14,9 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge.case import HugeRecipe, build
 from ulpcheck.props.kernel.signature import bind
-from ulpcheck.props.process import worker
 from ulpcheck.tools import stopwatch
 
 QUICK = ["--dtype", "float32", "--repeats", "1", "--examples", "0", "--layouts", "contiguous"]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_import_of_torch():
-    with worker.shared():
-        yield
 
 
 def mean_over_all_rows(input, target, ignore_index, reduction):

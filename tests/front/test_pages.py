@@ -114,11 +114,12 @@ def test_a_map_shows_one_wrong_element_where_it_is(shape, position, grid, cell):
 def test_the_maps_of_three_or_more_axes_show_every_index(shape, position, cells):
     maps = error_maps.error_maps(judged(shape, position))
     assert {tuple(each.axes): over(each) for each in maps} == {key: [cell] for key, cell in cells.items()}
-    assert [ErrorMap.from_json(vars(each)) for each in maps] == maps
+    assert all(each.fits_its_shape for each in maps)
 
 
 def test_an_older_map_with_its_axes_folded_still_shows(plots):
-    older = ErrorMap.from_json({"output": "output", "shape": [2, 3, 4], "cells": [[0.5] * 4] * 6})
+    older = ErrorMap("output", [2, 3, 4], [[0.5] * 4] * 6)
+    assert older.fits_its_shape
     assert older.sides == ([0, 1], [2])
     assert plots.error_map([older]).startswith(b"\x89PNG")
 

@@ -1,5 +1,6 @@
 """The pytest plugin."""
 
+import functools
 import json
 import re
 import shlex
@@ -38,10 +39,16 @@ def test_expected():
 """
 
 
+@functools.cache
+def _import_all():
+    """An inner session forgets the modules that it was first to import."""
+    failure("softmax", kernels.scaled, shape=(2, 3))
+    ulpcheck.verify("softmax", kernels.right, shape=(2, 3), examples=1)
+
+
 @pytest.fixture
 def project(pytester, monkeypatch):
-    failure("softmax", kernels.scaled)  # an inner session forgets the modules that it was first to import
-    ulpcheck.verify("softmax", kernels.right, examples=1)
+    _import_all()
     monkeypatch.delenv("ULPCHECK_DIR")
     pytester.makepyfile(test_mine=TESTS)
     return pytester

@@ -24,7 +24,7 @@ def test_jupyter_gets_one_bar_which_is_gone_at_the_end(monkeypatch, capsys):
 
     monkeypatch.setattr("IPython.core.display_functions.publish_display_data", publish)
     monkeypatch.setattr("IPython.core.interactiveshell.InteractiveShell.initialized", lambda: True)
-    monkeypatch.setattr(progress, "Console", lambda: Console(force_jupyter=True))
+    monkeypatch.setattr(progress, "Console", lambda **more: Console(**{"force_jupyter": True, **more}))
     monkeypatch.setattr(progress, "_BETWEEN_FRAMES", -1)
     with pytest.raises(ulpcheck.Failure):
         ulpcheck.verify("relu", lambda x: x + 1, dtype=["float32", "float16"], seed=7, **SMALL)

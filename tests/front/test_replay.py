@@ -18,7 +18,6 @@ from tests.front.conftest import KERNELS, cli, failure, refused
 from tests.helpers import verify
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.kernel import devices
-from ulpcheck.props.process import worker
 from ulpcheck.props.process.torch_state import SWITCHES, current, switched
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.search.boundary import boundary_draws
@@ -151,12 +150,6 @@ def test_a_script_holds_large_tensors():
         assert script_status("script.py") == status
 
 
-@pytest.fixture(scope="module")
-def _one_import_for_all_workers():
-    with worker.shared():
-        yield
-
-
 def torchs_kernels():
     for job in audit.plan([], None, ["float32"]):
         name = job.space.operator.name
@@ -164,7 +157,6 @@ def torchs_kernels():
         yield pytest.param(job, id=f"{name}-{job.kernel.name}", marks=[pytest.mark.thorough] * (not is_quick))
 
 
-@pytest.mark.usefixtures("_one_import_for_all_workers")
 @pytest.mark.parametrize("job", list(torchs_kernels()))
 def test_a_script_agrees_with_the_verdict_on_torchs_kernel(job, examples):
     job = replace(job, conditions=replace(job.conditions, isolate=False))

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, refused
-from ulpcheck.cli import options
+from ulpcheck.cli import output
 from ulpcheck.props.search import budget
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.text import as_text
@@ -41,7 +41,7 @@ def test_the_exit_status_is_the_verdict(kernel, words, status):
     result, report = run(
         "softmax", "--kernel", f"{KERNELS}:{kernel}", "--dtype", "float32", "--seed", 4, *words
     )
-    assert result.status == status == options.EXIT_STATUS[report["verdict"]]
+    assert result.status == status == output.EXIT_STATUS[report["verdict"]]
     assert result.out.startswith("ulpcheck: seed 4\n")
     assert report["versions"]["torch"] == torch.__version__
     assert all(each in result.out for each in ("cases", "error/bound", "resolution", "backward"))
@@ -172,7 +172,7 @@ def test_workers_report_failures_and_outlive_a_crash():
     result, report = run("softmax", "--kernel", f"{KERNELS}:segfaults_in_float16", "--jobs", 2, *words)
     assert [row["verdict"] for row in report["rows"]] == ["fail", "stopped", "pass", "pass"]
     assert "SIGSEGV" in result.out
-    assert not psutil.Process().children()
+    assert [each for supervisor in psutil.Process().children() for each in supervisor.children()] == []
 
 
 @pytest.mark.thorough

@@ -322,5 +322,5 @@ def test_a_token_with_no_valid_state_is_refused(state):
     (job,) = jobs(operators.find("softmax"))
     sound = tokens.encode(next(boundary.boundary_draws(job.space)).recipe, Conditions())
     recipe = tokens.ORDINARY.unpack(sound)[1]["recipe"] | {"state": state}
-    with pytest.raises(ValueError, match="state of training"):
+    with pytest.raises(ValueError, match=r"state of training|is not valid"):
         ulpcheck.replay(tokens.ORDINARY.pack(recipe, Conditions()))

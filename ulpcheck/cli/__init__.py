@@ -1,9 +1,9 @@
-"""The `ulpcheck` command. Each subcommand has a module of its name, and loads torch only once it runs."""
+"""The `ulpcheck` command. A subcommand loads torch only once it runs."""
 
+import dataclasses
 import functools
-import importlib
+import inspect
 import io
-import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,31 +12,9 @@ from typing import Annotated, Any
 import typer
 
 from ulpcheck import errors
-from ulpcheck.cli.options import BUG, INTERRUPTED, MISUSE
+from ulpcheck.cli import huge, searches, stored
+from ulpcheck.cli.output import BUG, INTERRUPTED, MISUSE
 from ulpcheck.version import __version__
-
-
-def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Python's own status for an uncaught exception is 1, which would blame the kernel."""
-
-    @functools.wraps(command)
-    def guarded(**arguments: Any) -> None:
-        try:
-            command(**arguments)
-        except (typer.Exit, typer.BadParameter, BrokenPipeError):
-            raise
-        except KeyboardInterrupt:
-            raise typer.Exit(INTERRUPTED) from None
-        except errors.MISUSE as error:
-            print(f"ulpcheck: {error}", file=sys.stderr)
-            raise typer.Exit(MISUSE) from None
-        except Exception:
-            traceback.print_exc()
-            print("ulpcheck: this is a bug in ulpcheck or an operator, not a verdict", file=sys.stderr)
-            raise typer.Exit(BUG) from None
-
-    return guarded
-
 
 app = typer.Typer(
     help="Test training kernels against exact results, with derived error bounds.\n\n"
@@ -45,8 +23,46 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for name in [each.name for each in pkgutil.iter_modules(__path__) if each.name != "options"]:
-    app.command()(_guarded(getattr(importlib.import_module(f"ulpcheck.cli.{name}"), name)))
+
+
+def _register(command: Callable[..., int]) -> None:
+    """`command` gives its exit status. A parameter that is a dataclass stands for its fields' options."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        n: x.annotation for n, x in own.items() if dataclasses.is_dataclass(x.annotation)
+    }
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{x.name: arguments.pop(x.name) for x in dataclasses.fields(group)})
+        try:
+            status = command(**arguments)
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        except errors.MISUSE as error:
+            print(f"ulpcheck: {error}", file=sys.stderr)
+            status = MISUSE
+        except Exception:  # Python's own status for it is 1, which would blame the kernel
+            traceback.print_exc()
+            print("ulpcheck: this is a bug in ulpcheck or an operator, not a verdict", file=sys.stderr)
+            status = BUG
+        raise typer.Exit(status)
+
+    vars(run)["__signature__"] = inspect.Signature(
+        [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for name in own
+            for each in (
+                inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]]
+            )
+        ]
+    )
+    app.command()(run)
+
+
+for _command in sorted([*huge.COMMANDS, *searches.COMMANDS, *stored.COMMANDS], key=lambda x: x.__name__):
+    _register(_command)
 
 
 def _say_version(is_asked: bool) -> None:

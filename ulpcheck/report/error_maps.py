@@ -1,13 +1,10 @@
 """Where in an output the errors lie, as small grids of plain numbers that a report can keep."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ulpcheck.errors import BadValue
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.records.schema import is_count
@@ -44,14 +41,11 @@ class ErrorMap:
         rows, columns = self.lengths
         return min(rows, MOST_COLUMNS if self.axes else MOST_ROWS), min(columns, MOST_COLUMNS)
 
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> "ErrorMap":
-        cells = [list(map(float, row)) for row in data["cells"]]
-        found = ErrorMap(str(data["output"]), data["shape"], cells, data.get("axes", []))
-        is_shape = all(map(is_count, found.shape)) and 0 < math.prod(found.shape) < 2**63
-        if not is_shape or found.axes not in [[], *_pairs(found.shape)] or np.shape(cells) != found.grid:
-            raise BadValue("the cells do not fit the shape")
-        return found
+    @property
+    def fits_its_shape(self) -> bool:
+        """One from a file may not."""
+        is_shape = all(map(is_count, self.shape)) and 0 < math.prod(self.shape) < 2**63
+        return is_shape and self.axes in [[], *_pairs(self.shape)] and np.shape(self.cells) == self.grid
 
 
 def error_maps(judgement: Judgement) -> list[ErrorMap]:

@@ -6,28 +6,18 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import overall, rank
-from ulpcheck.report import markup, step
+from ulpcheck.report import markup, step, tables
 from ulpcheck.report.error_maps import ErrorMap, error_maps
 from ulpcheck.report.markup import Content, tag
 from ulpcheck.report.results import Finding, Results, Row, Run
-from ulpcheck.report.text import (
-    by_kernel,
-    cell,
-    known_faults,
-    remarks,
-    rows_of,
-    tolerated,
-    verdict_of,
-)
+from ulpcheck.report.tables import rows_of, verdict_of
+from ulpcheck.report.text import known_faults, remarks, tolerated
 
 NO_PLOTS = "For the plots, install matplotlib: pip install matplotlib"
 # A broken device fails every run. Past these, only the pictures are left out.
 _MOST_MAPPED_FAILURES, _MOST_MAPPED_FAULTS, _MOST_PLOTTED_KERNELS = 12, 60, 80
-_FIGURES = ["error/bound", "resolution", "blind"]
 _RATIOS = "The worst error/bound by size, and then by value family. Above the line is wrong."
-_GRID = "Each figure is the worst error/bound, forward and backward, leaving out known faults (*)."
 
 
 def page(report: Results) -> str:
@@ -40,24 +30,16 @@ def of_report(report: Results) -> str:
 
 
 def of_judgement(judgement: Judgement) -> str:
-    rows = [
-        [
-            tag("td", name),
-            *_numbers(str(score.elements), str(score.failing)),
-            *_figures(score.ratio, score.resolution, score.blind / max(score.elements, 1)),
-        ]
-        for name, score in judgement.scores.items()
-    ]
     return markup.fragment(
-        tag("h2", f"{judgement.case.operator.name}: ", _verdict("span", judgement.verdict)),
+        tag("h2", f"{judgement.case.operator.name}: ", _verdict(judgement.verdict)),
         tag("pre", str(judgement)),
-        markup.table(["output", "elements", "failing", *_FIGURES], rows) if rows else None,
+        markup.table(tables.of_scores(judgement)) if judgement.scores else None,
         *(_maps(error_maps(judgement)) if _can_plot() else [_aside(NO_PLOTS)]),
     )
 
 
 def _report(report: Results, is_page: bool) -> Iterator[Content]:
-    yield tag("h1" if is_page else "h2", "ulpcheck: ", _verdict("span", report.verdict))
+    yield tag("h1" if is_page else "h2", "ulpcheck: ", _verdict(report.verdict))
     if report.is_of_a_step:
         yield from _step(report)
         return
@@ -66,29 +48,27 @@ def _report(report: Results, is_page: bool) -> Iterator[Content]:
     if not _can_plot():
         yield _aside(NO_PLOTS)
     yield from _failures(report)
-    kernels = {name: (runs, rows_of(runs)) for name, runs in by_kernel(report).items()}
-    names = sorted(kernels, key=lambda name: _urgency(kernels[name][1]))
-    if len(names) == 1:
-        yield tag("h2", f"{names[0]}: {report.runs[0].kernel}")
-        yield from _results(*kernels[names[0]], is_plotted=True)
-    elif names:
-        yield tag("h2", "Summary")
-        yield _grid({name: kernels[name][1] for name in names}, is_page)
-        yield _aside(_GRID)
+    by_urgency = sorted(tables.by_kernel(report).items(), key=lambda each: _urgency(rows_of(each[1])))
+    if len(by_urgency) == 1:
+        yield tag("h2", f"{by_urgency[0][0]}: {report.runs[0].kernel}")
+        yield from _results(*by_urgency[0], is_plotted=True)
+    elif by_urgency:
+        yield from [tag("h2", "Summary"), _grid(dict(by_urgency), is_page), _aside(tables.GRID_LEGEND)]
     if others:
         yield tag("ul", *(tag("li", each) for each in others))
     yield from _known_faults(report)
-    if len(names) > 1:
+    if len(by_urgency) > 1:
         yield tag("h2", "Operators")
-        for number, name in enumerate(names):
-            runs, rows = kernels[name]
-            results = tag("div", *_results(runs, rows, number < _MOST_PLOTTED_KERNELS))
-            details = tag("details", tag("summary", f"{name}: ", _verdict("span", verdict_of(rows))), results)
-            if is_page:  # a notebook's outputs share one document, in which ids would clash
-                results.set("id", f"kernel-{number}")
-            if verdict_of(rows) == "fail":
-                details.set("open", "")
-            yield details
+        for number, (name, runs) in enumerate(by_urgency):
+            verdict, results = verdict_of(rows_of(runs)), _results(name, runs, number < _MOST_PLOTTED_KERNELS)
+            anchor = {"id": f"kernel-{number}"} if is_page else {}  # in a notebook, ids would clash
+            title = tag("summary", f"{name}: ", _verdict(verdict))
+            yield tag(
+                "details",
+                title,
+                tag("div", *results, **anchor),
+                **({"open": ""} if verdict == "fail" else {}),
+            )
 
 
 def _step(report: Results) -> Iterator[Element]:
@@ -96,10 +76,8 @@ def _step(report: Results) -> Iterator[Element]:
     yield from (tag("div", *_finding(each, False), kind="finding") for each in report.failures)
     for title, lines in step.lists(report, long=False).items():
         yield from [tag("h2", title.rstrip(":")), tag("ol", *(tag("li", each) for each in lines))]
-    if errors := [each for run in report.runs for each in run.errors]:
-        headings, rows = step.error_map(errors, None)
-        cells = [[tag("td", name), *_numbers(*figures)] for name, *figures in rows]
-        yield from [tag("h2", "Error by module"), markup.table(headings, cells), _aside(step.MAP_LEGEND)]
+    if (table := step.by_module(report, None)).rows:
+        yield from [tag("h2", "Error by module"), markup.table(table), _aside(step.LEGEND)]
 
 
 def _failures(report: Results) -> Iterator[Element]:
@@ -149,19 +127,9 @@ def _maps(maps: Sequence[ErrorMap], most: int | None = None) -> Iterator[Element
         yield markup.figure(plots.error_map(own), plots.OVERSAMPLING, caption)
 
 
-def _results(runs: list[Run], rows: list[Row], is_plotted: bool) -> Iterator[Element]:
-    cells = [
-        [
-            tag("td", row.dtype),
-            tag("td", row.direction),
-            *_numbers(str(row.cases)),
-            *_figures(row.ratio, row.resolution, row.blind),
-            _verdict("td", row.verdict),
-        ]
-        for row in rows
-    ]
-    if cells:
-        yield markup.table(["dtype", "direction", "cases", *_FIGURES, "verdict"], cells)
+def _results(name: str, runs: list[Run], is_plotted: bool) -> Iterator[Element]:
+    if (table := tables.of_rows({name: runs})).rows:
+        yield markup.table(table._replace(headings=table.headings[1:], rows=[x[1:] for x in table.rows]))
     if is_plotted and _can_plot():
         from ulpcheck.report import plots
 
@@ -169,22 +137,12 @@ def _results(runs: list[Run], rows: list[Row], is_plotted: bool) -> Iterator[Ele
             yield markup.figure(png, plots.OVERSAMPLING, _RATIOS)
 
 
-def _grid(kernels: dict[str, list[Row]], is_linked: bool) -> Element:
-    dtypes = list(dict.fromkeys(row.dtype for rows in kernels.values() for row in rows))
-    cells = [
-        [
-            tag("td", tag("a", name, href=f"#kernel-{number}") if is_linked else name),
-            *(_cell([row for row in rows if row.dtype == dtype]) for dtype in dtypes),
-            _verdict("td", verdict_of(rows)),
-        ]
-        for number, (name, rows) in enumerate(kernels.items())
-    ]
-    return markup.table(["operator", *dtypes, "verdict"], cells)
-
-
-def _cell(rows: list[Row]) -> Element:
-    text = cell(rows).plain.replace(" ", "\N{NO-BREAK SPACE}")
-    return tag("td", text, kind=f"number {verdict_of(rows) if rows else ''}")
+def _grid(kernels: dict[str, list[Run]], is_linked: bool) -> Element:
+    table = markup.table(tables.grid(kernels))
+    for number, cell in enumerate(table.findall(".//tbody/tr/td[1]") if is_linked else ()):
+        cell.append(tag("a", cell.text, href=f"#kernel-{number}"))
+        cell.text = None
+    return table
 
 
 def _machine(report: Results) -> Iterator[Element]:
@@ -198,16 +156,8 @@ def _urgency(rows: list[Row]) -> int:
     return rank(overall(row.verdict for row in rows))
 
 
-def _figures(ratio: float, resolution: float, blind: float) -> list[Element]:
-    return _numbers(f"{ratio:.3g}", f"{resolution:.1e}", percent(blind))
-
-
-def _numbers(*texts: str) -> list[Element]:
-    return [tag("td", text, kind="number") for text in texts]
-
-
-def _verdict(name: str, verdict: str) -> Element:
-    return tag(name, verdict, kind=verdict)
+def _verdict(verdict: str) -> Element:
+    return tag("span", verdict, kind=verdict)
 
 
 def _aside(text: str) -> Element:

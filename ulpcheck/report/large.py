@@ -1,6 +1,5 @@
 """A report of huge cases: an ordinary one, with a table that has a row for each case."""
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -10,12 +9,10 @@ from typing import Any
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED
-from ulpcheck.report import markup
-from ulpcheck.report.document import document
+from ulpcheck.report import markup, storing
 from ulpcheck.report.model import Report
 from ulpcheck.report.results import Run
-from ulpcheck.report.storing import FORMAT_VERSION
-from ulpcheck.report.text import text_table
+from ulpcheck.report.tables import Table
 
 _TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."
 
@@ -60,17 +57,11 @@ class LargeReport(Report):
     results: list[Result] = field(default_factory=list)
 
     @property
-    def is_cut_short(self) -> bool:
-        """By Ctrl-C."""
-        return any(run.interrupted for run in self.runs)
-
-    @property
     def resolution(self) -> float:
         return max((each.resolution for each in self.results if each.verdict == "pass"), default=math.inf)
 
     def to_json(self) -> dict[str, Any]:
-        body = super().to_json() | {"results": list(map(dataclasses.asdict, self.results))}
-        return document(FORMAT_VERSION, self.verdict, self.seed, body)
+        return storing.to_json(self, results=self.results)
 
     def _repr_html_(self) -> str:
         return markup.fragment(markup.tag("pre", str(self)))
@@ -78,7 +69,7 @@ class LargeReport(Report):
     def __str__(self) -> str:
         headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution")
         rows = [_cells(each) for each in self.results if each.verdict not in UNJUDGED]
-        table = [text_table((*headings, "check/kernel", "verdict"), rows)] if rows else []
+        table = [str(Table([*headings, "check/kernel", "verdict"], rows))] if rows else []
         return "\n".join([*table, *self._remarks()])
 
     def _remarks(self) -> Iterator[str]:

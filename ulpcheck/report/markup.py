@@ -2,7 +2,12 @@
 
 import base64
 import re
+from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, tostring
+
+from rich.text import Text
+
+from ulpcheck.report.tables import Table
 
 Content = Element | str | None
 
@@ -53,12 +58,17 @@ def tag(name: str, /, *contents: Content, kind: str = "", **attributes: str) -> 
     return element
 
 
-def table(headings: list[str], rows: list[list[Element]]) -> Element:
-    """Each heading is aligned as its column is."""
-    kinds = [("number" if "number" in cell.get("class", "") else "") for cell in rows[0]]
-    head = tag("tr", *(tag("th", text, kind=kind) for text, kind in zip(headings, kinds, strict=True)))
-    body = tag("tbody", *(tag("tr", *row) for row in rows))
-    return tag("div", tag("table", tag("thead", head), body), kind="scroll")
+def table(data: Table) -> Element:
+    """A cell's class has its verdict, if it has one."""
+
+    def row(name: str, cells: Sequence[str | Text]) -> Iterator[Element]:
+        for heading, cell in zip(data.headings, cells, strict=True):
+            kinds = ["number" if heading in data.numeric else "", str(getattr(cell, "style", ""))]
+            text = re.sub(" $", "\N{NO-BREAK SPACE}", str(cell))
+            yield tag(name, text, kind=" ".join(kinds).strip())
+
+    body = tag("tbody", *(tag("tr", *row("td", each)) for each in data.rows))
+    return tag("div", tag("table", tag("thead", tag("tr", *row("th", data.headings))), body), kind="scroll")
 
 
 def figure(png: bytes, oversampling: float, caption: str) -> Element:

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props import references
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.verdicts import judge
 from ulpcheck.report import storing, tensors
+from ulpcheck.report.environment import environment
 from ulpcheck.report.html import of_judgement, of_report
-from ulpcheck.report.results import Results
+from ulpcheck.report.results import Results, Run
 from ulpcheck.report.text import as_text
 
 
@@ -41,6 +42,11 @@ class Judgement(judge.Judgement):
 
 
 class Report(Results):
+    @classmethod
+    def of(cls, seed: int, runs: list[Run]) -> Self:
+        """Of runs that were made on this machine."""
+        return cls(seed, runs, environment(runs[0].device) if runs else {})
+
     def to_json(self) -> dict[str, Any]:
         """Strict JSON, in which a number that is not finite is a string."""
         return storing.to_json(self)

@@ -226,6 +226,11 @@ class Results:
         return sorted((each for run in self.runs for each in run.lossy), key=lambda each: -each.bits)
 
     @property
+    def is_cut_short(self) -> bool:
+        """By Ctrl-C."""
+        return any(run.interrupted for run in self.runs)
+
+    @property
     def is_of_a_step(self) -> bool:
         return any(run.operator == STEP and not run.varied for run in self.runs)
 

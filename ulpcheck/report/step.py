@@ -1,27 +1,28 @@
 """The lists and tables that show what `watch` found."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.watching.places import folded
-from ulpcheck.report.results import Errors, Lossy, Results, Unjudged
+from ulpcheck.report.results import Errors, Lossy, Results
+from ulpcheck.report.tables import Table, grouped
 
 MOST_LOSSY, MOST_UNJUDGED, MOST_MODULES = 5, 8, 40
-_MOST_PATHS = 8
+LEGEND = (
+    "Each cell: the worst relative error of one call, and in brackets the worst error/bound. Over 1 is wrong."
+)
 
 
-def listed(paths: Iterable[str]) -> str:
+def listed(paths: Iterable[str], most: int = 8) -> str:
     """Each path whole, as far as they fit."""
     names = [each or "the top level" for each in dict.fromkeys(paths)]
-    more = len(names) - _MOST_PATHS
-    return ", ".join(names[:_MOST_PATHS]) + (f" and {more} more" if more > 0 else "")
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def in_brief(paths: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(paths))
-    patterns = list(dict.fromkeys(map(folded, distinct))) if len(distinct) > 2 else distinct
-    return listed(patterns[:2]) + (f" and {len(patterns) - 2} more" if len(patterns) > 2 else "")
+    return listed(map(folded, distinct) if len(distinct) > 2 else distinct, 2)
 
 
 def lossy_line(place: Lossy) -> str:
@@ -40,10 +41,7 @@ def summary(report: Results) -> Iterator[str]:
         f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's, {len(report.lossy)} lossy"
     )
     yield f"{report.verdict}: {counts}"
-    errors, unjudged = (
-        [x for run in report.runs for x in getattr(run, name)] for name in ("errors", "unjudged")
-    )
-    yield from coverage(errors, unjudged)
+    yield from _coverage(report)
     yield from dict.fromkeys(
         f"Note: {x}." for run in report.runs for x in filter(None, [run.doubt, *run.notes])
     )
@@ -58,7 +56,9 @@ def lists(report: Results, long: bool) -> dict[str, list[str]]:
     return {title: lines for title, lines in found.items() if lines}
 
 
-def coverage(errors: Sequence[Errors], unjudged: Sequence[Unjudged]) -> Iterator[str]:
+def _coverage(report: Results) -> Iterator[str]:
+    errors = [each for run in report.runs for each in run.errors]
+    unjudged = [each for run in report.runs for each in run.unjudged]
     judged, missed = sum(each.calls for each in errors), sum(each.calls for each in unjudged)
     if not judged + missed:
         yield "No floating-point call was made inside the block; put the training step in it."
@@ -73,33 +73,22 @@ def coverage(errors: Sequence[Errors], unjudged: Sequence[Unjudged]) -> Iterator
         yield f"The JSON has {len(unjudged) - MOST_UNJUDGED} more that were not judged."
 
 
-def error_map(errors: Sequence[Errors], most: int | None) -> tuple[list[str], list[list[str]]]:
+def by_module(report: Results, most: int | None) -> Table:
     """A row for each module, with layers folded. Past `most`, those with the least error are left out."""
-    directions = list(dict.fromkeys(each.direction for each in errors))
-    groups: dict[str, list[Errors]] = {}
-    for each in errors:
-        is_parameter = each.direction == "optimizer"
-        groups.setdefault(folded(each.module.rpartition(".")[0] if is_parameter else each.module), []).append(
-            each
-        )
-    kept = sorted(groups, key=lambda name: -max(max(each.error, each.ratio > 1) for each in groups[name]))[
-        :most
+
+    def module(each: Errors) -> str:
+        return folded(each.module.rpartition(".")[0] if each.direction == "optimizer" else each.module)
+
+    def cell(rows: list[Errors], direction: str) -> str:
+        own = [each for each in rows if each.direction == direction]
+        return f"{max(x.error for x in own):.0e} ({max(x.ratio for x in own):.2f})" if own else ""
+
+    errors = [each for run in report.runs for each in run.errors]
+    directions, groups = list(dict.fromkeys(each.direction for each in errors)), grouped(errors, module)
+    by_error = sorted(groups, key=lambda name: -max(max(x.error, x.ratio > 1) for x in groups[name]))
+    rows = [
+        [name or "the top level", str(sum(x.calls for x in own)), *(cell(own, x) for x in directions)]
+        for name, own in groups.items()
+        if name in by_error[:most]
     ]
-
-    def cell(rows: list[Errors]) -> str:
-        return f"{max(x.error for x in rows):.0e} ({max(x.ratio for x in rows):.2f})" if rows else ""
-
-    return ["module", "calls", *directions], [
-        [
-            name or "the top level",
-            str(sum(each.calls for each in rows)),
-            *(cell([each for each in rows if each.direction == direction]) for direction in directions),
-        ]
-        for name, rows in groups.items()
-        if name in kept
-    ]
-
-
-MAP_LEGEND = (
-    "Each cell: the worst relative error of one call, and in brackets the worst error/bound. Over 1 is wrong."
-)
+    return Table(["module", "calls", *directions], rows, ["calls", *directions])

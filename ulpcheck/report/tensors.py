@@ -65,11 +65,16 @@ def compared(judgement: Judgement, name: str) -> Compared:
     if name not in judgement.scores:
         raise BadValue(f"{name!r} is not among the results that were compared: {', '.join(judgement.scores)}")
     got = np.array(judgement.outcome.outputs[name], order="C")
-    exact, bound = np.empty(got.shape), np.empty(got.shape)
-    for piece in pieces(judgement, [name]) if got.size else ():
+    return Compared(*map(dtypes.to_torch, (got, *exact_and_bound(judgement, name))))
+
+
+def exact_and_bound(judgement: Judgement, name: str) -> tuple[Array, Array]:
+    shape = judgement.outcome.outputs[name].shape
+    exact, bound = np.empty(shape), np.empty(shape)
+    for piece in pieces(judgement, [name]) if exact.size else ():
         box = tuple(slice(*span) for span in piece.region)
         exact[box], bound[box] = piece.exact, piece.bound
-    return Compared(*map(dtypes.to_torch, (got, exact, bound)))
+    return exact, bound
 
 
 def arguments(case: Case, device: str) -> dict[str, Any]:

@@ -1,38 +1,17 @@
 """A report for the terminal."""
 
-import io
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from ulpcheck.props.verdicts.verdict import RANKS
+from ulpcheck.report import step, tables
+from ulpcheck.report.results import Finding, Results, Run
+from ulpcheck.report.tables import grouped
 
-from ulpcheck.props.verdicts.message import percent
-from ulpcheck.props.verdicts.verdict import RANKS, gravest
-from ulpcheck.report import step
-from ulpcheck.report.results import Finding, Results, Row, Run
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
-
-_STYLES = {
-    "fail": "bold red",
-    "stopped": "dim",
-    "inconclusive": "magenta",
-    "known": "yellow",
-    "pass": "green",
-}
 _MOST_ROWS = 48
-_GRID_LEGEND = (
-    "Each figure is the worst error/bound, forward and backward, leaving out known faults (*). "
-    "--long gives each dtype and direction a row."
-)
-STATISTICAL_NOTE = (
+_STATISTICAL_NOTE = (
     "Well-mixed cases use the statistical rules, whose false-alarm rate is measured, not proved."
 )
 _TYPICAL_NOTE = (
@@ -57,40 +36,39 @@ _MEANINGS = {
 _BRIEF_NOTE = "This was the short list of boundary cases. Name operators, or pass --examples, for all of it."
 
 
-def show(report: Results, console: Console, long: bool = False, verbose: bool = False) -> None:
-    """Known faults come first, so that the table and any failure are what stays on the screen."""
-
-    def write(lines: Iterable[str]) -> None:
-        for line in lines:  # plain text, since it quotes the user's
-            print(line, file=console.file)
-
+def as_text(report: Results, long: bool = False, verbose: bool = False, for_stdout: bool = False) -> str:
     if report.is_of_a_step:
-        return write(_of_a_step(report, long or verbose))
+        return "\n".join(_of_a_step(report, long or verbose))
     if not (long or verbose) and len({run.operator for run in report.runs}) > 1:
-        return _overview(report, console, write)
-    write(f"{finding.message}\n  {seen}\n" for finding, seen in known_faults(report))
-    is_grid = not long and len(report.rows) > _MOST_ROWS
-    console.print(grid(report, by_kernel(report)) if is_grid else table(report))
-    write([_GRID_LEGEND] if is_grid else [])
-    write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
-    write(["", *remarks(report)])
+        return "\n".join(_overview(report, for_stdout))
+    return "\n".join(_in_full(report, long, for_stdout))
 
 
-def _overview(report: Results, console: Console, write: Callable[[Iterable[str]], None]) -> None:
+def _in_full(report: Results, long: bool, for_stdout: bool) -> Iterator[str]:
+    """Known faults come first, so that the table and any failure are what stays on the screen."""
+    yield from (f"{finding.message}\n  {seen}\n" for finding, seen in known_faults(report))
+    if long or len(report.rows) <= _MOST_ROWS:
+        yield tables.of_rows(tables.by_kernel(report)).text(for_stdout)
+    else:
+        yield tables.grid(tables.by_kernel(report)).text(for_stdout)
+        yield f"{tables.GRID_LEGEND} --long gives each dtype and direction a row."
+    yield from (f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
+    yield from ["", *remarks(report)]
+
+
+def _overview(report: Results, for_stdout: bool) -> Iterator[str]:
     """Of many operators: a line for each, and what to do next."""
-    console.print(grid(report, _grouped(report.runs, lambda run: run.operator)))
-    write([_OVERVIEW_LEGEND])
+    yield tables.grid(grouped(report.runs, lambda run: run.operator)).text(for_stdout)
+    yield _OVERVIEW_LEGEND
     if faults := [finding for finding, _ in known_faults(report)]:
-        write([f"\nThe worst of the {len(faults)} known fault(s) that showed; --verbose has a case of each:"])
-        write(
-            textwrap.shorten(f"{x.rank}: {x.fault or x.known}", _WIDTH, initial_indent="  ")
-            for x in faults[:_MOST_FAULTS]
-        )
-    write(f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
-    doubtful = [x for x in report.runs if verdict_of(x.rows) == "inconclusive"]
-    write(list(_notes(doubtful))[:_MOST_REMARKS])
+        yield f"\nThe worst of the {len(faults)} known fault(s) that showed; --verbose has a case of each:"
+        for each in faults[:_MOST_FAULTS]:
+            yield textwrap.shorten(f"{each.rank}: {each.fault or each.known}", _WIDTH, initial_indent="  ")
+    yield from (f"\n{each.message}" for each in [*report.failures, *tolerated(report)])
+    doubtful = [run for run in report.runs if tables.verdict_of(run.rows) == "inconclusive"]
+    yield from list(_notes(doubtful))[:_MOST_REMARKS]
     *caveats, summary = _ending(report)
-    write([*caveats, _NEXT, _MEANINGS[report.verdict], summary])
+    yield from [*caveats, _NEXT, _MEANINGS[report.verdict], summary]
 
 
 def _of_a_step(report: Results, long: bool) -> Iterator[str]:
@@ -98,49 +76,8 @@ def _of_a_step(report: Results, long: bool) -> Iterator[str]:
     yield from (f"\n{each.message}" for each in report.failures)
     for title, lines in step.lists(report, long).items():
         yield from [f"\n{title}", *(f"  {each}" for each in lines)]
-    if errors := [each for run in report.runs for each in run.errors]:
-        shown = text_table(*step.error_map(errors, None if long else step.MOST_MODULES))
-        yield f"\n{shown}\n{step.MAP_LEGEND}"
-
-
-def as_text(report: Results, long: bool = False, verbose: bool = False) -> str:
-    return _plain(lambda console: show(report, console, long, verbose), width=200)
-
-
-def text_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    result = _table(headings)
-    for row in rows:
-        result.add_row(*map(Text, row))
-    return _plain(lambda console: console.print(result), width=400)
-
-
-def table(report: Results) -> Table:
-    """A row for each operator, kernel, dtype and direction."""
-    numeric = ["cases", "error/bound", "resolution", "blind"]
-    result = _table(["operator", "dtype", "direction", *numeric, "verdict"], numeric)
-    for name, runs in by_kernel(report).items():
-        for row in rows_of(runs):
-            figures = (str(row.cases), f"{row.ratio:.3g}", f"{row.resolution:.1e}", percent(row.blind))
-            cells = (name, row.dtype, row.direction, *figures)
-            result.add_row(*map(Text, cells), Text(row.verdict, _STYLES[row.verdict]))
-    return result
-
-
-def grid(report: Results, groups: dict[str, list[Run]]) -> Table:
-    """A row for each group of runs, and a column for each dtype."""
-    dtypes = list(dict.fromkeys(run.dtype for run in report.runs))
-    numeric = ["cases", *(each.replace("float", "f") for each in dtypes)]
-    result = _table(["operator", *numeric, "verdict"], numeric)
-    result.padding = 0
-    for name, runs in groups.items():
-        rows = rows_of(runs)
-        by_dtype = _grouped(rows, lambda row: row.dtype)
-        cases = sum(run.cases for run in runs)
-        cells = [cell(by_dtype.get(dtype, [])) for dtype in dtypes]
-        result.add_row(
-            Text(name), Text(str(cases)), *cells, Text(verdict_of(rows), _STYLES[verdict_of(rows)])
-        )
-    return result
+    if (table := step.by_module(report, None if long else step.MOST_MODULES)).rows:
+        yield f"\n{table}\n{step.LEGEND}"
 
 
 def tolerated(report: Results) -> list[Finding]:
@@ -151,7 +88,7 @@ def known_faults(report: Results) -> Iterator[tuple[Finding, str]]:
     """Each once and the worst first, by its shortest case, with everywhere that it showed."""
     found = [(run, finding) for run in report.runs for finding in run.findings if finding.known]
     found.sort(key=lambda pair: RANKS.index(pair[1].rank or RANKS[-1]))
-    for group in _grouped(found, lambda pair: pair[1].known).values():
+    for group in grouped(found, lambda pair: pair[1].known).values():
         _, shortest = min(group, key=lambda pair: ("= <" in pair[1].message, len(pair[1].message)))
         count = sum(finding.cases for _, finding in group)
         yield (
@@ -175,12 +112,12 @@ def remarks(report: Results) -> Iterator[str]:
     if any(run.bands for run in runs):
         yield _TYPICAL_NOTE.format(sum(run.typical for run in runs))
     if any(run.statistical for run in runs):
-        yield STATISTICAL_NOTE
+        yield _STATISTICAL_NOTE
     yield from _ending(report)
 
 
 def _notes(runs: list[Run]) -> Iterator[str]:
-    for note, group in _grouped([(run, each) for run in runs for each in run.notes], lambda p: p[1]).items():
+    for note, group in grouped([(run, each) for run in runs for each in run.notes], lambda p: p[1]).items():
         yield f"{_places([run for run, _ in group])}: {note}"
     for reason, count in sum((Counter(run.skipped) for run in runs), Counter()).most_common(5):
         yield f"{_places([run for run in runs if reason in run.skipped])}: {count} case(s) skipped: {reason}"
@@ -198,64 +135,14 @@ def _ending(report: Results) -> Iterator[str]:
 
 
 def _bands(run: Run, label: str) -> Iterator[str]:
-    for output, bands in _grouped(run.bands, lambda each: each.output).items():
+    for output, bands in grouped(run.bands, lambda each: each.output).items():
         figures = [f"{'~' if x.by_typical_error else ''}{x.resolution:.1e} to {x.most:,}" for x in bands]
         yield f"Resolution of {label}{output}, by the terms of its longest sum: {'; '.join(figures)}."
 
 
-def _table(headings: Sequence[str], numeric: Sequence[str] = ()) -> Table:
-    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in headings:
-        result.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
-    return result
-
-
-def _plain(write: Callable[[Console], object], width: int) -> str:
-    text = io.StringIO()
-    write(Console(file=text, width=width, color_system=None, force_jupyter=False))
-    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
-
-
-def by_kernel(report: Results) -> dict[str, list[Run]]:
-    is_mixed = len({run.kernel for run in report.runs}) > 1
-    devices = len({run.device for run in report.runs}) > 1
-
-    def label(run: Run) -> str:
-        details = [run.kernel] if is_mixed and run.kernel != "torch" else []
-        if devices:
-            details.append(run.device)
-        return f"{run.operator} ({', '.join(details)})" if details else run.operator
-
-    return _grouped(report.runs, label)
-
-
-def rows_of(runs: list[Run]) -> list[Row]:
-    return [row for run in runs for row in run.rows]
-
-
-def cell(rows: list[Row]) -> Text:
-    if not rows:
-        return Text()
-    verdict, ratio = verdict_of(rows), f"{max(row.ratio for row in rows):.2f}"
-    return Text(
-        {"fail": "FAIL ", "known": f"{ratio}*", "pass": f"{ratio} "}.get(verdict, "? "), _STYLES[verdict]
-    )
-
-
-def verdict_of(rows: list[Row]) -> str:
-    return gravest(row.verdict for row in rows)
-
-
 def _places(runs: list[Run]) -> str:
-    def listed(names: Iterable[str]) -> str:
-        distinct = list(dict.fromkeys(names))
-        return ", ".join(distinct[:6]) + (f" and {len(distinct) - 6} more" if len(distinct) > 6 else "")
-
-    return f"{listed(run.operator for run in runs)} in {listed(run.dtype for run in runs)}"
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
+    operators, dtypes = (
+        step.listed((run.operator for run in runs), 6),
+        step.listed((run.dtype for run in runs), 6),
+    )
+    return f"{operators} in {dtypes}"

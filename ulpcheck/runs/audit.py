@@ -1,7 +1,6 @@
 """The audit's plan: a job for each operator, kernel and dtype."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ulpcheck.errors import BadValue
@@ -34,17 +33,11 @@ def plan(
     function = None if kernel is None else imported(kernel)  # first, since its module may define the operator
     chosen = [operator_named(name) for name in dict.fromkeys(names)] or list(operators.built_in().values())
     if kernel is None:
-        planned = _torchs(chosen, bool(names), list(dtypes), settings)
-    elif len(names) == 1:
-        if devices.is_fragile(str(settings.get("device"))):
-            settings["isolate"] = True
-        planned = jobs(chosen[0], function, dtype=list(dtypes or _usual(chosen[0], settings)), **settings)
-        planned = [_called(job, kernel) for job in planned]
-    else:
-        raise BadValue(
-            "with --kernel, name the one operator that it computes, as in: ulpcheck run softmax --kernel ..."
-        )
-    return planned
+        return _torchs(chosen, bool(names), list(dtypes), settings)
+    if devices.is_fragile(str(settings.get("device"))):
+        settings["isolate"] = True
+    (operator,) = chosen
+    return jobs(operator, function, source=kernel, dtype=dtypes or _usual(operator, settings), **settings)
 
 
 def every_dtype(operator: Operator) -> list[Any]:
@@ -92,7 +85,3 @@ def _torchs(
     if not planned:
         raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
     return planned
-
-
-def _called(job: Job, name: str) -> Job:
-    return job if job.kernel.reference else replace(job, kernel=replace(job.kernel, name=name), source=name)

@@ -26,7 +26,6 @@ from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.account import Account, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import describe
-from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Failure, Inconclusive, Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
@@ -64,7 +63,7 @@ class _Checked:
         has_tried = account.results or account.skipped  # and not only empty tensors
         if doubt := running.doubt_of(job) or (account.doubt if has_tried else None):
             run = replace(running.blank(job), skipped=dict(account.skipped), notes=[doubt], doubt=doubt)
-            raise Inconclusive(Report(settings.chosen_seed(), [run], environment(job.conditions.device)))
+            raise Inconclusive(Report.of(settings.chosen_seed(), [run]))
         warn(job.space.operator.name, self.warnings, 0)
 
 
@@ -152,7 +151,7 @@ def _written_up(job: Job, judgements: list[Judgement]) -> Report:
         search.enter(Examined(judgements, None))
         run = running.written_up(job, search, None)
     _KEPT.release()
-    report = Report(settings.chosen_seed(), [run], environment(job.conditions.device))
+    report = Report.of(settings.chosen_seed(), [run])
     if settings.test:
         settings.test.reports.append(report)
     return report

@@ -23,9 +23,8 @@ from ulpcheck.props.search.strategies import draws
 from ulpcheck.report import tensors
 from ulpcheck.report.model import Report
 from ulpcheck.runs import checking, corpus
-from ulpcheck.runs.jobs import Job, jobs
+from ulpcheck.runs.jobs import KEYWORDS, Job, jobs
 
-_KEYWORDS = tuple(inspect.signature(jobs).parameters)[2:]
 _REMEDIES = {
     "examples": "Hypothesis decides that: use @hypothesis.settings(max_examples=...)",
     "seed": "Hypothesis decides that: use @hypothesis.seed(...)",
@@ -35,8 +34,8 @@ _MOST_SHOWN, _LONGEST_SHOWN = 6, 80  # in a case's repr: tensors, and characters
 
 
 def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.SearchStrategy["DrawnCase"]:
-    for name in [name for name in keywords if name not in _KEYWORDS]:
-        remedy = _REMEDIES.get(name, f"its keywords are {', '.join(_KEYWORDS)}")
+    for name in [name for name in keywords if name not in KEYWORDS]:
+        remedy = _REMEDIES.get(name, f"its keywords are {', '.join(KEYWORDS)}")
         raise BadType(f"cases takes no {name}=; {remedy}")
     planned = jobs(operator, _names_nothing, **keywords)
     sources = [_Source(operator, job, keywords, number) for number, job in enumerate(planned)]
@@ -124,7 +123,7 @@ class DrawnCase:
         __tracebackhide__ = True
         job, test = self._source.job_for(kernel), settings.test
         if test and test.replay and not self._saved:
-            test.reports.append(Report(0, [], {}))  # so that pytest skips the test
+            test.reports.append(Report.of(0, []))  # so that pytest skips the test
             return
         case = self._case([name for name in self._draw.implied if name in job.kernel.always])
         if reason := _misfit(job.kernel, case, self._space):

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -46,181 +45,184 @@ class Job:
         return dtypes.label({"": self.space.dtypes[""], **self.space.dtypes})
 
 
+@dataclass
+class Request:
+    """The keywords of `verify` that say what a kernel supports and how it is called."""
+
+    example: Any = None
+    dtype: Any = None
+    device: str | torch.device | None = None
+    contract: str | Contract = "standard"
+    backward: bool | Sequence[str] | None = None
+    layouts: str | Sequence[str] = "any"
+    shape: Any = None
+    values: Mapping[str, Any] = field(default_factory=dict)
+    nonfinite: bool | None = None
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    vary: tuple[str, ...] = ()
+    mutates: tuple[str, ...] = ()
+    masks: Callable[..., Any] | None = None
+    isolate: bool = False
+    timeout: float = 60
+
+    def __post_init__(self) -> None:
+        self.fixed, self.values = self.fixed or {}, self.values or {}
+        self.vary, self.mutates = _names(self.vary, "vary"), _names(self.mutates, "mutates")
+        if not isinstance(self.fixed, Mapping):
+            raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {self.fixed!r}")
+        if not isinstance(self.values, Mapping):
+            raise BadType(f"values must map arguments to ranges, as in {{'p': (0, 1)}}; got {self.values!r}")
+        check_timeout(self.timeout)
+
+
+KEYWORDS = tuple(each.name for each in fields(Request))
+
+
+def keywords_among(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a function's arguments that make a `Request`."""
+    return {name: arguments[name] for name in KEYWORDS if name in arguments}
+
+
+def check_timeout(timeout: object) -> None:
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise BadValue(f"timeout must be a positive number of seconds, not {timeout!r}")
+
+
 @keeping_subnormals()
 def jobs(
     operator: Operator | Unbound,
     kernel: Callable[..., Any] | Reference | None = None,
     *,
-    example: Any = None,
-    dtype: Any = None,
-    device: str | torch.device | None = None,
-    contract: str | Contract = "standard",
-    backward: bool | Sequence[str] | None = None,
-    layouts: str | Sequence[str] = "any",
-    shape: Any = None,
-    values: Mapping[str, Any] | None = None,
-    nonfinite: bool | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    vary: Sequence[str] = (),
-    mutates: Sequence[str] = (),
-    isolate: bool = False,
-    timeout: float = 60,
-    masks: Callable[..., Any] | None = None,
     seed: int = 0,
+    source: str | None = None,
     is_searched: bool = True,
     is_alone: bool = False,
+    **keywords: Any,
 ) -> list[Job]:
-    """The keywords are `verify`'s. A shape that is only timed, and not searched, need not fit in memory.
+    """`keywords` make a `Request`, and `source` is the name by which the command line imported the kernel.
 
-    With `is_alone` the example is the only case, so nothing is learnt of how to draw others.
+    A shape that is only timed, and not searched, need not fit in memory. With `is_alone` the example is the
+    only case, so nothing is learnt of how to draw others.
     """
-    if not isinstance(fixed or {}, Mapping):
-        raise BadType(f"fixed must map argument names to values, as in {{'dim': 0}}; got {fixed!r}")
-    if not isinstance(values or {}, Mapping):
-        raise BadType(f"values must map argument names to ranges, as in {{'p': (0, 1)}}; got {values!r}")
-    plan = partial(_jobs, kernel=kernel, contract=contract, backward=backward, layouts=layouts)
-    plan = partial(plan, fixed=fixed, vary=vary, isolate=isolate, timeout=timeout, is_searched=is_searched)
-    if not isinstance(operator, Unbound):
-        if example is not None or (isinstance(shape, str) and shape == EXAMPLE):
-            raise BadType(
-                f"an example is for a reference, and {operator.name} draws its own arguments; use shape="
-            )
-        if masks is not None:
-            raise BadType(f"masks is for a reference that calls dropout, and {operator.name} has none")
-        nonfinite = operator.sampling.nonfinite if nonfinite is None else bool(nonfinite)
-        return plan(
-            operator, dtype, device or "cpu", _pins(operator, shape), values or {}, nonfinite, mutates
-        )
-    if steps := example_of_steps(operator.function, kernel, example, bool(isolate)):
-        example, plan = steps, partial(plan, layouts="contiguous")
-    planned, lists = [], binding.built_in(operator, fixed or {})
-    plan = partial(plan, fixed={name: each for name, each in (fixed or {}).items() if name not in lists})
-    for each in _listed(dtype):
-        wants = (backward is None or bool(backward), WORKSPACE in _names(mutates, "mutates"))
-        found = binding.bound(
-            operator,
-            example,
-            each,
-            shape,
-            values or {},
-            fixed or {},
-            _pin,
-            *wants,
-            masks,
-            seed,
-            device,
-            is_alone,
-        )
-        assert found.operator.call is not None
-        found.operator.check_names(found.pins, "shape", found.operator.tensors)
-        found.operator.check_names(values or {}, "values")
-        (job,) = plan(
-            found.operator,
-            found.dtype,
-            device or found.device,
-            found.pins,
-            {name: span for name, span in (values or {}).items() if span != EXAMPLE},
-            found.has_nonfinite if nonfinite is None else nonfinite,
-            [*dict.fromkeys([*_names(mutates, "mutates"), *found.operator.call.overwrites])],
-        )
-        if nonfinite is None and found.tested_for_nan and not found.has_nonfinite:
-            job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
-        if (key := f"depth of {each!r}") not in operator.bound:
-            operator.bound[key] = not is_alone and is_deep(job.space)
-        planned.append(replace(job, space=replace(job.space, is_deep=operator.bound[key])))
+    asked, planned = Request(**keywords), []
+    for dtype in _listed(asked.dtype):
+        if isinstance(operator, Unbound):
+            job = _of_a_reference(operator, kernel, replace(asked, dtype=dtype), seed, is_searched, is_alone)
+        else:
+            job = _of_an_operator(operator, kernel, replace(asked, dtype=dtype), is_searched)
+        if source and not job.kernel.reference:
+            job = replace(job, kernel=replace(job.kernel, name=source), source=source)
+        planned.append(job)
     return planned
 
 
-def _jobs(
-    operator: Operator,
-    dtype: Any,
-    device: str | torch.device,
-    pins: Mapping[str, Pin],
-    values: Mapping[str, Any],
-    nonfinite: bool,
-    mutates: Sequence[str],
-    *,
-    kernel: Callable[..., Any] | Reference | None,
-    contract: str | Contract,
-    backward: bool | Sequence[str] | None,
-    layouts: str | Sequence[str],
-    fixed: Mapping[str, Any] | None,
-    vary: Sequence[str],
-    isolate: bool,
-    timeout: float,
-    is_searched: bool,
-) -> list[Job]:
-    vary, mutates = _names(vary, "vary"), _names(mutates, "mutates")
-    operator.check_names([name for name in vary if name != OUT], "vary")
-    upstream = [name for name in mutates if str(name).startswith(GRADIENT) and name not in operator.tensors]
-    known = dict.fromkeys([*operator.tensors, GRADIENT + OUTPUT, OUTPUT, WORKSPACE])
-    operator.check_names([name for name in mutates if name not in upstream], "mutates", known)
-    if backward and not operator.differentiable:
-        raise BadValue(f"{operator.name} has no gradients; leave out backward=True")
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise BadValue(f"timeout must be a positive number of seconds, not {timeout!r}")
+def _of_an_operator(operator: Operator, kernel: Any, asked: Request, is_searched: bool) -> Job:
+    if asked.example is not None or (isinstance(asked.shape, str) and asked.shape == EXAMPLE):
+        raise BadType(
+            f"an example is for a reference, and {operator.name} draws its own arguments; use shape="
+        )
+    if asked.masks is not None:
+        raise BadType(f"masks is for a reference that calls dropout, and {operator.name} has none")
+    if asked.nonfinite is None:
+        asked.nonfinite = operator.sampling.nonfinite
+    return _job(operator, kernel, asked, _pins(operator, asked.shape), is_searched)
 
-    bound = bind(operator, kernel, vary)
-    constants = _constants(operator, bound, {**bound.bound, **(fixed or {})})
-    if both := [name for name in vary if name in constants]:
-        raise BadValue(f"{both[0]} is both fixed and in vary; keep one of the two")
-    place = devices.available(device)
-    reference = bound.reference
-    conditions = Conditions(
-        contract=devices.resolved(Contract.named(contract), place),
-        device=str(place),
-        fixed=tuple(constants),
-        vary=vary,
-        mutates=mutates,
-        isolate=bool(isolate) or must_isolate(bound, str(place)),
-        timeout=timeout,
-        reference=reference.name if reference else "",
+
+def _of_a_reference(
+    reference: Unbound, kernel: Any, asked: Request, seed: int, is_searched: bool, is_alone: bool
+) -> Job:
+    if steps := example_of_steps(reference.function, kernel, asked.example, bool(asked.isolate)):
+        asked.example, asked.layouts = steps, "contiguous"
+    wants = (asked.backward is None or bool(asked.backward), WORKSPACE in asked.mutates)
+    given = (asked.example, asked.dtype, asked.shape, asked.values, asked.fixed)
+    found = binding.bound(reference, *given, _pin, *wants, asked.masks, seed, asked.device, is_alone)
+    operator, lists = found.operator, binding.built_in(reference, asked.fixed)
+    assert operator.call is not None
+    operator.check_names(found.pins, "shape", operator.tensors)
+    operator.check_names(asked.values, "values")
+    settled = replace(
+        asked,
+        dtype=found.dtype,
+        device=asked.device or found.device,
+        values={name: span for name, span in asked.values.items() if span != EXAMPLE},
+        nonfinite=found.has_nonfinite if asked.nonfinite is None else asked.nonfinite,
+        fixed={name: each for name, each in asked.fixed.items() if name not in lists},
+        mutates=tuple(dict.fromkeys([*asked.mutates, *operator.call.overwrites])),
     )
-    pins = dict(pins) | {
-        name: _pin(name, value.shape)
-        for name, value in constants.items()
-        if name in operator.tensors and value is not None
-    }
-    common: dict[str, Any] = {
-        "backward": operator.differentiable if backward is None else bool(backward),
-        "constants": _without_gradients(operator, backward),
-        "layouts": _layouts(layouts),
-        "pins": pins,
-        "fixed": constants,
-        "varied": [name for name in bound.arguments if name not in constants],
-        "always": bound.always,
-        "mutates": mutates,
-        "contract": conditions.contract,
-        "limits": _limits(operator, bound, values, constants),
-        "nonfinite": nonfinite,
-    }
-    source = None if reference else import_name(kernel)
-    settled = [operator.sampling.settle_dtypes(_dtypes(operator, each), constants) for each in _listed(dtype)]
-    spaces = [Space(operator, each, **common) for each in settled]
-    for each in {name for space in spaces for name in space.dtypes.values()}:
-        devices.check_dtype(place, each)
-    for name, span in common["limits"].items():
-        for space in (
-            spaces if name in operator.tensors and FLOATS.keys() & operator.tensors[name].dtypes else ()
-        ):
-            if (ends := limits.inner_ends(span, FLOATS[space.dtype(name)]))[0] > ends[1]:
-                raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
-    for space in spaces if is_searched else ():
+    job = _job(operator, kernel, settled, found.pins, is_searched)
+    if asked.nonfinite is None and found.tested_for_nan and not found.has_nonfinite:
+        job = replace(job, space=replace(job.space, nonfinite=True, only_nonfinite=found.tested_for_nan))
+    if (key := f"depth of {asked.dtype!r}") not in reference.bound:
+        reference.bound[key] = not is_alone and is_deep(job.space)
+    return replace(job, space=replace(job.space, is_deep=reference.bound[key]))
+
+
+def _job(operator: Operator, kernel: Any, asked: Request, pins: Mapping[str, Pin], is_searched: bool) -> Job:
+    operator.check_names([name for name in asked.vary if name != OUT], "vary")
+    if asked.backward and not operator.differentiable:
+        raise BadValue(f"{operator.name} has no gradients; leave out backward=True")
+    bound = bind(operator, kernel, asked.vary)
+    constants = _constants(operator, bound, {**bound.bound, **asked.fixed})
+    if both := [name for name in asked.vary if name in constants]:
+        raise BadValue(f"{both[0]} is both fixed and in vary; keep one of the two")
+    given = {name: each for name, each in constants.items() if name in operator.tensors and each is not None}
+    place = devices.available(asked.device or "cpu")
+    space = Space(
+        operator,
+        operator.sampling.settle_dtypes(_dtypes(operator, asked.dtype), constants),
+        backward=operator.differentiable if asked.backward is None else bool(asked.backward),
+        constants=_without_gradients(operator, asked.backward),
+        layouts=_layouts(asked.layouts),
+        pins={**pins, **{name: _pin(name, each.shape) for name, each in given.items()}},
+        fixed=constants,
+        varied=[name for name in bound.arguments if name not in constants],
+        always=bound.always,
+        mutates=asked.mutates,
+        contract=devices.resolved(Contract.named(asked.contract), place),
+        limits=_limits(operator, bound, asked.values, constants),
+        nonfinite=bool(asked.nonfinite),
+    )
+    _check_dtypes(space, place)
+    if is_searched:
         _require_memory(space)
-    if bound.takes_out and list(next(boundary_draws(spaces[0])).build(operator).output_shapes) != [OUTPUT]:
+    if bound.takes_out and list(next(boundary_draws(space)).build(operator).output_shapes) != [OUTPUT]:
         raise BadValue(
             f"{operator.name} does not return one tensor, so it has no {OUT!r}; leave that out of vary"
         )
-    if upstream:  # "grad_output" stands for that of every output
-        drawn = next(boundary_draws(replace(spaces[0], backward=True))).recipe.tensors
-        own = [name for name in drawn if base_name(name) not in operator.tensors]
-        operator.check_names(upstream, "mutates", known | dict.fromkeys(own))
-        mutates = tuple(dict.fromkeys([*mutates, *own * (GRADIENT + OUTPUT in upstream)]))
-        conditions, spaces = (
-            replace(conditions, mutates=mutates),
-            [replace(x, mutates=mutates) for x in spaces],
-        )
-    return [Job(space, bound, conditions, source) for space in spaces]
+    mutates = _mutated(space)
+    conditions = Conditions(
+        contract=space.contract,
+        device=str(place),
+        fixed=tuple(constants),
+        vary=asked.vary,
+        mutates=mutates,
+        isolate=bool(asked.isolate) or must_isolate(bound, str(place)),
+        timeout=asked.timeout,
+        reference=bound.reference.name if bound.reference else "",
+    )
+    source = None if bound.reference else import_name(kernel)
+    return Job(replace(space, mutates=mutates), bound, conditions, source)
+
+
+def _check_dtypes(space: Space, device: torch.device) -> None:
+    for dtype in set(space.dtypes.values()):
+        devices.check_dtype(device, dtype)
+    for name, span in space.limits.items():
+        if name in space.operator.tensors and FLOATS.keys() & space.operator.tensors[name].dtypes:
+            low, high = limits.inner_ends(span, FLOATS[space.dtype(name)])
+            if low > high:
+                raise BadValue(f"no {space.dtype(name)} number lies in the range {span} of {name}; widen it")
+
+
+def _mutated(space: Space) -> tuple[str, ...]:
+    """Its `mutates`, in which "grad_output" stands for the upstream gradient of every output."""
+    operator, upstream = space.operator, []
+    if any(str(name).startswith(GRADIENT) and name not in operator.tensors for name in space.mutates):
+        drawn = next(boundary_draws(replace(space, backward=True))).recipe.tensors
+        upstream = [name for name in drawn if base_name(name) not in operator.tensors]
+    known = dict.fromkeys([*operator.tensors, GRADIENT + OUTPUT, OUTPUT, WORKSPACE, *upstream])
+    operator.check_names(space.mutates, "mutates", known)
+    return tuple(dict.fromkeys([*space.mutates, *(upstream if GRADIENT + OUTPUT in space.mutates else [])]))
 
 
 def _without_gradients(operator: Operator, backward: bool | Sequence[str] | None) -> tuple[str, ...]:

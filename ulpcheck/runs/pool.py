@@ -7,18 +7,15 @@ import functools
 import math
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-
-from rich.progress import Progress
 
 from ulpcheck.props.process import machine
 from ulpcheck.props.process.worker import Died, Worker, shared
@@ -26,14 +23,13 @@ from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.results import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
-from ulpcheck.runs.progress import bar
+from ulpcheck.runs.progress import Progress
 
 Planner = Callable[[], list[Job]]
 
 _WORKER_BYTES = 2**30
 _JOBS_PER_WORKER = 4  # fewer would not repay its start
 _GPU_WORKERS = 2  # each holds a context of its own in the GPU's memory
-_STEPS = 5  # lines of progress, where there is no terminal for a bar
 _GRACE = 5.0  # seconds in which a worker may hand in its results after Ctrl-C
 
 
@@ -44,125 +40,101 @@ def default_workers(planned: Sequence[Job], has_budget: bool) -> int:
     return max(1, min(limits)) if os.name == "posix" else 1
 
 
-def run_all(
-    planner: Planner,
-    positions: Sequence[int],
-    budget: Budget,
-    seed: int,
-    processes: int = 1,
-) -> tuple[list[Run], list[Exception]]:
-    """The runs of those jobs, and the errors that ended any of them, which must not cost the others.
+class Pool:
+    """Runs the jobs at some positions of a plan. They share the budget's time.
 
-    Each worker calls `planner` for itself, so that no kernel need be pickled. The jobs share the time.
+    Each worker calls `planner` for itself, so that no kernel need be pickled.
     """
-    with tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder, bar() as progress, shared():
-        schedule = _Schedule(planner, positions, min(processes, len(positions)), budget.seconds, progress)
-        task = functools.partial(_run, budget=budget, seed=seed, flag=Path(folder, "stop"))
-        with _on_interrupt(Path(folder, "stop")), suppress(KeyboardInterrupt):
-            if schedule.processes > 1:
-                _in_workers(schedule, planner, task, Path(folder, "stop"))
-            else:
-                schedule.serve(lambda position, share: task(schedule.planned[position], share))
-    runs = [
-        schedule.runs.get(position) or replace(running.blank(schedule.planned[position]), interrupted=True)
-        for position in positions
-    ]
-    return runs, schedule.errors
 
+    def __init__(self, planner: Planner, planned: list[Job], budget: Budget, seed: int) -> None:
+        self._planner, self._planned, self._budget, self._seed = planner, planned, budget, seed
+        self._deadline, self._lock = time.monotonic() + budget.seconds, threading.Lock()
+        self.errors: list[Exception] = []  # that ended a job, and must not cost the others
 
-class _Schedule:
-    def __init__(
-        self, planner: Planner, positions: Sequence[int], processes: int, seconds: float, progress: Progress
-    ) -> None:
-        self.planned, self.waiting, self.processes = planner(), deque(positions), processes
-        self.runs: dict[int, Run] = {}
-        self.errors: list[Exception] = []
-        self._deadline, self._lock = time.monotonic() + seconds, threading.Lock()
-        self._progress, self._bar = progress, progress.add_task("", total=len(positions))
+    def run(self, positions: Sequence[int], processes: int) -> list[Run]:
+        self._waiting, self._processes = deque(positions), min(processes, len(positions))
+        self._runs = {at: replace(running.blank(self._planned[at]), interrupted=True) for at in positions}
+        with (
+            tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder,
+            Progress(len(positions), "runs") as self._progress,
+            shared(),
+        ):
+            self._stop = Path(folder, "stop")  # a file, so that every process sees it
+            with machine.on_ending(self._interrupt), suppress(KeyboardInterrupt):
+                if self._processes > 1:
+                    self._serve_in_workers()
+                else:
+                    self._serve(None)
+        return list(self._runs.values())
 
-    def serve(self, run: Callable[[int, float], Run]) -> None:
+    def _interrupt(self, *_: object) -> None:
+        """The first Ctrl-C or SIGTERM lets the current cases finish. The next does not."""
+        if self._stop.exists():
+            raise KeyboardInterrupt
+        self._stop.touch()
+        with suppress(OSError):  # the terminal may be gone
+            os.write(2, b"\nulpcheck: stopping; Ctrl-C again stops at once\n")
+
+    def _serve(self, worker: Worker | None) -> None:
         """Runs waiting jobs until there are none. Each gets an even share of the time that is left."""
-        while True:
+        while not self._stop.exists():
             with self._lock:
-                if not self.waiting:
+                if not self._waiting:
                     return
-                share = (self._deadline - time.monotonic()) / math.ceil(len(self.waiting) / self.processes)
-                position = self.waiting.popleft()
-            job = self.planned[position]
-            self._progress.update(self._bar, description=f"{job.space.operator.name}, {job.dtype}")
+                share = (self._deadline - time.monotonic()) / math.ceil(len(self._waiting) / self._processes)
+                position = self._waiting.popleft()
+            job = self._planned[position]
+            self._progress.show(f"{job.space.operator.name}, {job.dtype}")
             unfinished = replace(running.blank(job), notes=["no time was left; allow more"])
             try:
-                self.runs[position] = run(position, share) if share > 0 else unfinished
+                self._runs[position] = self._run(worker, position, share) if share > 0 else unfinished
             except Exception as error:
                 self.errors.append(error)
                 last_line = str(error).strip().rpartition("\n")[2]
-                self.runs[position] = replace(unfinished, notes=[f"an error ended the run: {last_line}"])
-            self._progress.advance(self._bar)
-            done, total = len(self.runs), self._progress.tasks[0].total or 0
-            if self._progress.disable and total > _STEPS**2 and done * _STEPS % total < _STEPS:
-                print(f"ulpcheck: {done} of {total:.0f} runs done", file=sys.stderr, flush=True)
-            if self.runs[position].interrupted:
-                return
+                self._runs[position] = replace(unfinished, notes=[f"an error ended the run: {last_line}"])
+            self._progress.advance()
 
-
-def _in_workers(schedule: _Schedule, planner: Planner, task: Callable[..., Run], flag: Path) -> None:
-    def run(worker: Worker, position: int, share: float) -> Run:
+    def _run(self, worker: Worker | None, position: int, seconds: float) -> Run:
+        budget = replace(self._budget, seconds=seconds, spends_time_on_cases=True)
+        task = functools.partial(
+            running.run, budget=budget, seed=self._seed, is_interrupted=self._stop.exists
+        )
+        if worker is None:
+            return task(self._planned[position])
         try:
-            return worker.call(_in_worker, planner, position, task, share, False)
+            return worker.call(_in_worker, self._planner, position, task, False)
         except Died as died:
-            if flag.exists():
-                return replace(running.blank(schedule.planned[position]), interrupted=True)
-            result = worker.call(_in_worker, planner, position, task, share, True)
+            if self._stop.exists():
+                return self._runs[position]
+            result = worker.call(_in_worker, self._planner, position, task, True)
             result.notes.append(f"its process {died}, so it ran again with the kernel isolated")
             return result
 
-    # Idle threads that spin would take the other workers' cores. Their number stays, since results follow it.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    with ExitStack() as stack:
-        pool = [stack.enter_context(Worker()) for _ in range(schedule.processes)]
-        threads = stack.enter_context(ThreadPoolExecutor(len(pool)))
-        futures = [threads.submit(schedule.serve, functools.partial(run, worker)) for worker in pool]
-        try:
-            while not flag.exists():
-                done, pending = wait(futures, 0.1, FIRST_EXCEPTION)
-                if not pending or any(each.exception() for each in done):
-                    break
-            flag.touch()
-            wait(futures, _GRACE)
-        finally:
-            flag.touch()
-            while wait(futures, 0.1).not_done:
-                for pid in filter(None, [worker.pid for worker in pool]):
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
-        for future in futures:
-            future.result()
+    def _serve_in_workers(self) -> None:
+        # Idle threads that spin would take other workers' cores. Their number stays, since results follow it.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        with ExitStack() as stack:
+            workers = [stack.enter_context(Worker()) for _ in range(self._processes)]
+            threads = stack.enter_context(ThreadPoolExecutor(len(workers)))
+            futures = [threads.submit(self._serve, worker) for worker in workers]
+            try:
+                while not self._stop.exists() and wait(futures, 0.1).not_done:
+                    pass
+                wait(futures, _GRACE)
+            finally:
+                self._stop.touch()
+                while wait(futures, 0.1).not_done:
+                    for pid in filter(None, [worker.pid for worker in workers]):
+                        with suppress(ProcessLookupError):
+                            os.kill(pid, signal.SIGKILL)
+            for future in futures:
+                future.result()
 
 
 _planned: list[Job] = []  # a worker serves one audit, and plans it once
 
 
-def _in_worker(planner: Planner, position: int, task: Callable[..., Run], share: float, isolate: bool) -> Run:
+def _in_worker(planner: Planner, position: int, task: Callable[[Job], Run], isolate: bool) -> Run:
     _planned[:] = _planned or planner()
     job = _planned[position]
-    return task(replace(job, conditions=replace(job.conditions, isolate=True)) if isolate else job, share)
-
-
-def _run(job: Job, seconds: float, budget: Budget, seed: int, flag: Path) -> Run:
-    own = replace(budget, seconds=seconds, spends_time_on_cases=True)
-    return running.run(job, own, seed, is_interrupted=flag.exists)
-
-
-@contextmanager
-def _on_interrupt(flag: Path) -> Iterator[None]:
-    """The first Ctrl-C, or a cancelled CI job's SIGTERM, lets the current cases finish. The next does not."""
-
-    def handle(*_: object) -> None:
-        if flag.exists():
-            raise KeyboardInterrupt
-        flag.touch()
-        with suppress(OSError):  # the terminal may be gone
-            os.write(2, b"\nulpcheck: stopping; Ctrl-C again stops at once\n")
-
-    with machine.on_ending(handle):
-        yield
+    return task(replace(job, conditions=replace(job.conditions, isolate=True)) if isolate else job)

@@ -1,10 +1,12 @@
-"""Progress: a bar and a few lines in a terminal, and one bar in Jupyter."""
+"""Progress: a bar in a terminal or in Jupyter, and a line now and then where output is redirected."""
 
 import functools
 import importlib
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
@@ -16,70 +18,54 @@ from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.report.markup import fragment, tag
 from ulpcheck.runs.jobs import Job
 
-_PATIENCE = 10  # seconds before a terminal gets a bar
+T = TypeVar("T")
+
+_PATIENCE = 10  # seconds before a `verify` gets a bar in a terminal
 _BETWEEN_LINES = 30  # seconds, where output is redirected
 _BETWEEN_FRAMES = 0.25  # seconds, in Jupyter
 _ISOLATION = "if a kernel kills this process, pass isolate=True to get its case"
 
 
-def bar() -> progress.Progress:
-    console = Console(stderr=True, force_jupyter=False)
-    console.quiet = not console.is_terminal  # rich 13 ends even a hidden bar's line
-    return progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        console=console,
-        transient=True,
-        speed_estimate_period=3600,
-        disable=console.quiet,
-    )
+class Progress(AbstractContextManager["Progress"]):
+    """Of about `total` steps, which are called `unit`. The bar shows after `patience` seconds."""
 
-
-class Progress:
-    """Of one `verify`, in all its dtypes. Use it in a `with` block.
-
-    The seed and the advice to isolate show at once, since a crash leaves no other chance.
-    """
-
-    def __init__(self, planned: Sequence[Job], budget: Budget, seed: int) -> None:
-        first = planned[0].space
-        self._name, self._dtype, self._done = first.operator.name, planned[0].dtype, 0
-        drawn = budget.draws(first.operator.sampling.breadth)
-        self._total = sum(len(boundary_scenarios(job.space)) + drawn for job in planned)
-        self._display = _InJupyter() if Console().is_jupyter else _InATerminal()
-        is_isolated = planned[0].conditions.isolate or bool(planned[0].kernel.shared)  # or cannot be
-        self._display.begin(f"{self._name}, seed {seed}", is_isolated)
-
-    def __enter__(self) -> "Progress":
-        return self
+    def __init__(self, total: float, unit: str, patience: float = 0) -> None:
+        self.title, self._done, self._total, self._unit = "", 0, total, unit
+        self._shows_at, self._drawn_at = time.monotonic() + patience, time.monotonic()
+        console = Console(stderr=True, force_jupyter=False)
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            speed_estimate_period=3600,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("")
 
     def __exit__(self, *exception: object) -> None:
-        self._display.end()
+        if self._bar.live.is_started:
+            self._bar.stop()
 
-    def on_job(self, job: Job) -> None:
-        self._dtype = job.dtype
-
-    def on_case(self) -> None:
+    def advance(self) -> None:
         self._done += 1
-        self._display.advance(f"{self._name}, {self._dtype}", self._done, max(self._total, self._done))
+        self._total = max(self._total, self._done)
+        self.show(self.title)
 
-    def on_failure(self, judgement: Judgement) -> None:
-        """At once, since the search for its smallest case may be long, or may end the process."""
-        shape = next(iter(judgement.case.tensors.values())).shape
-        problem = harm.of(judgement).problem.message.partition("\n")[0]
-        self._display.say(f"at shape {shape}, {problem}; looking into it")
-
-
-class _InATerminal:
-    def __init__(self) -> None:
-        self._bar = bar()
-        self._task = self._bar.add_task("")
-        self._start = self._last_line = time.monotonic()
+    def show(self, title: str) -> None:
+        self.title, now = title, time.monotonic()
+        self._bar.update(self._task, description=title, completed=self._done, total=self._total)
+        if self._bar.disable and now - self._drawn_at > _BETWEEN_LINES:
+            print(f"ulpcheck: {title}: {self._done} {self._unit} so far", file=sys.stderr, flush=True)
+            self._drawn_at = now
+        if now >= self._shows_at:
+            self._bar.start()
 
     def begin(self, heading: str, is_isolated: bool) -> None:
+        """The seed and the advice to isolate show at once, since a crash leaves no other chance."""
         self.say(heading)
         if not is_isolated:
             _mention_isolation()
@@ -87,55 +73,54 @@ class _InATerminal:
     def say(self, line: str) -> None:
         print(f"ulpcheck: {line}", flush=True)
 
-    def advance(self, title: str, done: int, total: float) -> None:
-        now = time.monotonic()
-        self._bar.update(self._task, description=title, completed=done, total=total)
-        if self._bar.disable and now - self._last_line > _BETWEEN_LINES:
-            print(f"ulpcheck: {title}: {done} cases so far", file=sys.stderr, flush=True)
-            self._last_line = now
-        if now - self._start > _PATIENCE and not self._bar.live.is_started:
-            self._bar.start()
+    def on_failure(self, judgement: Judgement) -> None:
+        """At once, since the search for its smallest case may be long, or may end the process."""
+        shape = next(iter(judgement.case.tensors.values())).shape
+        problem = harm.of(judgement).problem.message.partition("\n")[0]
+        self.say(f"at shape {shape}, {problem}; looking into it")
 
-    def end(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+
+class _InJupyter(Progress):
+    """One output of plain HTML, which needs no widget. It is emptied at the end, and so outlives a crash."""
+
+    def __exit__(self, *exception: object) -> None:
+        self._output.update({}, raw=True)
+
+    def show(self, title: str) -> None:
+        if time.monotonic() - self._drawn_at > _BETWEEN_FRAMES:
+            self.say(self._remark)
+
+    def begin(self, heading: str, is_isolated: bool) -> None:
+        self._output = importlib.import_module("IPython.display").display({}, raw=True, display_id=True)
+        self._heading = heading
+        self.say("" if is_isolated else _ISOLATION)
+
+    def say(self, line: str) -> None:
+        bar = tag("progress", value=str(self._done), max=str(self._total))
+        html = fragment(bar, f" {self._heading}: {self._done} cases ", tag("span", line, kind="aside"))
+        self._output.update({"text/html": html}, raw=True)
+        self._remark, self._drawn_at = line, time.monotonic()
+
+
+def of_verify(planned: Sequence[Job], budget: Budget, seed: int) -> Progress:
+    """Of its cases, in all its dtypes."""
+    first, kind = planned[0], _InJupyter if Console().is_jupyter else Progress
+    drawn = budget.draws(first.space.operator.sampling.breadth)
+    shown = kind(sum(len(boundary_scenarios(job.space)) + drawn for job in planned), "cases", _PATIENCE)
+    is_isolated = first.conditions.isolate or bool(first.kernel.shared)  # or cannot be
+    shown.begin(f"{first.space.operator.name}, seed {seed}", is_isolated)
+    return shown
+
+
+def tracked(items: Sequence[T], title: str, unit: str) -> Iterator[T]:
+    with Progress(len(items), unit) as shown:
+        shown.show(title)
+        for item in items:
+            yield item
+            shown.advance()
 
 
 @functools.cache
 def _mention_isolation() -> None:
     """Once in a process."""
     print(f"ulpcheck: {_ISOLATION}", flush=True)
-
-
-class _InJupyter:
-    """One output of plain HTML, which needs no widget. It is emptied at the end, and so outlives a crash."""
-
-    def __init__(self) -> None:
-        self._output = importlib.import_module("IPython.display").display({}, raw=True, display_id=True)
-        self._heading = self._remark = ""
-        self._done, self._total, self._last_frame = 0, 1.0, 0.0
-
-    def begin(self, heading: str, is_isolated: bool) -> None:
-        self._heading = heading
-        self.say("" if is_isolated else _ISOLATION)
-
-    def say(self, line: str) -> None:
-        self._remark = line
-        self._draw()
-
-    def advance(self, title: str, done: int, total: float) -> None:
-        self._done, self._total = done, total
-        if time.monotonic() - self._last_frame > _BETWEEN_FRAMES:
-            self._draw()
-
-    def end(self) -> None:
-        self._output.update({}, raw=True)
-
-    def _draw(self) -> None:
-        html = fragment(
-            tag("progress", value=str(self._done), max=str(self._total)),
-            f" {self._heading}: {self._done} cases ",
-            tag("span", self._remark, kind="aside"),
-        )
-        self._output.update({"text/html": html}, raw=True)
-        self._last_frame = time.monotonic()

@@ -7,10 +7,13 @@ from dataclasses import replace
 from ulpcheck import settings
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.plan import Space
+from ulpcheck.props.cases.covering import Covering
+from ulpcheck.props.cases.layouts import Placement
+from ulpcheck.props.cases.plan import Space, new_draw
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
+from ulpcheck.props.search.batches import Examined
 from ulpcheck.props.search.budget import AT_A_PINNED_SHAPE, Budget, Meter
 from ulpcheck.props.search.coverage import Coverage
 from ulpcheck.props.search.examiner import Examiner
@@ -60,6 +63,23 @@ def rerun(job: Job, case: Case, seed: int) -> Run:
     """One case and no other."""
     with searching(job, Budget()) as search:
         search.visit(case)
+        return written_up(job, search, seed)
+
+
+def example_alone(job: Job, seed: int) -> Run:
+    """The user's example, with its own values and strides. `seed` decides the upstream gradients."""
+    operator = job.space.operator
+    assert isinstance(operator, OfReference)
+    assert operator.sampling.example is not None
+    draw = new_draw(job.space, operator.sampling.example, Covering(seed))
+    case = draw.build(operator)
+    for name, strides in operator.strides.items():  # a recipe has only the strides that the search draws
+        if not operator.tensors[name].is_dense and case.tensors[name].size:
+            case = replace(case, placements=case.placements | {name: Placement(strides)})
+    with searching(job, Budget()) as search:
+        examiner, search.most_spot_checks = search.examiner, 0
+        expected = replace(examiner.expected(case, draw), shows_resolution=False)
+        search.enter(Examined(examiner.examine(case, expected), None))
         return written_up(job, search, seed)
 
 

@@ -2,10 +2,14 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ulpcheck.errors import BadValue
+from ulpcheck.props import files
+from ulpcheck.props.records import casefiles
 from ulpcheck.report.model import Report
 from ulpcheck.report.results import Run
 from ulpcheck.runs.jobs import Job
@@ -27,17 +31,21 @@ def digest(planned: Sequence[Job], *settings: object) -> str:
     return hashlib.sha256(repr([described, settings]).encode()).hexdigest()[:16]
 
 
+def read(path: Path) -> Report:
+    with casefiles.reading(path):
+        try:
+            return Report.from_json(json.loads(files.decoded(path.read_bytes())))
+        except json.JSONDecodeError:
+            raise BadValue("it is not JSON, or is cut short; copy it again") from None
+
+
 def merged(reports: Sequence[Report]) -> Report:
     """The report of the whole audit. Raises ValueError unless these are all of its shards, once each."""
     first, by_number = reports[0], dict[int, Report]()
     for report in reports:
         if not report.shard or not first.shard:
             raise BadValue("only the reports of `ulpcheck run --shard` can be merged")
-        if (report.seed, report.shard.count, report.shard.plan) != (
-            first.seed,
-            first.shard.count,
-            first.shard.plan,
-        ):
+        if report.seed != first.seed or replace(report.shard, number=first.shard.number) != first.shard:
             raise BadValue("these shards are of different audits; give each the same arguments and seed")
         if by_number.setdefault(report.shard.number, report) is not report:
             raise BadValue(f"shard {report.shard.number}/{report.shard.count} is there twice; leave one out")

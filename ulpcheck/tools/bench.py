@@ -1,7 +1,7 @@
 """`bench`: a kernel's speed beside torch's, with its verdict on the same line."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -26,11 +26,13 @@ from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.signature import Unsupported, bind
 from ulpcheck.props.process.worker import Died, Worker, progress
 from ulpcheck.props.search.budget import Budget
-from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED, gravest
-from ulpcheck.report.text import text_table
+from ulpcheck.props.verdicts.verdict import gravest
+from ulpcheck.report.results import Run
+from ulpcheck.report.tables import Table
 from ulpcheck.runs import audit, running
-from ulpcheck.runs.findings import huge_finding
 from ulpcheck.runs.jobs import Job
+from ulpcheck.runs.progress import tracked
+from ulpcheck.tools import large
 from ulpcheck.tools.stopwatch import Stopwatch
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -70,8 +72,6 @@ def plan(
     is_whole = isinstance(shape, tuple) and all(type(size) is int for size in shape)
     layouts = list(LAYOUTS) if list(layouts) == ["any"] else layouts
     planner: Callable[..., list[Job]] = partial(audit.plan, kernel=kernel, **keywords)
-    if kernel and len(names) != 1:
-        raise BadValue("with --kernel, name the one operator that it computes, such as softmax, before it")
     for name in dict.fromkeys(names):
         for dtype in dtypes:
             varied = planner([name], dtypes=[dtype], fixed=fixed, layouts=layouts)[0].space.varied
@@ -88,7 +88,7 @@ def run(
 ) -> Iterator[list[Timing]]:
     """In a worker, so that a kernel that crashes costs only its own rows."""
     with Worker() as worker:
-        for setting in settings:
+        for setting in tracked(settings, "bench", "settings"):
             try:
                 rows = worker.call(_timings, setting, repeats, examples, seed, timeout=timeout)
             except Died as died:
@@ -121,7 +121,7 @@ def as_text(rows: Sequence[Timing]) -> str:
     table = [cells(row) for row in rows]
     headings = [name for name in cells(rows[0]) if any(each[name] for each in table)] if rows else []
     notes = dict.fromkeys(f"\n{note}" for row in rows for note in row.notes)
-    return "\n".join([text_table(headings, [[each[name] for name in headings] for each in table]), *notes])
+    return "\n".join([str(Table(headings, [[each[name] for name in headings] for each in table])), *notes])
 
 
 def _blank(job: Job, verdict: str) -> list[Timing]:
@@ -139,13 +139,12 @@ def _timings(setting: Setting, repeats: int, examples: int, seed: int) -> list[T
     searched = running.run(
         setting.searched, Budget(examples, is_brief=True), seed, on_case=lambda: progress(None)
     )
-    verdicts, notes = (
-        _huge_verdicts(job, case) if isinstance(case, HugeCase) else _plain_verdicts(job, case, seed)
-    )
-    rows[0].notes = [each.message for each in searched.findings if each.fails] or notes
-    for row, found in zip(rows, searched.rows, strict=True):
+    timed = _judged_by_tables(job, case) if isinstance(case, HugeCase) else running.rerun(job, case, seed)
+    searched_failures, failures = ([x.message for x in run.findings if x.fails] for run in (searched, timed))
+    rows[0].notes = searched_failures or failures + timed.notes
+    for row, *found in zip(rows, searched.rows, timed.rows, strict=True):
         row.shape = recipe.shape if recipe else next(iter(case.tensors.values())).shape
-        row.verdict = gravest([found.verdict, verdicts.get(row.direction, "stopped")])
+        row.verdict = gravest(each.verdict for each in found)
 
     def plain_tensor(name: str) -> torch.Tensor:
         return Buffer(case.tensors[name], case.placement(name), device).tensor
@@ -189,12 +188,6 @@ def _plain_case(job: Job, seed: int) -> Case:
     raise BadValue(f"no case of {job.space.operator.name} fits the shape and fixed arguments: {reason}")
 
 
-def _plain_verdicts(job: Job, case: Case, seed: int) -> tuple[Mapping[str, str], list[str]]:
-    run = running.rerun(job, case, seed)
-    notes = [each.message for each in run.findings if each.fails] + run.notes
-    return {row.direction: row.verdict for row in run.rows}, notes
-
-
 def _from_tables(job: Job, seed: int) -> HugeRecipe | None:
     space = job.space
     pin = space.pins.get(space.operator.required[0], ())
@@ -208,20 +201,15 @@ def _from_tables(job: Job, seed: int) -> HugeRecipe | None:
     return None
 
 
-def _huge_verdicts(job: Job, case: HugeCase) -> tuple[Mapping[str, str], list[str]]:
+def _judged_by_tables(job: Job, case: HugeCase) -> Run:
     # Timing keeps the output while backward runs.
     needs = budget.needs(case, is_torchs=True)
     needed = needs["backward"] + needs["forward"] // 2 if "backward" in needs else needs["forward"]
     if needed > (free := budget.free_memory(torch.device(job.conditions.device))):
         sizes = budget.size_text(needed), budget.size_text(free)
         raise BadValue("timing this shape needs {}, and {} is free; use a smaller one".format(*sizes))
-    events: list[Any] = []
+    run, events = running.blank(job), list[object]()
     Trial(job.kernel, case, job.conditions, running.known(job), events.append).run()
-    results = [each for each in events if isinstance(each, Result)]
-    verdicts = {r.direction: "inconclusive" if r.verdict in UNJUDGED else r.verdict for r in results}
-    notes = [
-        huge_finding(job, each).message if each.verdict == "fail" else f"{each.label}: {each.message}"
-        for each in results
-        if each.verdict not in ACCEPTED
-    ]
-    return verdicts, notes
+    for result in [each for each in events if isinstance(each, Result)]:
+        large.record(run, job, result)
+    return run

@@ -24,7 +24,6 @@ from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Report
-from ulpcheck.report.results import Run
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job, jobs
 
@@ -114,23 +113,15 @@ def compare(
     sides = [
         jobs(found, each, device=at, **keywords) for each, at in zip((first, second), places, strict=True)
     ]
-    comparison = _compared(
-        sides[0], sides[1], Budget(settings.chosen_examples(examples)), settings.chosen_seed(seed)
-    )
-    unchecked = dict.fromkeys([*comparison.first.warnings, *comparison.second.warnings])
-    warn(found.name, [*unchecked], 1)
-    return comparison
-
-
-def _compared(firsts: Sequence[Job], seconds: Sequence[Job], budget: Budget, seed: int) -> Comparison:
-    reports = [Report(seed, [], environment(side[0].conditions.device)) for side in (firsts, seconds)]
+    budget, seed = Budget(settings.chosen_examples(examples)), settings.chosen_seed(seed)
+    reports = [Report(seed, [], environment(side[0].conditions.device)) for side in sides]
     comparison = Comparison(reports[0], reports[1])
     with worker.shared():
-        for pair in zip(firsts, seconds, strict=True):
+        for pair in zip(*sides, strict=True):
             space = _shared(pair[0].space, pair[1].space)
-            runs = _contest([replace(job, space=space) for job in pair], budget, seed, comparison)
-            for report, run in zip(reports, runs, strict=True):
-                report.runs.append(run)
+            _contest([replace(job, space=space) for job in pair], budget, seed, comparison)
+    unchecked = dict.fromkeys([*comparison.first.warnings, *comparison.second.warnings])
+    warn(found.name, [*unchecked], 1)
     return comparison
 
 
@@ -149,14 +140,15 @@ def _shared(first: Space, second: Space) -> Space:
     return replace(first, fixed=fixed, varied=varied, always=always)
 
 
-def _contest(pair: Sequence[Job], budget: Budget, seed: int, comparison: Comparison) -> list[Run]:
+def _contest(pair: Sequence[Job], budget: Budget, seed: int, comparison: Comparison) -> None:
     """Each side has a search of its own, and they go in step. The cases that both of them ran are counted."""
     with ExitStack() as stack:
         searches = [stack.enter_context(running.searching(job, budget)) for job in pair]
         for firsts, seconds in zip_longest(*(each.run(seed) for each in searches)):
             if firsts and seconds and _inputs(firsts[0]) == _inputs(seconds[0]):
                 _count(comparison, firsts, seconds)
-        return [running.written_up(job, search, seed) for job, search in zip(pair, searches, strict=True)]
+        for report, job, search in zip((comparison.first, comparison.second), pair, searches, strict=True):
+            report.runs.append(running.written_up(job, search, seed))
 
 
 def _inputs(judgement: Judgement) -> Recipe | None:

@@ -1,12 +1,18 @@
-"""How often a kernel fails, and whether identical calls give identical outputs."""
+"""How often a kernel fails, and whether identical calls give identical outputs.
 
-import hashlib
+Ctrl-C keeps the trials so far. One that is inconclusive is no trial.
+"""
+
+import bisect
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from typing import Any
 
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.process import worker
+from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.search.examiner import Examiner, confirmed
@@ -15,94 +21,84 @@ from ulpcheck.props.verdicts.verdict import overall
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import Job
+from ulpcheck.runs.progress import tracked
 from ulpcheck.tools import replay
 
 CONFIDENCE = 0.95
+_RATES = 2**40  # so many, evenly spaced, are searched for an interval's ends
+
+Say = Callable[[object], None]
 
 
-@dataclass
-class FailureRate:
-    """Verdicts of calls or of runs. One that is inconclusive is no trial."""
-
-    unit: str
-    verdicts: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def verdict(self) -> str:
-        return overall(each for each in self.verdicts.elements() if each != "inconclusive")
-
-    @property
-    def trials(self) -> int:
-        return self.verdicts["fail"] + self.verdicts["pass"]
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return interval(self.verdicts["fail"], self.trials)
-
-    def __str__(self) -> str:
-        failures, (low, high) = self.verdicts["fail"], self.interval
-        rate = f"failed {failures} of {self.trials} {self.unit}: rate {failures / max(self.trials, 1):.2%}"
-        undecided = self.verdicts["inconclusive"]
-        rest = f"; {undecided} more were inconclusive" if undecided else ""
-        return f"{rate}, {CONFIDENCE:.0%} interval {low:.2%} to {high:.2%}{rest}"
+def of_case(recording: Recording, kernel: Any, device: str | None, repeats: int, say: Say) -> str:
+    """Calls the kernel on one case again and again, and gives the verdict."""
+    with replay.examiner(recording, kernel, device) as examiner:
+        verdicts, first_failure, determinism = _repeated(examiner, recording.case, repeats)
+    if first_failure:
+        say(first_failure)
+    say(f"{_rate(verdicts, 'calls')}\n{determinism}")
+    return overall(each for each in verdicts if each != "inconclusive")
 
 
-@dataclass
-class Repeats:
-    """One case, called again and again."""
-
-    tally: FailureRate = field(default_factory=lambda: FailureRate("calls"))
-    results: Counter[bytes] = field(default_factory=Counter)  # by a digest of their bits
-    first_failure: Judgement | None = None
-
-    def add(self, examiner: Examiner, case: Case) -> None:
-        judgements = replay.examined(examiner, case)
-        last = judgements[-1]
-        if last.problems and not self.first_failure:
-            last = confirmed(last)
-            self.first_failure = last if last.problems else None
-        self.tally.verdicts[last.verdict] += 1
-        digest = hashlib.sha256(repr([each[:2] for each in last.outcome.problems]).encode())
-        for array in [array for each in judgements for array in each.outcome.outputs.values()]:
-            digest.update(array.tobytes())
-        self.results[digest.digest()] += 1
-
-    @property
-    def determinism(self) -> str:
-        calls = self.results.total()
-        if len(self.results) == 1:
-            return f"the output was the same, bit for bit, in {calls} identical calls"
-        return (
-            f"the output differs between identical calls: {len(self.results)} different results in {calls}, "
-            f"the commonest {max(self.results.values())} times"
-        )
+def of_seeds(planned: Sequence[Job], budget: Budget, seeds: range, repeats: int, say: Say) -> str:
+    """Makes a whole run for each seed, then repeats one case, and gives the verdict of the runs."""
+    verdicts, failing = Counter[str](), list[Report]()
+    with worker.shared():
+        with suppress(KeyboardInterrupt):
+            for seed in tracked(seeds, planned[0].space.operator.name, "seeds"):
+                report = Report.of(seed, [running.run(job, budget, seed) for job in planned])
+                verdicts[report.verdict] += 1
+                if report.failures:
+                    failing.append(report)
+        if failing:
+            say(failing[0].failures[0].message)
+            say(f"failing seeds: {', '.join(str(each.seed) for each in failing)}")
+        say(_rate(verdicts, "seeds"))
+        job, case = _typical_case(planned, failing)
+        with Examiner(job.kernel, job.conditions) as examiner:
+            *_, determinism = _repeated(examiner, case, repeats)
+    say(f"on {'the first failing' if failing else 'the largest boundary'} case, {determinism}")
+    return overall(each for each in verdicts if each != "inconclusive")
 
 
-@dataclass
-class Seeds:
-    """Whole runs, one for each seed."""
+def _typical_case(planned: Sequence[Job], failing: Sequence[Report]) -> tuple[Job, Case]:
+    """The first that failed; or else the largest boundary case, where threads most likely race."""
+    for job, run in zip(planned, failing[0].runs if failing else [], strict=False):
+        for finding in run.findings:
+            if finding.judgement is not None and finding.fails:
+                return job, finding.judgement.case
+    largest = max(boundary_draws(planned[0].space), key=lambda each: each.elements)
+    return planned[0], largest.build(planned[0].space.operator)
 
-    planned: Sequence[Job]
-    budget: Budget
-    tally: FailureRate = field(default_factory=lambda: FailureRate("seeds"))
-    failing: list[Report] = field(default_factory=list)
 
-    def add(self, seed: int) -> None:
-        report = Report(seed, [running.run(job, self.budget, seed) for job in self.planned], {})
-        self.tally.verdicts[report.verdict] += 1
-        if report.failures:
-            self.failing.append(report)
+def _repeated(examiner: Examiner, case: Case, count: int) -> tuple[Counter[str], Judgement | None, str]:
+    """The calls' verdicts, the first failure, and whether their outputs agree, in words."""
+    verdicts, results, first_failure = Counter[str](), Counter[str](), None
+    with suppress(KeyboardInterrupt):
+        for _ in tracked(range(count), case.operator.name, "calls"):
+            judgements = replay.examined(examiner, case)
+            last = judgements[-1]
+            if last.problems and not first_failure:
+                last = confirmed(last)
+                first_failure = last if last.problems else None
+            verdicts[last.verdict] += 1
+            problems = [each[:2] for each in last.outcome.problems]
+            results[repr([problems, [each.outcome.digests() for each in judgements]])] += 1
+    if not results:
+        raise KeyboardInterrupt
+    calls, commonest = results.total(), max(results.values())
+    if len(results) == 1:
+        return verdicts, first_failure, f"the output was the same, bit for bit, in {calls} identical calls"
+    variety = f"{len(results)} different results in {calls}, the commonest {commonest} times"
+    return verdicts, first_failure, f"the output differs between identical calls: {variety}"
 
-    def typical_case(self) -> tuple[Job, Case]:
-        """The first that failed; or else the largest boundary case, where threads most likely race."""
-        for report in self.failing:
-            for job, run in zip(self.planned, report.runs, strict=True):
-                for finding in run.findings:
-                    if finding.judgement is not None and finding.fails:
-                        return job, finding.judgement.case
-        job = self.planned[0]
-        largest = max(boundary_draws(job.space), key=lambda each: each.elements)
-        return job, largest.build(job.space.operator)
+
+def _rate(verdicts: Counter[str], unit: str) -> str:
+    failures, trials = verdicts["fail"], verdicts["fail"] + verdicts["pass"]
+    low, high = interval(failures, trials)
+    rate = f"failed {failures} of {trials} {unit}: rate {failures / max(trials, 1):.2%}"
+    rest = f"; {verdicts['inconclusive']} more were inconclusive" if verdicts["inconclusive"] else ""
+    return f"{rate}, {CONFIDENCE:.0%} interval {low:.2%} to {high:.2%}{rest}"
 
 
 def interval(failures: int, trials: int) -> tuple[float, float]:
@@ -112,23 +108,13 @@ def interval(failures: int, trials: int) -> tuple[float, float]:
 
 def _least_rate(count: int, trials: int) -> float:
     """The rate at which `count` or more has a chance of half of 1 - CONFIDENCE."""
-    if not count:
-        return 0.0
     ways = {
         n: math.lgamma(trials + 1) - math.lgamma(n + 1) - math.lgamma(trials - n + 1)
         for n in range(count, trials + 1)
     }
 
-    def chance(rate: float) -> float:
-        hit, miss = math.log(rate), math.log1p(-rate)
+    def chance(step: int) -> float:
+        hit, miss = math.log(step / _RATES), math.log1p(-step / _RATES)
         return math.fsum(math.exp(each + n * hit + (trials - n) * miss) for n, each in ways.items())
 
-    return _bisected(lambda rate: chance(rate) >= (1 - CONFIDENCE) / 2)
-
-
-def _bisected(is_enough: Callable[[float], bool]) -> float:
-    low, high = 0.0, 1.0
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (low, middle) if is_enough(middle) else (middle, high)
-    return low
+    return bisect.bisect_left(range(1, _RATES), (1 - CONFIDENCE) / 2, key=chance) / _RATES

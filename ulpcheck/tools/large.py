@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
 
 from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue, warn
@@ -21,13 +20,12 @@ from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process.worker import Died, Worker, shared
 from ulpcheck.props.verdicts.verdict import UNJUDGED
-from ulpcheck.report.environment import environment
 from ulpcheck.report.large import LargeReport, enter
 from ulpcheck.report.model import Failure, Inconclusive
 from ulpcheck.report.results import Run
 from ulpcheck.runs.findings import huge_finding
-from ulpcheck.runs.importing import imported
-from ulpcheck.runs.jobs import Job, jobs
+from ulpcheck.runs.jobs import Job, jobs, keywords_among
+from ulpcheck.runs.progress import Progress
 from ulpcheck.runs.running import blank, known
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -70,11 +68,9 @@ def large(
         Inconclusive: no case fits in memory, or no error could have been seen.
     """
     __tracebackhide__ = True
-    seed = settings.chosen_seed(seed)
-    keywords: dict[str, Any] = {"dtype": dtype, "device": device, "contract": contract, "timeout": timeout}
-    keywords |= {"backward": backward, "layouts": layouts, "fixed": fixed, "vary": vary, "mutates": mutates}
-    planned = plan(operator, kernel, shape, seed, **keywords)
-    report = run(planned, max_memory)
+    report = run(
+        plan(operator, kernel, seed=settings.chosen_seed(seed), **keywords_among(locals())), max_memory
+    )
     if report.is_cut_short:
         raise KeyboardInterrupt(str(report))
     if report.verdict != "pass":
@@ -100,19 +96,6 @@ def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **key
     return planned
 
 
-def plan_named(names: Sequence[str], kernel: str | None, **keywords: Any) -> list[Planned]:
-    """As the command line names them: `kernel` is module:function, and no names means every operator."""
-    if kernel is None:
-        chosen = dict.fromkeys(names or operators.with_huge_cases())
-        return [each for name in chosen for each in plan(name, None, **keywords)]
-    if len(names) != 1:
-        raise BadValue("with --kernel, name the one operator that it computes, such as softmax, before it")
-    planned = plan(names[0], imported(kernel), **keywords)
-    return [
-        Planned(job if job.kernel.reference else replace(job, source=kernel), each) for job, each in planned
-    ]
-
-
 def torchs(operator: Operator) -> Reference:
     return operator.reference(plan_of(operator).reference) or operator.references[0]
 
@@ -125,30 +108,33 @@ def run(
     limit = sys.maxsize if max_memory is None else budget.parse_size(max_memory)
     print(f"ulpcheck: large, seed {seed}", flush=True)
     runs = {_key(job): replace(blank(job), directions=[]) for job, _ in planned}
-    report = LargeReport(seed, list(runs.values()), environment(conditions.device))
-    room = min(limit, budget.free_memory(torch.device(conditions.device)))
-    fits = [
-        budget.fitted(
-            job.space.operator,
-            recipe,
-            room,
-            bool(job.kernel.reference),
-            may_share and not job.conditions.mutates,
-        )
-        for job, recipe in planned
-    ]
-    for (job, _), fit in zip(planned, fits, strict=True):
+    report = LargeReport.of(seed, list(runs.values()))
+    room, ready = min(limit, budget.free_memory(torch.device(conditions.device))), []
+
+    def keep(job: Job, result: Result) -> None:
+        report.results.append(result)
+        record(runs[_key(job)], job, result)
+
+    def hear(job: Job, recipe: HugeRecipe, event: trial.Phase | Result) -> None:
+        if isinstance(event, Result):
+            keep(job, event)
+            print(f"{event.label}: {event.verdict}", file=sys.stderr)
+        else:
+            shown.show(f"{Result(recipe, event.direction, '').label}: {event.activity}")
+
+    for job, recipe in planned:
+        shares = may_share and not job.conditions.mutates
+        fit = budget.fitted(job.space.operator, recipe, room, bool(job.kernel.reference), shares)
+        ready += [Planned(job, fit.recipe)] if fit.recipe else []
         for each in fit.refusals:
-            _record(report, runs[_key(job)], job, each)
-    ready = [Planned(job, fit.recipe) for (job, _), fit in zip(planned, fits, strict=True) if fit.recipe]
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+            keep(job, each)
     for each in report.results if ready else []:  # with nothing to wait for, the report says it
-        console.print(f"refused: {each.label}: {each.message}")
+        print(f"refused: {each.label}: {each.message}", file=sys.stderr)
     try:
-        with shared():
-            for number, (job, recipe) in enumerate(ready, 1):
-                record = partial(_record, report, runs[_key(job)], job)
-                _run_shown(console, f"[{number}/{len(ready)}]", Planned(job, recipe), room, record)
+        with shared(), Progress(len(ready), "cases") as shown:
+            for job, recipe in ready:
+                _run_one(job, recipe, room, partial(hear, job, recipe))
+                shown.advance()
     except KeyboardInterrupt:
         for each_run in report.runs:
             each_run.interrupted = True
@@ -159,32 +145,14 @@ def _key(job: Job) -> tuple[str, str]:
     return job.space.operator.name, job.dtype
 
 
-def _record(report: LargeReport, run: Run, job: Job, result: Result) -> None:
-    report.results.append(result)
+def record(run: Run, job: Job, result: Result) -> None:
     enter(run, result)
     if result.verdict == "fail":
         run.findings.append(huge_finding(job, result))
 
 
-def _run_shown(
-    console: Console, counter: str, planned: Planned, room: int, record: Callable[[Result], None]
-) -> None:
-    with console.status("") as status:
-
-        def show(event: trial.Phase | Result) -> None:
-            if isinstance(event, trial.Phase):
-                label = Result(planned.recipe, event.direction, "").label
-                status.update(console.render_str(f"{counter} {label}: {event.activity}"))
-            else:
-                record(event)
-                console.print(f"{counter} {event.label}: {event.verdict}")
-
-        run_one(planned, room, show)
-
-
-def run_one(planned: Planned, room: int, tell: Callable[[trial.Phase | Result], object]) -> None:
+def _run_one(job: Job, recipe: HugeRecipe, room: int, tell: Callable[[trial.Phase | Result], object]) -> None:
     """In a new worker, so that each case starts with all the memory, and a working device."""
-    job, recipe = planned
     arguments = (job.kernel, job.space.operator, recipe, job.conditions, known(job), room)
     try:
         with Worker() as worker:
@@ -201,7 +169,7 @@ def run_one(planned: Planned, room: int, tell: Callable[[trial.Phase | Result], 
         tell(Result(recipe, stage.direction, verdict, f"{subject} {died}", kind))
 
 
-def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
+def replayed(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
     """A huge case again, on `kernel` or else on torch's own."""
     case, conditions, _ = records.opened(token_or_path, operators.find_huge)
     recipe, operator = case.source, operators.find(case.operator.name)
@@ -223,22 +191,3 @@ def replay(token_or_path: str | os.PathLike[str], kernel: Any = None, device: An
     if any(each.verdict in UNJUDGED for each in report.results):
         report.runs[0].doubt = "a part of the case was not judged"
     return report
-
-
-def describe(token_or_path: str | os.PathLike[str]) -> str:
-    """What a huge case is, and what its file says was found, with nothing run."""
-    case, conditions, message = records.opened(token_or_path, operators.find_huge)
-    recipe = case.source
-    lines = [f"{recipe.operator}, a huge case      {conditions.device}, contract {conditions.contract.name}"]
-    for name, table in case.tensors.items():
-        lines.append(
-            f"{name}: {table.dtype.name}, shape {case.full(table.shape)}, strides {case.strides(name)}"
-        )
-    for line in case.lines.values():
-        lines.append(
-            f"an axis of {line.length:,} repeats every {line.period}, but for positions {line.marks}"
-        )
-    lines += [f"{name}={value!r}" for name, value in recipe.options.items()]
-    needs = budget.needs(case, is_torchs=False)
-    lines.append(f"it needs {budget.size_text(max(needs.values()))} or more")
-    return "\n".join(filter(None, ["\n  ".join(lines), message]))

@@ -1,13 +1,15 @@
 """A case as a script that needs only torch: its bits and strides, the call, the exact results and bounds."""
 
+import sys
 import textwrap
 from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 
 from ulpcheck.oracles.contracts import STANDARD, STRICT
-from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
@@ -20,8 +22,10 @@ from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.judge import Judgement, judge
-from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.message import headline
 from ulpcheck.props.verdicts.typical import Figure
+from ulpcheck.report.tensors import exact_and_bound
+from ulpcheck.tools import replay
 from ulpcheck.tools.spelling import values, variable
 from ulpcheck.tools.staging import Stage, member
 
@@ -86,9 +90,26 @@ for memory, outside in guards:
         passed.append(False)"""
 
 
+def script(recording: Recording, function: Any, source: str | None, device: str | None) -> str:
+    """`source` imports the user's kernel, or else the reference."""
+    kernel, is_of_a_reference = replay.kernel_for(recording, function), bool(recording.case.operator.call)
+    recording = replace(recording, conditions=replay.moved(recording.conditions, device))
+    remark = f"{recording.case.operator.name}, {kernel.name}"
+    if not recording.outcome and replay.is_here(recording.conditions.device):
+        # A token says neither which call of a sequence fails, nor how.
+        judgement = replay.replayed(recording, function, None)
+        recording = replace(recording, case=judgement.case, outcome=judgement.outcome)
+        remark += f", on torch {torch.__version__}: {headline(judgement)}"
+    if kernel.reference and not recording.conditions.reference:
+        which = "the reference" if is_of_a_reference else "torch's kernel"
+        print(f"ulpcheck: the script calls {which}; for the one that failed, pass --kernel", file=sys.stderr)
+    return _script(
+        recording, replace(kernel, reference=None) if is_of_a_reference else kernel, source, remark
+    )
+
+
 @keeping_subnormals()
-def script(recording: Recording, kernel: Kernel, source: str | None, remark: str) -> str:
-    """`source` is what imports a user's kernel. The script's exit status is 1 while the fault is there."""
+def _script(recording: Recording, kernel: Kernel, source: str | None, remark: str) -> str:
     case, conditions = recording.case, recording.conditions
     problems = recording.outcome.problems if recording.outcome else []
     changed = [each.subject for each in problems if each.cause == "input changed"]
@@ -178,21 +199,14 @@ def _short(bound: Array) -> Array:
 
 
 def _exact(recording: Recording, judgement: Judgement) -> dict[str, tuple[Array, Array]]:
+    """For any kernel, so whatever this one gave or was excused is left out."""
+    shapes = {name: each.shape for name, each in judgement.formulas().items() if name not in judgement.unset}
+    blank = {
+        name: np.zeros(shape, dtypes.NUMPY[_dtype_of(recording, name)]) for name, shape in shapes.items()
+    }
     found = {}
-    for name, formula in judgement.formulas().items():
-        if name in judgement.unset:
-            continue
-        exact, bound = np.empty(formula.shape), np.empty(formula.shape)
-        numbers = screen_for(formula.arithmetic)
-        for _, region, ball in Evaluation(numbers, [formula.node]).pieces():
-            part = tuple(slice(*each) for each in region)
-            if (ideal := np.zeros_like(exact[part], dtypes.NUMPY[_dtype_of(recording, name)])).size:
-                with np.errstate(all="ignore"):
-                    exact[part], bound[part] = (
-                        numbers.lower(ball.value),
-                        measure(ideal, ball, formula.arithmetic)[1],
-                    )
-        # Writing the exact result as a float64 is one more rounding.
-        with np.errstate(all="ignore"):
+    for name in blank:
+        exact, bound = exact_and_bound(replace(judgement, outcome=Outcome(blank), excused={}), name)
+        with np.errstate(all="ignore"):  # writing the exact result as a float64 is one more rounding
             found[name] = exact, np.where(np.isfinite(exact), bound + FLOAT64.spacing(np.abs(exact)), bound)
     return found

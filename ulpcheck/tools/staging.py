@@ -3,8 +3,9 @@
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 import numpy as np
@@ -26,7 +27,7 @@ from ulpcheck.runs.importing import parts
 from ulpcheck.tools.spelling import values, variable
 from ulpcheck.tools.transcript import Transcript
 
-_OTHER = "other_"
+_OTHER, _OTHERS = "other_", "other_outputs"
 
 _OWN_IMPORT = re.compile(r"^from (ulpcheck\S*) import (\([^)]*\)|.*)$", re.MULTILINE)
 
@@ -52,63 +53,45 @@ class Stage:
         if self.copies_outputs and case.differentiated:
             forward = [*forward, "outputs = {n: each.clone() for n, each in outputs.items()}"]
         if order == "changed":
-            yield from self._example_run(case)
+            changing = [name for name in case.tensors if name not in kept_inputs(case, self.mutates)]
+            yield from self._earlier_calls([(case, case.other())], case.tensors, changing)
         keeps_state = self.kernel.stateful and not self.kernel.reference and order not in OVERLAPPING
         if keeps_state:
             yield ["kept = kernel.keeping_state()"]
-            yield from self._earlier_calls(case)
+            yield from self._earlier_calls([(x, x) for x in case.earlier], case.held, case.refilled)
         if order in OVERLAPPING:
-            yield from self._overlapping(case, forward)
+            other, shared = case.other(), [] if case.state.other else kept_inputs(case, self.mutates)
+            call = ["# Another call, which is alive at the same time", *self._other_forward(other, shared)]
+            yield from (forward, call) if order == "nested" else (call, forward)
+            yield _unseen_backward(other, _OTHERS, shared)
         else:
             yield forward
         if order == "again":
             yield self._tensors(case.other(), [GRADIENT + name for name in case.upstream], _OTHER)
-            yield _unseen_backward(case, "outputs", variable, _OTHER, ", retain_graph=True")
+            yield _unseen_backward(case, "outputs", case.inputs, ", retain_graph=True")
         if case.differentiated:
-            yield [f"torch.autograd.backward({_ends(case, 'outputs')}, {_upstream(case)})"]
+            yield [f"torch.autograd.backward({_ends(case, 'outputs')}, {_upstream(case, variable)})"]
         if keeps_state:
             yield _within(case.state.mode, "kept.close()")
 
-    def _earlier_calls(self, case: Case) -> Iterator[list[str]]:
-        def named(name: str) -> str:
-            return variable(name) if name in case.held else _OTHER + variable(name)
-
-        yield [f"own_{variable(name)} = {variable(name)}.detach().clone()" for name in case.refilled]
-        for other in case.earlier:
+    def _earlier_calls(
+        self, calls: Sequence[tuple[Case, Case]], shared: Collection[str], refilled: Sequence[str]
+    ) -> Iterator[list[str]]:
+        """Each is a call, and the case whose numbers are in the `refilled` tensors during it."""
+        yield [f"own_{variable(name)} = {variable(name)}.detach().clone()" for name in refilled]
+        for call, numbers in calls:
             yield [
-                "# An earlier call of the same module",
-                *(f"refill({variable(name)}, {values(other.tensors[name])})" for name in case.refilled),
-                *self._tensors(other, [name for name in other.tensors if name not in case.held], _OTHER),
-                *self._forward(other, named, f"{_OTHER}outputs"),
-                *_unseen_backward(other, f"{_OTHER}outputs", named, _OTHER),
+                "# An earlier call, on other numbers",
+                *(f"refill({variable(name)}, {values(numbers.tensors[name])})" for name in refilled),
+                *self._other_forward(call, shared),
+                *_unseen_backward(call, _OTHERS, shared),
             ]
-        yield [f"refill({variable(name)}, own_{variable(name)})" for name in case.refilled]
+        yield [f"refill({variable(name)}, own_{variable(name)})" for name in refilled]
 
-    def _example_run(self, case: Case) -> Iterator[list[str]]:
-        kept = kept_inputs(case, self.mutates)
-        changing = {variable(name): each for name, each in case.other().tensors.items() if name not in kept}
-        yield [
-            "# An earlier call, on other numbers in the same tensors",
-            *(f"own_{name} = {name}.detach().clone()" for name in changing),
-            *(f"refill({name}, {values(array)})" for name, array in changing.items()),
-            *self._forward(case),
-            *_unseen_backward(case, "outputs", variable, ""),
-        ]
-        yield [f"refill({name}, own_{name})" for name in changing]
-
-    def _overlapping(self, case: Case, forward: list[str]) -> Iterator[list[str]]:
-        other, shared = case.other(), [] if case.state.other else kept_inputs(case, self.mutates)
-
-        def named(name: str) -> str:
-            return variable(name) if name in shared else _OTHER + variable(name)
-
-        call = [
-            "# Another call, which is alive at the same time",
-            *self._tensors(other, [name for name in other.tensors if name not in shared], _OTHER),
-            *self._forward(other, named, f"{_OTHER}outputs"),
-        ]
-        yield from (forward, call) if case.state.order == "nested" else (call, forward)
-        yield _unseen_backward(other, f"{_OTHER}outputs", named, _OTHER)
+    def _other_forward(self, other: Case, shared: Collection[str]) -> list[str]:
+        """It has tensors of its own, but for the `shared` ones."""
+        tensors = self._tensors(other, [name for name in other.tensors if name not in shared], _OTHER)
+        return [*tensors, *self._forward(other, partial(_beside, shared), _OTHERS)]
 
     def _tensors(self, case: Case, names: Iterable[str], prefix: str = "") -> list[str]:
         lines = []
@@ -229,15 +212,19 @@ def member(outputs: str, name: str) -> str:
     return f"{outputs}[{base_name(name)!r}]{name.removeprefix(base_name(name))}"
 
 
-def _upstream(case: Case, prefix: str = "") -> str:
-    return f"[{', '.join(prefix + variable(GRADIENT + name) for name in case.upstream)}]"
+def _beside(shared: Collection[str], name: str) -> str:
+    """The variable of another call's tensor."""
+    return variable(name) if name in shared else _OTHER + variable(name)
 
 
-def _unseen_backward(
-    case: Case, outputs: str, named: Callable[[str], str], prefix: str, more: str = ""
-) -> list[str]:
+def _upstream(case: Case, named: Callable[[str], str]) -> str:
+    return f"[{', '.join(named(GRADIENT + name) for name in case.upstream)}]"
+
+
+def _unseen_backward(case: Case, outputs: str, shared: Collection[str], more: str = "") -> list[str]:
     """One that leaves every `.grad` alone."""
-    words = [_ends(case, outputs), f"[{', '.join(map(named, case.tracked))}]", _upstream(case, prefix)]
+    named = partial(_beside, shared)
+    words = [_ends(case, outputs), f"[{', '.join(map(named, case.tracked))}]", _upstream(case, named)]
     call = f"torch.autograd.grad({', '.join(words)}, allow_unused=True{more})"
     return [call] if case.differentiated else []
 

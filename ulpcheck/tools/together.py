@@ -1,13 +1,14 @@
 """`verify` and `replay` on every rank of a group. Rank 0 does the work, and each rank gets its result."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from ulpcheck import settings
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel import devices
@@ -24,10 +25,9 @@ from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.verdict import CRASH
 from ulpcheck.report import model
-from ulpcheck.report.environment import environment
 from ulpcheck.report.results import Finding
 from ulpcheck.runs import running
-from ulpcheck.runs.jobs import Job
+from ulpcheck.runs.jobs import Job, check_timeout
 from ulpcheck.tools.replay import examined, kernel_for, moved
 
 # Two ranks' references are the same if they differ by less than this share, as other devices may.
@@ -36,19 +36,22 @@ _ALIKE = 1 / 16
 
 def verified(
     group: Any,
-    timeout: float,
-    given: Mapping[str, Any],
-    seed: int,
-    plan: Callable[[int], list[Job]],
+    plan: "partial[list[Job]]",
     run: Callable[[list[Job], int], model.Report],
+    given_seed: int | None,
+    examples: int | None = None,
 ) -> model.Report:
-    """`given` are the keywords that no job shows. `plan` and `run` are given rank 0's seed."""
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise BadValue(f"timeout must be a positive number of seconds, not {timeout!r}")
+    """With no `group`, in this process alone. `examples` is as the user gave them."""
+    given, seed = {"examples": examples, "seed": given_seed}, settings.chosen_seed(given_seed)
+    if group is None:
+        return run(plan(seed=seed), seed)
+    if plan.keywords["isolate"]:
+        raise BadValue("a worker process is in no group, so isolate=True cannot go with group=; leave it out")
+    check_timeout(timeout := plan.keywords["timeout"])
     planned: list[Job] = []
 
     def described() -> dict[str, Any]:
-        planned.extend(plan(seed))
+        planned.extend(plan(seed=seed))
         return {**given, "timeout": timeout, "dtype": [each.dtype for each in planned]} | _of_job(planned[0])
 
     with connected(group, timeout) as ranks:
@@ -119,7 +122,7 @@ def _without_rank_0(job: Job, lost: CutOff, seed: int) -> model.Report:
     token, run = tokens.encode(case.recipe, job.conditions), running.blank(job)
     message = f"{describe(judgement, job.conditions.device)}\n  the token of its last case: {token}"
     run.findings = [Finding(message, ["forward"], token, "", judgement=judgement, rank=CRASH)]
-    return model.Report(seed, [run], environment(job.conditions.device))
+    return model.Report.of(seed, [run])
 
 
 def _of_job(job: Job) -> dict[str, Any]:

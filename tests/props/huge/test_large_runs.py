@@ -68,7 +68,7 @@ def test_a_failure_replays_from_its_token_and_its_file():
     for handle in (failure.token, failure.path):
         assert ulpcheck.replay(handle, wraps).verdict == "fail"
     assert ulpcheck.replay(failure.token).verdict == "pass"
-    assert "about 2^18" in large.describe(failure.path)
+    assert "about 2^18" in command("show", str(failure.path)).stdout
 
 
 def test_the_command_prints_a_replay_that_fails_too(tmp_path):

@@ -64,7 +64,7 @@ def tensors(draw):
 def _small_chunks():
     """So that small tensors take the paths of huge ones."""
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"CPU_CHUNK": 2**13, "NARROWEST": 2**9, "HELD": 2**14}.items():
+        for name, value in {"CPU_CHUNK": 2**13, "NARROWEST": 2**9}.items():
             patch.setattr(sweeps, name, value)
         yield
 

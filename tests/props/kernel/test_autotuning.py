@@ -19,9 +19,9 @@ from hypothesis import Phase, given, settings
 import ulpcheck
 from tests.helpers import UNEXPLAINED, verify
 from tests.props.kernel import tuner_stand_in
-from ulpcheck.cli.repro import repro
+from ulpcheck.cli.stored import repro
 from ulpcheck.props.kernel.outcome import Conditions
-from ulpcheck.props.records import schema, tokens
+from ulpcheck.props.records import tokens, typed
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs import corpus
 
@@ -157,8 +157,8 @@ def test_a_token_with_damaged_configs_is_refused():
     case = corpus.opened(
         failure_of(forward, launching(lambda x, y, block: y.fill_(9)), UNEXPLAINED).token
     ).case
-    token = tokens.ORDINARY.pack(schema.recipe_data(case.recipe) | {"configs": [3]}, Conditions())
-    with pytest.raises(ValueError, match="its configs are not valid"):
+    token = tokens.ORDINARY.pack(typed.written(case.recipe, is_brief=True) | {"configs": [3]}, Conditions())
+    with pytest.raises(ValueError, match="'configs' is not valid"):
         corpus.opened(token)
 
 

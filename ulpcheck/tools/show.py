@@ -1,42 +1,49 @@
-"""`ulpcheck show`."""
+"""A token or a case file in words."""
 
 import hashlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from ulpcheck.cli import options
-
-if TYPE_CHECKING:
-    from ulpcheck.props.cases.case import Case
-    from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props import operators
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.cases.states import in_words
+from ulpcheck.props.huge import budget, records
+from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.records import tokens
+from ulpcheck.props.records.casefiles import Recording
+from ulpcheck.props.references import Unbound
+from ulpcheck.props.verdicts.facts import facts
+from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.message import headline, literal
+from ulpcheck.runs import corpus
+from ulpcheck.tools import replay
 
 _MOST_ELEMENTS, _MOST_TENSORS = 64, 24
 
 
-def show(
-    case: options.CaseArgument,
-    facts: Annotated[
-        bool, typer.Option("--facts", help="Also list what a known fault's `when` can test.")
-    ] = False,
-    operator: options.OperatorOption = None,
-) -> None:
-    """Explain a token or a case file. No kernel runs, and no device is needed."""
-    from ulpcheck.props.huge.records import is_huge
-    from ulpcheck.tools import large
-
-    if is_huge(case):
-        options.say(large.describe(case))
-        return
-    recording, _ = options.opened(case, operator)
-    for line in [*_setting(recording), *_tensors(recording.case), *_result(recording, facts)]:
-        options.say("".join(each if each.isprintable() or each == "\n" else "?" for each in line))
+def explained(token_or_path: str, operator: Operator | Unbound | None, with_facts: bool) -> str:
+    if records.is_huge(token_or_path):
+        lines = [*_huge(token_or_path)]
+    else:
+        recording = corpus.opened(token_or_path, operator)
+        lines = [*_setting(recording), *_tensors(recording.case), *_result(recording, with_facts)]
+    return "".join(each if each.isprintable() or each == "\n" else "?" for each in "\n".join(lines))
 
 
-def _setting(recording: "Recording") -> Iterator[str]:
-    from ulpcheck.props.cases.states import in_words
+def _huge(token_or_path: str) -> Iterator[str]:
+    """Its tables, and what its file says was found."""
+    case, conditions, message = records.opened(token_or_path, operators.find_huge)
+    yield f"{case.operator.name}, a huge case      {conditions.device}, contract {conditions.contract.name}"
+    for name, table in case.tensors.items():
+        yield f"  {name}: {table.dtype.name}, shape {case.full(table.shape)}, strides {case.strides(name)}"
+    for line in case.lines.values():
+        yield f"  an axis of {line.length:,} repeats every {line.period}, but for positions {line.marks}"
+    yield from (f"  {name}={value!r}" for name, value in case.source.options.items())
+    yield f"  it needs {budget.size_text(max(budget.needs(case, is_torchs=False).values()))} or more"
+    yield from filter(None, [message])
 
+
+def _setting(recording: Recording) -> Iterator[str]:
     case, conditions = recording.case, recording.conditions
     entries = {
         "operator": f"{case.operator.name}, forward{' and backward' if case.upstream else ''}",
@@ -57,9 +64,7 @@ def _setting(recording: "Recording") -> Iterator[str]:
     yield from (f"{key + ':':10}{value}" for key, value in entries.items() if value)
 
 
-def _tensors(case: "Case") -> Iterator[str]:
-    from ulpcheck.props.verdicts.message import literal
-
+def _tensors(case: Case) -> Iterator[str]:
     for name, array in list(case.tensors.items())[:_MOST_TENSORS]:
         strides, offset = case.placement(name)
         yield f"\n{name}: {array.dtype.name}, shape {array.shape}, strides {strides}, offset {offset}"
@@ -77,14 +82,7 @@ def _tensors(case: "Case") -> Iterator[str]:
     yield f"\nsha256 of the tensors' bits: {digest.hexdigest()}"
 
 
-def _result(recording: "Recording", with_facts: bool) -> Iterator[str]:
-    from ulpcheck.props.kernel.outcome import Outcome
-    from ulpcheck.props.records import tokens
-    from ulpcheck.props.verdicts.facts import facts
-    from ulpcheck.props.verdicts.judge import Judgement
-    from ulpcheck.props.verdicts.message import headline
-    from ulpcheck.tools import replay
-
+def _result(recording: Recording, with_facts: bool) -> Iterator[str]:
     case, conditions = recording.case, recording.conditions
     judgement = Judgement(case, conditions.contract, Outcome())
     if recording.outcome:
