@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -27,29 +27,6 @@ _ROOMY = 600
 
 @dataclass(frozen=True)
 class AxisRule:
-    name: str
-    sizes: Sequence[int] | None = None
-    role: Literal["width", "rows"] | None = None
-    usually: str | None = None
-    sometimes: str | None = None
-    when: str | None = None
-    counts: Sequence[int] = _LEADING_COUNTS
-
-    @property
-    def listed(self) -> Sequence[int]:
-        return () if self.sizes is None or isinstance(self.sizes, range) else self.sizes
-
-
-def axis(
-    name: str,
-    sizes: Sequence[int] | None = None,
-    *,
-    role: Literal["width", "rows"] | None = None,
-    usually: str | None = None,
-    sometimes: str | None = None,
-    when: str | None = None,
-    counts: Sequence[int] = _LEADING_COUNTS,
-) -> AxisRule:
     """Says more of one axis than its name does. A shape given to `verify` overrides the sizes.
 
     Args:
@@ -61,16 +38,33 @@ def axis(
         when: an option without which the size is 1.
         counts: for "...", how many axes it may stand for.
     """
-    for what, numbers in (("sizes", [1] if sizes is None else sizes), ("counts", counts)):
-        is_list = isinstance(numbers, list | tuple) and all(type(n) is int and n >= 0 for n in numbers)
-        is_range = isinstance(numbers, range) and numbers.step == 1 and numbers.start >= 0
-        if not (is_list or is_range) or not numbers:
-            raise BadValue(
-                f"{what} of axis {name!r} must be a list, or a range with no step; got {numbers!r}"
-            )
-    if role not in (None, "width", "rows"):
-        raise BadValue(f'the role of axis {name!r} must be "width" or "rows", not {role!r}')
-    return AxisRule(name, sizes, role, usually, sometimes, when, counts)
+
+    name: str
+    sizes: Sequence[int] | None = None
+    _: KW_ONLY
+    role: Literal["width", "rows"] | None = None
+    usually: str | None = None
+    sometimes: str | None = None
+    when: str | None = None
+    counts: Sequence[int] = _LEADING_COUNTS
+
+    def __post_init__(self) -> None:
+        for what, numbers in (("sizes", [1] if self.sizes is None else self.sizes), ("counts", self.counts)):
+            is_list = isinstance(numbers, list | tuple) and all(type(n) is int and n >= 0 for n in numbers)
+            is_range = isinstance(numbers, range) and numbers.step == 1 and numbers.start >= 0
+            if not (is_list or is_range) or not numbers:
+                raise BadValue(
+                    f"{what} of axis {self.name!r} must be a list, or a range with no step; got {numbers!r}"
+                )
+        if self.role not in (None, "width", "rows"):
+            raise BadValue(f'the role of axis {self.name!r} must be "width" or "rows", not {self.role!r}')
+
+    @property
+    def listed(self) -> Sequence[int]:
+        return () if self.sizes is None or isinstance(self.sizes, range) else self.sizes
+
+
+axis = AxisRule  # as a formula's description calls it
 
 
 class Pattern:

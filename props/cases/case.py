@@ -82,6 +82,10 @@ class Recipe:
     is_seeded: bool = False  # the kernel draws random numbers, so `seed` is given to its generators
     configs: tuple[str, ...] = ()  # that Triton's autotuners take, the earliest that each one can
 
+    @property
+    def first(self) -> TensorRecipe:
+        return next(iter(self.tensors.values()))
+
 
 GRADIENT = "grad_"
 # The powers of two by which a row's earlier calls are larger, the nearest first. A scale that a module takes
@@ -102,9 +106,8 @@ class Case:
     recipe: Recipe | None = None  # what it was built from, or for a next step what the first case was
     well_mixed: bool = False
     position: int = 0  # how many next steps after the recipe's own case
-    repeats: int = (
-        0  # the most further calls, with no new seed, to see whether a random kernel's result changes
-    )
+    # The most further calls, with no new seed, to see whether a random kernel's result changes.
+    repeats: int = 0
 
     @property
     def inputs(self) -> dict[str, Array]:
@@ -123,9 +126,15 @@ class Case:
         return self.recipe.state if self.recipe else USUAL
 
     @property
+    def first_recipe(self) -> TensorRecipe:
+        """That of its first tensor. Every case of a search has one."""
+        assert self.recipe is not None
+        return self.recipe.first
+
+    @property
     def is_drawn(self) -> bool:
         """Its values are of ulpcheck's families, and not the user's own."""
-        return self.recipe is not None and not next(iter(self.recipe.tensors.values())).kept
+        return self.recipe is not None and not self.recipe.first.kept
 
     @property
     def has_reference(self) -> bool:
@@ -325,7 +334,7 @@ class Case:
         if planned and planned.arithmetic == arithmetic and not planned.was_read_blank:
             inputs, outputs = planned.filled(self.inputs)
         else:
-            inputs, outputs = _traced(self, arithmetic)
+            inputs, outputs = Graph.of(self, arithmetic)
 
         seeds = []
         for name, array in self.upstream.items():
@@ -360,8 +369,16 @@ class Graph(NamedTuple):
     outputs: dict[str, Bounded]
 
     @staticmethod
-    def of(case: Case, arithmetic: Arithmetic, are_blank: bool) -> "Graph":
-        return _traced(case, arithmetic, are_blank)
+    def of(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> "Graph":
+        inputs = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
+        for leaf in Graph(inputs, {}).leaves.values():
+            leaf.is_blank = are_blank
+        result = case.operator.formula(
+            **dict.fromkeys(case.operator.tensors) | grouped(inputs),
+            **case.options,
+            **case.formula_keywords,
+        )
+        return Graph(inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -379,18 +396,6 @@ class Graph(NamedTuple):
         for name, leaf in self.leaves.items():
             leaf.fill(arrays[name])
         return self
-
-
-def _traced(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> Graph:
-    graph = Graph({name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}, {})
-    for leaf in graph.leaves.values():
-        leaf.is_blank = are_blank
-    result = case.operator.formula(
-        **dict.fromkeys(case.operator.tensors) | grouped(graph.inputs),
-        **case.options,
-        **case.formula_keywords,
-    )
-    return Graph(graph.inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,16 @@ class Draw:
         return {name: each.value for name, each in self.choices.items() if name.startswith("size ")}
 
     @property
+    def families(self) -> dict[str, str]:
+        """Of each argument's values."""
+        return {n.removeprefix("values "): x for n, x in self.values.items() if n.startswith("values ")}
+
+    @property
+    def assortments(self) -> list[str]:
+        """The arguments whose rows are of several families."""
+        return [name for name, family in self.families.items() if FAMILIES[family].members]
+
+    @property
     def elements(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.recipe.tensors.values())
 
@@ -128,10 +138,13 @@ def new_draw(space: Space, scenario: Scenario, covering: Covering) -> Draw:
     return Plan(space, scenario, covering.stream.index, covering=covering).finish()
 
 
-def redraw(space: Space, values: Mapping[str, Any]) -> Draw:
-    """The recipe for the given choices. One that is missing or no longer allowed becomes the simplest."""
+def redraw(space: Space, values: Mapping[str, Any]) -> Draw | None:
+    """The case of those choices, if any. One that is missing or no longer allowed becomes the simplest."""
     scenario = Scenario(1, 1, others=None, layout=None, specials=None)
-    return Plan(space, scenario, lambda count: 0, given=values).finish()
+    try:
+        return Plan(space, scenario, lambda count: 0, given=values).finish()
+    except Unfit:
+        return None
 
 
 class Plan:
@@ -263,22 +276,13 @@ class Plan:
 
         `traits` are further fields of its recipe; or `is_distinct`, if its elements may not share memory.
         """
-        if self.has(base_name(name)):
-            spec = self.space.operator.tensors[base_name(name)]
-            dtype = dtype or next(
-                each for each in (self.space.dtype(name), *spec.dtypes) if each in spec.dtypes
-            )
-            form = self.choose(f"form {spec.name}", list(spec.forms) or [""]) if form is None else form
-            self._add(
-                name,
-                spec,
-                shape,
-                [along] if isinstance(along, int) else along,
-                families,
-                form,
-                dtype,
-                **traits,
-            )
+        if not self.has(base_name(name)):
+            return
+        spec = self.space.operator.tensors[base_name(name)]
+        dtype = dtype or next(each for each in (self.space.dtype(name), *spec.dtypes) if each in spec.dtypes)
+        form = self.choose(f"form {spec.name}", list(spec.forms) or [""]) if form is None else form
+        axes = [along] if isinstance(along, int) else along
+        self._add(name, spec, shape, axes, families, form, dtype, **traits)
 
     def keep(self, name: str, recipe: TensorRecipe) -> None:
         self._tensors[name] = recipe
@@ -399,12 +403,12 @@ class Plan:
         kind = self.choose(
             f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.scenario.specials is False else None
         )
+        return ((self._edge(f"nonfinite {name}", shape), NONFINITE[kind]),) if kind else ()
+
+    def _edge(self, name: str, shape: Shape) -> int:
+        """The row-major position of a single value."""
         places = edges(math.prod(shape))
-        return (
-            ((places[self.choose(f"nonfinite {name} at", range(8)) % len(places)], NONFINITE[kind]),)
-            if kind
-            else ()
-        )
+        return places[self.choose(f"{name} at", range(8)) % len(places)]
 
     def _family(self, spec: Tensor, families: Sequence[str] | None) -> tuple[str, int]:
         scenario, is_first = self.scenario, not self._tensors
@@ -433,17 +437,12 @@ class Plan:
         return self.choose(layout_choice(name), allowed[:1] * 3 + allowed, wish)
 
     def _specials(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        size, values = math.prod(shape), special_values(FLOATS[dtype])
+        values = special_values(FLOATS[dtype])
         count = self.choose(
             f"specials {name}", (0, 0, 1, 2, 3), 2 if self.scenario.specials and not self._tensors else None
         )
-        specials = []
-        for special_value in range(count if size else 0):
-            edge = self.choose(f"special {name} {special_value} at", range(8))
-            specials.append(
-                (edges(size)[edge % len(edges(size))], self.choose(f"special {name} {special_value}", values))
-            )
-        return tuple(specials)
+        choices = [f"special {name} {number}" for number in range(0 if 0 in shape else count)]
+        return tuple((self._edge(each, shape), self.choose(each, values)) for each in choices)
 
     def _graph(self, recipe: Recipe) -> Graph:
         """On blank inputs where those will do. A reference's has values, which may decide its calls."""

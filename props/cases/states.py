@@ -41,9 +41,7 @@ class State:
     # The other call is of this recipe, or else of the case's own with other numbers in these arguments.
     other: Recipe | None = field(default=None, hash=False)
     differing: tuple[str, ...] = ()
-    earlier: int = (
-        0  # calls in a row before this one; `differing` are the parameters that change between them
-    )
+    earlier: int = 0  # calls in a row before this one, between which the parameters in `differing` change
     out: str = ""  # the layout of a buffer for the output
     variant: int = 0  # of that layout
     alias: str = ""  # or the input that is that buffer
@@ -66,7 +64,7 @@ class State:
             replace(self, out="", variant=0, alias=""),
             replace(self, mode="no_grad") if self.mode else self,
             replace(self, out="contiguous", variant=0, alias="") if self.has_out else self,
-            *(replace(self, frozen=_without(self.frozen, name)) for name in self.frozen),
+            *(replace(self, frozen=tuple(x for x in self.frozen if x != name)) for name in self.frozen),
             *(replace(self, differing=(name,)) for name in self.differing),
         ]
         return (each for each in candidates if each != self)
@@ -104,8 +102,8 @@ def _can_hold_output(case: Case, name: str) -> bool:
 def in_words(case: Case) -> str:
     """Such as "under torch.no_grad()". Nothing for the usual state."""
     state = case.state
-    differing = _listed([name for name in state.differing if name in map(base_name, case.inputs)])
-    needy = f"only {_listed(case.tracked)}" if case.tracked else "no input"
+    differing = listed([name for name in state.differing if name in map(base_name, case.inputs)])
+    needy = f"only {listed(case.tracked)}" if case.tracked else "no input"
     parts: list[object] = [
         state.mode and f"under torch.{state.mode}()",
         case.tracked != case.differentiable and not state.has_out and f"with {needy} needing a gradient",
@@ -120,10 +118,7 @@ def in_words(case: Case) -> str:
     return ", ".join(str(each) for each in parts if each)
 
 
-def _without(names: tuple[str, ...], name: str) -> tuple[str, ...]:
-    return tuple(each for each in names if each != name)
-
-
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
+    """Such as "a, b and c", or "a, b, c and 4 more"."""
     shown = names if len(names) <= 4 else [*names[:3], f"{len(names) - 3} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

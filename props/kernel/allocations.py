@@ -156,16 +156,11 @@ def native_poison(device: torch.device) -> Iterator[None]:
     had_compiler = internals.is_inductor_loaded()
     internals.use_deterministic_algorithms(True, warn_only=warned_only or not was_on)
     try:
-        with nullcontext() if device.type == "cpu" else _without_determinism_warnings():
+        with nullcontext() if device.type == "cpu" else warnings.catch_warnings():
+            if device.type != "cpu":
+                warnings.filterwarnings("ignore", ".*deterministic")
             yield
     finally:
         internals.use_deterministic_algorithms(was_on, warn_only=warned_only)
         if not had_compiler and internals.is_inductor_loaded():  # which may have copied the mode
             torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
-
-
-@contextmanager
-def _without_determinism_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*deterministic")
-        yield

@@ -272,5 +272,4 @@ def _blamed(direction: str, spared: type[Exception] = BadType) -> Iterator[None]
 
 def _reduces_nothing(case: Case) -> bool:
     """A maximum or a mean of no elements is undefined, so a kernel is free to refuse one."""
-    first = next(iter(case.recipe.tensors.values())) if case.recipe else None
-    return first is not None and any(first.shape[axis] == 0 for axis in first.along)
+    return case.recipe is not None and not case.first_recipe.width

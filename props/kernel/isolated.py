@@ -6,12 +6,12 @@ import os
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel.autotuning import Tuning
 from ulpcheck.props.kernel.local import Caller
-from ulpcheck.props.kernel.outcome import Outcome, Problem
-from ulpcheck.props.process import worker
+from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
+from ulpcheck.props.kernel.ranks import bare
+from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.process import internals, worker
 
 _LOADING_SECONDS = 600  # imports and a device's start are not the kernel's time
 _BLAMING_SECONDS = 30
@@ -31,38 +33,28 @@ _HISTORY_BYTES = 2**28
 _PATIENCE, _PATIENCE_AFTER_HANG, _STEADY_PATIENCE = 4, 0.5, 5
 
 
-class _AfterReturning(Exception):
-    """Holds an exception from a worker in which the same case had already run to its end."""
+class _Progress(NamedTuple):
+    """How far a call has come. The worker sends it before each step that may kill it."""
 
+    direction: str = "forward"
+    lead: str = "forward"  # the words before those of its death
+    configs: Sequence[str] = ()
+    has_returned: bool = False  # the case has already run to its end
 
-class _Escaped(Exception):
-    """An exception from ulpcheck's own code in the worker, and the crash that it may stand for."""
-
-    def __init__(self, error: Exception, direction: str, lead: str, configs: list[str]) -> None:
-        self.may_be_misuse = not isinstance(error, _AfterReturning)
-        error = error if self.may_be_misuse else error.args[0]
-        message = f"{lead} left the worker broken ({type(error).__name__}: {error})"
-        self.error = error
-        self.outcome = Outcome(problems=[Problem("crash", direction, message)], tuning=Tuning(ran=configs))
+    def ended(self, cause: str, words: str) -> Outcome:
+        problem = Problem(cause, self.direction, f"{self.lead} {words}")
+        return Outcome(problems=[problem], tuning=Tuning(ran=list(self.configs)))
 
 
 class Isolated:
-    """Runs cases in turn in a worker. `save` writes a case's file, which is there during its call.
+    """Runs cases in turn in a worker. `save` writes a case's file, which is there during its call."""
 
-    A kernel that `is_steady` does not stop to tune itself, so a hang need not cost the whole timeout.
-    """
-
-    def __init__(
-        self,
-        caller: Callable[[], Caller],
-        timeout: float,
-        save: Callable[[Path, Case], None],
-        is_steady: bool,
-    ) -> None:
-        self._caller, self._timeout, self._save = caller, timeout, save
-        self._worker = worker.Worker()
+    def __init__(self, kernel: Kernel, conditions: Conditions, save: Callable[[Path, Case], None]) -> None:
+        self._kernel, self._conditions, self._save = kernel, conditions, save
+        self._worker, self._timeout = worker.Worker(), conditions.timeout
         self._history: deque[Case] = deque()  # what this worker has survived
-        self._slowest, self._least_patience = 0.0, _STEADY_PATIENCE if is_steady else timeout
+        # torch's own kernels do not stop to tune themselves, so a hang need not cost the whole timeout.
+        self._slowest, self._least_patience = 0.0, _STEADY_PATIENCE if kernel.reference else self._timeout
         folder = Path(os.environ.get("ULPCHECK_DIR", ".ulpcheck")).absolute()
         self._pending, self._had_folder = folder / f"running-{uuid.uuid4().hex[:10]}.npz", folder.exists()
 
@@ -80,16 +72,16 @@ class Isolated:
     def __call__(self, case: Case, may_compile: bool = True) -> Outcome:
         earlier = list(self._history)
         outcome = self._attempt(case, may_compile)
-        if not _died(outcome) or not earlier:
+        if not outcome.has_died or not earlier:
             return outcome
         # Memory that one call corrupts may kill a later one, so only a fresh worker's death is proof.
         alone = self._attempt(case)
-        if _died(alone):
+        if alone.has_died:
             return alone
         deadline = time.monotonic() + _BLAMING_SECONDS
         for suspect in reversed(earlier):
             self.retire()
-            if time.monotonic() < deadline and _died(guilty := self._attempt(suspect, has_run=True)):
+            if time.monotonic() < deadline and (guilty := self._attempt(suspect, has_run=True)).has_died:
                 return replace(guilty, culprit=suspect)
         self.retire()
         if outcome.retry:  # it was only given little time
@@ -118,58 +110,43 @@ class Isolated:
         Misuse shows in every fresh worker, and never in a case that `has_run` without it.
         """
         may_be_misuse = not self._history and not has_run
-        try:
-            return self._once(case, may_compile, patient)
-        except _Escaped as first:
-            crash, may_be_misuse = first.outcome, may_be_misuse and first.may_be_misuse
-        if not may_be_misuse:
-            return crash
-        try:
-            again = self._once(case, may_compile, patient)
-        except _Escaped as second:
-            if second.may_be_misuse:
-                raise second.error from None
-            return crash
+        outcome, error = self._once(case, may_compile, patient)
+        if not (error and may_be_misuse):
+            return outcome
+        again, error = self._once(case, may_compile, patient)
+        if error:
+            raise error
         self.retire()
-        return again if _died(again) else crash
+        return again if again.has_died else outcome
 
-    def _once(self, case: Case, may_compile: bool, patient: bool) -> Outcome:
+    def _once(self, case: Case, may_compile: bool, patient: bool) -> tuple[Outcome, Exception | None]:
+        """With any exception that escaped before the case had run to its end. The outcome is then a crash."""
         with suppress(OSError):  # a read-only folder must not stop the run
             self._save(self._pending, case)
         if not self._history:
             self._load(case.operator)
         patience = max(self._least_patience, _PATIENCE * self._slowest)
         timeout = self._timeout if patient else min(self._timeout, patience)
-        started, reached, configs = time.monotonic(), [("forward", "forward")], list[str]()
-
-        def hear(message: Any) -> None:
-            if isinstance(message, list):
-                configs[:] = message
-            else:
-                reached.append(message)
-
+        started, heard = time.monotonic(), [_Progress()]
         try:
-            bare = replace(case, operator=None)  # type: ignore[arg-type]
-            outcome = self._worker.call(
-                _call, bare, may_compile, not self._history, timeout=timeout, on_progress=hear
-            )
+            arguments = bare(case), may_compile, not self._history
+            outcome = self._worker.call(_call, *arguments, timeout=timeout, on_progress=heard.append)
         except worker.Died as death:
             self._history.clear()
+            outcome = heard[-1].ended(death.cause, str(death))
             if death.cause == "hang":
                 self._least_patience = _PATIENCE_AFTER_HANG
-            direction, lead = reached[-1]
-            problem = Problem(death.cause, direction, f"{lead} {death}")
-            is_hasty = death.cause == "hang" and timeout < self._timeout
-            retry = partial(self._patiently, case) if is_hasty else None
-            return Outcome(problems=[problem], retry=retry, tuning=Tuning(ran=configs))
+                outcome.retry = partial(self._patiently, case) if timeout < self._timeout else None
+            return outcome, None
         except Exception as error:
             self.retire()
-            raise _Escaped(error, *reached[-1], configs) from None
+            outcome = heard[-1].ended("crash", f"left the worker broken ({type(error).__name__}: {error})")
+            return outcome, None if heard[-1].has_returned else error
         self._slowest = max(self._slowest, time.monotonic() - started)
         self._remember(case)
         if outcome.broke_device:
             self.retire()
-        return outcome
+        return outcome, None
 
     def _patiently(self, case: Case) -> Outcome:
         self.retire()
@@ -177,7 +154,7 @@ class Isolated:
 
     def _load(self, operator: Operator) -> None:
         try:
-            if self._worker.call(_load, self._caller, operator, timeout=_LOADING_SECONDS):
+            if self._worker.call(_load, self._kernel, self._conditions, operator, timeout=_LOADING_SECONDS):
                 self._least_patience = self._timeout
         except worker.Died as death:
             raise BadValue(f"loading the kernel {death}; check that its module can be imported") from None
@@ -189,51 +166,56 @@ class Isolated:
             held -= sum(array.nbytes for array in self._history.popleft().tensors.values())
 
 
-def _died(outcome: Outcome) -> bool:
-    return any(problem.cause in ("crash", "hang") for problem in outcome.problems)
-
-
 # The rest runs in the worker.
 
 _loaded: dict[str, Any] = {}
 
 
-def _load(caller: Callable[[], Caller], operator: Operator) -> bool:
+def _load(kernel: Kernel, conditions: Conditions, operator: Operator) -> bool:
     """Whether it is one of torch's that compiles, which takes long enough to look like a hang."""
-    _loaded.update(caller=(ready := caller()), operator=operator)
-    return ready.is_compiled_reference()
+    _loaded.update(caller=_InAWorker(kernel, conditions.device, conditions.mutates), operator=operator)
+    with kernel.context():  # which loads the compiler for such a kernel
+        return bool(kernel.reference) and internals.is_dynamo_loaded()
 
 
-def _call(bare: Case, may_compile: bool, is_first: bool) -> Outcome:
-    """A worker's first case may be on trial or replayed, so any damage that it does must show now."""
-    caller: Caller = _loaded["caller"]
-    case = replace(bare, operator=_loaded["operator"])
-    directions: list[str] = []
-    is_repeat = False
+def _call(case: Case, may_compile: bool, is_first: bool) -> Outcome:
+    caller: _InAWorker = _loaded["caller"]
+    return caller.run(replace(case, operator=_loaded["operator"]), may_compile, is_first)
 
-    def stir() -> None:
-        if is_first and directions:
-            worker.progress((directions[-1], f"{directions[-1]} corrupted memory: the process then"))
+
+class _InAWorker(Caller):
+    def run(self, case: Case, may_compile: bool, is_first: bool) -> Outcome:
+        """A worker's first case may be on trial or replayed, so any damage that it does must show now."""
+        self._progress, self._directions = _Progress(), list[str]()
+        self._is_first, self._is_repeat = is_first, False
+        outcome = self(case, may_compile)
+        if is_first and not outcome.broke_device:
+            self._tell(has_returned=True)
+            self(case, may_compile)
+            self._stir()
+        return outcome
+
+    def begin(self, direction: str) -> None:
+        self._stir()
+        self._is_repeat |= direction in self._directions
+        if self._is_repeat:  # the direction that ran last before may have done the damage
+            self._tell(lead=f"when the case was run again, {direction}")
+        else:
+            self._directions.append(direction)
+            self._tell(direction=direction, lead=direction)
+
+    def launching(self, configs: list[str]) -> None:
+        if not self._progress.has_returned:
+            self._tell(configs=configs)
+
+    def _stir(self) -> None:
+        if self._is_first and self._directions:
+            self._tell(lead=f"{self._directions[-1]} corrupted memory: the process then")
             _stir_heap()
 
-    def begin(direction: str) -> None:
-        nonlocal is_repeat
-        stir()
-        is_repeat |= direction in directions
-        if is_repeat:  # the direction that ran last before may have done the damage
-            worker.progress((directions[-1], f"when the case was run again, {direction}"))
-        else:
-            directions.append(direction)
-            worker.progress((direction, direction))
-
-    outcome = caller(case, may_compile, begin, worker.progress)
-    if is_first and not outcome.broke_device:
-        try:
-            caller(case, may_compile, begin)
-            stir()
-        except Exception as error:
-            raise _AfterReturning(error) from None
-    return outcome
+    def _tell(self, **changes: Any) -> None:
+        self._progress = self._progress._replace(**changes)
+        worker.progress(self._progress)
 
 
 def _stir_heap() -> None:

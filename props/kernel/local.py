@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from types import CodeType
 from typing import Any
@@ -47,14 +47,13 @@ class Caller:
     def __exit__(self, *exception: object) -> None:
         dynamo.forget(self._codes)
 
-    def __call__(
-        self,
-        case: Case,
-        may_compile: bool = True,
-        begin: Callable[[str], None] = lambda direction: None,
-        launching: Callable[[list[str]], None] = lambda configs: None,
-    ) -> Outcome:
-        """`begin` is told of each direction before it runs, and `launching` of each autotuner's config."""
+    def begin(self, direction: str) -> None:
+        """A worker's caller reports each pass before it runs."""
+
+    def launching(self, configs: list[str]) -> None:
+        """Likewise the configs that the autotuners have taken."""
+
+    def __call__(self, case: Case, may_compile: bool = True) -> Outcome:
         if self._is_broken:
             return Outcome(skipped="an earlier case left the device unusable")
 
@@ -62,7 +61,7 @@ class Caller:
             with _ONE_AT_A_TIME, self._kernel.context():
                 while True:
                     loaded = _loaded()
-                    outcome = self.attempt(case, poison, guard, may_compile, begin, launching)
+                    outcome = self.attempt(case, poison, guard and self._guards(case), may_compile)
                     # What the kernel imported came too late to be watched.
                     if _loaded() == loaded or self._is_broken:
                         return outcome
@@ -70,10 +69,10 @@ class Caller:
         # The probe of a vast case comes first and leaves only digests, so that one result is held at a time.
         probed = run(guards.everywhere(case)).digests() if case.is_vast and self._is_due(case) else None
         outcome = run()
-        if _raised(outcome) and self._guards(case) and not self._is_broken:
+        if outcome.exception and self._guards(case) and not self._is_broken:
             # A guarded tensor cannot grow in C++, for instance. A kernel that raises by chance still fails.
             plain = run(guard=False)
-            return plain if not _raised(plain) and _raised(run()) else outcome
+            return plain if not plain.exception and run().exception else outcome
         if self._should_probe(case, outcome) and not (probed and probed == outcome.digests()):
             misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
             outcome.problems += misreads
@@ -84,54 +83,31 @@ class Caller:
         self._cases += 1
         return outcome
 
-    def attempt(
-        self,
-        case: Case,
-        poison: Poison,
-        guard: bool,
-        may_compile: bool,
-        begin: Callable[[str], None] = lambda direction: None,
-        launching: Callable[[list[str]], None] = lambda configs: None,
-    ) -> Outcome:
-        """One call, with no further ones."""
-        with autotuning.configured(case, launching) as tuning:
-            outcome = self._once(case, poison, guard, may_compile, begin)
-        outcome.tuning = tuning
-        return outcome
-
-    def is_compiled_reference(self) -> bool:
-        """Such a reference loads the compiler in its context."""
-        if not self._kernel.reference:
-            return False
-        with self._kernel.context():
-            return internals.is_dynamo_loaded()
-
-    def _once(
-        self, case: Case, poison: Poison, guard: bool, may_compile: bool, begin: Callable[[str], None]
-    ) -> Outcome:
-        """Guards and deterministic mode would change what torch.compile builds, so it gets neither."""
+    def attempt(self, case: Case, poison: Poison, guard: bool, may_compile: bool = True) -> Outcome:
+        """One call. Guards and deterministic mode would change what torch.compile builds: it gets neither."""
         if self._is_broken:
             return Outcome()
-        allocations = Allocations(poison.fresh) if guard and self._guards(case) else None
+        allocations = Allocations(poison.fresh) if guard and not self._is_compiled else None
         watch = dynamo.Watch(self._is_compiled or not self.may_interrupt, may_compile)
         is_native = not poison.fresh and self._is_deterministic(case)
         start = time.monotonic()
         try:
             with (
+                autotuning.configured(case, self.launching) as tuning,
                 watch.watching(),
                 triton.launches() as launched,
                 native_poison(self._device) if is_native else nullcontext(),
             ):
-                how = self._device, self._mutates, poison, allocations, begin
+                how = self._device, self._mutates, poison, allocations, self.begin
                 outcome = _pass_isolate_true_to_survive_a_crash(self._kernel, case, *how)
         except dynamo.Interrupted:
             if self._is_compiled:
                 return Outcome(skipped=dynamo.LEFT_OUT)
             self._is_compiled = True
-            return self._once(case, poison, guard, may_compile, begin)
+            return self.attempt(case, poison, guard, may_compile)
         finally:
             self._codes.update(watch.compiled)
-        self._is_broken, outcome.interpreted = outcome.broke_device, bool(launched)
+        self._is_broken, outcome.interpreted, outcome.tuning = outcome.broke_device, bool(launched), tuning
         if watch.entries:
             self._is_compiled = True
             outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
@@ -150,7 +126,7 @@ class Caller:
         return not self._is_compiled and (self._device.type == "cpu" or is_chosen)
 
     def _should_probe(self, case: Case, outcome: Outcome) -> bool:
-        if self._kernel.reference or not outcome.outputs or _raised(outcome):
+        if self._kernel.reference or not outcome.outputs or outcome.exception:
             return False
         return self._is_due(case) or self._has_misread or guards.has_nan(outcome.outputs)
 
@@ -166,7 +142,3 @@ def _pass_isolate_true_to_survive_a_crash(*arguments: Any) -> Outcome:
 
 def _loaded() -> tuple[bool, ...]:
     return internals.is_dynamo_loaded(), internals.can_hook_interpreter(), internals.can_hook_tuner()
-
-
-def _raised(outcome: Outcome) -> bool:
-    return any(problem.cause == "exception" for problem in outcome.problems)

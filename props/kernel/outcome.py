@@ -8,9 +8,11 @@ from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.states import listed
 from ulpcheck.props.kernel.autotuning import Tuning
 
 Digests = dict[str, tuple[Shape, int]]
+FATAL = ("crash", "hang")
 
 
 class Problem(NamedTuple):
@@ -51,6 +53,15 @@ class Outcome:
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker
     retry: "Callable[[], Outcome] | None" = None  # for a hang that was not given the whole timeout
 
+    @property
+    def exception(self) -> str:
+        """The first line of what the kernel raised, if it did."""
+        return next((x.message.partition("\n")[0] for x in self.problems if x.cause == "exception"), "")
+
+    @property
+    def has_died(self) -> bool:
+        return any(each.cause in FATAL for each in self.problems)
+
     def of_rank(self, rank: int) -> "Outcome":
         return next((each for each in self.others if rank in each.ranks), self)
 
@@ -59,8 +70,7 @@ class Outcome:
 
 
 def named_ranks(ranks: Sequence[int]) -> str:
-    names = [f"rank {each}" for each in ranks[:4]] + ([f"{len(ranks) - 4} more"] if ranks[4:] else [])
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return listed([f"rank {each}" for each in ranks])
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from ulpcheck.oracles.engine.graph import in_order
-
-_MOST_NAMED = 4
+from ulpcheck.props.cases.states import listed
 
 
 def leaves_behind(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -30,9 +29,8 @@ def behind(outputs: Iterable[torch.Tensor], kernel: object) -> tuple[str, ...]:
 
 
 def warning(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return (
-        f"warning: the kernel's own parameters ({', '.join(names[:_MOST_NAMED])}{more}) were not checked: "
+        f"warning: the kernel's own parameters ({listed(list(names))}) were not checked: "
         "they kept their values, and their gradients were not judged; to check them, make each an argument "
         "of the kernel, as with torch.func.functional_call"
     )

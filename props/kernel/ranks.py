@@ -44,16 +44,17 @@ class CutOff(Lost):
 
 
 def bare(case: Case) -> Case:
+    """Without its operator, for a process that has its own."""
     return replace(case, operator=None)  # type: ignore[arg-type]
 
 
 class _InStep(Caller):
     may_interrupt = False  # the other ranks would be left in a collective
 
-    def answer(self, ranks: Ranks, case: Case, poison: Poison, guard: bool, *listeners: Any) -> _Answer:
+    def answer(self, ranks: Ranks, case: Case, poison: Poison, guard: bool) -> _Answer:
         start = time.monotonic()
-        outcome = super().attempt(case, poison, guard, True, *listeners)
-        has_raised = bool(outcome.skipped) or any(each.cause == "exception" for each in outcome.problems)
+        outcome = super().attempt(case, poison, guard)
+        has_raised = bool(outcome.skipped or outcome.exception)
         seconds = time.monotonic() - start
         return _Answer(outcome, has_raised and seconds > 0.9 * ranks.patience, seconds > ranks.timeout)
 
@@ -61,14 +62,14 @@ class _InStep(Caller):
 class Leader(_InStep):
     """Rank 0's caller. Each of its outcomes stands for those of all the ranks."""
 
-    def attempt(self, case: Case, poison: Poison, guard: bool, may_compile: bool, *listeners: Any) -> Outcome:
+    def attempt(self, case: Case, poison: Poison, guard: bool, may_compile: bool = True) -> Outcome:
         assert self._kernel.shared is not None
         ranks, job = self._kernel.shared
         if ranks.broken:
             return Outcome(skipped="an earlier case left the group unusable")
-        ranks.tell(Order(job, bare(case), self._mutates, poison, guard and self._guards(case)))
+        ranks.tell(Order(job, bare(case), self._mutates, poison, guard))
         try:
-            own = self.answer(ranks, case, poison, guard, *listeners)
+            own = self.answer(ranks, case, poison, guard)
         except Exception:
             ranks.answers(ranks.timeout)
             raise

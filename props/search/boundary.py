@@ -130,8 +130,7 @@ def boundary_draws(space: Space, is_brief: bool = False) -> Iterator[Draw]:
             continue
         found = _attempted(space, scenario, covering, reasons)
         if found and (key := repr(replace(found.recipe, seed=0))) not in seen:
-            first = next(iter(found.recipe.tensors.values()))
-            rows[first.family] += first.rows
+            rows[found.recipe.first.family] += found.recipe.first.rows
             seen.add(key)
             yield found
     if not seen:

@@ -8,14 +8,12 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product, zip_longest
 from typing import NamedTuple
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.plan import Draw, Space, redraw
-from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import State
 from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.search.coverage import well_mixed
@@ -118,10 +116,9 @@ class Configs:
                     for sizes in self._resized(start.draw, whole * block + beyond, beyond > 0):
                         wanted.setdefault((id(start.draw), sizes), (start, set()))[1].add(name)
         for (_, sizes), (start, self.due) in wanted.items():
-            with suppress(Unfit):
-                draw = redraw(space, well_mixed(start.draw) | dict(sizes))
-                if len(sizes) == 1 or draw.elements <= _MOST_ELEMENTS:
-                    yield draw, start.state
+            draw = redraw(space, well_mixed(start.draw) | dict(sizes))
+            if draw and (len(sizes) == 1 or draw.elements <= _MOST_ELEMENTS):
+                yield draw, start.state
 
     def _resized(self, draw: Draw, length: int, is_also_at_once: bool) -> Iterator[Sizes]:
         """Each axis that can have that length."""

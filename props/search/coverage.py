@@ -74,9 +74,7 @@ class Coverage:
 
     def enter(self, judgement: Judgement, draw: Draw | None) -> None:
         case = judgement.case
-        assert case.recipe is not None
-        first = next(iter(case.recipe.tensors.values()))
-        width = first.width if first.rows else 0
+        width = case.first_recipe.width if case.first_recipe.rows else 0
         if judgement.outcome.skipped:
             self._widest_skipped = max(self._widest_skipped, width)
             return
@@ -95,16 +93,15 @@ class Coverage:
         for band in list(self._bands.values()):
             is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
             if band.draw and is_coarse and (band.blind or band.draw.elements <= _CHEAP):
-                yield from _attempted(space, well_mixed(band.draw))
+                yield from filter(None, [redraw(space, well_mixed(band.draw))])
 
     def draws_for_blind_bands(self, space: Space) -> Iterator[Draw]:
         """Plainer cases, since a drawn option or a size of 1 may be the cause. Enter each in turn."""
         for band in list(self._bands.values()):
-            if (largest := band.draw) is None:
-                continue
-            for choices in _plainer(largest):
-                if band.blind:
-                    yield from _attempted(space, choices, most=max(largest.elements, _AFFORDABLE))
+            for choices in _plainer(band.draw) if band.draw else ():
+                most = max(band.elements, _AFFORDABLE)
+                if band.blind and (found := redraw(space, choices)) and found.elements <= most:
+                    yield found
 
     @property
     def skips_left_nothing(self) -> bool:
@@ -192,12 +189,6 @@ def _plainer(draw: Draw) -> Iterator[dict[str, object]]:
     for choices in [well_mixed(draw), roomy]:
         yield {name: value for name, value in choices.items() if name not in draw.recipe.options}
     yield from (roomy | {"seed": seed} for seed in range(_OTHER_SEEDS))
-
-
-def _attempted(space: Space, choices: dict[str, object], most: float = math.inf) -> Iterator[Draw]:
-    with suppress(Unfit):
-        if (found := redraw(space, choices)).elements <= most:
-            yield found
 
 
 def _sharper(judgement: Judgement, name: str) -> str:

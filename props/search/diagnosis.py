@@ -1,8 +1,7 @@
 """What a failure depends on: the same case again, with one thing changed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
-from ulpcheck.oracles.formats import FLOATS, TF32
+from ulpcheck.oracles.formats import FLOATS, TF32, Array
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
-from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import IN_A_ROW, OVERLAPPING, USUAL
 from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.kernel.outcome import Conditions
@@ -23,7 +21,6 @@ from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.evidence import Record, Traits, is_spelt, plain_error
 from ulpcheck.props.search.examiner import Examiner
-from ulpcheck.props.search.ranks import by_summing
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge, still_fails
 from ulpcheck.props.verdicts.typical import GROSS
@@ -60,23 +57,18 @@ def passes_when(
         last = cases[-1:]
         return [*_state(examiner, *last), *_layouts(examiner, last), *_configs(examiner, last)]
     usual_error = plain_error(failing, every) if failing else 1
+    measured = list(_by_measurement(examiner, [*cases, *relatives]))
     causes = [
-        *(
-            [*_by_measurement(examiner, [*cases, *relatives])]
-            or _assumptions(examiner, cases, relatives, usual_error)
-        ),
-        *by_summing(examiner, cases[-1]),
+        *(measured or _assumptions(examiner, cases, relatives, usual_error)),
+        *_by_summing(examiner, cases[-1]),
         *_stages(examiner, cases[-1]),
         *_layouts(examiner, cases),
         *_configs(examiner, cases),
-        *_masks(examiner, cases),
         *_nonfinite(examiner, cases),
-        *_unwritten(examiner, cases),
         *_built_in(examiner, [*cases, *relatives]),
     ]
     causes = causes or [*_overwrites(examiner, cases[-1]), *_options(examiner, cases, failing)]
-    has_raised = any(problem.cause == "exception" for problem in cases[0].problems)
-    if has_raised and not causes and not examiner.kernel.reference and len(failing) < len(every):
+    if cases[0].outcome.exception and not (causes or examiner.kernel.reference) and len(failing) < len(every):
         return ["the case is left out (if the kernel is not meant for it, pin shape= or raise Unsupported)"]
     return causes
 
@@ -96,8 +88,7 @@ def _is_cured(examiner: Examiner, cases: Cases, change: Callable[[Case], Case]) 
     """The kernel gets each changed case right, and one at least is a pass."""
     verdicts = set()
     for each in cases:
-        case = change(each.case)
-        verdicts.add(examiner.screen(case).verdict)
+        verdicts.add(examiner.screen(change(each.case)).verdict)
         if "fail" in verdicts:
             return False
     return "pass" in verdicts
@@ -140,6 +131,27 @@ def _state(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
         yield words + (f" ({remedy})" if remedy else "")
 
 
+def _by_summing(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
+    """Each rank may hold only its own part of a gradient."""
+    case = judgement.case
+    wrong = [each.subject for each in judgement.problems if each.cause == "value"]
+    if not (examiner.kernel.shared and wrong and all(case.direction(x) == "backward" for x in wrong)):
+        return
+    first = examiner.run(case)
+    if not first.others or not all(set(wrong) <= each.outputs.keys() for each in (first, *first.others)):
+        return
+    sums = {
+        name: sum(len(x.ranks) * x.outputs[name].astype(np.float64) for x in (first, *first.others))
+        for name in wrong
+    }
+    outputs = first.outputs | {name: np.asarray(x, first.outputs[name].dtype) for name, x in sums.items()}
+    if examiner.screen(case, replace(first, outputs=outputs, others=())).verdict == "pass":
+        yield (
+            f"{', '.join(wrong)} is summed over the ranks (every rank must give the whole gradient; if the "
+            "kernel takes a slice of an input, take it with DTensor.from_local(x, mesh).redistribute(...))"
+        )
+
+
 def _stages(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
     beginnings = list(judgement.case.operator.diagnosing.beginnings(judgement.case))
     for number, (name, case) in enumerate(beginnings, 1):
@@ -175,39 +187,27 @@ def _configs(examiner: Examiner, cases: Cases) -> Iterator[str]:
                 break
 
 
-def _masks(examiner: Examiner, cases: Cases) -> Iterator[str]:
-    def unmasked(name: str, case: Case) -> Case:
-        array = case.tensors[name]
-        return replace(
-            case, tensors=case.tensors | {name: np.where(array == -np.inf, np.zeros_like(array), array)}
-        )
-
-    for name in cases[0].case.inputs:
-        is_masked = all(np.any(each.case.tensors.get(name, 0) == -np.inf) for each in cases)
-        if is_masked and _is_cured(examiner, cases, partial(unmasked, name)):
-            yield f"{name} has no -inf"
-
-
 def _nonfinite(examiner: Examiner, cases: Cases) -> Iterator[str]:
-    """Where they are drawn unasked."""
+    """Those that the user did not ask for: in a mask, in an operator's own cases, or in unwritten slots."""
 
-    def finite(case: Case) -> Case:
-        tensors = {n: np.where(np.isfinite(x), x, np.ones_like(x)) for n, x in case.tensors.items()}
-        return replace(case, tensors=tensors)
+    def is_cured(names: Collection[str], is_odd: Callable[[Array], Array], number: int) -> bool:
+        def changed(case: Case) -> Case:
+            odd = {name: each for name, each in case.tensors.items() if name in names}
+            plain = {name: np.where(is_odd(x), np.full_like(x, number), x) for name, x in odd.items()}
+            return replace(case, tensors=case.tensors | plain)
 
-    is_drawn = all(each.case.operator.sampling.nonfinite and each.case.has_nonfinite for each in cases)
-    if is_drawn and _is_cured(examiner, cases, finite):
-        yield "the input has no NaN or infinity (if the kernel is not meant for those, pass nonfinite=False)"
-
-
-def _unwritten(examiner: Examiner, cases: Cases) -> Iterator[str]:
-    def zeroed(case: Case) -> Case:
-        return replace(
-            case, tensors=case.tensors | {n: np.nan_to_num(case.tensors[n]) for n in case.unwritten}
+        have_any = (
+            any(is_odd(x).any() for n, x in each.case.tensors.items() if n in names) for each in cases
         )
+        return all(have_any) and _is_cured(examiner, cases, changed)
 
-    if all(each.case.unwritten for each in cases) and _is_cured(examiner, cases, zeroed):
-        names = ", ".join(cases[0].case.unwritten)
+    first = cases[0].case
+    yield from (f"{name} has no -inf" for name in first.inputs if is_cured([name], lambda x: x == -np.inf, 0))
+    is_drawn = first.operator.sampling.nonfinite and first.has_nonfinite
+    if is_drawn and is_cured(first.tensors, lambda x: ~np.isfinite(x), 1):
+        yield "the input has no NaN or infinity (if the kernel is not meant for those, pass nonfinite=False)"
+    if is_cured(first.unwritten, np.isnan, 0):
+        names = ", ".join(first.unwritten)
         yield f"the slots of {names} that the reference never reads hold no NaN (0 times NaN is NaN)"
 
 
@@ -227,7 +227,7 @@ def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
 def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Iterator[str]:
     """An option with which the kernel raises. For a wrong value, another would only avoid the faulty path."""
     operator = cases[0].case.operator
-    if not failing or not any(each.cause == "exception" for each in cases[0].problems):
+    if not failing or not cases[0].outcome.exception:
         return
     for name in [x for x in operator.options if x not in (*examiner.conditions.fixed, *operator.required)]:
         default, own = operator.defaults[name], [each.traits["options"][name] for each in failing]
@@ -235,23 +235,10 @@ def _options(examiner: Examiner, cases: Cases, failing: Sequence[Record]) -> Ite
         if isinstance(own[0], float) and name in examiner.kernel.arguments:
             neutral.append(0.0)
         for value in dict.fromkeys(neutral):
-            if not any(is_spelt(each, value) for each in own) and _cures(examiner, cases, name, value):
+            if not any(is_spelt(each, value) for each in own) and _pass_with(examiner, cases, name, value):
                 remedy = f"if the kernel is not meant for others, pass fixed={ {name: value}!r}"
                 yield f"{name} is {value!r} ({remedy})"
                 break
-
-
-def _cures(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
-    is_forward = harm.of(cases[0]).problem.subject == "forward"
-
-    def changed(case: Case) -> Case:  # the output's shape may change, which the upstream gradient has
-        return replace(
-            case, tensors=case.inputs if is_forward else case.tensors, options=case.options | {option: value}
-        )
-
-    with suppress(ValueError):  # it does not fit these tensors
-        return _is_cured(examiner, cases, changed)
-    return False
 
 
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
@@ -282,27 +269,26 @@ def _other_values(case: Case, option: str) -> list[Any]:
     pins = {base_name(name): (None,) * first.ndim}
     others = {each: value for each, value in case.options.items() if each != option}
     space = Space(case.operator, {"": first.dtype.name}, False, pins=pins, fixed=others, varied=[option])
-    try:
-        choices = redraw(space, {}).choices
-    except Unfit:
-        return []
+    choices = draw.choices if (draw := redraw(space, {})) else {}
     choice = choices.get(f"{option} of all axes", choices.get(option))
     values = dict.fromkeys(choice.candidates if choice else ())
     return [each for each in values if each != case.options[option]]
 
 
 def _pass_with(examiner: Examiner, cases: Cases, option: str, value: Any) -> bool:
-    """The same results, judged with that value. Backward has not run if the output's shape was wrong."""
+    """Whether the cases pass with that value. A kernel that is not given it need not be called again."""
+    is_unseen = option not in examiner.kernel.arguments and not cases[0].case.operator.judging.decode
     sees = False
     for judgement in cases:
         case = judgement.case
-        tensors = case.inputs if judgement.mismatches else case.tensors
+        # Then backward has not run, and the output's shape may change, which the upstream gradient has.
+        has_stopped = judgement.mismatches or any(each.subject == "forward" for each in judgement.problems)
+        tensors = case.inputs if has_stopped else case.tensors
         changed = replace(case, tensors=tensors, options=case.options | {option: value})
         try:
-            if not case.operator.judging.decode and still_fails(judgement, changed, judgement.contract):
+            if is_unseen and still_fails(judgement, changed, judgement.contract):
                 return False
-            outcome = examiner.run(changed) if case.operator.judging.decode else judgement.outcome
-            other = examiner.screen(changed, outcome)
+            other = examiner.screen(changed, judgement.outcome if is_unseen else None)
         except ValueError:  # it does not fit these tensors
             return False
         if other.problems:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from ulpcheck.oracles.engine.regions import Region
@@ -31,8 +32,7 @@ class Record(NamedTuple):
 
 def record_of(judgement: Judgement, output: str = "") -> Record:
     case = judgement.case
-    assert case.recipe is not None
-    name, first = next(iter(case.recipe.tensors.items()))
+    name, first = next(iter(case.tensors)), case.first_recipe
     traits: Traits = {"the width": first.width, "the count of rows": first.rows}
     for each, array in list(case.inputs.items())[:4]:
         if each == base_name(each):
@@ -40,8 +40,13 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
         else:
             traits["the count of tensors"] = sum(base_name(x) == base_name(name) for x in case.inputs)
     traits |= {"values": first.source, "first": name, "options": case.options}
-    traits["changed"] = {n for n, x in case.options.items() if not is_spelt(x, case.operator.defaults[n])}
-    traits["tensors"] = set(map(base_name, case.inputs))
+    traits["form"] = first.form
+    changed = [n for n, x in case.options.items() if not is_spelt(x, case.operator.defaults[n])]
+    traits["statements"] = [
+        *(f"{each} is {value!r}" for each, value in case.options.items()),
+        *(f"{each} is not at its default" for each in sorted(changed)),
+        *(f"{each} is given" for each in sorted(set(map(base_name, case.inputs)))),
+    ]
     if score := judgement.scores.get(output):
         error = math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 1
         return Record(traits, judgement.outcome.outputs[output].shape, score.failing_box, error)
@@ -80,13 +85,9 @@ def _tests(failing: Sequence[Record]) -> Iterator[Test]:
     first, families = failing[0].traits["first"], {each.traits["values"] for each in failing}
     if len(families) <= 3:
         yield "values", families.__contains__, f"{first} has {' or '.join(sorted(families))} values"
-    for name, value in failing[0].traits["options"].items():
-        if all(each.traits["options"][name] == value for each in failing):
-            yield "options", lambda x, name=name, value=value: x[name] == value, f"{name} is {value!r}"  # type: ignore[misc]
-    for name in sorted(set.intersection(*(each.traits["changed"] for each in failing))):
-        yield "changed", lambda x, name=name: name in x, f"{name} is not at its default"  # type: ignore[misc]
-    for name in sorted(set.intersection(*(each.traits["tensors"] for each in failing))):
-        yield "tensors", lambda x, name=name: name in x, f"{name} is given"  # type: ignore[misc]
+    for words in failing[0].traits["statements"]:
+        if all(words in each.traits["statements"] for each in failing):
+            yield "statements", methodcaller("count", words), words
 
 
 def _of_sizes(name: str, sizes: list[int]) -> Iterator[Test]:
@@ -125,6 +126,8 @@ def _position(failing: Sequence[Record]) -> str:
 
 def plain_error(failing: Sequence[Record], every: Sequence[Traits]) -> float:
     """The median over the cases with plain values, in which one that passes counts as none."""
-    errors = [each.error for each in failing if each.traits["values"] in _PLAIN]
-    passing = sum(each["values"] in _PLAIN for each in every) - len(errors)
+    usual_form = statistics.mode(each["form"] for each in every)  # another may make any family hostile
+    plain = [(family, usual_form) for family in _PLAIN]
+    errors = [each.error for each in failing if (each.traits["values"], each.traits["form"]) in plain]
+    passing = sum((each["values"], each["form"]) in plain for each in every) - len(errors)
     return statistics.median([*errors, *[0] * passing] or [each.error for each in failing])

@@ -1,7 +1,6 @@
 """A kernel under examination: everything needed to turn a case into a judgement."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,18 +13,17 @@ from ulpcheck.props.kernel import parameters, triton
 from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
-from ulpcheck.props.kernel.outcome import Conditions, Digests, Outcome, Problem
+from ulpcheck.props.kernel.outcome import FATAL, Conditions, Digests, Outcome, Problem
 from ulpcheck.props.kernel.ranks import Leader
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process import internals
 from ulpcheck.props.records import casefiles
-from ulpcheck.props.search import in_a_row
 from ulpcheck.props.search.budget import Budget, Meter, Spent
+from ulpcheck.props.verdicts.account import REFERENCE_RAISES
 from ulpcheck.props.verdicts.excuses import references_own
 from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 
-FATAL = ("crash", "hang")
 # The work of a guarded call, and of each element of its case. Those that it makes count too.
 _CALL, _AN_ELEMENT = 100_000, 2
 _FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
@@ -43,127 +41,23 @@ class Examiner:
     ) -> None:
         self.meter = meter or Meter(Budget())
         self.kernel, self.conditions, self.known = kernel, conditions, known
-        caller = partial(Leader if kernel.shared else Caller, kernel, conditions.device, conditions.mutates)
-        is_steady = kernel.reference is not None
-        self._isolated = (
-            Isolated(caller, conditions.timeout, self._save, is_steady) if conditions.isolate else None
+        self._isolated = Isolated(kernel, conditions, self._save) if conditions.isolate else None
+        self._runner = self._isolated or (Leader if kernel.shared else Caller)(
+            kernel, conditions.device, conditions.mutates
         )
-        self._runner = self._isolated or caller()
         self.compilations = Compilations()
         self.caveats: list[str] = []  # what must be said beside any verdict
         self._has_parameters = False
-        self._stack = ExitStack()
 
     def __enter__(self) -> "Examiner":
-        self._stack.enter_context(self._runner)
+        self._runner.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+        self._runner.__exit__()
 
-    def run(self, case: Case) -> Outcome:
+    def run(self, case: Case, may_compile: bool = True) -> Outcome:
         """One call, outside the run's account of compiled graphs."""
-        return self._called(case)
-
-    def screen(
-        self,
-        case: Case,
-        outcome: Outcome | None = None,
-        contract: Contract | None = None,
-        partial: bool = False,
-    ) -> Judgement:
-        """One more judgement for a diagnosis, by default of a new call. It may raise Spent."""
-        if self.meter.is_spent:
-            raise Spent
-        outcome = self._called(case) if outcome is None else outcome
-        found = judge(case, outcome, contract or self.conditions.contract, confirm=False, partial=partial)
-        self.meter.work += found.work
-        return found
-
-    def expected(self, case: Case, draw: Draw | None) -> Expected:
-        """Takes over the graph that planned the case."""
-        return Expected(case, self.conditions.contract, draw.graphs.pop() if draw and draw.graphs else None)
-
-    def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
-        """The screen's judgements of `case` and its next steps, up to the first that fails."""
-        judgements: list[Judgement] = []
-        following: Case | None = case
-        while following:
-            judgement = self._judged(following, None, expected if following is case else None)
-            judgements.append(judgement)
-            if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
-                break
-            following = case.operator.sampling.next_step(following, judgement.outcome.outputs)
-            if following and not self._can_follow(case, following):
-                break
-        return judgements
-
-    def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
-        """A case in another layout or state. Results with the bits of the `usual` ones get no scores."""
-        if case.state.earlier:
-            own = references_own(case, self.conditions.device)
-            if reason := in_a_row.why_left_out(case, own):
-                return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
-            if not in_a_row.is_forgotten(case, own):
-                return self._judged(case, None, None)
-        return self._judged(case, usual, expected)
-
-    def rules_out(self, state: State) -> bool:
-        """Whether `mutates` lets the kernel overwrite what a call in that state would need."""
-        mutates = set(self.conditions.mutates)
-        if state.order == "again":  # forward may have saved any of these; each backward gets its own upstream
-            return any(not name.startswith(GRADIENT) for name in mutates)
-        return state.order in OVERLAPPING and WORKSPACE in mutates
-
-    def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
-        return next((fault for fault in self.known if fault.explains(judgement, problem)), None)
-
-    def _can_follow(self, case: Case, next_step: Case) -> bool:
-        """A next step may change only options that the kernel takes and the user has not fixed."""
-        free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
-        return all(name in free or value == case.options[name] for name, value in next_step.options.items())
-
-    def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
-        outcome, contract = self._called(case, self.compilations.may_compile(case)), self.conditions.contract
-        as_run = (outcome.culprit or case).with_configs(outcome.tuning.ran)
-        is_plain = not (outcome.problems or outcome.skipped or outcome.others)
-        if usual and is_plain and _is_settled(case, outcome, usual):
-            judgement = Judgement(as_run, contract, outcome)
-        else:
-            known = None if outcome.culprit else expected
-            judgement = judge(as_run, outcome, contract, confirm=False, expected=known)
-        self.meter.work += judgement.work
-        self.meter.first_case = self.meter.first_case or judgement.work
-        if self._isolated and self._suggests_corruption(judgement):
-            was_used = self._isolated.survived > 1
-            self._isolated.retire()
-            if was_used:  # the damage may be an earlier call's, whose own results were right
-                return self._judged(case, usual, expected)
-        elif self._isolated and self._risked_corruption(judgement):
-            self._isolated.retire()
-        self._unless_by_chance(judgement)
-        self.compilations.enter(case, outcome)
-        self.compilations.has_failed |= bool(judgement.problems)
-        return judgement
-
-    def _unless_by_chance(self, judgement: Judgement) -> None:
-        """A failure of the typical-error test stands only if it recurs on fresh values."""
-        case, doubted = (
-            judgement.case,
-            {name for name, score in judgement.scores.items() if score.is_atypical},
-        )
-        for attempt in range(1, _FRESH + 1):
-            if not doubted or not case.recipe:
-                return
-            fresh = build(case.operator, replace(case.recipe, seed=case.recipe.seed + attempt))
-            again = judge(fresh, self.run(fresh), judgement.contract, confirm=False)
-            self.meter.work += again.work
-            doubted -= {problem.subject for problem in again.problems}
-        for name in doubted:
-            judgement.scores[name].typical = None
-            judgement.scores[name].aside = "it failed once, but not on fresh values"
-
-    def _called(self, case: Case, may_compile: bool = True) -> Outcome:
         if self.rules_out(case.state):
             return Outcome(skipped=f"mutates rules out a call {in_words(case)}")
         if not set(case.state_keywords) <= set(self.kernel.told):  # a saved case of another kernel's
@@ -191,6 +85,105 @@ class Examiner:
             self._has_parameters = True
             self.caveats.append(parameters.warning(outcome.parameters))
         return outcome
+
+    def screen(
+        self,
+        case: Case,
+        outcome: Outcome | None = None,
+        contract: Contract | None = None,
+        partial: bool = False,
+    ) -> Judgement:
+        """One more judgement for a diagnosis, by default of a new call. It may raise Spent."""
+        if self.meter.is_spent:
+            raise Spent
+        outcome = self.run(case) if outcome is None else outcome
+        found = judge(case, outcome, contract or self.conditions.contract, confirm=False, partial=partial)
+        self.meter.work += found.work
+        return found
+
+    def expected(self, case: Case, draw: Draw | None) -> Expected:
+        """Takes over the graph that planned the case."""
+        return Expected(case, self.conditions.contract, draw.graphs.pop() if draw and draw.graphs else None)
+
+    def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
+        """The screen's judgements of `case` and its next steps, up to the first that fails."""
+        judgements: list[Judgement] = []
+        following: Case | None = case
+        while following:
+            judgement = self._judged(following, None, expected if following is case else None)
+            judgements.append(judgement)
+            if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
+                break
+            following = case.operator.sampling.next_step(following, judgement.outcome.outputs)
+            if following and not self._can_follow(case, following):
+                break
+        return judgements
+
+    def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
+        """A case in another layout or state. Results with the bits of the `usual` ones get no scores."""
+        if case.state.earlier:
+            own = references_own(case, self.conditions.device)
+            if raised := own.exception or own.skipped:
+                # A reference whose state has a batch's size takes no other.
+                reason = REFERENCE_RAISES if case.state.other else f"the reference's {raised[:120]}"
+                return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
+            alone = references_own(case, own.device, State(case.state.mode, case.state.frozen))
+            if alone.digests() != own.digests():  # the earlier calls rightly change the results
+                return self._judged(case, None, None)
+        return self._judged(case, usual, expected)
+
+    def rules_out(self, state: State) -> bool:
+        """Whether `mutates` lets the kernel overwrite what a call in that state would need."""
+        mutates = set(self.conditions.mutates)
+        if state.order == "again":  # forward may have saved any of these; each backward gets its own upstream
+            return any(not name.startswith(GRADIENT) for name in mutates)
+        return state.order in OVERLAPPING and WORKSPACE in mutates
+
+    def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
+        return next((fault for fault in self.known if fault.explains(judgement, problem)), None)
+
+    def _can_follow(self, case: Case, next_step: Case) -> bool:
+        """A next step may change only options that the kernel takes and the user has not fixed."""
+        free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
+        return all(name in free or value == case.options[name] for name, value in next_step.options.items())
+
+    def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
+        outcome, contract = self.run(case, self.compilations.may_compile(case)), self.conditions.contract
+        as_run = (outcome.culprit or case).with_configs(outcome.tuning.ran)
+        is_plain = not (outcome.problems or outcome.skipped or outcome.others)
+        if usual and is_plain and _is_settled(case, outcome, usual):
+            judgement = Judgement(as_run, contract, outcome)
+        else:
+            known = None if outcome.culprit else expected
+            judgement = judge(as_run, outcome, contract, confirm=False, expected=known)
+        self.meter.work += judgement.work
+        self.meter.first_case = self.meter.first_case or judgement.work
+        if self._isolated and self._suggests_corruption(judgement):
+            was_used = self._isolated.survived > 1
+            self._isolated.retire()
+            if was_used:  # the damage may be an earlier call's, whose own results were right
+                return self._judged(case, usual, expected)
+        elif self._isolated and self._risked_corruption(judgement):
+            self._isolated.retire()
+        self._unless_by_chance(judgement)
+        self.compilations.enter(case, outcome)
+        self.compilations.has_failed |= bool(judgement.problems)
+        return judgement
+
+    def _unless_by_chance(self, judgement: Judgement) -> None:
+        """A failure of the typical-error test stands only if it recurs on fresh values."""
+        case = judgement.case
+        doubted = {name for name, score in judgement.scores.items() if score.is_atypical}
+        for attempt in range(1, _FRESH + 1):
+            if not doubted or not case.recipe:
+                return
+            fresh = build(case.operator, replace(case.recipe, seed=case.recipe.seed + attempt))
+            again = judge(fresh, self.run(fresh), judgement.contract, confirm=False)
+            self.meter.work += again.work
+            doubted -= {problem.subject for problem in again.problems}
+        for name in doubted:
+            judgement.scores[name].typical = None
+            judgement.scores[name].aside = "it failed once, but not on fresh values"
 
     def _again(self, ranks: Sequence[int], case: Case) -> Outcome:
         """The work is that of the traces which read its result, too."""
@@ -236,8 +229,7 @@ def _unless_like_the_example(case: Case, outcome: Outcome) -> Outcome:
     is_resized = any(each.shape != shapes.get(name, each.shape) for name, each in case.inputs.items())
     if not (shapes and case.is_drawn and (is_resized or case.strided or case.operator.sampling.structured)):
         return replace(outcome, is_refused=False)
-    words = next(each.message for each in outcome.problems if each.cause == "exception")
-    return Outcome(skipped=words.partition("\n")[0], is_refused=True, compilation=outcome.compilation)
+    return Outcome(skipped=outcome.exception, is_refused=True, compilation=outcome.compilation)
 
 
 def _is_settled(case: Case, outcome: Outcome, usual: Digests) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Draw, Space
-from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.kernel.outcome import FATAL, Problem
 from ulpcheck.props.search.budget import HINTS, SHRINKING, Spent
 from ulpcheck.props.search.diagnosis import passes_when, trigger_of
 from ulpcheck.props.search.evidence import Record, Traits, in_common, record_of
-from ulpcheck.props.search.examiner import FATAL, Examiner, confirmed
+from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.groups import Failing, Group, Key, families, key_of
 from ulpcheck.props.search.shrinker import Shrinker
 from ulpcheck.props.search.worsening import by_family, worse_than

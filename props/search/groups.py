@@ -8,7 +8,6 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Draw
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.search.evidence import Record
-from ulpcheck.props.search.worsening import assortments
 from ulpcheck.props.verdicts.harm import Harm
 from ulpcheck.props.verdicts.judge import Judgement
 
@@ -28,7 +27,7 @@ class Failing(NamedTuple):
     @property
     def complexity(self) -> tuple[int, ...]:
         """One family of values is simpler than several, and a saved case cannot shrink."""
-        return self.draw is None, bool(self.draw and assortments(self.draw)), self.elements
+        return self.draw is None, bool(self.draw and self.draw.assortments), self.elements
 
     @property
     def order(self) -> tuple[float, ...]:

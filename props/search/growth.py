@@ -7,11 +7,9 @@ if an earlier one shows that it will fit, even should the kernel's tensors grow 
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from ulpcheck.props.cases.plan import Draw, Space, redraw
-from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.kernel.outcome import Outcome
 
 Sizes = dict[str, int]
@@ -54,8 +52,8 @@ class Growth:
                 self.limits.add(limit)
                 return
             tried.append(sizes)
-            with suppress(Unfit):
-                yield redraw(self._space, draw.values | sizes)
+            if smaller := redraw(self._space, draw.values | sizes):
+                yield smaller
         yield draw
 
     def _limit(self, sizes: Sizes) -> str | None:

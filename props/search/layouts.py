@@ -79,22 +79,15 @@ def _free(draw: Draw) -> dict[str, _Free]:
 
 
 def _placed(draw: Draw, placed: Mapping[str, tuple[str, int]]) -> Draw:
-    """Given a layout and its variant for some of the choices."""
-    choices = dict(draw.choices)
-    for name in draw.recipe.tensors:
+    """Given a layout and its variant for some of the choices. The tensors of a list share a variant."""
+    choices, tensors = dict(draw.choices), dict(draw.recipe.tensors)
+    for name, tensor in draw.recipe.tensors.items():
         if (key := layout_choice(name)) in placed:
             layout, variant = placed[key]
             choices[key] = choices[key]._replace(value=layout)
-            choices.setdefault(f"variant {base_name(name)}", Choice(variant, range(VARIANTS)))
-    laid_out = {name: _laid_out(name, each, choices) for name, each in draw.recipe.tensors.items()}
-    return Draw(replace(draw.recipe, tensors=laid_out), choices, draw.implied)
-
-
-def _laid_out(name: str, tensor: TensorRecipe, choices: dict[str, Choice]) -> TensorRecipe:
-    choice = choices.get(layout_choice(name))
-    if choice is None or choice.value == tensor.layout:
-        return tensor
-    return replace(tensor, layout=choice.value, variant=choices[f"variant {base_name(name)}"].value)
+            shared = choices.setdefault(f"variant {base_name(name)}", Choice(variant, range(VARIANTS)))
+            tensors[name] = replace(tensor, layout=layout, variant=shared.value)
+    return Draw(replace(draw.recipe, tensors=tensors), choices, draw.implied)
 
 
 def _layouts(choice: Choice | None, tensor: TensorRecipe) -> list[str]:
@@ -118,7 +111,7 @@ def _variants(layout: str, shape: Shape) -> Sequence[int]:
 
 
 def _traits(draw: Draw) -> list[Trait]:
-    first = next(iter(draw.recipe.tensors.values()))
+    first = draw.recipe.first
     flags = [(name, value) for name, value in draw.recipe.options.items() if isinstance(value, bool | str)]
     return [
         ("rank", len(first.shape)),

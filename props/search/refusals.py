@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ulpcheck.props.cases.plan import Draw, Space, redraw
-from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.search.examiner import Examiner
 
 _PROBES = (1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
@@ -71,17 +69,13 @@ class Refusals:
         self._usual = self._usual or draw.sizes
 
     def fitted(self, draw: Draw) -> Draw | None:
-        sizes = {name: rule.nearest(draw.sizes[name]) for name, rule in self._rules.items()}
-        if sizes.items() <= draw.sizes.items():
-            return draw
-        with suppress(Unfit):
-            return redraw(self._space, draw.values | sizes)
-        return None
+        sizes = {name: self._rules[name].nearest(x) for name, x in draw.sizes.items() if name in self._rules}
+        return draw if sizes.items() <= draw.sizes.items() else redraw(self._space, draw.values | sizes)
 
     def explain(self, draw: Draw, words: str) -> Draw | None:
         """Learns why the kernel refused it. Gives the nearest case that it should take, if it finds why."""
         for name, size in draw.sizes.items():
-            if size != self._usual.get(name, size) and self._takes({name: size}) is False:
+            if size != self._usual.get(name, size) and self._takes(name, size) is False:
                 self._learn(name, size, draw.choices[name].times)
                 self._said.setdefault("sizes", words)
         if (fitted := self.fitted(draw)) is not draw:
@@ -90,9 +84,9 @@ class Refusals:
         if dense.items() <= draw.values.items():
             return None
         fitted = redraw(self._space, draw.values | dense)
-        if self._examiner.run(fitted.build(self._space.operator)).is_refused:
+        if not fitted or self._is_refused(fitted):
             return None
-        self._said.setdefault("layouts", words)
+        self.enter_layout(words)
         return fitted
 
     def enter_layout(self, words: str) -> None:
@@ -110,16 +104,16 @@ class Refusals:
 
     def _probe(self, name: str, rule: Rule, sizes: list[int]) -> None:
         for size in sorted(set(sizes) - rule.taken - rule.refused - {0}):
-            if (is_taken := self._takes({name: size})) is not None:
+            if (is_taken := self._takes(name, size)) is not None:
                 (rule.taken if is_taken else rule.refused).add(size)
 
-    def _takes(self, changes: dict[str, int]) -> bool | None:
-        """A plain case, of the usual sizes but for those. None if there is no such case."""
-        with suppress(Unfit):
-            draw = redraw(self._space, sizes := self._usual | changes)
-            if draw.sizes == sizes:
-                return not self._examiner.run(draw.build(self._space.operator)).is_refused
-        return None
+    def _takes(self, name: str, size: int) -> bool | None:
+        """A plain case, of the usual sizes but for that one. None if there is no such case."""
+        draw = redraw(self._space, sizes := self._usual | {name: size})
+        return not self._is_refused(draw) if draw and draw.sizes == sizes else None
+
+    def _is_refused(self, draw: Draw) -> bool:
+        return self._examiner.run(draw.build(self._space.operator)).is_refused
 
     @property
     def notes(self) -> Iterator[str]:

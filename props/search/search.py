@@ -268,15 +268,13 @@ class Search:
 
     def _sample(self, judgement: Judgement, excused: Sequence[str]) -> None:
         case = judgement.case
-        assert case.recipe is not None
-        first = next(iter(case.recipe.tensors.values()))
         self.samples += [
             Sample(
                 base_name(name),
                 case.direction(name),
                 self.cases,
-                first.source,
-                math.prod(first.shape),
+                case.first_recipe.source,
+                math.prod(case.first_recipe.shape),
                 float(score.ratio),
                 float(score.resolution),
                 int(score.elements),

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Draw, Space, redraw
-from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.states import State, fits
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.search.budget import Spent
-from ulpcheck.props.search.examiner import FATAL, Examiner
-from ulpcheck.props.search.worsening import assortments
+from ulpcheck.props.search.examiner import Examiner
+from ulpcheck.props.search.worsening import filled
 from ulpcheck.props.verdicts.judge import Judgement
 
 _ATTEMPTS = 300
@@ -71,7 +70,7 @@ class Shrinker:
             return None
         case = case.with_configs(configs := self.judgement.case.configs)
         judgement = self.examiner.examine(case, self.examiner.expected(case, candidate))[-1]
-        self._attempts += _CRASH if any(each.cause in FATAL for each in judgement.problems) else 1
+        self._attempts += _CRASH if judgement.outcome.has_died else 1
         # A smaller size may have the config pruned, and another's failure is not this one.
         others = set(judgement.case.configs) - set(configs)
         return judgement if set(map(kernel_of, others)).isdisjoint(map(kernel_of, configs)) else None
@@ -79,7 +78,7 @@ class Shrinker:
     def _improve(self) -> bool:
         """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""
         before = self.best.recipe
-        assorted = [f"values {name}" for name in assortments(self.best)]  # fewer rows would lose families
+        assorted = [f"values {name}" for name in self.best.assortments]  # fewer rows would lose families
         for name in sorted(
             self.best.choices, key=lambda x: (x not in assorted, not x.startswith(("size ", EXAMPLE_CHOICE)))
         ):
@@ -89,8 +88,8 @@ class Shrinker:
             if name.startswith("size "):
                 self._lower(name)
             elif name.startswith("values ") and (members := FAMILIES[value].members):
-                level = name.replace("values", "level", 1)
-                any(self._accepts({name: each, level: at}) for each, at in [("normal", 0), *members])
+                tensor = [name.removeprefix("values ")]
+                any(self._accepts(filled(tensor, *each)) for each in [("normal", 0), *members])
             else:
                 simpler = list(dict.fromkeys(candidates[: candidates.index(value)]))
                 any(self._accepts({name: each}) for each in simpler[: None if name == EXAMPLE_CHOICE else 3])
@@ -113,9 +112,7 @@ class Shrinker:
         best = self.best
         values = best.values | change
         for seed in [values["seed"], *range(_SEEDS)]:
-            try:
-                candidate = redraw(self.space, values | {"seed": seed})
-            except Unfit:
+            if not (candidate := redraw(self.space, values | {"seed": seed})):
                 return False
             # Dropping a part, such as a chain's slice, is progress even if a tensor grows for now.
             if candidate.elements > best.elements and len(candidate.choices) >= len(best.choices):

@@ -15,10 +15,9 @@ from ulpcheck.props.cases.case import Case, Recipe
 from ulpcheck.props.cases.layouts import VARIANTS
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space
-from ulpcheck.props.cases.states import OVERLAPPING, State, fits
+from ulpcheck.props.cases.states import IN_A_ROW, OVERLAPPING, State, fits
 from ulpcheck.props.cases.values import ASSORTED, MODERATE, WELL_MIXED, Stream
 from ulpcheck.props.kernel.signature import Kernel
-from ulpcheck.props.search.in_a_row import AFTER_OTHER_SIZES, rows_of
 from ulpcheck.props.verdicts.judge import Judgement
 
 Names = tuple[str, ...]
@@ -29,6 +28,7 @@ _SMALL = 4096  # elements of a case
 _MOST_TUNED = 2**16  # elements of a case on which all of an autotuner's configs run in one call
 # Kernels take another path from some size on. These many doublings make one band of sizes.
 _BAND = 4
+_LONG = 8  # earlier calls in a row, after which a short history has wrapped round
 
 
 class Kind(NamedTuple):
@@ -55,6 +55,8 @@ OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_who
 
 # Stand for the two orders with an earlier case as the other call, whose shapes and options differ.
 _BESIDE_EARLIER = [State(order=order) for order in OVERLAPPING]
+# Likewise for the row whose earlier call has other sizes.
+_AFTER_OTHER_SIZES = State(order=IN_A_ROW, earlier=1, variant=1)
 
 
 @dataclass
@@ -107,8 +109,7 @@ class StateSchedule:
 
     def in_a_memory_format(self, case: Case) -> list[tuple[Kind, State]]:
         """A first layer's images are channels-last and need no gradient. One such case gets that."""
-        assert case.recipe is not None
-        name, first = next(iter(case.recipe.tensors.items()))
+        name, first = next(iter(case.tensors)), case.first_recipe
         is_an_image = first.layout == "channels_last" and len(first.shape) > 3 and min(first.shape[1:]) > 1
         if self._has_had_an_image or not (is_an_image and case.has_reference and case.differentiable[1:]):
             return []
@@ -122,7 +123,7 @@ class StateSchedule:
         # The masks of earlier calls' dropouts are not known.
         call = case.operator.call
         if self.kernel.stateful and call and not call.dropouts and _has_ordinary_values(case):
-            variants[ROW], variants[RESIZED] = rows_of(case), [AFTER_OTHER_SIZES] if self._earlier else []
+            variants[ROW], variants[RESIZED] = _rows(case), [_AFTER_OTHER_SIZES] if self._earlier else []
         variants[OWN_STATE] = [
             State(own_state=name)
             for name, each in case.operator.sampling.own_states.items()
@@ -158,8 +159,26 @@ def _of_any_operator(arguments: Names, every: Names) -> Mapping[Kind, list[State
     }
 
 
+def _rows(case: Case) -> list[State]:
+    """Calls of one module in a row, of which the last is judged. Trained parameters change in most."""
+    assert case.operator.call is not None
+    assert case.recipe is not None
+    call, recipe = case.operator.call, case.recipe
+    constant = [*call.optional, *call.updated, *recipe.constants]
+    trained = tuple(x for x in call.parameters if x not in constant and not recipe.tensors[x].kept)
+    row = State(order=IN_A_ROW, differing=trained)
+    rows = [
+        replace(row, earlier=2),
+        replace(row, earlier=1),
+        replace(row, earlier=2, differing=()),
+        replace(row, earlier=3, mode="no_grad", frozen=tuple(case.differentiable)),
+        replace(row, earlier=_LONG),
+    ]
+    return list(dict.fromkeys(rows))
+
+
 def _with_other(state: State, other: Recipe | None) -> State:
-    if state == AFTER_OTHER_SIZES:
+    if state == _AFTER_OTHER_SIZES:
         return replace(state, other=other, variant=0)
     return replace(state, other=other) if state in _BESIDE_EARLIER else state
 
@@ -197,7 +216,7 @@ def _traits(judgement: Judgement) -> set[Any]:
     """What may decide a kernel's path. Constants have none: another call would get the same numbers."""
     case = judgement.case
     assert case.recipe is not None
-    first = next(iter(case.recipe.tensors.values()))
+    first = case.first_recipe
     if first.family == "constant" and not first.specials:
         return set()
     sizes = {"width": first.width, "rows": first.rows}

@@ -11,11 +11,11 @@ from ulpcheck.props import operators
 from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import autotuning
-from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.kernel.outcome import FATAL, Outcome
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
-from ulpcheck.props.search.examiner import FATAL, Examiner
+from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.failures import Discovery
 from ulpcheck.props.search.groups import Failing
 from ulpcheck.props.verdicts import harm

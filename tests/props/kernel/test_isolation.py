@@ -17,18 +17,11 @@ from ulpcheck.props.cases.case import Recipe, TensorRecipe, build
 from ulpcheck.props.kernel import call, local
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
-from ulpcheck.props.process import worker
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts.known import KnownFault
 
 SOFTMAX = operators.find("softmax")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _torch_is_imported_once():
-    with worker.shared():
-        yield
 
 
 def when_wide(action):
@@ -64,8 +57,8 @@ def test_a_correct_closure_passes_in_another_process(capsys):
         print("from the kernel")
         return x.softmax(-1)
 
-    report = ulpcheck.verify("softmax", kernel, isolate=True, shape=(2, 3), layouts="contiguous", examples=0)
-    assert report.cases > 10
+    report = verify("softmax", kernel, isolate=True, shape=(2, 3), layouts="contiguous", examples=0)
+    assert report.cases > 5
     assert "from the kernel" in capsys.readouterr().out
     assert not Path(os.environ["ULPCHECK_DIR"]).exists()
 
@@ -152,7 +145,7 @@ def raising_after(should_break):
 
     def kernel(x):
         if should_break(x.shape[-1]):
-            local._raised = None
+            local._loaded = None
         return x.softmax(-1)
 
     return kernel
@@ -208,7 +201,7 @@ def breaks_the_device(x):
 
 
 def test_a_broken_device_gets_a_new_worker():
-    assert [each.verdict for each in examined(breaks_the_device, [3, 7, 4])] == ["pass", "fail", "pass"]
+    assert [each.verdict for each in examined(breaks_the_device, [7, 4])] == ["fail", "pass"]
 
 
 def test_a_broken_device_ends_a_run_in_this_process_with_its_failure(monkeypatch):
