@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.cuda_stand_in.device import copied_to_host
-from tests.helpers import verify
+from tests.helpers import quick_first, verify
 from ulpcheck.props.verdicts.on_device import DeviceScreen
 
 LITTLE = 0.05
@@ -27,12 +27,13 @@ def judged(operator, inputs, outputs):
     return judgement
 
 
-def test_four_million_elements_stay_there_and_mpmath_confirms_the_one_that_is_wrong():
-    x, weight = randn(4096, 1024, dtype=torch.bfloat16), randn(1024, dtype=torch.bfloat16)
+@pytest.mark.parametrize("rows", quick_first([600, 4096]))
+def test_a_large_case_stays_there_and_mpmath_confirms_the_one_element_that_is_wrong(rows):
+    x, weight = randn(rows, 1024, dtype=torch.bfloat16), randn(1024, dtype=torch.bfloat16)
     y = F.layer_norm(x.float(), (1024,), weight.float()).bfloat16()
-    y[4000, 77] += 0.25
+    y[rows - 96, 77] += 0.25
     score = judged("layer_norm", {"input": x, "weight": weight}, {"output": y}).scores["output"]
-    assert (score.failing, score.worst.position, score.worst.oracle) == (1, (4000, 77), "mpmath")
+    assert (score.failing, score.worst.position, score.worst.oracle) == (1, (rows - 96, 77), "mpmath")
 
 
 def test_gradients_pass_there():
@@ -42,7 +43,7 @@ def test_gradients_pass_there():
     assert judged("softmax", {"input": x, "grad_output": upstream}, {"output": y, "grad_input": x.grad})
 
 
-@pytest.mark.parametrize(("scale", "verdict"), [(1, "pass"), (1 + 2.0**-13, "fail")])
+@pytest.mark.parametrize(("scale", "verdict"), quick_first([(1 + 2.0**-13, "fail"), (1, "pass")]))
 def test_the_typical_error_test_runs_there(scale, verdict):
     x, weight = randn(384, 4608), randn(8, 4608)
     judgement = judged("linear", {"input": x, "weight": weight}, {"output": F.linear(x, weight) * scale})
@@ -71,6 +72,7 @@ def test_a_float64_kernel_is_judged_on_the_host_in_more_precision():
     assert judgement.scores["output"].worst.oracle != "float64"
 
 
+@pytest.mark.thorough
 def test_a_quantisers_codes_stay_there():
     x = randn(256, 4096)
     scales = x.abs().amax(-1, keepdim=True) / 448

@@ -67,6 +67,7 @@ def mixed(x, weight):
         return y, y.softmax(-1), F.layer_norm(y, y.shape[-1:]), y.sum(-1)
 
 
+@pytest.mark.thorough
 def test_a_reference_with_autocast_inside_it_passes_against_itself():
     check(mixed, mixed, example=(randn(4, 16), randn(8, 16)))
 

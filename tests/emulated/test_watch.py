@@ -143,7 +143,7 @@ BACKENDS = {
 @pytest.mark.parametrize("p", [0.0, 0.2])
 @pytest.mark.parametrize(
     ("backend", "queries", "keys"),
-    [("flash", 20, 33), ("efficient", 20, 33), *quick_first([("flash", 33, 20), ("cudnn", 20, 33)], 0)],
+    quick_first([("flash", 20, 33), ("efficient", 20, 33), ("flash", 33, 20), ("cudnn", 20, 33)]),
 )
 def test_causal_attention_is_judged_by_each_backends_own_corner_and_dropout(backend, queries, keys, p):
     q, k, v = (randn(2, 2, n, 16, dtype=torch.float16).requires_grad_() for n in (queries, keys, keys))

@@ -141,7 +141,7 @@ def test_a_threshold_shrinks_to_its_first_failing_size():
         return y * 1.01 if x.shape[-1] > 300 else y
 
     with pytest.raises(ulpcheck.Failure) as caught:
-        ulpcheck.verify("softmax", kernel, backward=False)
+        ulpcheck.verify("softmax", kernel, backward=False, examples=0)
     (tensor,) = caught.value.report.failures[0].judgement.case.recipe.tensors.values()
     assert (tensor.shape, tensor.family, tensor.layout) == ((301,), "normal", "contiguous")
 
@@ -151,7 +151,7 @@ def test_a_stride_fault_shrinks_to_a_few_elements_and_is_named():
         return x.as_strided(x.shape, torch.empty(x.shape).stride()).softmax(-1)
 
     with pytest.raises(ulpcheck.Failure, match="passes when: input is contiguous") as caught:
-        ulpcheck.verify("softmax", kernel, backward=False, layouts=["contiguous", "permuted"])
+        ulpcheck.verify("softmax", kernel, backward=False, examples=0, layouts=["contiguous", "permuted"])
     assert caught.value.report.failures[0].judgement.case.tensors["input"].shape == (2, 2)
 
 

@@ -285,5 +285,7 @@ def test_a_drawn_case_runs_in_every_config():
 
 
 def test_it_is_compared_with_a_kernel_that_has_no_configs():
-    comparison = ulpcheck.compare("relu", launching(right), lambda x: x.relu(), shape=(2, 5), backward=False)
+    comparison = ulpcheck.compare(
+        "relu", launching(right), lambda x: x.relu(), shape=(2, 5), backward=False, examples=0
+    )
     assert comparison.counts["identical"] > 0

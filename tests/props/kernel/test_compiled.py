@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ulpcheck
+from tests.helpers import verify
 from ulpcheck.props.kernel import dynamo
-from ulpcheck.props.process import worker
 
 NARROW = {"backward": False, "layouts": "contiguous", "examples": 0}
 
@@ -58,7 +58,7 @@ def test_a_flag_is_compiled_both_ways_whatever_the_budget(monkeypatch):
         seen.add(approximate)
         return y
 
-    ulpcheck.verify("gelu", kernel, shape=(8,), **NARROW)
+    verify("gelu", kernel, shape=(8,), **NARROW)
     assert seen == {"none", "tanh"}
 
 
@@ -78,7 +78,7 @@ def refusing(graph, examples):
 def test_a_silent_fall_back_is_inconclusive(backend, setting):
     kernel = torch.compile(softmax, backend=backend)
     with setting(), pytest.raises(ulpcheck.Inconclusive, match="fell back to eager"):
-        ulpcheck.verify("softmax", lambda x: kernel(x), shape=(2, 3), **NARROW)
+        verify("softmax", lambda x: kernel(x), shape=(2, 3), **NARROW)
 
 
 def test_a_function_that_had_hit_its_limit_is_inconclusive():
@@ -87,7 +87,7 @@ def test_a_function_that_had_hit_its_limit_is_inconclusive():
         for width in (4, 5):
             kernel(torch.ones(width))
     with pytest.raises(ulpcheck.Inconclusive, match=r"torch\.compiler\.reset"):
-        ulpcheck.verify("softmax", kernel, shape=(2, 3), **NARROW)
+        verify("softmax", kernel, shape=(2, 3), **NARROW)
 
 
 def test_a_graph_break_is_no_fall_back():
@@ -96,7 +96,7 @@ def test_a_graph_break_is_no_fall_back():
         torch._dynamo.graph_break()
         return x.softmax(-1)
 
-    assert ulpcheck.verify("softmax", torch.compile(broken, backend="eager"), shape=(2, 3), **NARROW).cases
+    assert verify("softmax", torch.compile(broken, backend="eager"), shape=(2, 3), **NARROW).cases
 
 
 def test_a_fault_of_the_compiler_alone_is_found():
@@ -107,7 +107,7 @@ def test_a_fault_of_the_compiler_alone_is_found():
         lambda x: x.softmax(-1), backend=wrong
     )  # torch 2.7 has given up on `softmax` by now
     with pytest.raises(ulpcheck.Failure, match="output is wrong"):
-        ulpcheck.verify("softmax", kernel, shape=(2, 3), **NARROW)
+        verify("softmax", kernel, shape=(2, 3), **NARROW)
 
 
 def test_the_checks_do_not_change_what_is_compiled():
@@ -117,9 +117,7 @@ def test_the_checks_do_not_change_what_is_compiled():
         modes.append(torch.are_deterministic_algorithms_enabled())
         return graph
 
-    ulpcheck.verify(
-        "softmax", torch.compile(lambda x: x.softmax(-1), backend=backend), shape=(2, 3), **NARROW
-    )
+    verify("softmax", torch.compile(lambda x: x.softmax(-1), backend=backend), shape=(2, 3), **NARROW)
     assert set(modes) == {False}
 
 
@@ -130,6 +128,5 @@ def test_a_compiled_closure_is_watched_in_a_worker(is_lazy):
     kernel = (
         (lambda x: torch.compile(torch.softmax, backend="eager")(x, -1)) if is_lazy else lambda x: made(x)
     )
-    with worker.shared():
-        report = ulpcheck.verify("softmax", kernel, shape=(2, 3), isolate=True, **NARROW)
+    report = verify("softmax", kernel, shape=(2, 3), isolate=True, **NARROW)
     assert f"compiled code ran in {report.cases} case(s)" in str(report)

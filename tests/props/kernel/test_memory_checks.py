@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ulpcheck
+from tests.helpers import verify
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Recipe, TensorRecipe, build
 from ulpcheck.props.kernel import local
@@ -122,7 +123,7 @@ def test_each_fault_gets_its_cause(fault, cause, words, direction, dtype):
 def test_a_memory_fault_is_shrunk_and_replays(fault):
     kernel = softmax_with(fault)
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify("softmax", kernel, layouts="contiguous")
+        verify("softmax", kernel, layouts="contiguous")
     replayed = ulpcheck.replay(raised.value.token, kernel)
     assert replayed.case.tensors["input"].size <= 2
     assert (

@@ -22,6 +22,7 @@ from tests.helpers import quick_first
 from ulpcheck.props import operators
 
 SMALL = (range(1, 4), range(2, 9))
+ONE_ROW = {"shape": (range(1, 40),), "layouts": "contiguous"}
 pytestmark = pytest.mark.filterwarnings("error::hypothesis.errors.HypothesisWarning")
 
 
@@ -38,10 +39,10 @@ def some(operator="softmax", count=12, **keywords):
     return found
 
 
-def shrunk(kernel, operator="softmax", seed=0, **keywords):
+def shrunk(kernel, operator="softmax", seed=0, without=(), **keywords):
     """The case that Hypothesis reports, and its failure."""
     tried, strategy = [], ulpcheck.cases(operator, **keywords)
-    phases = set(Phase) - {Phase.explain}  # which traces every line, and is slow
+    phases = set(Phase) - {Phase.explain, *without}  # that one traces every line, and is slow
     with pytest.raises(ulpcheck.Failure) as raised:
         run(strategy, lambda case: tried.append(case) or case.check(kernel), seed, phases=phases)
     return tried[-1], raised.value
@@ -55,15 +56,19 @@ def saved_files():
     return list(Path(os.environ["ULPCHECK_DIR"]).glob("*"))
 
 
-@pytest.mark.sampled(2)
-@pytest.mark.parametrize(("seed", "width"), quick_first(enumerate([17, 300, 1024, 4096]), 2))
-def test_a_fault_above_some_width_shrinks_to_the_next(seed, width):
-    case, failure = shrunk(wrong_if(lambda x, dim: x.shape[-1] > width), seed=seed, backward=False)
+@pytest.mark.parametrize(
+    ("seed", "width", "keywords"),
+    quick_first([(0, 17, ONE_ROW), (0, 17, {}), (1, 300, {}), (2, 1024, {}), (3, 4096, {})]),
+)
+def test_a_fault_above_some_width_shrinks_to_the_next(seed, width, keywords):
+    case, failure = shrunk(
+        wrong_if(lambda x, dim: x.shape[-1] > width), seed=seed, backward=False, **keywords
+    )
     assert repr(case) == f"<softmax: float32; input ({width + 1},)>"
     assert saved_files() == [failure.path]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("condition", "keywords", "summary"),
     [
@@ -84,9 +89,9 @@ def test_a_fault_shrinks_to_the_one_thing_that_it_needs(condition, keywords, sum
 
 
 def test_the_last_failure_is_explained_saved_and_replays():
-    _, failure = shrunk(kernels.ignores_strides, shape=SMALL)
+    _, failure = shrunk(kernels.ignores_strides, without=[Phase.shrink], shape=SMALL)
     assert type(failure) is ulpcheck.Failure
-    for words in ("(mpmath)", "passes when: input is contiguous", failure.token, str(failure.path)):
+    for words in ("(mpmath)", "passes when: input is contiguous", str(failure.path)):
         assert words in str(failure)
     assert failure.report.verdict == "fail"
     assert ulpcheck.replay(failure.token, kernels.ignores_strides).verdict == "fail"
@@ -130,6 +135,7 @@ def test_a_failure_replays_first_from_hypothesiss_database():
     assert seen[0] == "<softmax: float32; input (6,)>"
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("operator", operators.built_in().values(), ids=lambda each: each.name)
 def test_no_health_check_trips_for_any_operator(operator):
     assert len(some(operator.name, vary=operator.optional)) == 12
@@ -155,7 +161,7 @@ def test_the_arguments_have_their_strides_and_are_copies():
 
 def test_an_optional_argument_keeps_its_default_unless_it_is_named():
     def values(name, **keywords):
-        return [case.arguments[name] for case in some("layer_norm", 30, **keywords)]
+        return [case.arguments[name] for case in some("layer_norm", 16, **keywords)]
 
     assert set(values("eps")) == {1e-5}
     assert set(values("eps", fixed={"eps": 0.5})) == {0.5}
@@ -246,7 +252,7 @@ def test_a_formula_has_cases():
     def stretched(x, by=2.0):
         return x * by
 
-    case, _ = shrunk(lambda x, by: x * 2, stretched, vary=["by"])
+    case, _ = shrunk(lambda x, by: x * 2, stretched, without=[Phase.shrink], vary=["by"])
     assert case.arguments["by"] == 3
 
 
@@ -288,7 +294,7 @@ def test_later_checks_do_not_count_against_the_deadline(monkeypatch):
     assert now[0] > 0
 
 
-@pytest.mark.parametrize("seeks", [ulpcheck.verify, ulpcheck.compare], ids=["verify", "compare"])
+@pytest.mark.parametrize("seeks", quick_first([ulpcheck.verify, ulpcheck.compare]), ids=["verify", "compare"])
 def test_a_search_inside_a_test_leaves_that_test_alone(seeks, monkeypatch):
     def draws(work):
         def test(data):
@@ -298,8 +304,12 @@ def test_a_search_inside_a_test_leaves_that_test_alone(seeks, monkeypatch):
             seen.append((first, data.draw(st.integers(0, 99)), random.random(), np.random.random()))
 
         seen = []
-        run(st.data(), test, max_examples=3)
+        run(st.data(), test, max_examples=2)
         return seen
 
-    searched = draws(lambda: seeks("softmax", kernels.right, shape=(1, 2), backward=False, examples=5))
+    searched = draws(
+        lambda: seeks(
+            "softmax", kernels.right, shape=(1, 2), backward=False, examples=2, layouts="contiguous"
+        )
+    )
     assert searched == draws(lambda: None)

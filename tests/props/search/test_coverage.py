@@ -11,6 +11,7 @@ import ulpcheck
 from benchmarks.depth import kernels
 from benchmarks.depth.problems import orthogonalised
 from tests.compatibility.helpers import cli
+from tests.helpers import TO_THE_FIRST_FAILURE, UNEXPLAINED, quick_first, verify
 from ulpcheck import formula
 
 HEADS = dict.fromkeys(["query", "key", "value"], (1, 1, 512, 64))
@@ -43,9 +44,9 @@ def one_row_off(input, weight):
     return output
 
 
-def failure(*arguments, **keywords):
+def failure(operator, kernel, budget=TO_THE_FIRST_FAILURE, **keywords):
     with pytest.raises(ulpcheck.Failure) as raised:
-        ulpcheck.verify(*arguments, examples=0, **keywords)
+        verify(operator, kernel, budget, examples=0, **keywords)
     return raised.value
 
 
@@ -67,7 +68,7 @@ def test_newton_schulz_is_seen_through_all_its_steps():
     assert "output is wrong" in str(found)
 
 
-@pytest.mark.parametrize("kernel", [half_operands, one_row_off])
+@pytest.mark.parametrize("kernel", quick_first([half_operands, one_row_off]))
 def test_a_typical_failure_replays_from_its_token_its_file_and_its_script(kernel, tmp_path):
     found = failure("linear", kernel, shape={"input": (24, 8192), "weight": (24, 8192)}, backward=False)
     assert "fails the typical-error test" in str(found)
@@ -82,12 +83,13 @@ def test_a_typical_failure_replays_from_its_token_its_file_and_its_script(kernel
 
 def test_a_typical_failure_counts_only_if_it_recurs_on_fresh_values():
     pinned = {"shape": {"input": (24, 8192), "weight": (24, 8192)}, "backward": False}
-    unlucky = failure("linear", half_operands, **pinned).report.failures[0].judgement.case.tensors["input"]
+    found = failure("linear", half_operands, UNEXPLAINED, **pinned)
+    unlucky = found.report.failures[0].judgement.case.tensors["input"]
 
     def kernel(input, weight):
         return (half_operands if input.equal(torch.tensor(unlucky)) else right)(input, weight)
 
-    assert ulpcheck.verify("linear", kernel, examples=0, **pinned).verdict == "pass"
+    assert verify("linear", kernel, UNEXPLAINED, examples=0, **pinned).verdict == "pass"
 
 
 def test_a_default_run_goes_as_deep_as_training():
@@ -105,7 +107,15 @@ def test_a_negated_gradient_does_not_pass_under_loose():
         return F.layer_norm(scaled_back(input, -1 if input.shape[-1] >= 512 else 1), input.shape[-1:])
 
     with pytest.raises((ulpcheck.Failure, ulpcheck.Inconclusive)):
-        ulpcheck.verify("layer_norm", kernel, dtype="bfloat16", contract="loose", examples=0)
+        verify(
+            "layer_norm",
+            kernel,
+            TO_THE_FIRST_FAILURE,
+            dtype="bfloat16",
+            contract="loose",
+            examples=0,
+            shape=(2, None),
+        )
 
 
 def test_a_contract_that_admits_a_gross_error_at_some_sizes_gets_a_warning():
@@ -113,10 +123,10 @@ def test_a_contract_that_admits_a_gross_error_at_some_sizes_gets_a_warning():
         return F.rms_norm(input.float(), input.shape[-1:], eps=2.0**-23).to(input.dtype)
 
     settings = {"dtype": "bfloat16", "contract": "loose", "backward": False, "fixed": {"eps": 2.0**-23}}
-    report = ulpcheck.verify("rms_norm", kernel, examples=0, **settings)
+    report = verify("rms_norm", kernel, examples=0, **settings)
     assert "warning: a gross error in output would not have been seen" in str(report)
     with pytest.raises(ulpcheck.Inconclusive, match="contract loose admits one, and"):
-        ulpcheck.verify("rms_norm", kernel, examples=0, shape=(1, 65_536), **settings)
+        verify("rms_norm", kernel, examples=0, shape=(1, 8192), **settings)
 
 
 def test_a_blind_formula_says_where_why_and_what_to_do():
@@ -125,7 +135,7 @@ def test_a_blind_formula_says_where_why_and_what_to_do():
         return (x + 1e9).sum(-1) - 1e9 * x.shape[-1]
 
     with pytest.raises(ulpcheck.Inconclusive) as raised:
-        ulpcheck.verify(lost, lambda x: x.sum(-1), shape=(4, 100), backward=False, examples=0)
+        verify(lost, lambda x: x.sum(-1), shape=(4, 100), backward=False, examples=0)
     for words in ("longest sum has 100 terms", "its bound is", "pass a shape="):
         assert words in str(raised.value)
 

@@ -5,11 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import ulpcheck
+from tests.helpers import BRIEF, verify
+from ulpcheck.props.search.budget import Budget
+
+PLAIN = {"layouts": "contiguous"}
 
 
-def message(operator, kernel, **settings):
+def message(operator, kernel, budget=BRIEF, **settings):
     with pytest.raises(ulpcheck.Failure) as caught:
-        ulpcheck.verify(operator, kernel, examples=0, **settings)
+        verify(operator, kernel, budget, examples=0, **settings)
     return str(caught.value)
 
 
@@ -25,12 +29,12 @@ def message(operator, kernel, **settings):
     ],
 )
 def test_an_option_that_is_built_in_is_named(operator, kernel, words):
-    assert f"passes when: {words} (if the kernel has that built in" in message(operator, kernel)
+    assert f"passes when: {words} (if the kernel has that built in" in message(operator, kernel, **PLAIN)
 
 
 def test_an_option_that_was_stated_is_not_second_guessed():
-    assert "built in" not in message("gelu", lambda x: F.gelu(x), fixed={"approximate": "tanh"})
-    assert "built in" not in message("gelu", lambda x, approximate: F.gelu(x))
+    assert "built in" not in message("gelu", lambda x: F.gelu(x), fixed={"approximate": "tanh"}, shape=(8,))
+    assert "built in" not in message("gelu", lambda x, approximate: F.gelu(x), shape=(8,))
 
 
 def test_a_failure_that_needs_a_mask_says_so():
@@ -44,7 +48,7 @@ def test_a_kernel_that_raises_is_told_how_to_leave_cases_out():
     def kernel(x):
         return x[:, :].softmax(-1)
 
-    assert "pin shape=" in message("softmax", kernel)
+    assert "pin shape=" in message("softmax", kernel, Budget())
     assert "passes when" not in message("softmax", kernel, shape=(None,))  # no case would be left
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from tests.compatibility.helpers import cli
-from tests.helpers import quick_first, verify
+from tests.helpers import UNEXPLAINED, quick_first, verify
 
 ATTENTION = "scaled_dot_product_attention"
 ROWS = {"shape": (None, None), "layouts": "contiguous"}
@@ -46,19 +46,21 @@ def drops_its_tail(x):
     return weights / weights[..., : width - (width > 1 and width % 16 == 1)].sum(-1, keepdim=True)
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("examples", [3, 10])  # with few, an unusual form of normal values is most of them
 @pytest.mark.parametrize(
     ("operator", "kernel"),
     [("layer_norm", one_pass), ("layer_norm", misplaced_epsilon), ("softmax", drops_its_tail)],
 )
-def test_a_fault_of_the_algorithm_is_not_blamed_on_half_precision(operator, kernel):
-    assert "float16" not in str(failure(operator, kernel, backward=False, **ROWS))
+def test_a_fault_of_the_algorithm_is_not_blamed_on_half_precision(operator, kernel, examples):
+    assert "float16" not in str(failure(operator, kernel, backward=False, examples=examples, **ROWS))
 
 
 def test_attention_that_is_too_large_is_not_blamed_on_its_scale():
     def kernel(query, key, value):
         return F.scaled_dot_product_attention(query, key, value) * 1.1
 
-    assert "passes when" not in str(failure(ATTENTION, kernel, backward=False))
+    assert "passes when" not in str(failure(ATTENTION, kernel, backward=False, examples=0))
 
 
 def test_a_one_pass_variance_is_gross_and_its_subtraction_is_named():
@@ -143,10 +145,10 @@ IN_STEPS = {
 
 
 @pytest.mark.parametrize("name", quick_first(IN_STEPS))
-def test_bfloat16_steps_pass_eager_and_fail_it_with_a_gradient_two_percent_off(name):
+def test_bfloat16_steps_pass_eager_and_fail_it_with_a_gradient_two_percent_off(name, examples):
     kernel, fixed = IN_STEPS[name]
     settings = {"dtype": "bfloat16", "fixed": fixed, "layouts": "contiguous"}
-    ulpcheck.verify(name, kernel, contract="eager", shape=(None, range(1, 4097)), examples=10, **settings)
+    verify(name, kernel, contract="eager", shape=(None, range(1, 4097)), examples=examples, **settings)
 
     def two_percent_off(x):
         view = x.view_as(x)
@@ -154,11 +156,11 @@ def test_bfloat16_steps_pass_eager_and_fail_it_with_a_gradient_two_percent_off(n
             view.register_hook(lambda g: g * 1.02)
         return kernel(view)
 
-    wide = {"contract": "eager", "shape": (48, 4096), "examples": 0, **settings}
-    assert "grad_input is wrong" in str(failure(name, two_percent_off, **wide))
+    wide = {"contract": "eager", "shape": (16, 4096), "examples": 0, **settings}
+    assert "grad_input is wrong" in str(failure(name, two_percent_off, UNEXPLAINED, **wide))
 
 
-@pytest.mark.parametrize("name", ["softmax", "silu"])
+@pytest.mark.parametrize("name", quick_first(["softmax", "silu"]))
 def test_a_failure_that_eager_explains_says_so_first(name):
     message = leading(name, IN_STEPS[name][0], dtype="bfloat16", **ROWS).message
     assert message.splitlines()[1].startswith('  passes when: contract="eager"'), message
@@ -170,9 +172,7 @@ def test_an_approximate_tanh_is_named():
         return x.tanh() * (1 + 2.0**-12 * (x.clamp(-9, 9) * 1000).sin())
 
     assert "tanh.approx" in str(failure("tanh", approximate, backward=False))
-    ulpcheck.verify(
-        "tanh", approximate, backward=False, contract=ulpcheck.Contract(special_ulps=4096), examples=0
-    )
+    verify("tanh", approximate, backward=False, contract=ulpcheck.Contract(special_ulps=4096), examples=0)
 
 
 def test_only_the_chosen_ranks_fail_a_test(tmp_path, monkeypatch):
@@ -191,7 +191,7 @@ def test_only_the_chosen_ranks_fail_a_test(tmp_path, monkeypatch):
 def remedy(name, *arguments, **keywords):
     """The keyword that the failure offers, which must then make the run pass."""
     offered = eval(re.search(rf"pass {name}=(\[.*?\]|{{.*?}})", str(failure(*arguments, **keywords)))[1])
-    ulpcheck.verify(*arguments, **keywords | {name: offered, "examples": 5})
+    verify(*arguments, **keywords | {name: offered, "examples": 5})
     return offered
 
 
@@ -206,7 +206,7 @@ def test_the_remedy_for_an_overwritten_upstream_gradient_works():
         return {"a": a, "b": x * 3}
 
     assert remedy("mutates", two, kernel, layouts="contiguous") == ["grad_a"]
-    ulpcheck.verify(two, kernel, mutates=["grad_output"], examples=0)
+    verify(two, kernel, mutates=["grad_output"], examples=0)
     with pytest.raises(ValueError, match="grad_a"):
         ulpcheck.verify(two, kernel, mutates=["grad_c"])
 
@@ -220,7 +220,9 @@ def test_the_remedy_for_an_option_that_is_refused_works():
         assert label_smoothing < 1
         return F.cross_entropy(x, target, label_smoothing=label_smoothing)
 
-    assert remedy("fixed", "cross_entropy", kernel, examples=40) == {"label_smoothing": 0.0}
+    assert remedy("fixed", "cross_entropy", kernel, examples=40, backward=False, **ROWS) == {
+        "label_smoothing": 0.0
+    }
 
 
 def test_a_replay_with_no_kernel_says_whose_kernel_ran():

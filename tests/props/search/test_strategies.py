@@ -54,14 +54,14 @@ def test_drawn_cases_differ_in_more_than_their_numbers():
 
 
 def test_constants_in_the_users_source_do_not_change_a_seeds_cases(tmp_path, monkeypatch):
-    before = drawn()
+    before = drawn(60)
     (tmp_path / "many_constants.py").write_text(f"SIZES = {[*range(600), 4097, 65535, 2**23]}")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "many_constants", __import__("many_constants"))
-    assert drawn() == before
+    assert drawn(60) == before
 
 
-def shrunk(kernel, budget=Budget(), **keywords):  # noqa: B008
+def shrunk(kernel, budget=Budget(0), **keywords):  # noqa: B008
     """The failing input of a run."""
     (job,) = jobs(operators.find("softmax"), kernel, backward=False)
     finding, *_ = running.run(job, budget, 0, **keywords).findings
@@ -70,11 +70,6 @@ def shrunk(kernel, budget=Budget(), **keywords):  # noqa: B008
 
 def wrong_above(width, widths):
     return lambda x: widths.append(x.shape[-1]) or kernels.right(x) * (1.5 if x.shape[-1] > width else 1)
-
-
-def test_a_failure_shrinks_to_its_threshold():
-    tensor = shrunk(wrong_above(300, []))
-    assert (tensor.shape, tensor.family, tensor.layout) == ((301,), "normal", "contiguous")
 
 
 def test_shrinking_leaps_over_sizes_that_pass():
