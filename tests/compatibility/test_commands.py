@@ -119,6 +119,7 @@ def test_wrong():
 """
 
 
+@pytest.mark.thorough
 def test_pytests_flags():
     Path("test_mine.py").write_text(TESTS)
     flags = ("--ulpcheck-seed=5", "--ulpcheck-profile=quick", f"--ulpcheck-replay={CASE}", "--ulpcheck-large")

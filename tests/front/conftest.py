@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import ulpcheck
-from tests.helpers import verify
+from tests.helpers import UNEXPLAINED, verify
 from ulpcheck import settings
 from ulpcheck.cli import app
 from ulpcheck.props.process import worker
@@ -54,7 +54,8 @@ def refused(*words):
     return message
 
 
-def failure(operator, kernel, **keywords):
+def failure(operator, kernel, budget=UNEXPLAINED, **keywords):
+    """By default as it was first found, with no shrinking and no hints."""
     with pytest.raises(ulpcheck.Failure) as raised:
-        verify(operator, kernel, **{"examples": 0, **keywords})
+        verify(operator, kernel, budget, **{"examples": 0, **keywords})
     return raised.value

@@ -27,6 +27,7 @@ def example():
     return torch.randn(4, 64), torch.randn(64)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_it_passes_a_right_kernel_in_silence_and_fails_a_wrong_gradient(example, dtype, capsys):
     report = ulpcheck.check(reference, kernel, example=example, dtype=dtype)

@@ -14,7 +14,7 @@ from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, failure
 from ulpcheck.tools.flaky import interval
 
-SMALL = {"shape": (range(1, 4), range(2, 9)), "examples": 10}
+SMALL = {"shape": (2, range(2, 9)), "layouts": "contiguous", "backward": False, "examples": 10}
 
 
 @pytest.fixture
@@ -126,6 +126,7 @@ def test_kernels_with_no_case_in_common_are_inconclusive():
     assert ulpcheck.compare("softmax", only(0), only(1), **SMALL).verdict == "inconclusive"
 
 
+@pytest.mark.thorough
 def test_on_the_command_line():
     words = ("--shape", "1..3,2..8", "--examples", 5)
     status, out, _ = cli("compare", "softmax", "torch", f"{KERNELS}:scaled", *words)

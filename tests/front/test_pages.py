@@ -27,7 +27,7 @@ from ulpcheck.report.error_maps import NO_BOUND, ErrorMap
 from ulpcheck.report.model import Report
 
 AWKWARD = "</pre><script>a()</script><img src=x onerror='b()'>&amp; $\\nonsense{$ `c` $(d); \"e\" 核"
-RUN = ("run", "softmax", "--dtype", "float32", "--examples", 0, "--jobs", 1)
+RUN = ("run", "softmax", "--dtype", "float32", "--shape", "1..3,2..6", "--examples", 0, "--jobs", 1)
 
 
 class Page(HTMLParser):

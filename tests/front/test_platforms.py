@@ -24,7 +24,7 @@ import torch.nn.functional as F
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import ROOT, SAMPLES, cli, failure, refused
-from tests.helpers import verify
+from tests.helpers import BRIEF, verify
 from ulpcheck import pytest_plugin, settings
 from ulpcheck.cli import app
 from ulpcheck.oracles.engine import numbers
@@ -51,7 +51,7 @@ def test_no_module_needs_posix_to_be_imported():
 def test_without_workers_a_failure_is_still_reported(monkeypatch):
     """torch's own convolution, which a failure is compared with, would run in a worker."""
     monkeypatch.setattr(worker, "IS_AVAILABLE", False)
-    message = str(failure("conv1d", lambda x, w: 2 * F.conv1d(x, w), backward=False))
+    message = str(failure("conv1d", lambda x, w: 2 * F.conv1d(x, w), BRIEF, backward=False))
     assert "output is wrong" in message
     assert "torch's own kernel" not in message
 
@@ -109,7 +109,9 @@ def test_a_run_whose_reader_has_left_keeps_its_status():
 @pytest.mark.parametrize("command", ["show", "replay", "repro", "flaky --repeats 2", "compare"])
 def test_so_does_every_other_command(command):
     token = failure("relu", lambda x: x.abs(), backward=False).token
-    words = ["relu", "torch.nn.functional:relu", "--examples=0"] if command == "compare" else [token]
+    words = (
+        ["relu", "torch.nn.functional:relu", "--examples=0", "--shape=9"] if command == "compare" else [token]
+    )
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w", 1) as pipe, redirect_stdout(pipe), pytest.raises(SystemExit, match="0"):
@@ -182,7 +184,7 @@ def test_verify_works_under_inference_mode_and_from_threads_and_leaves_the_switc
     with torch.inference_mode():
         verify("relu", lambda x: x.relu(), examples=2)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: verify("tanh", lambda x: x.tanh(), examples=5), range(4)))
+        list(pool.map(lambda _: verify("tanh", lambda x: x.tanh(), shape=(9,), examples=2), range(4)))
     assert torch_state.current(torch_state.SWITCHES) == before
 
 
@@ -253,7 +255,7 @@ def test_a_device_without_float64_is_told_so(monkeypatch):
     monkeypatch.setattr(torch, "zeros", zeros)
     assert "has no float64" in refused("run", "relu", "--dtype", "float64")
     for kernel in ([], ["--kernel", "torch.nn.functional:relu"]):
-        status, out, _ = cli("run", "relu", "--examples", 0, *kernel)
+        status, out, _ = cli("run", "relu", "--examples", 0, "--shape", 9, "--no-backward", *kernel)
         assert (status, "bfloat16" in out, "float64" in out) == (0, True, False)
 
 

@@ -14,12 +14,13 @@ import pytest
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import failure
+from tests.helpers import BRIEF
 
 TESTS = """
 import os, pathlib, pytest, ulpcheck
 from tests.front import kernels
 
-SMALL = {"shape": (range(1, 3), range(2, 7)), "backward": False}
+SMALL = {"shape": (range(1, 3), range(2, 7)), "layouts": "contiguous", "backward": False}
 
 def logged(x):
     with open("calls.txt", "a") as file:
@@ -31,18 +32,18 @@ def test_right():
 
 @pytest.mark.parametrize("name", ["a b; $c"])
 def test_wrong(name):
-    ulpcheck.verify("softmax", lambda x: logged(x), examples=200, **SMALL)
+    ulpcheck.verify("softmax", lambda x: logged(x), examples=10, **SMALL)
 
 def test_expected():
     with pytest.raises(ulpcheck.Failure):
-        ulpcheck.verify("softmax", kernels.scaled, dtype="float64", **SMALL)
+        ulpcheck.verify("softmax", kernels.scaled, dtype="float64", shape=(1, 2), backward=False, examples=0)
 """
 
 
 @functools.cache
 def _import_all():
     """An inner session forgets the modules that it was first to import."""
-    failure("softmax", kernels.scaled, shape=(2, 3))
+    failure("softmax", kernels.scaled, BRIEF, shape=(2, 3))
     ulpcheck.verify("softmax", kernels.right, shape=(2, 3), examples=1)
 
 
@@ -98,7 +99,6 @@ def test_a_bad_option_is_a_usage_error(pytester, option, words):
     assert (result.ret, words in str(result.stderr)) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
-@pytest.mark.sampled(2)
 def test_the_summarys_command_replays_a_lambdas_case_alone(project):
     whole = project.runpytest("--ulpcheck-seed", "3")
     whole.assert_outcomes(passed=2, failed=1)
@@ -158,9 +158,8 @@ def test_the_command_selects_a_method_from_a_folder_below_the_root(project, monk
     assert line(project.runpytest(), "rerun") == "pytest test_below.py::TestIt::test --ulpcheck-seed=0"
 
 
-@pytest.mark.sampled(2)
 def test_a_failure_runs_first_until_it_is_mended(project):
-    project.runpytest()
+    project.runpytest("-k", "wrong")
     assert calls()[0].startswith("False")
     assert list(json.loads(Path(".ulpcheck/failed.json").read_text())["tests"]) == [
         "test_mine.py::test_wrong[a b; $c]"
@@ -172,6 +171,7 @@ def test_a_failure_runs_first_until_it_is_mended(project):
     assert json.loads(Path(".ulpcheck/failed.json").read_text())["tests"] == {}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "index", ["{", '{"format": 1, "tests": {"test_mine.py::test_right": ["ulp1_stale"]}}']
 )

@@ -17,8 +17,6 @@ pytestmark = [
 QUICK = {
     "right": ("pass", "seed 0"),
     "one rank is off": ("Failure", "plain_sums: on rank 1, output"),
-    "smoothing": ("Failure", "on rank 0 and rank 1, output, grad_logits are wrong"),
-    "mended smoothing": ("pass", ""),
     "other shapes": ("BadValue", "shapes is {'x': (3, 4)} on rank 0, and {'x': (3, 5)} on rank 1"),
     "other seeds": ("BadValue", "the ranks pass different arguments: seed is 0"),
     "other references": ("BadValue", "the reference gives another output on rank 1"),
@@ -26,6 +24,8 @@ QUICK = {
     "misuse on rank 1": ("BadValue", "unknown dtype 'real'"),
 }
 SLOW = {
+    "smoothing": ("Failure", "on rank 0 and rank 1, output, grad_logits are wrong"),
+    "mended smoothing": ("pass", ""),
     "partial gradients": ("Failure", "passes when: grad_x is summed over the ranks"),
     "nan": ("Failure", "on rank 1, output is wrong"),
     "dtensor": ("pass", ""),

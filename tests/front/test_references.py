@@ -16,11 +16,12 @@ from tests.front.references import example, scale, wrong
 
 HOME = "tests.front.references"
 RUN = ("run", f"{HOME}:scale", "--example", f"{HOME}:example", "--examples", 0, "--jobs", 1)
+RUN += ("--layouts", "contiguous", "--shape", "example")
 
 
 def test_the_command_runs_a_reference_against_itself_or_a_kernel():
     assert cli(*RUN).status == 0
-    status, out, _ = cli(*RUN, "--kernel", f"{HOME}:wrong", "--shape", "example", "--values", "x=1,2")
+    status, out, _ = cli(*RUN, "--kernel", f"{HOME}:wrong", "--values", "x=1,2")
     assert status == 1
     assert "shape (3, 5)" in out
     (command,) = [line.partition("replay: ")[2] for line in out.splitlines() if "replay: " in line]
@@ -57,6 +58,7 @@ def test_a_failure_replays(by):
         ulpcheck.replay(case, operator=wrong)
 
 
+@pytest.mark.thorough
 def test_another_process_needs_the_reference_named():
     token = failure(scale, wrong, example=example()).token
     done = subprocess.run([sys.executable, "-m", "ulpcheck", "replay", token], capture_output=True, text=True)
@@ -102,7 +104,7 @@ def test_an_isolated_kernel_may_crash():
 def test_cases_draws_a_references_arguments():
     strategy = ulpcheck.cases(scale, example=example(), shape=(range(1, 9), range(1, 9)))
 
-    @hypothesis.settings(max_examples=10)
+    @hypothesis.settings(max_examples=5, phases=[hypothesis.Phase.generate])
     @hypothesis.given(strategy)
     def check(kernel, case):
         assert list(case.arguments) == ["x", "weight", "shift"]

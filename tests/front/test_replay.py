@@ -15,7 +15,7 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, cli, failure, refused
-from tests.helpers import verify
+from tests.helpers import BRIEF, verify
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process.torch_state import SWITCHES, current, switched
@@ -137,7 +137,7 @@ def test_a_script_fails_with_the_faulty_kernel_and_passes_with_torchs(found, han
 
 
 def test_a_script_shows_an_overwritten_input(capsys):
-    token = failure("softmax", kernels.overwrites, backward=False).token
+    token = failure("softmax", kernels.overwrites, BRIEF, backward=False).token
     cli("repro", token, "-o", "script.py", "--kernel", f"{KERNELS}:overwrites")
     assert script_status("script.py") == 1
     assert "input, which should not change: 1 of 1" in capsys.readouterr().out

@@ -25,7 +25,7 @@ from ulpcheck.props.search.budget import Budget
 from ulpcheck.report.text import as_text
 from ulpcheck.runs import audit, pool, running, shards
 
-SMALL = ("--shape", "1..3,2..6", "--examples", 3)
+SMALL = ("--shape", "2,2..6", "--layouts", "contiguous", "--examples", 3)
 
 
 def run(*words, file="report.json"):

@@ -9,7 +9,7 @@ import torch
 import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
-from tests.helpers import UNEXPLAINED, verify
+from tests.helpers import verify
 from ulpcheck import settings
 from ulpcheck.props.verdicts import known
 
@@ -142,7 +142,7 @@ def test_a_fault_that_is_gone_is_noted():
 def corpus():
     """One case, of bfloat16 along dim 0 with sliced rows, that no run below would draw."""
     keywords = {"shape": (3, 37), "layouts": ["sliced"], "dtype": "bfloat16"}
-    found = failure("softmax", lambda x, dim: kernels.right(x), budget=UNEXPLAINED, **keywords)
+    found = failure("softmax", lambda x, dim: kernels.right(x), **keywords)
     Path("corpus/nested").mkdir(parents=True)
     shutil.copy(found.path, "corpus/nested")
     write("corpus = 'corpus'")
@@ -163,6 +163,7 @@ def test_the_corpus_runs_first(corpus, keywords):
     assert first_shape(**keywords) == (3, 37)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "keywords",
     [

@@ -54,7 +54,7 @@ def assert_fails_everywhere(operator, name, right, words, **keywords):
     return found.report.failures[0].judgement.case
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -85,10 +85,12 @@ def test_a_cut_graph_in_a_state_is_a_wrong_gradient_and_no_misuse():
     assert "grad_weight" in str(ulpcheck.replay(token, kernels.cuts_the_graph))
 
 
+@pytest.mark.thorough
 def test_a_path_that_only_some_sizes_take_is_shrunk_to_its_first():
     assert "shape (1, 21)" in str(failure(kernels.affine, kernels.wrong_for_wide_rows_under_no_grad))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("count", "subsets"), [(4, 14), (6, 12)])
 def test_each_subset_of_inputs_or_each_alone_and_each_left_out(count, subsets):
     seen = set()
@@ -111,7 +113,7 @@ def test_each_subset_of_inputs_or_each_alone_and_each_left_out(count, subsets):
     assert {sum(each) for each in seen} == ({0, 1, 2, 3, 4} if count == 4 else {0, 1, 5, 6})
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("name", "mutates"),
     [
@@ -133,13 +135,14 @@ def test_a_correct_kernel_passes_with_no_remark(name, mutates):
     assert (run.skipped, run.warnings) == ({}, [])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["like_a_cuda_graph", "reuses_its_gradient"])
 def test_a_reused_buffer_gets_a_warning(name):
     (note,) = verify(kernels.affine, getattr(kernels, name)).warnings
     assert "mutates=['workspace']" in note
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
@@ -186,6 +189,7 @@ def test_a_drawn_case_is_checked_in_other_states():
         check()
 
 
+@pytest.mark.thorough
 def test_compare_tries_the_states_too():
     found = ulpcheck.compare(kernels.affine, kernels.plain, kernels.wrong_under_no_grad, examples=0)
     assert found.wrong == ["second"]
@@ -209,6 +213,7 @@ def test_states_of_a_compiled_kernel():
     assert "under torch.no_grad()" in str(failure(kernels.affine, wrong))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -221,6 +226,7 @@ def test_a_fault_with_out(name, words):
     assert_fails_everywhere("softmax_backward", name, "into_out", words, **OUT)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("operator", "kernel"),
     [("softmax_backward", kernels.out_first), ("sigmoid", torch.sigmoid)],
@@ -244,7 +250,7 @@ def test_out_is_never_passed_unseen():
             verify(operator, kernel, **keywords)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "words"),
     [("SharesOneCount", "different step counts"), ("DecaysIdleTensors", "gradient of None")],
@@ -271,7 +277,7 @@ def attention(wrong_at=0, most=256):
     return kernel
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 @pytest.mark.parametrize("head", [192, 256])
 def test_a_gradient_that_is_wrong_at_one_large_head(head):
     found = failure(ATTENTION, attention(wrong_at=head), dtype="bfloat16")

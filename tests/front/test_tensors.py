@@ -10,7 +10,6 @@ import ulpcheck
 from tests.front import kernels
 from tests.front.conftest import cli, failure
 from tests.front.references import example, scale, wrong
-from tests.helpers import UNEXPLAINED
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +22,7 @@ def outside(seen):
 
 
 def test_a_failure_gives_its_arguments_and_each_result():
-    found = failure(scale, wrong, example=example(), budget=UNEXPLAINED)
+    found = failure(scale, wrong, example=example())
     given, seen = found.arguments, found.compared("grad_x")
     assert list(given) == ["x", "weight", "grad_output.0", "grad_output.1", "shift"]
     x, upstream = given["x"].requires_grad_(), [given["grad_output.0"], given["grad_output.1"]]

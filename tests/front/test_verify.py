@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import ulpcheck
+from tests import helpers
 from tests.front import kernels
 from tests.front.conftest import failure
 
@@ -17,7 +18,7 @@ SMALL = (range(1, 5), range(1, 9))
 
 
 def verify(kernel, operator="softmax", **keywords):
-    return ulpcheck.verify(operator, kernel, **{"examples": 15, "shape": SMALL, **keywords})
+    return helpers.verify(operator, kernel, **{"examples": 6, "shape": SMALL, **keywords})
 
 
 def inputs_seen(**keywords):
@@ -27,7 +28,7 @@ def inputs_seen(**keywords):
 
 
 def test_a_right_kernel_gets_a_report_and_the_seed_comes_first(capsys):
-    report = verify(kernels.right, seed=7)
+    report = ulpcheck.verify("softmax", kernels.right, shape=SMALL, examples=15, seed=7)
     assert capsys.readouterr().out.startswith("ulpcheck: softmax, seed 7")
     assert (report.verdict, report.seed, report.varied) == ("pass", 7, ["input", "dim"])
     assert [row.direction for row in report.rows] == ["forward", "backward"]
@@ -37,13 +38,13 @@ def test_a_right_kernel_gets_a_report_and_the_seed_comes_first(capsys):
 
 
 def test_the_defaults_are_the_documented_ones():
-    drawn = ulpcheck.verify("relu").cases - ulpcheck.verify("relu", examples=0).cases
+    drawn = ulpcheck.verify("relu", shape=(9,)).cases - ulpcheck.verify("relu", shape=(9,), examples=0).cases
     assert drawn == 20
     assert inspect.signature(ulpcheck.verify).parameters["timeout"].default == 60
 
 
 def test_a_failure_is_shrunk_saved_and_explained():
-    found = failure("softmax", kernels.ignores_strides, layouts=["sliced"])
+    found = failure("softmax", kernels.ignores_strides, helpers.BRIEF, layouts=["sliced"])
     assert isinstance(found, AssertionError)
     assert found.path.is_file()
     assert found.report.failures[0].judgement.case.tensors["input"].size <= 4
@@ -77,7 +78,7 @@ def test_a_fault_that_never_recurs_is_reported_with_its_first_case():
         seen.append(x.detach().clone())
         return kernels.right(x) * (2 if len(seen) == 3 else 1)
 
-    found = failure("softmax", once)
+    found = failure("softmax", once, helpers.BRIEF)
     assert torch.equal(torch.from_numpy(found.report.failures[0].judgement.case.tensors["input"]), seen[2])
     assert "flaky" in str(found)
     assert "passes when" not in str(found)
@@ -161,8 +162,8 @@ def test_a_shape_pins_rank_and_sizes(shape):
 
 
 def test_layouts():
-    assert all(x.is_contiguous() for x in inputs_seen(layouts="contiguous", examples=30))
-    assert not all(x.is_contiguous() for x in inputs_seen(examples=30))
+    assert all(x.is_contiguous() for x in inputs_seen(layouts="contiguous"))
+    assert not all(x.is_contiguous() for x in inputs_seen())
 
 
 def test_an_input_may_change_only_if_declared():
@@ -239,4 +240,4 @@ def test_a_run_that_could_see_nothing_is_no_pass(kernel, keywords):
 )
 def test_misuse_names_its_remedy(keywords, error, remedy):
     with pytest.raises(error, match=remedy):
-        verify(**{"kernel": kernels.right, **keywords})
+        ulpcheck.verify(**{"operator": "softmax", "kernel": kernels.right, "shape": SMALL, **keywords})

@@ -1,7 +1,7 @@
 """`ulpcheck.watch`: judging every call of a training step, or of every Nth step of a run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager, nullcontext
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -59,23 +59,21 @@ class Watch(ContextDecorator):
         self.step, self.report = 0, Report(0, [], {})
         self._model, self._references, self._contract, self._every = model, references, contract, every
         self._log, self._judge, self._warned = Log(), CallJudge(), set[object]()
-        self._block: AbstractContextManager[None] | None = None
+        self._block: ExitStack | None = None
 
     def __enter__(self) -> Report:
         if self._block:
             raise BadValue("this watch is already inside a step; enter it once for each step")
-        block = nullcontext() if self.step % self._every else self._watched()
-        block.__enter__()
+        block = ExitStack()
+        if not self.step % self._every:
+            block.enter_context(self._watched())
         self._block = block
         return self.report
 
     def __exit__(self, *exception: Any) -> None:
-        block, self._block = self._block, None
+        block, self._block, self.step = self._block, None, self.step + 1
         assert block is not None
-        try:
-            block.__exit__(*exception)
-        finally:
-            self.step += 1
+        block.__exit__(*exception)
         if exception[0] is None and self.report.runs:
             self._warn(self.report.runs[0])
 
@@ -96,7 +94,7 @@ class Watch(ContextDecorator):
                     is_finished = True
         finally:
             log.doubt = log.doubt if is_finished else "an exception ended the block"
-            self._publish(log.written_up(contract.name, kernels, watcher, self._every > 1 or self.step > 0))
+            self._publish(log.written_up(contract.name, kernels, watcher, self._every > 1 or log.step > 0))
 
     def _publish(self, run: Run) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
