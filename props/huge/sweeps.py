@@ -56,7 +56,7 @@ def firsts(tensor: Tensor, lines: Lines) -> Array:
 def strays(tensor: Tensor, lines: Lines, low: Array, high: Array, watched: Array) -> Strays:
     """The elements of the `watched` classes that are not from `low` to `high`."""
     limits = [_on(tensor.device, each).to(tensor.dtype) for each in (low, high)]
-    number, spans = 0, []
+    number, spans = 0, list[tuple[int, int]]()
     for chunk, least, most, asked in _chunks(tensor.detach(), lines, *limits, _on(tensor.device, watched)):
         is_stray = ~((chunk >= least) & (chunk <= most)) & asked
         if found := int(is_stray.count_nonzero()):
@@ -103,8 +103,10 @@ def _pieces(tensor: Tensor, lines: Lines, *tables: Tensor) -> Iterator[list[Tens
         for axis, (start, repeats, copies, classes) in zip(stretches, chosen, strict=True):
             width = classes.stop - classes.start
             sizes = (repeats, copies, width)
-            piece = piece.narrow(axis, start, math.prod(sizes)).unflatten(axis, sizes)
-            parts = [x.narrow(axis, classes.start, width).unflatten(axis, (1, 1, width)) for x in parts]
+            piece = torch.unflatten(piece.narrow(axis, start, math.prod(sizes)), axis, sizes)
+            parts = [
+                torch.unflatten(x.narrow(axis, classes.start, width), axis, (1, 1, width)) for x in parts
+            ]
         yield [piece, *parts]
 
 
