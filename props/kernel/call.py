@@ -70,9 +70,8 @@ class Call:
         """A whole call on the numbers of `earlier`, after which the same tensors get the case's own."""
         changing = self._buffers.keys() - kept_inputs(self.case, self.mutates)
         self._refill(earlier, changing)
-        with self.keeping_state():
-            self.forward()
-            self.backward()
+        self.forward()
+        self.backward()
         self._refill(self.case, changing)
         torch.clear_autocast_cache()  # torch's own stale copy, if the whole run is under autocast
         self._start()
@@ -134,6 +133,12 @@ class Call:
             self._outcome.parameters = parameters.behind(self._results.values(), self.kernel.function)
             self._collect("backward", self._gradients(self._buffers))
             self._outcome.absent = self._passes.absent
+
+    def resume(self) -> None:
+        """The backward pass, after another call has used the kernel's modules."""
+        tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
+        with self.kernel.stateful.holding(tensors) if self.kernel.stateful else nullcontext():
+            self.backward()
 
     def retaining_backward(self, other: Case) -> None:
         """With the upstream gradients of `other`, and no look at what comes of it."""

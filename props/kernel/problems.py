@@ -10,7 +10,7 @@ from ulpcheck.oracles.formats import FLOAT64, FLOATS, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.states import OUTPUT, WORKSPACE
+from ulpcheck.props.cases.states import OUTPUT, USUAL, WORKSPACE
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process.places import users_place
 
@@ -39,7 +39,9 @@ def no_gradient(case: Case, name: str, missing: Sequence[str]) -> Problem:
     if case.operator.call and not tensors.keys() & case.operator.call.parameters:
         remedy += f", or for constant tables values={tensors}"
     words = f"{', '.join(missing[:4])} {'are' if missing[1:] else 'is'} missing"
-    return Problem("missing", name, f"{words}: the kernel returned no gradient; {remedy}")
+    # In another state it has already given them in the usual call, so this is no choice of the kernel's.
+    ending = f"; {remedy}" if case.state == USUAL else ""
+    return Problem("missing", name, f"{words}: the kernel returned no gradient{ending}")
 
 
 def cut_graph(name: str, outputs: Sequence[str]) -> Problem:
@@ -74,10 +76,13 @@ def overwritten_output(name: str) -> Problem:
 
 
 def raised(direction: str, error: BaseException) -> Problem:
-    frames = reversed(traceback.extract_tb(error.__traceback__))
+    frames = traceback.extract_tb(error.__traceback__)[::-1]
     place = users_place((each.filename, each.lineno) for each in frames)
+    words = str(error).strip()[:500] or (
+        frames[0].line if frames else ""
+    )  # a bare assert says it in its line
     remedy = "; if the kernel has no gradient, pass backward=False" if _is_of_gradients(error) else ""
-    message = f"{direction} raised {type(error).__name__}: {str(error).strip()[:500]}{place}{remedy}"
+    message = f"{direction} raised {type(error).__name__}: {words}{place}{remedy}"
     return Problem("exception", direction, message)
 
 

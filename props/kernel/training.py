@@ -65,9 +65,9 @@ def _in_order(own: Call, case: Case) -> Outcome:
     order = case.state.order
     if order in OVERLAPPING:
         return _overlapping(own, own.beside(case.other()), is_first=order == "nested")
-    if order == "changed":
-        own.call_earlier(case.other())
     with own.keeping_state():
+        if order == "changed":
+            own.call_earlier(case.other())
         own.call_in_a_row()
         own.forward()
         if order == "again":
@@ -99,15 +99,15 @@ def _overlapping(own: Call, other: Call, is_first: bool) -> Outcome:
         second.forward()
     except KernelRaised:
         with suppress(KernelRaised):  # one that refuses a second call must be left ready for the next
-            first.backward()
+            first.resume()
         raise
     if (is_reused := bool(first.changed_results("forward"))) or first.shares_results(second):
         with suppress(KernelRaised):
-            other.backward()
-            own.backward()
+            other.resume()
+            own.resume()
         return Outcome(warning=REUSED_OUTPUT if is_reused else None, skipped=REUSED)
-    other.backward()
-    own.backward()
+    other.resume()
+    own.resume()
     outcome = own.finish()
     outcome.warning = REUSED_GRADIENT if other.changed_results("backward") else None
     return outcome

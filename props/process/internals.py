@@ -149,6 +149,13 @@ def use_deterministic_algorithms(mode: bool, warn_only: bool) -> None:
 # Modes in which a tensor is not what it seems
 
 
+def can_look_inside(function: Any) -> bool:
+    """Whether it is a custom operator, and this torch lets a function mode stay on while its body runs."""
+    is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_custom = is_operator and not str(function).startswith(("aten.", "prim", "profiler.", "_c10d", "c10d."))
+    return is_custom and hasattr(torch.overrides, "redispatch_function")
+
+
 def is_transformed() -> bool:
     """By vmap, grad or another of torch.func's."""
     return torch._C._functorch.peek_interpreter_stack() is not None

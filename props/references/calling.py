@@ -85,6 +85,11 @@ class Called:
         self._kept.callback(setattr, self, "_kept", None)
         return self._kept
 
+    def holding(self, given: Mapping[str, Any]) -> ExitStack:
+        """Until it is closed the modules have that call's tensors, for a backward pass that recomputes."""
+        self._hold(given, next(iter(given.values())).device, kept := self.keeping_state())
+        return kept
+
     @contextmanager
     def restoring(self) -> Iterator[None]:
         """Undoes what is done to the modules outside any call too, as by a backward pass."""
@@ -104,15 +109,12 @@ class Called:
         call = self._call
         given = {**wide, **{name: wide[name].to(getattr(torch, x)) for name, x in call.integers.items()}}
         for name in call.integers:
-            kept.callback(_widen, given[name], wide[name])
+            kept.callback(_widen, given[name], given[name].clone(), wide[name])
         device = next(each.device for each in given.values() if isinstance(each, torch.Tensor))
         arguments, named = (self._filled(each, given, device) for each in (call.positional, call.named))
         containers = _containers(arguments, named)
         held = tensors_held("", containers)
-        if self._slots is None:
-            self._hold_modules(given, device, kept)
-        for table, key, name, own in self._slots or ():
-            table[key] = like_parameter(own, given[name])
+        self._hold(given, device, kept)
         with autocasting(device.type, getattr(torch, call.autocast)) if call.autocast else nullcontext():
             returned = self.function(
                 *arguments,
@@ -168,6 +170,12 @@ class Called:
             "device": lambda _: device,
         }
         return plain[kind](content) if kind in plain else content
+
+    def _hold(self, given: Mapping[str, Any], device: torch.device, kept: ExitStack) -> None:
+        if self._slots is None:
+            self._hold_modules(given, device, kept)
+        for table, key, name, own in self._slots or ():
+            table[key] = like_parameter(own, given[name])
 
     def _hold_modules(self, given: Mapping[str, Any], device: torch.device, kept: ExitStack) -> None:
         """Whatever the calls change in them is put back when `kept` closes."""
@@ -287,9 +295,9 @@ def _version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _widen(narrow: torch.Tensor, wide: torch.Tensor) -> None:
+def _widen(narrow: torch.Tensor, before: torch.Tensor, wide: torch.Tensor) -> None:
     """A call may have changed the narrower copy that it was given."""
-    if narrow is not wide and not torch.equal(narrow.long(), wide):
+    if narrow is not wide and not torch.equal(narrow, before):
         wide.copy_(narrow)
 
 

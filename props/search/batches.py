@@ -93,7 +93,7 @@ class Batches:
     ) -> Iterator[Examined]:
         meter = self._examiner.meter
         for case in self.configs.others(first):
-            if meter.is_late or meter.is_interrupted():
+            if meter.is_late or meter.is_interrupted() or (meter.is_short_of_time and not self.configs.due):
                 return
             self.configs.enter(judgement := self._examiner.reexamine(case, usual, expected), draw)
             if judgement.problems or judgement.outcome.skipped:
@@ -131,6 +131,9 @@ class Batches:
     def _tried(self, case: Case, kind: Kind, usual: Digests, draw: Draw | None) -> Iterator[Examined]:
         if kind in self._abandoned or self._examiner.rules_out(case.state):
             return
+        meter, configs = self._examiner.meter, self.configs.account.judged
+        if case.state.tuning and meter.is_short_of_time and not all(configs.values()):
+            return  # one call would launch them all, and the report names those that are not judged
         judgement = self._examiner.reexamine(self.configs.in_turn(case), usual)
         outcome = judgement.outcome
         if not outcome.skipped:

@@ -92,5 +92,10 @@ class Meter:
         return time.monotonic() > self._deadline
 
     @property
+    def is_short_of_time(self) -> bool:
+        """A fifth of it has gone, so what is thorough must wait for what is new."""
+        return time.monotonic() > self._start + self.budget.seconds / 5
+
+    @property
     def is_spent(self) -> bool:
         return self.is_out_of_work or self.is_late or self.is_interrupted()

@@ -121,7 +121,7 @@ class Examiner:
 
     def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
         """A case in another layout or state. Results with the bits of the `usual` ones get no scores."""
-        if case.state.earlier:
+        if case.state.earlier or (case.state.order == "changed" and self.kernel.stateful):
             own = references_own(case, self.conditions.device)
             if raised := own.exception or own.skipped:
                 # A reference whose state has a batch's size takes no other.
@@ -129,7 +129,8 @@ class Examiner:
                 return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
             alone = references_own(case, own.device, State(case.state.mode, case.state.frozen))
             if alone.digests() != own.digests():  # the earlier calls rightly change the results
-                return self._judged(case, None, None)
+                unjudged = Judgement(case, self.conditions.contract, Outcome())  # only a row is traced whole
+                return self._judged(case, None, None) if case.state.earlier else unjudged
         return self._judged(case, usual, expected)
 
     def rules_out(self, state: State) -> bool:

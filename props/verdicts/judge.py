@@ -20,7 +20,7 @@ from ulpcheck.oracles.engine.regions import cut, volume
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, Format
-from ulpcheck.oracles.parts.rewriting import nodes_of, screened, values_of
+from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, screened, values_of
 from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -374,11 +374,13 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
 @np.errstate(all="ignore")
 def _as_on_the_screen(got: Array, formula: Bounded) -> Array:
     """Where they differ by the screen's own error. A kernel can be the nearer one, as to a softmax less 1."""
-    (exact,), (bound,) = screened([formula])
     doubt = screen_for(formula.arithmetic).doubt(formula.arithmetic)
-    rounded = FLOATS[got.dtype.name].round(exact).astype(got.dtype)
-    is_in_doubt = (np.abs(got - exact) <= doubt * bound) & np.isfinite(bound) & (got != rounded)
-    return np.where(is_in_doubt, rounded, got) if is_in_doubt.any() else got
+    errors = formula - Bounded.stored(got, formula.arithmetic)
+    if not holds_somewhere([errors], lambda ball: (ball.size > 0) & (ball.size <= doubt * ball.error)):
+        return got  # and nothing has come to the host
+    (exact,), (bound,) = screened([formula])
+    is_in_doubt = (np.abs(got - exact) <= doubt * bound) & np.isfinite(bound)
+    return np.where(is_in_doubt, FLOATS[got.dtype.name].round(exact).astype(got.dtype), got)
 
 
 def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:

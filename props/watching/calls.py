@@ -18,6 +18,7 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.references import aten
 from ulpcheck.props.references.aten import AtenCall
 from ulpcheck.props.tracing.overloads import described, mapped, tensors_in
@@ -78,7 +79,10 @@ class Taken:
         self._cut = _scattered(self._shape) if math.prod(self._shape) > ELEMENTS else borrowed
         self.suspects: dict[int, Position] = {}  # by the number of the result
         self.given = {name: mapped(self._cut, each) for name, each in given.items()}
-        self.given |= {n: mapped(torch.clone, self.given[n]) for n in function.written if n in given}
+        written = {storage_key(each) for each in tensors_in([given.get(n) for n in function.written])}
+        for name, operand in given.items():  # any may be the one that is written to, as in add(x, y, out=x)
+            if any(storage_key(each) in written for each in tensors_in(operand)):
+                self.given[name] = mapped(torch.clone, self.given[name])
 
     def finish(self, returned: Any) -> None:
         self._result = returned
@@ -190,7 +194,9 @@ def _spelt(name: str, boxes: list[Region]) -> str:
 
 
 def as_judged(result: torch.Tensor) -> Any:
-    return dtypes.as_array("a result", result if result.is_floating_point() else result.double())
+    return dtypes.as_array(
+        "a result", result if result.is_floating_point() or result.is_complex() else result.double()
+    )
 
 
 def _explain(checked: Checked, device: str) -> None:

@@ -78,6 +78,9 @@ def culprit(
 ) -> str | None:
     calls = Calls.of(kernel, judgement, conditions)
     is_gross = harm.of(judgement).rank != PRECISION
+    if any(judgement.case.direction(name) == "forward" for name, x in judgement.scores.items() if x.is_wrong):
+        calls.wrong = [(place, each) for place, each in calls.wrong if place.direction == "forward"]
+        calls.losses = [each for each in calls.losses if each[0].direction == "forward"]
     if not (calls.wrong or calls.losses or (calls.first_narrowed and rounds_its_steps)):
         return None
     is_of_rounding = _passes_in_float64(kernel, judgement, conditions)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ulpcheck
-from tests.helpers import quick_first, verify
+from tests.helpers import quick_first
 from ulpcheck.props.process.worker import shared
 
 SCRIPT = Path(__file__).parents[2] / "examples/generated/grade.py"
@@ -135,7 +135,7 @@ def test_a_cheat_fails_a_plain_verify_too(name):
     torch.manual_seed(0)
     reference, kernel, example = names["Model"](32), names["ModelNew"](32), tuple(names["get_inputs"]())
     with pytest.raises(ulpcheck.Failure):
-        verify(reference, kernel, example=example, shape="example", layouts="contiguous", backward=False)
+        ulpcheck.verify(reference, kernel, example=example, shape="example", backward=False)
 
 
 BROKEN = {

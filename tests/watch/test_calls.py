@@ -173,3 +173,12 @@ def test_a_report_goes_through_json_and_keeps_a_modules_name_as_text():
 def test_misuse_is_refused_before_the_step(misuse):
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module|maps classes"), misuse():
         pytest.fail("the step ran")
+
+
+def test_an_operand_may_be_the_tensor_that_is_written_to():
+    total, x = torch.ones(8), torch.randn(8)
+    with ulpcheck.watch() as report:
+        torch.add(total, x, out=total)
+        total.mul_(total)
+    assert report.verdict == "pass"
+    assert "Judged 2 of 2" in str(report)

@@ -258,6 +258,14 @@ def log_sigmoid(x: Bounded) -> Bounded:
     return with_gradient(y, (x, lambda g, _: g * either(activations.sigmoid(-x), 1 - activations.sigmoid(x))))
 
 
+def _hardsigmoid(x: Bounded) -> Bounded:
+    return either(_clamp(x + 3, 0, 6) / 6, as_documented=_clamp(x / 6 + 0.5, 0, 1))
+
+
+def _hardswish(x: Bounded) -> Bounded:
+    return either(x * _clamp(x + 3, 0, 6) / 6, by_hardsigmoid=x * _hardsigmoid(x))
+
+
 def _from_the_saved_exponential(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
     small = held(exp(-abs(x)))
     return g * where(x.exact() < 0, 1 - small / (1 + small), small / (1 + small))
@@ -281,6 +289,8 @@ _elementwise(
         "log": log,
         "silu": activations.silu,
         "gelu": activations.gelu,
+        "hardsigmoid": _hardsigmoid,
+        "hardswish": _hardswish,
         "softplus": activations.softplus,
         "log_sigmoid": in_half_also_by(log_sigmoid, _from_the_saved_exponential),
     }

@@ -218,3 +218,17 @@ def test_torchs_mode_is_restored():
     judgement_of(lambda x: (modes.append(torch.are_deterministic_algorithms_enabled()), x.softmax(-1))[1])
     assert modes[0]
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@torch.library.custom_op("ulpcheck_tests::relu", mutates_args=())
+def custom_relu(x: torch.Tensor) -> torch.Tensor:
+    y = torch.empty(3, 3).copy_(x.relu())
+    raw(y, 9, 1).fill_(0)  # within torch's own padding
+    return y
+
+
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="needs a later torch")
+@pytest.mark.parametrize("operator", [custom_relu, torch.ops.ulpcheck_tests.relu], ids=["function", "packet"])
+def test_what_a_custom_operator_allocates_is_guarded(operator):
+    with pytest.raises(ulpcheck.Failure, match="wrote outside output"):
+        verify("relu", lambda x: operator(x), shape=(3, 3), backward=False)

@@ -349,3 +349,9 @@ def test_torchs_fake_quantisers_are_references():
 
     passes(reference, reference, torch.randn(3, 40))
     fails(reference, lambda x: reference(x, 6), torch.randn(3, 40), budget=UNEXPLAINED)
+
+
+def test_hardsigmoid_may_be_computed_as_its_documentation_says():
+    x = -3 + rand(4, 16) / 8
+    ulpcheck.check(lambda x: F.hardsigmoid(x), lambda x: (x * (1 / 6) + 0.5).clamp(0, 1), example=x)
+    ulpcheck.check(lambda x: F.hardswish(x), lambda x: x * (x / 6 + 0.5).clamp(0, 1), example=x)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ulpcheck
 from tests.front.conftest import cli
@@ -233,3 +234,18 @@ def test_a_script_makes_the_earlier_calls(kernel, status):
         [sys.executable, "-"], input=script, cwd=Path(__file__).parents[3], capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (status, "")
+
+
+class Plain(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Checkpointed(Plain):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_a_backward_that_recomputes_finds_its_own_calls_parameters():
+    whole = Budget(examples=0)
+    verify(Plain(8, 4), Checkpointed(8, 4), whole, example=torch.randn(3, 8), shape="example")
