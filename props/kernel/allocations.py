@@ -61,7 +61,7 @@ class Allocations(TorchFunctionMode):
         self.calls += 1
         if internals.can_look_inside(func):
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return torch.overrides.redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         target = args[0] if func in _RESIZES else kwargs.get("out")
         result = func(*args, **kwargs) if target is None else _letting_grow(target, func, args, kwargs)
         if type(result) is torch.Tensor:

@@ -34,6 +34,7 @@ _INDEXING: dict[str, tuple[int, Callable[[Sequence[Any]], int]]] = {
 }
 # Any indices will do for these. A kernel of the others may count on an example that is in order.
 _LOOKUPS = ("embedding", "cross_entropy_loss", "nll_loss_nd")
+_BY_INDEX = ("gather", "scatter", "scatter_add", "scatter_reduce")
 _COPIES = ("clone", "_to_copy", "constant_pad_nd", "repeat", "flip", "roll", "cat")
 _ARITHMETIC = ("add", "sub", "mul", "div")
 _SCALINGS = ("mul", "div", "abs", "clone", "_to_copy")
@@ -56,6 +57,16 @@ def broadcasts(name: str, rule: Rule | None, arguments: Sequence[Any], result: A
     """None for a call that never broadcasts. An axis that `squeeze` drops changes the later ones' meaning."""
     if name == "squeeze":
         return {(0, arguments[0].ndim - result.ndim)} - {(0, 0)}
+    if name in _BY_INDEX:  # these ignore the part of a tensor that a shorter index leaves over
+        _, dim, index = arguments[:3]
+        others = [axis for axis in range(-index.ndim, 0) if (axis - dim) % index.ndim]
+        tensors = enumerate(tensors_in(arguments))
+        return {
+            (at, axis)
+            for at, x in tensors
+            for axis in others
+            if x.ndim and x.shape[axis] != index.shape[axis]
+        }
     if name != "expand" and not (rule and rule.is_elementwise):
         return None
     return {

@@ -103,6 +103,14 @@ class Coverage:
                 if band.blind and (found := redraw(space, choices)) and found.elements <= most:
                     yield found
 
+    def drop_blind_bands(self) -> bool:
+        """Those of outputs that others see. With no time for plainer cases, they count as not reached."""
+        seen = {output for (output, _), band in self._bands.items() if band.best and not band.blind}
+        dropped = [place for place, band in self._bands.items() if band.blind and place[0] in seen]
+        for place in dropped:
+            del self._bands[place]
+        return bool(dropped)
+
     @property
     def skips_left_nothing(self) -> bool:
         return self._widest <= 1 < self._widest_skipped

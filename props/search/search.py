@@ -109,6 +109,8 @@ class Search:
             yield from self._visit_each(self.coverage.draws_for_coarse_bands(self.space))
             meter.begin(BLIND_BANDS)
             yield from self._visit_each(self.coverage.draws_for_blind_bands(self.space))
+            if meter.is_late and self.coverage.drop_blind_bands():
+                self._note_if_cut("size with long sums", WARNING)
         self._try_states()
         if not self.has_failed:
             yield from self._visit_around_blocks()

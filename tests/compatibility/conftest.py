@@ -2,15 +2,7 @@ import os
 
 import pytest
 
-from ulpcheck.props.process import worker
-
 pytest.register_assert_rewrite("tests.compatibility.helpers")
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _one_import_of_torch_for_all_workers():
-    with worker.shared():
-        yield
 
 
 @pytest.fixture(autouse=True)

@@ -9,17 +9,10 @@ import ulpcheck
 from tests.helpers import UNEXPLAINED, verify
 from ulpcheck import settings
 from ulpcheck.cli import app
-from ulpcheck.props.process import worker
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/compatibility/release_04e6976/stored"
 KERNELS = "tests.front.kernels"
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _one_import_of_torch_for_all_workers():
-    with worker.shared():
-        yield
 
 
 @pytest.fixture(autouse=True)

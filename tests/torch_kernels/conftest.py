@@ -4,7 +4,6 @@ import torch
 from hypothesis import Phase
 
 from tests.helpers import needs_cuda
-from ulpcheck.props.process import worker
 
 # oneDNN picks its code by the CPU's model. On this kind of CPU, all of its faults are recorded and repeat.
 IS_AUDITED_CPU = torch.backends.cpu.get_cpu_capability() == "AVX2" and not any(
@@ -23,9 +22,3 @@ def seeded(examples):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_CUDA)])
 def device(request):
     return request.param
-
-
-@pytest.fixture(autouse=True, scope="package")
-def _workers_share_one_import_of_torch():
-    with worker.shared():
-        yield

@@ -116,7 +116,7 @@ class Inconclusive(AssertionError):
         self.report = report
 
     def __str__(self) -> str:
-        return f"inconclusive: no error could have been seen\n{self.report}"
+        return f"inconclusive: a gross error could have been missed\n{self.report}"
 
     def _repr_html_(self) -> str | None:
         return self.report._repr_html_()

@@ -119,7 +119,9 @@ def _how_bad(discovery: Discovery, job: Job) -> str:
     words = {
         CRASH: f"a crash, or memory that is not the kernel's own; {reach}",
         GROSS_ERROR: f"a gross error; {reach}",
-        EXTREME: f"a gross error; {reach}",
+        EXTREME: "a gross error on extreme values; ordinary ones reach a smaller one"
+        if discovery.group.is_ordinary
+        else f"a gross error; {reach}",
         PRECISION: f"lost precision, up to {bits:.1f} bits beyond the bound; {reach}",
     }[discovery.rank]
     own = harm.of(discovery.judgement).pattern

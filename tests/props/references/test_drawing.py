@@ -177,3 +177,14 @@ def test_a_wider_layer_keeps_the_size_of_its_results():
     _, calls = seen_by(lambda x, weight: x @ weight.T, randn(3, 8), randn(11, 8))
     wide = [weight for x, weight in calls if x.shape[1] > 1000]
     assert any(0.5 < weight.norm(dim=1).median() / 8**0.5 < 2 and weight.std() > 0.01 for weight in wide)
+
+
+def test_an_index_stays_as_long_as_what_it_gathers_from():
+    """A next-token loss has one logit more than it has targets."""
+
+    def next_tokens(logits, ids):
+        return logits[:, :-1].gather(2, ids[..., None])
+
+    _, calls = seen_by(next_tokens, randn(2, 4, 9), torch.randint(9, (2, 3)))
+    assert all(logits.shape[:2] == (len(ids), ids.shape[1] + 1) for logits, ids in calls)
+    assert len(shapes(calls)) > 3

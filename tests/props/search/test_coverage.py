@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from benchmarks.depth.problems import orthogonalised
 from tests.compatibility.helpers import cli
 from tests.helpers import TO_THE_FIRST_FAILURE, UNEXPLAINED, quick_first, verify
 from ulpcheck import formula
+from ulpcheck.props.search.budget import BLIND_BANDS, Meter
 
 HEADS = dict.fromkeys(["query", "key", "value"], (1, 1, 512, 64))
 
@@ -148,3 +150,18 @@ def test_skips_that_leave_only_trivial_cases_are_no_pass():
 
     with pytest.raises(ulpcheck.Inconclusive, match="refused every case wider than 1"):
         ulpcheck.verify("softmax", kernel, backward=False, examples=0)
+
+
+@pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
+def test_a_blind_size_with_no_time_for_plainer_cases_counts_as_not_reached(monkeypatch):
+    @formula.operator(x="rows width")
+    def lost(x):
+        return (x + 1e5).sum(-1) - 1e5 * x.shape[-1]
+
+    run = partial(verify, lost, lambda x: x.sum(-1), shape=(4, range(2, 5000)), backward=False, examples=0)
+    with pytest.raises(ulpcheck.Inconclusive):
+        run()
+    ended = []
+    monkeypatch.setattr(Meter, "begin", lambda meter, share: ended.append(share is BLIND_BANDS))
+    monkeypatch.setattr(Meter, "is_late", property(lambda meter: any(ended)))
+    assert any("time ran out before the last size with long sums" in each for each in run().warnings)
