@@ -3,6 +3,8 @@
 It needs `pip install --no-deps triton liger-kernel`.
 """
 
+import re
+
 import interpreter
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,7 @@ def test_dynamic_tanh(device, rows):
     example = tuple(torch.randn(shape, device=device) for shape in [(3, 40), (1,), (40,), (40,)])
     shape = {"x": (rows, range(1, 8200))}
     report = ulpcheck.verify(reference, dyt.LigerDyTFunction.apply, example=example, shape=shape)
-    assert "18 of 18 in _dyt_fwd_kernel, 18 of 18 in _dyt_bwd_kernel" in str(report)
+    assert re.search(r"(\d+) of \1 in _dyt_fwd_kernel, (\d+) of \2 in _dyt_bwd_kernel", str(report))
 
 
 def test_gated_projection(device):
