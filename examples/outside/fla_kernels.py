@@ -37,7 +37,7 @@ from fla.ops.rwkv7.fused_k_update import fused_k_rwkv7, k_update_ref
 from fla.ops.simple_gla.naive import naive_recurrent_simple_gla
 from fla.ops.utils import chunk_global_cumsum, chunk_local_cumsum, mean_pooling, softmax_fwd
 from table import ROWS, row
-from torch import rand, randint, randn
+from torch import rand, randint, randn, randn_like
 
 import ulpcheck
 
@@ -126,6 +126,7 @@ LOSSES = [
         lambda x, target, w: F.cross_entropy(F.linear(x, w), target),
         fused_linear_cross_entropy_loss,
         *(randn(3, 8), target, randn(40, 8)),
+        fault="backward scales the saved gradients in place, so a second backward is wrong",
     ),
     by_row(
         "fused_kl_div_loss",
@@ -173,42 +174,51 @@ ALONG_TIME = [
     ),
 ]
 
-q, k, v = randn(1, 5, 2, 16), F.normalize(randn(1, 5, 2, 16), dim=-1), randn(1, 5, 2, 8)
-gates, gate, beta = F.logsigmoid(randn(1, 5, 2, 16)), F.logsigmoid(randn(1, 5, 2)), rand(1, 5, 2)
-hgrn = first(naive_recurrent_hgrn), tokens, F.logsigmoid(randn(1, 5, 40))
-gla = first(naive_recurrent_gla), q, k, v, gates
-simple_gla = first(naive_recurrent_simple_gla), q, k, v, gate
-retention = heads_first(naive_retention), q, k, v
-linear_attn = first(naive_recurrent_linear_attn), q, k, v
-delta_rule = heads_first(first(delta_rule_recurrence)), q, k, v, beta
-gated_delta = gated_delta_rule, q, k, v, gate, beta
-kda = first(naive_recurrent_kda), q, k, v, gates, beta
+
+def sequences(names, length):
+    k, gates = randn(1, length, 2, 16), F.logsigmoid(randn(1, length, 2, 16))
+    tensors = {"q": randn_like(k), "k": F.normalize(k, dim=-1), "v": randn(1, length, 2, 8)}
+    tensors |= {"gates": gates, "gate": gates[..., 0].clone(), "beta": rand(1, length, 2)}
+    return [tensors[name] for name in names.split()]
 
 
-def recurrence(kernel, reference, *example, options=None, **keywords):
-    return row(kernel.__name__, reference, first(kernel, **options or {}), *example, **keywords)
+def recurrent(kernel, reference, names, **keywords):
+    return row(kernel.__name__, reference, first(kernel), *sequences(names, 5), **keywords)
 
 
+def chunked(kernel, reference, names, **options):
+    """The example is longer than one chunk."""
+    return row(kernel.__name__, reference, first(kernel, **options), *sequences(names, 70), time=60)
+
+
+decays = F.logsigmoid(randn(1, 5, 40))
 RECURRENCES = [
-    recurrence(fused_recurrent_hgrn, *hgrn),
-    recurrence(chunk_hgrn, *hgrn),
-    recurrence(ops.fused_recurrent_gla, *gla),
-    recurrence(ops.chunk_gla, *gla),
-    recurrence(ops.fused_recurrent_simple_gla, *simple_gla),
-    recurrence(ops.chunk_simple_gla, *simple_gla),
-    recurrence(ops.fused_recurrent_retention, *retention),
-    recurrence(ops.chunk_retention, *retention),
-    recurrence(ops.fused_recurrent_linear_attn, *linear_attn),
-    recurrence(ops.chunk_linear_attn, *linear_attn, options={"normalize": False}),
-    recurrence(ops.fused_recurrent_delta_rule, *delta_rule),
-    recurrence(ops.chunk_gated_delta_rule, *gated_delta),
-    recurrence(ops.fused_recurrent_kda, *kda, backward=False),
-    recurrence(ops.chunk_kda, *kda),
-    row("parallel_attn", first(naive_parallel_attn), ops.parallel_attn, q, k, v),
-    row("parallel_forgetting_attn", naive_forgetting_attn, ops.parallel_forgetting_attn, q, k, v, gate),
+    row("fused_recurrent_hgrn", first(naive_recurrent_hgrn), first(fused_recurrent_hgrn), tokens, decays),
+    row("chunk_hgrn", first(naive_recurrent_hgrn), first(chunk_hgrn), tokens, decays, time=60),
+    recurrent(ops.fused_recurrent_gla, first(naive_recurrent_gla), "q k v gates"),
+    recurrent(ops.fused_recurrent_simple_gla, first(naive_recurrent_simple_gla), "q k v gate"),
+    recurrent(ops.fused_recurrent_retention, heads_first(naive_retention), "q k v"),
+    recurrent(ops.fused_recurrent_linear_attn, first(naive_recurrent_linear_attn), "q k v"),
+    recurrent(ops.fused_recurrent_delta_rule, heads_first(first(delta_rule_recurrence)), "q k v beta"),
+    recurrent(ops.fused_recurrent_kda, first(naive_recurrent_kda), "q k v gates beta", backward=False),
+    chunked(ops.chunk_gla, first(naive_recurrent_gla), "q k v gates"),
+    chunked(ops.chunk_simple_gla, first(naive_recurrent_simple_gla), "q k v gate"),
+    chunked(ops.chunk_retention, heads_first(naive_retention), "q k v"),
+    chunked(ops.chunk_linear_attn, first(naive_recurrent_linear_attn), "q k v", normalize=False),
+    chunked(ops.chunk_gated_delta_rule, gated_delta_rule, "q k v gate beta"),
+    chunked(ops.chunk_kda, first(naive_recurrent_kda), "q k v gates beta"),
+    row("parallel_attn", first(naive_parallel_attn), ops.parallel_attn, *sequences("q k v", 5)),
+    row(
+        "parallel_forgetting_attn",
+        naive_forgetting_attn,
+        ops.parallel_forgetting_attn,
+        *sequences("q k v gate", 5),
+    ),
 ]
 
 
-@pytest.mark.parametrize("reference, kernel, keywords", ACTIVATIONS + NORMS + LOSSES + ALONG_TIME + RECURRENCES)
+@pytest.mark.parametrize(
+    "reference, kernel, keywords", ACTIVATIONS + NORMS + LOSSES + ALONG_TIME + RECURRENCES
+)
 def test(reference, kernel, keywords, device):
     ulpcheck.verify(reference, kernel, device=device, **keywords)

@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
-from triton.runtime import interpreter
+from triton.runtime import Autotuner, interpreter
 from triton.runtime.interpreter import TensorHandle
 
 IS_ON = os.environ.get("TRITON_INTERPRET") == "1"
@@ -99,12 +99,29 @@ def as_logical_call(transformer, node):
     return expression(f"_logical({word!r}, {', '.join(operands)})", node)
 
 
+def negated(value):
+    return semantic.not_(value) if isinstance(value, tl.tensor) else not value
+
+
+def as_negating_call(transformer, node):
+    node = transformer.generic_visit(node)
+    if isinstance(node.op, ast.Not):
+        return expression(f"_negated(({ast.unparse(node.operand)}))", node)
+    return node
+
+
 def with_tensor_counter(transformer, node):
     """On a GPU a loop's counter is a tensor, unless the range is static."""
     node = transformer.generic_visit(node)
     if ast.unparse(node.iter).startswith(("range(", "tl.range(")):
         node.iter = expression(f"map(interpreter_semantic.to_tensor, {ast.unparse(node.iter)})", node)
     return node
+
+
+def with_distinct_configs(tuner, *arguments, init=Autotuner.__init__, **options):
+    """The interpreter has no warps and no stages, so configs that differ only in those are one program."""
+    init(tuner, *arguments, **options)
+    tuner.configs = list({repr(each.kwargs): each for each in reversed(tuner.configs)}.values())[::-1]
 
 
 @functools.cache
@@ -123,8 +140,12 @@ if IS_ON:
             setattr(builder, name, as_mask(getattr(builder, name)))
     interpreter.ASTTransformer.visit_BoolOp = as_logical_call
     interpreter.ASTTransformer.visit_For = with_tensor_counter
-    interpreter._logical = logical  # kernels see that module's names
+    interpreter.ASTTransformer.visit_UnaryOp = as_negating_call
+    interpreter._logical, interpreter._negated = logical, negated  # kernels see that module's names
+    Autotuner.__init__ = with_distinct_configs
     interpreter._implicit_cvt = as_launched
     interpreter.ReduceOps.generic_reduce = reduce_by_halves
     interpreter._patch_lang = lambda function: patch_language()
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)  # only debug mode reads it
+    builder.options = dataclasses.replace(
+        builder.options, sanitize_overflow=False
+    )  # only debug mode reads it
