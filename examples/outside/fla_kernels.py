@@ -218,7 +218,7 @@ RECURRENCES = [
 
 
 @pytest.mark.parametrize(
-    "reference, kernel, keywords", ACTIVATIONS + NORMS + LOSSES + ALONG_TIME + RECURRENCES
+    ("reference", "kernel", "keywords"), ACTIVATIONS + NORMS + LOSSES + ALONG_TIME + RECURRENCES
 )
 def test(reference, kernel, keywords, device):
     ulpcheck.verify(reference, kernel, device=device, **keywords)

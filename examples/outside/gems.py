@@ -1,4 +1,4 @@
-"""flag-gems, made to take a CPU for an NVIDIA GPU if Triton's interpreter is on. Its kernels are unchanged."""
+"""flag-gems, made to take the CPU for an NVIDIA GPU in the interpreter. Its kernels are unchanged."""
 
 import contextlib
 import hashlib

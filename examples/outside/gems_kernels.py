@@ -206,6 +206,8 @@ PRODUCTS = [
 ]
 
 
-@pytest.mark.parametrize("reference, kernel, keywords", ELEMENTWISE + REDUCTIONS + NORMS + LOSSES + PRODUCTS)
+@pytest.mark.parametrize(
+    ("reference", "kernel", "keywords"), ELEMENTWISE + REDUCTIONS + NORMS + LOSSES + PRODUCTS
+)
 def test(reference, kernel, keywords, device):
     ulpcheck.verify(reference, kernel, device=device, **keywords)

@@ -126,7 +126,7 @@ def with_distinct_configs(tuner, *arguments, init=Autotuner.__init__, **options)
 
 @functools.cache
 def patch_language(patch=interpreter._patch_lang):
-    """Once and for good. The interpreter does it in each call of a jitted function, which is most of its time."""
+    """Once. The interpreter does it in each call of a jitted function, which takes most of its time."""
     patch(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     return interpreter._LangPatchScope()
 
