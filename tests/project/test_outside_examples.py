@@ -19,7 +19,6 @@ pytestmark = pytest.mark.thorough
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "examples" / "outside"
 NEEDS = {
-    "fla_kernels": ["triton", "fla"],
     "liger_autotuned": ["triton", "liger_kernel"],
     "liger_kernels": ["triton", "liger_kernel"],
     "liger_modules": ["triton", "liger_kernel", "transformers"],
