@@ -110,7 +110,8 @@ REDUCTIONS = [
         lambda i, w: F.embedding(i, w),
         randint(3, (5,)),
         x,
-        fault="backward ignores the upstream gradient's strides",
+        isolate=True,
+        fault="backward ignores the strides of the indices and of the upstream gradient",
     ),
 ]
 NORMS = [
@@ -194,6 +195,7 @@ PRODUCTS = [
         flag_gems.conv2d,
         images,
         randn(7, 4, 3, 3),
+        isolate=True,
         fault="a channels-last weight gets a scrambled gradient",
     ),
     row(

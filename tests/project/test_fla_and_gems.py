@@ -61,6 +61,10 @@ GEMS_FAULTS = {
         "weight, upstream = torch.ones(2, 2, requires_grad=True), torch.tensor([[1.0, 2], [3, 4]]).T\n"
         "got = torch.autograd.grad(F.embedding(torch.tensor([0, 1]), weight), weight, upstream)[0]"
     ),
+    "embedding embedding_backward": (
+        "weight, indices = torch.ones(2, 1, requires_grad=True), torch.tensor([0, 1, 0, 1])[::2]\n"
+        "got = torch.autograd.grad(F.embedding(indices, weight), weight, torch.ones(2, 1))[0]"
+    ),
     "conv2d": (
         "weight = torch.ones(1, 2, 2, 2).to(memory_format=torch.channels_last).requires_grad_()\n"
         "got = torch.autograd.grad(F.conv2d(torch.arange(8.0).view(1, 2, 2, 2), weight).sum(), weight)[0]"
