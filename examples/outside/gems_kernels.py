@@ -189,10 +189,9 @@ PRODUCTS = [
     aten("mm", lambda a, b: a.mm(b), x, randn(40, 24)),
     aten("mv", lambda a, b: a.mv(b), x, weight),
     row("outer", lambda a, b: a.outer(b), flag_gems.outer, randn(3), weight),
-    row(
+    aten(
         "conv2d",
         lambda x, w: F.conv2d(x, w),
-        flag_gems.conv2d,
         images,
         randn(7, 4, 3, 3),
         isolate=True,
