@@ -75,7 +75,7 @@ torch.manual_seed(0)
 x, y, weight, bias, target = randn(3, 40), randn(3, 40), randn(40), randn(40), randint(40, (3,))
 tokens, heads, angles = randn(1, 5, 40), randn(1, 5, 2, 16), randn(5, 8)
 short = partial(row, time=8)
-by_row = partial(row, shape=(ROWS, None))
+by_row = partial(row, shape=(ROWS, range(1, 16_385)))  # the norms raise RuntimeError for rows over 64 KB
 
 ACTIVATIONS = [
     short("elu_p1", activations.elu_p1, activations.ops.ELUPlusOneFunction.apply, x),  # on a CPU, plain torch

@@ -92,7 +92,7 @@ REDUCTIONS = [
     by_row("mean_dim", lambda x: x.mean(-1), x),
     by_row("prod_dim", lambda x: x.prod(-1), x),
     by_row("std", lambda x: x.std(-1), x),
-    aten("sum", lambda x: x.sum(), x),
+    aten("sum", lambda x: x.sum(), x.half(), fault="it keeps its partial sums in the input's dtype"),
     aten("sum_dim", lambda x: x.sum(0), x),
     by_row(
         "var_mean",

@@ -50,6 +50,7 @@ GEMS_FAULTS = {
     "hardsigmoid": "got = F.hardsigmoid(torch.tensor([0.0, 3, 0, 3])[::2])",
     "logit": "got = torch.tensor([[0.1, 0.2], [0.8, 0.9]]).T.logit()",
     "dot": "got = torch.tensor([1.0, 9, 1, 9])[::2].dot(torch.ones(2))",
+    "sum": "got = torch.tensor([2048, 1, -2048, 0]).half().sum()",
     "var_mean": "got = torch.var_mean(10_000 + torch.arange(8.0).view(2, 4), -1)[0]",
     "batch_norm": "got = torch.tensor([[0.0], [8]]); F.batch_norm(got, None, None, training=True)",
     "group_norm": "got = F.group_norm(torch.arange(6.0).view(1, 6, 1), 2)",
