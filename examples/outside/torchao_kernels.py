@@ -77,7 +77,7 @@ def test_fake_quantize_affine():
     def kernel(x, scale, zero):
         return primitives._fake_quantize_affine(x, row(x), scale.detach(), zero, torch.int8)
 
-    verify(reference, kernel, example=(randn(3, 40), *scales_and_zeros()), values={"scale": (1e-6, None)})
+    verify(reference, kernel, example=(randn(3, 40), *scales_and_zeros()))
 
 
 def test_quantize_affine_float8():

@@ -199,7 +199,8 @@ def _finite_sizes(ball: Ball) -> Array:
 
 @without_error
 def larger_size(m: Machine, a: Ball, b: Ball, times: float) -> Array:
-    return m.numbers.lift(np.maximum(_finite_sizes(a), b.size) * times)
+    least = m.arithmetic.storage.smallest_normal  # a rounding costs no less below it
+    return m.numbers.lift(np.maximum(np.maximum(_finite_sizes(a), b.size) * times, least))
 
 
 def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:

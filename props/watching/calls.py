@@ -79,9 +79,9 @@ class Taken:
         self._cut = _scattered(self._shape) if math.prod(self._shape) > ELEMENTS else borrowed
         self.suspects: dict[int, Position] = {}  # by the number of the result
         self.given = {name: mapped(self._cut, each) for name, each in given.items()}
-        written = {storage_key(each) for each in tensors_in([given.get(n) for n in function.written])}
+        written = _storages([given.get(name) for name in function.written])
         for name, operand in given.items():  # any may be the one that is written to, as in add(x, y, out=x)
-            if any(storage_key(each) in written for each in tensors_in(operand)):
+            if written & _storages(operand):
                 self.given[name] = mapped(torch.clone, self.given[name])
 
     def finish(self, returned: Any) -> None:
@@ -191,6 +191,10 @@ class CallJudge:
 def _spelt(name: str, boxes: list[Region]) -> str:
     parts = [f"{name}[{', '.join(f'{start}:{stop}' for start, stop in box)}]" for box in boxes]
     return f"torch.cat([{', '.join(parts)}])" if parts[1:] else parts[0]
+
+
+def _storages(operands: Any) -> set[int]:
+    return {storage_key(each) for each in tensors_in(operands) if each.layout == torch.strided}
 
 
 def as_judged(result: torch.Tensor) -> Any:

@@ -146,7 +146,8 @@ def _fake_quantised(x: Tensor, scale: Any, zero: Any, least: int, most: int) -> 
         code = (wide * (1 / scale)).round() + zero
         is_in_range = (code >= least) & (code <= most)
         value = (code.clamp(least, most) - zero) * scale
-    return (value + torch.where(is_in_range, wide - wide.detach(), 0)).to(x.dtype), is_in_range
+        defined = torch.where(torch.as_tensor(scale) == 0, torch.nan, 1.0)  # as x / scale would be
+    return (value + torch.where(is_in_range, (wide - wide.detach()) * defined, 0)).to(x.dtype), is_in_range
 
 
 def _fake_quantised_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, *ends: int) -> Any:

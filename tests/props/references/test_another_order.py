@@ -226,3 +226,12 @@ def test_a_large_result_takes_one_float64_array_for_its_neighbours():
     assert extra.shape == x.shape
     assert extra.min() > 0
     assert peak < 1.5 * extra.nbytes
+
+
+@pytest.mark.parametrize(("subnormals", "is_wrong"), [(0, False), (8, True)])
+def test_other_steps_may_underflow_in_float16(subnormals, is_wrong):
+    """The exact gradient is 1.5 of the least subnormal. flag-gems halves a product first, and gets 0."""
+    values = {"x": 2.146, "y": -0.0002475, "grad_output": -0.0003479}
+    inputs = {name: torch.full((1, 32), x).half() for name, x in values.items()}
+    outputs = {"grad_x": torch.full((1, 32), subnormals * 2.0**-24).half()}
+    assert (ulpcheck.judge(lambda x, y: F.gelu(x) * y, inputs, outputs).verdict == "fail") == is_wrong

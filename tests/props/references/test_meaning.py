@@ -351,6 +351,16 @@ def test_torchs_fake_quantisers_are_references():
     fails(reference, lambda x: reference(x, 6), torch.randn(3, 40), budget=UNEXPLAINED)
 
 
+def test_a_fake_quantiser_has_no_meaning_at_a_scale_of_zero():
+    def reference(x, scale):
+        return torch.fake_quantize_per_channel_affine(x, scale.detach(), torch.zeros(2).int(), 0, -8, 7)
+
+    inputs = {"x": torch.ones(2, 3), "scale": torch.tensor([0.0, 0.5]), "grad_output": torch.ones(2, 3)}
+    output, gradient = (torch.tensor([[first], [1.0]]).expand(2, 3) for first in (0, torch.nan))
+    assert ulpcheck.judge(reference, inputs, {"output": output, "grad_x": gradient}).verdict != "fail"
+    assert ulpcheck.judge(reference, inputs, {"output": output, "grad_x": 2 * gradient}).verdict == "fail"
+
+
 def test_hardsigmoid_may_be_computed_as_its_documentation_says():
     x = -3 + rand(4, 16) / 8
     ulpcheck.check(lambda x: F.hardsigmoid(x), lambda x: (x * (1 / 6) + 0.5).clamp(0, 1), example=x)
