@@ -76,7 +76,9 @@ def overwritten_output(name: str) -> Problem:
 
 
 def raised(direction: str, error: BaseException) -> Problem:
-    frames = traceback.extract_tb(error.__traceback__)[::-1]
+    # Triton's interpreter wraps whatever a kernel's line raises.
+    origin = error.__cause__ if error.__cause__ and type(error).__name__ == "InterpreterError" else error
+    frames = traceback.extract_tb(origin.__traceback__)[::-1]
     place = users_place((each.filename, each.lineno) for each in frames)
     words = str(error).strip()[:500] or (
         frames[0].line if frames else ""

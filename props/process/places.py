@@ -13,7 +13,7 @@ _LIBRARY, _HERE = sysconfig.get_path("stdlib"), str(Path(__file__).parents[2])
 
 
 def users_place(innermost_first: Iterable[tuple[str, Any]]) -> str:
-    """The first file and line that is not in torch, Python's library or ulpcheck, ready for a message."""
+    """The first file and line outside torch, Triton, Python's library and ulpcheck, ready for a message."""
     places = (f" (at {_name(file)}:{line})" for file, line in innermost_first if _is_users(file))
     return next(places, "")
 
@@ -36,7 +36,12 @@ def users_code_names(keyword: str) -> bool:
 
 def _is_users(file: str) -> bool:
     is_pythons = file.startswith(("<", _LIBRARY)) and "-packages" not in file
-    return not is_pythons and not file.startswith((torch.__path__[0] + os.sep, _HERE + os.sep))
+    is_tritons = f"-packages{os.sep}triton{os.sep}" in file
+    return (
+        not is_pythons
+        and not is_tritons
+        and not file.startswith((torch.__path__[0] + os.sep, _HERE + os.sep))
+    )
 
 
 def stack() -> Iterator[tuple[str, int]]:

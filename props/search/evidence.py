@@ -58,8 +58,11 @@ def is_spelt(value: Any, plain: Any) -> bool:
     return bool(value == plain or (isinstance(value, tuple) and set(value) == {plain}))
 
 
-def in_common(failing: Sequence[Record], every: Sequence[Traits]) -> str:
-    """Such as "only the last element along axis -1, when the width is 1 past a multiple of 1,024"."""
+def in_common(failing: Sequence[Record], every: Sequence[Traits], shown: Record) -> str:
+    """Such as "only the last element along axis -1, when the width is 1 past a multiple of 1,024".
+
+    A position must also hold of the shrunk case that is `shown` beside it.
+    """
     chosen, left = list[str](), list(every)
     while len(chosen) < _MOST_TRAITS and len(left) > len(failing):
         rests = [
@@ -71,7 +74,10 @@ def in_common(failing: Sequence[Record], every: Sequence[Traits]) -> str:
         chosen.append(words)
         left = rest
     when = f"when {' and '.join(chosen)} ({len(failing)} of {len(left)} such cases, and none of the other"
-    parts = [_position(failing), f"{when} {len(every) - len(left)})" if chosen else ""]
+    parts = [
+        _position([*failing, shown] if shown.box else failing),
+        f"{when} {len(every) - len(left)})" if chosen else "",
+    ]
     return ", ".join(filter(None, parts))
 
 

@@ -39,6 +39,7 @@ class Discovery:
     rank: str = ""
     group: Group | None = None  # unless it is known
     hints: list[str] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)  # of the cases that showed the same
     evidence: str = ""
 
 
@@ -130,15 +131,16 @@ class Failures:
 
     def _discovery(self, group: Group, hints: list[str], records: list[Record]) -> Discovery:
         judgement, its_harm, draw = group.smallest
-        if hints or group.key.trigger == "state":
-            evidence = ""
-        elif group.key.trigger == "layout":
-            evidence = "only where a tensor is not contiguous"
-        else:
-            evidence = in_common(records, self.traits)
         return Discovery(
-            judgement, its_harm.problem, draw, None, len(records), its_harm.rank, group, hints, evidence
+            judgement, its_harm.problem, draw, None, len(records), its_harm.rank, group, hints, records
         )
+
+    def _evidence(self, found: Discovery, shown: Judgement) -> str:
+        if not found.group or found.hints or found.group.key.trigger == "state":
+            return ""
+        if found.group.key.trigger == "layout":
+            return "only where a tensor is not contiguous"
+        return in_common(found.records, self.traits, record_of(shown, found.problem.subject))
 
     def _settled(self, found: Discovery) -> Discovery | None:
         """Shrunk and confirmed. A case that no smaller one repeats, as of a flaky kernel, stays as it is."""
@@ -147,7 +149,9 @@ class Failures:
                 candidate.operations > _KNOWN_CONFIRMING or candidate.outcome.retry
             )
             if (checked := candidate if is_too_long else confirmed(candidate)).problems:
-                return _ranked_again(replace(found, judgement=checked))
+                return _ranked_again(
+                    replace(found, judgement=checked, evidence=self._evidence(found, checked))
+                )
         self.notes.append(f"mpmath overruled the screen on {found.problem.subject}")
         return None
 

@@ -135,6 +135,14 @@ def _arguments(case: Case) -> list[str]:
     return lines + ([f"this is call {case.position + 1} of a sequence"] if case.position else [])
 
 
+def span(array: Array, digits: int) -> str:
+    numbers = array[~np.isnan(array)]
+    if not numbers.size:
+        return "all NaN"
+    ends = f"{float(numbers.min()):.{digits}g} to {float(numbers.max()):.{digits}g}"
+    return ends if numbers.size == array.size else f"{ends}, and NaN"
+
+
 def _tensor(case: Case, name: str) -> str:
     array, placement = case.tensors[name], case.placement(name)
     recipe = case.recipe.tensors.get(name) if case.recipe else None
@@ -147,8 +155,7 @@ def _tensor(case: Case, name: str) -> str:
         family = f"{recipe.source} values"
         if recipe.form and not recipe.kept:
             family += f" as {recipe.form}"
-        written = array[~np.isnan(array)] if recipe.unwritten and not np.isnan(array).all() else array
-        values = f"<{family}, {float(written.min()):.4g} to {float(written.max()):.4g}>"
+        values = f"<{family}, {span(array, 4)}>"
     else:
         values = f"<{array.dtype.name}>"
     details = f"shape {array.shape}" + (", with NaN where it is never read" if name in case.unwritten else "")

@@ -14,7 +14,7 @@ from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.references import Unbound
 from ulpcheck.props.verdicts.facts import facts
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.message import headline, literal
+from ulpcheck.props.verdicts.message import headline, literal, span
 from ulpcheck.runs import corpus
 from ulpcheck.tools import replay
 
@@ -73,7 +73,7 @@ def _tensors(case: Case) -> Iterator[str]:
             specials = f", {len(recipe.specials)} special value(s)" if recipe.specials else ""
             yield f"  {recipe.family} values at level {recipe.level}{form}{specials}; {recipe.layout} layout"
         if array.size > _MOST_ELEMENTS:
-            yield f"  from {float(array.min()):.6g} to {float(array.max()):.6g}"
+            yield f"  values: {span(array, 6)}"
         elif array.size:
             yield f"  {literal(array)}"
     if len(case.tensors) > _MOST_TENSORS:

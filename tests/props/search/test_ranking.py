@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import ulpcheck
 from tests.compatibility.helpers import cli
 from tests.helpers import UNEXPLAINED, quick_first, verify
+from ulpcheck.props.search.evidence import Record, in_common
 
 ATTENTION = "scaled_dot_product_attention"
 ROWS = {"shape": (None, None), "layouts": "contiguous"}
@@ -125,6 +126,36 @@ def test_without_a_hint_the_evidence_is_given():
 
     message = leading("softmax", kernel, backward=False, **ROWS).message
     assert "fails: only the last element, when the width is 1 past a multiple of 64" in message
+
+
+def test_a_position_is_named_only_if_the_case_that_is_shown_has_it():
+    traits = {"first": "x", "values": "normal", "statements": []}
+    first, second = (Record(traits, (1000,), ((at, at + 1),)) for at in (0, 1))
+    assert in_common([first] * 3, [traits] * 3, first) == "only the first element"
+    assert in_common([first] * 3, [traits] * 3, second) == ""
+
+
+def test_a_nan_does_not_hide_a_tensors_range():
+    x = torch.arange(20.0).masked_fill(torch.arange(20) == 1, torch.nan)
+    with pytest.raises(ulpcheck.Failure, match="0 to 19, and NaN"):
+        ulpcheck.check(lambda x: x.nan_to_num(), lambda x: 2 * x, example=x, backward=False)
+
+
+def test_an_error_that_tritons_interpreter_wraps_is_placed_at_the_kernels_line():
+    class InterpreterError(Exception):
+        pass
+
+    def interpreted(x):
+        return x[0, 0, 0]
+
+    def kernel(x):
+        try:
+            return interpreted(x)
+        except IndexError as error:
+            raise InterpreterError(repr(error)) from error
+
+    with pytest.raises(ulpcheck.Failure, match=f"test_ranking.py:{interpreted.__code__.co_firstlineno + 1}"):
+        ulpcheck.check(torch.exp, kernel, example=torch.ones(3))
 
 
 def softmax_in_steps(x):
