@@ -24,7 +24,9 @@ REPORTS ?= build/gpu
 run: $(SETUP)
 	$(PY) -m ulpcheck run
 
+# Many tests start Python, which under PYTHONDONTWRITEBYTECODE would compile the source each time.
 test: $(SETUP)
+	$(PY) -m compileall -q ulpcheck props oracles benchmarks
 	$(PY) -m pytest -n $(JOBS) --dist worksteal tests --hypothesis-profile $(PROFILE)
 	$(PY) -m pytest -n $(JOBS) --dist loadfile --nbval --nbval-current-env \
 		--nbval-sanitize-with notebooks/nbval.cfg notebooks
@@ -35,7 +37,7 @@ test-lowest test-newest: test-%: env-%
 # Made afresh each time, since an environment that is kept would keep its versions.
 env-lowest env-newest: env-%:
 	uv venv --clear --python $(PYTHON_$*) $(ENVS)/$*
-	uv pip install --python $(ENVS)/$* --only-binary :all: -e ".[test]" $(PINS_$*)
+	uv pip install --python $(ENVS)/$* --only-binary :all: --compile-bytecode -e ".[test]" $(PINS_$*)
 
 lint: $(SETUP)
 	$(PY) -m ruff check .

@@ -119,7 +119,7 @@ class Failures:
     def _explained(self, family: list[Group]) -> Iterator[Discovery]:
         """A lesser group is reported beside its leader only if something else explains it."""
         records, said = [record for each in family for record in each.records], list[list[str]]()
-        for group in family[:3]:
+        for group in family[: 1 if family[0].key.trigger == "layout" else 3]:  # that explains them all
             relatives = [case for each in family if each is not group for case in each.cases[:3]]
             hints = []
             if not self.fatal:
@@ -156,7 +156,11 @@ class Failures:
         return None
 
     def _shrunk(self, found: Discovery) -> Judgement:
+        needs_its_layout = found.group is not None and found.group.key.trigger == "layout"
+
         def recurs(other: Judgement) -> bool:
+            if needs_its_layout and not other.case.strided:  # it would show another fault
+                return False
             return any(
                 self.examiner.explanation(other, each) is found.known
                 and (found.known or RANKS.index(harm.of(other, [each]).rank) <= RANKS.index(found.rank))

@@ -42,6 +42,7 @@ def test_a_page_of_the_manual_runs(path):
     assert len(failures) == sum(map(path.read_text().count, ["except ulpcheck.Failure", "# fails"]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("path", programs("examples/*.py"))
 def test_an_example_runs(path):
     """In a process of its own, since the current examples define operators of the same names."""

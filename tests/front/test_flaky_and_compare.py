@@ -66,7 +66,7 @@ def test_the_interval_holds_the_rate_95_times_in_100(trials, rate):
 _interval = functools.cache(interval)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("first", "second", "wrong", "result"),
     [

@@ -113,7 +113,7 @@ def test_each_subset_of_inputs_or_each_alone_and_each_left_out(count, subsets):
     assert {sum(each) for each in seen} == ({0, 1, 2, 3, 4} if count == 4 else {0, 1, 5, 6})
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(
     ("name", "mutates"),
     [
@@ -286,6 +286,7 @@ def test_a_gradient_that_is_wrong_at_one_large_head(head):
     assert ulpcheck.replay(found.path, attention(most=128)).verdict == "inconclusive"
 
 
+@pytest.mark.thorough
 def test_a_large_head_may_be_refused_unless_it_is_pinned():
     assert verify(ATTENTION, attention(most=128)).skipped >= 4
     assert "raised AssertionError" in str(failure(ATTENTION, attention(most=128), shape=(1, 1, 2, 256)))

@@ -167,7 +167,7 @@ def test_other_spellings_pass(name, kernel, dtype, examples):
     ulpcheck.verify(example(name)[0], kernel, dtype=dtype, examples=examples // 10)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize(("position", "direction"), [(0, "forward"), (1, "backward")])
 @pytest.mark.parametrize("name", FAULTS)

@@ -53,11 +53,15 @@ class Jitted:
         self.fn(x, y, BLOCK)
 
 
+def no_timer(call, quantiles):
+    raise RuntimeError("0 active drivers")
+
+
 def tuned(body, zeroed=None, restored=None, prune=None, pre_hook=None):
     configs = [triton().Config({"BLOCK": each}, pre_hook=pre_hook) for each in BLOCKS]
     pruning = {"early_config_prune": prune} if prune else None
-    tuner = triton().Autotuner
-    return tuner(Jitted(body), ["x", "y"], configs, [], zeroed, restored, prune_configs_by=pruning)
+    options = {"prune_configs_by": pruning, "do_bench": no_timer}  # Triton 3.2 would ask the driver at once
+    return triton().Autotuner(Jitted(body), ["x", "y"], configs, [], zeroed, restored, **options)
 
 
 def launching(body, make=torch.empty_like, **options):

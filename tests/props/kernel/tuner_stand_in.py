@@ -14,13 +14,11 @@ class Config:
 
 
 class Autotuner:
-    def __init__(self, fn, arg_names, configs, key, reset_to_zero, restore_value, prune_configs_by=None):
+    def __init__(self, fn, arg_names, configs, key, reset_to_zero, restore_value, prune_configs_by, do_bench):
         self.fn, self.arg_names, self.configs, self.cache = fn, arg_names, configs, {}
         self._zeroed, self._restored = reset_to_zero or [], restore_value or []
         self._prune = (prune_configs_by or {}).get("early_config_prune")
-
-    def do_bench(self, call, quantiles):
-        raise RuntimeError("0 active drivers")
+        self.do_bench = do_bench
 
     def prune_configs(self, kwargs):
         return self._prune(self.configs, self.nargs, **kwargs) if self._prune else self.configs

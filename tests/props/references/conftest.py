@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ulpcheck
-from tests.helpers import BRIEF, verify
+from tests.helpers import BRIEF, UNEXPLAINED, verify
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def passes(reference, kernel=None, *example, budget=BRIEF, **keywords):
     return run
 
 
-def fails(reference, kernel, *example, budget=BRIEF, **keywords):
+def fails(reference, kernel, *example, budget=UNEXPLAINED, **keywords):
     with pytest.raises(ulpcheck.Failure) as raised:
         verify(reference, kernel, budget, **{"example": example, **keywords})
     return raised.value

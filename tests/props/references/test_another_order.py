@@ -25,6 +25,7 @@ def caught(reference, kernel, *example, **keywords):
     return str(fails(reference, kernel, *example, budget=TO_THE_FIRST_FAILURE, **keywords))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["flash2", "scale_in_q", "fused_adamw", "parallel_scan", "ring_alibi"])
 def test_a_pair_passes_only_in_another_order_and_its_wrong_copy_fails(name):
     problem = PAIRS[name].problem()

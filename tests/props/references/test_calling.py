@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import ulpcheck
-from tests.helpers import verify
+from tests.helpers import BRIEF, verify
 from tests.props.references.conftest import fails, passes, with_gradient_times
 
 
@@ -51,7 +51,7 @@ def test_a_failure_is_shrunk():
     def drops_the_tail(x, weight):
         return fused(x, weight) * (torch.arange(x.shape[-1]) < 16)
 
-    assert "shape (1, 17)" in str(fails(rms_norm, drops_the_tail, randn(4, 8), randn(8)))
+    assert "shape (1, 17)" in str(fails(rms_norm, drops_the_tail, randn(4, 8), randn(8), budget=BRIEF))
 
 
 def test_a_dict_goes_by_name_and_keeps_its_other_values():

@@ -34,7 +34,7 @@ IN_CI = [
 ]
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(15)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(x, marks=() if x in IN_CI else pytest.mark.thorough) for x in SUBJECTS if x != LOSSY],

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import ulpcheck
-from tests.helpers import TO_THE_FIRST_FAILURE, verify
+from tests.helpers import BRIEF, TO_THE_FIRST_FAILURE, verify
 from tests.props.references.conftest import fails, passes, seen_by, with_gradient_times
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.references import recorded
@@ -175,7 +175,7 @@ def test_a_fixed_tuple_reaches_both_sides():
     ],
 )
 def test_an_error_that_rounding_does_not_make_is_a_wrong_result(kernel, words):
-    failure = fails(lambda x: x.tanh() * 1e-5, kernel, torch.randn(8, 32))
+    failure = fails(lambda x: x.tanh() * 1e-5, kernel, torch.randn(8, 32), budget=BRIEF)
     assert f"rank gross: a wrong result, {words}" in str(failure)
     assert "behaves as if" not in str(failure)
 

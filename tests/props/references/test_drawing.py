@@ -142,6 +142,7 @@ def test_nonfinite_is_on_if_the_example_holds_one():
     fails(F.relu, swallows_nan, tensor([1, math.nan, -2]))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "operator", ["softmax", "layer_norm", "gelu", "linear", "max_pool1d", "cross_entropy"]
 )

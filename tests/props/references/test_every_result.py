@@ -520,6 +520,7 @@ def muon(p, g, m, nesterov=True, steps=5):
     return p * (1 - 0.02 * 0.1) - 0.02 * x.float()
 
 
+@pytest.mark.thorough
 def test_a_step_is_judged_on_its_update():
     def reference(p, g, m):
         return muon(p, g, m)

@@ -303,6 +303,7 @@ def test_a_turned_step_that_changes_the_terms_but_not_their_sum_is_not_judged():
     assert ulpcheck.judge(routed, inputs, {"output": tensor([0.0, 4])}).problems
 
 
+@pytest.mark.thorough
 def test_a_reference_that_also_returns_indices_is_excused_where_it_fails_itself():
     def pooled(x):
         return F.max_pool1d(x, 600, 1, return_indices=True)

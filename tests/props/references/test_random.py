@@ -59,6 +59,7 @@ def caught(kernel, **keywords):
     return str(fails(reference, kernel, *example(), budget=TO_THE_FIRST_FAILURE, **keywords)).splitlines()[0]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_kernel_with_its_own_generator_passes_and_leaves_the_users_alone(dtype):
     given, before = example(dtype), random.getstate()
@@ -125,7 +126,7 @@ def test_a_mask_that_does_not_follow_the_seed_is_refused():
     ],
     ids=["elements", "channels", "zeros", "hidden bits", "native"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_torchs_own_dropout_passes(function):
     passes(function, function, torch.randn(3, 4, 8))
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 import ulpcheck
-from tests.helpers import TO_THE_FIRST_FAILURE
+from tests.helpers import BRIEF, TO_THE_FIRST_FAILURE
 from tests.props.references.conftest import fails, passes, seen_by
 from ulpcheck.props import references
 from ulpcheck.props.cases.values import Stream
@@ -56,6 +56,7 @@ def test_a_fault_at_an_empty_segment_or_past_a_block_is_found_and_replays():
     fails(packed, packed_kernel(block=64), *of_packed(), budget=TO_THE_FIRST_FAILURE)
 
 
+@pytest.mark.thorough
 def test_a_kernel_may_refuse_empty_segments():
     def kernel(q, k, v, cu_seqlens, max_seqlen):
         assert cu_seqlens.diff().all(), "no empty sequence"
@@ -125,7 +126,11 @@ def test_a_slot_that_nobody_wrote_holds_nan(is_one_page):
         torch.tensor([3]),
     )
     failure = fails(
-        decode, decoding_kernel(masks_values=False), *(one if is_one_page else of_paged()), backward=False
+        decode,
+        decoding_kernel(masks_values=False),
+        *(one if is_one_page else of_paged()),
+        backward=False,
+        budget=BRIEF,
     )
     assert "that the reference never reads hold no NaN" in str(failure)
     assert ulpcheck.replay(failure.token, decoding_kernel(), operator=decode)
@@ -150,6 +155,7 @@ def with_a_row_each(x, shift, offsets):
 X = torch.linspace(-2, 2, 50).view(10, 5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("reference", "example", "kinds", "is_valid"),
     [
@@ -213,8 +219,8 @@ def packed_examples(draw):
 def test_a_strategy_decides_the_integers_and_a_token_needs_none():
     assert not passes(packed, packed_kernel(), example=packed_examples()).warnings
     wrong = packed_kernel(stops_at_an_empty_one=True)
-    failure = fails(packed, wrong, example=packed_examples(), examples=30)
-    assert len(failure.report.failures[0].judgement.case.tensors["q"]) <= 3
+    failure = fails(packed, wrong, example=packed_examples(), budget=BRIEF, examples=30)
+    assert len(failure.arguments["q"]) < 9  # of up to 45; which examples are drawn depends on Hypothesis
     references._SEEN.clear()
     assert not ulpcheck.replay(failure.token, wrong, operator=packed)
     assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed)

@@ -101,7 +101,7 @@ def grossly_changed(result, position):
     return changed.reshape(result.shape).to(result.dtype)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
 @pytest.mark.parametrize("kind", REFERENCES)
 @hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 20, 2))
@@ -282,6 +282,7 @@ def test_it(case):
 """
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("refused", "is_right", "outcome", "said"),
     [

@@ -56,6 +56,7 @@ def saved_files():
     return list(Path(os.environ["ULPCHECK_DIR"]).glob("*"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("seed", "width", "keywords"),
     quick_first([(0, 17, ONE_ROW), (0, 17, {}), (1, 300, {}), (2, 1024, {}), (3, 4096, {})]),
@@ -256,6 +257,7 @@ def test_a_formula_has_cases():
     assert case.arguments["by"] == 3
 
 
+@pytest.mark.thorough
 def test_an_isolated_kernel_may_crash():
     *right, wrong = some(count=3, isolate=True) + some(count=1, dtype="float16", isolate=True)
     for case in right:

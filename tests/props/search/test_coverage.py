@@ -104,6 +104,7 @@ def test_a_default_run_goes_as_deep_as_training():
     )
 
 
+@pytest.mark.thorough
 def test_a_negated_gradient_does_not_pass_under_loose():
     def kernel(input):
         return F.layer_norm(scaled_back(input, -1 if input.shape[-1] >= 512 else 1), input.shape[-1:])

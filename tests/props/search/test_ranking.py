@@ -246,6 +246,7 @@ def test_the_remedy_for_an_in_place_module_works():
     assert remedy("mutates", "relu", torch.nn.ReLU(inplace=True)) == ["input"]
 
 
+@pytest.mark.thorough
 def test_the_remedy_for_an_option_that_is_refused_works():
     def kernel(x, target, label_smoothing=0.0):
         assert label_smoothing < 1

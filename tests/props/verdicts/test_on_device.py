@@ -138,6 +138,8 @@ def test_every_other_function_is_numpys(work, device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_stored_numbers_are_read_as_numpy_reads_them(dtype, device):
+    if "float8" in dtype and torch.__version__ < "2.7":
+        pytest.skip("this torch cannot index fp8, so numpy does")
     stored = NUMBERS.astype(dtypes.NUMPY[dtype])
     assert_alike(
         device, lambda x: (x.astype(float), x[INTEGERS], np.isfinite(x), x < 1, np.abs(x[:8]).max()), stored

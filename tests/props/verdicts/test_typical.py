@@ -30,7 +30,7 @@ def wrong(judgement):
     return [each.subject for each in judgement.problems]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name in PROBLEMS for way in PROBLEMS[name].ways])
 def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     problem = PROBLEMS[name]
@@ -40,6 +40,7 @@ def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     assert judgement.resolution < 0.1
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("name", "output"),
     [
@@ -57,6 +58,7 @@ def test_an_error_of_scale_of_one_percent_is_caught_in_bfloat16(name, output):
     assert wrong(problem.judged(inputs, {output: problem.exact(inputs)[output] * 1.01})) == [output]
 
 
+@pytest.mark.thorough
 def test_a_gradient_2_percent_too_large_is_caught_over_a_whole_vocabulary():
     problem = PROBLEMS["cross entropy"]
     inputs = problem.inputs(128_256)

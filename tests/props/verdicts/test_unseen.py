@@ -58,6 +58,7 @@ def gross_errors(operator, dtype, sizes):
     return found
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("fault", LOOSER, ids=lambda fault: fault.id)
 def test_no_shipped_fault_excuses_a_zeroed_or_negated_result(fault, examples):
     """It is tried as if every case met its condition."""
