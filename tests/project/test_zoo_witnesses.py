@@ -220,6 +220,7 @@ def test_fault_shows_on_its_witness(entry: Entry) -> None:
     assert not wrong(cast(control, dtype), exact, dtype)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("entry", CORRECT.values(), ids=list(CORRECT))
 def test_correct_kernel_agrees_with_torch(entry: Entry) -> None:
     operator = entry.operator

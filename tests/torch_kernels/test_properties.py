@@ -68,6 +68,7 @@ def test_loss_at_huge_class_counts(loss, device, examples):
     loss_at_huge_class_counts(loss, device, examples)
 
 
+@pytest.mark.sampled(2)
 def test_a_loss_with_16_bit_targets_fails(device, examples):
     def wraps_its_targets(input, target, reduction):
         return F.nll_loss(input.double(), target % 2**16, reduction=reduction).to(input.dtype)
@@ -89,6 +90,7 @@ def non_contiguous_strides(operator, device, examples, kernel=None):
     holds()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("operator", ["softmax", "layer_norm", "cross_entropy"])
 def test_non_contiguous_strides(operator, device, examples):
     non_contiguous_strides(operator, device, examples)
@@ -118,7 +120,7 @@ def every_kernel_and_dtype():
         yield pytest.param(None, id="cuda", marks=ON_CUDA)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("job", list(every_kernel_and_dtype()))
 def test_torch_is_within_its_bounds(job, examples):
     """The boundary cases that `verify` starts with, then drawn ones in which every argument varies."""

@@ -122,6 +122,7 @@ def with_one(value, position):
     return kernel
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("value", "position"), [(torch.nan, -1), (torch.inf, (300, 777)), (0.0, 500)])
 def test_a_wrong_row_or_element_of_a_large_result_is_found(value, position):
     module, x = Norm(with_one(value, position), 1024), torch.randn(1024, 1024)
@@ -180,6 +181,7 @@ def test_one_of_two_modules_that_cannot_be_judged_leaves_the_step_inconclusive()
     assert "Norm in 1 could not be judged" in str(report)
 
 
+@pytest.mark.thorough
 def test_a_module_inside_a_compiled_parent_leaves_the_step_inconclusive():
     model = nn.Sequential(Norm(), torch.compile(nn.Sequential(Norm(negated)), backend="aot_eager"))
     report = watched(model, step=lambda: model(torch.randn(4, 8)))

@@ -51,7 +51,7 @@ STEPS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_passes_with_all_its_calls_judged_and_no_bit_changed(name):
     make, options = STEPS[name]

@@ -107,6 +107,7 @@ def test_the_gradient_gets_true_softmaxes_and_signed_and_subnormal_ones():
     assert any(((y != 0) & (abs(y) < 1e-39)).any() for y in outputs)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", operators.built_in())
 def test_drawn_cases_are_valid_within_budget_and_rebuilt_from_their_choices(name):
     operator = operators.find(name)

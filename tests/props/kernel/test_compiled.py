@@ -35,6 +35,7 @@ def counting(calls):
     return backend
 
 
+@pytest.mark.thorough
 def test_every_case_runs_a_graph_past_the_recompile_limit():
     calls = []
     kernel = torch.compile(softmax, backend=counting(calls), dynamic=False)

@@ -25,7 +25,7 @@ def caught(reference, kernel, *example, **keywords):
     return str(fails(reference, kernel, *example, budget=TO_THE_FIRST_FAILURE, **keywords))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", ["flash2", "scale_in_q", "fused_adamw", "parallel_scan", "ring_alibi"])
 def test_a_pair_passes_only_in_another_order_and_its_wrong_copy_fails(name):
     problem = PAIRS[name].problem()
@@ -66,6 +66,7 @@ def test_the_first_gates_gradient_need_not_be_exactly_zero():
     assert ulpcheck.judge(recurrence, inputs, outputs).verdict == "fail"
 
 
+@pytest.mark.thorough
 def test_a_recurrence_is_drawn_where_it_is_stable():
     run = passes(recurrence, all_pairs, *of_a_recurrence())
     assert any("explodes, so log_decay is at most 0" in note for note in run.notes)

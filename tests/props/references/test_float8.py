@@ -105,7 +105,7 @@ def test_an_fp8_operand_admits_no_other_rounding_to_fp8():
     fails(product, lambda a, b: product(a, b).to(E4M3).bfloat16(), *example, backward=False)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("format", FLOAT8, ids=lambda each: each.name)
 def test_a_built_in_operator_takes_and_gives_fp8(format):
     if format.beyond == 448 and not SATURATES:

@@ -88,6 +88,7 @@ def test_the_script_of_such_a_failure_has_its_seed(tmp_path):
 RIGHT = fused()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("kernel", "words"),
     [

@@ -49,6 +49,7 @@ def test_packed_attention_passes_with_no_warning():
     assert not run.warnings
 
 
+@pytest.mark.thorough
 def test_a_fault_at_an_empty_segment_or_past_a_block_is_found_and_replays():
     failure = fails(packed, packed_kernel(stops_at_an_empty_one=True), *of_packed())
     assert not ulpcheck.replay(failure.token, packed_kernel(stops_at_an_empty_one=True), operator=packed)
@@ -116,6 +117,7 @@ def test_a_full_last_page_is_tried():
     assert (case.tensors["lengths"] % 4 == 0).any()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_one_page", [False, True])
 def test_a_slot_that_nobody_wrote_holds_nan(is_one_page):
     one = (
@@ -216,11 +218,17 @@ def packed_examples(draw):
     return *(torch.randn(sum(sizes), 4) for _ in range(3)), offsets, max(sizes)
 
 
-def test_a_strategy_decides_the_integers_and_a_token_needs_none():
-    assert not passes(packed, packed_kernel(), example=packed_examples()).warnings
+@pytest.mark.thorough
+def test_a_failure_shrinks_among_the_strategys_examples():
     wrong = packed_kernel(stops_at_an_empty_one=True)
     failure = fails(packed, wrong, example=packed_examples(), budget=BRIEF, examples=30)
     assert len(failure.arguments["q"]) < 9  # of up to 45; which examples are drawn depends on Hypothesis
+
+
+def test_a_strategy_decides_the_integers_and_a_token_needs_none():
+    assert not passes(packed, packed_kernel(), example=packed_examples()).warnings
+    wrong = packed_kernel(stops_at_an_empty_one=True)
+    failure = fails(packed, wrong, example=packed_examples(), examples=30)
     references._SEEN.clear()
     assert not ulpcheck.replay(failure.token, wrong, operator=packed)
     assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed)

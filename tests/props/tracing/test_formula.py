@@ -127,6 +127,7 @@ def test_a_formula_rules_out_cases_by_raising(backward):
         cases(pairs, shape=(1, 2), backward=backward)
 
 
+@pytest.mark.thorough
 def test_each_output_has_an_upstream_gradient_of_its_own():
     @formula.operator(x="width")
     def both(x):
@@ -214,6 +215,7 @@ def test_a_faulty_formula_is_misuse_and_not_the_kernels_failure(result, message)
         ulpcheck.verify(faulty, lambda x: x)
 
 
+@pytest.mark.thorough
 def test_a_failure_shrinks_and_replays_from_its_token_and_its_file(affine):
     with pytest.raises(ulpcheck.Failure) as caught:
         ulpcheck.verify("affine", forgets_gain)

@@ -53,6 +53,7 @@ def test_one_large_element_does_not_widen_the_others(function, large):
     assert [score.failing for score in judged(function, [a, b], g, off).scores.values()] == [999] * 3
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "function",
     [

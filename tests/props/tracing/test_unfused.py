@@ -57,6 +57,7 @@ def check(reference, inputs):
     assert {each.subject for each in wrong.problems} == set(outputs)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", UNFUSED)
 def test_a_kernel_that_rounds_each_step_is_within_its_bounds(name):
     torch.manual_seed(0)
@@ -78,6 +79,7 @@ def test_a_gradient_in_logarithms_is_within_its_bounds_in_float32():
     check(lambda x: x.logcumsumexp(1), {"x": torch.randn(32, 5) + 1000})
 
 
+@pytest.mark.thorough
 def test_ctc_may_find_its_gradient_from_alpha_and_beta():
     torch.manual_seed(0)
     targets = torch.randint(1, 8, (3, 5))

@@ -193,6 +193,7 @@ def planned(name):
 QUICK = ["softmax", "layer_norm", "linear", "gated"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "name",
     [

@@ -116,6 +116,7 @@ def test_an_allowance_may_be_wholly_systematic():
     assert ulpcheck.judge("softmax", {"input": x}, {"output": high}, contract=rough).verdict == "pass"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["attention", slow("gated MLP")])
 def test_a_truncated_output_is_caught(name):
     problem = PROBLEMS[name]

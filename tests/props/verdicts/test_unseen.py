@@ -58,7 +58,7 @@ def gross_errors(operator, dtype, sizes):
     return found
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("fault", LOOSER, ids=lambda fault: fault.id)
 def test_no_shipped_fault_excuses_a_zeroed_or_negated_result(fault, examples):
     """It is tried as if every case met its condition."""
@@ -88,7 +88,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 @pytest.mark.parametrize("classes", [512, 5000])
 def test_a_negated_loss_is_not_torchs_rounding(classes):
     inputs = {"input": normal(300, classes), "target": torch.arange(300), "label_smoothing": 0.1}
