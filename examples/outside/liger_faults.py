@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
-from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+from liger_kernel.chunked_loss import LigerFusedLinearDPOLoss, LigerFusedLinearJSDLoss
 from liger_kernel.ops.mlp import _ensure_tma_compatible
 from liger_kernel.transformers import functional, liger_llama4_text_rotary_pos_emb
 from liger_kernel.transformers.experimental.embedding import LigerEmbedding
@@ -38,6 +38,16 @@ def test_chunked_jsd_with_a_confident_teacher():
     one, student, teacher = torch.ones(1, 1), torch.tensor([[0.0], [7]]), torch.tensor([[0.0], [-110]])
     loss = LigerFusedLinearJSDLoss(0, 1, compiled=False)(one, student, one, teacher, torch.tensor([0]))
     assert loss.item() == pytest.approx(0.690, abs=1e-3)  # it is 0.346
+
+
+def test_dpo_adds_up_a_long_batch_in_bfloat16():
+    x, target = torch.ones(2048, 1, 1), torch.arange(2).repeat_interleave(1024)[:, None]
+    gradients = []
+    for dtype in (torch.bfloat16, torch.float32):
+        weight, given = torch.zeros(2, 1, dtype=dtype, requires_grad=True), x.to(dtype)
+        loss = LigerFusedLinearDPOLoss(compiled=False)(weight, given, target, None, given, weight.detach())[0]
+        gradients += torch.autograd.grad(loss, weight)
+    assert_close(gradients[0].float(), gradients[1], rtol=0.05, atol=0)
 
 
 def test_linear_kl_divergence_of_a_confidently_wrong_student():

@@ -69,7 +69,7 @@ class StateSchedule:
     _traits: dict[Kind, set[Any]] = field(default_factory=dict)
     _tried: defaultdict[Any, set[State]] = field(default_factory=lambda: defaultdict(set))
     _earlier: deque[Recipe] = field(default_factory=lambda: deque(maxlen=4))
-    _has_had_an_image: bool = False
+    _images: set[bool] = field(default_factory=set)  # whether each that was tried is a batch of one
 
     def states(self, judgement: Judgement) -> list[tuple[Kind, State]]:
         """For a case that has had its usual call."""
@@ -108,12 +108,16 @@ class StateSchedule:
         return sorted(chosen, key=lambda each: (each[0] != NO_GRADIENT, each[1].mode != "inference_mode"))
 
     def in_a_memory_format(self, case: Case) -> list[tuple[Kind, State]]:
-        """A first layer's images are channels-last and need no gradient. One such case gets that."""
+        """A first layer's images are channels-last and need no gradient.
+
+        A batch of one does not stand for the others, since its strides may not tell its format.
+        """
         name, first = next(iter(case.tensors)), case.first_recipe
         is_an_image = first.layout == "channels_last" and len(first.shape) > 3 and min(first.shape[1:]) > 1
-        if self._has_had_an_image or not (is_an_image and case.has_reference and case.differentiable[1:]):
+        is_alone = first.shape[:1] == (1,)
+        if is_alone in self._images or not (is_an_image and case.has_reference and case.differentiable[1:]):
             return []
-        self._has_had_an_image = True
+        self._images.add(is_alone)
         return [(SUBSET, State(frozen=(name,)))]
 
     def _variants(self, case: Case, arguments: Names, every: Names) -> dict[Kind, list[State]]:

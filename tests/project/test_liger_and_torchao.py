@@ -38,7 +38,7 @@ def test_the_search_passes_a_kernel_and_finds_a_fault(example):
     assert message in text, text
 
 
-@pytest.mark.parametrize(("example", "count"), [("liger_faults", 8), ("torchao_faults", 12)])
+@pytest.mark.parametrize(("example", "count"), [("liger_faults", 9), ("torchao_faults", 12)])
 def test_each_fault_shows_without_ulpcheck(example, count):
     text = printed(example, f"examples/outside/{example}.py")
     assert f" {count} xfailed" in text.splitlines()[-1], text

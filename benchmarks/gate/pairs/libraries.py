@@ -125,7 +125,7 @@ def compile_add_norm() -> Sides:
     return reference, torch.compile(reference, dynamic=True), example
 
 
-@pair()
+@pair(fault="it adds up the weight gradient in bfloat16, one pair of sequences at a time")
 def liger_dpo() -> Sides:
     """DPO as TRL spells it against Liger's chunked fused linear DPO. The frozen model takes no gradient."""
     from liger_kernel.chunked_loss import LigerFusedLinearDPOLoss

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import ulpcheck
-from tests.helpers import BRIEF, TO_THE_FIRST_FAILURE, verify
+from tests.helpers import BRIEF, TO_THE_FIRST_FAILURE, quick_first, verify
 from tests.props.references.conftest import fails, passes, seen_by, with_gradient_times
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.references import recorded
@@ -198,14 +198,14 @@ def test_a_decorators_module_is_named_after_its_function():
     assert passes(decorated(softmax), softmax, torch.randn(4, 8)).operator == "own.softmax"
 
 
-def test_channels_last_images_are_tried_without_a_gradient():
+@pytest.mark.parametrize("seed", quick_first([0, 1, 2, 3]))
+def test_channels_last_images_are_tried_without_a_gradient(seed):
     def reference(x, weight):
         return x * weight[:, None, None]
 
     def kernel(x, weight):
-        is_a_first_layer = (
-            weight.requires_grad and not x.requires_grad and x.stride(1) == 1 < x.shape[1] * (x.shape[2] > 1)
-        )
+        is_channels_last = x.stride(1) == 1 < min(x.shape)
+        is_a_first_layer = weight.requires_grad and not x.requires_grad and is_channels_last
         return reference(x, with_gradient_times(weight, 2) if is_a_first_layer else weight)
 
-    fails(reference, kernel, torch.randn(2, 4, 5, 6), torch.randn(4), budget=TO_THE_FIRST_FAILURE)
+    fails(reference, kernel, torch.randn(2, 4, 5, 6), torch.randn(4), budget=TO_THE_FIRST_FAILURE, seed=seed)
