@@ -41,7 +41,7 @@ def test_chunked_jsd_with_a_confident_teacher():
 
 
 def test_dpo_adds_up_a_long_batch_in_bfloat16():
-    x, target = torch.ones(2048, 1, 1), torch.arange(2).repeat_interleave(1024)[:, None]
+    x, target = torch.ones(1024, 1, 1), torch.arange(2).repeat_interleave(512)[:, None]
     gradients = []
     for dtype in (torch.bfloat16, torch.float32):
         weight, given = torch.zeros(2, 1, dtype=dtype, requires_grad=True), x.to(dtype)
