@@ -156,16 +156,20 @@ class Failures:
         return None
 
     def _shrunk(self, found: Discovery) -> Judgement:
-        needs_its_layout = found.group is not None and found.group.key.trigger == "layout"
+        def keeps(other: Judgement, problem: Problem) -> bool:
+            if self.examiner.explanation(other, problem) is not found.known:
+                return False
+            if not found.group:
+                return True
+            if found.group.key.trigger == "layout" and not other.case.strided:  # it would show another fault
+                return False
+            its_harm = harm.of(other, [problem])
+            # Among so many small cases, one would have its failing elements together by chance.
+            is_by_chance = its_harm.names_a_region and not found.group.has_a_region
+            return not is_by_chance and RANKS.index(its_harm.rank) <= RANKS.index(found.rank)
 
         def recurs(other: Judgement) -> bool:
-            if needs_its_layout and not other.case.strided:  # it would show another fault
-                return False
-            return any(
-                self.examiner.explanation(other, each) is found.known
-                and (found.known or RANKS.index(harm.of(other, [each]).rank) <= RANKS.index(found.rank))
-                for each in _like(found.problem, other)
-            )
+            return any(keeps(other, each) for each in _like(found.problem, other))
 
         # Pooled figures need their many elements, and a smaller case would only be a less certain one.
         if not found.draw or found.judgement.is_only_atypical:

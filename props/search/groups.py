@@ -58,6 +58,7 @@ class Group:
     records: list[Record] = field(default_factory=list)
     subjects: set[str] = field(default_factory=set)  # all that was wrong in any of its cases
     is_ordinary: bool = False
+    has_a_region: bool = False
 
     def add(self, case: Failing, problems: list[Problem], record: Record) -> None:
         self.smallest = min(self.smallest, case, key=lambda each: each.complexity)
@@ -65,6 +66,7 @@ class Group:
         self.records.append(record)
         self.subjects.update(base_name(each.subject) for each in problems)
         self.is_ordinary |= case.harm.is_ordinary
+        self.has_a_region |= case.harm.names_a_region
         if len(self.kept) < _KEPT and case.elements <= _SMALL:
             self.kept.setdefault((record.traits["values"], case.elements.bit_length() // 4), case.judgement)
 

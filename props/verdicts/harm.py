@@ -21,6 +21,7 @@ _GROSS = 1 / 4
 # Beside ordinary values so small an error does no harm, even in a result that has cancelled to less.
 _NEGLIGIBLE = 2.0**-12
 _ROUNDINGS = 8
+_ONLY_IN = "only in"
 _FILLED = 4  # failing elements, which do not lie together by chance
 # Ordinary values: their largest, and the least of their median and of any. Zeros and masks aside.
 _LARGEST, _LEAST_MEDIAN, _LEAST, _MASK = 100, 2.0**-16, 2.0**-40, -(2.0**13)
@@ -32,6 +33,10 @@ class Harm(NamedTuple):
     size: float  # of the error: if it is gross, beside its element; otherwise in bits beyond the bound
     is_ordinary: bool
     pattern: str = ""  # of an error that rounding does not make, such as a factor
+
+    @property
+    def names_a_region(self) -> bool:
+        return self.pattern.startswith(_ONLY_IN)
 
     @property
     def order(self) -> tuple[float, ...]:
@@ -55,7 +60,7 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
     score = judgement.scores[problem.subject]
     share, error = _share(score)
     # Hostile values can make one too, as when they all underflow.
-    if score.is_ordinary and (pattern := _pattern(score, judgement.outcome.outputs[problem.subject].shape)):
+    if score.is_ordinary and (pattern := _pattern(judgement, problem.subject)):
         return Harm(GROSS_ERROR, problem, share, True, pattern)
     is_backward = judgement.case.direction(problem.subject) == "backward"
     may_have_cancelled = share > 1 / _GROSS or (is_ordinary and is_backward)
@@ -67,7 +72,8 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
     return Harm(PRECISION, problem, min(math.log2(ratio), precision), is_ordinary)
 
 
-def _pattern(score: Score, shape: Shape) -> str:
+def _pattern(judgement: Judgement, name: str) -> str:
+    score, recipe = judgement.scores[name], judgement.case.recipe
     multiple, of = score.multiple, "the exact value"
     if score.typical and score.is_atypical and (figure := score.typical.evidence).kind in ("slope", "update"):
         multiple = 1 + figure.found
@@ -77,9 +83,11 @@ def _pattern(score: Score, shape: Shape) -> str:
             return "with the wrong sign"
         digits = max(1 - math.floor(math.log10(abs(multiple - 1))), 2)
         return f"{round(multiple, digits):g} times {of}"
-    if not score.failing_box or score.gross_share <= _NEGLIGIBLE:
+    # A broadcast tensor repeats one value over a region, which may fail for that value and not its place.
+    repeats = recipe and any(each.layout == "broadcast" for each in recipe.tensors.values())
+    if repeats or not score.failing_box or score.gross_share <= _NEGLIGIBLE:
         return ""
-    return _region(score.failing_box, score.failing, shape)
+    return _region(score.failing_box, score.failing, judgement.outcome.outputs[name].shape)
 
 
 def _region(box: Region, failing: int, shape: Shape) -> str:
@@ -92,9 +100,9 @@ def _region(box: Region, failing: int, shape: Shape) -> str:
         and len(narrowed) == 1
         and box[narrowed[0]] == (shape[narrowed[0]] - 1, shape[narrowed[0]])
     ):
-        return f"only in the last {('row', 'column')[narrowed[0]]}"
+        return f"{_ONLY_IN} the last {('row', 'column')[narrowed[0]]}"
     spans = (f"{start}:{stop}" if axis in narrowed else ":" for axis, (start, stop) in enumerate(box))
-    return f"only in [{', '.join(spans)}]" if narrowed else ""
+    return f"{_ONLY_IN} [{', '.join(spans)}]" if narrowed else ""
 
 
 def _residue(case: Case, is_backward: bool) -> float:

@@ -128,6 +128,20 @@ def test_without_a_hint_the_evidence_is_given():
     assert "fails: only the last element, when the width is 1 past a multiple of 64" in message
 
 
+@pytest.mark.thorough
+def test_rows_that_fail_for_their_values_are_not_called_a_region():
+    def reference(x, weight):
+        return weight * x / torch.sqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    def kernel(x, weight):
+        return weight * x / (torch.sqrt(x.pow(2).mean(-1, keepdim=True)) + 1e-6)
+
+    torch.manual_seed(1)
+    with pytest.raises(ulpcheck.Failure) as raised:
+        ulpcheck.verify(reference, kernel, example=(torch.randn(4, 64), torch.randn(64)), seed=1)
+    assert "only in" not in str(raised.value)
+
+
 def test_a_position_is_named_only_if_the_case_that_is_shown_has_it():
     traits = {"first": "x", "values": "normal", "statements": []}
     first, second = (Record(traits, (1000,), ((at, at + 1),)) for at in (0, 1))
