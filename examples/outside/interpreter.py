@@ -77,6 +77,14 @@ def reduce_by_halves(self, operands, one_by_one=interpreter.ReduceOps.generic_re
     return [self.to_tensor(each.handle.data.squeeze(self.axis), each.dtype) for each in operands]
 
 
+def cumsum_by_doubling(self, operand):
+    """A tree, as on a GPU. numpy adds in sequence, and its error grows with the length."""
+    sums = np.moveaxis(operand.handle.data, self.axis, 0).copy()
+    for step in range(len(sums).bit_length() - 1):
+        sums[2**step :] = sums[2**step :] + sums[: -(2**step)]
+    return [self.to_tensor(np.moveaxis(sums, 0, self.axis), operand.dtype)]
+
+
 def logical(word, *operands):
     """`and` and `or` are elementwise on a GPU. In the interpreter, `rows and columns` is just `columns`."""
     tensors = []
@@ -145,6 +153,7 @@ if IS_ON:
     Autotuner.__init__ = with_distinct_configs
     interpreter._implicit_cvt = as_launched
     interpreter.ReduceOps.generic_reduce = reduce_by_halves
+    interpreter.ScanOps.cumsum = cumsum_by_doubling
     interpreter._patch_lang = lambda function: patch_language()
     builder.options = dataclasses.replace(
         builder.options, sanitize_overflow=False

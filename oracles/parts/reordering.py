@@ -199,7 +199,8 @@ def _finite_sizes(ball: Ball) -> Array:
 
 @without_error
 def larger_size(m: Machine, a: Ball, b: Ball, times: float) -> Array:
-    least = m.arithmetic.storage.smallest_normal  # a rounding costs no less below it
+    # An underflow costs a rounding of the least normal number. This size admits REPEATS of them.
+    least = m.arithmetic.storage.smallest_normal * REPEATS / ROUNDINGS
     return m.numbers.lift(np.maximum(np.maximum(_finite_sizes(a), b.size) * times, least))
 
 

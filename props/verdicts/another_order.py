@@ -50,8 +50,17 @@ def _along_scans(
         sizes = [neighbours(x, [scans[tensor]] if tensor in scans else [])]
         if tensor != name and tensor in gates:
             sizes += _terms_of_a_gate(case, results, math.prod(x.shape), steps)
+            sizes += _terms_by_element(case, results, tensor)
         found[name] = extra[name].admitting(reordering.along_a_scan, *sizes, share=share)
     return found
+
+
+def _terms_by_element(case: Case, results: Formulas, gate: str) -> Iterator[Bounded]:
+    """Where a gate has their shape, its gradient's terms are known: q * grad_q and k * grad_k."""
+    for name, array in case.inputs.items():
+        gradient = results.get(GRADIENT + name)
+        if gradient is not None and name != gate and array.shape == case.tensors[gate].shape:
+            yield gradient * Bounded.stored(array, gradient.arithmetic)
 
 
 def _terms_of_a_gate(case: Case, results: Formulas, elements: int, steps: int) -> Iterator[Bounded]:

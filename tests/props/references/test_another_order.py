@@ -230,10 +230,28 @@ def test_a_large_result_takes_one_float64_array_for_its_neighbours():
     assert peak < 1.5 * extra.nbytes
 
 
-@pytest.mark.parametrize(("subnormals", "is_wrong"), [(0, False), (8, True)])
+@pytest.mark.parametrize(("subnormals", "is_wrong"), [(0, False), (6, True)])
 def test_other_steps_may_underflow_in_float16(subnormals, is_wrong):
     """The exact gradient is 1.5 of the least subnormal. flag-gems halves a product first, and gets 0."""
     values = {"x": 2.146, "y": -0.0002475, "grad_output": -0.0003479}
     inputs = {name: torch.full((1, 32), x).half() for name, x in values.items()}
     outputs = {"grad_x": torch.full((1, 32), subnormals * 2.0**-24).half()}
     assert (ulpcheck.judge(lambda x, y: F.gelu(x) * y, inputs, outputs).verdict == "fail") == is_wrong
+
+
+@pytest.mark.parametrize(("roundings", "verdict"), [(4, "pass"), (64, "fail")])
+def test_a_gates_gradient_may_be_a_difference_of_its_own_terms(roundings, verdict):
+    """fla finds it as q * grad_q - k * grad_k. The output is no guide to their size where q . k cancels."""
+
+    def gated_attention(q, k, v, g):
+        state, outputs = 0, []
+        for t in range(q.shape[1]):
+            state = state * g[:, t, :, None].exp() + k[:, t, :, None] * v[:, t, None]
+            outputs.append((q[:, t, :, None] * state).sum(1))
+        return torch.stack(outputs, 1)
+
+    q, k, v = torch.ones(1, 3, 32), torch.tensor([1.0, -1]).repeat(1, 3, 16), torch.ones(1, 3, 4)
+    q[..., 0] += 2**-10
+    inputs, outputs = results_of(gated_attention, q=q, k=k, v=v, g=-torch.ones(1, 3, 32))
+    outputs["grad_g"] += roundings * 2.0**-24 * q * outputs["grad_q"]
+    assert ulpcheck.judge(gated_attention, inputs, outputs).verdict == verdict
