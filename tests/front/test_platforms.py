@@ -246,6 +246,7 @@ def test_a_failure_in_a_subtest_is_remembered(pytester):
     assert [ulpcheck.replay(each, lambda x: x.abs()).verdict for each in tokens] == ["fail"]
 
 
+@pytest.mark.thorough
 def test_a_device_without_float64_is_told_so(monkeypatch):
     def zeros(*sizes, dtype=None, **keywords):
         if dtype is torch.float64:

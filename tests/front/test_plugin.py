@@ -67,6 +67,7 @@ def calls():
     return text.splitlines()
 
 
+@pytest.mark.thorough
 def test_the_seed_is_in_the_header_and_before_each_test(project, monkeypatch):
     monkeypatch.setenv("ULPCHECK_SEED", "8")
     project.runpytest("-k", "right", "-s").stdout.fnmatch_lines(["ulpcheck: seed 8", "*softmax, seed 8"])
@@ -99,6 +100,7 @@ def test_a_bad_option_is_a_usage_error(pytester, option, words):
     assert (result.ret, words in str(result.stderr)) == (pytest.ExitCode.USAGE_ERROR, True)
 
 
+@pytest.mark.thorough
 def test_the_summarys_command_replays_a_lambdas_case_alone(project):
     whole = project.runpytest("--ulpcheck-seed", "3")
     whole.assert_outcomes(passed=2, failed=1)
@@ -158,6 +160,7 @@ def test_the_command_selects_a_method_from_a_folder_below_the_root(project, monk
     assert line(project.runpytest(), "rerun") == "pytest test_below.py::TestIt::test --ulpcheck-seed=0"
 
 
+@pytest.mark.thorough
 def test_a_failure_runs_first_until_it_is_mended(project):
     project.runpytest("-k", "wrong")
     assert calls()[0].startswith("False")

@@ -19,6 +19,7 @@ RUN = ("run", f"{HOME}:scale", "--example", f"{HOME}:example", "--examples", 0, 
 RUN += ("--layouts", "contiguous", "--shape", "example")
 
 
+@pytest.mark.thorough
 def test_the_command_runs_a_reference_against_itself_or_a_kernel():
     assert cli(*RUN).status == 0
     status, out, _ = cli(*RUN, "--kernel", f"{HOME}:wrong", "--values", "x=1,2")

@@ -47,6 +47,7 @@ def test_the_exit_status_is_the_verdict(kernel, words, status):
     assert all(each in result.out for each in ("cases", "error/bound", "resolution", "backward"))
 
 
+@pytest.mark.thorough
 def test_verifys_settings_can_be_said_on_the_command_line():
     words = ["--dtype", "input=bf16,weight=float32", "--fixed", "eps=0.5", "--layouts", "contiguous,offset"]
     words += ["--shape", "input=1..4,_", "--shape", "weight=8", "--mutates", "input", "--no-backward"]

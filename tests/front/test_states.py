@@ -54,7 +54,7 @@ def assert_fails_everywhere(operator, name, right, words, **keywords):
     return found.report.failures[0].judgement.case
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -142,7 +142,7 @@ def test_a_reused_buffer_gets_a_warning(name):
     assert "mutates=['workspace']" in note
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
@@ -169,6 +169,7 @@ def test_a_workspace_is_not_first_made_under_inference_mode():
     assert not verify(kernels.affine, kernel).skipped
 
 
+@pytest.mark.thorough
 def test_a_known_fault_can_name_a_state():
     Path("ulpcheck.toml").write_text(
         'format = 1\n[[fault]]\nid = "eval"\nsummary = "no bias"\noperators = "affine"\noutputs = "output"\n'

@@ -20,6 +20,7 @@ def scored(kernel, dtype="float64"):
     return score(Entry("planted", "softmax", kernel, settings=SMALL, kind="formula"), dtype)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("kernel", "rejecting"),
     [

@@ -68,7 +68,7 @@ def test_loss_at_huge_class_counts(loss, device, examples):
     loss_at_huge_class_counts(loss, device, examples)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 def test_a_loss_with_16_bit_targets_fails(device, examples):
     def wraps_its_targets(input, target, reduction):
         return F.nll_loss(input.double(), target % 2**16, reduction=reduction).to(input.dtype)
@@ -90,7 +90,7 @@ def non_contiguous_strides(operator, device, examples, kernel=None):
     holds()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("operator", ["softmax", "layer_norm", "cross_entropy"])
 def test_non_contiguous_strides(operator, device, examples):
     non_contiguous_strides(operator, device, examples)

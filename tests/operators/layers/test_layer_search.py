@@ -36,7 +36,7 @@ def recipes(name, brief=True, **settings):
     return [each.recipe for each in boundary_draws(job_for(name, **settings).space, brief)]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

@@ -43,6 +43,7 @@ def test_the_shapes_and_dtypes_of_given_scales_say_which_terms_share_one():
     assert verdict(inputs, zoo.product_swaps_nibbles(**inputs)) == "fail"
 
 
+@pytest.mark.thorough
 def test_each_contract_admits_its_own_tensor_core_and_no_worse_one():
     inputs = operands(4096, 2, 2)
     inputs |= {name: inputs[name].float().abs().to(E4M3) for name in "ab"}  # so that every cut goes one way
@@ -69,7 +70,7 @@ def test_a_subnormal_code_is_aligned_as_a_normal_one():
     assert (cut.item(), verdict(inputs, cut, "hopper"), verdict(inputs, cut)) == (0.5, "pass", "fail")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("kernel", "contract", "hint"),
     [

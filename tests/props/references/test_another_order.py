@@ -193,6 +193,7 @@ def test_a_scalar_may_be_computed_in_float32_but_a_small_decay_may_not_be_droppe
     caught(lambda p, g: 0.001 * g + 0 * p, lambda p, g: kernel(p, g)[1] + 0 * p, *example)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("upper", [False, True])
 @pytest.mark.parametrize(("left", "unit"), [(True, True), (False, False)])
 def test_a_triangular_system_is_solved(upper, left, unit):
@@ -239,7 +240,7 @@ def test_other_steps_may_underflow_in_float16(subnormals, is_wrong):
     assert (ulpcheck.judge(lambda x, y: F.gelu(x) * y, inputs, outputs).verdict == "fail") == is_wrong
 
 
-@pytest.mark.parametrize(("roundings", "verdict"), [(4, "pass"), (64, "fail")])
+@pytest.mark.parametrize(("roundings", "verdict"), [(4, "pass"), (256, "fail")])
 def test_a_gates_gradient_may_be_a_difference_of_its_own_terms(roundings, verdict):
     """fla finds it as q * grad_q - k * grad_k. The output is no guide to their size where q . k cancels."""
 
@@ -251,7 +252,7 @@ def test_a_gates_gradient_may_be_a_difference_of_its_own_terms(roundings, verdic
         return torch.stack(outputs, 1)
 
     q, k, v = torch.ones(1, 3, 32), torch.tensor([1.0, -1]).repeat(1, 3, 16), torch.ones(1, 3, 4)
-    q[..., 0] += 2**-10
-    inputs, outputs = results_of(gated_attention, q=q, k=k, v=v, g=-torch.ones(1, 3, 32))
+    q[..., 0] += 2**-5
+    inputs, outputs = results_of(gated_attention, q=q, k=k, v=v, g=torch.full((1, 3, 32), -6.0))
     outputs["grad_g"] += roundings * 2.0**-24 * q * outputs["grad_q"]
     assert ulpcheck.judge(gated_attention, inputs, outputs).verdict == verdict

@@ -108,6 +108,7 @@ def test_a_module_that_works_in_place_needs_no_setting():
     assert "input is wrong" in str(fails(nn.ReLU(inplace=True), F.relu, randn(3, 4)))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "kernel",
     [Norm("weight", fused), Norm("gamma", fused), fused, lambda x, gain: fused(x, gain)],

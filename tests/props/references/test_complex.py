@@ -29,6 +29,7 @@ def test_a_table_that_is_an_argument():
     assert "output" in str(fails(by_complex_numbers, backwards, x, TABLE))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "table",
     [

@@ -166,7 +166,7 @@ def test_a_fixed_tuple_reaches_both_sides():
         passes(step, lambda x, betas: x * 0.25, *example, fixed={"betas": (0.25, 0.5)})
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("kernel", "words"),
     [

@@ -88,7 +88,7 @@ def test_the_script_of_such_a_failure_has_its_seed(tmp_path):
 RIGHT = fused()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("kernel", "words"),
     [
@@ -145,7 +145,7 @@ def its_mask(q, k, v):
 
 
 @pytest.mark.parametrize("plain", [attention, torchs_attention])
-@pytest.mark.sampled(2)
+@pytest.mark.thorough
 def test_attention_with_dropout_needs_its_masks(plain):
     given = [torch.randn(2, 3, 6, 4) for _ in range(3)]
     with pytest.raises(ValueError, match="cannot be found; pass masks="):
@@ -204,6 +204,7 @@ def rounded(x, dtype=torch.bfloat16, noise=torch.rand_like):
     return (x.sign() * step * (x.double().abs() / step + noise(size)).floor()).to(dtype)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("wide", "dtype"),
     [

@@ -43,6 +43,7 @@ def of_packed():
     return *(torch.randn(16, 4) for _ in range(3)), torch.tensor([0, 8, 16], dtype=torch.int32), 8
 
 
+@pytest.mark.thorough
 def test_packed_attention_passes_with_no_warning():
     run = passes(packed, packed_kernel(), *of_packed())
     assert "drawn with their structure: cu_seqlens as offsets, max_seqlen as the longest" in run.notes
@@ -53,7 +54,7 @@ def test_packed_attention_passes_with_no_warning():
 def test_a_fault_at_an_empty_segment_or_past_a_block_is_found_and_replays():
     failure = fails(packed, packed_kernel(stops_at_an_empty_one=True), *of_packed())
     assert not ulpcheck.replay(failure.token, packed_kernel(stops_at_an_empty_one=True), operator=packed)
-    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed)
+    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed).verdict != "fail"
     fails(packed, packed_kernel(block=64), *of_packed(), budget=TO_THE_FIRST_FAILURE)
 
 
@@ -230,8 +231,8 @@ def test_a_strategy_decides_the_integers_and_a_token_needs_none():
     wrong = packed_kernel(stops_at_an_empty_one=True)
     failure = fails(packed, wrong, example=packed_examples(), examples=30)
     references._SEEN.clear()
-    assert not ulpcheck.replay(failure.token, wrong, operator=packed)
-    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed)
+    assert ulpcheck.replay(failure.token, wrong, operator=packed).verdict == "fail"
+    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed).verdict != "fail"
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def grossly_changed(result, position):
     return changed.reshape(result.shape).to(result.dtype)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
 @pytest.mark.parametrize("kind", REFERENCES)
 @hypothesis.settings(max_examples=max(hypothesis.settings().max_examples // 20, 2))

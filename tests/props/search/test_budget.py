@@ -45,6 +45,7 @@ def test_the_same_seed_gives_the_same_cases_where_the_work_runs_out():
     assert first.samples == second.samples
 
 
+@pytest.mark.thorough
 def test_sizes_stop_growing_before_the_kernels_own_tensors_outgrow_memory():
     largest = 0
 

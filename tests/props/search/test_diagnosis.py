@@ -17,7 +17,7 @@ def message(operator, kernel, budget=BRIEF, **settings):
     return str(caught.value)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("operator", "kernel", "words"),
     [

@@ -47,7 +47,7 @@ def drops_its_tail(x):
     return weights / weights[..., : width - (width > 1 and width % 16 == 1)].sum(-1, keepdim=True)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("examples", [3, 10])  # with few, an unusual form of normal values is most of them
 @pytest.mark.parametrize(
     ("operator", "kernel"),

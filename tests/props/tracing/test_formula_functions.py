@@ -160,6 +160,7 @@ def test_values_and_gradients_are_torchs(name):
         np.testing.assert_allclose(got.evaluate().value.astype(float), right.detach(), rtol=1e-11, atol=1e-12)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", [each for each in AS_IN_TORCH | OWN if each not in ("detach", "a branch")])
 def test_reverse_mode_is_mpmaths_numerical_derivative(name):
     function, x, y = (AS_IN_TORCH | OWN)[name], bounded(X.float()), bounded(Y.float())

@@ -30,7 +30,7 @@ def wrong(judgement):
     return [each.subject for each in judgement.problems]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name in PROBLEMS for way in PROBLEMS[name].ways])
 def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     problem = PROBLEMS[name]
@@ -40,7 +40,7 @@ def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     assert judgement.resolution < 0.1
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("name", "output"),
     [
@@ -73,6 +73,7 @@ def test_dropped_keys_are_caught(keys, dropped):
     assert "fails the typical-error test" in str(judgement)
 
 
+@pytest.mark.thorough
 def test_a_failure_says_which_test_it_failed_and_by_what_figure():
     inputs = forward(ATTENTION.inputs(2048))
     exact = ATTENTION.exact(inputs)["output"]
@@ -132,7 +133,7 @@ def test_newton_schulz_without_its_higher_terms_is_caught():
     assert wrong(problem.judged(inputs, {"output": output})) == ["output"]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("change", UNEVEN.values(), ids=UNEVEN)
 @pytest.mark.parametrize(
     ("name", "depth"), [("attention", 160), ("gated MLP", 512), ("linear", 4096), ("Newton-Schulz", 64)]
@@ -215,7 +216,7 @@ def two_products(x, weight):
     return x @ weight @ weight
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("where", "change"),
     [(np.s_[:], 1.0), (np.s_[:], 1.005), (np.s_[3], 1.011), (np.s_[:, 2], 1.012), (np.s_[:16, :16], 1.012)],
