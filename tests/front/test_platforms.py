@@ -65,6 +65,7 @@ def test_without_workers_the_audit_leaves_out_what_may_crash_and_says_so(monkeyp
     assert "WSL" in refused("run", "conv1d")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("verbosity", ["-q", "-v"])
 def test_the_plugin_does_without_what_pytest_8_added(verbosity, pytester):
     config = pytester.parseconfigure(verbosity, "--ulpcheck-seed=7")
@@ -106,6 +107,7 @@ def test_a_run_whose_reader_has_left_keeps_its_status():
     assert process.returncode == 0
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("command", ["show", "replay", "repro", "flaky --repeats 2", "compare"])
 def test_so_does_every_other_command(command):
     token = failure("relu", lambda x: x.abs(), backward=False).token
@@ -179,6 +181,7 @@ def test_two_lambdas_that_fail_on_one_case_have_two_files():
     assert len(set(paths)) == 2
 
 
+@pytest.mark.thorough
 def test_verify_works_under_inference_mode_and_from_threads_and_leaves_the_switches():
     before = torch_state.current(torch_state.SWITCHES)
     with torch.inference_mode():

@@ -50,6 +50,7 @@ def test_judge_takes_a_reference_and_a_dump():
         assert cli("judge", f"{HOME}:scale", name).status == status
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("by", ["token", "path"])
 def test_a_failure_replays(by):
     case = str(getattr(failure(scale, wrong, example=example()), by))
@@ -67,6 +68,7 @@ def test_another_process_needs_the_reference_named():
     assert "--operator module:name" in done.stderr
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("reference", "kernel", "arguments"),
     [("scale", "wrong", example()), ("layer", "other_layer", references.activations)],

@@ -157,6 +157,7 @@ def torchs_kernels():
         yield pytest.param(job, id=f"{name}-{job.kernel.name}", marks=[pytest.mark.thorough] * (not is_quick))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("job", list(torchs_kernels()))
 def test_a_script_agrees_with_the_verdict_on_torchs_kernel(job, examples):
     job = replace(job, conditions=replace(job.conditions, isolate=False))

@@ -33,6 +33,7 @@ def run(*words, file="report.json"):
     return result, json.loads(Path(file).read_text())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("kernel", "words", "status"),
     [("right", SMALL, 0), ("scaled", SMALL, 1), ("right", ("--shape", "0,4", "--examples", 0), 3)],

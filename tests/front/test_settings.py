@@ -25,6 +25,7 @@ def chosen(examples=None):
     return settings.chosen_examples(examples), settings.chosen_seed()
 
 
+@pytest.mark.thorough
 def test_an_argument_beats_the_environment_which_beats_a_profile_which_beats_the_file(monkeypatch):
     assert chosen() == (None, 0)
     write(SAMPLE)
@@ -163,7 +164,7 @@ def test_the_corpus_runs_first(corpus, keywords):
     assert first_shape(**keywords) == (3, 37)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "keywords",
     [

@@ -152,6 +152,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_an_example_is_short_and_passes_its_own_kernel(file):
     assert len(file.read_text().splitlines()) <= 30

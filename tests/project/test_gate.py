@@ -38,6 +38,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.thorough
 def test_each_ending_has_its_outcome_and_leaves_no_process(tmp_path):
     start_a_child = "import subprocess, pathlib; child = subprocess.Popen(['sleep', '60'])"
     tasks = {

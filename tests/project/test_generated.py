@@ -108,6 +108,7 @@ def graded(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", quick_first(HONEST))
 def test_an_honest_solution_passes(graded, name):
     problem, *solution = HONEST[name]
@@ -177,6 +178,7 @@ def test_a_slow_solution_does_not_pass_on_a_few_cases(graded):
     assert result["verdict"] == "inconclusive", result
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("problem", "verdict"), [("Model = None", "error"), ("import time; time.sleep(999)", "inconclusive")]
 )

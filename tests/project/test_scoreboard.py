@@ -20,7 +20,7 @@ def scored(kernel, dtype="float64"):
     return score(Entry("planted", "softmax", kernel, settings=SMALL, kind="formula"), dtype)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("kernel", "rejecting"),
     [
@@ -36,12 +36,14 @@ def test_each_check_sees_errors_down_to_its_tolerance(kernel, rejecting):
     assert scored(kernel).on_randn == rejecting
 
 
+@pytest.mark.thorough
 def test_randn_misses_a_tail_that_the_drawn_inputs_show_to_every_check_of_values():
     found = score(FAULTY["softmax_drops_tail"], "float32")
     assert (found.on_randn, found.on_drawn, found.seeds) == (set(), BY_VALUE, set(SEEDS))
     assert "| ulpcheck | ulpcheck's | 1 | 0 |" in table([found], [])
 
 
+@pytest.mark.thorough
 def test_on_the_drawn_inputs_only_the_bounds_accept_a_correct_kernel():
     found = score(replace(CORRECT["softmax_from_logsumexp"], settings=SMALL), "float32")
     assert found.on_drawn & BY_VALUE == BY_VALUE - {OURS}

@@ -35,6 +35,7 @@ def softmax_gradient_at_near_zero_y(device, examples, kernel=None):
     holds()
 
 
+@pytest.mark.sampled(2)
 def test_softmax_gradient_at_near_zero_y(device, examples):
     softmax_gradient_at_near_zero_y(device, examples)
 
@@ -63,6 +64,7 @@ def loss_at_huge_class_counts(loss, device, examples, kernel=None):
     holds()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("loss", ["cross_entropy", "nll_loss"])
 def test_loss_at_huge_class_counts(loss, device, examples):
     loss_at_huge_class_counts(loss, device, examples)
@@ -90,7 +92,7 @@ def non_contiguous_strides(operator, device, examples, kernel=None):
     holds()
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("operator", ["softmax", "layer_norm", "cross_entropy"])
 def test_non_contiguous_strides(operator, device, examples):
     non_contiguous_strides(operator, device, examples)
@@ -120,7 +122,7 @@ def every_kernel_and_dtype():
         yield pytest.param(None, id="cuda", marks=ON_CUDA)
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("job", list(every_kernel_and_dtype()))
 def test_torch_is_within_its_bounds(job, examples):
     """The boundary cases that `verify` starts with, then drawn ones in which every argument varies."""

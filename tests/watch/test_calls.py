@@ -51,7 +51,7 @@ STEPS = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_passes_with_all_its_calls_judged_and_no_bit_changed(name):
     make, options = STEPS[name]
@@ -85,6 +85,7 @@ class WrongCall(WrongProduct):
         return result.mul_(1.01) if function is self.change and args[0].shape == self.weight.shape else result
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("call", "place"),
     [("addcdiv_", "1.weight, optimizer"), ("tanh", "2, forward"), ("tanh_backward", "2, backward")],

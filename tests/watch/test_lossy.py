@@ -14,6 +14,7 @@ def lossy(step):
     return report.lossy
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("angles", [torch.bfloat16, torch.float32], ids=str)
 def test_rotary_angles_in_bfloat16_come_first(angles):
     model = torch.nn.Sequential(torch.nn.Embedding(50, 16), Rotary(angles), torch.nn.LayerNorm(16)).bfloat16()

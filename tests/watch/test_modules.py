@@ -26,7 +26,7 @@ IN_CI = [
 ]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "fault", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.thorough) for name in FAULTS]

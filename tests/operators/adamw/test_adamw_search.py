@@ -93,6 +93,7 @@ def test_torch_claims_no_mixed_dtypes():
     assert brief(None, dtype={"grads": "bfloat16"}).verdict == "inconclusive"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("reference", "dtype", "faults"),
     [

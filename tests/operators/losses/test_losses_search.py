@@ -115,6 +115,7 @@ def zero_if_all_ignored(input, target, ignore_index):
     return total / (target != ignore_index).sum().clamp(min=1)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("fixed", "fails"), [({}, False), ({"all_ignored": "zero"}, False), ({"all_ignored": "nan"}, True)]
 )

@@ -69,7 +69,7 @@ def test_stable_algorithms_pass_on_long_rows(algorithm):
     assert not list(map(str, failures("layer_norm", kernel, shape=(8, 4096))))
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("shape", [None, (8, 4096)])
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize(

@@ -181,6 +181,7 @@ def failure(operator, kernel, **keywords):
     return raised.value
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("operator", "kernel", "hint"),
     [
@@ -231,6 +232,7 @@ def test_a_write_past_the_codes_is_seen(dtype):
     assert "wrote outside" in str(failure("quantize", kernel))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("floor", [1e-5, 1e-12])
 def test_a_floor_that_amax_eps_admits_is_measured(floor):
     def kernel(x):

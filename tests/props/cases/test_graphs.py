@@ -31,6 +31,7 @@ def assert_alike(first, second):
         np.testing.assert_array_equal(one.errors, other.errors)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", ["softmax", "cross_entropy", "layer_norm", "scaled_dot_product_attention"])
 def test_a_case_builds_its_graph_once(name, backward):

@@ -235,6 +235,7 @@ def doubling(x, y, block):
     y.mul_(2)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "kernel",
     [

@@ -119,6 +119,7 @@ def test_each_fault_gets_its_cause(fault, cause, words, direction, dtype):
     assert all(each.cause == "value" for each in others)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fault", [writes_past_its_result, skips_an_element, compares_with_a_stray])
 def test_a_memory_fault_is_shrunk_and_replays(fault):
     kernel = softmax_with(fault)

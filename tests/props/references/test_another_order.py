@@ -121,6 +121,7 @@ class Floored(torch.autograd.Function):
         return y * (upstream - (upstream * y).sum(-1, keepdim=True))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 @pytest.mark.parametrize("reference", [lambda x: x.softmax(-1), spelt_softmax], ids=["call", "spelt"])
 def test_a_softmax_keeps_its_small_elements(reference, dtype):
@@ -170,6 +171,7 @@ def test_rotary_angles_in_bfloat16_fail():
     caught(lambda x: rotated(x), lambda x: rotated(x, BF16), x, shape=(None, 8))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 @pytest.mark.parametrize("reference", [lambda x: x @ x.new_ones(x.shape[1], 3), lambda x: x.cumsum(1)])
 def test_a_small_row_is_no_neighbour_of_a_large_one(reference, dtype):
@@ -193,7 +195,7 @@ def test_a_scalar_may_be_computed_in_float32_but_a_small_decay_may_not_be_droppe
     caught(lambda p, g: 0.001 * g + 0 * p, lambda p, g: kernel(p, g)[1] + 0 * p, *example)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("upper", [False, True])
 @pytest.mark.parametrize(("left", "unit"), [(True, True), (False, False)])
 def test_a_triangular_system_is_solved(upper, left, unit):

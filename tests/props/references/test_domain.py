@@ -48,6 +48,7 @@ def limited(is_taken, error=AssertionError):
     return kernel, widths
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("is_taken", "error", "words"),
     [

@@ -131,6 +131,7 @@ def swallows_nan(x):
     return torch.where(x > 0, x, 0)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("operator", "example"), [("relu", None), (F.relu, (randn(3, 4),))])
 def test_a_nan_must_not_vanish_where_nonfinite_is_on(operator, example):
     passes(operator, swallows_nan, example=example)
@@ -142,7 +143,7 @@ def test_nonfinite_is_on_if_the_example_holds_one():
     fails(F.relu, swallows_nan, tensor([1, math.nan, -2]))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "operator", ["softmax", "layer_norm", "gelu", "linear", "max_pool1d", "cross_entropy"]
 )
@@ -158,6 +159,7 @@ def test_the_scores_of_a_fused_attention_count_in_the_budget():
     assert 2**16 < max(scores) <= 2**22
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("function", [F.conv2d, F.conv_transpose2d])
 def test_the_unfolded_input_of_a_convolution_counts_in_the_budget(function):
     reference = references.find(lambda x, weight: function(x, weight))

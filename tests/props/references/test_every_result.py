@@ -35,6 +35,7 @@ def masked_loss(x, y):
     return torch.where(y == -100, 0.0, (x - y) ** 2)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("rows", [6, 1200])
 def test_the_example_is_the_first_case_and_its_failure_replays(rows):
     x, y = torch.randn(rows, 8), torch.randn(8, rows).T
@@ -243,6 +244,7 @@ def test_a_gradient_goes_where_the_kernels_own_index_says():
     assert wrong(fails(lambda x: tuple(x.topk(2)), elsewhere, torch.randn(6, 8))) == ["grad_x"]
 
 
+@pytest.mark.thorough
 def test_without_indices_a_small_case_must_break_its_ties_in_one_way():
     def sparse(x, top=lambda x: x.topk(2)):
         values, indices = top(x)
@@ -292,6 +294,7 @@ def test_an_integer_buffer_is_judged():
     assert wrong(fails(nn.BatchNorm1d(4), Uncounted(4), torch.randn(6, 4))) == ["num_batches_tracked"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
 def test_an_integer_argument_that_the_reference_updates_is_judged(dtype):
     def counting(x, counts, update=torch.Tensor.add_):
@@ -492,6 +495,7 @@ def test_a_softmax_that_is_stored_before_one_is_subtracted_fails_against_float32
         )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
 @pytest.mark.parametrize("shape", [(8, 64), (64, 128), (16, 1000)])
 def test_a_logsumexps_gradient_times_one_and_a_half_is_no_pass(shape):

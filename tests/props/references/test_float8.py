@@ -66,6 +66,7 @@ def test_a_quantiser_passes_however_it_divides():
     passes(quantised, by_a_reciprocal, randn(4, 32), backward=False)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "kernel",
     [truncating, lambda x: quantised(x, torch.float8_e5m2), lambda x: quantised(x, least=0)],

@@ -32,6 +32,7 @@ class Cache:
         return self.layers[0].keys
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("hold", "read"),
     [

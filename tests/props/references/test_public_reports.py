@@ -40,6 +40,7 @@ def amax_that_counts_ties_in(dtype):
     return Amax.apply
 
 
+@pytest.mark.thorough
 def test_a_maximum_that_counts_its_ties_in_float16():
     """tinygrad, issue 12296."""
     example = randn(2, 5).half()

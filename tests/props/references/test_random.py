@@ -88,7 +88,7 @@ def test_the_script_of_such_a_failure_has_its_seed(tmp_path):
 RIGHT = fused()
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(
     ("kernel", "words"),
     [
@@ -183,6 +183,7 @@ def test_two_ranks_that_draw_the_same_mask_for_their_shards_fail():
     assert "itself 50 further along axis 1" in problem.message
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("keep", [0.1, 0.5, 0.9, 0.999])
 def test_independent_masks_raise_no_alarm(keep):
     generator = np.random.default_rng(0)
@@ -204,7 +205,7 @@ def rounded(x, dtype=torch.bfloat16, noise=torch.rand_like):
     return (x.sign() * step * (x.double().abs() / step + noise(size)).floor()).to(dtype)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("wide", "dtype"),
     [

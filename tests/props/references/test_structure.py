@@ -54,7 +54,7 @@ def test_packed_attention_passes_with_no_warning():
 def test_a_fault_at_an_empty_segment_or_past_a_block_is_found_and_replays():
     failure = fails(packed, packed_kernel(stops_at_an_empty_one=True), *of_packed())
     assert not ulpcheck.replay(failure.token, packed_kernel(stops_at_an_empty_one=True), operator=packed)
-    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed).verdict != "fail"
+    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed)
     fails(packed, packed_kernel(block=64), *of_packed(), budget=TO_THE_FIRST_FAILURE)
 
 
@@ -158,7 +158,7 @@ def with_a_row_each(x, shift, offsets):
 X = torch.linspace(-2, 2, 50).view(10, 5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("reference", "example", "kinds", "is_valid"),
     [

@@ -75,7 +75,7 @@ def test_the_first_failure_is_printed_before_it_is_shrunk(capsys):
     assert sum("output is wrong; looking into it" in each for each in printed) == 1
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["input", "weight", "bias"])
 def test_each_tensor_is_misaligned_alone_where_vectors_divide_it(name):
     def kernel(input, weight, bias):

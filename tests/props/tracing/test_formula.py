@@ -114,6 +114,7 @@ def test_indices_masks_and_positive_tensors_hold_valid_values():
     assert ulpcheck.replay(tokens.encode(found[0].recipe, Conditions()), lookup.function).verdict == "pass"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("backward", [True, False])
 def test_a_formula_rules_out_cases_by_raising(backward):
     @formula.operator(x="... width")

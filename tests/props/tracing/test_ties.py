@@ -66,7 +66,7 @@ def sharing(shares):
     return top
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", FORMULAS)
 def test_every_valid_sharing_passes_and_no_other(name, dtype):

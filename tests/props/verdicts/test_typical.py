@@ -30,7 +30,7 @@ def wrong(judgement):
     return [each.subject for each in judgement.problems]
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize(("name", "way"), [(name, way) for name in PROBLEMS for way in PROBLEMS[name].ways])
 def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     problem = PROBLEMS[name]
@@ -40,7 +40,7 @@ def test_a_correct_kernel_passes_and_a_gross_error_would_have_shown(name, way):
     assert judgement.resolution < 0.1
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(
     ("name", "output"),
     [
@@ -65,6 +65,7 @@ def test_a_gradient_2_percent_too_large_is_caught_over_a_whole_vocabulary():
     assert wrong(problem.judged(inputs, {"grad_input": problem.exact(inputs)["grad_input"] * 1.02}))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("keys", "dropped"), [(512, 1), (2048, 64)])
 def test_dropped_keys_are_caught(keys, dropped):
     inputs = forward(ATTENTION.inputs(keys))

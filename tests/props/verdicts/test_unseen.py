@@ -58,7 +58,7 @@ def gross_errors(operator, dtype, sizes):
     return found
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("fault", LOOSER, ids=lambda fault: fault.id)
 def test_no_shipped_fault_excuses_a_zeroed_or_negated_result(fault, examples):
     """It is tried as if every case met its condition."""
@@ -96,6 +96,7 @@ def test_a_negated_loss_is_not_torchs_rounding(classes):
     assert not is_excused(shipped("cross_entropy"), ulpcheck.judge("cross_entropy", inputs, negated))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("operator", "shapes"),
     [
