@@ -58,7 +58,7 @@ def no_timer(call, quantiles):
 
 
 def tuned(body, zeroed=None, restored=None, prune=None, pre_hook=None):
-    configs = [triton().Config({"BLOCK": each}, pre_hook=pre_hook) for each in BLOCKS]
+    configs = [triton().Config({"BLOCK": each}, num_stages=3, pre_hook=pre_hook) for each in BLOCKS]
     pruning = {"early_config_prune": prune} if prune else None
     options = {"prune_configs_by": pruning, "do_bench": no_timer}  # Triton 3.2 would ask the driver at once
     return triton().Autotuner(Jitted(body), ["x", "y"], configs, [], zeroed, restored, **options)

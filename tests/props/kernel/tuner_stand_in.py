@@ -6,11 +6,11 @@ class OutOfResources(Exception):
 
 
 class Config:
-    def __init__(self, kwargs, num_warps=4, pre_hook=None):
-        self.kwargs, self.num_warps, self.pre_hook = kwargs, num_warps, pre_hook
+    def __init__(self, kwargs, num_warps=4, num_stages=3, pre_hook=None):
+        self.kwargs, self.num_warps, self.num_stages, self.pre_hook = kwargs, num_warps, num_stages, pre_hook
 
     def all_kwargs(self):
-        return {**self.kwargs, "num_warps": self.num_warps, "num_ctas": 1, "num_stages": 3}
+        return {**self.kwargs, "num_warps": self.num_warps, "num_ctas": 1, "num_stages": self.num_stages}
 
 
 class Autotuner:
