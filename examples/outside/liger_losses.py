@@ -28,16 +28,6 @@ TARGET = torch.tensor([7, -100, 10])
 CLASSES = range(1, 40)  # where backward launches a program for each
 
 
-@pytest.fixture
-def check(device, rows):
-    def check(reference, kernel, *example, **keywords):
-        defaults = {"shape": (rows, *[None] * (example[0].ndim - 1)), "device": device, "time": 20}
-        ulpcheck.verify(reference, kernel, example=example, **defaults | keywords)
-
-    torch.manual_seed(0)
-    return check
-
-
 def log_probability(logits, target):
     """Of each target, and 0 for an ignored one."""
     losses = F.cross_entropy(logits.flatten(0, -2).float(), target.flatten(), reduction="none")

@@ -37,16 +37,6 @@ LLAMA, GEMMA = hf.LlamaConfig(**SIZES), hf.GemmaConfig(**SIZES)
 WIDTHS = range(1, 65_537)  # Liger refuses longer rows
 
 
-@pytest.fixture
-def check(device, rows):
-    def check(reference, kernel, *example, **keywords):
-        defaults = {"shape": (rows, *[None] * (example[0].ndim - 1)), "device": device, "time": 20}
-        ulpcheck.verify(reference, kernel, example=example, **defaults | keywords)
-
-    torch.manual_seed(0)
-    return check
-
-
 # Norms. By default, their backward passes overwrite the upstream gradient.
 
 

@@ -80,9 +80,8 @@ def raised(direction: str, error: BaseException) -> Problem:
     origin = error.__cause__ if error.__cause__ and type(error).__name__ == "InterpreterError" else error
     frames = traceback.extract_tb(origin.__traceback__)[::-1]
     place = users_place((each.filename, each.lineno) for each in frames)
-    words = str(error).strip()[:500] or (
-        frames[0].line if frames else ""
-    )  # a bare assert says it in its line
+    line = frames[0].line if frames else ""  # which is all that a bare assert says
+    words = str(error).strip()[:500] or line
     remedy = "; if the kernel has no gradient, pass backward=False" if _is_of_gradients(error) else ""
     message = f"{direction} raised {type(error).__name__}: {words}{place}{remedy}"
     return Problem("exception", direction, message)

@@ -37,11 +37,7 @@ def users_code_names(keyword: str) -> bool:
 def _is_users(file: str) -> bool:
     is_pythons = file.startswith(("<", _LIBRARY)) and "-packages" not in file
     is_tritons = f"-packages{os.sep}triton{os.sep}" in file
-    return (
-        not is_pythons
-        and not is_tritons
-        and not file.startswith((torch.__path__[0] + os.sep, _HERE + os.sep))
-    )
+    return not (is_pythons or is_tritons or file.startswith((torch.__path__[0] + os.sep, _HERE + os.sep)))
 
 
 def stack() -> Iterator[tuple[str, int]]:

@@ -81,7 +81,7 @@ class Taken:
         self.given = {name: mapped(self._cut, each) for name, each in given.items()}
         written = _storages([given.get(name) for name in function.written])
         for name, operand in given.items():  # any may be the one that is written to, as in add(x, y, out=x)
-            if written & _storages(operand):
+            if written and written & _storages(operand):
                 self.given[name] = mapped(torch.clone, self.given[name])
 
     def finish(self, returned: Any) -> None:

@@ -224,6 +224,7 @@ def test_a_failure_shrinks_among_the_strategys_examples():
     wrong = packed_kernel(stops_at_an_empty_one=True)
     failure = fails(packed, wrong, example=packed_examples(), budget=BRIEF, examples=30)
     assert len(failure.arguments["q"]) < 9  # of up to 45; which examples are drawn depends on Hypothesis
+    assert ulpcheck.replay(failure.token, packed_kernel(), operator=packed)
 
 
 def test_a_strategy_decides_the_integers_and_a_token_needs_none():
