@@ -14,9 +14,7 @@ import torch
 
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import cut
-from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import USUAL, State
@@ -24,7 +22,7 @@ from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.kernel.training import perform
 from ulpcheck.props.verdicts.account import REFERENCE_RAISES
-from ulpcheck.props.verdicts.scores import Score, measure
+from ulpcheck.props.verdicts.scores import Score, measure, tiles
 from ulpcheck.props.verdicts.typical import Typical
 
 if TYPE_CHECKING:
@@ -93,30 +91,22 @@ def _has_raised(outcome: Outcome) -> bool:
     return bool(outcome.skipped) or any(each.cause == "exception" for each in outcome.problems)
 
 
+@np.errstate(all="ignore")
 def _compared(
     formulas: dict[str, Bounded], mine: dict[str, Array], theirs: dict[str, Array]
 ) -> dict[str, tuple[Array, Array, Array]]:
     """Of each output: its exact value, where the reference is wrong, and where that excuses the kernel."""
-    names = list(formulas)
     found = {
         n: (np.empty(x.shape), np.zeros(x.shape, bool), np.zeros(x.shape, bool)) for n, x in formulas.items()
     }
-    if not names:
-        return found
-    arithmetic = formulas[names[0]].arithmetic
-    with np.errstate(all="ignore"):
-        for position, region, ball in Evaluation(
-            screen_for(arithmetic), [x.node for x in formulas.values()]
-        ).pieces():
-            name, box = names[position], tuple(slice(*span) for span in region)
-            error, _, ratio = measure(cut(mine[name], region), ball, arithmetic)
-            their_error, _, their_ratio = measure(cut(theirs[name], region), ball, arithmetic)
-            # A close call is mpmath's to decide, which may be either way.
-            limit = 1 - ball.numbers.doubt(arithmetic)
-            exact, is_wrong, is_excused = found[name]
-            exact[box], is_wrong[box] = ball.numbers.lower(ball.value), their_ratio > limit
-            is_shared = _is_shared(cut(mine[name], region), cut(theirs[name], region), exact[box])
-            is_excused[box] = (ratio > limit) & is_wrong[box] & (error <= their_error) & is_shared
+    for name, region, (got, ball, error, _, ratio, _) in tiles(formulas, mine):
+        arithmetic, box = formulas[name].arithmetic, tuple(slice(*span) for span in region)
+        their_error, _, their_ratio = measure(own := cut(theirs[name], region), ball, arithmetic)
+        limit = 1 - ball.numbers.doubt(arithmetic)  # a close call is mpmath's to decide, either way
+        exact, is_wrong, is_excused = found[name]
+        exact[box], is_wrong[box] = ball.numbers.lower(ball.value), their_ratio > limit
+        is_no_worse = (ratio > limit) & is_wrong[box] & (error <= their_error)
+        is_excused[box] = is_no_worse & _is_shared(got, own, exact[box])
     return found
 
 

@@ -1,4 +1,4 @@
-"""Judging a kernel's outputs: the screen first, and mpmath for whatever matters."""
+"""Judging a kernel's outputs on one case: by their bounds, and then by their typical error."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,46 +9,38 @@ import numpy as np
 
 from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, apply, where
+from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
-from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator, screen_for
-from ulpcheck.oracles.engine.plans import Request, operations, planned
-from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.regions import cut, volume
-from ulpcheck.oracles.engine.tables import primitive
+from ulpcheck.oracles.engine.numbers import MPMATH, screen_for
+from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, FLOATS, Array, Format
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOATS, Array
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, screened, values_of
 from ulpcheck.oracles.rules import selection
-from ulpcheck.oracles.rules.allowances import allowance, derived_bound
-from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.call_spec import OF_A_MODULE
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph
-from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.problems import cut_graph, misshapen, no_gradient
 from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts import another_order
+from ulpcheck.props.verdicts.elements import scored
 from ulpcheck.props.verdicts.excuses import beside_the_reference
+from ulpcheck.props.verdicts.invariants import as_bounded, broken
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.on_device import screening_on
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
-from ulpcheck.props.verdicts.scores import Element, Score, measure, measured
+from ulpcheck.props.verdicts.scores import Score, measure
 from ulpcheck.props.verdicts.stochastic import rounding_problems
 from ulpcheck.props.verdicts.typical import GROSS, Typical, shared_error, typical_errors
 from ulpcheck.props.verdicts.updates import update_in
 
-# Operations, or about a minute of mpmath. An element that needs more, such as the mean of millions of
-# losses, keeps the screen's verdict, and its report names the screen.
-AFFORDABLE = 20_000_000
 _COSTLY = 2**24  # the work of a case that is not judged again without need
 _CANCELLED = 2.0**-40  # of the smallest input, for each term: what the screen's own rounding leaves of a zero
 _MEASURED = 2**18  # elements of a case
-_CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
 # of this share of the value. With fewer elements than this, its figures are noisy.
 SHARP, NARROW, LEAST_ELEMENTS = 1.25, 2.0**-10, 64
@@ -322,16 +314,16 @@ def _by_bounds(
         return
     judgement.neighbours, arithmetic = expected.neighbours, next(iter(formulas.values())).arithmetic
     numbers = screen_for(arithmetic) if screen else MPMATH
-    judgement.scores, evaluation = _scores(formulas, outputs, numbers, expected.balls)
+    evaluation = Evaluation(numbers, [each.node for each in formulas.values()], known=expected.balls)
+    judgement.scores = scored(formulas, outputs, evaluation, confirm)
     judgement.operations, judgement.work = evaluation.operations, evaluation.work
     for name, score in judgement.scores.items():
-        _settle(score, formulas[name], outputs[name], confirm)
         score.why_undefined = _why_undefined(formulas[name]) if score.undefined else ""
         score.update = update_in(case, name, formulas[name], outputs[name])
     if case.operator.judging.invariants:
-        values = _as_bounded(case, {name: outputs[name] for name in formulas}, arithmetic)
+        values = as_bounded(case, {name: outputs[name] for name in formulas}, arithmetic)
         for invariant in case.operator.judging.invariants(case, values, formulas):
-            _check(invariant, judgement, numbers, confirm)
+            judgement.mismatches += broken(invariant, judgement.scores[invariant.output], numbers, confirm)
 
 
 def _why_undefined(formula: Bounded) -> str:
@@ -430,42 +422,6 @@ def _or_masked(selected: Bounded, masked: Bounded, got: Array) -> Bounded:
     return where(is_nan, np.nan, selected) if is_nan.any() else selected
 
 
-def _scores(
-    formulas: Mapping[str, Bounded],
-    outputs: Mapping[str, Array],
-    numbers: Evaluator,
-    known: dict[Node, Ball] | None = None,
-) -> tuple[dict[str, Score], Evaluation]:
-    names, arithmetics = list(formulas), [formula.arithmetic for formula in formulas.values()]
-    scores = {name: Score(depth=formula.node.longest_sum) for name, formula in formulas.items()}
-    evaluation = Evaluation(numbers, [formula.node for formula in formulas.values()], known=known)
-    for position, region, found in evaluation.digests(
-        lambda position, ball, got: measured(got, ball, arithmetics[position]),
-        [outputs[name] for name in names],
-    ):
-        name, doubt = names[position], numbers.doubt(arithmetics[position])
-        scores[name].add(cut(outputs[name], region), found, region, numbers, doubt)
-    return scores, evaluation
-
-
-def _settle(score: Score, formula: Bounded, got: Array, confirm: bool) -> None:
-    """Lets mpmath confirm the worst failure, or where the screen found none, decide the close calls."""
-    if score.failing and confirm and score.worst and score.worst.oracle != MPMATH.name:
-        for confirmed in _by_mpmath([score.worst], formula, got):
-            score.worst = confirmed
-        if score.worst.ratio <= 1:  # the screen was wrong, so none of its findings here can stand
-            vars(score).update(vars(_scores({"": formula}, {"": got}, MPMATH)[0][""]))
-    elif score.close_calls and not score.failing:
-        for decided in _by_mpmath(score.close_calls, formula, got):
-            score.failing += decided.ratio > 1
-            score.consider(decided)
-    elif confirm and not score.failing and score.worst and _is_cheap_to_confirm(score.worst, formula):
-        # A sum's tiny terms can be lost on the screen too, and its error is then as large as the bound.
-        for decided in _by_mpmath([score.worst], formula, got):
-            if decided.ratio > 1:
-                score.failing, score.worst = 1, decided
-
-
 @keeping_subnormals()
 def still_fails(judgement: Judgement, case: Case, contract: Contract) -> bool:
     """Whether one element of a large failure shows that it would fail so too. False settles nothing."""
@@ -475,98 +431,7 @@ def still_fails(judgement: Judgement, case: Case, contract: Contract) -> bool:
     formula, got = case.expected(contract).get(name), judgement.outcome.outputs[name]
     if formula is None or formula.shape != got.shape:
         return False
-    request = _request(score.worst, formula)
-    (ball,) = Evaluation(screen_for(formula.arithmetic), [formula.node]).balls([request])
+    region = score.worst.region
+    (ball,) = Evaluation(screen_for(formula.arithmetic), [formula.node]).balls([(formula.node, region)])
     with np.errstate(all="ignore"):  # a long sum's bound depends a little on how it is cut
-        return bool(measure(cut(got, request[1]), ball, formula.arithmetic)[2].max() > 2)
-
-
-def _is_cheap_to_confirm(element: Element, formula: Bounded) -> bool:
-    if not element.ratio or element.oracle == MPMATH.name:
-        return False
-    needs = planned([_request(element, formula)], lambda node, region: not volume(region))
-    return sum(operations(*each) for each in needs) <= _CHEAP
-
-
-def _request(element: Element, formula: Bounded) -> Request:
-    return formula.node, tuple((index, index + 1) for index in element.position)
-
-
-def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array) -> list[Element]:
-    """Those elements again, computed from only what they depend on. Nothing, if that is not affordable."""
-    requests = [_request(each, formula) for each in elements]
-    arithmetic = formula.arithmetic
-    trial = Evaluation(screen_for(arithmetic), [formula.node])
-    if trial.numbers is not MPMATH:
-        trial.balls(requests)
-    if trial.operations > AFFORDABLE:
-        return []
-    found = []
-    for (_, region), ball in zip(requests, Evaluation(MPMATH, [formula.node]).balls(requests), strict=True):
-        score, own = Score(), cut(got, region)
-        with np.errstate(all="ignore"):
-            score.add(own, measured(own, ball, arithmetic), region, MPMATH, MPMATH.doubt(arithmetic))
-        found += [score.worst] if score.worst else []
-    return found
-
-
-def _as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic) -> dict[str, Bounded]:
-    """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
-
-    def unrounded(array: Array) -> Bounded:
-        return Bounded.stored(array, arithmetic).admitting(
-            last_rounding, to=FLOATS[dtypes.name_of(array.dtype)]
-        )
-
-    given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
-    return given | {name: unrounded(array) for name, array in outputs.items()}
-
-
-def _check(invariant: Invariant, judgement: Judgement, numbers: Evaluator, confirm: bool) -> None:
-    """Judges the difference of the two sides as an output that must be zero."""
-    of_output = judgement.scores[invariant.output]
-    if of_output.failing:
-        return
-    difference = apply(discrepancy, invariant.got, invariant.exact)
-    zero = np.broadcast_to(0.0, difference.shape)
-    (score,) = _scores({"": difference}, {"": zero}, numbers)[0].values()
-    _settle(score, difference, zero, confirm)
-    if score.failing and score.worst:
-        worst, name = score.worst, invariant.output
-        got, exact = (
-            float(side[worst.position].evaluate(reading=Values).value)
-            for side in (invariant.got, invariant.exact)
-        )
-        message = (
-            f"{name}'s {invariant.quantity} {list(worst.position)} is {got:.9g}, "
-            f"not {exact:.9g} within {worst.bound:.3g} ({worst.oracle})"
-        )
-        judgement.mismatches.append(Problem("invariant", name, message))
-        of_output.grossest = worst._replace(got=got, exact=exact)
-        of_output.gross_share = worst.error / max(abs(exact), abs(got), worst.bound, FLOAT64.smallest)
-    elif not of_output.by_bounds < GROSS:
-        # What no element can show, the invariant may: it is then the measure of what was checked.
-        measured = invariant.exact.admitting(bound_of, difference)
-        (seen,) = _scores({"": measured}, {"": zero}, numbers)[0].values()
-        of_output.by_invariant = min(of_output.by_invariant, seen.by_bounds)
-
-
-@allowance
-def last_rounding(arithmetic: Arithmetic, output: Ball, *, to: Format) -> Array:
-    return rounding_error(arithmetic, to, output.size + to.spacing(output.size), in_range=True)
-
-
-@derived_bound
-def bound_of(arithmetic: Arithmetic, own: Ball, other: Ball) -> Array:
-    return other.error
-
-
-def _finite_difference(m: Machine, got: Ball, exact: Ball) -> Array:
-    value = got.value - exact.value
-    return np.where(m.numbers.is_finite(value), value, m.numbers.lift(np.zeros(())))
-
-
-@primitive(_finite_difference)
-def discrepancy(m: Machine, y: Ball, got: Ball, exact: Ball) -> Array:
-    """Says nothing where a side is not finite: the output's own elements are held to that."""
-    return np.where(m.numbers.is_finite(got.value - exact.value), got.error + exact.error, np.inf)
+        return bool(measure(cut(got, region), ball, formula.arithmetic)[2].max() > 2)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,41 +25,30 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.pools import Pool
 
 
-class _OfTheKernel(NamedTuple):
-    """What the first run finds besides. The lists are squares, folded for each partition."""
-
-    left_out: Array | None
-    exact: list[Array]
-    error: list[Array]
-    last_rounding: list[Array]
-    along_exact: Array
-
-
-class _OfARun(NamedTuple):
-    error: list[Array]
-    along_exact: list[Any]
-    kernel: _OfTheKernel | None
-    tiles: list[Array]  # of an update: the exact value, the run's error, and in the first run the kernel's
-
-
 @dataclass
 class Direction:
-    """The errors' products with one array: an update, which is the exact value less `array`, or an input."""
+    """The errors' products with one array: the exact value, its change from an input, or an input."""
 
-    name: str
-    array: Array
-    is_update: bool
+    kind: str  # "slope", "update" or "term", in that order
+    name: str = ""  # of the input
+    array: Array | None = None
     squares: float = 0
     kernel: float = 0
-    simulated: list[float] = field(default_factory=lambda: [0.0])  # of each run, the last still being added
+    simulated: list[float] = field(default_factory=list)  # of each run
 
-    def add(self, region: Region, exact: Array, error: Array, own: Array | None = None) -> None:
+    def within(self, region: Region, exact: Array) -> Array:
+        if self.array is None:
+            return exact
         given = cut(self.array, region).astype(np.float64)
-        along = np.where(np.isfinite(given), exact - given if self.is_update else given, 0)
-        self.simulated[-1] += float(np.vdot(error, along))
-        if own is not None:
-            self.squares += float(np.vdot(along, along))
-            self.kernel += float(np.vdot(own, along))
+        return np.where(np.isfinite(given), exact - given if self.kind == "update" else given, 0)
+
+
+class _Tile(NamedTuple):
+    exact: Array
+    errors: list[Array]  # of the run, before and after its last rounding
+    squares: dict[Pool, list[Array]]  # folded for each partition
+    own: Array | None  # the kernel's error, in the first run
+    left_out: Array | None
 
 
 class PooledErrors:
@@ -76,62 +65,59 @@ class PooledErrors:
         self.got, self.arithmetic, self.format = got, arithmetic, FLOATS[got.dtype.name]
         self.shared = shared  # a relative error that every element may have
         self.exact, self.kernel, self.last_rounding = Pool(got.shape), Pool(got.shape), Pool(got.shape)
-        self.along_exact = 0.0  # the sum of the kernel's error times the exact value
         self.left_out, self.count_left_out = np.broadcast_to(False, got.shape), 0
         self.runs = 0
-        # Over the runs: each cell's squared error and its square, summed; and each run's `along_exact`.
+        # Over the runs: each cell's squared error and its square, summed.
         self.first_moment, self.second_moment = Pool(got.shape), Pool(got.shape)
-        self.simulated_along: list[float] = []
-        self._run, self._along = Pool(got.shape), np.zeros(2)
+        self._run, self._products = Pool(got.shape), np.zeros((len(directions), 2))
 
-    def measured(self, ball: Ball, got: Array, left_out: Array) -> _OfARun:
-        """Of one tile."""
-        numbers, folded = ball.numbers, self._run.folded
-        exact, error, has_gaps = numbers.lower(ball.value), ball.errors, self.count_left_out > 0
+    def measured(self, ball: Ball, got: Array, left_out: Array) -> _Tile:
+        numbers, has_gaps = ball.numbers, self.count_left_out > 0
         if not self.runs:
-            left_out = ~(ball.size + np.abs(error) < self.format.largest / 2)
+            left_out = ~(ball.size + np.abs(ball.errors) < self.format.largest / 2)
             has_gaps = bool(left_out.any())
 
         def kept(values: Array) -> Array:
             return np.where(left_out, 0, values) if has_gaps else values
 
-        exact, error, kernel = kept(exact), kept(error), None
-        tiles = [exact, error]
+        exact, error, own = kept(numbers.lower(ball.value)), kept(ball.errors), None
+        squares = {self._run: error**2}
         if not self.runs:
             own = kept(numbers.lower(numbers.lift(got) - ball.value))
             last = rounding_error(self.arithmetic, self.format, np.abs(exact), in_range=True)
-            squares = map(folded, [exact**2, np.where(np.isnan(own), np.inf, own**2), last**2 / 3])
-            kernel = _OfTheKernel(left_out if has_gaps else None, *squares, np.vdot(own, exact))  # type: ignore[call-arg,arg-type]
-            tiles.append(own)
-        # Nearly equal numbers all round the same way, which can make a slope, or by chance hide one.
-        along = [np.vdot(error, exact), np.vdot(self.format.round(exact + error) - exact, exact)]
-        return _OfARun(folded(error**2), along, kernel, tiles if self.directions else [])
+            squares |= {self.exact: exact**2, self.last_rounding: last**2 / 3}
+            squares[self.kernel] = np.where(np.isnan(own), np.inf, own**2)
+        folded = {pool: pool.folded(each) for pool, each in squares.items()}
+        errors = [error, self.format.round(exact + error) - exact]
+        return _Tile(exact, errors, folded, own, left_out if has_gaps and not self.runs else None)
 
-    def add(self, found: _OfARun, region: Region) -> None:
-        self._run.add(found.error, region)
-        self._along += found.along_exact
-        for direction in self.directions:
-            direction.add(region, *found.tiles)
-        if not (kernel := found.kernel):
-            return
-        self.exact.add(kernel.exact, region)
-        self.kernel.add(kernel.error, region)
-        self.last_rounding.add(kernel.last_rounding, region)
-        self.along_exact += float(kernel.along_exact)
-        if kernel.left_out is not None:
+    def add(self, tile: _Tile, region: Region) -> None:
+        for pool, squares in tile.squares.items():
+            pool.add(squares, region)
+        for direction, products in zip(self.directions, self._products, strict=True):
+            along = direction.within(region, tile.exact)
+            products += [np.vdot(each, along) for each in tile.errors]
+            if tile.own is not None:
+                direction.squares += float(np.vdot(along, along))
+                direction.kernel += float(np.vdot(tile.own, along))
+        if tile.left_out is not None:
             if not self.count_left_out:
-                self.left_out = np.zeros(self.got.shape, bool, like=asarray(kernel.left_out))
-            self.left_out[tuple(slice(*span) for span in region)] = kernel.left_out
-            self.count_left_out += int(kernel.left_out.sum())
+                self.left_out = np.zeros(self.got.shape, bool, like=asarray(tile.left_out))
+            self.left_out[tuple(slice(*span) for span in region)] = tile.left_out
+            self.count_left_out += int(tile.left_out.sum())
 
     def end_run(self) -> None:
         for index, squares in enumerate(self._run.totals):  # not in place, since they may be on a device
             first, second = self.first_moment.totals, self.second_moment.totals
             first[index], second[index] = first[index] + squares, second[index] + squares**2
-        for direction in self.directions:
-            direction.simulated.append(0.0)
-        self.simulated_along.append(float(np.abs(self._along).max()))
-        self.runs, self._run, self._along = self.runs + 1, Pool(self.got.shape), np.zeros(2)
+        for direction, products in zip(self.directions, np.abs(self._products), strict=True):
+            # Nearly equal numbers all round the same way, which can make a slope, or by chance hide one.
+            direction.simulated.append(products.max() if direction.kind == "slope" else products[0])
+        self.runs, self._run, self._products = (
+            self.runs + 1,
+            Pool(self.got.shape),
+            np.zeros_like(self._products),
+        )
 
 
 class Runs:

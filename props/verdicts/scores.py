@@ -1,17 +1,19 @@
 """Comparing one output with its exact value and bound, element by element."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
+from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.numbers import Evaluator
+from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes
@@ -38,54 +40,9 @@ class Element(NamedTuple):
     bound: float
     oracle: str
 
-
-class Sensitivity(NamedTuple):
-    """What the bounds of some elements could see."""
-
-    finest: Array
-    unbounded: Array
-    open: Array  # how many of those have an infinite bound
-    undefined: Array  # and how many of those no finite value
-    counted: Array  # each one's relative bound, or NaN if it does not count
-
-
-class Measured(NamedTuple):
-    """What a score needs of some elements."""
-
-    value: Array
-    carried: Array  # the bound before the last rounding
-    error: Array
-    bound: Array
-    ratio: Array
-    seen: Sensitivity
-    squared_error: Array
-    squared_value: Array
-
-
-def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Measured | None:
-    if not got.size:
-        return None
-    error, bound, ratio = measure(got, ball, arithmetic)
-    seen = _sensitivity(ball.size, bound, FLOATS[dtypes.name_of(got.dtype)])
-    squares: list[Any] = [np.vdot(each, each) for each in (error, ball.size)]
-    return Measured(ball.value, ball.error, error, bound, ratio, seen, *squares)
-
-
-def _sensitivity(size: Array, bound: Array, output: Format) -> Sensitivity:
-    relative = asarray(bound / size)
-    finest = relative.min()
-    if relative.max() < GROSS and finest > 0:
-        none = np.zeros((), int)
-        return Sensitivity(finest, none, none, none, relative)
-    # An infinite value has no relative error.
-    finest = relative.min(initial=np.inf, where=(size < np.inf) & ~np.isnan(relative))
-    peak = size.max(initial=0, where=np.isfinite(size))
-    least = np.maximum(_NEGLIGIBLE * np.where(peak > 0, peak, 1), output.smallest)
-    is_large, is_open = bound > least, np.isinf(bound)
-    counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
-    counted = np.where(counts | (is_open & np.isfinite(size)), np.where(is_open, np.inf, relative), np.nan)
-    unbounded, undefined = (bound >= size) & is_large | is_open, is_open & ~np.isfinite(size)
-    return Sensitivity(finest, unbounded.sum(), is_open.sum(), undefined.sum(), counted)
+    @property
+    def region(self) -> Region:
+        return tuple((index, index + 1) for index in self.position)
 
 
 @dataclass
@@ -183,16 +140,15 @@ class Score:
         if self.worst is None or element.ratio > self.worst.ratio:
             self.worst = element
 
-    def add(
-        self, got: Array, found: Measured | None, region: Region, numbers: Evaluator, doubt: float
-    ) -> None:
-        """Scores the part of an output that lies in `region`. `doubt` is the evaluator's."""
-        if found is None:
+    def add(self, tile: "Tile", region: Region, doubt: float) -> None:
+        """Takes in the part of an output that lies in `region`. `doubt` is the evaluator's."""
+        got, ball, error, bound, ratio, seen = tile
+        if not got.size:
             return
-        value, error, bound, ratio = found.value, found.error, found.bound, found.ratio
-        self._add_sensitivity(found.seen, output := FLOATS[dtypes.name_of(got.dtype)])
-        self.squared_error += float(found.squared_error)
-        self.squared_value += float(found.squared_value)
+        numbers, value, output = ball.numbers, ball.value, FLOATS[dtypes.name_of(got.dtype)]
+        for name in _TOTALS:
+            setattr(self, name, getattr(self, name) + getattr(seen, name))
+        self.finest = min(self.finest, seen.finest)
 
         def element(flat: int) -> Element:
             index = np.unravel_index(flat, got.shape)
@@ -204,7 +160,7 @@ class Score:
             worst = element(int(ratio.argmax()))
             if worst.ratio > 1 - doubt:
                 # A sum's bound can be less than a rounding of its value, which the screen still rounds.
-                scale = np.fmax(found.carried, output.unit * np.nan_to_num(numbers.size(value), posinf=0))
+                scale = np.fmax(ball.error, output.unit * np.nan_to_num(ball.size, posinf=0))
                 is_close = np.abs(error - bound) < doubt * scale
                 close = np.flatnonzero(is_close)
                 self.close_calls += map(element, close[np.argsort(-ratio.flat[close])[:_CLOSE_CALLS]])
@@ -215,8 +171,7 @@ class Score:
                 if worst.ratio > 1:
                     if not self.failing_box:
                         self.multiple = _multiple(got, numbers.lower(value), bound)
-                    self._add_failures(decided > 1, error - bound, numbers.size(value), region, element)
-        self.elements += got.size
+                    self._add_failures(decided > 1, error - bound, ball.size, region, element)
         self.consider(worst)
 
     def _add_failures(
@@ -233,18 +188,66 @@ class Score:
         pairs = zip(box, self.failing_box or box, strict=True)
         self.failing_box = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
-    def _add_sensitivity(self, seen: Sensitivity, output: Format) -> None:
-        # A result that is checked bit for bit shows any change large enough to survive rounding.
-        self.finest = min(self.finest, max(float(seen.finest), output.unit / 2))
-        self.unbounded += int(seen.unbounded)
-        self.open += int(seen.open)
-        self.undefined += int(seen.undefined)
-        sample = np.asarray(seen.counted.flat[spread_over(seen.counted.size, _SAMPLE)])
-        if 4 * np.isnan(sample).sum() > sample.size:
-            counted = seen.counted[~np.isnan(seen.counted)]
-            sample = np.asarray(counted[spread_over(counted.size, _SAMPLE)])
-        if (sample := sample[~np.isnan(sample)]).size:
-            self.relative_bounds.append(np.maximum(sample, output.unit / 2))
+
+_TOTALS = ("elements", "unbounded", "open", "undefined", "squared_error", "squared_value", "relative_bounds")
+
+
+class Tile(NamedTuple):
+    """A part of an output, measured. `seen` has the figures that do not depend on where it lies."""
+
+    got: Array
+    ball: Ball
+    error: Array
+    bound: Array
+    ratio: Array
+    seen: Score
+
+
+def measured(got: Array, ball: Ball, arithmetic: Arithmetic) -> Tile:
+    if not got.size:
+        return Tile(got, ball, got, got, got, Score())
+    error, bound, ratio = measure(got, ball, arithmetic)
+    seen = _sensitivity(ball.size, bound, FLOATS[dtypes.name_of(got.dtype)])
+    seen.squared_error, seen.squared_value = (float(np.vdot(each, each)) for each in (error, ball.size))
+    return Tile(got, ball, error, bound, ratio, seen)
+
+
+def _sensitivity(size: Array, bound: Array, output: Format) -> Score:
+    """What these bounds could see."""
+    seen, relative = Score(size.size), asarray(bound / size)
+    finest = relative.min()
+    if not (relative.max() < GROSS and finest > 0):
+        # An infinite value has no relative error.
+        finest = relative.min(initial=np.inf, where=(size < np.inf) & ~np.isnan(relative))
+        peak = size.max(initial=0, where=np.isfinite(size))
+        least = np.maximum(_NEGLIGIBLE * np.where(peak > 0, peak, 1), output.smallest)
+        is_large, is_open = bound > least, np.isinf(bound)
+        seen.unbounded = int(((bound >= size) & is_large | is_open).sum())
+        seen.open, seen.undefined = int(is_open.sum()), int((is_open & ~np.isfinite(size)).sum())
+        counts = (size > 0) & (size < np.inf) & (is_large | (relative < GROSS))
+        relative = np.where(is_open, np.inf, relative)[counts | (is_open & np.isfinite(size))]
+    # A result that is checked bit for bit shows any change large enough to survive rounding.
+    seen.finest = max(float(finest), output.unit / 2)
+    if relative.size:
+        sample = np.asarray(relative.flat[spread_over(relative.size, _SAMPLE)])
+        seen.relative_bounds = [np.maximum(sample, output.unit / 2)]
+    return seen
+
+
+def tiles(
+    formulas: Mapping[str, Bounded], outputs: Mapping[str, Array], evaluation: Evaluation | None = None
+) -> Iterator[tuple[str, Region, Tile]]:
+    """Every element of those outputs, by default on the screen."""
+    names, arithmetics = list(formulas), [each.arithmetic for each in formulas.values()]
+    if not names:
+        return
+    evaluation = evaluation or Evaluation(
+        screen_for(arithmetics[0]), [each.node for each in formulas.values()]
+    )
+    for position, region, tile in evaluation.digests(
+        lambda position, ball, got: measured(got, ball, arithmetics[position]), [outputs[x] for x in names]
+    ):
+        yield names[position], region, tile
 
 
 def _multiple(got: Array, exact: Array, bound: Array) -> float | None:

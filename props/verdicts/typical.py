@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+import mpmath
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
@@ -115,8 +116,9 @@ def typical_errors(
 
     def errors(name: str, box: Any = ...) -> PooledErrors:
         arithmetic, update = formulas[name].arithmetic, updates[name]
-        inputs = [update.base, *update.terms] if update else []
-        directions = [Direction(each, case.inputs[each][box], each == inputs[0]) for each in inputs]
+        directions = [Direction("slope")]
+        for each in [update.base, *update.terms] if update else []:
+            directions.append(Direction("term" if directions[1:] else "update", each, case.inputs[each][box]))
         shared = max(shared_error(arithmetic), least)
         if is_reordered and not update:
             shared = max(shared, SHARED_ROUNDINGS * FLOATS[outputs[name].dtype.name].unit)
@@ -161,9 +163,8 @@ def _passes_without_runs(errors: PooledErrors) -> bool:
     pools = zip(errors.kernel.totals, errors.last_rounding.totals, errors.exact.totals, strict=True)
     is_quiet = all((own <= MARGIN**2 * last + errors.shared**2 * exact).all() for own, last, exact in pools)
     least_slope = errors.shared + errors.arithmetic.storage.unit / 2
-    return (
-        is_quiet and not errors.count_left_out and abs(errors.along_exact) <= least_slope * errors.exact.whole
-    )
+    slope = errors.directions[0]
+    return is_quiet and not errors.count_left_out and abs(slope.kernel) <= least_slope * slope.squares
 
 
 def _by_runs(runs: Runs, undecided: dict[str, PooledErrors], has_failed: bool) -> dict[str, Typical]:
@@ -208,11 +209,11 @@ def _figures(errors: PooledErrors, look: int) -> Typical:
     # A kernel that is noisier throughout has noisier parts too.
     level = float(np.clip(np.nan_to_num(whole.found), 1, MARGIN))
     parts = [_spread(errors, index, look, chance / count, level) for index in range(1, count)]
-    of_scale = np.nan_to_num(np.float64(errors.along_exact) ** 2 / errors.exact.whole / errors.kernel.whole)
-    slope = _slope(errors, student(look, chance), whole.found * math.sqrt(max(1 - of_scale, 0)))
-    t = student(look, chance / max(len(errors.directions), 1))
-    directions = [_along(errors, each, t, whole.found) for each in errors.directions]
-    return Typical(slope, whole, parts, bool(of_scale > 0.9), errors.count_left_out, errors.runs, directions)
+    exact, *others = errors.directions
+    slope = _slope(errors, exact, student(look, chance), whole.found)
+    directions = [_slope(errors, each, student(look, chance / len(others)), whole.found) for each in others]
+    is_of_scale = _explained(errors, exact) > 0.9
+    return Typical(slope, whole, parts, is_of_scale, errors.count_left_out, errors.runs, directions)
 
 
 def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: float) -> Figure:
@@ -242,36 +243,28 @@ def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: f
     )
 
 
-def _slope(errors: PooledErrors, t: float, scatter: float) -> Figure:
-    """`scatter` is the kernel's rms error apart from its slope, over the simulated one."""
-    exact = np.float64(errors.exact.whole)
-    spread = math.hypot(*errors.simulated_along) / math.sqrt(errors.runs) / exact  # a square could underflow
-    is_telling = spread**2 * exact < MOSTLY_SCATTER * errors.first_moment.whole / errors.runs
-    noisiness = np.fmax(scatter, np.clip(2 * scatter, QUIETEST, 1) if is_telling else 1)
+def _explained(errors: PooledErrors, direction: Direction) -> float:
+    """The share of the kernel's squared error that lies in that direction."""
+    return float(np.nan_to_num(np.float64(direction.kernel) ** 2 / direction.squares / errors.kernel.whole))
+
+
+def _slope(errors: PooledErrors, direction: Direction, t: float, noise: float) -> Figure:
+    """`noise` is the kernel's rms error over the simulated one."""
+    squares = np.float64(direction.squares)
+    spread = math.hypot(*direction.simulated) / math.sqrt(errors.runs) / squares  # a square could underflow
+    scatter = noise * math.sqrt(max(1 - _explained(errors, direction), 0))
+    is_mostly_scatter = spread**2 * squares < MOSTLY_SCATTER * errors.first_moment.whole / errors.runs
+    may_be_quiet = direction.kind == "slope" and is_mostly_scatter
+    by_chance = t * spread * np.fmax(scatter, np.clip(2 * scatter, QUIETEST, 1) if may_be_quiet else 1)
+    scale = np.sqrt(errors.exact.whole / squares)  # what the elements share is a share of the result
 
     def limit(caution: float) -> float:
         # Half a rounding of storage is left for a small shared error that is not simulated.
-        by_chance = t * caution * noisiness * spread
-        return errors.shared + float(np.hypot(errors.arithmetic.storage.unit / 2, by_chance))
+        unsimulated = scale * errors.arithmetic.storage.unit / 2
+        return float(errors.shared * scale + np.hypot(unsimulated, caution * by_chance))
 
-    return Figure("slope", "", float(errors.along_exact / exact), limit(1), limit(_caution(errors.runs)))
-
-
-def _along(errors: PooledErrors, direction: Direction, t: float, noise: float) -> Figure:
-    """Likewise against another array. What every element may share is a share of the result, as there."""
-    squares = np.float64(direction.squares)
-    explained = np.nan_to_num(direction.kernel**2 / squares / errors.kernel.whole)
-    spread = math.hypot(*direction.simulated) / math.sqrt(errors.runs) / squares
-    by_chance = t * spread * np.fmax(noise * math.sqrt(max(1 - explained, 0)), 1)
-    scale = np.sqrt(errors.exact.whole / squares)
-
-    def limit(caution: float) -> float:
-        return float(
-            errors.shared * scale + np.hypot(scale * errors.arithmetic.storage.unit / 2, caution * by_chance)
-        )
-
-    kind, found = "update" if direction.is_update else "term", float(direction.kernel / squares)
-    return Figure(kind, direction.name, found, limit(1), limit(_caution(errors.runs)))
+    found = float(direction.kernel / squares)
+    return Figure(direction.kind, direction.name, found, limit(1), limit(_caution(errors.runs)))
 
 
 def _caution(runs: int) -> float:
@@ -281,12 +274,10 @@ def _caution(runs: int) -> float:
 
 @cache
 def student(freedom: int, chance: float) -> float:
-    """The size that Student's t exceeds with that chance, rounded up by at most 0.1%. `freedom` is even."""
+    """The size that Student's t exceeds with that chance, rounded up by at most 0.1%."""
 
     def is_rarer(step: int) -> bool:
-        # With even degrees of freedom the chance is the tail of a series in cos^2 of an angle.
-        cosine = freedom / (freedom + 1.001 ** (2 * step))
-        terms = np.cumprod(cosine * (1 - 0.5 / np.arange(1, 1000)))
-        return bool(math.sqrt(1 - cosine) * terms[freedom // 2 - 1 :].sum() <= chance)
+        end = freedom / (freedom + 1.001 ** (2 * step))
+        return bool(mpmath.fp.betainc(freedom / 2, 1 / 2, 0, end, regularized=True) <= chance)
 
     return float(1.001 ** bisect.bisect(range(20_000), False, lo=600, key=is_rarer))

@@ -21,7 +21,8 @@ from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
 from tests.helpers import verify
 from ulpcheck.oracles.engine import tiling
-from ulpcheck.report import error_maps, tensors
+from ulpcheck.props.verdicts import scores
+from ulpcheck.report import error_maps
 from ulpcheck.report import html as pages
 from ulpcheck.report.error_maps import NO_BOUND, ErrorMap
 from ulpcheck.report.model import Report
@@ -141,10 +142,10 @@ def test_a_run_keeps_the_size_of_each_axis_that_varies_by_itself():
 
 def test_a_map_is_the_same_when_made_piece_by_piece(monkeypatch):
     judgement = judged((3, 11, 70), (0, 0, 0), (2, 10, 69))
-    whole, sizes, measure = error_maps.error_maps(judgement), [], tensors.measure
+    whole, sizes, measure = error_maps.error_maps(judgement), [], scores.measure
     for name in ("AT_ONCE", "TILE", "LONGEST_ROW"):
         monkeypatch.setattr(tiling, name, 300)
-    monkeypatch.setattr(tensors, "measure", lambda got, *rest: sizes.append(got.size) or measure(got, *rest))
+    monkeypatch.setattr(scores, "measure", lambda got, *rest: sizes.append(got.size) or measure(got, *rest))
     assert error_maps.error_maps(judgement) == whole
     assert max(sizes) <= 300
     assert list(map(over, whole)) == [[(0, 0), (2, 10)], [(0, 0), (10, 63)]]

@@ -59,12 +59,12 @@ def error_maps(judgement: Judgement) -> list[ErrorMap]:
     maps = [ErrorMap(name, shape, [], axes) for name, shape in shapes.items() for axes in _pairs(shape)]
     grids = [np.full(each.grid, NO_BOUND) for each in maps]
 
-    for piece in pieces(judgement, names):
+    for name, region, piece in pieces(judgement, names):
         with np.errstate(all="ignore"):
             ratio = np.where(np.isinf(piece.bound), NO_BOUND, piece.ratio).astype(np.float64)
         for each, grid in zip(maps, grids, strict=True):
-            if each.output == piece.name:
-                _enter(grid, each, piece.region, ratio)
+            if each.output == name:
+                _enter(grid, each, region, ratio)
 
     for each, grid in zip(maps, grids, strict=True):
         most = math.inf if scores[each.output].failing else 1.0  # mpmath has the last word on close calls

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import Region, cut
-from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
@@ -20,7 +18,7 @@ from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.props.verdicts.excuses import excused_elements
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import headline
-from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.scores import Tile, tiles
 
 
 class Compared(NamedTuple):
@@ -31,31 +29,15 @@ class Compared(NamedTuple):
     bound: torch.Tensor  # on |got - exact|, in float64; infinite where the element was held to none
 
 
-class Piece(NamedTuple):
-    """A part of one result."""
-
-    name: str
-    region: Region
-    exact: Array
-    bound: Array
-    ratio: Array  # error / bound
-
-
-def pieces(judgement: Judgement, names: Sequence[str]) -> Iterator[Piece]:
-    """A judgement keeps only scores, so the values and bounds of those results are computed again."""
+def pieces(judgement: Judgement, names: Sequence[str]) -> Iterator[tuple[str, Region, Tile]]:
+    """A judgement keeps only scores, so those results are measured again. Excused elements get no bound."""
     every = judgement.formulas()
     formulas = {name: every[name] for name in names}
     excused = excused_elements(judgement, formulas)
-    numbers = screen_for(formulas[names[0]].arithmetic)
-    for position, region, ball in Evaluation(numbers, [formulas[name].node for name in names]).pieces():
-        name = names[position]
-        got = cut(judgement.outcome.outputs[name], region)
-        with np.errstate(all="ignore"):
-            _, bound, ratio = measure(got, ball, formulas[name].arithmetic)
-            exact = numbers.lower(ball.value)
+    for name, region, tile in tiles(formulas, judgement.outcome.outputs):
         if name in excused:
-            bound = np.where(cut(excused[name], region), np.inf, bound)
-        yield Piece(name, region, exact, bound, ratio)
+            tile = tile._replace(bound=np.where(cut(excused[name], region), np.inf, tile.bound))
+        yield name, region, tile
 
 
 @keeping_subnormals()
@@ -71,9 +53,9 @@ def compared(judgement: Judgement, name: str) -> Compared:
 def exact_and_bound(judgement: Judgement, name: str) -> tuple[Array, Array]:
     shape = judgement.outcome.outputs[name].shape
     exact, bound = np.empty(shape), np.empty(shape)
-    for piece in pieces(judgement, [name]) if exact.size else ():
-        box = tuple(slice(*span) for span in piece.region)
-        exact[box], bound[box] = piece.exact, piece.bound
+    for _, region, tile in pieces(judgement, [name]) if exact.size else ():
+        box = tuple(slice(*span) for span in region)
+        exact[box], bound[box] = tile.ball.numbers.lower(tile.ball.value), tile.bound
     return exact, bound
 
 

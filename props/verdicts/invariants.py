@@ -1,0 +1,81 @@
+"""Checking what no element's bound can show, such as a sum that must be conserved."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded, apply
+from ulpcheck.oracles.engine.ball import Ball, Machine
+from ulpcheck.oracles.engine.numbers import Evaluator
+from ulpcheck.oracles.engine.readings import Values
+from ulpcheck.oracles.engine.tables import primitive
+from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
+from ulpcheck.oracles.rules.rounding import rounding_error
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import Invariant
+from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.verdicts.elements import scored_alone
+from ulpcheck.props.verdicts.scores import Score
+from ulpcheck.props.verdicts.typical import GROSS
+
+
+def as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic) -> dict[str, Bounded]:
+    """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
+
+    def unrounded(array: Array) -> Bounded:
+        return Bounded.stored(array, arithmetic).admitting(
+            last_rounding, to=FLOATS[dtypes.name_of(array.dtype)]
+        )
+
+    given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
+    return given | {name: unrounded(array) for name, array in outputs.items()}
+
+
+def broken(invariant: Invariant, of_output: Score, numbers: Evaluator, confirm: bool) -> Iterator[Problem]:
+    """Judges the difference of the two sides as an output that must be zero, and notes it in the score."""
+    if of_output.failing:
+        return
+    difference = apply(discrepancy, invariant.got, invariant.exact)
+    zero = np.broadcast_to(0.0, difference.shape)
+    score = scored_alone(difference, zero, numbers, confirm)
+    if score.failing and score.worst:
+        worst, name = score.worst, invariant.output
+        got, exact = (
+            float(side[worst.position].evaluate(reading=Values).value)
+            for side in (invariant.got, invariant.exact)
+        )
+        message = (
+            f"{name}'s {invariant.quantity} {list(worst.position)} is {got:.9g}, "
+            f"not {exact:.9g} within {worst.bound:.3g} ({worst.oracle})"
+        )
+        yield Problem("invariant", name, message)
+        of_output.grossest = worst._replace(got=got, exact=exact)
+        of_output.gross_share = worst.error / max(abs(exact), abs(got), worst.bound, FLOAT64.smallest)
+    elif not of_output.by_bounds < GROSS:
+        # What no element can show, the invariant may: it is then the measure of what was checked.
+        seen = scored_alone(invariant.exact.admitting(bound_of, difference), zero, numbers)
+        of_output.by_invariant = min(of_output.by_invariant, seen.by_bounds)
+
+
+@allowance
+def last_rounding(arithmetic: Arithmetic, output: Ball, *, to: Format) -> Array:
+    return rounding_error(arithmetic, to, output.size + to.spacing(output.size), in_range=True)
+
+
+@derived_bound
+def bound_of(arithmetic: Arithmetic, own: Ball, other: Ball) -> Array:
+    return other.error
+
+
+def _finite_difference(m: Machine, got: Ball, exact: Ball) -> Array:
+    value = got.value - exact.value
+    return np.where(m.numbers.is_finite(value), value, m.numbers.lift(np.zeros(())))
+
+
+@primitive(_finite_difference)
+def discrepancy(m: Machine, y: Ball, got: Ball, exact: Ball) -> Array:
+    """Says nothing where a side is not finite: the output's own elements are held to that."""
+    return np.where(m.numbers.is_finite(got.value - exact.value), got.error + exact.error, np.inf)
