@@ -51,6 +51,8 @@ def _along_scans(
         if tensor != name and tensor in gates:
             sizes += _terms_of_a_gate(case, results, math.prod(x.shape), steps)
             sizes += _terms_by_element(case, results, tensor)
+        if tensor != name and tensor not in scans:
+            sizes += _terms_by_norm(case, results, math.prod(x.shape))
         found[name] = extra[name].admitting(reordering.along_a_scan, *sizes, share=share)
     return found
 
@@ -61,6 +63,14 @@ def _terms_by_element(case: Case, results: Formulas, gate: str) -> Iterator[Boun
         gradient = results.get(GRADIENT + name)
         if gradient is not None and name != gate and array.shape == case.tensors[gate].shape:
             yield gradient * Bounded.stored(array, gradient.arithmetic)
+
+
+def _terms_by_norm(case: Case, results: Formulas, elements: int) -> Iterator[Bounded]:
+    """A parameter's gradient correlates two sequences. An FFT, in working precision, errs by their norms."""
+    for name, array in case.upstream.items():
+        output, upstream = results[name], Bounded.stored(array, results[name].arithmetic)
+        times = math.sqrt(array.size / max(elements, 1)) * output.arithmetic.working.unit / case.storage.unit
+        yield (rms(output, output.axes(None), times) * rms(upstream, upstream.axes(None))).reshape(())
 
 
 def _terms_of_a_gate(case: Case, results: Formulas, elements: int, steps: int) -> Iterator[Bounded]:

@@ -258,3 +258,21 @@ def test_a_gates_gradient_may_be_a_difference_of_its_own_terms(roundings, verdic
     inputs, outputs = results_of(gated_attention, q=q, k=k, v=v, g=torch.full((1, 3, 32), -6.0))
     outputs["grad_g"] += roundings * 2.0**-24 * q * outputs["grad_q"]
     assert ulpcheck.judge(gated_attention, inputs, outputs).verdict == verdict
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(2.0**-24, "pass"), (2.0**-16, "fail")])
+def test_an_fft_may_leak_into_a_parameters_gradient_that_is_zero(leak, verdict):
+    """The upstream gradient ends before the input begins, so no two terms meet."""
+
+    def filtered(x, gain):
+        return (x * gain).cumsum(1)
+
+    x = torch.tensor([[0.0, 0, 1, -2]])
+    assert (
+        ulpcheck.judge(
+            filtered,
+            {"x": x, "gain": torch.ones(1), "grad_output": x.flip(1)},
+            {"grad_gain": torch.tensor([leak]), "output": x.cumsum(1)},
+        ).verdict
+        == verdict
+    )
