@@ -88,9 +88,8 @@ def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Boun
     def gradient(g: Bounded, _: Bounded) -> Bounded:
         slope = either(_logistic(z)[0], from_saved_output=-expm1(-(saved(y) * scale)))
         through_beta = where(is_linear, 1 + tail, slope) / scale * scale
-        return _chain_rule(
-            g, through_beta, where(is_linear, 1, 1 + growth).exact() * max(abs(beta), 1 / abs(beta))
-        )
+        largest = where(is_linear, 1, 1 + growth).exact() * max(abs(beta), 1 / abs(beta))
+        return _chain_rule(g, through_beta, largest)
 
     return with_gradient(y, (input, gradient))
 
@@ -116,9 +115,8 @@ def silu(input: Bounded) -> Bounded:
 
     def gradient(g: Bounded, _: Bounded) -> Bounded:
         kept = saved(gate)
-        return _chain_rule(
-            g, either(gate + saved(y) * complement, from_saved_gate=kept * (1 + x * (1 - kept))), x
-        )
+        slope = either(gate + saved(y) * complement, from_saved_gate=kept * (1 + x * (1 - kept)))
+        return _chain_rule(g, slope, x)
 
     return with_gradient(y, (x, gradient))
 

@@ -19,18 +19,12 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, dot, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.formats import Array, Format, Shape
+from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import either, passed_on, rounded, undefined, with_gradient
 from ulpcheck.oracles.parts.inexact_logits import with_errors_of
 from ulpcheck.oracles.rules.allowances import allowance
 from ulpcheck.oracles.rules.rounding import rounding_error
-from ulpcheck.oracles.softmax import (
-    Softmax,
-    rescale_error,
-    term_error,
-    through_shift,
-    without_masked_rows,
-)
+from ulpcheck.oracles.softmax import Softmax, rescale_error, term_error, through_shift, without_masked_rows
 
 # out - sigmoid(gap) * (out - block) rounds the sum under the sigmoid's quotient, a difference and a product.
 LERP_ROUNDINGS = 3
@@ -47,41 +41,32 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     masked_rows: str = "zero",
     causal_corner: str = "top_left",
+    kept: Bounded | None = None,
 ) -> Bounded:
-    """By default as torch's: a row with every key masked gives zeros, and the causal mask starts top left."""
-    if dropout_p:
+    """By default as torch's: a row with every key masked gives zeros, and the causal mask starts top left.
+
+    Dropout needs the weights that were `kept`. The others still count in the softmax's denominator.
+    """
+    if dropout_p and kept is None:
         raise BadValue(f"dropout_p must be 0, not {dropout_p}: a random result has no oracle")
     batch = _batch(query, key, value, enable_gqa)
     query, key, value = (_shared(each, batch) for each in (query, key, value))
-    scores = _with_masks(_scores(query, key, scale), attn_mask, is_causal, causal_corner)
+    if kept is not None:
+        value = value * value.scalar(1 / (1 - dropout_p))
+    scores = _scores(query, key, scale)
+    if attn_mask is not None:
+        scores = _masked(scores, attn_mask)
+    if is_causal and 0 not in scores.shape:
+        scores = scores + _causal_bias(scores.shape[-2], scores.shape[-1], causal_corner == "bottom_right")
     if masked_rows == "zero" or 0 in scores.shape:
-        return _attend(scores, value)
+        return _attend(scores, value, kept)
     evened, is_empty = without_masked_rows(scores, -1)
     if masked_rows == "mean":
-        return _attend(evened, value)
+        return _attend(evened, value, kept)
     # What such a row's NaN does to the gradients differs from kernel to kernel.
-    output = _attend(scores, value)
+    output = _attend(scores, value, kept)
     output = with_gradient(output, (output, lambda g, _: undefined(g, is_empty, "the row is NaN")))
     return with_gradient(where(is_empty, np.nan, output), (output, passed_on))
-
-
-def attention_with_dropout(
-    query: Bounded,
-    key: Bounded,
-    value: Bounded,
-    kept: Bounded,
-    dropout_p: float,
-    attn_mask: Bounded | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    causal_corner: str = "top_left",
-) -> Bounded:
-    """Given which weights were `kept`. The others still count in the softmax's denominator."""
-    batch = _batch(query, key, value, enable_gqa)
-    query, key, value = (_shared(each, batch) for each in (query, key, value))
-    scores = _with_masks(_scores(query, key, scale), attn_mask, is_causal, causal_corner)
-    return _attend(scores, value * value.scalar(1 / (1 - dropout_p)), kept)
 
 
 def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
@@ -91,7 +76,7 @@ def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
     scalar = query.scalar(factor)
     if scale is None:
         scalar = either(query.constant(head) ** -0.5, given_as_a_number=scalar)
-    stage = partial(rounded, format=_between_stages(query.arithmetic), scale=abs(factor) or 1.0)
+    stage = partial(_handed_on, scale=abs(factor) or 1.0)
     q, k = stage(query), stage(key)
     return with_gradient(
         stage(q @ k.T) * scalar,
@@ -100,24 +85,15 @@ def _scores(query: Bounded, key: Bounded, scale: float | None) -> Bounded:
     )
 
 
-def _with_masks(scores: Bounded, mask: Bounded | None, is_causal: bool, corner: str) -> Bounded:
-    if mask is not None:
-        scores = _masked(scores, mask)
-    if is_causal and 0 not in scores.shape:
-        scores = scores + _causal_bias(scores.shape[-2], scores.shape[-1], corner == "bottom_right")
-    return scores
-
-
 def _masked(scores: Bounded, mask: Bounded) -> Bounded:
     pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
     if mask.ndim > scores.ndim or any(own not in (1, wanted) for own, wanted in pairs):
         raise BadValue(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}")
     if mask.leaf and mask.leaf.dtype == bool:
         return scores + where(mask, 0, -np.inf).exact()
-    total, format = scores + mask, _between_stages(scores.arithmetic)
-    if format.holds(scores.arithmetic.working):
-        return total
-    return with_gradient(_rounded(total, format), (total, passed_on))
+    total = scores + mask
+    stored = _handed_on(total)
+    return total if stored.node.format is total.node.format else with_gradient(stored, (total, passed_on))
 
 
 def _causal_bias(queries: int, keys: int, ends_with_the_keys: bool) -> Array:
@@ -127,23 +103,26 @@ def _causal_bias(queries: int, keys: int, ends_with_the_keys: bool) -> Array:
     return np.lib.stride_tricks.sliding_window_view(row, keys)[::-1]
 
 
-def _attend(scores: Bounded, value: Bounded, kept: Bounded | None = None) -> Bounded:
+def _attend(scores: Bounded, value: Bounded, kept: Bounded | None) -> Bounded:
     """softmax(scores) @ value."""
-    forward, backward = (
-        _rounded(each, _before_products(scores.arithmetic)) for each in _probabilities(scores)
-    )
-    output = (_dropped(forward, kept) @ value).admitting(
-        merged_by_blocks, abs(value).max(-2), scores.max(-1), keys=scores.shape[-1]
-    )
-    return with_gradient(
-        output,
-        (scores, lambda dy, _: _score_gradient(dy, backward, scores, value, output, kept)),
-        (value, lambda dy, _: _dropped(backward, kept).T @ dy),
-    )
+    keys = scores.shape[-1]
+    forward, p = (_handed_on(each, is_operand=True) for each in _probabilities(scores))
 
+    def dropped(x: Bounded) -> Bounded:
+        return x if kept is None else where(kept, x, 0)
 
-def _dropped(x: Bounded, kept: Bounded | None) -> Bounded:
-    return x if kept is None else where(kept, x, 0)
+    def score_gradient(dy: Bounded, _: Bounded) -> Bounded:
+        """p * (dp - delta), where dp = dy @ value.T and delta = sum(p * dp)."""
+        dy = dy.admitting(divided_first, keys=keys)
+        weighted = _handed_on(p * dropped(_handed_on(dy @ value.T)))
+        delta = either(weighted.sum(-1), from_the_output=dot(dy, _handed_on(output, is_operand=True), -1))
+        top, widest = (abs(dy) @ abs(value).T).max(-1), abs(value).sum(-1).max(-2)
+        residue = dy.constant(0).expand(p.shape).admitting(through_a_maximum, p, top, widest, keys=keys)
+        return _handed_on(weighted - p * delta + through_shift(residue, scores, -1), is_operand=True)
+
+    output = dropped(forward) @ value
+    output = output.admitting(merged_by_blocks, abs(value).max(-2), scores.max(-1), keys=keys)
+    return with_gradient(output, (scores, score_gradient), (value, lambda dy, _: dropped(p).T @ dy))
 
 
 def _probabilities(scores: Bounded) -> tuple[Bounded, Bounded]:
@@ -153,10 +132,8 @@ def _probabilities(scores: Bounded) -> tuple[Bounded, Bounded]:
     p = where(is_empty, 0, softmax.probabilities)
     if scores.contract.online:
         p = p.admitting(rescaled_with_the_output, keys=scores.shape[-1])
-    recomputed = (
-        p.admitting(saved_logsumexp, softmax.top, softmax.log_total) if scores.contract.round_saved else p
-    )
-    return with_errors_of(scores, softmax.top, p, recomputed)
+    again = p.admitting(saved_logsumexp, softmax.top, softmax.log_total) if scores.contract.round_saved else p
+    return with_errors_of(scores, softmax.top, p, again)
 
 
 @allowance
@@ -199,19 +176,6 @@ def _one_rounding_of_each_row(step: Step, p: Ball, top: Ball, log_total: Ball) -
     return step.plus(np.where(most < 1, p.size * np.expm1(error), np.nan))
 
 
-def _score_gradient(
-    dy: Bounded, p: Bounded, scores: Bounded, value: Bounded, output: Bounded, kept: Bounded | None
-) -> Bounded:
-    """p * (dp - delta), where dp = dy @ value.T and delta = sum(p * dp)."""
-    operand, stage, keys = _before_products(dy.arithmetic), _between_stages(dy.arithmetic), scores.shape[-1]
-    dy = dy.admitting(divided_first, keys=keys)
-    weighted = _rounded(p * _dropped(_rounded(dy @ value.T, stage), kept), stage)
-    delta = either(weighted.sum(-1), from_the_output=dot(dy, _rounded(output, operand), -1))
-    top, widest = (abs(dy) @ abs(value).T).max(-1), abs(value).sum(-1).max(-2)
-    residue = dy.constant(0).expand(p.shape).admitting(through_a_maximum, p, top, widest, keys=keys)
-    return _rounded(weighted - p * delta + through_shift(residue, scores, -1), operand)
-
-
 @allowance
 def divided_first(arithmetic: Arithmetic, dy: Ball, *, keys: int) -> Array:
     """Autograd divides dy by the denominator first, where it can underflow."""
@@ -230,26 +194,19 @@ def through_a_maximum(
     """
     underflow = keys * arithmetic.floor if arithmetic.contract.online else 0.0
     fits, term = 2 * keys * top.size < arithmetic.working.overflow, p.reach * top.size
-    return np.where(
-        fits, term_error(arithmetic, keys) * term + 2 * np.fmin(term, underflow * widest.size), np.inf
-    )
+    error = term_error(arithmetic, keys) * term + 2 * np.fmin(term, underflow * widest.size)
+    return np.where(fits, error, np.inf)
 
 
-def _between_stages(arithmetic: Arithmetic) -> Format:
-    return _narrowest(arithmetic) if arithmetic.contract.round_saved else arithmetic.working
+def _handed_on(x: Bounded, is_operand: bool = False, scale: float = 1) -> Bounded:
+    """`x` as one library call hands it to the next, or as flash rounds the operand of a product.
 
-
-def _before_products(arithmetic: Arithmetic) -> Format:
-    return _narrowest(arithmetic) if arithmetic.contract.online else _between_stages(arithmetic)
-
-
-def _narrowest(arithmetic: Arithmetic) -> Format:
-    return min(arithmetic.storage, arithmetic.working, key=lambda format: format.precision)
-
-
-def _rounded(x: Bounded, format: Format) -> Bounded:
-    """A kernel may round a multiple of `x` in its place, such as a weight before it is normalised."""
-    return rounded(x, format, scale=1)
+    A kernel may round a multiple of `x` in its place, such as a weight before it is normalised.
+    """
+    storage, working = x.arithmetic.storage, x.arithmetic.working
+    is_admitted = x.contract.round_saved or (is_operand and x.contract.online)
+    is_stored = is_admitted and storage.precision <= working.precision
+    return rounded(x, storage if is_stored else working, scale=scale)
 
 
 def _shared(x: Bounded, batch: Shape) -> Bounded:
@@ -259,7 +216,7 @@ def _shared(x: Bounded, batch: Shape) -> Bounded:
     if x.ndim > 2 and x.shape[-3] not in (1, batch[-1]):
         x = x.take(np.arange(x.shape[-3]).repeat(batch[-1] // x.shape[-3]), -3)
     x = x.expand((*batch, *x.shape[-2:]))
-    return with_gradient(x, (x, lambda g, _: _rounded(g, _before_products(x.arithmetic))))
+    return with_gradient(x, (x, lambda g, _: _handed_on(g, is_operand=True)))
 
 
 def _batch(query: Bounded, key: Bounded, value: Bounded, enable_gqa: bool) -> Shape:

@@ -26,16 +26,14 @@ A running sum in half precision, and a rounded sum of exponentials, need `loose`
 """
 
 import math
-import operator
 from collections.abc import Callable
-from functools import partial, reduce
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
-from ulpcheck.oracles.bounded import Bounded, Dims, Pullback, where
+from ulpcheck.oracles.bounded import Bounded, Dims, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array
@@ -43,13 +41,7 @@ from ulpcheck.oracles.functions import either, exp, rounded, with_gradient
 from ulpcheck.oracles.parts.loss_rows import Batch, Factors, product, staged
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged
 from ulpcheck.oracles.rules.rounding import rounding_error
-from ulpcheck.oracles.softmax import (
-    SHIFT_ROUNDINGS,
-    Softmax,
-    shift,
-    through_base_two,
-    through_shift,
-)
+from ulpcheck.oracles.softmax import SHIFT_ROUNDINGS, Softmax, base_two, shift, through_shift
 
 # exp(x) is zero for x below -VANISHES, in every format, however x was rounded.
 VANISHES = 1024.0
@@ -70,12 +62,14 @@ def nll_loss(
         raise BadValue("nll_loss takes class indices as its target; for probabilities, use cross_entropy")
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
-        direct, from_stored_scale = batch.scaled(dy, *batch.row_weight)
-        if from_stored_scale is not None:
-            direct = _stored_before_scaling(direct, batch.by_row(dy))
-        return batch.put(-either(direct, from_stored_scale=from_stored_scale))
+        scale, stored_scale = batch.scales(dy)
+        dx = product(*scale, *batch.row_weight)
+        if stored_scale:
+            in_stages = product(*stored_scale, *batch.row_weight)
+            dx = either(_stored_before_scaling(dx, batch.by_row(dy)), from_stored_scale=in_stages)
+        return batch.put(-dx)
 
-    loss = batch.reduced(partial(product, -batch.pick(input), *batch.row_weight), same_terms=weight is None)
+    loss = batch.reduced([-batch.pick(input), *batch.row_weight], same_terms=weight is None)
     return with_gradient(batch.or_if_all_ignored(loss, all_ignored), (input, gradient))
 
 
@@ -87,15 +81,18 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     all_ignored: str = "nan",
+    target_kind: str = "auto",
     is_upcast: bool = False,
 ) -> Bounded:
     """`is_upcast` if a reference widens the logits first, so that p - 1 is formed before it is stored."""
+    if target_kind != "auto" and target.shape != input.shape:
+        raise BadValue(f"target_kind={target_kind!r} needs a target of input's shape, not {target.shape}")
     batch = Batch(input, target, weight, ignore_index, reduction)
-    softmax, wanted = Softmax(input, batch.axis), _Wanted(batch, target, label_smoothing)
-    sources: list[tuple[Bounded, Pullback]] = [(input, partial(_input_gradient, softmax, wanted, is_upcast))]
-    if batch.index is None:
-        sources.append((target, partial(_target_gradient, softmax, wanted)))
-    return with_gradient(batch.or_if_all_ignored(_loss(softmax, wanted), all_ignored), *sources)
+    entropy = _CrossEntropy(batch, target, label_smoothing, is_upcast)
+    sources = [(input, entropy.input_gradient)]
+    if batch.index is None and target_kind != "detached":
+        sources.append((target, entropy.target_gradient))
+    return with_gradient(batch.or_if_all_ignored(entropy.loss(), all_ignored), *sources)
 
 
 def logsumexp(input: Bounded, dim: Dims = -1, keepdim: bool = False, is_upcast: bool = False) -> Bounded:
@@ -123,14 +120,11 @@ def logsumexp(input: Bounded, dim: Dims = -1, keepdim: bool = False, is_upcast: 
     return result if keepdim else result.squeeze(axes)
 
 
-class _Wanted:
-    """The target, smoothed and weighted: what multiplies each log-probability.
+class _CrossEntropy:
+    """Its `a` is `remaining * row_weight` on the target's class, if any, plus `each * spread` on all."""
 
-    It is `remaining * row_weight` on the target's class, if it has one, plus `each * spread` on every class.
-    """
-
-    def __init__(self, batch: Batch, target: Bounded, label_smoothing: float) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch, target: Bounded, label_smoothing: float, is_upcast: bool) -> None:
+        self.batch, self.softmax, self.is_upcast = batch, Softmax(batch.x, batch.axis), is_upcast
         self.remaining: Factors = []
         self.each: Factors = []
         self.spread: Factors | None = None
@@ -142,100 +136,71 @@ class _Wanted:
             smoothed = target * self.remaining[0] + self.each[0] if label_smoothing else target
             self.spread, self.each = [product(smoothed, *batch.class_weight)], []
 
+    def loss(self) -> Bounded:
+        batch = self.batch
+        if self.spread is None:
+            return batch.reduced(self._at_the_target(), is_staged=not batch.row_weight)
+        everywhere = [self._over_all_classes(self.spread)]
+        if batch.index is None:
+            return batch.reduced(everywhere)
+        at_target = self._at_the_target()
+        by_rows = batch.reduced(everywhere + self.each, at_target + self.remaining)
+        if batch.reduction == "none":
+            return by_rows
+        # Each part may be reduced before it gets its factor. Its sum over the classes must not overflow.
+        smooth, sharp = (batch.reduced(part, overflows=False) for part in (everywhere, at_target))
+        apart = product(smooth, *self.each) + product(sharp, *self.remaining)
+        return either(by_rows, parts_reduced_apart=apart)
 
-# Cross entropy, forward.
+    def _at_the_target(self) -> Factors:
+        logit = self.batch.pick(self.batch.x)
+        y = (logit - self.softmax.top - self.softmax.log_total).admitting(base_two, logit)
+        return [-staged(y), *self.batch.row_weight]
 
-_Part = tuple[Factors, Factors]  # of a loss: what differs from row to row, and what the rows share
+    def _over_all_classes(self, weights: Factors) -> Bounded:
+        """-sum(weights * log p). A fused kernel may store the total of weights that all rows share."""
+        x, axis = self.batch.x, self.batch.axis
+        direct = -product(staged(self.softmax.log_probabilities), *weights).sum(axis)
+        mass = product(*weights).sum(axis) if weights else x.constant(x.count(axis))
+        if weights and self.batch.index is not None:
+            mass = staged(mass, overflows=False)
+        fused = product(self.softmax.logsumexp, mass) - product(x, *weights).sum(axis)
+        return either(direct, from_the_logits=fused if x.contract.shift_sensitive else None)
 
+    def input_gradient(self, dy: Bounded, _: Bounded) -> Bounded:
+        batch, p = self.batch, exp(self.softmax.log_probabilities)
+        scale, stored_scale = batch.scales(dy)
+        dx = through_shift(self._from_probabilities(p, scale, lambda each: each), batch.x, batch.axis)
+        if batch.index is not None:
+            at_target = batch.put(product(*scale, *batch.row_weight))
+            dx = dx.admitting(target_from_the_others, at_target, p, count=dx.count(batch.axis))
+        if not dx.arithmetic.rounds_between_stages():
+            return dx
+        if self.is_upcast:  # a stored scale still costs only one more rounding of the result
+            dx = rounded(dx, dx.arithmetic.storage, scale=1, in_range=True)
+            return _stored_before_scaling(dx, batch.by_row(dy))
+        in_stages = self._from_probabilities(_recomputed(p, self.softmax), stored_scale or scale, staged)
+        return either(_stored_before_scaling(dx, batch.by_row(dy)), in_stages=in_stages)
 
-def _loss(softmax: Softmax, wanted: _Wanted) -> Bounded:
-    batch, parts = wanted.batch, list[_Part]()
-    if wanted.spread is not None:
-        parts.append(([_over_all_classes(softmax, wanted.spread, batch.index is not None)], wanted.each))
-    if batch.index is not None:
-        parts.append(([_at_the_target(softmax, batch), *batch.row_weight], wanted.remaining))
-    is_one_logarithm = wanted.spread is None and not batch.row_weight
-    by_rows = batch.reduced(partial(_row_losses, parts), is_staged=is_one_logarithm)
-    has_two_totals = len(parts) > 1 and batch.reduction != "none"
-    return either(by_rows, parts_reduced_apart=_parts_reduced_apart(parts, batch) if has_two_totals else None)
+    def target_gradient(self, dy: Bounded, _: Bounded) -> Bounded:
+        factors = [staged(self.softmax.log_probabilities), *self.batch.class_weight, *self.remaining]
+        scale, stored_scale = self.batch.scales(dy)
+        in_stages = product(*stored_scale, *factors) if stored_scale else None
+        return -either(product(*scale, *factors), from_stored_scale=in_stages)
 
-
-def _at_the_target(softmax: Softmax, batch: Batch) -> Bounded:
-    logit = batch.pick(softmax.x)
-    return -staged(through_base_two(logit - softmax.top - softmax.log_total, logit))
-
-
-def _over_all_classes(softmax: Softmax, weights: Factors, are_shared: bool) -> Bounded:
-    """-sum(weights * log-probabilities)."""
-    direct = -product(staged(softmax.log_probabilities), *weights).sum(softmax.dim)
-    is_fused = softmax.x.contract.shift_sensitive
-    return either(
-        direct, from_the_logits=_from_the_logits(softmax, weights, are_shared) if is_fused else None
-    )
-
-
-def _from_the_logits(softmax: Softmax, weights: Factors, are_shared: bool) -> Bounded:
-    """The same sum as a fused kernel forms it. It may store the total of weights that all rows share."""
-    x, axis = softmax.x, softmax.dim
-    mass = product(*weights).sum(axis) if weights else x.constant(x.count(axis))
-    if weights and are_shared:
-        mass = staged(mass, overflows=False)
-    return product(softmax.logsumexp, mass) - product(x, *weights).sum(axis)
-
-
-def _row_losses(parts: list[_Part], *scale: Bounded) -> Bounded:
-    return reduce(operator.add, [product(*rows, *shared, *scale) for rows, shared in parts])
-
-
-def _parts_reduced_apart(parts: list[_Part], batch: Batch) -> Bounded:
-    """Each part is reduced before it gets its factor. Its sum over the classes must not overflow."""
-    totals = [
-        product(batch.reduced(partial(product, *rows), overflows=False), *shared) for rows, shared in parts
-    ]
-    return reduce(operator.add, totals)
-
-
-# Cross entropy, backward.
-
-
-def _input_gradient(softmax: Softmax, wanted: _Wanted, is_upcast: bool, dy: Bounded, _: Bounded) -> Bounded:
-    batch, p = wanted.batch, exp(softmax.log_probabilities)
-    scales = batch.scales(dy)
-    dx = through_shift(_from_probabilities(p, wanted, scales[0], lambda each: each), batch.x, batch.axis)
-    if batch.index is not None:
-        at_target = batch.put(product(*scales[0], *batch.row_weight))
-        dx = dx.admitting(target_from_the_others, at_target, p, count=dx.count(batch.axis))
-    if not dx.arithmetic.rounds_between_stages():
-        return dx
-    if is_upcast:  # a stored scale still costs only one more rounding of the result
-        return _stored_before_scaling(
-            rounded(dx, dx.arithmetic.storage, scale=1, in_range=True), batch.by_row(dy)
-        )
-    in_stages = _from_probabilities(_recomputed(p, softmax), wanted, scales[-1], staged)
-    return either(_stored_before_scaling(dx, batch.by_row(dy)), in_stages=in_stages)
-
-
-def _target_gradient(softmax: Softmax, wanted: _Wanted, dy: Bounded, _: Bounded) -> Bounded:
-    factors = [staged(softmax.log_probabilities), *wanted.batch.class_weight, *wanted.remaining]
-    direct, from_stored_scale = wanted.batch.scaled(dy, *factors)
-    return -either(direct, from_stored_scale=from_stored_scale)
-
-
-def _from_probabilities(
-    p: Bounded, wanted: _Wanted, scale: Factors, handed_on: Callable[[Bounded], Bounded]
-) -> Bounded:
-    """p * sum(d) - d, where d = scale * wanted is minus the gradient of the log-probabilities."""
-    # One more factor stands for the rounding of (p - 1) * scale.
-    in_base_two = SHIFT_ROUNDINGS if p.contract.shift_sensitive else 0
-    one = p.constant(1).admitting(more_roundings, times=in_base_two, by="going to base 2 and back")
-    batch, scale = wanted.batch, [*scale, one]
-    peak = product(*scale, *batch.row_weight, *wanted.remaining)
-    if wanted.spread is None:
-        peak = handed_on(peak)
-        return product(p, peak) - batch.put(peak)
-    d = product(*scale, *wanted.each, *wanted.spread).expand(p.shape)
-    d = handed_on(d if batch.index is None else d + batch.put(peak))
-    return product(p, d.sum(batch.axis)) - d
+    def _from_probabilities(self, p: Bounded, scale: Factors, stage: Callable[[Bounded], Bounded]) -> Bounded:
+        """p * sum(d) - d, where d = scale * a is minus the gradient of the log-probabilities."""
+        # One more factor stands for the rounding of (p - 1) * scale.
+        in_base_two = SHIFT_ROUNDINGS if p.contract.shift_sensitive else 0
+        one = p.constant(1).admitting(more_roundings, times=in_base_two, by="going to base 2 and back")
+        batch, scale = self.batch, [*scale, one]
+        peak = product(*scale, *batch.row_weight, *self.remaining)
+        if self.spread is None:
+            peak = stage(peak)
+            return product(p, peak) - batch.put(peak)
+        d = product(*scale, *self.each, *self.spread).expand(p.shape)
+        d = stage(d if batch.index is None else d + batch.put(peak))
+        return product(p, d.sum(batch.axis)) - d
 
 
 @allowance

@@ -23,6 +23,7 @@ from ulpcheck.oracles.functions import either, rounded, saved, sqrt, total
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 Axes = tuple[int, ...]
+_Rule = Callable[["_Row"], Array]
 
 # In (x - mean)^2, squaring doubles the subtraction's error. The product and the sum's conversion add two.
 SQUARE_ROUNDINGS = 4
@@ -44,17 +45,14 @@ class Moments(NamedTuple):
         scalar = variance.scalar(eps)
         return Moments(mean, variance, scalar, 1 / sqrt(variance + scalar))
 
-    def as_saved(self) -> "Moments":
-        """What backward reads: the mean and rstd, or the variance, or the normalised row, from storage."""
-        arithmetic, mean = self.rstd.arithmetic, self.mean
-        if not arithmetic.rounds_between_stages():
-            return self
-        rstd = either(
-            saved(self.rstd),
-            saved_in_the_normalised_row=rounded(self.rstd, arithmetic.storage, scale=1, in_range=True),
-            from_saved_variance=1 / sqrt(saved(self.variance) + self.eps),
-        )
-        return self._replace(mean=None if mean is None else saved(mean), rstd=rstd)
+    def as_saved(self) -> tuple[Bounded | None, Bounded]:
+        """The mean and rstd in backward, which may read those, the variance or the normalised row."""
+        if not self.rstd.arithmetic.rounds_between_stages():
+            return self.mean, self.rstd
+        in_the_row = rounded(self.rstd, self.rstd.arithmetic.storage, scale=1, in_range=True)
+        anew = 1 / sqrt(saved(self.variance) + self.eps)
+        rstd = either(saved(self.rstd), saved_in_the_normalised_row=in_the_row, from_saved_variance=anew)
+        return None if self.mean is None else saved(self.mean), rstd
 
 
 def about_zero(x: Bounded, axes: Axes, eps: float) -> Moments:
@@ -68,9 +66,8 @@ def about_zero(x: Bounded, axes: Axes, eps: float) -> Moments:
 @allowance
 def squares_by_welford(arithmetic: Arithmetic, squares: Ball, *, count: int) -> Array:
     """An online kernel may add the squared mean to Welford's variance, which overflows sooner."""
-    return np.where(
-        np.isfinite(squares.size) & _merge_overflows(arithmetic, count, squares.size), np.inf, 0.0
-    )
+    overflows = np.isfinite(squares.size) & _merge_overflows(arithmetic, count, squares.size)
+    return np.where(overflows, np.inf, 0.0)
 
 
 def _merge_overflows(arithmetic: Arithmetic, count: int, mean_square: Array) -> Array:
@@ -85,7 +82,7 @@ def about_mean(x: Bounded, axes: Axes, eps: float) -> Moments:
     squares = (deviation * deviation).mean(axes)
     noise = total(x, axes, _squared_error)
 
-    def bounded(value: Bounded, error: Callable[[_Row], Array]) -> Bounded:
+    def bounded(value: Bounded, error: _Rule) -> Bounded:
         return value.admitting(two_pass_or_welford, mean, squares, noise, count=count, error=error)
 
     # The variance can rise further than it can fall, and only a fall can make rstd large.
@@ -112,14 +109,12 @@ class _Row:
         self.sigma, self.noise = np.sqrt(squares.size), np.sqrt(noise.size / count)
         self.rms = np.hypot(mean.size, self.sigma) + self.noise
         # Merging two means costs a quotient for the weights, two products and a sum, at each level of a tree.
-        unit, quotient = (
-            arithmetic.accumulator.unit,
-            arithmetic.function_error(arithmetic.contract.divide_ulps),
-        )
+        unit = arithmetic.accumulator.unit
         merge = 3 * unit + 2 * arithmetic.contract.divide_ulps * arithmetic.registers.unit
         self.merges = math.ceil(math.log2(count)) * merge if self.online else 0.0
         self.steps = arithmetic.effective_depth(count) * unit
         self.underflow = count * arithmetic.floor
+        quotient = arithmetic.function_error(arithmetic.contract.divide_ulps)
         first_order = self.steps + self.merges + SQUARE_ROUNDINGS * arithmetic.unit + quotient
         self.gamma = first_order * (1 + first_order)
         self.overflows = _merge_overflows(arithmetic, count, self.rms**2)
@@ -137,39 +132,27 @@ class _Row:
 
         two_pass = growth(self.noise) + self.mean.error**2
         moved = np.maximum(two_pass, growth(self.noise + self.drift(1 / 2)))
-        return self._unless_overflow(moved + self._rounding(self.squares.size + moved))
+        return np.where(self.overflows, np.inf, moved + self._rounding(self.squares.size + moved))
 
     def fall(self) -> Array:
         kept = WELFORD_KEEPS * (self.sigma - self.noise) - self.merges * self.rms
         shift = np.minimum(self.noise + self.drift(1 / 2), self.sigma - np.maximum(kept, 0))
         # A corrected two-pass variance adds the square of the mean's error and takes it off again.
         rounding = self._rounding((self.sigma - shift) ** 2 + self.mean.error**2)
-        return self._unless_overflow(
-            np.minimum(shift * (2 * self.sigma - shift) + rounding, self.squares.size)
-        )
+        fall = np.minimum(shift * (2 * self.sigma - shift) + rounding, self.squares.size)
+        return np.where(self.overflows, np.inf, fall)
 
     def _rounding(self, variance: Array) -> Array:
         """The rounding error of a mean of squares, with what the rule for sums adds, as for underflow."""
         beyond = np.maximum(self.squares.error - self.gamma * self.squares.size, 0)
         return asarray(self.gamma * variance + beyond)
 
-    def _unless_overflow(self, error: Array) -> Array:
-        return np.where(self.overflows, np.inf, error)
-
 
 @derived_bound
-def two_pass_or_welford(
-    arithmetic: Arithmetic,
-    own: Ball,
-    mean: Ball,
-    squares: Ball,
-    noise: Ball,
-    *,
-    count: int,
-    error: Callable[[_Row], Array],
-) -> Array:
-    found = error(_Row(arithmetic, max(count, 1), mean, squares, noise))
+def two_pass_or_welford(arithmetic: Arithmetic, own: Ball, *balls: Ball, count: int, error: _Rule) -> Array:
+    row = _Row(arithmetic, max(count, 1), *balls)
+    found = error(row)
     if np.isfinite(found).all():
         return found
-    is_required = ~own.numbers.is_finite(own.value) & np.isfinite(noise.size)
+    is_required = ~own.numbers.is_finite(own.value) & np.isfinite(row.noise)
     return np.where(is_required, 0, np.where(np.isnan(found), np.inf, found))

@@ -17,7 +17,7 @@ could overflow, and in backward those include rstd^3, which autograd forms first
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 
@@ -41,6 +41,7 @@ TERM_ROUNDINGS = 8
 LERP_ROUNDINGS = 3
 
 Result = Bounded | dict[str, Bounded]
+Affine = Sequence[Bounded | None]  # the weight and the bias
 
 
 def layer_norm(
@@ -50,9 +51,8 @@ def layer_norm(
     bias: Bounded | None = None,
     eps: float = 1e-5,
 ) -> Bounded:
-    axes, shape = _trailing(input, normalized_shape)
-    affine = _fitted(shape, (1,) * axes[0] + shape, weight=weight, bias=bias)
-    return normalise(input, axes, about_mean(input, axes, eps), *affine)
+    axes, affine = _trailing(input, normalized_shape, weight=weight, bias=bias)
+    return _normalised(input, axes, about_mean(input, axes, eps), affine)
 
 
 def rms_norm(
@@ -63,9 +63,8 @@ def rms_norm(
 ) -> Bounded:
     if eps is None:
         eps = 2 * (FLOAT64 if input.arithmetic.storage is FLOAT64 else FLOAT32).unit
-    axes, shape = _trailing(input, normalized_shape)
-    affine = _fitted(shape, (1,) * axes[0] + shape, weight=weight)
-    return normalise(input, axes, about_zero(input, axes, eps), *affine, staged=weight is not None)
+    axes, affine = _trailing(input, normalized_shape, weight=weight, bias=None)
+    return _normalised(input, axes, about_zero(input, axes, eps), affine)
 
 
 def group_norm(
@@ -81,7 +80,7 @@ def group_norm(
     groups = (num_groups, channels // num_groups)
     x, axes = input.reshape(input.shape[0], *groups, math.prod(input.shape[2:])), (2, 3)
     affine = _fitted((channels,), (1, *groups, 1), weight=weight, bias=bias)
-    return normalise(x, axes, about_mean(x, axes, eps), *affine).reshape(input.shape)
+    return _normalised(x, axes, about_mean(x, axes, eps), affine).reshape(input.shape)
 
 
 def batch_norm(
@@ -93,10 +92,31 @@ def batch_norm(
     training: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    by_instance: bool = False,
 ) -> Result:
     """With running statistics, a dict of the output and their new values."""
-    axes = (0, *range(2, input.ndim))
-    return _by_channel(input, axes, running_mean, running_var, weight, bias, training, momentum, eps)
+    x, shape, space = input, (_channels(input),), tuple(range(2, input.ndim))
+    axes, aligned = space if by_instance else (0, *space), (1, *shape, *[1] * len(space))
+    mean, variance = _fitted(shape, aligned, running_mean=running_mean, running_var=running_var)
+    affine = _fitted(shape, aligned, weight=weight, bias=bias)
+    if mean is None and variance is None and training:
+        return _normalised(x, axes, about_mean(x, axes, eps), affine)
+    if mean is None or variance is None:
+        raise BadValue("running_mean and running_var come together, and inference needs them; pass both")
+    moments = about_mean(x, axes, eps) if training else Moments.given(mean, variance, eps)
+    if training and 0 in x.shape:
+        mean, variance = _of_no_values(mean), _of_no_values(variance)
+    elif training:
+        if (count := x.count(axes)) == 1:
+            raise BadValue(f"a running variance needs two values or more, and shape {x.shape} gives it one")
+        assert moments.mean is not None
+        mean = _moving_average(mean, moments.mean, momentum)
+        variance = _moving_average(variance, moments.variance * count / (count - 1), momentum)
+    return {
+        "output": _normalised(x, axes, moments, affine, frozen=not training),
+        "running_mean": mean.reshape(shape).detach(),
+        "running_var": variance.reshape(shape).detach(),
+    }
 
 
 def instance_norm(
@@ -109,36 +129,24 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Result:
-    """With running statistics, a dict of the output and their new values."""
+    """Batch norm, but each instance of the batch has statistics of its own."""
     if input.ndim < 3:
         raise BadValue(f"input must have shape (batch, channels, length, ...), not {input.shape}")
-    axes = tuple(range(2, input.ndim))
-    return _by_channel(input, axes, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    tensors = input, running_mean, running_var, weight, bias
+    return batch_norm(*tensors, use_input_stats, momentum, eps, by_instance=True)
 
 
-def normalise(
-    x: Bounded,
-    axes: Axes,
-    moments: Moments,
-    weight: Bounded | None = None,
-    bias: Bounded | None = None,
-    *,
-    frozen: bool = False,
-    staged: bool = False,
-) -> Bounded:
-    """(x - mean) * rstd * weight + bias, in any order. `frozen` moments are not functions of `x`.
-
-    `staged` admits Llama's form: x * rstd is stored, and the weight is a product of its own in that format.
-    """
-    mean, rstd = moments.mean, _folded(moments.rstd, 1)
-    mean = None if mean is None else _folded(mean, SHIFT_ROUNDINGS)
+def _normalised(x: Bounded, axes: Axes, moments: Moments, affine: Affine, frozen: bool = False) -> Bounded:
+    """(x - mean) * rstd * weight + bias, in any order. `frozen` moments are not functions of `x`."""
+    (weight, bias), rstd = affine, _folded(moments.rstd, 1)
+    mean = None if moments.mean is None else _folded(moments.mean, SHIFT_ROUNDINGS)
     y = (x if mean is None else x - mean) * (rstd if weight is None else rstd * weight)
-    if staged and weight is not None and x.arithmetic.rounds_between_stages():
-        y = either(y, stored_before_the_weight=saved(x * rstd) * weight)
+    if mean is None and weight is not None and x.arithmetic.rounds_between_stages():
+        y = either(y, stored_before_the_weight=saved(x * rstd) * weight)  # as in Llama's RMS norm
     y = _in_any_order(y if bias is None else y + _folded(bias, 1), x, mean, rstd, weight)
 
-    backward = _Backward(x, axes, moments, weight, frozen, staged)
-    sources: list[tuple[Bounded, Pullback]] = [(x, backward.frozen_input if frozen else backward.input)]
+    backward = _Backward(x, axes, moments, weight, frozen)
+    sources: list[tuple[Bounded, Pullback]] = [(x, backward.input)]
     if weight is not None:
         sources.append((weight, backward.weight))
     if bias is not None:
@@ -147,59 +155,38 @@ def normalise(
 
 
 class _Backward:
-    def __init__(
-        self, x: Bounded, axes: Axes, moments: Moments, weight: Bounded | None, frozen: bool, staged: bool
-    ) -> None:
-        self.x, self.axes, self.moments, self.gain, self.frozen = x, axes, moments, weight, frozen
-        self.count = x.count(axes)
-        self.handed_on: Callable[[Bounded], Bounded] = saved if staged else lambda each: each
+    """The gradients, from what forward saved. `z` is the normalised rows."""
 
-    @cached_property
-    def saved(self) -> Moments:
-        return self.moments.as_saved()
-
-    @cached_property
-    def z(self) -> Bounded:
-        """The normalised rows."""
-        mean, rstd = self.saved.mean, self.saved.rstd
-        return (
-            self.x if mean is None else self.x - mean.admitting(centred_after_summing, count=self.count)
-        ) * rstd
+    def __init__(self, x: Bounded, axes: Axes, moments: Moments, gain: Bounded | None, frozen: bool) -> None:
+        self.x, self.axes, self.moments, self.gain, self.frozen = x, axes, moments, gain, frozen
+        self.count, (self.mean, self.rstd) = x.count(axes), moments.as_saved()
+        centred = x if self.mean is None else x - self.mean.admitting(centred_after_summing, count=self.count)
+        self.z = centred * self.rstd
+        # In Llama's RMS norm, the weight is a product of its own between tensors.
+        self.handed_on: Callable[[Bounded], Bounded] = saved if self.mean is None else lambda each: each
 
     def input(self, dy: Bounded, _: Bounded) -> Bounded:
         """(g - mean(g) - z * mean(g * z)) * rstd, where g = dy * weight."""
-        g = dy if self.gain is None else self.handed_on(dy * self.gain)
-        projection = (g * self.z).mean(self.axes)
+        axes, gain, rstd = self.axes, self.gain, self.rstd
+        if self.frozen:
+            return _in_any_order(dy * (rstd if gain is None else rstd * gain), dy, None, rstd, gain)
+        g = dy if gain is None else self.handed_on(dy * gain)
+        projection = (g * self.z).mean(axes)
         across = g - self.z * _rearranged(projection)
-        if self.moments.mean is not None:
-            mass = total(g, self.axes, _reach)
-            across = across - g.mean(self.axes).admitting(mean_taken_last, mass, projection, count=self.count)
-        return self._multiplied_out(across * _rearranged(self.saved.rstd), dy)
-
-    def frozen_input(self, dy: Bounded, _: Bounded) -> Bounded:
-        rstd = self.saved.rstd
-        return _in_any_order(
-            dy * (rstd if self.gain is None else rstd * self.gain), dy, None, rstd, self.gain
-        )
+        if self.mean is not None:
+            mass = total(g, axes, _reach)
+            across = across - g.mean(axes).admitting(mean_taken_last, mass, projection, count=self.count)
+        moments = 0 if self.moments.mean is None else self.moments.mean, self.moments.variance, rstd
+        of_g = total(dy, axes, _reach), 0 if gain is None else abs(gain).max(axes)
+        dx = across * _rearranged(rstd)
+        return dx.admitting(gradient_multiplied_out, *moments, *of_g, count=self.count)
 
     def weight(self, dy: Bounded, _: Bounded) -> Bounded:
         assert self.gain is not None
         axes = _shared_axes(self.gain, self.x)
         products = self.handed_on(dy * self.handed_on(self.z))
-        terms = _in_any_order(products, self.x, self.saved.mean, self.saved.rstd, dy, self.x.count(axes))
+        terms = _in_any_order(products, self.x, self.mean, self.rstd, dy, self.x.count(axes))
         return terms.sum(axes) if self.count or self.frozen else _of_no_values(terms.sum(axes))
-
-    def _multiplied_out(self, dx: Bounded, dy: Bounded) -> Bounded:
-        zero, mean = self.x.constant(0), self.moments.mean
-        return dx.admitting(
-            gradient_multiplied_out,
-            zero if mean is None else mean,
-            self.moments.variance,
-            self.saved.rstd,
-            total(dy, self.axes, _reach),
-            zero if self.gain is None else abs(self.gain).max(self.axes),
-            count=self.count,
-        )
 
 
 def _folded(x: Bounded, times: int) -> Bounded:
@@ -235,20 +222,11 @@ def mean_taken_last(arithmetic: Arithmetic, own: Ball, mass: Ball, projection: B
 
 
 @allowance
-def gradient_multiplied_out(
-    arithmetic: Arithmetic,
-    own: Ball,
-    mean: Ball,
-    variance: Ball,
-    rstd: Ball,
-    mass: Ball,
-    gain: Ball,
-    *,
-    count: int,
-) -> Array:
+def gradient_multiplied_out(arithmetic: Arithmetic, own: Ball, *balls: Ball, count: int) -> Array:
     """What overflow and underflow can do to x * rstd^3 * sum(dy * weight * x), multiplied in any order."""
-    x = mean.reach + np.sqrt(count * variance.reach)
-    return _range_error(arithmetic, [x, x, *[rstd.reach] * 3, mass.size, gain.reach], 2)
+    mean, variance, rstd, mass, gain = map(_reach, balls)
+    x = mean + np.sqrt(count * variance)
+    return _range_error(arithmetic, [x, x, rstd, rstd, rstd, mass, gain], 2)
 
 
 def _in_any_order(
@@ -266,48 +244,8 @@ def multiplied_out(arithmetic: Arithmetic, own: Ball, *balls: Ball, factors: int
 
 
 def _range_error(arithmetic: Arithmetic, factors: Sequence[Array], terms: int) -> Array:
-    return range_error(
-        arithmetic, factors, TERM_ROUNDINGS, max(terms, 1) * (1 + TERM_ROUNDINGS * arithmetic.unit)
-    )
-
-
-def _by_channel(
-    x: Bounded,
-    axes: Axes,
-    running_mean: Bounded | None,
-    running_var: Bounded | None,
-    weight: Bounded | None,
-    bias: Bounded | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Result:
-    shape = (_channels(x),)
-    mean, variance, *affine = _fitted(
-        shape,
-        (1, *shape, *[1] * (x.ndim - 2)),
-        running_mean=running_mean,
-        running_var=running_var,
-        weight=weight,
-        bias=bias,
-    )
-    if mean is None and variance is None and training:
-        return normalise(x, axes, about_mean(x, axes, eps), *affine)
-    if mean is None or variance is None:
-        raise BadValue("running_mean and running_var come together, and inference needs them; pass both")
-    moments = about_mean(x, axes, eps) if training else Moments.given(mean, variance, eps)
-    y = normalise(x, axes, moments, *affine, frozen=not training)
-    if training and 0 not in x.shape:
-        count = x.count(axes)
-        if count == 1:
-            raise BadValue(f"a running variance needs two values or more, and shape {x.shape} gives it one")
-        assert moments.mean is not None
-        mean = _moving_average(mean, moments.mean, momentum)
-        variance = _moving_average(variance, moments.variance * count / (count - 1), momentum)
-    elif training:
-        mean, variance = _of_no_values(mean), _of_no_values(variance)
-    running = {"running_mean": mean, "running_var": variance}
-    return {"output": y} | {name: each.reshape(shape).detach() for name, each in running.items()}
+    headroom = max(terms, 1) * (1 + TERM_ROUNDINGS * arithmetic.unit)
+    return range_error(arithmetic, factors, TERM_ROUNDINGS, headroom)
 
 
 def _moving_average(old: Bounded, new: Bounded, momentum: float) -> Bounded:
@@ -318,27 +256,25 @@ def _moving_average(old: Bounded, new: Bounded, momentum: float) -> Bounded:
     def moved(new: Bounded) -> Bounded:
         return (kept + share * new).admitting(by_lerp, old, new, momentum=momentum)
 
-    return (
-        moved(new)
-        if new.shape == old.shape
-        else either(moved(new.mean(0)), mean_taken_last=moved(new).mean(0))
-    )
+    if new.shape == old.shape:
+        return moved(new)
+    return either(moved(new.mean(0)), mean_taken_last=moved(new).mean(0))
 
 
 @allowance
 def by_lerp(arithmetic: Arithmetic, own: Ball, old: Ball, new: Ball, *, momentum: float) -> Array:
     gap = old.reach + new.reach
-    return np.where(
-        gap < arithmetic.working.largest, LERP_ROUNDINGS * arithmetic.unit * abs(momentum) * gap, np.inf
-    )
+    error = LERP_ROUNDINGS * arithmetic.unit * abs(momentum) * gap
+    return np.where(gap < arithmetic.working.largest, error, np.inf)
 
 
-def _trailing(x: Bounded, normalized_shape: int | Sequence[int] | None) -> tuple[Axes, Shape]:
-    given = x.shape[-1:] if normalized_shape is None else normalized_shape
+def _trailing(x: Bounded, sizes: int | Sequence[int] | None, **affine: Bounded | None) -> tuple[Axes, Affine]:
+    given = x.shape[-1:] if sizes is None else sizes
     shape = (given,) if isinstance(given, int) else tuple(given)
     if not shape or x.shape[-len(shape) :] != shape:
         raise BadValue(f"normalized_shape={shape} must be one or more last sizes of input's shape {x.shape}")
-    return tuple(range(x.ndim - len(shape), x.ndim)), shape
+    first = x.ndim - len(shape)
+    return tuple(range(first, x.ndim)), _fitted(shape, (1,) * first + shape, **affine)
 
 
 def _channels(x: Bounded) -> int:

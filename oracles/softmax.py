@@ -8,8 +8,6 @@ it was stored, and autograd through any of these. The "shift" is the largest log
 """
 
 import math
-from collections.abc import Callable
-from functools import cached_property, partial
 
 import numpy as np
 
@@ -39,8 +37,8 @@ def softmax(input: Bounded, dim: int = -1, masked_rows: str = "nan") -> Bounded:
     y = Softmax(x, dim).probabilities
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
-        backward = partial(softmax_backward, dy, dim=dim)
-        dx = either(through_shift(backward(y), x, dim), from_saved_output=_from_saved(backward, y))
+        from_saved = softmax_backward(dy, saved(y), dim) if y.arithmetic.rounds_between_stages() else None
+        dx = either(through_shift(softmax_backward(dy, y, dim), x, dim), from_saved_output=from_saved)
         return dx.admitting(summed_before_normalising, y, abs(dy).max(dim), count=y.count(dim))
 
     result = with_gradient(y, (x, gradient))
@@ -51,8 +49,9 @@ def log_softmax(input: Bounded, dim: int = -1) -> Bounded:
     y = Softmax(input, dim).log_probabilities
 
     def gradient(dy: Bounded, _: Bounded) -> Bounded:
-        dx = _rebased(log_softmax_backward(_rebased(dy, 1), y, dim), BASE_ROUNDINGS - 1)
-        from_saved = _from_saved(partial(log_softmax_backward, dy, dim=dim), y)
+        dx = log_softmax_backward(dy.admitting(gradient_in_base_two, roundings=1), y, dim)
+        dx = dx.admitting(gradient_in_base_two, roundings=BASE_ROUNDINGS - 1)
+        from_saved = log_softmax_backward(dy, saved(y), dim) if y.arithmetic.rounds_between_stages() else None
         return either(through_shift(dx, input, dim), from_saved_output=from_saved)
 
     return with_gradient(y, (input, gradient))
@@ -72,38 +71,29 @@ class Softmax:
     """What follows from each row's shift and denominator. The losses and attention build on it too."""
 
     def __init__(self, x: Bounded, dim: int, top: Bounded | None = None) -> None:
-        self.x, self.dim, self.top = x, dim, shift(x, dim) if top is None else top
-        self.centred = _before_the_shift(x - self.top, self.top)
-        self.weights = exp(self.centred)
-        self.total = denominator(self.weights, self.top, dim)
-        if x.arithmetic.simulated and x.contract.shift_sensitive:
-            self.total = self.total.admitting(rounded_logsumexp, self.top)
-
-    @cached_property
-    def probabilities(self) -> Bounded:
-        return self.weights / self.total
-
-    @cached_property
-    def log_total(self) -> Bounded:
-        return log(self.total)
-
-    @cached_property
-    def logsumexp(self) -> Bounded:
-        return self.top + self.log_total
-
-    @cached_property
-    def log_probabilities(self) -> Bounded:
-        return through_base_two(self.centred - self.log_total, self.x)
+        self.top = top = shift(x, dim) if top is None else top
+        contract, count, centred = x.contract, x.count(dim), x - top
+        # A simulated run puts the shift's roundings on each logit: an error common to a row would cancel.
+        is_rounded_apart = x.arithmetic.simulated and contract.shift_sensitive
+        if is_rounded_apart:
+            centred = centred.admitting(roundings_of_the_shift, top, 1)
+        weights = exp(centred)
+        total = weights.sum(dim)
+        if contract.online and count > 1:
+            total = total.admitting(online_sum, top, count=count)
+        if contract.shift_sensitive:
+            total = either(total, by_logsumexp=exp(log(total)))
+        if is_rounded_apart:
+            total = total.admitting(roundings_of_the_shift, top, total)
+        self.probabilities, self.log_total = weights / total, log(total)
+        self.logsumexp = top + self.log_total
+        self.log_probabilities = (centred - self.log_total).admitting(base_two, x)
 
 
 def without_masked_rows(x: Bounded, dim: int) -> tuple[Bounded, Bounded]:
     """For the convention that a row of -inf gives zeros: harmless logits for those rows, and the rows."""
     masked = (x.max(dim).exact() <= -math.inf).exact()
     return where(masked, 0, x), masked
-
-
-def _from_saved(backward: Callable[[Bounded], Bounded], y: Bounded) -> Bounded | None:
-    return backward(saved(y)) if y.arithmetic.rounds_between_stages() else None
 
 
 # Forward: logits that are rounded before the shift, and online algorithms.
@@ -117,33 +107,15 @@ def shift(x: Bounded, dim: Dims) -> Bounded:
     return top.admitting(more_roundings, times=SHIFT_ROUNDINGS, by="rounding logits before the shift")
 
 
-def _before_the_shift(centred: Bounded, top: Bounded) -> Bounded:
-    """For simulated runs, puts the shift's roundings on each logit: an error common to a row would cancel."""
-    is_apart = top.arithmetic.simulated and top.contract.shift_sensitive
-    return centred.admitting(rounded_logits, top) if is_apart else centred
-
-
 @allowance
-def rounded_logits(arithmetic: Arithmetic, centred: Ball, top: Ball) -> Array:
-    return asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size)
+def roundings_of_the_shift(arithmetic: Arithmetic, own: Ball, top: Ball, slope: Ball) -> Array:
+    """`slope` is how far the result moves with the shift."""
+    return asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size * slope.size)
 
 
-@allowance
-def rounded_logsumexp(arithmetic: Arithmetic, total: Ball, top: Ball) -> Array:
-    return asarray(SHIFT_ROUNDINGS * arithmetic.unit * top.size * total.size)
-
-
-@noise_of(rounded_logits, rounded_logsumexp)
-def _roundings_beside_the_shift(step: Step, own: Ball, top: Ball) -> Array:
+@noise_of(roundings_of_the_shift)
+def _scattered_roundings(step: Step, own: Ball, top: Ball, slope: Ball) -> Array:
     return step.plus(step.chance.scattered(moved(own), step.own_bound() / math.sqrt(SHIFT_ROUNDINGS)))
-
-
-def denominator(weights: Bounded, top: Bounded, dim: Dims) -> Bounded:
-    """The sum of exp(x - top), as online softmax, a running logsumexp and exp(x - lse) also form it."""
-    total, count = weights.sum(dim), weights.count(dim)
-    if weights.contract.online and count > 1:
-        total = total.admitting(online_sum, top, count=count)
-    return either(total, by_logsumexp=exp(log(total)) if weights.contract.shift_sensitive else None)
 
 
 @allowance
@@ -154,7 +126,8 @@ def online_sum(arithmetic: Arithmetic, total: Ball, top: Ball, *, count: int) ->
     rescaled = rescale_error(arithmetic, count) * np.clip(s - 1, 0, s / 2)
     # A running logsumexp rounds each time that it takes in a block. It cannot lose more than the block
     # adds, which caps the sum's error at twice the weights other than the largest.
-    joined = s * join_error(arithmetic, count, top.size + np.log(np.maximum(s, 1)))
+    joins = arithmetic.effective_depth(-(-count // TREE_LEAF)) if arithmetic.contract.shift_sensitive else 0
+    joined = s * joins * arithmetic.running.unit * (top.size + np.log(np.maximum(s, 1)))
     return asarray(np.fmax(rescaled, np.minimum(joined, 2 * (s - 1))))
 
 
@@ -164,21 +137,11 @@ def rescale_error(arithmetic: Arithmetic, count: int) -> float:
     return arithmetic.rescales(count) * (running.function_error(running.contract.exp_ulps) + running.unit)
 
 
-def join_error(arithmetic: Arithmetic, count: int, logsumexp: Array) -> Array:
-    """The error of a running logsumexp, which is rounded each time that logaddexp adds a block to it."""
-    is_admitted = arithmetic.contract.online and arithmetic.contract.shift_sensitive
-    joins = arithmetic.effective_depth(-(-count // TREE_LEAF)) if is_admitted else 0
-    return joins * arithmetic.running.unit * logsumexp
-
-
-def through_base_two(y: Bounded, x: Bounded) -> Bounded:
-    """A log-probability `y` of the logit `x`, which may be formed in base 2."""
-    return y.admitting(base_two, x) if y.contract.shift_sensitive else y
-
-
 @allowance
-def base_two(arithmetic: Arithmetic, y: Ball, x: Ball) -> Array:
-    """In base 2 the result is rounded three more times, and x * log2(e) can overflow."""
+def base_two(arithmetic: Arithmetic, y: Ball, x: Ball) -> Array | float:
+    """In base 2, the log-probability `y` is rounded three more times, and x * log2(e) can overflow."""
+    if not arithmetic.contract.shift_sensitive:
+        return 0
     fits = np.maximum(y.size, x.size) < arithmetic.working.largest * math.log(2)
     return np.where(fits, SHIFT_ROUNDINGS * arithmetic.unit * y.size, np.inf)
 
@@ -209,17 +172,12 @@ def _the_rows_error(step: Step, dx: Ball, share: Ball, row: Ball, *, count: int)
     return step.plus(np.where(share.size > 0, -share.size * row.error, 0) + step.allowed(step.own_bound()))
 
 
-def _largest_before(values: Array, axis: int) -> Array:
-    found = np.full_like(values, -np.inf)
-    np.moveaxis(found, axis, 0)[1:] = np.maximum.accumulate(np.moveaxis(values, axis, 0)[:-1])
-    return found
-
-
 @without_error
 def running_maxima(m: Machine, x: Ball, axis: int) -> Array:
     """1 at each new maximum of a row. Logits that only equal the maximum so far share 1 between them."""
     value = m.numbers.lower(x.value)
-    so_far = _largest_before(value - x.error, axis)
+    so_far, least = np.full_like(value, -np.inf), np.moveaxis(value - x.error, axis, 0)
+    np.moveaxis(so_far, axis, 0)[1:] = np.maximum.accumulate(least[:-1])
     tied = (value + x.error == so_far) & (so_far > -np.inf)
     return m.numbers.lift((value + x.error > so_far) + tied / np.maximum(tied.sum(axis, keepdims=True), 1))
 
@@ -240,13 +198,9 @@ def term_error(arithmetic: Arithmetic, count: int) -> float:
     return arithmetic.effective_depth(count) * arithmetic.running.unit + TERM_ROUNDINGS * arithmetic.unit
 
 
-def _rebased(gradient: Bounded, roundings: int) -> Bounded:
-    if not gradient.contract.shift_sensitive:
-        return gradient
-    return gradient.admitting(gradient_in_base_two, roundings=roundings)
-
-
 @allowance
-def gradient_in_base_two(arithmetic: Arithmetic, own: Ball, *, roundings: int) -> Array:
+def gradient_in_base_two(arithmetic: Arithmetic, own: Ball, *, roundings: int) -> Array | float:
     """Autograd through base 2 multiplies by ln(2) and later by log2(e), which magnifies an underflow."""
+    if not arithmetic.contract.shift_sensitive:
+        return 0
     return asarray(roundings * arithmetic.unit * own.size + arithmetic.floor / math.log(2))

@@ -1,8 +1,8 @@
 """The rows of a classification loss: which of them count, with what weight, and how they are reduced."""
 
 import math
-from collections.abc import Callable
-from functools import cached_property, partial, reduce
+import operator
+from functools import partial, reduce
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, apply, where
@@ -49,6 +49,8 @@ class Batch:
         along_classes = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
         self.class_weight: Factors = [] if weight is None else [weight.reshape(along_classes)]
         self.row_weight: Factors = [] if self.index is None else list(map(self.pick, self.class_weight))
+        total = (self.row_weight[0] if self.row_weight else self.kept).sum(same_terms=True)
+        self._share, self._stored_total = where(self.kept, 1 / total, 0), staged(total, overflows=False)
 
     def pick(self, x: Bounded) -> Bounded:
         assert self.index is not None
@@ -60,25 +62,23 @@ class Batch:
 
     def by_row(self, dy: Bounded) -> Bounded:
         """The upstream gradient of each row, before a mean divides it."""
-        return self._unless_ignored(dy.unsqueeze(self.axis) if self.reduction == "none" else dy)
+        return where(self.kept, dy.unsqueeze(self.axis) if self.reduction == "none" else dy, 0)
 
     def reduced(
-        self,
-        losses: Callable[..., Bounded],
-        same_terms: bool = False,
-        is_staged: bool = False,
-        overflows: bool = True,
+        self, *terms: Factors, same_terms: bool = False, is_staged: bool = False, overflows: bool = True
     ) -> Bounded:
-        """`losses(*scale)` is each row's loss times `scale`. `is_staged` if its rounding is counted."""
-        rows = self._unless_ignored(losses())
+        """Each row's loss is the sum of the terms' products. `is_staged` if its rounding is counted."""
+
+        def losses(*scale: Bounded) -> Bounded:
+            return where(self.kept, reduce(operator.add, [product(*each, *scale) for each in terms]), 0)
+
         if self.reduction == "none":
-            return rows.squeeze(self.axis)
-        rows = rows if is_staged else staged(rows, overflows)
+            return losses().squeeze(self.axis)
+        rows = losses() if is_staged else staged(losses(), overflows)
         if self.reduction == "sum":
             return rows.sum(keepdim=False, same_terms=same_terms)
         divided_last = staged(rows.sum(), overflows=False) / self._stored_total
-        divided_first = staged(self._unless_ignored(losses(self._share)), overflows).sum()
-        return either(divided_last, divided_first=divided_first).reshape(())
+        return either(divided_last, divided_first=staged(losses(self._share), overflows).sum()).reshape(())
 
     def or_if_all_ignored(self, loss: Bounded, convention: str) -> Bounded:
         if convention not in ("nan", "zero"):
@@ -87,37 +87,12 @@ class Batch:
             return loss
         return where(self.kept.max(keepdim=False) > 0, loss, math.nan if convention == "nan" else 0)
 
-    def scales(self, dy: Bounded) -> list[Factors]:
-        """The gradient of each row's loss. For a mean, a kernel may also store dy / total and use that."""
+    def scales(self, dy: Bounded) -> tuple[Factors, Factors]:
+        """The gradient of each row's loss; and for a mean, dy / total if a kernel may store that."""
         if self.reduction != "mean":
-            return [[self.by_row(dy)]]
-        if not dy.arithmetic.rounds_between_stages():
-            return [[self._share, dy]]
-        return [[self._share, dy], [self._unless_ignored(staged(dy / self._stored_total))]]
-
-    def scaled(self, dy: Bounded, *factors: Bounded) -> tuple[Bounded, Bounded | None]:
-        """The product of `factors` with each of `scales(dy)`."""
-        direct, *stored = [product(*scale, *factors) for scale in self.scales(dy)]
-        return direct, stored[0] if stored else None
-
-    @cached_property
-    def _total(self) -> Bounded:
-        return (self.row_weight[0] if self.row_weight else self.kept).sum(same_terms=True)
-
-    @cached_property
-    def _stored_total(self) -> Bounded:
-        return staged(self._total, overflows=False)
-
-    @cached_property
-    def _share(self) -> Bounded:
-        return self._unless_ignored(1 / self._total)
-
-    @cached_property
-    def _zero(self) -> Bounded:
-        return self.x.constant(0).reshape([1] * self.x.ndim)
-
-    def _unless_ignored(self, values: Bounded) -> Bounded:
-        return where(self.kept, values, self._zero)
+            return [self.by_row(dy)], []
+        stored = where(self.kept, staged(dy / self._stored_total), 0)
+        return [self._share, dy], [stored] if dy.arithmetic.rounds_between_stages() else []
 
     def _check(self, target: Bounded, weight: Bounded | None, ignore_index: int) -> None:
         shape, axis = self.x.shape, self.axis

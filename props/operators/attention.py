@@ -64,7 +64,7 @@ def _refusing(*arguments: Any, **keywords: Any) -> torch.Tensor:
             raise
 
 
-torchs = signed(_refusing, oracle, *CONVENTIONS)
+torchs = signed(_refusing, oracle, "kept", *CONVENTIONS)
 
 
 def _only(backend: str) -> AbstractContextManager[Any]:
@@ -160,7 +160,9 @@ def _facts(case: Case) -> dict[str, Any]:
     return {"queries": query[-2], "keys": key[-2], "head": query[-1], "grouped": query[:-2] != key[:-2]}
 
 
-_DESCRIBED = described(oracle.__name__, oracle, inspect.signature(oracle), AXES, ARGUMENTS)
+_DESCRIBED = described(
+    oracle.__name__, oracle, inspect.signature(signed(oracle, oracle, "kept")), AXES, ARGUMENTS
+)
 
 OPERATORS = (
     replace(

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.attention import attention_with_dropout
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator, Tensor
 from ulpcheck.props.process import internals
@@ -34,7 +33,7 @@ def operator() -> Operator:
     plain = operators.built_in()["scaled_dot_product_attention"]
     own = [each for each in plain.arguments if each.name != "masked_rows"]
     kept = Tensor("kept", differentiable=False, dtypes=("bool",))
-    return replace(plain, name=NAME, formula=attention_with_dropout, arguments=(*own, kept))
+    return replace(plain, name=NAME, arguments=(*own, kept))
 
 
 def last_group(tensor: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
