@@ -37,11 +37,12 @@ def measured(operator: str, dtype: str, shape: Shape, is_checked: bool) -> Cost:
     ((job, recipe),) = large.plan(operator, None, shape, 0, dtype=dtype, backward=False, layouts="contiguous")
     case, before = build(job.space.operator, recipe), psutil.Process().memory_info().rss
     if is_checked:
-        events: list[object] = []
-        Trial(job.kernel, case, job.conditions, [], events.append).run()
-        (result,) = (each for each in events if isinstance(each, Result))
+        events: list[tuple[object, float]] = []
+        Trial(job.kernel, case, job.conditions, [], lambda x: events.append((x, time.process_time()))).run()
+        (_, began_checking), (result, ended) = events[-2:]
+        assert isinstance(result, Result)
         assert result.verdict == "pass", result.message
-        seconds = result.check_time
+        seconds = ended - began_checking
     else:
         tensors = {name: case.written(name, torch.device("cpu")) for name in case.inputs}
         start = time.process_time()

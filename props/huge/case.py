@@ -6,6 +6,7 @@ Stored tokens depend on the tables, so their values come from a Stream by correc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +20,15 @@ from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import Diagnosing, Operator, Sampling, base_name
+from ulpcheck.props.cases.operator import Diagnosing, Operator, Sampling, base_name, flattened
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import sweeps
-from ulpcheck.props.huge.counting import Counter
-from ulpcheck.props.huge.periods import Line, Lines, line_of, lines_for, table_shape
+from ulpcheck.props.huge.counting import counted
+from ulpcheck.props.huge.periods import Line, Lines, lines_for
 
 UPSTREAM = GRADIENT + "output"
 # Past this many terms, a sum in any order may be off by 2**-8, and only needles keep its bound narrow.
 LONG_SUM = 2**16
-CLASS_COUNTS = {"classes": (8192, 52100), "more classes": (20480, 50000)}
 
 
 @dataclass(frozen=True)
@@ -47,20 +47,26 @@ class HugeRecipe:
 
 @dataclass(frozen=True)
 class RawTable:
-    """What a table is filled from. `shape` is the huge tensor's, and `built` has the tables before it."""
+    """What the table of the huge tensor of that `name` and `shape` is filled from."""
 
     recipe: HugeRecipe
     options: Mapping[str, Any]
-    shape: Shape
     lines: Lines
-    stream: Stream
-    built: Mapping[str, Array]
+    name: str
+    shape: Shape
+
+    @cached_property
+    def stream(self) -> Stream:
+        return Stream(self.recipe.seed, self.name)
+
+    def beside(self, name: str, shape: Shape) -> "RawTable":
+        return replace(self, name=name, shape=shape)
 
     def noise(self) -> Array:
-        return self.stream.normal(*table_shape(self.lines, self.shape))
+        return self.stream.normal(*self.lines.table_shape(self.shape))
 
     def line(self, axis: int) -> Line:
-        return line_of(self.lines, self.shape[axis])
+        return self.lines[self.shape[axis]]
 
     def needles(self, axis: int, last: float, others: float, rest: float = 0.0) -> Array:
         """`last` at the end of `axis`, `others` at its other marks, and `rest` elsewhere. It broadcasts."""
@@ -72,11 +78,15 @@ class RawTable:
     def longest(self, axes: Sequence[int]) -> int:
         return max(axes, key=lambda axis: self.shape[axis])
 
+    def summands(self, axis: int) -> Array:
+        """Terms of a sum along `axis`, with needles that together weigh about as much as all the others.
 
-class TablePlan(NamedTuple):
-    shape: Shape
-    fill: Callable[[RawTable], Array]
-    indexes: int = 0  # for integers: the length of the axis whose classes they name, where not negative
+        So a lost needle shows, and so does an accumulator that stalls. The total fits float16.
+        """
+        length = self.shape[axis]
+        scale = math.ldexp(1, min(LONG_SUM.bit_length() - length.bit_length(), 0))
+        needle, noise = max(length / 32, 4), self.noise()
+        return np.asarray(scale * (noise + self.needles(axis, needle, needle / 4) * (1 + noise / 8)))
 
 
 class Variant(NamedTuple):
@@ -93,15 +103,16 @@ class Variant(NamedTuple):
 class HugePlan:
     """An operator's huge cases: their shapes, and the table of each tensor."""
 
-    shapes: Callable[[int], Mapping[str, Shape]]  # by name, given a number of elements to reach
+    shapes: Callable[[int], Sequence[Shape]]  # given a number of elements to reach
     variants: Callable[[Shape], Sequence[Variant]]  # raises ValueError for a shape that it cannot use
-    parts: Callable[[Shape], Mapping[str, TablePlan]]
+    # By argument, given the first one's RawTable. Integers name classes of its last axis, where not negative.
+    tables: Callable[[RawTable], Mapping[str, Any]]
     upstream: Callable[[RawTable], Array] = RawTable.noise
     # Options that repeat the shape, which is not the same for the kernel and for the tables.
     shaped: Callable[[Shape], Mapping[str, Any]] = lambda shape: {}
-    # What torch holds beside arguments and results, forward and backward, in sizes of the first tensor.
-    scratch: Callable[[HugeRecipe], tuple[float, float]] = lambda recipe: (0, 0)
-    # How many elements are reduced together, given the shape and the options. Known faults ask.
+    copies: tuple[int, int] = (0, 0)  # of the first tensor that torch holds unasked, forward and backward
+    row_bytes: Callable[[Mapping[str, Any]], int] = lambda options: 0  # of its statistics of each row
+    # How many elements a row has, given the shape and the options. Known faults ask.
     width: Callable[[Shape, Mapping[str, Any]], int] = lambda shape, options: shape[-1]
     # Whether the gradients still say something if the input is also the upstream gradient.
     shares: Callable[[HugeRecipe], bool] = lambda recipe: False
@@ -125,35 +136,16 @@ def rows_of(width: int, elements: int) -> Shape:
     return -(-elements // width), width
 
 
-def layouts(shape: Shape) -> list[str]:
-    """torch copies a permuted tensor, which leaves no room for the largest shapes."""
-    return ["contiguous", "permuted"][
-        : 1 + (sum(size > 1 for size in shape) > 1 and math.prod(shape) < 2**31)
-    ]
-
-
-def summands(raw: RawTable, axis: int) -> Array:
-    """Terms of a sum along `axis`, with needles that together weigh about as much as all the others.
-
-    So a lost needle shows, and so does an accumulator that stalls. The total stays within float16's range.
-    """
-    length = raw.shape[axis]
-    scale = math.ldexp(1, min(LONG_SUM.bit_length() - length.bit_length(), 0))
-    needle, noise = max(length / 32, 4), raw.noise()
-    return np.asarray(scale * (noise + raw.needles(axis, needle, needle / 4) * (1 + noise / 8)))
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HugeCase(Case):
     """`tensors` holds tables, and `expected` gives the tables of the huge tensors' results."""
 
     source: HugeRecipe
     lines: Lines
-    indexes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def first(self) -> str:
-        return next(name for name in self.tensors if base_name(name) == self.operator.required[0])
+        return next(iter(self.tensors))
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -167,15 +159,10 @@ class HugeCase(Case):
     def expected(
         self, contract: Contract, planned: Graph | None = None, **reading: Any
     ) -> dict[str, Bounded]:
-        counter, formulas = Counter(self.lines), super().expected(contract, planned, **reading)
-        return {name: Bounded(counter(each.node)) for name, each in formulas.items()}
-
-    def lines_of(self, table: Shape) -> list[Line]:
-        by_size = {line.classes: line for line in self.lines.values()}
-        return [by_size.get(size) or Line(size, size) for size in table]
+        return counted(super().expected(contract, planned, **reading), self.lines)
 
     def full(self, table: Shape) -> Shape:
-        return tuple(line.length for line in self.lines_of(table))
+        return tuple(line.length for line in self.lines.of_table(table))
 
     def strides(self, name: str) -> Shape:
         layout = self.source.layout if name == self.first else "contiguous"
@@ -183,78 +170,51 @@ class HugeCase(Case):
 
     def contents(self, name: str) -> Array:
         """The table of what the kernel reads: an index names a position there, and not a class."""
-        table = self.tensors[name]
-        if name not in self.indexes:
+        if (table := self.tensors[name]).dtype != np.int64:
             return table
-        return np.where(
-            table < 0, table, line_of(self.lines, self.indexes[name]).firsts[np.maximum(table, 0)]
-        )
+        return np.where(table < 0, table, self.lines[self.source.shape[-1]].firsts[np.maximum(table, 0)])
 
     def written(self, name: str, device: torch.device) -> torch.Tensor:
         """The huge tensor itself."""
         shape = self.full(self.tensors[name].shape)
         return sweeps.written(self.contents(name), self.lines, shape, self.strides(name), device)
 
-    def miniature(self) -> Case:
-        """The tables as tensors in their own right."""
-        return Case(self.operator, self.tensors, self.options, self.output_dtype, self.placements)
-
 
 def build(operator: Operator, recipe: HugeRecipe) -> HugeCase:
-    plan = plan_of(operator)
-    parts = {
-        name: part
-        for name, part in plan.parts(recipe.shape).items()
-        if base_name(name) in operator.tensors and base_name(name) in (*operator.required, *recipe.optional)
-    }
-    short = [size for part in parts.values() for size in part.shape]
-    lines = lines_for(recipe.shape, place(recipe.layout, recipe.shape).strides, short)
-    small = table_shape(lines, recipe.shape)
+    plan, lines = plan_of(operator), lines_for(recipe.shape, place(recipe.layout, recipe.shape).strides)
+    small = lines.table_shape(recipe.shape)
     options = {**operator.defaults, **recipe.options, **plan.shaped(small)}
-    tables: dict[str, Array] = {}
+    raw = RawTable(recipe, options, lines, operator.required[0], recipe.shape)
 
-    def add(name: str, part: TablePlan, dtype: str) -> None:
-        values = part.fill(RawTable(recipe, options, part.shape, lines, Stream(recipe.seed, name), tables))
-        rounded = FORMATS[dtype].round(values) if dtype in FORMATS else values
-        tables[name] = np.array(rounded, dtypes.NUMPY[dtype], order="C")
+    def dtype_of(name: str) -> str:
+        return recipe.dtypes.get(base_name(name), recipe.dtypes[""])
 
-    for name, part in parts.items():
-        add(name, part, "int64" if part.indexes else recipe.dtypes.get(base_name(name), recipe.dtypes[""]))
-    order = list(operator.tensors)
-    case = HugeCase(
-        operator,
-        {name: tables[name] for name in sorted(tables, key=lambda name: order.index(base_name(name)))},
-        options,
-        recipe.dtypes.get("output", recipe.dtypes[""]),
-        source=recipe,
-        lines=lines,
-        indexes={name: part.indexes for name, part in parts.items() if part.indexes},
-    )
+    def stored(values: Array, dtype: str) -> Array:
+        if values.dtype == np.int64:
+            return values
+        return np.array(FORMATS[dtype].round(values), dtypes.NUMPY[dtype], order="C")
+
+    every, passed = plan.tables(raw), (*operator.required, *recipe.optional)
+    chosen = flattened({name: every.get(name) for name in operator.tensors if name in passed})
+    tables = {name: stored(values, dtype_of(name)) for name, values in chosen.items()}
+    case = HugeCase(operator, tables, options, dtype_of("output"), source=recipe, lines=lines)
     case.placements[case.first] = place(recipe.layout, small)
     if recipe.upstream != "none":
         shape = case.full(case.expected(STANDARD)["output"].shape)
-        add(UPSTREAM, TablePlan(shape, plan.upstream), case.output_dtype)
-        case.tensors[UPSTREAM] = tables[UPSTREAM]
+        tables[UPSTREAM] = stored(plan.upstream(raw.beside(UPSTREAM, shape)), case.output_dtype)
     if recipe.upstream == "shared":
-        case.tensors[case.first] = tables[UPSTREAM]
-    return replace(case, operator=_with_true_sizes(case))
+        tables[case.first] = tables[UPSTREAM]
+    return replace(case, operator=replace(operator, diagnosing=Diagnosing(lambda _: _true_sizes(case))))
 
 
-def _with_true_sizes(case: HugeCase) -> Operator:
+def _true_sizes(case: HugeCase) -> dict[str, Any]:
     """Known faults name sizes, so the facts that they read must be those of the huge tensors."""
-    recipe = case.source
-    width = plan_of(case.operator).width(recipe.shape, case.options)
-    shapes = {name: case.full(table.shape) for name, table in case.tensors.items()}
-    sizes: dict[str, Any] = {}
-    for name, shape in reversed(shapes.items()):
+    width, own = plan_of(case.operator).width(case.source.shape, case.options), case.operator.diagnosing.facts
+    facts = {key: case.full((x,))[0] if type(x) is int else x for key, x in own(case).items()}
+    for name, table in reversed(case.tensors.items()):
+        shape = case.full(table.shape)
         true = {"elements": math.prod(shape), **{f"size{axis}": size for axis, size in enumerate(shape)}}
-        if shape == recipe.shape:
+        if shape == case.source.shape:
             true |= {"width": width, "rows": math.prod(shape) // width}
-        sizes |= {f"{base_name(name)}.{key}": value for key, value in true.items()}
-    lengths = {line.classes: line.length for line in case.lines.values()}
-
-    def facts(_: Case) -> dict[str, Any]:
-        own = case.operator.diagnosing.facts(case).items()
-        return sizes | {key: lengths.get(each, each) if type(each) is int else each for key, each in own}
-
-    return replace(case.operator, diagnosing=Diagnosing(facts))
+        facts |= {f"{base_name(name)}.{key}": value for key, value in true.items()}
+    return facts

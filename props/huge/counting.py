@@ -3,7 +3,6 @@
 Elementwise steps need no change. Each reduction has to count a class as often as it occurs.
 """
 
-import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
+from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node, Reduction
 from ulpcheck.oracles.engine.readings import Values
@@ -20,39 +20,26 @@ from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.engine.tables import Tally, added
 from ulpcheck.oracles.engine.views import Reshape
 from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.parts.rewriting import rewritten
 from ulpcheck.oracles.rules.sums import Terms
 from ulpcheck.props.huge.periods import Lines
 
 
-class Counter:
-    """Rewrites graphs, and keeps shared what they share.
+def counted(formulas: Mapping[str, Bounded], lines: Lines) -> dict[str, Bounded]:
+    """A Scan stays as it is, since it meets the classes in the order of their first positions."""
+    counts = {line.classes: line.counts for line in lines.values()}
 
-    A Scan stays as it is: it meets the classes in the order in which it would first meet them in the tensor.
-    """
+    def long(node: Node) -> list[int]:
+        return [size for size in node.shape if size in counts]
 
-    def __init__(self, lines: Lines) -> None:
-        self._counts = {line.classes: line.counts for line in lines.values()}
-        self._done: dict[Node, Node] = {}
-
-    def __call__(self, node: Node) -> Node:
-        if node not in self._done:
-            self._done[node] = self._counted(node)
-        return self._done[node]
-
-    def _counted(self, node: Node) -> Node:
-        if isinstance(node, Reshape) and self._long(node) != self._long(node.operands[0]):
+    def counting(_: Node, node: Node) -> Node:
+        if isinstance(node, Reshape) and long(node) != long(node.operands[0]):
             raise BadValue("the formula merges or splits a long axis, so a table cannot stand for it")
-        twin = copy.copy(node)
-        twin.operands = tuple(map(self, node.operands))
-        if not isinstance(twin, Reduction):
-            return twin
-        counts = {
-            axis: self._counts[size] for axis in twin.axes if (size := twin.space[axis]) in self._counts
-        }
-        return _Counted(twin, counts) if counts else twin
+        if isinstance(node, Reduction) and (axes := [x for x in node.axes if node.space[x] in counts]):
+            return _Counted(node, {axis: counts[node.space[axis]] for axis in axes})
+        return node
 
-    def _long(self, node: Node) -> list[int]:
-        return [size for size in node.shape if size in self._counts]
+    return dict(zip(formulas, rewritten(list(formulas.values()), counting), strict=True))
 
 
 class _Counted(Node):

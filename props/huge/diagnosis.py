@@ -1,63 +1,148 @@
-"""Why a huge output is wrong: indexing, accuracy lost in a long sum, or a fault that needs no size."""
+"""Why a huge output is wrong: indexing, accuracy lost in a long sum, or something else about its size."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ulpcheck.oracles.contracts import LOOSE, Contract
+from ulpcheck.oracles.formats import Array
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.case import HugeCase
-from ulpcheck.props.huge.periods import Line
-from ulpcheck.props.huge.reading import GROSS, Exact, Onset, Reading
+from ulpcheck.props.huge.periods import Line, Lines
+from ulpcheck.props.verdicts.scores import measure
+
+# An error of this many bounds is not the same rounding done in another order.
+GROSS = 8
 
 
 class Diagnosis(NamedTuple):
-    kind: str  # "indexing", "accuracy", "any size" or "size"
     message: str
-    offset: int | None = None  # in the first tensor's memory, in elements
+    kind: str  # as for a Result
+    offset: int | None = None
 
 
-def indexing(case: HugeCase, name: str, reading: Reading, contracts: Sequence[Contract]) -> Diagnosis | None:
-    """Evidence that no order of summation explains, by the bounds of any of the `contracts`."""
-    if reading.onset:
-        return _from_onset(case, name, reading.onset, reading.worst.shape)
-    return next(
-        filter(None, (_misread(case, name, reading, each) for each in dict.fromkeys(contracts))), None
-    )
+class _Measured(NamedTuple):
+    exact: Array
+    error: Array
+    bound: Array
+    ratio: Array
 
 
-def _misread(case: HugeCase, name: str, reading: Reading, tight: Contract) -> Diagnosis | None:
-    ratio = Exact(case.expected(tight)[name]).measure(reading.first)[2]
-    for length, line, what, position in _misreadings(case) if ratio.max() > 4 * GROSS else ():
-        misread = replace(case, lines={**case.lines, length: line})
-        live = np.ix_(*(each.counts > 0 for each in misread.lines_of(ratio.shape))) if ratio.ndim else ()
-        # The fault must account for a large error, and for all of it.
-        if ratio[live].max() > 4 * GROSS:
-            _, bound, remaining = Exact(misread.expected(tight)[name]).measure(reading.first)
-            if remaining[live].max() <= 1 and np.isfinite(bound[live]).all():
-                stride = _stride(case, length)
-                where = f"offset {_offset(position * stride, stride)} of {case.first}"
-                message = f"{name} is what it would be if {what}: from {where} on"
-                return Diagnosis("indexing", message, position * stride)
-    return None
+class Output:
+    """A huge output, read back into tables. `worst` has each class's element that is furthest from exact."""
 
+    @np.errstate(all="ignore")
+    def __init__(self, case: HugeCase, name: str, tensor: Tensor, contract: Contract) -> None:
+        self.case, self.name, self.tensor = case, name, tensor.detach()
+        low, high = sweeps.extremes(tensor, case.lines)
+        self.worst, self.lines = low, case.lines.of_table(low.shape)
+        self.counts = reduce(np.multiply.outer, [line.counts for line in self.lines], np.array(1))
+        self._first = dtypes.to_numpy(sweeps.firsts(self.tensor, case.lines))
+        gaps = np.abs(high.astype(np.float64) - low.astype(np.float64))
+        self._spread = np.where(low == high, 0, np.where(np.isnan(gaps), np.inf, gaps))
+        if self._spread.any():
+            is_lower = self._measured(low, contract).error >= self._measured(high, contract).error
+            self.worst = np.where(is_lower, low, high)
 
-def otherwise(case: HugeCase, name: str, reading: Reading, contract: Contract) -> Diagnosis:
-    """For an output that is wrong only at this size, though nothing that it holds is out of place."""
-    halved = contract.replace(accumulator=LOOSE.accumulator, intermediates=LOOSE.intermediates)
-    ratio = Exact(case.expected(halved.replace(sum_depth="tree"))[name]).measure(reading.worst)[2]
-    lines, wrong = case.lines_of(ratio.shape), np.argwhere(ratio > GROSS)
-    is_marked = wrong >= np.array([line.period for line in lines])
-    if len(wrong) and is_marked.any(1).all():
-        index = tuple(int(line.firsts[each]) for line, each in zip(lines, wrong[0], strict=True))
-        offset, stride = _input_offset(case, index, ratio.shape)
-        message = f"{name} is wrong only at the last position of an axis or at powers of two, first at "
-        return Diagnosis("indexing", f"{message}{list(index)}: offset {_offset(offset, stride)}", offset)
-    if Exact(case.expected(halved.replace(sum_depth="any"))[name]).measure(reading.worst)[2].max() <= 1:
-        return Diagnosis("accuracy", "rounding in a long sum can explain it, and no lost position does")
-    return Diagnosis("size", "the same values pass in a small tensor, and no lost position explains it")
+    def index(self, entry: tuple[int, ...]) -> list[int]:
+        """Of the first element that an entry of its table stands for."""
+        return [int(line.firsts[each]) for line, each in zip(self.lines, entry, strict=True)]
+
+    @np.errstate(all="ignore")
+    def onset(self, contract: Contract, is_wrong: bool) -> Diagnosis | None:
+        """Where equal inputs begin to give outputs far apart, if they do. It takes a pass or two.
+
+        `is_wrong` if the user's contract rejects the output. If it does not, its bound may be much wider than
+        this `contract`'s, and only a difference as large as the values themselves counts.
+        """
+        exact, _, bound, _ = self._measured(self.worst, contract)
+        size, onsets = np.fmax(np.abs(exact), np.nanmedian(np.abs(exact))), []
+        slack = GROSS * bound if is_wrong else np.fmax(GROSS * bound, size / 4)
+        # If a row's statistics are wrong then so is all of it, and only its own beginning shows what changes.
+        for centre in (exact, self._first.astype(np.float64)):
+            watched = (self._spread > 2 * slack) & np.isfinite(centre)
+            if not (watched & (self.counts > 1)).any():
+                continue
+            # A mark has no twin to differ from, but it is often the first to go wrong.
+            watched |= (self.counts == 1) & (np.abs(self.worst.astype(np.float64) - centre) > 2 * slack)
+            spans = sorted(
+                sweeps.strays(self.tensor, self.case.lines, centre - slack, centre + slack, watched)
+            )
+            if 0 < (strays := sum(count for *_, count in spans)) < self.counts[watched].sum():
+                # A write that wraps also spoils the start, so it is the longest right stretch that counts.
+                reached = [-1, *itertools.accumulate((last for _, last, _ in spans), max)]
+                onsets += [(x[0] - end, x[0], strays) for x, end in zip(spans, reached, strict=False)]
+                if max(onsets)[0] > self.tensor.numel() // 16:
+                    break
+        return self._from_onset(*max(onsets)[1:]) if onsets else None
+
+    def misreading(self, contract: Contract) -> Diagnosis | None:
+        """A lost or misread part of a long axis that accounts for a large error, and for all of it."""
+        case, ratio = self.case, self._measured(self._first, contract).ratio
+        for length, line, what, position in _misreadings(case) if ratio.max() > 4 * GROSS else ():
+            misread = replace(case, lines=Lines(case.lines | {length: line}))
+            live = np.ix_(*((line if each.length == length else each).counts > 0 for each in self.lines))
+            if ratio[live].max() > 4 * GROSS:
+                left = self._measured(self._first, contract, misread)
+                if left.ratio[live].max() <= 1 and np.isfinite(left.bound[live]).all():
+                    stride = self._stride(length)
+                    where = f"from offset {_spelt(position * stride, stride)} of {case.first} on"
+                    message = f"{self.name} is what it would be if {what}: {where}"
+                    return Diagnosis(message, "indexing", position * stride)
+        return None
+
+    def otherwise(self, contract: Contract) -> Diagnosis:
+        """For an output that is wrong only at this size, though nothing that it holds is out of place."""
+        halved = contract.replace(accumulator=LOOSE.accumulator, intermediates=LOOSE.intermediates)
+        wrong = np.argwhere(self._measured(self.worst, halved.replace(sum_depth="tree")).ratio > GROSS)
+        if len(wrong) and (wrong >= np.array([line.period for line in self.lines])).any(1).all():
+            index = self.index(wrong[0])
+            offset, stride = self._input_offset(index)
+            message = f"{self.name} is wrong only at the last position of an axis or at powers of two"
+            return Diagnosis(
+                f"{message}, first at {index}: offset {_spelt(offset, stride)}", "indexing", offset
+            )
+        if self._measured(self.worst, halved.replace(sum_depth="any")).ratio.max() <= 1:
+            return Diagnosis("rounding in a long sum can explain it, and no lost position does", "accuracy")
+        return Diagnosis("the same values pass in a small tensor, and no lost position explains it", "size")
+
+    @np.errstate(all="ignore")
+    def _measured(self, got: Array, contract: Contract, case: HugeCase | None = None) -> _Measured:
+        formula = (case or self.case).expected(contract)[self.name]
+        ball = formula.evaluate()
+        return _Measured(ball.numbers.lower(ball.value), *measure(got, ball, formula.arithmetic))
+
+    def _from_onset(self, own_offset: int, strays: int) -> Diagnosis:
+        axes = zip(self.tensor.shape, self.tensor.stride(), strict=True)
+        index = [0] * self.tensor.ndim
+        for axis, (size, stride) in sorted(enumerate(axes), key=lambda each: -each[1][1]):
+            if size > 1 and stride:
+                index[axis], own_offset = divmod(own_offset, stride)
+        (offset, stride), elements = self._input_offset(index), math.prod(self.case.source.shape)
+        kept = [n for n in range(elements.bit_length()) if 0 <= offset - elements % 2**n < max(stride, 2)]
+        note = f", which is {elements:,} kept in {kept[-1]} bits" if kept and 2 ** kept[-1] > offset else ""
+        where = f"at {index}, offset {_spelt(offset, stride)} of {self.case.first}{note}"
+        message = f"equal inputs give different results: {self.name} goes wrong {where}"
+        return Diagnosis(f"{message}; {strays:,} elements are astray", "indexing", offset)
+
+    def _input_offset(self, index: list[int]) -> tuple[int, int]:
+        """Where in the first tensor an element comes from, and the longest stride on the way there."""
+        case, shape = self.case, tuple(self.tensor.shape)
+        strides = case.strides(case.first) if shape == case.source.shape else map(self._stride, shape)
+        moved = [(each, stride) for each, stride, n in zip(index, strides, shape, strict=True) if n > 1]
+        return sum(each * stride for each, stride in moved), max((stride for _, stride in moved), default=1)
+
+    def _stride(self, length: int) -> int:
+        return dict(zip(self.case.source.shape, self.case.strides(self.case.first), strict=True)).get(
+            length, 0
+        )
 
 
 def _misreadings(case: HugeCase) -> Iterator[tuple[int, Line, str, int]]:
@@ -74,34 +159,7 @@ def _misreadings(case: HugeCase) -> Iterator[tuple[int, Line, str, int]]:
                 yield length, replace(line, length=cut), what, cut
 
 
-def _from_onset(case: HugeCase, name: str, onset: Onset, table: tuple[int, ...]) -> Diagnosis:
-    offset, stride = _input_offset(case, onset.position, table)
-    elements = math.prod(case.source.shape)
-    kept = [
-        bits for bits in range(elements.bit_length()) if 0 <= offset - elements % 2**bits < max(stride, 2)
-    ]
-    note = f", which is {elements:,} kept in {kept[-1]} bits" if kept and 2 ** kept[-1] > offset else ""
-    message = (
-        f"equal inputs give different results: {name} goes wrong at {list(onset.position)}, "
-        f"offset {_offset(offset, stride)} of {case.first}{note}; {onset.strays:,} elements are astray"
-    )
-    return Diagnosis("indexing", message, offset)
-
-
-def _input_offset(case: HugeCase, index: tuple[int, ...], table: tuple[int, ...]) -> tuple[int, int]:
-    """Where in the first tensor an output's element comes from, and the longest stride on the way there."""
-    shape = case.full(table)
-    same = shape == case.source.shape
-    strides = case.strides(case.first) if same else [_stride(case, length) for length in shape]
-    moved = [(each, stride) for each, stride, n in zip(index, strides, shape, strict=True) if n > 1]
-    return sum(each * stride for each, stride in moved), max((stride for _, stride in moved), default=1)
-
-
-def _stride(case: HugeCase, length: int) -> int:
-    return dict(zip(case.source.shape, case.strides(case.first), strict=True)).get(length, 0)
-
-
-def _offset(offset: int, stride: int) -> str:
+def _spelt(offset: int, stride: int) -> str:
     """A row may straddle the power of two, and the next few may be right by chance or be ignored."""
     power = round(math.log2(max(offset, 1)))
     is_near = offset and abs(offset - 2**power) <= min(max(3 * stride, 16), 2**power / 8)

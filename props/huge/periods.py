@@ -5,9 +5,8 @@ of two is a multiple of the period, so a wrapped offset lands in another class. 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,15 +19,6 @@ TABLE = 2**16  # entries, if the short axes allow
 PRIMES = (1021, 509, 251, 127, 61, 31, 13, 11, 7)
 # The four highest powers of two in a tensor: as far down as 2**31 bytes in one of 2**32 elements.
 POWERS = 4
-
-
-class Stretch(NamedTuple):
-    """From position `start`, `repeats` times: `copies` times the classes in `classes`."""
-
-    start: int
-    repeats: int
-    copies: int
-    classes: slice
 
 
 @dataclass(frozen=True)
@@ -56,59 +46,62 @@ class Line:
     def counts(self) -> Array:
         """How many positions each class has."""
         counts = np.zeros(self.classes, dtype=np.int64)
-        counts[: self.period] = self.length // self.period + (
-            np.arange(self.period) < self.length % self.period
-        )
+        counts[: self.period] = self.length // self.period
+        counts[: self.length % self.period] += 1
         for index, mark in enumerate(self.marks):
             if mark < min(self.length, self.horizon):
                 counts[mark % self.period] -= 1
                 counts[self.period + index] = 1
         return counts
 
-    def pieces(self, copies: int = 1) -> Iterator[Stretch]:
-        """Every position once, in order, with whole periods grouped by `copies` where they can be."""
+    def stretches(self, copies: int) -> Iterator[tuple[int, int, Shape]]:
+        """Every position once: a stretch's start, its first class, and its shape as repeats, copies, classes.
+
+        Whole periods are grouped by `copies` where they can be.
+        """
         start, period = 0, self.period
         for index, stop in enumerate((*self.marks, self.length)):
             while start < stop:
                 phase, whole = start % period, (stop - start) // period
                 if phase or not whole:
-                    width = min(period - phase, stop - start)
-                    yield Stretch(start, 1, 1, slice(phase, phase + width))
-                    start += width
+                    shape = (1, 1, min(period - phase, stop - start))
                 else:
-                    group = min(copies, whole)
-                    yield Stretch(start, whole // group, group, slice(0, period))
-                    start += whole // group * group * period
+                    shape = (max(whole // copies, 1), min(copies, whole), period)
+                yield start, phase, shape
+                start += math.prod(shape)
             if stop < self.length:
-                yield Stretch(stop, 1, 1, slice(period + index, period + index + 1))
+                yield stop, period + index, (1, 1, 1)
                 start += 1
 
 
-Lines = Mapping[int, Line]  # by length: in one case, long axes of the same length repeat alike
+class Lines(dict[int, Line]):
+    """A case's long axes by length, since those of one length repeat alike. A short one is kept whole."""
+
+    def __missing__(self, length: int) -> Line:
+        return Line(length, length)
+
+    def table_shape(self, shape: Shape) -> Shape:
+        return tuple(self[length].classes for length in shape)
+
+    def of_table(self, table: Shape) -> list[Line]:
+        lengths = {line.classes: length for length, line in self.items()}
+        return [self[lengths.get(size, size)] for size in table]
 
 
-def line_of(lines: Lines, length: int) -> Line:
-    return lines.get(length) or Line(length, length)
-
-
-def table_shape(lines: Lines, shape: Shape) -> Shape:
-    return tuple(line_of(lines, length).classes for length in shape)
-
-
-def lines_for(shape: Shape, strides: Shape, short: Iterable[int] = ()) -> dict[int, Line]:
+def lines_for(shape: Shape, strides: Shape) -> Lines:
     """Each long axis gets a period of its own, and marks where its offset passes a power of two.
 
-    A table's size tells which axis it is, so it equals no other line's, and none of the `short` sizes.
+    A table's size tells which axis it is, so it equals no other line's, and no short axis's.
     """
     long = {length: stride for length, stride in zip(shape, strides, strict=True) if length > LONG}
     room = TABLE / math.prod(length for length in shape if length <= LONG)
     axes = sum(length > LONG for length in shape)
     share = room ** (1 / max(axes, 1)) / max(axes, 1)
-    lines: dict[int, Line] = {}
+    lines = Lines()
     for length, stride in sorted(long.items(), key=lambda each: each[1]):
         top = ((length - 1) * stride).bit_length()
         passing = {-(-(1 << power) // stride) for power in range(max(top - POWERS, 0), top)} | {length - 1}
-        sizes = {*shape, *short, *(line.classes for line in lines.values())}
+        sizes = {*shape, *(line.classes for line in lines.values())}
         candidates = [
             Line(length, period, tuple(sorted(mark for mark in passing if 2 * period <= mark < length)))
             for period in PRIMES

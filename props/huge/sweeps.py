@@ -6,7 +6,6 @@ Each torch call here sees one chunk, so that torch's own handling of long offset
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge.periods import Lines, table_shape
+from ulpcheck.props.huge.periods import Lines
 
 # In elements. A CPU's chunk stays in its cache; elsewhere a chunk has to repay a launch.
 CPU_CHUNK = 2**20
@@ -24,19 +23,20 @@ NARROWEST = 2**12  # torch reduces narrower rows several times more slowly
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Strays(NamedTuple):
-    """Elements outside their limits: how many, and the first and last offset of those in each chunk."""
-
-    number: int
-    spans: list[tuple[int, int]]
-
-
 def written(table: Array, lines: Lines, shape: Shape, strides: Shape, device: torch.device) -> Tensor:
     source = _on(device, table)
     tensor = torch.empty_strided(shape, strides, dtype=source.dtype, device=device)
     for chunk, values in _chunks(tensor, lines, source):
         chunk.copy_(values)
     return tensor
+
+
+def firsts(tensor: Tensor, lines: Lines) -> Tensor:
+    """The table of each class's first element."""
+    table = tensor.new_empty(lines.table_shape(tensor.shape))
+    for piece, values in reversed(list(_pieces(tensor, lines, table))):
+        values.copy_(piece[tuple(slice(size) for size in values.shape)])
+    return table
 
 
 def extremes(tensor: Tensor, lines: Lines) -> tuple[Array, Array]:
@@ -48,34 +48,19 @@ def extremes(tensor: Tensor, lines: Lines) -> tuple[Array, Array]:
     return dtypes.to_numpy(low.view(tensor.dtype)), dtypes.to_numpy(high.view(tensor.dtype))
 
 
-def firsts(tensor: Tensor, lines: Lines) -> Array:
-    """The table of each class's first element."""
-    return dtypes.to_numpy(_firsts(tensor.detach(), lines))
-
-
-def strays(tensor: Tensor, lines: Lines, low: Array, high: Array, watched: Array) -> Strays:
-    """The elements of the `watched` classes that are not from `low` to `high`."""
+def strays(tensor: Tensor, lines: Lines, low: Array, high: Array, watched: Array) -> Iterator[list[int]]:
+    """For each chunk with `watched` elements outside the limits: the first and last offset, and how many."""
     limits = [_on(tensor.device, each).to(tensor.dtype) for each in (low, high)]
-    number, spans = 0, list[tuple[int, int]]()
-    for chunk, least, most, asked in _chunks(tensor.detach(), lines, *limits, _on(tensor.device, watched)):
+    for chunk, least, most, asked in _chunks(tensor, lines, *limits, _on(tensor.device, watched)):
         is_stray = ~((chunk >= least) & (chunk <= most)) & asked
-        if found := int(is_stray.count_nonzero()):
-            start = int(chunk.storage_offset()) - int(tensor.storage_offset())
-            first, last = _span(is_stray, chunk.stride())
-            number, spans = number + found, [*spans, (start + first, start + last)]
-    return Strays(number, spans)
-
-
-def _firsts(tensor: Tensor, lines: Lines) -> Tensor:
-    table = tensor.new_empty(table_shape(lines, tensor.shape))
-    for piece, values in reversed(list(_pieces(tensor, lines, table))):
-        values.copy_(piece[tuple(slice(size) for size in values.shape)])
-    return table
+        if len(found := is_stray.flatten().nonzero()):
+            ends = np.unravel_index([int(found[0]), int(found[-1])], chunk.shape)
+            offsets = np.dot(chunk.stride(), ends) + chunk.storage_offset() - tensor.storage_offset()
+            yield [*offsets.tolist(), len(found)]
 
 
 def _extremes(tensor: Tensor, lines: Lines) -> tuple[Tensor, Tensor]:
-    low = _firsts(tensor, lines)
-    high = low.clone()
+    low, high = firsts(tensor, lines), firsts(tensor, lines)
     for chunk, least, most in _chunks(tensor, lines, low, high):
         lows = highs = chunk
         for axis in [axis for axis in range(chunk.ndim) if chunk.shape[axis] > least.shape[axis]]:
@@ -94,19 +79,15 @@ def _pieces(tensor: Tensor, lines: Lines, *tables: Tensor) -> Iterator[list[Tens
     whole = [each.permute(order)[None] for each in (tensor, *tables)]
     shape = whole[0].shape
     stretches = {
-        axis: lines[size].pieces(max(NARROWEST // (math.prod(shape[axis + 1 :]) * lines[size].period), 1))
+        axis: lines[size].stretches(max(NARROWEST // (math.prod(shape[axis + 1 :]) * lines[size].period), 1))
         for axis, size in reversed(list(enumerate(shape)))
         if size in lines
     }
     for chosen in itertools.product(*stretches.values()):
         piece, *parts = whole
-        for axis, (start, repeats, copies, classes) in zip(stretches, chosen, strict=True):
-            width = classes.stop - classes.start
-            sizes = (repeats, copies, width)
+        for axis, (start, first, sizes) in zip(stretches, chosen, strict=True):
             piece = torch.unflatten(piece.narrow(axis, start, math.prod(sizes)), axis, sizes)
-            parts = [
-                torch.unflatten(x.narrow(axis, classes.start, width), axis, (1, 1, width)) for x in parts
-            ]
+            parts = [torch.unflatten(x.narrow(axis, first, sizes[2]), axis, (1, 1, -1)) for x in parts]
         yield [piece, *parts]
 
 
@@ -127,14 +108,6 @@ def _chunks(tensor: Tensor, lines: Lines, *tables: Tensor) -> Iterator[list[Tens
         for first in range(0, piece.shape[axis], step):
             length = min(step, piece.shape[axis] - first)
             waiting.append([x.narrow(axis, first, length) if x.shape[axis] > 1 else x for x in views])
-
-
-def _span(is_stray: Tensor, strides: tuple[int, ...]) -> tuple[int, int]:
-    """The least and the greatest offset at which `is_stray` holds, were it laid out with `strides`."""
-    flags = is_stray.flatten().view(torch.uint8)
-    ends = int(flags.argmax()), len(flags) - 1 - int(flags.flip(0).argmax())
-    first, last = (int(np.dot(np.unravel_index(end, is_stray.shape), strides)) for end in ends)
-    return first, last
 
 
 def _on(device: torch.device, table: Array) -> Tensor:

@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge import diagnosis, reading
 from ulpcheck.props.huge.case import HugeCase, HugeRecipe
-from ulpcheck.props.huge.diagnosis import Diagnosis
-from ulpcheck.props.huge.reading import Exact, Reading
+from ulpcheck.props.huge.diagnosis import Diagnosis, Output
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
@@ -26,6 +23,11 @@ from ulpcheck.props.verdicts.verdict import ACCEPTED, rank
 WIDE = 1 / 16
 # A depth between a tree's and a sequence's, whose bound in float32 is still 2**-10 of the terms.
 BLOCKED = 2**14
+_LOST_ACCURACY = (
+    "{} lost accuracy in a long sum: {:.3g} times what a tree sum may, and no lost position explains it. The "
+    "contract admits any order, so its bound is too wide to tell; to fail this, use contract strict or "
+    'sum_depth="tree"'
+)
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Result:
 
     `kind` says what went wrong: "indexing", from `offset` in the first tensor; "accuracy", lost in a long
     sum; "any size", if a small tensor fails too; "size", if that is all that is known; or another cause,
-    such as "crash". Times are in seconds: CPU time, or the clock's for another device.
+    such as "crash".
     """
 
     recipe: HugeRecipe
@@ -47,8 +49,6 @@ class Result:
     ratio: float = math.nan
     resolution: float = math.nan
     is_tightened: bool = False  # `ratio` and `resolution` are by a bound for sums of limited depth
-    kernel_time: float = math.nan
-    check_time: float = math.nan
     token: str = ""
     path: str | None = None
 
@@ -59,13 +59,11 @@ class Result:
     @property
     def settings(self) -> str:
         """What tells this case from the others of its shape."""
-        recipe = self.recipe
+        layout, options = self.recipe.layout, self.recipe.options.items()
         shown = [
-            value if isinstance(value, str) else f"{name}={value}"
-            for name, value in recipe.options.items()
-            if isinstance(value, str | bool)
+            x if isinstance(x, str) else f"{name}={x}" for name, x in options if isinstance(x, str | bool)
         ]
-        return ", ".join(([recipe.layout] if recipe.layout != "contiguous" else []) + shown)
+        return ", ".join(shown if layout == "contiguous" else [layout, *shown])
 
     @property
     def label(self) -> str:
@@ -73,120 +71,84 @@ class Result:
         return ", ".join(filter(None, parts))
 
 
-class _Assessment(NamedTuple):
-    verdict: str
-    score: Score
-    is_tightened: bool = False
-    diagnosis: Diagnosis = Diagnosis("", "")
-
-
+@dataclass
 class Assessor:
-    """`control` judges the kernel on the tables themselves, as an ordinary small case."""
+    case: HugeCase
+    contract: Contract
+    known: Sequence[KnownFault]
+    control: Callable[[], Judgement]  # of the kernel on the tables themselves, as an ordinary small case
+    _tables: dict[str, Array] = field(default_factory=dict)  # a fault's condition may ask about any output
 
-    def __init__(
-        self,
-        case: HugeCase,
-        contract: Contract,
-        known: Sequence[KnownFault],
-        control: Callable[[], Judgement],
-    ) -> None:
-        self._case, self._contract, self._known, self._control = case, contract, known, control
-        # A result within this bound is within the contract's, and it stays narrow however long a sum is.
-        self._tree = contract.replace(sum_depth="tree") if contract.sum_depth == "any" else contract
-        self._tables: dict[str, Array] = {}
-
-    def result(self, direction: str, outputs: Mapping[str, Tensor]) -> Result:
-        formulas = self._case.expected(self._contract)
-        readings = {name: reading.read(self._case, each, formulas[name]) for name, each in outputs.items()}
-        self._tables |= {name: each.worst for name, each in readings.items()}
-        judgement = self._judged(list(outputs), self._contract)
-        wide = [name for name, score in judgement.scores.items() if _is_wide(score)]
-        by_tree = self._judged(wide, self._tree).scores if wide else {}
-        found = {
-            name: self._assessed(judgement, name, outputs[name], readings[name], by_tree.get(name))
-            for name in outputs
-        }
-        ranked = sorted(found.values(), key=lambda f: (rank(f.verdict), f.diagnosis.kind != "indexing"))
-        first, lines = ranked[0], [each.diagnosis.message for each in ranked if each.diagnosis.message]
+    def result(self, tensors: Mapping[str, Tensor]) -> Result:
+        outputs = [Output(self.case, name, each, self.contract) for name, each in tensors.items()]
+        self._tables |= {each.name: each.worst for each in outputs}
+        found = {each.name: self._assessed(each) for each in outputs}
+        ranked = sorted(found.values(), key=lambda each: (rank(each.verdict), each.kind != "indexing"))
+        lines = [each.message for each in ranked if each.message]
         right = [name for name, each in found.items() if each.verdict == "pass"]
-        if right and first.verdict not in ACCEPTED:
+        if right and ranked[0].verdict not in ACCEPTED:
             lines.append(f"within bounds: {', '.join(right)}")
-        return Result(
-            self._case.source,
-            direction,
-            first.verdict,
-            "\n".join(dict.fromkeys(lines)),
-            first.diagnosis.kind,
-            first.diagnosis.offset,
-            elements=sum(each.numel() for each in outputs.values()),
-            ratio=max(each.score.ratio for each in ranked),
-            resolution=max(_resolution(each.score) for each in ranked),
+        return replace(
+            ranked[0],
+            message="\n".join(dict.fromkeys(lines)),
+            elements=sum(each.numel() for each in tensors.values()),
+            ratio=max(each.ratio for each in ranked),
+            resolution=max(each.resolution for each in ranked),
             is_tightened=any(each.is_tightened for each in ranked),
         )
 
-    def _judged(self, names: Sequence[str], contract: Contract, confirm: bool = False) -> Judgement:
-        outcome = Outcome({name: self._tables[name] for name in names})
-        return judge(self._case, outcome, contract, confirm=confirm, partial=True)
+    def _assessed(self, output: Output) -> Result:
+        case, name, own = self.case, output.name, self.contract
+        # A result within this bound is within the contract's, and it stays narrow however long a sum is.
+        tree = own.replace(sum_depth="tree") if own.sum_depth == "any" else own
 
-    def _assessed(
-        self, judgement: Judgement, name: str, tensor: Tensor, read: Reading, by_tree: Score | None
-    ) -> _Assessment:
-        case, score = self._case, judgement.scores[name]
-        is_wrong, is_tightened = bool(score.failing), by_tree is not None and self._tree is not self._contract
-        tight, sharpest = (self._contract, score) if by_tree is None else (self._tree, by_tree)
-        if not sharpest.failing and not is_wrong:
-            if sharpest.sees:
-                return _Assessment("pass", sharpest, is_tightened)
-            return _Assessment(
-                "inconclusive", score, False, Diagnosis("", f"{name}'s bound is too wide to tell")
-            )
+        def judged(contract: Contract, confirm: bool = False) -> Judgement:
+            return judge(case, Outcome({name: output.worst}), contract, confirm=confirm, partial=True)
 
-        if read.spread.any():
-            with np.errstate(all="ignore"):
-                read.onset = reading.onset(case, tensor, read, Exact(case.expected(tight)[name]), is_wrong)
-        found = diagnosis.indexing(case, name, read, [self._tree, *([self._contract] if is_wrong else [])])
+        def result(verdict: str, judgement: Judgement, *why: Any) -> Result:
+            score, found = judgement.scores[name], Result(case.source, case.direction(name), verdict, *why)
+            is_tightened = judgement.contract != own
+            return replace(found, ratio=score.ratio, resolution=_resolution(score), is_tightened=is_tightened)
+
+        by_own = judged(own)
+        tight = judged(tree) if _is_wide(by_own.scores[name]) else by_own
+        is_wrong = bool(by_own.scores[name].failing)
+        if not (is_wrong or tight.scores[name].failing):
+            if tight.scores[name].sees:
+                return result("pass", tight)
+            return result("inconclusive", by_own, f"{name}'s bound is too wide to tell")
+
+        found = output.onset(tight.contract, is_wrong) or output.misreading(tree)
         if not found and not is_wrong:
-            blocked = self._judged([name], self._contract.replace(sum_depth=BLOCKED)).scores[name]
-            if is_tightened and not (blocked.failing or _is_wide(blocked)):
-                return _Assessment("pass", blocked, is_tightened)
-            return _Assessment("inconclusive", sharpest, is_tightened, self._lost_accuracy(name, sharpest))
-        if not found and (fault := self._explanation(judgement, name)):
-            return _Assessment("known", score, False, Diagnosis("", f"known fault {fault}"))
+            blocked = judged(own.replace(sum_depth=BLOCKED))
+            if not (blocked.scores[name].failing or _is_wide(blocked.scores[name])):
+                return result("pass", blocked)
+            message = _LOST_ACCURACY.format(name, tight.scores[name].ratio)
+            return result("inconclusive", tight, f"{message}\n{_worst(output, tight)}", "accuracy")
+        if not (found := found or output.misreading(own)):
+            whole = replace(by_own, outcome=Outcome(self._tables))
+            if fault := next((x for x in self.known if x.explains(whole, Problem("value", name, ""))), None):
+                return result("known", by_own, f"known fault {fault}")
 
-        confirmed = self._judged([name], self._contract if is_wrong else tight, confirm=True).scores[name]
-        if not confirmed.failing:
-            return _Assessment("pass", confirmed, not is_wrong)
-        small = self._control().scores.get(name)
-        if not found and small and small.failing:
+        confirmed = judged(own if is_wrong else tree, confirm=True)
+        if not confirmed.scores[name].failing:
+            return result("pass", confirmed)
+        if not found and self.control().scores.get(name, Score()).failing:
             shape = case.tensors[case.first].shape
             found = Diagnosis(
-                "any size", f"it also fails at shape {shape}; `ulpcheck run` finds a small case"
+                f"it also fails at shape {shape}; `ulpcheck run` finds a small case", "any size"
             )
-        found = found or diagnosis.otherwise(case, name, read, self._contract)
-        message = f"{name} is wrong ({found.kind}): {found.message}\n{self._worst(name, confirmed)}"
-        return _Assessment("fail", confirmed, not is_wrong, found._replace(message=message))
-
-    def _explanation(self, judgement: Judgement, name: str) -> KnownFault | None:
-        # A condition may ask about the forward outputs too.
-        whole, problem = replace(judgement, outcome=Outcome(self._tables)), Problem("value", name, "")
-        return next((fault for fault in self._known if fault.explains(whole, problem)), None)
-
-    def _lost_accuracy(self, name: str, by_tree: Score) -> Diagnosis:
-        return Diagnosis(
-            "accuracy",
-            f"{name} lost accuracy in a long sum: {by_tree.ratio:.3g} times what a tree sum may, and no lost "
-            "position explains it. The contract admits any order, so its bound is too wide to tell; to fail "
-            f'this, use contract strict or sum_depth="tree"\n{self._worst(name, by_tree)}',
+        why, kind, offset = found or output.otherwise(own)
+        return result(
+            "fail", confirmed, f"{name} is wrong ({kind}): {why}\n{_worst(output, confirmed)}", kind, offset
         )
 
-    def _worst(self, name: str, score: Score) -> str:
-        worst = score.worst
-        assert worst is not None
-        pairs = list(zip(self._case.lines_of(self._tables[name].shape), worst.position, strict=True))
-        index = [int(line.firsts[each]) for line, each in pairs]
-        alike = math.prod(int(np.asarray(line.counts)[each]) for line, each in pairs)
-        place = f"{name}{index or ''}" + (f" and the {alike - 1:,} like it" if alike > 1 else "")
-        return f"worst of {place}: {comparison(worst)}"
+
+def _worst(output: Output, judgement: Judgement) -> str:
+    worst = judgement.scores[output.name].worst
+    assert worst is not None
+    alike = f" and the {others:,} like it" if (others := output.counts[worst.position] - 1) else ""
+    return f"worst of {output.name}{output.index(worst.position) or ''}{alike}: {comparison(worst)}"
 
 
 def _resolution(score: Score) -> float:

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from ulpcheck.cli import app
 from ulpcheck.props import operators
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.huge.case import HugeRecipe, build
+from ulpcheck.props.huge.case import HugeCase, HugeRecipe, build
+from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.tools import stopwatch
 
@@ -73,12 +74,13 @@ def test_the_clock_covers_one_synchronised_call_and_skips_the_warm_up(monkeypatc
         input.register_hook(lambda grad: now.__setitem__(0, now[0] + 7))
         return input.mul_(1).softmax(-1) + input.data.zero_()
 
-    def make(name):
+    def written(case, name, device, write=HugeCase.written):
         now[0] += 1000
-        return case.written(name, torch.device("cpu"))
+        return write(case, name, device)
 
+    monkeypatch.setattr(HugeCase, "written", written)
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: log.append("clock") or now[0])
     monkeypatch.setattr(stopwatch, "synchronize", lambda device: log.append("wait"))
-    watch = stopwatch.Stopwatch(case, case.arguments, make, ["input"])
-    assert watch.medians([bind(operators.find("softmax"), kernel)], 3) == [{"forward": 3, "backward": 7}]
+    kernels, conditions = [bind(operators.find("softmax"), kernel)], Conditions(mutates=("input",))
+    assert stopwatch.medians(kernels, case, conditions, 3) == [{"forward": 3, "backward": 7}]
     assert log[:5] == ["wait", "clock", "call", "wait", "clock"]

@@ -81,7 +81,7 @@ def bench(
     rows, is_cut_short = [], False
     try:
         with machine.on_ending():
-            for some in bench.run(planned, repeats, examples, chosen, timeout):
+            for some in bench.run(planned, repeats, examples, chosen):
                 rows += some
     except KeyboardInterrupt:
         is_cut_short = True

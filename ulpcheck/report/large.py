@@ -19,34 +19,22 @@ _TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's 
 
 def enter(run: Run, result: Result) -> None:
     """A direction has a row only once a case of it has been judged."""
-    is_first, is_judged = result.direction == "forward", result.verdict not in UNJUDGED
-    if result.verdict not in ("fail", *ACCEPTED):
-        warning = f"{result.label}: {result.verdict}: {result.message}".replace("\n", "\n  ")
-        run.notes.append(warning)
-        run.warnings.append(warning)
-    if not is_judged:
-        if is_first:
-            run.skipped[result.verdict] = run.skipped.get(result.verdict, 0) + 1
+    direction, verdict = result.direction, result.verdict
+    if verdict not in ("fail", *ACCEPTED):
+        run.warnings.append(f"{result.label}: {verdict}: {result.message}".replace("\n", "\n  "))
+        run.notes.append(run.warnings[-1])
+    if verdict in UNJUDGED:
+        if direction == "forward":
+            run.skipped[verdict] = run.skipped.get(verdict, 0) + 1
         return
-    run.cases += is_first
-    if result.direction not in run.directions:
-        run.directions.append(result.direction)
-    sees, elements = result.verdict != "inconclusive", max(result.elements, 1)
+    run.cases += direction == "forward"
+    run.directions = list(dict.fromkeys([*run.directions, direction]))
+    sees, size, elements = verdict != "inconclusive", math.prod(result.recipe.shape), max(result.elements, 1)
     ratio = math.inf if math.isnan(result.ratio) else result.ratio
+    resolution = result.resolution if verdict == "pass" else math.inf
+    figures = (ratio, resolution, elements, 0) if sees else (0.0, resolution, elements, elements)
     run.samples.append(
-        Sample(
-            output=result.direction,
-            direction=result.direction,
-            case=run.cases,
-            family="huge",
-            size=math.prod(result.recipe.shape),
-            ratio=ratio if sees else 0.0,
-            resolution=result.resolution if result.verdict == "pass" else math.inf,
-            elements=elements,
-            blind=0 if sees else elements,
-            sees=sees,
-            excused=result.verdict == "known",
-        )
+        Sample(direction, direction, run.cases, "huge", size, *figures, sees, verdict == "known")
     )
 
 
@@ -67,9 +55,9 @@ class LargeReport(Report):
         return markup.fragment(markup.tag("pre", str(self)))
 
     def __str__(self) -> str:
-        headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution")
+        headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution", "verdict")
         rows = [_cells(each) for each in self.results if each.verdict not in UNJUDGED]
-        table = [str(Table([*headings, "check/kernel", "verdict"], rows))] if rows else []
+        table = [str(Table(headings, rows))] if rows else []
         return "\n".join([*table, *self._remarks()])
 
     def _remarks(self) -> Iterator[str]:
@@ -100,6 +88,5 @@ def _cells(result: Result) -> list[str]:
         result.direction,
         figure(result.ratio, ".3g") + ("*" if result.is_tightened else ""),
         figure(result.resolution, ".1e"),
-        figure(result.check_time / max(result.kernel_time, 1e-9), ".2f"),
         f"{result.verdict} ({result.kind})" if result.kind else result.verdict,
     ]

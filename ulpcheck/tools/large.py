@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,11 +14,13 @@ from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator, Reference, plain
-from ulpcheck.props.huge import budget, records, trial
-from ulpcheck.props.huge.case import HugeRecipe, plan_of
+from ulpcheck.props.huge import budget, records
+from ulpcheck.props.huge.case import HugeRecipe, build, plan_of
+from ulpcheck.props.huge.trial import Phase, Trial
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import devices
-from ulpcheck.props.process.worker import Died, Worker, shared
+from ulpcheck.props.process.worker import Died, Worker, progress, shared
+from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.verdict import UNJUDGED
 from ulpcheck.report.large import LargeReport, enter
 from ulpcheck.report.model import Failure, Inconclusive
@@ -30,11 +32,7 @@ from ulpcheck.runs.running import blank, known
 
 DTYPES = ("float32", "float16", "bfloat16")
 TIMEOUT = 3600.0
-
-
-class Planned(NamedTuple):
-    job: Job
-    recipe: HugeRecipe
+Planned = tuple[Job, HugeRecipe]
 
 
 def large(
@@ -68,9 +66,8 @@ def large(
         Inconclusive: no case fits in memory, or no error could have been seen.
     """
     __tracebackhide__ = True
-    report = run(
-        plan(operator, kernel, seed=settings.chosen_seed(seed), **keywords_among(locals())), max_memory
-    )
+    planned = plan(operator, kernel, seed=settings.chosen_seed(seed), **keywords_among(locals()))
+    report = run(planned, max_memory)
     if report.is_cut_short:
         raise KeyboardInterrupt(str(report))
     if report.verdict != "pass":
@@ -89,8 +86,8 @@ def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **key
     planned = []
     for job in jobs(operator, torchs(operator) if kernel is None else kernel, **keywords):
         elements = budget.elements_for(job.space.dtypes[""], wrap)
-        shapes = [shape] if shape else list(plan_of(operator).shapes(elements).values())
-        planned += [Planned(job, each) for each in budget.recipes(job.space, job.kernel, shapes, seed)]
+        for each in [shape] if shape else plan_of(operator).shapes(elements):
+            planned += [(job, recipe) for recipe in budget.recipes(job.space, job.kernel, each, seed)]
     if not planned:
         raise BadValue(f"no huge case of {name} fits the kernel's signature, layouts and fixed; allow more")
     return planned
@@ -104,18 +101,19 @@ def run(
     planned: Sequence[Planned], max_memory: str | int | None = None, may_share: bool = True
 ) -> LargeReport:
     """Whatever is refused is said before anything runs. Ctrl-C keeps the results so far."""
-    conditions, seed = planned[0].job.conditions, planned[0].recipe.seed
-    limit = sys.maxsize if max_memory is None else budget.parse_size(max_memory)
+    device, seed = torch.device(planned[0][0].conditions.device), planned[0][1].seed
+    room = min(
+        budget.free_memory(device), sys.maxsize if max_memory is None else budget.parse_size(max_memory)
+    )
     print(f"ulpcheck: large, seed {seed}", flush=True)
-    runs = {_key(job): replace(blank(job), directions=[]) for job, _ in planned}
-    report = LargeReport.of(seed, list(runs.values()))
-    room, ready = min(limit, budget.free_memory(torch.device(conditions.device))), []
+    runs = {(recipe.operator, job.dtype): replace(blank(job), directions=[]) for job, recipe in planned}
+    report, ready = LargeReport.of(seed, list(runs.values())), []
 
     def keep(job: Job, result: Result) -> None:
         report.results.append(result)
-        record(runs[_key(job)], job, result)
+        record(runs[result.recipe.operator, job.dtype], job, result)
 
-    def hear(job: Job, recipe: HugeRecipe, event: trial.Phase | Result) -> None:
+    def hear(job: Job, recipe: HugeRecipe, event: Phase | Result) -> None:
         if isinstance(event, Result):
             keep(job, event)
             print(f"{event.label}: {event.verdict}", file=sys.stderr)
@@ -124,9 +122,11 @@ def run(
 
     for job, recipe in planned:
         shares = may_share and not job.conditions.mutates
-        fit = budget.fitted(job.space.operator, recipe, room, bool(job.kernel.reference), shares)
-        ready += [Planned(job, fit.recipe)] if fit.recipe else []
-        for each in fit.refusals:
+        fitting, refusals = budget.fitted(
+            job.space.operator, recipe, room, bool(job.kernel.reference), shares
+        )
+        ready += [(job, fitting)] if fitting else []
+        for each in refusals:
             keep(job, each)
     for each in report.results if ready else []:  # with nothing to wait for, the report says it
         print(f"refused: {each.label}: {each.message}", file=sys.stderr)
@@ -141,32 +141,33 @@ def run(
     return report
 
 
-def _key(job: Job) -> tuple[str, str]:
-    return job.space.operator.name, job.dtype
-
-
 def record(run: Run, job: Job, result: Result) -> None:
     enter(run, result)
     if result.verdict == "fail":
         run.findings.append(huge_finding(job, result))
 
 
-def _run_one(job: Job, recipe: HugeRecipe, room: int, tell: Callable[[trial.Phase | Result], object]) -> None:
+def _run_one(job: Job, recipe: HugeRecipe, room: int, tell: Callable[[Phase | Result], object]) -> None:
     """In a new worker, so that each case starts with all the memory, and a working device."""
-    arguments = (job.kernel, job.space.operator, recipe, job.conditions, known(job), room)
     try:
         with Worker() as worker:
-            worker.call(trial.run, *arguments, timeout=job.conditions.timeout, on_progress=tell)
+            worker.call(
+                _tried, job, recipe, known(job), room, timeout=job.conditions.timeout, on_progress=tell
+            )
     except Died as died:
-        stage = (
-            died.progress if isinstance(died.progress, trial.Phase) else trial.Phase("forward", "starting")
-        )
+        phase = died.progress if isinstance(died.progress, Phase) else Phase("forward", "building")
         # Only the system sends SIGKILL, and for want of memory, which is no verdict on the kernel.
         verdict, kind = ("refused", "memory") if "SIGKILL" in str(died) else ("fail", died.cause)
-        if verdict == "fail" and stage in (("forward", "starting"), ("forward", "building")):
+        if verdict == "fail" and phase == ("forward", "building"):
             verdict = "inconclusive"  # the kernel has not been called
-        subject = "the kernel" if stage.activity == "running" else f"while {stage.activity}, the worker"
-        tell(Result(recipe, stage.direction, verdict, f"{subject} {died}", kind))
+        subject = "the kernel" if phase.activity == "running" else f"while {phase.activity}, the worker"
+        tell(Result(recipe, phase.direction, verdict, f"{subject} {died}", kind))
+
+
+def _tried(job: Job, recipe: HugeRecipe, faults: Sequence[KnownFault], room: int) -> None:
+    """Each result is sent as progress, so that it outlives a crash."""
+    budget.confine(devices.available(job.conditions.device), room)
+    Trial(job.kernel, build(job.space.operator, recipe), job.conditions, faults, progress).run()
 
 
 def replayed(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
@@ -187,7 +188,7 @@ def replayed(token_or_path: str | os.PathLike[str], kernel: Any = None, device: 
         raise BadType(f"this kernel cannot replay the case: {reason}")
     job = replace(job, conditions=replace(job.conditions, fixed=conditions.fixed))
     with devices.flags_of(job.conditions.contract, job.conditions.device):
-        report = run([Planned(job, recipe)], may_share=False)
+        report = run([(job, recipe)], may_share=False)
     if any(each.verdict in UNJUDGED for each in report.results):
         report.runs[0].doubt = "a part of the case was not judged"
     return report

@@ -1,16 +1,19 @@
 """Timing kernels side by side on the same tensors."""
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any
 
-from torch import Tensor
+import torch
 
 from ulpcheck.props.cases.case import GRADIENT, Case
+from ulpcheck.props.huge.case import HugeCase
 from ulpcheck.props.kernel.devices import synchronize
+from ulpcheck.props.kernel.guards import Buffer
+from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.passes import Passes, may_overwrite
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.kernel.training import training_on
@@ -18,43 +21,41 @@ from ulpcheck.props.kernel.training import training_on
 WARM_UP = 3  # calls that are not timed: they compile, tune and fill caches
 
 
-class Stopwatch:
-    """`make` gives one of the case's tensors afresh, on the device."""
-
-    def __init__(
-        self, case: Case, options: Mapping[str, Any], make: Callable[[str], Tensor], mutates: Sequence[str]
-    ) -> None:
-        self._case, self._options, self._make, self._mutates = case, options, make, mutates
-        self._tensors = {name: make(name) for name in case.tensors}
-        self._device = next(iter(self._tensors.values())).device
-
-    def medians(self, kernels: Sequence[Kernel], repeats: int) -> list[dict[str, float]]:
-        """Seconds for each direction. The kernels take turns at going first, so that drift favours none."""
-        samples: list[list[dict[str, float]]] = [[] for _ in kernels]
-        for turn in range(WARM_UP + repeats):
-            for index in range(len(kernels))[:: -1 if turn % 2 else 1]:
-                samples[index].append(self._once(kernels[index]))
-        return [
-            {direction: statistics.median(s[direction] for s in each[WARM_UP:]) for direction in each[0]}
-            for each in samples
-        ]
-
-    def _once(self, kernel: Kernel) -> dict[str, float]:
-        case, tensors, seconds = self._case, self._tensors, dict[str, float]()
-        for name in tensors:
-            if may_overwrite(case, name, self._mutates):
-                tensors[name] = self._make(name)
-        passes = Passes(case, self._mutates, partial(self._timed, seconds))
-        with kernel.context(), training_on(self._device):
-            results = passes.forward(kernel, tensors, self._options)
-            outputs = [results[name] for name in case.upstream]
-            passes.backward(outputs, [tensors[GRADIENT + name] for name in case.upstream])
-        return seconds
+def medians(
+    kernels: Sequence[Kernel], case: Case, conditions: Conditions, repeats: int
+) -> list[dict[str, float]]:
+    """Seconds for each direction. The kernels take turns at going first, so that drift favours none."""
+    device, tensors = torch.device(conditions.device), dict[str, torch.Tensor]()
+    times = [defaultdict[str, list[float]](list) for _ in kernels]
 
     @contextmanager
-    def _timed(self, seconds: dict[str, float], direction: str) -> Iterator[None]:
-        synchronize(self._device)
+    def timed(index: int, direction: str) -> Iterator[None]:
+        synchronize(device)
         start = perf_counter()
         yield
-        synchronize(self._device)
-        seconds[direction] = perf_counter() - start
+        synchronize(device)
+        times[index][direction].append(perf_counter() - start)
+
+    def call(index: int) -> None:
+        for name in case.tensors:
+            if name not in tensors or may_overwrite(case, name, conditions.mutates):
+                tensors[name] = _fresh(case, name, device)
+        passes = Passes(case, conditions.mutates, partial(timed, index))
+        with kernels[index].context(), training_on(device):
+            results = passes.forward(
+                kernels[index], tensors, case.arguments if isinstance(case, HugeCase) else case.options
+            )
+            passes.backward(
+                [results[x] for x in case.upstream], [tensors[GRADIENT + x] for x in case.upstream]
+            )
+
+    for turn in range(WARM_UP + repeats):
+        for index in range(len(kernels))[:: -1 if turn % 2 else 1]:
+            call(index)
+    return [{name: statistics.median(x[WARM_UP:]) for name, x in each.items()} for each in times]
+
+
+def _fresh(case: Case, name: str, device: torch.device) -> torch.Tensor:
+    if isinstance(case, HugeCase):
+        return case.written(name, device)
+    return Buffer(case.tensors[name], case.placement(name), device).tensor

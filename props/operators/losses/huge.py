@@ -8,17 +8,8 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.values import portable_exp, portable_log
-from ulpcheck.props.huge.case import (
-    LONG_SUM,
-    HugePlan,
-    HugeRecipe,
-    RawTable,
-    TablePlan,
-    Variant,
-    layouts,
-)
-from ulpcheck.props.huge.periods import line_of
-from ulpcheck.props.operators.softmax.huge import logits, shapes
+from ulpcheck.props.huge.case import LONG_SUM, HugePlan, RawTable, Variant
+from ulpcheck.props.operators.softmax.huge import layouts, logits, shapes
 
 LOSS_SCALE = 1024.0  # as in mixed-precision training, so that a mean's gradients do not all underflow
 
@@ -36,7 +27,7 @@ def _variants(shape: Shape) -> list[Variant]:
 
 def _targets(raw: RawTable) -> Array:
     """Where classes repeat, only a mark names a single one."""
-    rows, classes = raw.line(0), line_of(raw.lines, raw.recipe.shape[1])
+    rows, classes = raw.line(0), raw.lines[raw.recipe.shape[1]]
     first = classes.period if classes.marks else 0
     targets = first + raw.stream.integers(classes.classes - first, rows.classes)
     # The last logit carries a long row, so its loss would be nothing.
@@ -53,55 +44,44 @@ def _targets(raw: RawTable) -> Array:
     return targets
 
 
-def _with_losses(raw: RawTable, values: Array, at_target: Callable[[Array, Array], Array]) -> Array:
+def _losses(raw: RawTable) -> Array | None:
     """Rows of a sum have small losses, so that it fits float16, but for the marked rows, which carry it."""
-    rows, targets = raw.shape[0], np.maximum(raw.built["target"], 0)[:, None]
-    if rows == 1 or raw.options["reduction"] == "none":
-        return values
-    needle = min(max(rows / 64, 4), 1024)
-    losses = raw.needles(0, needle, needle / 2, 1 / 8) * (0.5 + raw.stream.uniform(len(values), 1))
-    np.put_along_axis(values, targets, -np.inf, 1)
-    np.put_along_axis(values, targets, at_target(values, losses), 1)
+    if raw.shape[0] == 1 or raw.options["reduction"] == "none":
+        return None
+    needle = min(max(raw.shape[0] / 64, 4), 1024)
+    return raw.needles(0, needle, needle / 2, 1 / 8) * (0.5 + raw.stream.uniform(raw.line(0).classes, 1))
+
+
+def _log_probabilities(raw: RawTable, targets: Array) -> Array:
+    values: Array = -np.abs(raw.noise()) - 0.25
+    if (losses := _losses(raw)) is not None:
+        np.put_along_axis(values, targets, -losses, 1)
     return values
 
 
-def _log_probabilities(raw: RawTable) -> Array:
-    return _with_losses(raw, -np.abs(raw.noise()) - 0.25, lambda _, losses: -losses)
-
-
-def _logits(raw: RawTable) -> Array:
-    def at_target(others: Array, losses: Array) -> Array:
-        weights = portable_exp(others) * raw.line(1).counts
-        log_total = portable_log(np.add.accumulate(weights, 1)[:, -1:])  # in sequence, so the same everywhere
-        return np.asarray(log_total - losses - portable_log(1 - portable_exp(-losses)))
-
+def _logits(raw: RawTable, targets: Array) -> Array:
+    """A very long row keeps its one needle, on which its bound depends."""
     values = logits(raw, 1)
-    # A very long row keeps its one needle, on which its bound depends.
-    return _with_losses(raw, values, at_target) if 1 < raw.shape[1] <= LONG_SUM else values
+    if 1 < raw.shape[1] <= LONG_SUM and (losses := _losses(raw)) is not None:
+        np.put_along_axis(values, targets, -np.inf, 1)
+        weights = portable_exp(values) * raw.line(1).counts
+        log_others = portable_log(np.add.accumulate(weights, 1)[:, -1:])  # in order, so the same everywhere
+        np.put_along_axis(values, targets, log_others - losses - portable_log(1 - portable_exp(-losses)), 1)
+    return values
 
 
-def _parts(fill: Callable[[RawTable], Array], shape: Shape) -> dict[str, TablePlan]:
-    return {
-        "target": TablePlan(shape[:1], _targets, indexes=shape[1]),
-        "input": TablePlan(shape, fill),
-        "weight": TablePlan(shape[1:], lambda raw: 1 + raw.noise() / 8),
-    }
+def _tables(fill: Callable[[RawTable, Array], Array], raw: RawTable) -> dict[str, Array]:
+    targets, weight = (
+        _targets(raw.beside("target", raw.shape[:1])),
+        raw.beside("weight", raw.shape[1:]).noise(),
+    )
+    return {"input": fill(raw, np.maximum(targets, 0)[:, None]), "target": targets, "weight": 1 + weight / 8}
 
 
 def _upstream(raw: RawTable) -> Array:
     return np.asarray((1 + raw.noise() / 8) * (LOSS_SCALE if raw.options["reduction"] == "mean" else 1))
 
 
-def _nll_scratch(recipe: HugeRecipe) -> tuple[float, float]:
-    return recipe.layout != "contiguous", 0
-
-
-def _cross_entropy_scratch(recipe: HugeRecipe) -> tuple[float, float]:
-    """The log-probabilities; and for backward, their gradient too."""
-    return 1 + (recipe.layout != "contiguous"), 2
-
-
-NLL_LOSS = HugePlan(shapes, _variants, partial(_parts, _log_probabilities), _upstream, scratch=_nll_scratch)
-CROSS_ENTROPY = HugePlan(
-    shapes, _variants, partial(_parts, _logits), _upstream, scratch=_cross_entropy_scratch
-)
+NLL_LOSS = HugePlan(shapes, _variants, partial(_tables, _log_probabilities), _upstream)
+# torch holds the log-probabilities; and for backward, their gradient too.
+CROSS_ENTROPY = HugePlan(shapes, _variants, partial(_tables, _logits), _upstream, copies=(1, 2))

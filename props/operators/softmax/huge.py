@@ -1,28 +1,26 @@
 """Huge cases of softmax and log_softmax."""
 
+import math
+
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.props.huge.case import (
-    CLASS_COUNTS,
-    LONG_SUM,
-    HugePlan,
-    HugeRecipe,
-    RawTable,
-    TablePlan,
-    Variant,
-    layouts,
-    rows_of,
-    summands,
-)
+from ulpcheck.props.huge.case import LONG_SUM, HugePlan, RawTable, Variant, rows_of
 
+CLASS_COUNTS = [(8192, 52100), (20480, 50000)]
 # exp(-48) times 2**33 terms is far below float32's rounding, and exp(-48) far above its underflow.
 ALONE = 48.0
 
 
-def shapes(elements: int) -> dict[str, Shape]:
-    return {**CLASS_COUNTS, "many rows": rows_of(50, elements), "one row": (1, elements)}
+def shapes(elements: int) -> list[Shape]:
+    return [*CLASS_COUNTS, rows_of(50, elements), (1, elements)]
+
+
+def layouts(shape: Shape) -> list[str]:
+    """torch copies a permuted tensor, which leaves no room for the largest shapes."""
+    can_be_permuted = sum(size > 1 for size in shape) > 1 and math.prod(shape) < 2**31
+    return ["contiguous", "permuted"] if can_be_permuted else ["contiguous"]
 
 
 def logits(raw: RawTable, axis: int) -> Array:
@@ -41,20 +39,11 @@ def _axis(raw: RawTable) -> int:
     return int(dim)
 
 
-def _parts(shape: Shape) -> dict[str, TablePlan]:
-    return {"input": TablePlan(shape, lambda raw: logits(raw, _axis(raw)))}
-
-
-def _scratch(recipe: HugeRecipe) -> tuple[float, float]:
-    """A contiguous copy of the input; and for backward, the output."""
-    return recipe.layout != "contiguous", 1
-
-
 SOFTMAX = HugePlan(
     shapes,
     lambda shape: [Variant(layout=layout) for layout in layouts(shape)],
-    _parts,
-    lambda raw: summands(raw, _axis(raw)),
-    scratch=_scratch,
+    lambda raw: {"input": logits(raw, _axis(raw))},
+    lambda raw: raw.summands(_axis(raw)),
+    copies=(0, 1),  # the output
     width=lambda shape, options: shape[options["dim"]],
 )

@@ -10,9 +10,10 @@ from benchmarks.zoo import CORRECT
 from tests.helpers import needs_cuda
 from ulpcheck.props import operators
 from ulpcheck.props.huge.budget import elements_for
-from ulpcheck.props.huge.case import CLASS_COUNTS, build, rows_of
+from ulpcheck.props.huge.case import build, rows_of
 from ulpcheck.props.huge.trial import Trial
 from ulpcheck.props.huge.verdicts import Result
+from ulpcheck.props.operators.softmax.huge import CLASS_COUNTS
 from ulpcheck.runs import running
 from ulpcheck.tools import large
 
@@ -25,7 +26,7 @@ def results(operator, kernel, shape=None, **keywords):
     """In this process, and without the class counts, which do not shrink with the wrap point."""
     events, keywords = [], {"layouts": "contiguous", **keywords}
     for job, recipe in large.plan(operator, kernel, shape, 0, wrap=2**BITS, **keywords):
-        if recipe.shape not in CLASS_COUNTS.values():
+        if recipe.shape not in CLASS_COUNTS:
             case = build(job.space.operator, recipe)
             Trial(job.kernel, case, job.conditions, running.known(job), events.append).run()
     return [each for each in events if isinstance(each, Result)]

@@ -16,7 +16,7 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.huge import budget, sweeps
 from ulpcheck.props.huge.case import HugeRecipe, build, plan_of
-from ulpcheck.props.huge.periods import line_of, lines_for, table_shape
+from ulpcheck.props.huge.periods import lines_for
 from ulpcheck.props.process import machine
 
 CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def tensors(draw):
     shape = draw(st.sampled_from([shape, (2, *shape), (draw(st.integers(129, 200_000)),)]))
     strides = place(draw(st.sampled_from(budget.LAYOUTS)), shape).strides
     lines, dtype = lines_for(shape, strides), draw(st.sampled_from(["float32", "bfloat16", "float64"]))
-    table = np.random.default_rng(0).normal(size=table_shape(lines, shape)).astype(dtypes.NUMPY[dtype])
+    table = np.random.default_rng(0).normal(size=lines.table_shape(shape)).astype(dtypes.NUMPY[dtype])
     return table, lines, sweeps.written(table, lines, shape, strides, CPU)
 
 
@@ -72,10 +72,10 @@ def _small_chunks():
 @given(tensors())
 def test_a_written_tensor_is_its_table_at_every_position(made):
     table, lines, tensor = made
-    along = [line_of(lines, size) for size in tensor.shape]
+    along = [lines[size] for size in tensor.shape]
     assert np.array_equal(dtypes.to_numpy(tensor), spread(table, along))
     assert all(np.array_equal(line.counts, np.bincount(classes_along(line))) for line in along)
-    for found in (*sweeps.extremes(tensor, lines), sweeps.firsts(tensor, lines)):
+    for found in (*sweeps.extremes(tensor, lines), dtypes.to_numpy(sweeps.firsts(tensor, lines))):
         assert np.array_equal(found, table)
 
 
@@ -84,14 +84,14 @@ def test_any_one_changed_element_is_seen_and_found(made, data, value):
     table, lines, tensor = made
     index = tuple(data.draw(st.integers(0, size - 1)) for size in tensor.shape)
     tensor[index] = value
-    at = tuple(classes_along(line_of(lines, size))[i] for size, i in zip(tensor.shape, index, strict=True))
+    at = tuple(classes_along(lines[size])[i] for size, i in zip(tensor.shape, index, strict=True))
     ends = [float(each[at]) for each in sweeps.extremes(tensor, lines)]
     assert value in ends or (np.isnan(value) and np.isnan(ends).any())
 
     exact = table.astype(np.float64)
     offset = sum(i * stride for i, stride in zip(index, tensor.stride(), strict=True))
     found = sweeps.strays(tensor, lines, exact - 1, exact + 1, np.ones(table.shape, bool))
-    assert found == (1, [(offset, offset)])
+    assert list(found) == [[offset, offset, 1]]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: f"{recipe.operator}{recipe.shape}")
@@ -102,7 +102,7 @@ def test_tables_give_the_values_and_bounds_of_the_whole_tensors(recipe, contract
     whole = Case(operators.find(recipe.operator), tensors, case.arguments, case.output_dtype)
     wanted = whole.expected(contract)
     for name, formula in case.expected(contract).items():
-        ball, right, lines = formula.evaluate(), wanted[name].evaluate(), case.lines_of(formula.shape)
+        ball, right, lines = formula.evaluate(), wanted[name].evaluate(), case.lines.of_table(formula.shape)
         assert (np.abs(spread(ball.value, lines) - right.value) <= 1e-6 * right.error).all(), name
         # A rule that tells a row's first maximum from its copies gives them all the first one's bound.
         widening = spread(ball.errors, lines)[right.errors > 0] / right.errors[right.errors > 0]
@@ -122,14 +122,14 @@ def test_mpmath_counts_classes_too():
 @pytest.mark.parametrize("operator", sorted(operators.with_huge_cases()))
 @pytest.mark.parametrize(("dtype", "limit"), [("float32", 2**31), ("float16", 2**32), ("bfloat16", 2**32)])
 def test_the_real_shapes_pass_the_limit_and_no_wrap_maps_a_table_onto_itself(operator, dtype, limit):
-    shapes = plan_of(operators.find(operator)).shapes(budget.elements_for(dtype)).values()
+    shapes = plan_of(operators.find(operator)).shapes(budget.elements_for(dtype))
     assert max(np.prod(shape) for shape in shapes) > limit
     for shape in shapes:
         strides = place("contiguous", shape).strides
         lines = lines_for(shape, strides)
         periods = [lines[n].period * stride for n, stride in zip(shape, strides, strict=True) if n in lines]
         assert all(2**bits % period for period in periods for bits in range(64))
-        assert np.prod(table_shape(lines, shape)) < 2**17
+        assert np.prod(lines.table_shape(shape)) < 2**17
 
 
 def test_stored_tokens_rebuild_the_same_bits():
@@ -172,7 +172,7 @@ def test_backward_shares_the_inputs_buffer_before_it_is_refused():
     recipe = HugeRecipe("layer_norm", (2**32 // 50, 50), {"": "bfloat16"}, optional=AFFINE, upstream="own")
     operator = operators.find("layer_norm")
     fits = [budget.fitted(operator, recipe, gib * 2**30, True, True) for gib in (26, 18, 16)]
-    assert [fit.recipe and fit.recipe.upstream for fit in fits] == ["own", "shared", None]
-    assert fits[2].refusals[0].message == "it needs 17.1 GiB, and may use 16.0 GiB"
+    assert [fitting and fitting.upstream for fitting, _ in fits] == ["own", "shared", None]
+    assert fits[2][1][0].message == "it needs 17.1 GiB, and may use 16.0 GiB"
     forward, (refusal,) = budget.fitted(operator, recipe, 18 * 2**30, True, False)
     assert (forward.upstream, refusal.direction) == ("none", "backward")
