@@ -8,6 +8,8 @@ import functools
 import inspect
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,9 +19,10 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props import operators
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.cases.request import Request
 from ulpcheck.props.kernel.optimizers import is_optimizer_class
 from ulpcheck.props.references import aten
-from ulpcheck.props.references.modules import owner_of, signature_of
+from ulpcheck.props.references.modules import owner_of, signature_of, tensors_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 
 # Those of this process, by name and fingerprint, so that a token finds its own.
@@ -33,7 +36,10 @@ class Unbound:
 
     function: Any
     import_name: str | None = None
-    bound: dict[str, Any] = field(default_factory=dict)  # what one example made of it, for each dtype
+    bound: dict[str, tuple[OfReference, Request]] = field(
+        default_factory=dict
+    )  # by one example, for each dtype
+    are_deep: dict[OfReference, bool] = field(default_factory=dict)  # as a Space has it
 
     @functools.cached_property
     def name(self) -> str:
@@ -42,13 +48,10 @@ class Unbound:
     @property
     def arguments(self) -> list[str]:
         """The names that `judge` takes."""
-        signature, owner = signature_of(self.function), owner_of(self.function)
-        own = (
-            [name for name, _ in (*owner.named_parameters(), *owner.named_buffers())]
-            if owner is not None
-            else []
-        )
-        return [*(signature.parameters if signature else ["input"]), *own]
+        named = [
+            x.name for x in signature_of(self.function).parameters.values() if x.kind != x.VAR_POSITIONAL
+        ]
+        return [*(named or ["input"]), *tensors_of(owner_of(self.function))]
 
     @functools.cached_property
     def fingerprint(self) -> int:
@@ -81,14 +84,19 @@ def recorded(name: str, call: CallSpec | None = None, *, given: Operator | Unbou
         return operators.recorded(name, given)
     if call.aten:
         return operator_of(name, aten.named(call.aten), call, ())
-    classes = [type(given.function).__name__] if isinstance(given, Unbound) else []
-    if given is not None and name not in [given.name, *classes]:
-        raise BadValue(f"the case is one of {name}, not of {given.name}; name that reference")
-    fingerprint = given.fingerprint if isinstance(given, Unbound) else call.fingerprint
-    known = given if isinstance(given, OfReference) else _SEEN.get((name, fingerprint))
-    function = given.function if isinstance(given, Unbound) else known and known.reference_function
-    is_named = isinstance(given, Unbound) and given.import_name
-    if known and not is_named and known.reference_function is function and is_same_call(known.call, call):
+    if isinstance(given, Unbound):
+        names, function, source = (
+            [given.name, type(given.function).__name__],
+            given.function,
+            given.import_name,
+        )
+        known = _SEEN.get((name, given.fingerprint))
+    else:
+        known = given if isinstance(given, OfReference) else _SEEN.get((name, call.fingerprint))
+        names, function, source = [given.name if given else name], known and known.reference_function, None
+    if name not in names:
+        raise BadValue(f"the case is one of {name}, not of {names[0]}; name that reference")
+    if known and not source and known.reference_function is function and _text(known.call) == _text(call):
         return known
     if function is None or (call.objects and not known):
         lacking = "the reference" if function is None else "the objects in its example"
@@ -96,13 +104,12 @@ def recorded(name: str, call: CallSpec | None = None, *, given: Operator | Unbou
             f"this case of {name!r} cannot be rebuilt without {lacking}; pass operator= "
             "(--operator module:name) for a reference, or run its test with --ulpcheck-replay"
         )
-    source = given.import_name if isinstance(given, Unbound) else None
-    return operator_of(name, function, call, known.objects if known else (), import_name=source)
+    return replace(operator_of(name, function, call, known.objects if known else ()), import_name=source)
 
 
-def is_same_call(first: CallSpec | None, second: CallSpec) -> bool:
-    """By their text, since an argument may be NaN."""
-    return first is not None and repr(replace(first, fingerprint=0)) == repr(replace(second, fingerprint=0))
+def _text(call: CallSpec | None) -> str:
+    """To compare it by, since an argument may be NaN."""
+    return repr(call and replace(call, fingerprint=0))
 
 
 def _name(function: Any) -> str:
@@ -112,9 +119,9 @@ def _name(function: Any) -> str:
         return _name(function.__wrapped__)
     if isinstance(function, torch.nn.Module) and "<locals>" in type(function).__qualname__:
         # A decorator's module around one function, as transformers makes.
-        cells = list(getattr(type(function).forward, "__closure__", None) or ())
-        if len(cells) == 1 and inspect.isfunction(held := _held(cells[0])):
-            return _name(held)
+        held = list(_closure(type(function).forward))
+        if len(held) == 1 and inspect.isfunction(held[0]):
+            return _name(held[0])
     return str(getattr(function, "__name__", type(function).__name__))
 
 
@@ -122,27 +129,19 @@ def _traits(value: Any, depth: int = 3) -> Any:
     if isinstance(value, int | float | str | None):
         return value
     if isinstance(value, torch.nn.Module):
-        plain = [
-            {k: v for k, v in vars(each).items() if isinstance(v, int | float | str)}
-            for each in value.modules()
-        ]
-        return repr(value), plain
+        held = [each for module in value.modules() for each in vars(module).items()]
+        return repr(value), [each for each in held if isinstance(each[1], int | float | str)]
     if isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif code := getattr(value, "__code__", None):
         parts = [code.co_filename, code.co_firstlineno, code.co_code.hex(), *code.co_names, *code.co_consts]
-        parts += [
-            *(value.__defaults__ or ()),
-            *map(_held, value.__closure__ or ()),
-            getattr(value, "__self__", None),
-        ]
+        parts += [*(value.__defaults__ or ()), *_closure(value), getattr(value, "__self__", None)]
     else:
         parts = [getattr(value, "__wrapped__", None)]
     return [_traits(each, depth - 1) for each in parts] if depth else None
 
 
-def _held(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return None
+def _closure(function: Any) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # not assigned yet
+            yield cell.cell_contents

@@ -3,20 +3,26 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ulpcheck.oracles.formats import Shape
-from ulpcheck.props.cases.sizes import LADDER, Pin
+import numpy as np
+
+from ulpcheck.errors import BadValue
+from ulpcheck.props.cases.sizes import LADDER, Axis, Pin, Unfit
+from ulpcheck.props.cases.values import Stream
+from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.observed import Observed
-
-Place = tuple[str, int]  # a tensor, and one of its axes
-# What the reference does with these shapes, or None if it does not take them.
-Probe = Callable[[Mapping[str, Shape]], Observed | None]
+from ulpcheck.props.references.structures import EVEN, Place, Structure
+from ulpcheck.props.references.values import can_be_drawn
 
 # A reference that loops over an axis is not drawn with more calls than this, unless its example has more.
-MOST_CALLS = 600
+_MOST_CALLS = 600
 _MOST_DIVISORS, _MOST_UNTYINGS = 12, 64
+_LONGEST_SPELT = 1025  # of an axis of integers that tokens spell out
+_MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
 
 
 @dataclass(frozen=True)
@@ -37,144 +43,143 @@ class Tie:
     def name(self) -> str:
         return " = ".join(f"{tensor}[{axis}]" for tensor, axis in self.places)
 
+    @property
+    def short_name(self) -> str:
+        more = len(self.places) - 3
+        return replace(self, places=self.places[:3]).name + (f" and {more} more" if more > 0 else "")
 
-@dataclass
+    def axis(self, role: Any) -> Axis:
+        least, most = self.least // self.step, self.most // self.step
+        among = [each for each in _MINOR_SIZES if least <= each <= most] or [least]
+        least = least if role == "rows" else max(least, 1)
+        return Axis(self.name, role, least, max(most, self.size // self.step), among, self.step)
+
+
 class Explorer:
-    shapes: Mapping[str, Shape]
-    observed: Observed  # of the example
-    probe: Probe
-    fixed: Mapping[str, str]  # tensors whose shapes cannot change, each with the reason
-    kept: Sequence[int]  # the largest of each integer tensor that keeps its values
-    pins: Mapping[str, Pin] = field(default_factory=dict)
-    held: Mapping[Place, str] = field(default_factory=dict)  # single axes that cannot change, likewise
-    alone: Sequence[Place] = ()  # axes that are tied to no other
+    """`kept` tensors keep the example's values."""
+
+    def __init__(
+        self, run: ExampleRun, pins: Mapping[str, Pin], kept: Sequence[str], structures: Sequence[Structure]
+    ) -> None:
+        self._run, self._structures = run, structures
+        self._pins = {(name, axis): each for name, pin in pins.items() for axis, each in enumerate(pin)}
+        self._largest = [run.arrays[x].max(initial=0) for x in kept if run.call.discrete.get(x) == "int64"]
+        self._held = {place: reason for each in structures for place, reason in each.pinned.items()}
+        for names, reason in (
+            (kept, "a kept tensor's"),
+            ([*run.call.parameters, *run.call.buffers], "the module's"),
+        ):
+            self._held |= {(name, axis): reason for name in names for axis in range(run.arrays[name].ndim)}
 
     def ties(self) -> list[Tie]:
-        equal = defaultdict(list)
-        for name, shape in self.shapes.items():
-            for axis, size in enumerate(shape):
-                equal[size, (name, axis) if (name, axis) in self.alone else None].append((name, axis))
-        groups = [
-            part for (size, _), places in equal.items() for part in self._untied(Tie(tuple(places), size))
-        ]
-        return [self._explored(each) for each in groups]
+        equal, alone = defaultdict(list), [place for each in self._structures for place in each.alone]
+        for name, array in self._run.arrays.items():
+            for axis, size in enumerate(array.shape):
+                equal[size, (name, axis) if (name, axis) in alone else None].append((name, axis))
+        ties = [Tie(tuple(places), size) for (size, _), places in equal.items()]
+        return [self._explored(part) for each in ties for part in self._untied(each)]
 
     def _at(self, *sizes: tuple[Tie, int]) -> Observed | None:
-        changed = {place: size for tie, size in sizes for place in tie.places}
-        shapes = self.shapes.items()
-        return self.probe(
-            {n: tuple(changed.get((n, at), x) for at, x in enumerate(shape)) for n, shape in shapes}
-        )
-
-    def _pin(self, place: Place) -> range | None:
-        pin = self.pins.get(place[0], ())
-        return pin[place[1]] if place[1] < len(pin) else None
+        """What the reference does at those sizes, unless it raises or broadcasts in another way."""
+        run, changed = self._run, {place: size for tie, size in sizes for place in tie.places}
+        shapes, arrays = {}, {}
+        for name, array in run.arrays.items():
+            shape = shapes[name] = tuple(changed.get((name, at), x) for at, x in enumerate(array.shape))
+            if array.dtype == np.int64 and can_be_drawn(array, run.observed.uses[name]):
+                arrays[name] = np.zeros(shape, np.int64)  # the example's indices may not fit
+            elif shape != array.shape:
+                arrays[name] = np.resize(array, shape)
+        with suppress(BadValue, TypeError, Unfit):
+            for each in self._structures:
+                arrays |= each.drawn(shapes, EVEN, Stream(0))
+            observed = run.traced(arrays)[0]
+            if all(each <= run.observed.pattern.get(site, each) for site, each in observed.pattern.items()):
+                return observed
+        return None
 
     def _untied(self, tie: Tie) -> list[Tie]:
         """Axes that `shape=` treats differently come apart, and the others join whichever works."""
-        named = [place for place in tie.places if place[0] in self.pins]
-        labels = list(dict.fromkeys(map(self._pin, named)))
-        wants_others = any(each is not None and tie.size not in each for each in labels)
-        if len(labels) < 2 and not (wants_others or (tie.size == 1 and labels)):
+        pins = {place: self._pins[place] for place in tie.places if place in self._pins}
+        wants_others = tie.size == 1 or any(x is not None and tie.size not in x for x in pins.values())
+        if len(set(pins.values())) < 2 and not (pins and wants_others):
             return [tie]
-        labels = list(labels) if None in labels else [*labels, None]
+
+        def from_the_right(place: Place) -> int:
+            return place[1] - self._run.arrays[place[0]].ndim
 
         def likeliest(place: Place) -> list[range | None]:
-            from_right = place[1] - len(self.shapes[place[0]])
-            beside = [self._pin(each) for each in named if each[1] - len(self.shapes[each[0]]) == from_right]
-            if place in named:
-                return [self._pin(place), *labels * (self._pin(place) is None)]
-            return list(dict.fromkeys([*beside * (tie.size > 1), *labels[:: 1 if tie.size > 1 else -1]]))
+            beside = [pin for other, pin in pins.items() if from_the_right(other) == from_the_right(place)]
+            first = [None] if place in pins or tie.size == 1 else beside
+            return [pins[place]] if pins.get(place) else list(dict.fromkeys([*first, *pins.values(), None]))
 
         for chosen in itertools.islice(itertools.product(*map(likeliest, tie.places)), _MOST_UNTYINGS):
-            parts = {
-                label: replace(
-                    tie, places=tuple(p for p, its in zip(tie.places, chosen, strict=True) if its == label)
-                )
-                for label in dict.fromkeys(chosen)
-            }
-            trial = [
-                (part, self._trial_size(part, label, number))
-                for number, (label, part) in enumerate(parts.items())
-            ]
-            if self._at(*trial):
-                return list(parts.values())
+            parts: dict[range | None, tuple[Place, ...]] = defaultdict(tuple)
+            for place, pin in zip(tie.places, chosen, strict=True):
+                parts[pin] += (place,)
+            ties = {pin: Tie(places, tie.size) for pin, places in parts.items()}
+            if self._at(*((x, self._trial_size(x, pin, at)) for at, (pin, x) in enumerate(ties.items()))):
+                return list(ties.values())
         return [tie]
 
     def _trial_size(self, tie: Tie, pin: range | None, number: int) -> int:
         if pin is not None:
-            return tie.size if tie.size in pin and len(pin) == 1 else pin[min(number + 1, len(pin) - 1)]
-        is_held = tie.size == 1 or any(name in self.fixed for name, _ in tie.places)
-        return tie.size if is_held else tie.size * (number + 2)
+            return pin[min(number + 1, len(pin) - 1)]
+        return tie.size if tie.size == 1 or self._held.keys() & tie.places else tie.size * (number + 2)
 
     def _explored(self, tie: Tie) -> Tie:
-        pins = [pin for place in tie.places if (pin := self._pin(place)) is not None]
-        if reason := next(filter(None, (self.fixed.get(x[0], self.held.get(x)) for x in tie.places)), ""):
+        pins = list(filter(None, map(self._pins.get, tie.places)))
+        if reason := next(filter(None, map(self._held.get, tie.places)), ""):
             return replace(tie, pinned=reason)
         if pins and all(each == range(tie.size, tie.size + 1) for each in pins):
             return replace(tie, pinned="by shape=")
-        if tie.size <= 1 and not pins:
+        if tie.size == 0 or (tie.size == 1 and not pins):
             return replace(tie, pinned="it may broadcast" if tie.size else "it is empty")
-        for step in _divisors(tie.size):
-            for sizes in ((tie.size + step, tie.size + 2 * step), (tie.size - step, tie.size - 2 * step)):
-                if min(sizes) > 0 and (near := self._at((tie, sizes[0]))) and self._at((tie, sizes[1])):
-                    most = tie.most if sizes[0] > tie.size else tie.size
-                    return self._measured(replace(tie, step=step, most=most), near, sizes[0])
+        if any(name in each.kinds for each in self._structures for name, _ in tie.places):
+            tie = replace(tie, most=_LONGEST_SPELT)
+        for step in [each for each in range(1, tie.size + 1) if not tie.size % each][:_MOST_DIVISORS]:
+            for near, far in ((tie.size + step, tie.size + 2 * step), (tie.size - step, tie.size - 2 * step)):
+                if far > 0 and (seen := self._at((tie, near))) and self._at((tie, far)):
+                    return self._measured(replace(tie, step=step), seen, near)
         return tie if pins else replace(tie, pinned="the reference takes no other size")
 
     def _measured(self, tie: Tie, near: Observed, size: int) -> Tie:
-        own = self.observed
-        is_indexed = near.indexed != own.indexed or any(tie.size - each in (0, 1) for each in self.kept)
-        if is_indexed and any(tie.size >= each for each in self.kept):
+        """`near` is what the reference does at that `size`, which is one step from the example's."""
+        own, kept = self._run.observed, self._largest
+        is_indexed = near.indexed != own.indexed or any(tie.size - each in (0, 1) for each in kept)
+        if is_indexed and any(tie.size >= each for each in kept):
             return replace(tie, pinned="integers that are kept may index it")
-        moved = {name for name, uses in own.uses.items() if uses != near.uses[name] and None not in uses}
+        moved = tuple(name for name, uses in own.uses.items() if uses != near.uses[name] and None not in uses)
         if any({each.below for each in near.uses[name] if each} != {size} for name in moved):
             return replace(tie, pinned="indices depend on it")
         small = [each * tie.step for each in LADDER if 0 < each * tie.step < tie.size]
         least = next((each for each in small if self._at((tie, each))), tie.size)
-        least *= least > tie.step or not self._at((tie, 0))
+        least = 0 if least <= tie.step and self._at((tie, 0)) else least
         # A size near the example's gives no clear power, if the calls' sizes have a constant part.
-        far = self._at((tie, 2 * tie.size)) if tie.most > tie.size else None
-        linear = (
-            _linear_calls(own, near, far, (size - tie.size) / tie.size)
-            if far and size != 2 * tie.size
-            else []
-        )
-        other, size = (far, 2 * tie.size) if far else (near, size)
-        most = tie.most if far else max(size, tie.size)
-        if (growth := (len(other.sizes) - len(own.sizes)) / (size - tie.size)) > 0:
-            most = min(most, tie.size + int(max(MOST_CALLS - len(own.sizes), 0) / growth))
-        found = enumerate(_powers(own.sizes, other.sizes, size / tie.size))
-        powers = tuple(min(power, 1) if at in linear else power for at, power in found)
+        doubled = self._at((tie, 2 * tie.size)) if tie.size < size <= tie.most else None
+        far, far_size = (doubled, 2 * tie.size) if doubled else (near, size)
+        most = tie.most if doubled else min(tie.most, max(size, tie.size))
+        if (growth := (len(far.sizes) - len(own.sizes)) / (far_size - tie.size)) > 0:
+            most = min(most, tie.size + int(max(_MOST_CALLS - len(own.sizes), 0) / growth))
+        powers = _powers(own, near, far, far_size / tie.size, (size - tie.size) / (far_size - tie.size))
         names = [name for name, _ in tie.places]
         seconds = [place for at, place in enumerate(tie.places) if place[0] in names[:at]]
-        parts = any(self._at((replace(tie, places=(each,)), size)) for each in seconds[:1])
-        return replace(
-            tie, least=least, most=most, powers=powers, indices=tuple(moved), is_equal_by_chance=parts
-        )
+        parts = any(self._at((Tie((each,), tie.size), far_size)) for each in seconds[:1])
+        return replace(tie, least=least, most=most, powers=powers, indices=moved, is_equal_by_chance=parts)
 
 
-def _divisors(size: int) -> list[int]:
-    return [each for each in range(1, size + 1) if not size % each][:_MOST_DIVISORS] or [1]
-
-
-def _linear_calls(own: Observed, near: Observed, far: Observed, share: float) -> list[int]:
-    """`near` lies that share of the way to `far`. A window's outputs more than double, and yet are linear."""
-    if not len(own.sizes) == len(near.sizes) == len(far.sizes):
-        return []
-    sizes = zip(own.sizes, near.sizes, far.sizes, strict=True)
-    return [at for at, ((_, a), (_, b), (_, c)) in enumerate(sizes) if math.isclose(b - a, share * (c - a))]
-
-
-def _powers(
-    before: Sequence[tuple[str, int]], after: Sequence[tuple[str, int]], ratio: float
-) -> Iterator[int]:
-    """Where the calls are not the same ones, as in a loop, each is taken to grow as the largest does."""
+def _powers(own: Observed, near: Observed, far: Observed, ratio: float, share: float) -> tuple[int, ...]:
+    """`far` is at `ratio` times the example's size, and `near` lies that `share` of the way there."""
 
     def power(old: int, new: int) -> int:
         return min(max(math.ceil(math.log(max(new, 1) / max(old, 1), ratio) - 0.3), 0), 3)
 
-    if [name for name, _ in before] == [name for name, _ in after]:
-        return (power(old, new) for (_, old), (_, new) in zip(before, after, strict=True))
-    largest = (max((size for _, size in each), default=1) for each in (before, after))
-    return itertools.repeat(power(*largest), len(before))
+    if [name for name, _ in own.sizes] != [name for name, _ in far.sizes]:
+        # As in a loop. Each call is then taken to grow as the largest does.
+        old, new = (max((size for _, size in each.sizes), default=1) for each in (own, far))
+        return (power(old, new),) * len(own.sizes)
+    found, nearby = [], near.sizes if len(near.sizes) == len(own.sizes) else far.sizes
+    for (_, old), (_, between), (_, new) in zip(own.sizes, nearby, far.sizes, strict=True):
+        # A window's outputs more than double, and yet are linear.
+        is_linear = share < 1 and math.isclose(between - old, share * (new - old))
+        found.append(min(power(old, new), 1) if is_linear else power(old, new))
+    return tuple(found)

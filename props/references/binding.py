@@ -1,120 +1,124 @@
-"""A reference with `verify`'s keywords, or with `judge`'s inputs, as an operator and its settings."""
+"""A reference with `verify`'s keywords, or with `judge`'s inputs, as an operator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from hypothesis.strategies import SearchStrategy
 
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import FLOATS
-from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.cases.operator import Operator
-from ulpcheck.props.cases.sizes import Pin
+from ulpcheck.props.cases.request import EXAMPLE, Request
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.references import Unbound, remember
 from ulpcheck.props.references.drawing import Drawing
-from ulpcheck.props.references.example import Example, defaults_of
+from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.masks import REMEDY
 from ulpcheck.props.references.modules import owner_of, signature_of
 from ulpcheck.props.references.operator import OfReference, operator_of
-from ulpcheck.props.references.strategy import examples_of, typical
+from ulpcheck.props.references.optimizers import example_of_steps
+from ulpcheck.props.references.strategy import examples_of
 from ulpcheck.props.references.trees import flat
 from ulpcheck.props.verdicts.account import WARNING
 
-EXAMPLE = "example"  # as a shape, or among the values
+Bound = tuple[OfReference, Request]  # with the keywords as they would be for a built-in operator
 
 
-class Bound(NamedTuple):
-    operator: OfReference
-    dtype: dict[str, str]
-    pins: dict[str, Pin]
-    device: torch.device
-    has_nonfinite: bool
-    tested_for_nan: list[str]
+def bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone: bool) -> Bound:
+    """For one dtype: None, a name, or a mapping. Every kernel and device gets the first one's operator."""
+    if (key := repr(asked.dtype)) not in reference.bound:
+        reference.bound[key] = _bound(reference, kernel, asked, seed, is_alone)
+    operator, settled = reference.bound[key]
+    return operator, replace(settled, device=asked.device or settled.device)
 
 
-def bound(
-    reference: Unbound,
-    example: Any,
-    dtype: Any,
-    shape: Any,
-    values: Mapping[str, Any],
-    fixed: Mapping[str, Any],
-    read_pin: Callable[[str, Any], Pin],
-    backward: bool,
-    has_workspace: bool,
-    masks: Any = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    is_alone: bool = False,
-) -> Bound:
-    """For one dtype: None, a name, or a mapping."""
-    if (key := repr(dtype)) in reference.bound:
-        found: Bound = reference.bound[key]
-        return found
-    defaults = defaults_of(reference.function)
-    more = {name: fixed.get(name, defaults[name]) for name in [*values, *fixed] if name in defaults}
-    arguments = _from_shapes(reference, shape) if example is None else example
-    lists = {name: fixed[name] for name in built_in(reference, fixed)}
-    of_arguments = partial(Example.of, reference.function, more=more | lists, replacing=lists)
-    examples = examples_of(arguments, of_arguments, seed) if isinstance(arguments, SearchStrategy) else []
-    taken_apart = partial(of_arguments, typical(examples) if examples else arguments)
-    run = partial(_run_on_example, reference, dtype=dtype, wanted=[*values], device=device)
-    example_run, casts = run(taken_apart())
-    if backward and example_run.held and owner_of(reference.function) is None:
-        example_run, casts = run(taken_apart(in_closure=True))
-    if backward and example_run.held:
-        raise BadValue(
-            f"the reference holds a tensor of shape {tuple(example_run.held[0].shape)} that needs a "
-            "gradient, and is no argument and no parameter of one module; make it an argument of both sides, "
-            "or pass a module that owns it. If its gradient is not wanted, detach it or call "
-            "requires_grad_(False)"
-        )
-    _check_masks(masks, example_run.call.dropouts)
-    example_run.judge_what_it_sets(has_workspace)
-    given = example_run.example
-    floating = [name for name, each in given.tensors.items() if each.is_floating_point()]
-    arrays = example_run.arrays
-
-    if isinstance(shape, str) and shape == EXAMPLE:
-        shape = {name: each.shape for name, each in arrays.items()}
-    shapes = (
-        shape if isinstance(shape, Mapping) else {} if shape is None else {next(iter(given.tensors)): shape}
+def _bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone: bool) -> Bound:
+    if steps := example_of_steps(reference.function, kernel, asked.example, bool(asked.isolate)):
+        asked = replace(asked, example=steps, layouts="contiguous")
+    # Lists of numbers never vary, so they become part of the call.
+    lists = {n: x for n, x in asked.fixed.items() if isinstance(x, tuple | list) and n in reference.arguments}
+    examples = _examples(reference, asked, lists, seed)
+    # In this one of a strategy's, sizes are seldom 1, or equal by chance.
+    run = _run_on(examples[3 * len(examples) // 4], reference.function, asked)
+    _check_masks(asked.masks, run.call.dropouts)
+    pins = asked.pins(next(iter(run.example.tensors)), run.arrays)
+    for name, array in run.arrays.items():
+        if name in pins and len(pins[name]) != array.ndim:
+            raise BadValue(f"the shape of {name} must have {array.ndim} axes, as in the example")
+    drawn = examples if isinstance(asked.example, SearchStrategy) else []
+    drawing = Drawing(run, asked, pins, [each.arrays(asked.dtype) | each.options for each in drawn], is_alone)
+    operator = remember(operator_for(reference, run, drawing, asked.masks))
+    operator.check_names(asked.values, "values")
+    has_nonfinite = not all(scanning.is_finite(run.arrays[name]) for name in drawing.scales)
+    nonfinite = has_nonfinite or sorted(run.observed.tested_for_nan)
+    own = {name: each.dtype.name for name, each in run.arrays.items() if name not in run.call.discrete}
+    return operator, replace(
+        asked,
+        example=None,
+        masks=None,
+        dtype=own | dict(asked.dtype if isinstance(asked.dtype, Mapping) else {}),
+        device=run.call.device,
+        shape=pins,
+        values={name: span for name, span in asked.values.items() if span != EXAMPLE},
+        nonfinite=nonfinite if asked.nonfinite is None else asked.nonfinite,
+        fixed={name: each for name, each in asked.fixed.items() if name not in lists},
+        mutates=tuple(dict.fromkeys([*asked.mutates, *run.call.overwrites])),
     )
-    pins = {
-        name: read_pin(name, arrays[name].shape if sizes == EXAMPLE and name in arrays else sizes)
-        for name, sizes in shapes.items()
+
+
+def _examples(reference: Unbound, asked: Request, more: Mapping[str, Any], seed: int) -> list[Example]:
+    """An argument that the keywords name is passed, even if the example leaves it at its default."""
+    named = [x for x in signature_of(reference.function).parameters.values() if x.default is not x.empty]
+    defaults = {
+        x.name: asked.fixed.get(x.name, x.default) for x in named if x.name in [*asked.values, *asked.fixed]
     }
-    for name in [name for name in pins if name in arrays and len(pins[name]) != arrays[name].ndim]:
-        raise BadValue(f"the shape of {name} must have {arrays[name].ndim} axes, as in the example")
-    kept = [name for name, each in values.items() if each == EXAMPLE] + list(fixed)
-    call = example_run.call  # a table that keeps its values is a constant, unless it needs a gradient
-    call.optional += [
-        name for name in kept if name in call.gradients and not given.tensors[name].requires_grad
-    ]
-    others = [of_arguments(each, in_closure=call.in_closure) for each in examples]
-    ranged = [name for name in values if name not in kept]
-    drawing = example_run.alone() if is_alone else example_run.drawing(kept, ranged, pins, others)
-    if not drawing.scales:
-        raise BadValue("every floating-point tensor keeps its values, so nothing would be drawn; use judge")
-    operator = operator_for(reference, example_run, drawing, has_workspace, masks)
-    operator.check_names(casts.keys() - floating, "dtype", [*floating, "output"])
-    own = {name: each.dtype.name for name, each in arrays.items() if each.dtype.name in FLOATS}
-    reference.bound[key] = found = Bound(
-        remember(operator),
-        own | {name: each for name, each in casts.items() if name not in floating},
-        pins,
-        torch.device(call.device),
-        not all(np.isfinite(arrays[name]).all() for name in drawing.scales),
-        sorted(example_run.observed.tested_for_nan),
-    )
-    return found
+    taken_apart = partial(Example.of, reference.function, more=more, defaults=defaults)
+    if isinstance(asked.example, SearchStrategy):
+        return examples_of(asked.example, taken_apart, seed)
+    return [taken_apart(_from_shapes(reference, asked.shape) if asked.example is None else asked.example)]
+
+
+def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
+    """With no example, `shape` may give the sizes of required arguments that are all tensors."""
+    parameters = signature_of(reference.function).parameters.values()
+    names = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
+    shapes: list[Any] = [shape.get(x) if isinstance(shape, Mapping) else shape for x in names or ["input"]]
+    if not all(isinstance(each, tuple | list) and all(type(size) is int for size in each) for each in shapes):
+        raise BadType(
+            f"{reference.name} is taken for a reference, which needs an example, as in "
+            "verify(reference, kernel, example=(x, weight)) or --example module:name. For a built-in "
+            'operator, its name comes first, as in verify("softmax", kernel)'
+        )
+    generator, device = torch.Generator().manual_seed(0), torch.get_default_device()
+    return tuple(torch.rand(each, generator=generator, device="cpu").to(device) for each in shapes)
+
+
+def _run_on(example: Example, function: Any, asked: Request) -> ExampleRun:
+    """On the device that is asked for, and with the parameters of a module in its closure, if it can be."""
+    run_it, home = partial(ExampleRun, function, example, [*asked.values], asked), example.call.device
+    example.call.device = home if asked.device is None else str(devices.available(asked.device))
+    example.note_autocast()
+    run = run_it()
+    if example.call.device != home and run.natively({}) is None:  # it holds tensors where it lives
+        example.call.device = home
+        run = run_it()
+    if asked.backward is not None and not asked.backward:
+        return run
+    if run.held and owner_of(function, example.call.in_closure) is None:
+        example.add_module(function, in_closure=True)
+        run = run_it()
+    if run.held:
+        raise BadValue(
+            f"the reference holds a tensor of shape {tuple(run.held[0].shape)} that needs a gradient, and is "
+            "no argument and no parameter of one module; make it an argument of both sides, or pass a module "
+            "that owns it. If its gradient is not wanted, detach it or call requires_grad_(False)"
+        )
+    return run
 
 
 def _check_masks(masks: Any, dropouts: list[str] | None) -> None:
@@ -130,94 +134,44 @@ def _check_masks(masks: Any, dropouts: list[str] | None) -> None:
         )
 
 
-def built_in(reference: Unbound, fixed: Mapping[str, Any]) -> list[str]:
-    """The fixed arguments that are lists of numbers. Those never vary, so they become part of the call."""
-    return [name for name, x in fixed.items() if isinstance(x, tuple | list) and name in reference.arguments]
-
-
-def _run_on_example(
-    reference: Unbound, example: Example, dtype: Any, wanted: list[str], device: str | torch.device | None
-) -> tuple[ExampleRun, dict[str, str]]:
-    """With the dtypes that `dtype` gives to tensors and results."""
-    home = example.call.device
-    example.call.device = home if device is None else str(devices.available(device))
-    example.note_autocast()
-    floating = [name for name, each in example.tensors.items() if each.is_floating_point()]
-    named = dtype if isinstance(dtype, Mapping) else {} if dtype is None else dict.fromkeys(floating, dtype)
-    casts = {name: dtypes.float_name(each) for name, each in named.items()}
-    own = {name: casts[name] for name in floating if name in casts}
-    run = ExampleRun(reference.function, example, own, wanted, takes_dropout=True)
-    if example.call.device != home and run.natively(run.arrays) is None:  # it holds tensors where it lives
-        example.call.device = home
-        run = ExampleRun(reference.function, example, own, wanted, takes_dropout=True)
-    return run, casts
-
-
 def operator_for(
-    reference: Unbound,
-    example_run: ExampleRun,
-    drawing: Drawing | None,
-    has_workspace: bool = False,
-    masks: Any = None,
+    reference: Unbound, run: ExampleRun, drawing: Drawing | None, masks: Any = None
 ) -> OfReference:
-    objects = example_run.example.objects
-    call = replace(example_run.call, fingerprint=reference.fingerprint)
-    if drawing:  # the first tensor is the one that each case is mainly about, so it must be drawn
-        first = next(iter(drawing.scales))
-        call.names = [first, *(name for name in call.names if name != first)]
-        drawing = replace(drawing, arrays={first: drawing.arrays[first], **drawing.arrays})
-    operator = operator_of(
-        reference.name, reference.function, call, objects, drawing, reference.import_name, masks
+    names = [*(drawing or run).arrays, *run.call.options]
+    call = replace(run.call, names=names, fingerprint=reference.fingerprint)
+    operator = operator_of(reference.name, reference.function, call, run.example.objects, drawing, masks)
+    return replace(
+        operator,
+        import_name=reference.import_name,
+        notes=(*operator.notes, *(WARNING + each for each in run.warnings())),
+        doubts=tuple(run.doubts()),
+        dtypes_of_results=run.dtypes_of_results,
     )
-    notes = (*operator.notes, *(WARNING + each for each in example_run.warnings()))
-    doubts = tuple(example_run.doubts(has_workspace))
-    return replace(operator, notes=notes, doubts=doubts, dtypes_of_results=example_run.dtypes_of_results)
-
-
-def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
-    """With no example, `shape` may give the sizes of required arguments that are all tensors."""
-    signature = signature_of(reference.function)
-    parameters = signature.parameters.values() if signature else ()
-    names = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD] or [
-        "input"
-    ]
-    shapes: list[Any] = [shape.get(name) if isinstance(shape, Mapping) else shape for name in names]
-    if not all(isinstance(each, tuple | list) and all(type(size) is int for size in each) for each in shapes):
-        raise BadType(
-            f"{reference.name} is taken for a reference, which needs an example, as in "
-            "verify(reference, kernel, example=(x, weight)) or --example module:name. For a built-in "
-            'operator, its name comes first, as in verify("softmax", kernel)'
-        )
-    generator = torch.Generator().manual_seed(0)
-    drawn = [torch.rand(each, generator=generator, device="cpu") for each in shapes]
-    return tuple(each.to(torch.get_default_device()) for each in drawn)
 
 
 def for_judging(
     reference: Unbound, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
-) -> tuple[Operator, dict[str, Any], dict[str, Any]]:
+) -> tuple[OfReference, dict[str, Any], dict[str, Any]]:
     """The operator, and the inputs and outputs under its flat names."""
-    signature, owner = signature_of(reference.function), owner_of(reference.function)
-    own = {*(dict(owner.named_parameters()) | dict(owner.named_buffers()))} if owner is not None else set()
-    taken = set(signature.parameters) if signature else set()
-    inputs = {name: _as_tensor(each) for name, each in inputs.items()}
-    upstream = {n: x for n, x in inputs.items() if n.startswith(GRADIENT) and n not in taken}
-    arguments = {n: x for n, x in inputs.items() if n not in upstream and (n in taken or n not in own)}
-    example = Example.of(reference.function, arguments, {})
-    example.tensors.update({n: x for n, x in inputs.items() if n in own - taken})
+    given = {name: _as_tensor(each) for name, each in inputs.items()}
+    others = [name for name in given if name not in signature_of(reference.function).parameters]
+    upstream = {name: given.pop(name) for name in others if name.startswith(GRADIENT)}
+    of_its_module = {
+        name: given.pop(name) for name in others if name in reference.arguments and name in given
+    }
+    example = Example.of(reference.function, given, {})
+    example.tensors.update(of_its_module)
     example.note_autocast()
-    example_run = ExampleRun(reference.function, example, wanted=list(inputs))
-    operator = operator_for(reference, example_run, None)
+    run = ExampleRun(reference.function, example, list(inputs))
+    return operator_for(reference, run, None), run.arrays | example.options | _flat(upstream), _flat(outputs)
 
-    def flattened(given: Mapping[str, Any]) -> dict[str, Any]:
-        found = {n.replace("[", ".").replace("]", ""): x for n, x in flat("", given).items()}
-        return {
-            n: x.double() if isinstance(x, torch.Tensor) and not x.is_floating_point() else x
-            for n, x in found.items()
-        }
 
-    results = {name: _as_tensor(each) for name, each in flat("", outputs).items()}
-    return operator, example_run.arrays | example.options | flattened(upstream), flattened(results)
+def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As a kernel's results are judged: integers and masks in float64."""
+    found = {n.replace("[", ".").replace("]", ""): _as_tensor(x) for n, x in flat("", given).items()}
+    return {
+        n: x.double() if torch.is_tensor(x) and not x.is_floating_point() else x for n, x in found.items()
+    }
 
 
 def _as_tensor(value: Any) -> Any:

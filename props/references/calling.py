@@ -4,10 +4,10 @@ A script from `ulpcheck repro` holds this file and those that it imports, so the
 """
 
 import copy
-import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +20,6 @@ from ulpcheck.props.references.modules import (
     buffer_slots,
     buffers_of,
     differ,
-    first_match,
     like_parameter,
     matched,
     modules_of,
@@ -32,36 +31,33 @@ from ulpcheck.props.references.modules import (
 from ulpcheck.props.references.steps import START, Steps
 from ulpcheck.props.references.trees import flat_results, opaque_results, tensors_held
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-
 
 class Called:
     """`objects` are the arguments that are no plain data, and `owner` the reference if it is a module."""
 
     def __init__(self, function: Any, call: CallSpec, objects: Sequence[Any] = (), owner: Any = None) -> None:
-        function = Steps(function) if START in call.options else function
-        self.function, self._call, self._objects, self._owner = function, call, objects, owner
-        modules = modules_of(function)
+        self.function = Steps(function) if START in call.options else function
+        self._call, self._objects, self._owner = call, objects, owner
+        modules = modules_of(self.function)
         self._modules = modules if owner is None or owner in modules else [*modules, owner]
-        self._own = [] if owner is None else matched(owner, call.parameters)
         self.opaque: list[str] = []  # the last call's results that hold tensors, and are of no known kind
         self.assigned: dict[str, torch.Tensor] = {}  # and the attributes and entries that it set
         self._changed: set[str] = set()  # the attributes that it set or wrote to
-        self._versions: dict[int, int] = {}  # of the attributes before the first call, by their ids
+        self._versions: dict[int, int] | None = None  # of the attributes before the first call, by their ids
         self._kept: ExitStack | None = None
-        self._slots: list[tuple[Any, str, str, Any]] | None = None  # of the parameters, while it holds them
-        self._appended: list[str] = []
-        self._named: dict[str, str] = {}
         attributes = [
             x for each in self._modules for x in attributes_of(each).values() if not x.is_inference()
         ]
         self._originals = [(each, each.detach().clone()) for each in attributes]
+        names = {} if owner is None else matched([owner], call.parameters)
         others = [each for each in modules if each is not owner and list(each.parameters())]
         if call.parameters and others:
-            self._own += first_match(others, call.parameters)
+            names |= matched(others, call.parameters)
         elif call.parameters and owner not in modules:
-            self._route_parameters()
-        self._is_blind = bool(call.parameters) and not (modules or self._appended or self._named)
+            self._call = _with_parameters(call, signature_of(self.function))
+        tables = [module._parameters for root in self._modules for module in root.modules()]
+        self._slots = [(t, key, names[id(x)], x) for t in tables for key, x in t.items() if id(x) in names]
+        self._is_blind = bool(call.parameters) and not modules and self._call is call
         self._check_signature()
 
     def __call__(self, *values: Any, **keywords: Any) -> dict[str, torch.Tensor]:
@@ -116,36 +112,22 @@ class Called:
         held = tensors_held("", containers)
         self._hold(given, device, kept)
         with autocasting(device.type, getattr(torch, call.autocast)) if call.autocast else nullcontext():
-            returned = self.function(
-                *arguments,
-                *(given[name] for name in self._appended),
-                **named,
-                **{key: given[name] for key, name in self._named.items()},
-                **keywords,
-            )
+            returned = self.function(*arguments, **named, **keywords)
         state = self._state(held, tensors_held("", containers), given)
         returned = keywords.get("out") if returned is None else returned
         self.opaque = opaque_results(returned)
-        found = {
-            name: torch.as_tensor(each, dtype=torch.float64, device=device)
-            if isinstance(each, int | float)
-            else each
-            for name, each in flat_results(returned, call.names).items()
-        }
+        found = flat_results(returned, call.names)
+        for name in [name for name, each in found.items() if not torch.is_tensor(each)]:
+            found[name] = torch.as_tensor(found[name], dtype=torch.float64, device=device)
         if self._is_blind:
             _check_reach(list(found.values()), [given[name] for name in call.parameters])
-        return self._expected(found, returned) | state
-
-    def _expected(self, found: dict[str, Any], returned: Any) -> dict[str, torch.Tensor]:
-        wanted = self._call.results
-        if wanted is None or set(found) == set(wanted):
-            return found
-        if not wanted:  # the reference works in place, and a kernel may return what it likes
-            return {}
-        raise BadType(
-            f"the kernel returns {', '.join(found) or repr(returned)[:60]}, but the reference returns "
-            f"{', '.join(wanted)}; wrap one of the two so that they return the same"
-        )
+        if call.results and set(found) != set(call.results):
+            raise BadType(
+                f"the kernel returns {', '.join(found) or repr(returned)[:60]}, but the reference returns "
+                f"{', '.join(call.results)}; wrap one of the two so that they return the same"
+            )
+        # Beside a reference that only works in place, a kernel may return what it likes.
+        return state if call.results == [] else found | state
 
     def _filled(self, tree: Sequence[Any], given: Mapping[str, Any], device: torch.device) -> Any:
         kind, content = tree
@@ -164,31 +146,23 @@ class Called:
         if kind == "attributes":
             shell, parts = self._objects[content[0]], self._filled(content[1], given, device)
             return copy.deepcopy(shell, {id(getattr(shell, key)): each for key, each in parts.items()})
-        plain: dict[str, Any] = {
-            "given": given.get,
-            "dtype": functools.partial(getattr, torch),
-            "device": lambda _: device,
-        }
-        return plain[kind](content) if kind in plain else content
+        if kind == "dtype":
+            return getattr(torch, content)
+        return given.get(content) if kind == "given" else device if kind == "device" else content
 
     def _hold(self, given: Mapping[str, Any], device: torch.device, kept: ExitStack) -> None:
-        if self._slots is None:
-            self._hold_modules(given, device, kept)
-        for table, key, name, own in self._slots or ():
+        """Whatever the calls change in the modules is put back when `kept` closes."""
+        if self._versions is None:
+            for tensor, original in self._originals:
+                kept.callback(undo_writes, tensor, tensor._version, original)
+            for module in self._modules:
+                kept.enter_context(self._holding(module, given, device))
+            self._versions = {
+                id(x): _version_of(x) for each in self._modules for x in attributes_of(each).values()
+            }
+            kept.callback(setattr, self, "_versions", None)
+        for table, key, name, own in self._slots:
             table[key] = like_parameter(own, given[name])
-
-    def _hold_modules(self, given: Mapping[str, Any], device: torch.device, kept: ExitStack) -> None:
-        """Whatever the calls change in them is put back when `kept` closes."""
-        for tensor, original in self._originals:
-            kept.callback(undo_writes, tensor, tensor._version, original)
-        for module in self._modules:
-            kept.enter_context(self._holding(module, given, device))
-        names = {id(tensor): name for name, tensor in self._own}
-        tables = [module._parameters for root in self._modules for module in root.modules()]
-        self._slots = [(t, key, names[id(x)], x) for t in tables for key, x in t.items() if id(x) in names]
-        attributes = [x for module in self._modules for x in attributes_of(module).values()]
-        self._versions = {id(x): _version_of(x) for x in attributes}
-        kept.callback(setattr, self, "_slots", None)
 
     def _state(
         self, before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor], given: Mapping[str, Any]
@@ -196,12 +170,12 @@ class Called:
         """Copies of the attributes and the arguments' entries that are judged, by their names as results."""
         self.assigned = {path: x for path, x in after.items() if x is not before.get(path)}
         found, self._changed = {entry_name(path): x for path, x in after.items()}, set()
-        inputs = set(map(id, given.values()))
+        inputs, versions = set(map(id, given.values())), self._versions or {}
         for module in self._modules:
             for path, tensor in attributes_of(module).items():
-                if id(tensor) not in self._versions and id(tensor) not in inputs:
+                if id(tensor) not in versions and id(tensor) not in inputs:
                     self.assigned[OF_A_MODULE + path] = tensor
-                if self._versions.get(id(tensor)) != _version_of(tensor):
+                if versions.get(id(tensor)) != _version_of(tensor):
                     self._changed.add(OF_A_MODULE + path)
                     found[OF_A_MODULE + path] = tensor
                 found.setdefault(OF_A_MODULE + path, tensor)
@@ -255,35 +229,34 @@ class Called:
             ]
         return found
 
-    def _route_parameters(self) -> None:
-        """To a function that takes them after the example's arguments, by name or else in order."""
-        signature = signature_of(self.function)
-        if signature is None:
-            return
-        taken = list(signature.parameters.values())[len(self._call.positional[1]) :]
-        free = [each for each in taken if each.name not in self._call.named[1]]
-        names = {name.replace(".", "_"): name for name in self._call.parameters}
-        required = [each for each in free if each.default is each.empty and each.kind in _POSITIONAL]
-        if set(names) <= {each.name for each in free}:
-            self._named = names
-        elif len(required) == len(names) and not self._call.named[1]:
-            self._appended = list(names.values())
-
     def _check_signature(self) -> None:
         signature, call = signature_of(self.function), self._call
-        count, keys = len(call.positional[1]) + len(self._appended), [*call.named[1], *self._named]
-        out = signature.parameters.get("out") if signature else None
+        out = signature.parameters.get("out")
         if out and out.default is out.empty and "out" not in call.names:  # it needs a buffer in every call
             rest = inspect.Parameter("values", out.VAR_POSITIONAL)
             self.__signature__ = inspect.Signature([rest, out.replace(kind=out.KEYWORD_ONLY)])
         try:
-            if signature and "out" not in signature.parameters:
-                signature.bind(*[None] * count, **dict.fromkeys(keys))
+            if out is None:
+                signature.bind(*call.positional[1], **call.named[1])
         except TypeError as error:
             raise BadType(
                 f"a function of {signature} cannot be called with the example's arguments ({error}); "
                 "the kernel is called as the reference is, so wrap one of the two"
             ) from None
+
+
+def _with_parameters(call: CallSpec, signature: inspect.Signature) -> CallSpec:
+    """For a function that takes them after the example's arguments, by name or else in order."""
+    positional, named = call.positional[1], call.named[1]
+    free = [x for x in list(signature.parameters.values())[len(positional) :] if x.name not in named]
+    trees = {name.replace(".", "_"): ["given", name] for name in call.parameters}
+    if trees.keys() <= {each.name for each in free}:
+        return replace(call, named=["dict", named | trees])
+    required = [
+        each for each in free if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+    ]
+    is_in_order = len(required) == len(trees) and not named
+    return replace(call, positional=["tuple", [*positional, *trees.values()]]) if is_in_order else call
 
 
 def entry_name(path: str) -> str:

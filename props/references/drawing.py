@@ -3,128 +3,203 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
-from ulpcheck.props.cases import limits, scanning
+from ulpcheck.props.cases import dtypes, limits, scanning
 from ulpcheck.props.cases.axes import LEAD_CHOICE
 from ulpcheck.props.cases.case import MODERATE_BINADES, TensorRecipe
 from ulpcheck.props.cases.layouts import VARIANTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Sampling, plain
 from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Plan, Scenario, spelt_out
-from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis
+from ulpcheck.props.cases.request import Request
+from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pin
 from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, Stream, edges
-from ulpcheck.props.references.axes import Tie
-from ulpcheck.props.references.observed import Observed
-from ulpcheck.props.references.scans import Proportions
-from ulpcheck.props.references.structures import PATTERNS, UNEVEN, Pages, Slots, Structure
-from ulpcheck.props.references.values import ALL_DISTINCT
+from ulpcheck.props.references import values
+from ulpcheck.props.references.axes import Explorer
+from ulpcheck.props.references.example_run import ExampleRun
+from ulpcheck.props.references.recognising import Recogniser
+from ulpcheck.props.references.structures import PATTERNS, UNEVEN, Pages, Slots
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
 AS_IN_THE_EXAMPLE, MASK = "the example's", "a mask"
-_IS_EXAMPLE = "is the example"
+_IS_EXAMPLE, _OUTSIDE, _PATTERN, _UNWRITTEN = "is the example", "outside", "pattern", "has unwritten slots"
 # A token spells out a tensor that is kept, up to this size. For a larger one it needs the example.
-MOST_SPELT = 2**13
-_EXTREMES = ("amax", "amin", "max", "min")
-_MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
+_MOST_SPELT = 2**13
 _ELEMENTS_IN_ALL = 2**21  # of a drawn case's intermediates
-_PATTERN, _UNWRITTEN = "pattern", "has unwritten slots"
 _BY_A_STRATEGY = "To vary them, pass a Hypothesis strategy of examples as example="
-_TURNING = ("topk", "sort", "argmax", "argmin")
 
 
-@dataclass(frozen=True)
 class Drawing:
-    arrays: Mapping[str, Array]  # the example's
-    observed: Observed
-    ties: Sequence[Tie]
-    scales: Mapping[str, int]  # of the floating-point tensors that are drawn
-    kept: Sequence[str] = ()
-    domains: Mapping[str, Limits] = field(default_factory=dict)
-    forms: Mapping[str, str] = field(default_factory=dict)  # of the indices that are drawn
-    unasked: Sequence[str] = ()  # those of `kept` that the user did not ask to keep
-    # Other values for the options that it only computes with.
-    numbers: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    later: Mapping[str, Array] = field(default_factory=dict)  # integer state, after one call of the reference
-    gates: Mapping[str, Limits] = field(default_factory=dict)  # the domains in which a recurrence is stable
-    proportions: Proportions | None = None  # of a recurrence
-    structures: Sequence[Structure] = ()
-    examples: Sequence[Mapping[str, Any]] = ()  # of the user's strategy: the arrays and options of each
-    is_alone: bool = False  # the example is the only case
+    """`examples` have the arguments of a strategy's. With `is_alone` the example is the only case.
 
-    @cached_property
-    def decided(self) -> dict[str, str]:
-        """The arguments that a structure or the strategy decides, each with what it is."""
-        given = (
-            [n for n in self.examples[0] if n not in self.scales and n not in self.later]
-            if self.examples
-            else []
+    It keeps nothing of `run` but plain data, since it is sent to workers and outlives the run.
+    """
+
+    def __init__(
+        self,
+        run: ExampleRun,
+        asked: Request,
+        pins: Mapping[str, Pin],
+        examples: Sequence[Mapping[str, Any]],
+        is_alone: bool,
+    ) -> None:
+        arrays, call, uses = run.arrays, run.call, run.observed.uses
+        self.observed, self.is_alone = run.observed, is_alone
+        self.examples = [{**arrays, **call.options, **each} for each in ([{}] if is_alone else examples)]
+        named = [*asked.values, *asked.fixed]
+        unknown = [name for name in uses if not values.can_be_drawn(arrays[name], uses[name])]
+        self._structures = [] if self.examples else Recogniser(run).structures(unknown, asked.kept)
+        self._kinds = {name: kind for each in self._structures for name, kind in each.kinds.items()}
+        uses |= {name: [None] for name in self._kinds if name in uses}
+        of_examples = [name for name in [*uses, *call.options] if self.examples and name not in call.buffers]
+        decided = [*self._kinds, *of_examples]
+        undrawn = [name for name in unknown if name not in [*named, *decided]]
+        self._unasked = [name for name in undrawn if name not in call.buffers]
+        self._kept = [name for name in arrays if name in [*asked.kept, *undrawn]]
+        self._ties = [] if self.examples else Explorer(run, pins, self._kept, self._structures).ties()
+        self._free = [each for each in self._ties if not each.pinned]
+
+        floating = [name for name in arrays if name not in [*self._kept, *uses]]
+        if not floating:
+            raise BadValue(
+                "every floating-point tensor keeps its values, so nothing would be drawn; use judge"
+            )
+        self.arrays = {floating[0]: arrays[floating[0]]} | arrays  # a case is mainly about its first
+        self.scales = {name: 0 if is_alone else values.scale_of(arrays[name]) for name in floating}
+        unranged = {name: each for name, each in self.scales.items() if name not in named and not is_alone}
+        self.proportions, self._gates = values.stable(run, unranged)
+        self._domains = values.domains(run, {n: x for n, x in unranged.items() if n not in self._gates})
+
+        indices = [name for name in uses if name not in [*self._kept, *named, *decided]]
+        self._forms = {n: values.distinctness(arrays[n]) for n in indices if not values.are_lookups(uses[n])}
+        # State that starts at zero would hide a kernel that overwrites what it should add to.
+        state = [name for name in call.updated if name in undrawn and arrays[name].size <= _MOST_SPELT]
+        after = run.natively({}) if state else None
+        self._later = {name: dtypes.as_array(name, after[name]) for name in state} if after else {}
+        options = [name for name in call.options if name not in [*asked.kept, *decided]]
+        self._numbers = {name: others for name in options if (others := values.other_numbers(run, name))}
+        self.unvaried = (
+            [*call.options]
+            if is_alone
+            else [*self._kept, *(call.options.keys() - {*self._numbers, *decided})]
         )
-        return dict.fromkeys(given, "") | {n: kind for x in self.structures for n, kind in x.kinds.items()}
-
-    @cached_property
-    def _free(self) -> list[Tie]:
-        return [each for each in self.ties if not each.pinned]
 
     def sampling(self) -> Sampling:
-        shapes = {name: each.shape for name, each in self.arrays.items()}
-        scenarios = tuple(self._scenarios())
+        """The example's upstream gradients are well mixed only if it is, since that turns statistics on."""
+        own = {f"size {each.name}": each.size // each.step for each in self._free}
+        family = WELL_MIXED if looks_well_mixed(self.arrays.items()) else "constant"  # beside normal ones
         return Sampling(
-            self._plan, scenarios, example=self._example(), shapes=shapes, structured=(*self.decided,)
+            self._plan,
+            tuple(self._scenarios(own | {_OUTSIDE: False})),
+            example=Scenario(2, 2, family, prefer=own | {_IS_EXAMPLE: True}),
+            shapes={name: each.shape for name, each in self.arrays.items()},
+            structured=(*self._kinds, *self._of_an_example(0)),
         )
 
+    def _of_an_example(self, at: int) -> dict[str, Any]:
+        """The arguments whose values the strategy decides."""
+        drawn = [*self.scales, *self._later]
+        return {n: x for each in self.examples[at : at + 1] for n, x in each.items() if n not in drawn}
+
     def _plan(self, plan: Plan) -> None:
-        shapes, along, given = self._from_the_strategy(plan) if self.examples else self._sized(plan)
-        if plan.choose(_IS_EXAMPLE, [False, True], False):
-            self._options(plan, {})
-            return self._keep_all(
-                plan, {n: x.shape for n, x in self.arrays.items()} if self.examples else shapes
+        if self.examples:
+            at, along = plan.choose(EXAMPLE_CHOICE, range(len(self.examples))), dict[str, int]()
+            shapes, given = (
+                {name: self.examples[at][name].shape for name in self.arrays},
+                self._of_an_example(at),
             )
-        structured, unread = self._structured(plan, shapes)
-        given |= structured
+        else:
+            (shapes, along), given = self._sized(plan), {}
+        if plan.choose(_IS_EXAMPLE, [False, True], False):
+            return self._plan_the_example(plan, shapes)
+        unwritten = self._add_structures(plan, shapes, given)
         self._options(plan, given)
-        may_leave = bool(self.domains.keys() - plan.space.limits.keys())
-        is_outside = may_leave and plan.choose(
-            "outside", [False] * 7 + [True], None if plan.scenario.values != WELL_MIXED else False
-        )
-        is_empty = any(0 in each for each in shapes.values())
-        plan.is_tentative |= is_outside or (is_empty and not self.examples)
+        may_leave = bool(self._domains.keys() - plan.space.limits.keys())
+        wish = False if plan.scenario.values == WELL_MIXED else None
+        is_outside = may_leave and plan.choose(_OUTSIDE, [False] * 7 + [True], wish)
+        plan.is_tentative |= is_outside or (not self.examples and any(0 in each for each in shapes.values()))
+        domains = self._gates | ({} if is_outside else self._domains)
         for name, shape in shapes.items():
-            if name in plan.space.fixed:
-                plan.tensor(name, shape, form="")
-            elif name in given:
-                plan.require(_fits(plan, name, shape), f"{name} would have shape {shape}")
-                span = plan.space.limits.get(name, (None, None))
-                plan.require(limits.holds(span, given[name]), f"{name} is outside its range")
-                plan.keep(name, _kept(given[name], is_spelt=True))
-            elif name in self.kept:
-                self._keep(plan, name, shape)
+            if name in given:
+                _keep(plan, name, given[name], is_spelt=True)
+            elif name in self._kept:
+                is_later = name in self._later and plan.choose("after one call", [False, True])
+                array = self._later[name] if is_later else self.arrays[name]
+                _keep(plan, name, array, is_spelt=array.size <= _MOST_SPELT)
             elif name in self.scales:
-                domains = {**({} if is_outside else self.domains), **self.gates}
-                domain: Any = domains.get(name) or ()
-                traits: dict[str, Any] = (
-                    {"unwritten": unread[name], "is_distinct": True} if name in unread else {}
-                )
-                plan.tensor(
-                    name,
-                    shape,
-                    along.get(name, -1),
-                    form="",
-                    scale=self._scale(name, shape),
-                    limits=domain,
-                    **traits,
-                )
+                traits: dict[str, Any] = {"limits": domains.get(name, ()), "scale": self._scale(name, shape)}
+                traits |= {"unwritten": unwritten.get(name, ()), "is_distinct": name in unwritten}
+                plan.tensor(name, shape, along.get(name, -1), form="", **traits)
             elif self.arrays[name].dtype == bool:
                 plan.tensor(name, shape, families=["masked", "masked_block"], form=MASK)
             else:
-                plan.tensor(name, shape, families=["normal"], **self._indices(plan, name, shapes))
+                self._add_indices(plan, name, shapes)
+
+    def _plan_the_example(self, plan: Plan, shapes: Mapping[str, Shape]) -> None:
+        """With its own values and layouts, unless the user's keywords rule it out."""
+        self._options(plan, {})
+        is_small = sum(each.size for each in self.arrays.values()) <= _MOST_SPELT
+        for name, array in self.arrays.items():
+            plan.require(bool(self.examples) or shapes[name] == array.shape, f"{name} keeps its shape")
+            layouts = () if plan.space.operator.tensors[name].is_dense else plan.space.layouts
+            _keep(plan, name, array, is_small, **_layout_like(array, layouts))
+
+    def _sized(self, plan: Plan) -> tuple[dict[str, Shape], dict[str, int]]:
+        """Each tensor's shape, and the axis that its families of values lie along."""
+        first, array = next(iter(self.arrays.items()))
+        batch = [tie for tie in self._free if any((first, at) in tie.places for at in range(array.ndim - 1))]
+        widths = [tie for tie in self._free if tie not in batch]
+        # A batch axis may be one that the reference reduces along, as attention does its tokens.
+        lead = plan.choose(LEAD_CHOICE, [tie.name for tie in widths * 3 + batch[::-1]] or [""])
+        axes = {
+            t: t.axis("width" if t.name == lead else "rows" if t in batch else "free") for t in self._free
+        }
+        by_place: dict[Any, Axis | int] = {
+            x: axes.get(tie, tie.size) for tie in self._ties for x in tie.places
+        }
+        tensors = {name: [by_place[name, at] for at in range(x.ndim)] for name, x in self.arrays.items()}
+        # For each way in which an intermediate grows, the largest must fit the budget.
+        sizes, largest = [size for _, size in self.observed.sizes], dict[tuple[Axis, ...], int]()
+        for at, size in enumerate(sizes):
+            factors = [tie for tie in axes for _ in range(tie.powers[at] if tie.powers else 1)]
+            key = tuple(axes[tie] for tie in factors)
+            largest[key] = max(largest.get(key, 1), round(size / math.prod(tie.size for tie in factors)))
+        # A long reference has many intermediates, so each must be smaller.
+        most = min(_ELEMENTS_IN_ALL * max([1, *sizes]) // max(sum(sizes), 1), USUAL_BUDGET.stop)
+        work: list[Axes] = [(constant, *key) for key, constant in largest.items()]
+        shapes = plan.shapes(tensors, work, range(min(USUAL_BUDGET.start, most), most))
+        return shapes, {name: at for tie in self._free if tie.name == lead for name, at in tie.places[::-1]}
+
+    def _add_structures(
+        self, plan: Plan, shapes: Mapping[str, Shape], given: dict[str, Any]
+    ) -> dict[str, Slots]:
+        """Their arguments go into `given`. It returns the slots that are to hold NaN."""
+        unread: dict[str, Slots] = {}
+        for each in self._structures:
+            stream = Stream(plan.choose("structure seed", range(2**10)), "structure")
+            given |= each.drawn(shapes, plan.choose(_PATTERN, PATTERNS), stream)
+            # Training pads with numbers, but nothing initialises a cache.
+            if isinstance(each, Pages) or not plan.space.backward:
+                unread |= {
+                    n: x for n, x in each.unread(shapes, given).items() if 0 < len(x[1]) <= _MOST_SPELT
+                }
+        return unread if bool(unread) and plan.choose(_UNWRITTEN, [False, False, True]) else {}
+
+    def _options(self, plan: Plan, given: Mapping[str, Any]) -> None:
+        for name, option in plan.space.operator.options.items():
+            value = plain(given.get(name, option.default))
+            if name in self._numbers and name not in plan.space.limits:
+                value = plan.choose(f"other {name}", [value, *self._numbers[name]], value)
+                plan.is_tentative |= value != option.default
+            plan.option(name, [value])
 
     def _scale(self, name: str, shape: Shape) -> int:
         """A wider layer has smaller weights, so that its logits are no larger than the example's."""
@@ -133,196 +208,76 @@ class Drawing:
         growth = max(shape[axis] / max(self.arrays[name].shape[axis], 1), 1)
         return self.scales[name] - round(math.log2(growth) / 2)
 
-    def _options(self, plan: Plan, given: Mapping[str, Any]) -> None:
-        for name, option in plan.space.operator.options.items():
-            values = [option.default, *self.numbers.get(name, ())]
-            is_free = name not in plan.space.fixed and name not in plan.space.limits
-            if name in given:
-                value = plain(given[name])
-            else:
-                value = plan.choose(f"other {name}", values if is_free else values[:1], option.default)
-                plan.is_tentative |= value != option.default
-            plan.option(name, [value])
-
-    def _from_the_strategy(self, plan: Plan) -> tuple[dict[str, Shape], dict[str, int], dict[str, Any]]:
-        example = self.examples[plan.choose(EXAMPLE_CHOICE, range(len(self.examples)))]
-        return {name: example[name].shape for name in self.arrays}, {}, {n: example[n] for n in self.decided}
-
-    def _structured(
-        self, plan: Plan, shapes: Mapping[str, Shape]
-    ) -> tuple[dict[str, Array], dict[str, Slots]]:
-        """Each structure's arguments; and in some cases, the slots that it leaves unread."""
-        given, unread = dict[str, Array](), dict[str, Slots]()
-        for each in self.structures:
-            stream = Stream(plan.choose("structure seed", range(2**10)), "structure")
-            given |= each.drawn(shapes, plan.choose(_PATTERN, PATTERNS), stream)
-            # Training pads with numbers, but nothing initialises a cache.
-            if isinstance(each, Pages) or not plan.space.backward:
-                unread |= {n: x for n, x in each.unread(shapes, given).items() if 0 < len(x[1]) <= MOST_SPELT}
-        has_nan = bool(unread) and plan.choose(_UNWRITTEN, [False, False, True])
-        return given, unread if has_nan else {}
-
-    def _sized(self, plan: Plan) -> tuple[dict[str, Shape], dict[str, int], dict[str, Any]]:
-        """Each tensor's shape, and the axis that its families of values lie along."""
-        first = next(iter(self.arrays))
-        batch = [
-            t for t in self._free if any((first, at) in t.places for at in range(self.arrays[first].ndim - 1))
+    def _add_indices(self, plan: Plan, name: str, shapes: Mapping[str, Shape]) -> None:
+        shape, form = shapes[name], self._forms.get(name, "")
+        along = [
+            shapes[tensor][axis] for tie in self._free if name in tie.indices for tensor, axis in tie.places
         ]
-        widths = [each for each in self._free if each not in batch]
-        # A batch axis may be one that the reference reduces along, as attention does its tokens.
-        turns = [each.name for each in widths * 3 + batch[::-1]]
-        lead = plan.choose(LEAD_CHOICE, turns or [""])
-        axes = {
-            each: _axis(each, "width" if each.name == lead else "rows" if each in batch else "free")
-            for each in self._free
-        }
-        by_place: dict[Any, Axis | int] = {
-            place: axes.get(t, t.size) for t in self.ties for place in t.places
-        }
-        tensors = {
-            name: [by_place[name, at] for at in range(each.ndim)] for name, each in self.arrays.items()
-        }
-        leading = [place for tie in self._free if tie.name == lead for place in tie.places]
-        return plan.shapes(tensors, self._work(axes), self._budget), dict(reversed(leading)), {}
-
-    def _keep_all(self, plan: Plan, shapes: Mapping[str, Shape]) -> None:
-        """The example itself, unless the user's keywords rule it out."""
-        for name, shape in shapes.items():
-            span = plan.space.limits.get(name, (None, None))
-            plan.require(limits.holds(span, self.arrays[name]), f"{name} is outside its range")
-            if name in plan.space.fixed:
-                plan.tensor(name, shape, form="")
-            else:
-                self._keep(plan, name, shape, is_example=True)
-
-    def _keep(self, plan: Plan, name: str, shape: Shape, is_example: bool = False) -> None:
-        array = self.arrays[name]
-        plan.require(shape == array.shape and _fits(plan, name, shape), f"{name} keeps its shape")
-        together = self.arrays.values() if is_example and name not in self.kept else [array]
-        if name in self.later and not is_example and plan.choose("after one call", [False, True]):
-            array = self.later[name]
-        recipe = _kept(array, is_spelt=sum(each.size for each in together) <= MOST_SPELT)
-        if is_example and not plan.space.operator.tensors[name].is_dense:
-            recipe = replace(recipe, **_layout_like(array, plan.space.layouts))
-        plan.keep(name, recipe)
-
-    def _indices(self, plan: Plan, name: str, shapes: Mapping[str, Shape]) -> dict[str, Any]:
-        uses = [each for each in self.observed.uses[name] if each]
-        along = [shapes[tie.places[0][0]][tie.places[0][1]] for tie in self._free if name in tie.indices]
-        below = min(along or [each.below for each in uses] or [1])
-        ignored = self._ignored(name)
-        places, form = edges(math.prod(shapes[name])), self.forms.get(name, "")
-        specials = [(at, ignored[0]) for at in places[1::2] if ignored]
-        if (
-            plan.scenario.usual and not form
-        ):  # a long axis has few indices, which chance would keep from its edges
-            specials += zip(places[::2], edges(below), strict=False)
-        distinct = math.prod(shapes[name] if form == ALL_DISTINCT else shapes[name][-1:]) if form else 0
-        plan.require(distinct <= below, f"{name} cannot have so many distinct indices")
-        return {
-            "is_distinct": bool(form),
-            "form": form,
-            "limits": (0, max(below - 1, 0)),
-            "specials": tuple((at, float(index)) for at, index in specials),
-        }
+        below = min(along or [use.below for use in self.observed.uses[name] if use] or [1])
+        distinct = math.prod(shape if form == values.ALL_DISTINCT else shape[-1:])
+        plan.require(not form or distinct <= below, f"{name} cannot have so many distinct indices")
+        places = edges(math.prod(shape))
+        specials = [(at, float(index)) for at in places[1::2] for index in self._ignored(name)[:1]]
+        if plan.scenario.usual and not form:  # chance would keep a long axis's few indices from its edges
+            specials += zip(places[::2], map(float, edges(below)), strict=False)
+        traits: dict[str, Any] = {"limits": (0, max(below - 1, 0)), "specials": tuple(specials)}
+        plan.tensor(name, shape, families=["normal"], form=form, is_distinct=bool(form), **traits)
 
     def _ignored(self, name: str) -> list[int]:
         """The targets that a kernel is known to be meant to ignore."""
-        uses = [each for each in self.observed.uses[name] if each]
-        return [
-            x.ignored
-            for x in uses
-            if x.ignored is not None and (x.names_ignored or x.ignored in self.arrays[name])
-        ]
+        uses, array = filter(None, self.observed.uses[name]), self.arrays[name]
+        return [x.ignored for x in uses if x.ignored is not None and (x.names_ignored or x.ignored in array)]
 
-    def _work(self, axes: Mapping[Tie, Axis]) -> list[Axes]:
-        """For each way in which an intermediate grows, the largest."""
-        largest: dict[tuple[Axis, ...], int] = {}
-        for at, (_, elements) in enumerate(self.observed.sizes):
-            factors = [tie for tie in axes for _ in range(tie.powers[at] if tie.powers else 1)]
-            key, constant = (
-                tuple(axes[each] for each in factors),
-                elements / math.prod(each.size for each in factors),
-            )
-            largest[key] = max(largest.get(key, 1), round(constant))
-        return [[constant, *key] for key, constant in largest.items()]
-
-    @property
-    def _own_sizes(self) -> dict[str, Any]:
-        return {f"size {each.name}": each.size // each.step for each in self._free}
-
-    def _example(self) -> Scenario:
-        """Its upstream gradients are well mixed only if it is, since that turns the statistical rules on."""
-        family = WELL_MIXED if looks_well_mixed(self.arrays.items()) else "constant"  # beside normal ones
-        return Scenario(2, 2, family, prefer=self._own_sizes | {_IS_EXAMPLE: True})
-
-    def _scenarios(self) -> Iterator[Scenario]:
-        """The example's own sizes, and then each axis long in turn."""
-        own = self._own_sizes | {"outside": False}
-        yield from (Scenario(2, 2, values, prefer=own) for values in (WELL_MIXED, "normal"))
-        for pattern in dict.fromkeys(PATTERNS if self.structures else ()):
+    def _scenarios(self, own: dict[str, Any]) -> Iterator[Scenario]:
+        """The example's `own` sizes, and then each axis long in turn."""
+        calls, inside = {name for name, _ in self.observed.sizes}, {_OUTSIDE: False}
+        yield from (Scenario(2, 2, family, prefer=own) for family in (WELL_MIXED, "normal"))
+        for pattern in dict.fromkeys(PATTERNS if self._structures else ()):
             yield Scenario(2, 2, WELL_MIXED, prefer=own | {_PATTERN: pattern, _UNWRITTEN: pattern == UNEVEN})
             yield Scenario(8, 131, WELL_MIXED, prefer={_PATTERN: pattern})
-        for name, others in self.numbers.items():  # an epsilon shows only beside small values
+        for name, others in self._numbers.items():  # an epsilon shows only beside small values
             for value, family in itertools.product(others, (WELL_MIXED, "near_zero")):
                 yield Scenario(2, 2, family, prefer=own | {f"other {name}": value})
         for tie in self._free:
             yield Scenario(1025, 3, WELL_MIXED, prefer={LEAD_CHOICE: tie.name})
             if len(self._free) > 2:  # several tiles each way
                 yield Scenario(72, 300, "exact", others="exact", prefer={LEAD_CHOICE: tie.name})
-        if any(name in _EXTREMES for name, _ in self.observed.sizes):
+        if calls & {"amax", "amin", "max", "min"}:
             least = {f"size {t.name}": 1 for t in self._free} | {
                 f"values {n}": "constant" for n in self.scales
             }
             yield from (many_ties(f"size {t.name}", least | {LEAD_CHOICE: t.name}) for t in self._free)
-        if any(
-            name in _TURNING for name, _ in self.observed.sizes
-        ):  # short ties, which can be tried each way
-            yield from (
-                Scenario(width, 3, "ties", 8, prefer={"outside": False}) for width in (3, 4, 6, 8, 12)
-            )
-        if self.domains:
-            yield from (
-                Scenario(9, 4, name, others=name, prefer={"outside": False}) for name in ("exact", "needle")
-            )
-
-    @cached_property
-    def _budget(self) -> range:
-        """A long reference has many intermediates, so each must be smaller."""
-        sizes = [size for _, size in self.observed.sizes]
-        most = min(_ELEMENTS_IN_ALL * max([1, *sizes]) // max(sum(sizes), 1), USUAL_BUDGET.stop)
-        return range(min(USUAL_BUDGET.start, most), most)
+        if calls & {"topk", "sort", "argmax", "argmin"}:  # short ties, which can be tried each way
+            yield from (Scenario(width, 3, "ties", 8, prefer=inside) for width in (3, 4, 6, 8, 12))
+        if self._domains:
+            yield from (Scenario(9, 4, name, others=name, prefer=inside) for name in ("exact", "needle"))
 
     def notes(self) -> Iterator[str]:
-        free = [f"{t.name} in steps of {t.step}" if t.step > 1 else t.name for t in self._free]
-        pinned = [f"{_short(each)} at {each.size} ({each.pinned})" for each in self.ties if each.pinned]
-        axes = f"axes that vary: {', '.join(free) or 'none'}"
+        free = ", ".join(f"{t.name} in steps of {t.step}" if t.step > 1 else t.name for t in self._free)
+        pinned = ", ".join(f"{t.short_name} at {t.size} ({t.pinned})" for t in self._ties if t.pinned)
         if self.examples:
             yield f"sizes, integers and options are those of {len(self.examples)} examples of the strategy"
         else:
-            yield f"{axes}; pinned: {', '.join(pinned)}" if pinned else axes
-        if self.structures:
-            yield f"drawn with their structure: {', '.join(f'{n} as {x}' for n, x in self.decided.items())}"
-        if self.kept:
-            kept = f"kept as in the example: {', '.join(self.kept)}"
-            yield f"{WARNING}{kept}; no other values were tried. {_BY_A_STRATEGY}" if self.unasked else kept
+            yield f"axes that vary: {free or 'none'}" + (f"; pinned: {pinned}" if pinned else "")
+        if self._kinds:
+            yield f"drawn with their structure: {', '.join(f'{n} as {x}' for n, x in self._kinds.items())}"
+        if self._kept:
+            kept = f"kept as in the example: {', '.join(self._kept)}"
+            yield f"{WARNING}{kept}; no other values were tried. {_BY_A_STRATEGY}" if self._unasked else kept
         for name, uses in self.observed.uses.items():
             if any(each and each.ignored is not None for each in uses) and not self._ignored(name):
                 yield f"{name} has no ignored target, since the example has none"
         for tie in [each for each in self._free if each.is_equal_by_chance]:
             yield f"{WARNING}{tie.name} were only tried equal; to part them, give the example other sizes"
-        for name in [name for name, form in self.forms.items() if form]:
+        for name in [name for name, form in self._forms.items() if form]:
             yield f"{WARNING}{name} was drawn without repeats, as in the example; to try them, give it one"
-        for name, domain in self.domains.items():
-            where = "where the reference is finite; values= sets its range"
-            yield f"{name} is mostly drawn {_span(domain)}, {where}"
-        yield f"left out: {'; '.join(self._left_out())}; values= sets a tensor's range"
-
-    def _left_out(self) -> Iterator[str]:
-        yield f"magnitudes below 2^{MODERATE_BINADES[0]} or above 2^{MODERATE_BINADES[1]} times the example's"
+        for name, span in self._domains.items():
+            yield f"{name} is mostly drawn {_span(span)}, where the reference is finite; see values="
+        left_out = "magnitudes below 2^{} or above 2^{} times the example's".format(*MODERATE_BINADES)
         if self.proportions:
-            stable = ", ".join(f"{name} is {_span(domain)}" for name, domain in self.gates.items())
-            yield "cases in which the recurrence explodes" + (f", so {stable}" if stable else "")
+            stable = ", ".join(f"{name} is {_span(span)}" for name, span in self._gates.items())
+            left_out += "; cases in which the recurrence explodes" + (f", so {stable}" if stable else "")
+        yield f"left out: {left_out}; values= sets a tensor's range"
 
 
 def _span(domain: Limits) -> str:
@@ -332,39 +287,23 @@ def _span(domain: Limits) -> str:
     return f"from {low} to {high}"
 
 
-def _short(tie: Tie) -> str:
-    more = len(tie.places) - 3
-    return replace(tie, places=tie.places[:3]).name + (f" and {more} more" if more > 0 else "")
-
-
-def _axis(tie: Tie, role: Any) -> Axis:
-    least, most = tie.least // tie.step, tie.most // tie.step
-    among = [each for each in _MINOR_SIZES if least <= each <= most] or [least]
-    least = least if role == "rows" else max(least, 1)
-    return Axis(
-        tie.name,
-        role,
-        least,
-        max(most, tie.size // tie.step),
-        among,
-        tie.step,
-    )
-
-
-def _fits(plan: Plan, name: str, shape: Shape) -> bool:
-    pin = plan.space.pins.get(name, (None,) * len(shape))
-    return len(pin) == len(shape) and all(
-        each is None or size in each for each, size in zip(pin, shape, strict=True)
-    )
-
-
-def _kept(array: Array, is_spelt: bool) -> TensorRecipe:
+def _keep(plan: Plan, name: str, array: Array, is_spelt: bool, **traits: Any) -> None:
     """One that is not spelt out has a digest for its level, so that no other example can stand in for it."""
-    is_odd = array.dtype.name in FLOATS and not np.isfinite(array).all()
+    if name in plan.space.fixed:
+        return plan.tensor(name, array.shape, form="")
+    pairs = zip(plan.space.pins.get(name, ()), array.shape, strict=False)
+    plan.require(all(pin is None or size in pin for pin, size in pairs), f"{name} has shape {array.shape}")
+    span = plan.space.limits.get(name)
+    plan.require(span is None or limits.holds(span, array), f"{name} is outside its range")
     if is_spelt:
-        return replace(spelt_out(array), kept=True, nonfinite=is_odd)
-    recipe = TensorRecipe(array.shape, array.dtype.name, (*range(array.ndim),), "constant", digest(array))
-    return replace(recipe, form=AS_IN_THE_EXAMPLE, kept=True, nonfinite=is_odd)
+        recipe = spelt_out(array)
+    else:
+        axes = (*range(array.ndim),)
+        recipe = TensorRecipe(
+            array.shape, array.dtype.name, axes, "constant", digest(array), AS_IN_THE_EXAMPLE
+        )
+    is_odd = array.dtype.name in FLOATS and not np.isfinite(array).all()
+    plan.keep(name, replace(recipe, kept=True, nonfinite=is_odd, **traits))
 
 
 def digest(array: Array) -> int:
@@ -373,8 +312,11 @@ def digest(array: Array) -> int:
 
 def _layout_like(array: Array, layouts: Sequence[str]) -> dict[str, Any]:
     """The first that has its strides, if one has."""
-    strides = tuple(each // array.itemsize for each in array.strides)
     for layout, variant in itertools.product(layouts, range(VARIANTS)):
-        if place(layout, array.shape, variant) == Placement(strides):
+        if place(layout, array.shape, variant) == Placement(strides_of(array)):
             return {"layout": layout, "variant": variant}
     return {}
+
+
+def strides_of(array: Array) -> Shape:
+    return tuple(each // array.itemsize for each in array.strides)

@@ -1,21 +1,22 @@
 """An example's arguments, taken apart into named tensors and options, and the `call` that puts them back."""
 
 import copy
-import inspect
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadType
+from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.references.modules import owner_of, signature_of
+from ulpcheck.props.references.modules import owner_of, signature_of, tensors_of
 from ulpcheck.props.references.trees import tensors_held
 
+Named = Mapping[str, Any]
 _DEEPEST = 32  # attributes within attributes
 
 
@@ -23,56 +24,63 @@ _DEEPEST = 32  # attributes within attributes
 class Example:
     """Its tensors are the user's own, and are never written to."""
 
+    shares: bool = False  # a tensor that is passed twice stays one tensor
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     objects: list[Any] = field(default_factory=list)
     call: CallSpec = field(default_factory=lambda: CallSpec([], []))
-    shares: bool = False  # a tensor that is passed twice stays one tensor
 
     @staticmethod
     def of(
-        reference: Any,
-        arguments: Any,
-        more: Mapping[str, Any],
-        in_closure: bool = False,
-        shares: bool = False,
-        replacing: Collection[str] = (),
+        reference: Any, arguments: Any, more: Named, shares: bool = False, defaults: Named | None = None
     ) -> "Example":
-        """`more` are arguments by name, some `replacing` its own. `in_closure` is as for `owner_of`."""
+        """`more` are arguments that take the place of its own, and `defaults` are for those that it lacks."""
         positional, named = _split(reference, arguments)
-        found, owner = Example(shares=shares), owner_of(reference, in_closure)
+        named = {n: x for n, x in {**(defaults or {}), **named, **more}.items() if n not in positional}
+        found = Example(shares)
         call = found.call
-        call.in_closure = in_closure
-        for given in (positional, named):
-            given.update({n: x for n, x in more.items() if n in given and n in replacing})
-        call.positional = ["tuple", [found._tree(name, each, True) for name, each in positional.items()]]
-        extra = {name: each for name, each in more.items() if name not in positional}
-        call.named = ["dict", {key: found._tree(key, each, True) for key, each in (extra | named).items()}]
-        for name, each in owner.named_parameters() if owner is not None else ():
-            name = name.replace("_orig_mod.", "")
-            name = f"self.{name}" if name in found.tensors or name in found.options else name
-            if isinstance(each, torch.nn.UninitializedParameter):
-                raise BadType(f"the reference's {name} has no shape yet; call the module once first")
-            found.tensors[name], call.parameters[name] = each, list(each.shape)
-        for name, buffer in owner.named_buffers() if owner is not None else ():
-            name = name.replace("_orig_mod.", "")
-            name = f"self.{name}" if name in found.tensors or name in found.options else name
-            if buffer.layout is torch.strided and not buffer.is_complex():
-                found.tensors[name] = buffer
-                call.buffers.append(name)
-        if not any(each.is_floating_point() for each in found.tensors.values()):
-            if not in_closure and owner_of(reference, True) is not None:
-                return Example.of(reference, arguments, more, True, shares, replacing)
+        call.positional = ["tuple", [found._tree(n, more.get(n, x), True) for n, x in positional.items()]]
+        call.named = ["dict", {name: found._tree(name, each, True) for name, each in named.items()}]
+        call.options, call.objects = found.options, len(found.objects)
+        found.add_module(reference)
+        if not found._floating and owner_of(reference) is None:
+            found.add_module(reference, in_closure=True)
+        if not found._floating:
             raise BadType(
                 "the example has no floating-point tensor, so nothing is rounded; compare with torch.equal"
             )
-        odd = {
-            name: dtypes.name_of(x.dtype) for name, x in found.tensors.items() if not x.is_floating_point()
-        }
-        call.integers = {name: each for name, each in odd.items() if each not in dtypes.USUAL}
         call.device = str(next(iter(found.tensors.values())).device)
-        call.options, call.objects = found.options, len(found.objects)
         return found
+
+    @property
+    def _floating(self) -> list[str]:
+        return [name for name, each in self.tensors.items() if each.is_floating_point()]
+
+    def add_module(self, reference: Any, in_closure: bool = False) -> None:
+        """The parameters and buffers of its owner, if it has one."""
+        self.call.in_closure, owner = in_closure, owner_of(reference, in_closure)
+        parameters = dict(owner.named_parameters()) if owner is not None else {}
+        for path, each in tensors_of(owner).items():
+            name = path.replace("_orig_mod.", "")
+            name = f"self.{name}" if name in self.tensors or name in self.options else name
+            if torch.nn.parameter.is_lazy(each):
+                raise BadType(f"the reference's {name} has no shape yet; call the module once first")
+            if path in parameters:
+                self.call.parameters[self._add(name, each)] = list(each.shape)
+            elif each.layout is torch.strided and not each.is_complex():
+                self.call.buffers.append(self._add(name, each))
+
+    def arrays(self, dtype: Any) -> dict[str, Array]:
+        """Cast as by that keyword of `verify`. A case is mainly about its first, so floating ones lead."""
+        casts = (
+            dtype
+            if isinstance(dtype, Mapping)
+            else dict.fromkeys(self.tensors if dtype is not None else (), dtype)
+        )
+        tensors = {name: self.tensors[name] for name in [*self._floating, *self.tensors]}
+        for name in [name for name in self._floating if name in casts]:
+            tensors[name] = tensors[name].to(getattr(torch, dtypes.float_name(casts[name])))
+        return {name: dtypes.as_array(name, each) for name, each in tensors.items()}
 
     def note_autocast(self) -> None:
         """If it is on now, both sides are called under it, in a replay too."""
@@ -90,8 +98,7 @@ class Example:
                 return ["complex", self._tree(name, torch.view_as_real(value.resolve_conj()))]
             if self.shares:
                 name = next((earlier for earlier, each in self.tensors.items() if each is value), name)
-            self.tensors[name] = value
-            return ["given", name]
+            return ["given", self._add(name, value)]
         if is_top and (type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))):
             self.options[name] = value
             return ["given", name]
@@ -121,39 +128,27 @@ class Example:
         at = self._kept(shell)
         return ["attributes", [at, self._tree(name, parts)]] if parts else ["object", at]
 
+    def _add(self, name: str, tensor: torch.Tensor) -> str:
+        self.tensors[name] = tensor
+        if not tensor.is_floating_point() and dtypes.name_of(tensor.dtype) not in dtypes.USUAL:
+            self.call.integers[name] = dtypes.name_of(tensor.dtype)
+        return name
+
     def _kept(self, value: Any) -> int:
         self.objects.append(value)
         return len(self.objects) - 1
 
 
-def defaults_of(reference: Any) -> dict[str, Any]:
-    signature = signature_of(reference)
-    parameters = signature.parameters.values() if signature else ()
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
-
-
-def _split(reference: Any, arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split(reference: Any, arguments: Any) -> tuple[Named, Named]:
     """Those that go by position, each under its parameter's name, and those that go by name."""
-    if isinstance(arguments, torch.Tensor):
-        arguments = (arguments,)
-    if not isinstance(arguments, list | tuple | Mapping):
-        raise BadType(
-            f"example must be a tuple of the reference's arguments, or a dict by name; got {arguments!r}"
-        )
-    signature = signature_of(reference)
-    parameters = list(signature.parameters.values()) if signature else []
+    arguments = (arguments,) if isinstance(arguments, torch.Tensor) else arguments
+    parameters = signature_of(reference).parameters.values()
     if isinstance(arguments, Mapping):
-        only = [
-            each.name for each in parameters if each.kind is each.POSITIONAL_ONLY and each.name in arguments
-        ]
-        return {name: arguments[name] for name in only}, {k: v for k, v in arguments.items() if k not in only}
-    return dict(zip(_names(parameters), arguments, strict=False)), {}
-
-
-def _names(parameters: list[inspect.Parameter]) -> Iterator[str]:
-    """With no signature to go by, as for torch's own functions: input, arg1, arg2 and so on."""
-    named = [
-        each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-    ]
-    yield from named or ["input"]
-    yield from (f"arg{at}" for at in range(max(len(named), 1), 2**16))
+        only = [each.name for each in parameters if each.kind is each.POSITIONAL_ONLY]
+        return {name: arguments[name] for name in only if name in arguments}, arguments
+    if not isinstance(arguments, list | tuple):
+        raise BadType(f"example must be a tuple of the reference's arguments, or a dict; got {arguments!r}")
+    # With no signature to go by, as for torch's own functions: input, arg1, arg2 and so on.
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD] or ["input"]
+    names += [f"arg{at}" for at in range(len(names), len(arguments))]
+    return dict(zip(names, arguments, strict=False)), {}

@@ -56,46 +56,36 @@ def modules_of(function: Any) -> list[torch.nn.Module]:
     return list(dict.fromkeys(module for each in held for module in modules_of(each)))
 
 
-def signature_of(function: Any) -> inspect.Signature | None:
+def tensors_of(module: torch.nn.Module | None) -> dict[str, torch.Tensor]:
+    """Its parameters, and then its buffers."""
+    return {} if module is None else dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    """One that has none, as torch's own functions do, takes anything."""
     function = inspect.unwrap(function, stop=lambda each: isinstance(each, torch.nn.Module))
+    function = function.forward if isinstance(function, torch.nn.Module) else function
     try:
-        return inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function, **_UNEVALUATED
-        )
+        return inspect.signature(function, **_UNEVALUATED)
     except (TypeError, ValueError):
-        return None
+        return inspect.signature(lambda *arguments, **keywords: None)
 
 
-def first_match(
-    modules: Sequence[torch.nn.Module], shapes: Mapping[str, Sequence[int]]
-) -> list[tuple[str, Any]]:
-    errors = []
+def matched(modules: Sequence[torch.nn.Module], shapes: Mapping[str, list[int]]) -> dict[int, str]:
+    """By id, each parameter of the first that fits, with the reference's of that name or else the next."""
+    names, refused = {name.removeprefix("self."): name for name in shapes}, []
     for module in modules:
-        try:
-            return matched(module, shapes)
-        except BadType as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def matched(module: torch.nn.Module, shapes: Mapping[str, Sequence[int]]) -> list[tuple[str, Any]]:
-    """The module's parameters, each with the reference's of the same name, or else the next in order."""
-    own = {name.replace(_COMPILED, ""): each for name, each in module.named_parameters()}
-    names = {name.removeprefix("self."): name for name in shapes}
-    rest = iter(each for name, each in own.items() if name not in names)
-    pairs = [(name, own[plain] if plain in own else next(rest, None)) for plain, name in names.items()]
-    if len(own) != len(shapes) or any(
-        each is None or list(each.shape) != list(shapes[n]) for n, each in pairs
-    ):
-        mine, theirs = (
-            ", ".join(f"{name} {tuple(shape)}" for name, shape in each)
-            for each in ([(name, x.shape) for name, x in own.items()], shapes.items())
-        )
-        raise BadType(
-            f"the kernel's parameters ({mine}) do not match the reference's ({theirs}), by name or by order; "
-            f"pass as the kernel a function that takes the reference's after its other arguments. {FREEZING}"
-        )
-    return pairs
+        own = {name.replace(_COMPILED, ""): each for name, each in module.named_parameters()}
+        rest = (name for plain, name in names.items() if plain not in own)
+        pairs = [(each, names.get(name) or next(rest, "")) for name, each in own.items()]
+        if len(own) == len(shapes) and all(list(each.shape) == shapes.get(name) for each, name in pairs):
+            return {id(each): name for each, name in pairs}
+        refused.append(", ".join(f"{name} {tuple(each.shape)}" for name, each in own.items()))
+    theirs = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+    raise BadType(
+        f"the kernel's parameters ({refused[0]}) do not match the reference's ({theirs}), by name or by "
+        f"order; pass as the kernel a function that takes them after its other arguments. {FREEZING}"
+    )
 
 
 @contextmanager

@@ -13,10 +13,9 @@ from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import RawTensor
 from ulpcheck.props.cases.operator import Accepts, Judging, Operator, Option, Reference, Sampling, Tensor
-from ulpcheck.props.cases.plan import Plan
 from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called
-from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest
+from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest, strides_of
 from ulpcheck.props.references.masks import MaskFinder, tested, with_masks
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.observed import holding_to
@@ -46,11 +45,8 @@ class OfReference(Operator):
     @property
     def doubt(self) -> str | None:
         """Why no run of it can be a pass."""
-        errors = self._dropped(Untraceable)
-        failed = [
-            f"ulpcheck failed on a case that the reference takes, so please report this: {x}" for x in errors
-        ]
-        return next(iter([*self.doubts, *failed]), None)
+        failed = "ulpcheck failed on a case that the reference takes, so please report this: "
+        return next(iter([*self.doubts, *(failed + each for each in self._dropped(Untraceable))]), None)
 
     @property
     def notes_so_far(self) -> list[str]:
@@ -70,43 +66,37 @@ def operator_of(
     call: CallSpec,
     objects: Sequence[Any],
     drawing: Drawing | None = None,
-    import_name: str | None = None,
     masks: Any = None,
 ) -> OfReference:
     """Without a `drawing` it judges and replays cases, and draws none. `masks` is as for `verify`."""
     adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference, call.in_closure))
-    formula = Traced(called := adapt(reference), call)
-    if drawing and not (drawing.examples or drawing.is_alone):  # those sizes are all meant
+    formula = Traced(called := adapt(reference), call, proportions=drawing.proportions if drawing else None)
+    if drawing and not drawing.examples:  # whose sizes are all meant
         formula.watch = partial(holding_to, drawing.observed.pattern)
-    formula.proportions = drawing.proportions if drawing else None
     judging = Judging(conserved, narrowest=call.narrowest, finish=within_the_domain, variants=variants)
     if call.dropouts:
         of_arguments = replace(call, results=None, parameters={}, buffers=[])
         finder = MaskFinder(masks and Called(masks, of_arguments, objects))
         judging = replace(judging, find_masks=finder, with_masks=with_masks, mask_problems=tested)
+    arrays = drawing.arrays if drawing else {}
     return OfReference(
         name,
         formula,
-        tuple(_argument(each, call, drawing) for each in call.names),
-        drawing.sampling() if drawing else Sampling(_draws_nothing),
+        tuple(_argument(each, call, arrays.get(each)) for each in call.names),
+        drawing.sampling() if drawing else Sampling(lambda plan: plan.require(False, "it has no example")),
         references=(Reference(called, OWN_KERNEL),),
         judging=judging,
         adapt=adapt,
         call=call,
         reference_function=reference,
         objects=objects,
-        import_name=import_name,
         notes=tuple(drawing.notes()) if drawing and not drawing.is_alone else (),
-        strides={n: tuple(s // x.itemsize for s in x.strides) for n, x in drawing.arrays.items()}
-        if drawing
-        else {},
-        kept=[*drawing.kept, *(call.options.keys() - drawing.numbers.keys() - {*drawing.decided})]
-        if drawing
-        else (),
+        strides={name: strides_of(each) for name, each in arrays.items()},
+        kept=drawing.unvaried if drawing else (),
     )
 
 
-def _argument(name: str, call: CallSpec, drawing: Drawing | None) -> Tensor | Option:
+def _argument(name: str, call: CallSpec, example: Array | None) -> Tensor | Option:
     if name in call.options:
         return Option(name, _PLAIN, call.options[name], required=True)
     return Tensor(
@@ -118,7 +108,7 @@ def _argument(name: str, call: CallSpec, drawing: Drawing | None) -> Tensor | Op
         is_dense=name in call.parameters or name in call.buffers,
         forms={
             MASK: _allowed,
-            AS_IN_THE_EXAMPLE: partial(_as_given, name, drawing and drawing.arrays[name]),
+            AS_IN_THE_EXAMPLE: partial(_as_given, name, example),
             ALL_DISTINCT: distinct,
             DISTINCT_IN_A_ROW: distinct,
         },
@@ -129,11 +119,7 @@ def _allowed(raw: RawTensor) -> Array:
     return np.asarray(raw.values > -FLOATS["float32"].largest)
 
 
-def _as_given(name: str, array: Any, raw: RawTensor) -> Array:
+def _as_given(name: str, array: Array | None, raw: RawTensor) -> Array:
     if array is None or array.shape != raw.tensor.shape or raw.tensor.level not in (0, digest(array)):
         raise BadValue(f"it lacks the example's {name}, which is too large for a token; replay the case file")
     return np.asarray(array, np.float64).reshape(raw.values.shape)
-
-
-def _draws_nothing(plan: Plan) -> None:
-    plan.require(False, "it has no example")

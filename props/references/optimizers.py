@@ -10,7 +10,6 @@ from torch import Tensor
 from ulpcheck.errors import BadType
 from ulpcheck.props.kernel.optimizers import is_optimizer_class, take_step
 from ulpcheck.props.kernel.passes import recording_gradients
-from ulpcheck.props.references.modules import signature_of
 from ulpcheck.props.references.steps import OWN_WEIGHTS, SAME_WEIGHTS, START
 
 _DRAWN_STEPS = 3
@@ -52,11 +51,9 @@ def _spare(params: list[Tensor]) -> list[Tensor]:
 
 
 def _makes_an_optimizer(function: Any, params: list[Tensor]) -> bool:
-    if isinstance(function, torch.nn.Module) or not (signature := signature_of(function)):
-        return False
     with suppress(Exception):
-        signature.bind(params)
-        return isinstance(function(_spare(params)), torch.optim.Optimizer)
+        is_module = isinstance(function, torch.nn.Module)
+        return not is_module and isinstance(function(_spare(params)), torch.optim.Optimizer)
     return False
 
 

@@ -4,247 +4,242 @@ when they change, or when the elements that they point at do.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
 
+from ulpcheck.errors import MISUSE
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.case import with_nan_in
-from ulpcheck.props.references.axes import Place
-from ulpcheck.props.references.structures import (
-    SPELLINGS,
-    Indices,
-    Lengths,
-    Pages,
-    Segments,
-    Structure,
-    read_slots,
-)
+from ulpcheck.props.kernel.training import training_on
+from ulpcheck.props.references import structures
+from ulpcheck.props.references.example_run import ExampleRun
+from ulpcheck.props.references.structures import LONGEST, SPELLINGS, Lengths, Place, Structure, read_slots
+from ulpcheck.props.references.values import distinctness
 
-Arguments = Mapping[str, Any]
+Changes = Mapping[str, Array]  # tensors in the place of the example's
 
 _MOST_PLACES = 12  # that are tried for one tensor
-_OF_PAGES = "a page table indexes it"
 
 
-@dataclass
 class Recogniser:
-    arrays: Mapping[str, Array]  # the example's
-    numbers: Mapping[str, int]  # its integer options
-    # Given some arguments in the place of the example's: what the reference returns, or None if it raises.
-    run: Callable[[Arguments], Mapping[str, Array] | None]
-    stays_finite: Callable[[Arguments], bool]  # in its gradients too
-    updated: Sequence[str]
-    _taken: set[str] = field(default_factory=set)
+    def __init__(self, run: ExampleRun) -> None:
+        self._run, self._call, self.arrays, self._taken = run, run.call, run.arrays, set[str]()
+        self._floating = {name: x for name, x in run.arrays.items() if x.dtype.name in FLOATS and x.size}
+        self._numbers = {name: each for name, each in run.call.options.items() if type(each) is int}
 
-    def structures(self, unknown: Sequence[str], free: Sequence[str]) -> list[Structure]:
-        """`unknown` integer tensors cannot be drawn as plain indices, and `free` ones can."""
-        found: list[Structure] = []
-        names = [name for name in unknown if self.arrays[name].size]
-        tables = [*names, *free]
-        for recognise in (
-            lambda name: self._pages(name, tables),
-            self._segments,
-            self._lengths,
-            self._indices,
-        ):
+    def structures(self, unknown: Sequence[str], kept: Sequence[str]) -> list[Structure]:
+        """`unknown` tensors cannot be drawn as plain indices, and the user wants the `kept` as they are."""
+        # Integers that the reference changes are state, and those of a module its own.
+        others = [*self._call.buffers, *self._call.updated]
+        integers = [n for n, x in self.arrays.items() if x.dtype == np.int64 and x.size and n not in others]
+        names = [name for name in integers if name in unknown and name not in kept]
+        tables, found = [*names, *(name for name in integers if name not in unknown)], []
+        for recognise in (partial(self._pages, tables), self._segments, self._lengths, self._indices):
             for name in names:
                 if name not in self._taken and (structure := recognise(name)):
                     found.append(structure)
                     self._taken.update(structure.kinds)
         # One that stays as it is may describe the same sequences, though the reference does not read it.
         is_understood = all(name in self._taken or self.arrays[name].size == 1 for name in names)
-        return found if is_understood else []
+        return [each for each in found if is_understood and not each.kinds.keys() & kept]
 
-    def _places(self, is_wanted: Callable[[int], bool]) -> list[Place]:
-        """The last axis comes last, since it is seldom the one that is indexed."""
-        floating = {name: x for name, x in self.arrays.items() if x.dtype.name in FLOATS and x.size}
-        places = [
-            (n, axis) for n, x in floating.items() for axis, size in enumerate(x.shape) if is_wanted(size)
-        ]
-        return sorted(places, key=lambda place: place[1] == floating[place[0]].ndim - 1)[:_MOST_PLACES]
+    def _results(self, changes: Changes) -> dict[str, Array] | None:
+        """Traced, so that every dropout keeps the same elements, and no index can end a GPU's context."""
+        with suppress(*MISUSE):
+            results, _ = self._run.formula().with_masks({**self.arrays, **changes}, self._call.options, None)
+            return {name: each for name, each in results.items() if name not in self._call.updated}
+        return None
 
-    def _reads(self, arguments: Arguments, name: str, is_changed: Any) -> bool | None:
-        """Whether those elements of a tensor reach a result. None if it raises."""
+    def _reads(self, changes: Changes, name: str, is_changed: Array, axes: Sequence[int]) -> bool | None:
+        """Whether those elements along a tensor's `axes` reach a result. None if it raises."""
         array = self.arrays[name]
+        is_changed = np.expand_dims(is_changed, [axis for axis in range(array.ndim) if axis not in axes])
         other = np.where(is_changed, (array.astype(np.float64) * 2 + 1).astype(array.dtype), array)
-        usual, changed = self.run(arguments), self.run({**arguments, name: other})
+        usual, changed = self._results(changes), self._results({**changes, name: other})
         if usual is None or changed is None:
             return None
         return not all(np.array_equal(x, changed.get(key, ()), equal_nan=True) for key, x in usual.items())
 
-    def _longest(self, sizes: Array) -> dict[str, str]:
+    def _stays_finite(self, changes: Changes) -> bool:
+        """In its gradients too."""
+        call = self._call
+        if self._results(changes) is None or not (found := self._run.natively(changes, call.gradients)):
+            return False
+        results = [each for name, each in found.items() if name not in self.arrays]
+        if tracked := [each for each in results if each.requires_grad]:
+            with training_on(torch.device(call.device)):
+                leaves, ones = [found[name] for name in call.gradients], list(map(torch.ones_like, tracked))
+                results += torch.autograd.grad(tracked, leaves, ones, allow_unused=True)
+        return bool(results) and all(each.isfinite().all() for each in results if each is not None)
+
+    def _with_unread_buffers(self, found: Lengths, lengths: Array) -> Lengths:
+        """With only those of its buffers that may hold NaN past such `lengths`."""
+        shapes, short = {name: x.shape for name, x in self.arrays.items()}, {found.first: lengths}
+        unread = found.unread(shapes, self.arrays | short).items()
+        safe = [
+            n for n, slots in unread if self._stays_finite(short | {n: with_nan_in(self.arrays[n], *slots)})
+        ]
+        return replace(found, buffers={name: found.buffers[name] for name in safe})
+
+    def _places(self, is_wanted: Callable[[int], bool]) -> list[Place]:
+        """The last axis comes last, since it is seldom the one that is indexed."""
+        places = [
+            (n, at) for n, x in self._floating.items() for at in range(x.ndim) if is_wanted(x.shape[at])
+        ]
+        return sorted(places, key=lambda place: place[1] == self.arrays[place[0]].ndim - 1)[:_MOST_PLACES]
+
+    def _kinds(self, name: str, kind: str, sizes: Array) -> dict[str, str]:
+        """With the arguments that give the longest of those sizes. A block size may equal it by chance."""
         singles = {n: x.item() for n, x in self.arrays.items() if x.dtype == np.int64 and x.size == 1}
-        equal = [name for name, each in {**singles, **self.numbers}.items() if each == sizes.max()]
-        # A block size may equal it by chance.
-        is_named = [name for name in equal if "max" in name.lower() or "longest" in name.lower()]
-        return {name: "the longest" for name in is_named if name not in self._taken}
+        equal = [
+            n
+            for n, x in (singles | self._numbers).items()
+            if x == sizes.max() and n not in {name, *self._taken}
+        ]
+        return {name: kind} | {n: LONGEST for n in equal if "max" in n.lower() or "longest" in n.lower()}
 
-    # Packed sequences
-
-    def _segments(self, name: str) -> Segments | None:
+    def _segments(self, name: str) -> Structure | None:
         values = self.arrays[name].ravel()
-        if max(self.arrays[name].shape, default=0) < values.size:
+        if not 1 < values.size == max(self.arrays[name].shape, default=0):
             return None
-        readings = {"offsets": np.diff(values), "ends": np.diff([0, *values]), "sizes": values}
-        for kind, sizes in readings.items():
-            is_valid = (
-                values.size > 1 and (sizes >= 0).all() and np.array_equal(SPELLINGS[kind](sizes), values)
-            )
-            for tensor, axis in self._places(int(sizes.sum()).__eq__) if is_valid and sizes.any() else ():
-                is_padded = kind != "offsets" and len(sizes) in self.arrays[tensor].shape[:axis]
-                if not is_padded and (found := self._packed(name, kind, sizes, (tensor, axis))):
-                    return found
+        for kind, sizes in {
+            "offsets": np.diff(values),
+            "ends": np.diff([0, *values]),
+            "sizes": values,
+        }.items():
+            is_valid = sizes.min() >= 0 and sizes.any() and np.array_equal(SPELLINGS[kind](sizes), values)
+            places = self._places(int(sizes.sum()).__eq__) if is_valid else []
+            # An axis is padded, and not packed, if an earlier one has a row for each sequence.
+            packed = [
+                x for x in places if kind == "offsets" or len(sizes) not in self.arrays[x[0]].shape[: x[1]]
+            ]
+            if packed and (found := self._packed(name, kind, sizes, packed[0])):
+                return found
         return None
 
-    def _packed(self, name: str, kind: str, sizes: Array, total: Place) -> Segments | None:
-        kinds = {name: kind} | self._longest(sizes)
+    def _packed(self, name: str, kind: str, sizes: Array, total: Place) -> Structure | None:
+        kinds = self._kinds(name, kind, sizes)
         for other, array in self.arrays.items():
             alike = (k for k, spelt in SPELLINGS.items() if np.array_equal(spelt(sizes), array.ravel()))
             if array.dtype == np.int64 and other not in kinds and (its_kind := next(alike, None)):
                 kinds[other] = its_kind
 
         def runs(sizes: Array) -> bool:
-            spelt = {n: SPELLINGS[k](sizes) for n, k in kinds.items() if k != "the longest"}
-            shaped = {
-                n: x.reshape([-1 if s > 1 else 1 for s in self.arrays[n].shape]) for n, x in spelt.items()
+            shapes = {
+                n: [-1 if s > 1 else 1 for s in self.arrays[n].shape] for n in kinds if kinds[n] != LONGEST
             }
-            return self.run(shaped) is not None
+            return (
+                self._results({n: SPELLINGS[kinds[n]](sizes).reshape(x) for n, x in shapes.items()})
+                is not None
+            )
 
-        longest = int(sizes.argmax())
-        moved = sizes + (np.arange(len(sizes)) == sizes.argmin()) - (np.arange(len(sizes)) == longest)
-        if not runs(moved):
+        at, numbers = int(sizes.argmax()), np.arange(len(sizes))
+        if not runs(sizes + (numbers == sizes.argmin()) - (numbers == at)):
             return None
         counted = [n for n, k in kinds.items() if k in ("offsets", "ends", "sizes", "starts")]
         places = [(n, int(np.argmax(self.arrays[n].shape))) for n in counted]
-        halved = np.array(
-            [*sizes[:longest], sizes[longest] // 2, -(-sizes[longest] // 2), *sizes[longest + 1 :]]
-        )
-        if len(counted) == 1 and len(sizes) not in self.numbers.values() and runs(halved):
-            return Segments(kinds, total, alone=tuple(places))
+        takes_more = runs(np.array([*sizes[:at], sizes[at] // 2, -(-sizes[at] // 2), *sizes[at + 1 :]]))
+        if takes_more and len(counted) == 1 and len(sizes) not in self._numbers.values():
+            return structures.Segments(kinds, total, alone=tuple(places))
         # Another tensor has a row for each segment, which only an axis of the same size can follow.
-        is_tied = len({self.arrays[n].size for n in counted}) == 1 and (kind != "offsets" or runs(halved))
-        places += self._places(len(sizes).__eq__)
-        pinned = {} if is_tied else dict.fromkeys(places, "another tensor has a row for each segment")
-        return Segments(kinds, total, pinned=pinned)
+        is_tied = len({self.arrays[n].size for n in counted}) == 1 and (kind != "offsets" or takes_more)
+        pinned = dict.fromkeys(
+            places + self._places(len(sizes).__eq__), "another tensor has a row for each segment"
+        )
+        return structures.Segments(kinds, total, pinned={} if is_tied else pinned)
 
-    # Padded sequences
-
-    def _lengths(self, name: str) -> Lengths | None:
+    def _lengths(self, name: str) -> Structure | None:
         values = self.arrays[name]
         if values.min() < 0 or max(values.shape, default=1) < values.size:
             return None
         for tensor, axis in self._places(lambda size: size >= max(values.max(), 3)):
-            shape = self.arrays[tensor].shape
-            is_last = _along(np.arange(shape[axis]) == shape[axis] - 1, [axis], len(shape))
-            short, nearly, full = ({name: np.full_like(values, n)} for n in (1, shape[axis] - 1, shape[axis]))
-            if values.size > 1 and values.size not in shape[:axis]:
+            size = self.arrays[tensor].shape[axis]
+            reads_last = partial(
+                self._reads, name=tensor, is_changed=np.arange(size) == size - 1, axes=[axis]
+            )
+            short, nearly, full = ({name: np.full_like(values, each)} for each in (1, size - 1, size))
+            if values.size not in (1, *self.arrays[tensor].shape[:axis]) or reads_last(short) is not False:
                 continue
-            if self._reads(short, tensor, is_last) is not False:
-                continue
-            before = self._reads(nearly, tensor, is_last)
-            appends = before is False and tensor in self.updated and self.run(full) is None
-            if before or appends or self._reads(full, tensor, is_last):
-                spare = int(bool(before) or appends)
-                buffers = dict(self._padded(name, shape[axis], spare))
-                kinds = {name: "lengths"} | {n: k for n, k in self._longest(values).items() if n != name}
-                return Lengths(kinds, (tensor, axis), min(int(values.min()), 1), spare, buffers)
+            before = reads_last(nearly)
+            appends = before is False and tensor in self._call.updated and self._results(full) is None
+            if (spare := int(before or appends)) or reads_last(full):
+                alike = sorted(
+                    self._places(size.__eq__), key=lambda place: place[1] == axis
+                )  # the last counts
+                rows = {(n, at): self.arrays[n].shape[:at] for n, at in alike}
+                buffers = {n: (x.index(values.size), at) for (n, at), x in rows.items() if values.size in x}
+                kinds, least = self._kinds(name, "lengths", values), min(int(values.min()), 1)
+                found = Lengths(kinds, (tensor, axis), least, spare, buffers)
+                return self._with_unread_buffers(found, np.full_like(values, 2 - spare))
         return None
 
-    def _padded(self, name: str, capacity: int, spare: int) -> Iterator[tuple[str, tuple[int, int]]]:
-        lengths = np.full_like(self.arrays[name], 2 - spare)
-        slots = tuple(np.flatnonzero(np.tile(np.arange(capacity) >= 2, lengths.size)).tolist())
-        for tensor, axis in self._places(capacity.__eq__):
-            array = self.arrays[tensor]
-            rows = next((at for at in range(axis) if array.shape[at] == lengths.size), None)
-            if rows is not None and self.stays_finite(
-                {name: lengths, tensor: with_nan_in(array, (rows, axis), slots)}
-            ):
-                yield tensor, (rows, axis)
-
-    # Paged sequences
-
-    def _pages(self, name: str, tables: Sequence[str]) -> Pages | None:
+    def _pages(self, tables: Sequence[str], name: str) -> Structure | None:
         lengths = self.arrays[name]
-        for table, spare in itertools.product(
-            [x for x in tables if x != name and x not in self._taken], (0, 1)
-        ):
-            entries = self.arrays[table]
-            has_rows = entries.ndim in (1, 2) and len(np.atleast_2d(entries)) == lengths.size
-            if not (has_rows and entries.size and lengths.ndim < 2 and lengths.min() >= 0):
-                continue
-            if pools := dict(self._pools(name, table, spare)):
+        for table, spare in itertools.product([x for x in tables if x not in {name, *self._taken}], (0, 1)):
+            entries = np.atleast_2d(self.arrays[table])
+            has_rows = self.arrays[table].ndim in (1, 2) and len(entries) == lengths.size and lengths.ndim < 2
+            if has_rows and lengths.min() >= 0 and (pools := dict(self._pools(name, entries, spare))):
                 return self._paged(name, table, spare, pools)
         return None
 
-    def _pools(self, name: str, table: str, spare: int) -> Iterator[tuple[str, tuple[int, int]]]:
-        """Each tensor in which the slots that the two describe are all that it reads."""
-        entries, given = self.arrays[table], self.arrays[name]
-        trials = [given, np.minimum(given, 1), np.minimum(given, 2)]
-        for tensor, array in self.arrays.items():
-            pairs = itertools.combinations(range(array.ndim if array.dtype.name in FLOATS else 0), 2)
-            for axes in [each for each in pairs if each[0] < 2]:
+    def _pools(self, name: str, entries: Array, spare: int) -> Iterator[tuple[str, tuple[int, int]]]:
+        """Each tensor in which the slots that the lengths and a table describe are all that it reads."""
+        given = self.arrays[name]
+        for tensor, array in self._floating.items():
+            for axes in [each for each in itertools.combinations(range(array.ndim), 2) if each[0] < 2]:
                 pages, slots = (array.shape[axis] for axis in axes)
-                if entries.max() >= pages or given.max() + spare > entries.shape[-1] * slots:
+                if entries.max() >= pages or given.max() + spare > entries.shape[1] * slots:
                     continue
-                read = [
-                    _along(read_slots(entries, x + spare, pages, slots), axes, array.ndim) for x in trials
-                ]
-                others = (self._reads({name: x}, tensor, ~each) for x, each in zip(trials, read, strict=True))
-                if all(each is False for each in others) and self._reads({}, tensor, read[0]):
+                read = partial(read_slots, entries, pages=pages, slots=slots)
+                trials = (given, np.minimum(given, 1), np.minimum(given, 2))
+                others = (self._reads({name: each}, tensor, ~read(each + spare), axes) for each in trials)
+                if all(each is False for each in others) and self._reads(
+                    {}, tensor, read(given + spare), axes
+                ):
                     yield tensor, axes
                     break
 
-    def _paged(self, name: str, table: str, spare: int, pools: Mapping[str, tuple[int, int]]) -> Pages | None:
+    def _paged(
+        self, name: str, table: str, spare: int, pools: dict[str, tuple[int, int]]
+    ) -> Structure | None:
         entries, given = np.atleast_2d(self.arrays[table]), self.arrays[name]
-        sizes = {tuple(self.arrays[tensor].shape[axis] for axis in axes) for tensor, axes in pools.items()}
-        if len(sizes) > 1:
+        places = [(tensor, axis) for tensor, axes in pools.items() for axis in axes]
+        pages, slots, *others = (self.arrays[tensor].shape[axis] for tensor, axis in places)
+        if others != [pages, slots] * (len(pools) - 1):
             return None
-        ((pages, slots),) = sizes
-        is_written = any(each in self.updated for each in pools)
-        short = np.minimum(given, 1)
-        unread = tuple(np.flatnonzero(~read_slots(entries, short + spare, pages, slots)).tolist())
-        buffers = tuple(
-            tensor
-            for tensor, axes in pools.items()
-            if self.stays_finite({name: short, tensor: with_nan_in(self.arrays[tensor], axes, unread)})
-        )
+        is_written = any(each in self._call.updated for each in pools)
         spare = max(spare, is_written)
         is_used = np.arange(entries.shape[1]) * slots < given.reshape(-1, 1) + spare
         used, unused = entries[is_used], entries[~is_used]
         filler = int(unused.min()) if unused.size and (unused.min() < 0 or not unused.any()) else None
         may_share = not is_written and (len(np.unique(used)) < used.size or pages < entries.size)
-        kinds = {name: "lengths", table: "a page table"} | {
-            n: k for n, k in self._longest(given).items() if n != name
-        }
-        places = [(tensor, axis) for tensor, axes in pools.items() for axis in axes]
-        pinned = dict.fromkeys([*places, (table, self.arrays[table].ndim - 1)], _OF_PAGES)
-        return Pages(kinds, pools, min(int(given.min()), 1), spare, filler, may_share, buffers, pinned=pinned)
+        kinds = {name: "lengths", table: "a page table"} | self._kinds(name, "lengths", given)
+        pinned = dict.fromkeys([*places, (table, self.arrays[table].ndim - 1)], "a page table indexes it")
+        of_lengths = kinds, places[1], min(int(given.min()), 1), spare, pools
+        found = structures.Pages(*of_lengths, table, pages, filler, may_share, pinned=pinned)
+        return self._with_unread_buffers(found, np.minimum(given, 1))
 
-    # Permutations, and other indices that the reference reads one at a time or writes to
-
-    def _indices(self, name: str) -> Indices | None:
+    def _indices(self, name: str) -> Structure | None:
+        """A permutation, or other indices that the reference reads one at a time or writes to."""
         values = self.arrays[name]
-        if values.ndim < 1 or values.size < 2 or values.min() < 0:
+        if values.size < 2 or values.min() < 0:
             return None
-        rows = values.reshape(-1, values.shape[-1])
-        has_no_repeats = bool(np.diff(np.sort(rows)).all()) and rows.shape[1] > 1
-        is_sorted = rows.shape[1] > 3 and bool((np.diff(rows) >= 0).all())
+        has_no_repeats = values.shape[-1] > 1 and bool(distinctness(values))
+        is_sorted = values.shape[-1] > 3 and bool((np.diff(values) >= 0).all())
         if is_sorted and has_no_repeats:  # such as positions, which a kernel may take to be consecutive
             return None
 
         def takes(index: int) -> bool:
-            return self.run({name: np.where(values == values.max(), index, values)}) is not None
+            return self._results({name: np.where(values == values.max(), index, values)}) is not None
 
         for tensor, axis in self._places(lambda size: size > values.max()):
             size = self.arrays[tensor].shape[axis]
             if takes(size - 1) and not takes(size):
                 distinct = values.ndim if len(np.unique(values)) == values.size else int(has_no_repeats)
-                kind = "a permutation" if has_no_repeats and rows.shape[1] == size else "indices"
-                return Indices({name: kind}, (tensor, axis), distinct, is_sorted)
+                kind = "a permutation" if has_no_repeats and values.shape[-1] == size else "indices"
+                return structures.Indices({name: kind}, (tensor, axis), distinct, is_sorted)
         return None
-
-
-def _along(array: Array, axes: Sequence[int], rank: int) -> Array:
-    return np.expand_dims(array, [axis for axis in range(rank) if axis not in axes])

@@ -9,7 +9,7 @@ import numpy as np
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases import scanning
 
-# From a reference's tensors to its results, in float64; or None if it raises.
+# From tensors in the place of the example's to the reference's results, in float64; or None if it raises.
 Run = Callable[[Mapping[str, Array]], Mapping[str, Array] | None]
 
 _CUMULATIVE = ("cumsum", "cumprod", "logcumsumexp")
@@ -28,13 +28,12 @@ def scan_axes(arrays: Mapping[str, Array], calls: Sequence[str], run: Run) -> di
         for axis, size in enumerate(array.shape)
         if array.dtype.name in FLOATS and size >= _LEAST_STEPS and (is_cumulative or size <= loops + 1)
     ]
-    usual, found = run(arrays) if places else None, dict[str, int]()
+    usual, found = (run({}) if places else None) or {}, dict[str, int]()
     for name, axis in places if usual else ():
         steps, array = arrays[name].shape[axis], arrays[name].copy()
         middle = np.moveaxis(array, axis, 0)[steps // 2 :][:1]
         middle[...] = np.where(middle == 0, 1 / 2, middle / 2)
-        for result, other in (run({**arrays, name: array}) or {}).items():
-            assert usual is not None
+        for result, other in (run({name: array}) or {}).items():
             if (along := _one_sided_axis(usual[result], other, steps)) is not None:
                 found |= {name: axis, result: along}
     times = {(axis, arrays[name].shape[axis]) for name, axis in found.items() if name in arrays}

@@ -1,6 +1,6 @@
 """Examples from a user's Hypothesis strategy. They decide each case's sizes, integers and options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from hypothesis.errors import HypothesisException
@@ -15,26 +15,21 @@ from ulpcheck.props.search.drawn import generated
 _COUNT = 120
 
 
-def examples_of(strategy: SearchStrategy[Any], taken_apart: Callable[[Any], Example], seed: int) -> list[Any]:
+def examples_of(
+    strategy: SearchStrategy[Any], taken_apart: Callable[..., Example], seed: int
+) -> list[Example]:
     """The smallest first, so that lowering a case's choice among them shrinks it."""
     try:
-        drawn = generated(strategy, _COUNT, seed)
+        examples = [taken_apart(each) for each in generated(strategy, _COUNT, seed)]
     except HypothesisException as error:
         raise BadValue(f"the example's strategy gave no examples: {error}") from error
-    examples = [taken_apart(each) for each in drawn]
     kinds = list(map(_kind, examples))
     if other := next((each for each in kinds if each != kinds[0]), None):
         raise BadValue(
             f"the strategy's examples differ in kind: one has {kinds[0][0]}, and another {other[0]}. They "
             "need the same arguments, dtypes and ranks; check each kind in a call of its own"
         )
-    order = sorted(range(len(drawn)), key=lambda at: _complexity(examples[at]))
-    return [drawn[at] for at in order]
-
-
-def typical(examples: Sequence[Any]) -> Any:
-    """One in which sizes are seldom 1, or equal by chance."""
-    return examples[3 * len(examples) // 4]
+    return sorted(examples, key=_complexity)
 
 
 def _kind(example: Example) -> tuple[str, str]:

@@ -9,9 +9,9 @@ import numpy as np
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
-from ulpcheck.props.references.axes import Place
 
 Shapes = Mapping[str, Shape]
+Place = tuple[str, int]  # a tensor, and one of its axes
 Slots = tuple[tuple[int, ...], tuple[int, ...]]  # some axes, and row-major positions among those
 
 # The simplest first.
@@ -19,196 +19,166 @@ EVEN, UNEVEN, AT_EDGES, SINGLE, EMPTY = "even", "uneven", "at edges", "single", 
 PATTERNS = (EVEN, UNEVEN, AT_EDGES, SINGLE, EMPTY, AT_EDGES, EMPTY)
 _BLOCKS = (2, 4, 8, 16, 32, 64, 128, 256)
 
-# The ways to spell packed sequences, given their sizes.
+LONGEST = "the longest"
+# The ways to spell sequences, given their sizes.
 SPELLINGS: dict[str, Callable[[Array], Array]] = {
     "offsets": lambda sizes: np.cumsum([0, *sizes]),
     "ends": np.cumsum,
     "sizes": np.asarray,
+    "lengths": np.asarray,
     "starts": lambda sizes: np.cumsum(sizes) - sizes,
     "segment numbers": lambda sizes: np.repeat(np.arange(len(sizes)), sizes),
-    "positions in segments": lambda sizes: (
-        np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    ),
-    "the longest": lambda sizes: sizes.max(initial=0),
+    "positions in segments": lambda sizes: np.concatenate([np.arange(each) for each in sizes]),
+    LONGEST: lambda sizes: sizes.max(initial=0),
 }
 
 
 @dataclass(frozen=True)
 class Structure:
-    """`kinds` names each argument that it decides, a tensor or a number."""
+    """`kinds` names each argument that it decides, a tensor or a number. The first points along `axis`."""
 
     kinds: Mapping[str, str]
+    axis: Place
     pinned: Mapping[Place, str] = field(default_factory=dict, kw_only=True)  # axes, with the reason
     alone: tuple[Place, ...] = field(default=(), kw_only=True)  # axes that equal others only by chance
 
+    @property
+    def first(self) -> str:
+        return next(iter(self.kinds))
+
     def drawn(self, shapes: Shapes, pattern: str, stream: Stream) -> dict[str, Array]:
         """Raises Unfit if those shapes have none."""
+        found = self._drawn(shapes, shapes[self.axis[0]][self.axis[1]], pattern, stream)
+        if any(np.size(each) != math.prod(shapes.get(name, ())) for name, each in found.items()):
+            raise Unfit("the arguments that describe one structure do not agree in size")
+        return {name: np.asarray(x, np.int64).reshape(shapes.get(name, ())) for name, x in found.items()}
+
+    def _drawn(self, shapes: Shapes, size: int, pattern: str, stream: Stream) -> dict[str, Array]:
+        """In any shapes. `size` is that of its axis."""
         raise NotImplementedError
+
+    def _spelt(self, sizes: Array) -> dict[str, Array]:
+        return {name: SPELLINGS[kind](sizes) for name, kind in self.kinds.items() if kind in SPELLINGS}
 
     def unread(self, shapes: Shapes, drawn: Mapping[str, Array]) -> dict[str, Slots]:
         """Of each buffer that it indexes."""
         return {}
 
 
-@dataclass(frozen=True)
 class Segments(Structure):
-    """Sequences that are packed along one axis. The first of its arguments has one number for each."""
+    """Sequences that are packed along the axis."""
 
-    total: Place
-
-    def drawn(self, shapes: Shapes, pattern: str, stream: Stream) -> dict[str, Array]:
-        name, kind = next(iter(self.kinds.items()))
-        count, total = math.prod(shapes[name]) - (kind == "offsets"), _size(shapes, self.total)
+    def _drawn(self, shapes: Shapes, size: int, pattern: str, stream: Stream) -> dict[str, Array]:
+        count = math.prod(shapes[self.first]) - (self.kinds[self.first] == "offsets")
         if count < 1:
             raise Unfit("there is no segment")
-        sizes = _segments(total, count, pattern, stream)
-        return {
-            name: _shaped(SPELLINGS[kind](sizes), shapes.get(name, ())) for name, kind in self.kinds.items()
-        }
-
-
-def _segments(total: int, count: int, pattern: str, stream: Stream) -> Array:
-    if pattern == EVEN:
-        return np.diff(np.arange(count + 1) * total // count)
-    if pattern == AT_EDGES:
-        sizes = np.zeros(count, np.int64)
-        for at in range(count - 1):  # a segment's length lies beside an edge, or else its end does
-            start = int(sizes.sum())
-            origin = start * stream.index(2)
-            ends = [each for each in _edges(total - start + origin - 1) if each > origin] or [origin]
-            sizes[at] = ends[stream.index(len(ends))] - origin
-        sizes[-1] = total - sizes.sum()
-        return sizes
-    least = min(total // count, 1)
-    cuts = np.sort(stream.integers(total - least * count + 1, count - 1))
-    sizes = np.diff([0, *cuts, total - least * count]) + least
-    if pattern != UNEVEN and count > 1:
-        taker, *givers = np.argsort(stream.uniform(count))[: 2 + stream.index(count - 1)]
-        sizes[givers] = least if pattern == SINGLE else 0
-        sizes[taker] += total - sizes.sum()
-    return np.asarray(sizes)
+        if pattern == EVEN:
+            return self._spelt(np.diff(np.arange(count + 1) * size // count))
+        if pattern == AT_EDGES:
+            sizes = np.zeros(count, np.int64)
+            for at in range(count - 1):  # a segment's length lies beside an edge, or else its end does
+                start = int(sizes.sum())
+                origin = start * stream.index(2)
+                ends = [each for each in _edges(size - start + origin - 1) if each > origin] or [origin]
+                sizes[at] = ends[stream.index(len(ends))] - origin
+            sizes[-1] = size - sizes.sum()
+            return self._spelt(sizes)
+        least = min(size // count, 1)
+        cuts = np.sort(stream.integers(size - least * count + 1, count - 1))
+        sizes = np.diff([0, *cuts, size - least * count]) + least
+        if pattern != UNEVEN and count > 1:
+            taker, *givers = np.argsort(stream.uniform(count))[: 2 + stream.index(count - 1)]
+            sizes[givers] = least if pattern == SINGLE else 0
+            sizes[taker] += size - sizes.sum()
+        return self._spelt(sizes)
 
 
 @dataclass(frozen=True)
 class Lengths(Structure):
-    """How much of a padded axis each row uses. The first of its arguments has them."""
+    """How much of a padded axis each row uses."""
 
-    capacity: Place
     least: int
-    spare: int  # of the capacity, as where the reference appends a token
-    buffers: Mapping[str, tuple[int, int]]  # those whose padding it never reads, with their two axes
+    spare: int  # slots past its length that a sequence uses, as where the reference appends a token
+    buffers: Mapping[str, tuple[int, int]]  # those whose other slots it never reads, with their two axes
 
-    def drawn(self, shapes: Shapes, pattern: str, stream: Stream) -> dict[str, Array]:
-        shape, most = shapes[next(iter(self.kinds))], _size(shapes, self.capacity) - self.spare
-        return _with_longest(self.kinds, shapes, _lengths(shape, self.least, most, _BLOCKS, pattern, stream))
+    def _drawn(self, shapes: Shapes, size: int, pattern: str, stream: Stream) -> dict[str, Array]:
+        return self._spelt(self._lengths(shapes[self.first], size - self.spare, _BLOCKS, pattern, stream))
+
+    def _lengths(self, shape: Shape, most: int, blocks: Shape, pattern: str, stream: Stream) -> Array:
+        if most < self.least:
+            raise Unfit("there is no room for a sequence")
+        anywhere = self.least + stream.integers(most - self.least + 1, *shape)
+        if pattern == UNEVEN:
+            return anywhere
+        special = {EVEN: [most], AT_EDGES: [*_edges(most, blocks), most], SINGLE: [1, most], EMPTY: [0]}
+        chosen = np.take(special[pattern], stream.integers(len(special[pattern]), *shape))
+        if pattern == EMPTY:
+            chosen = np.where(stream.integers(2, *shape), chosen, anywhere)
+        return np.asarray(np.clip(chosen, self.least, most))
 
     def unread(self, shapes: Shapes, drawn: Mapping[str, Array]) -> dict[str, Slots]:
-        is_unread = (
-            np.arange(_size(shapes, self.capacity))
-            >= drawn[next(iter(self.kinds))].reshape(-1, 1) + self.spare
-        )
-        return {name: (axes, _positions(is_unread)) for name, axes in self.buffers.items()}
+        found, lengths = {}, drawn[self.first] + self.spare
+        for name, axes in self.buffers.items():
+            is_read = read_slots(self._table(drawn), lengths, *(shapes[name][axis] for axis in axes))
+            found[name] = tuple(axes), tuple(np.flatnonzero(~is_read).tolist())
+        return found
 
-
-def _lengths(
-    shape: Shape, least: int, most: int, blocks: tuple[int, ...], pattern: str, stream: Stream
-) -> Array:
-    if most < least:
-        raise Unfit("there is no room for a sequence")
-    anywhere = least + stream.integers(most - least + 1, *shape)
-    special = {EVEN: [most], AT_EDGES: [*_edges(most, blocks), most], SINGLE: [1, most], EMPTY: [least]}
-    if pattern == UNEVEN:
-        return anywhere
-    chosen = np.take(special[pattern], stream.integers(len(special[pattern]), *shape))
-    if pattern == EMPTY:
-        chosen = np.where(stream.integers(2, *shape), chosen, anywhere)
-    return np.asarray(np.clip(chosen, least, most))
+    def _table(self, drawn: Mapping[str, Array]) -> Array:
+        """Each row is a page of its own."""
+        return np.arange(drawn[self.first].size)[:, None]
 
 
 @dataclass(frozen=True)
-class Pages(Structure):
-    """A length for each sequence, and then a table of its pages in some pools."""
+class Pages(Lengths):
+    """A length for each sequence, and a table of its pages. The axis is that of the slots in a page."""
 
-    pools: Mapping[str, tuple[int, int]]  # each one's axis of pages, and of the slots in a page
-    least: int
-    spare: int  # slots past its length that a sequence uses
+    table: str
+    pages: int
     filler: int | None  # of the table's unused entries
     may_share: bool  # two sequences may have one page
-    buffers: tuple[str, ...]  # the pools whose other slots it never reads
 
-    def _sizes(self, shapes: Shapes) -> tuple[int, int]:
-        name, (pages, slots) = next(iter(self.pools.items()))
-        return shapes[name][pages], shapes[name][slots]
-
-    def drawn(self, shapes: Shapes, pattern: str, stream: Stream) -> dict[str, Array]:
-        (lengths, table, *_), (pages, slots) = self.kinds, self._sizes(shapes)
-        rows, width = math.prod(shapes[lengths]), shapes[table][-1]
-        most = slots * min(width, pages if self.may_share else pages // max(rows, 1))
-        blocks = tuple(range(slots, most + 1, slots))
-        found = _lengths(shapes[lengths], self.least, most - self.spare, blocks, pattern, stream)
-        is_used = np.arange(width) * slots < found.reshape(-1, 1) + self.spare
-        order = np.argsort(stream.uniform(pages))
+    def _drawn(self, shapes: Shapes, size: int, pattern: str, stream: Stream) -> dict[str, Array]:
+        rows, width = math.prod(shapes[self.first]), shapes[self.table][-1]
+        most = size * min(width, self.pages if self.may_share else self.pages // max(rows, 1))
+        blocks = tuple(range(size, most + 1, size))
+        lengths = self._lengths(shapes[self.first], most - self.spare, blocks, pattern, stream)
+        is_used = np.arange(width) * size < lengths.reshape(-1, 1) + self.spare
         # The pages in use come first, so that only the others repeat in a small pool.
         turns = np.argsort(np.argsort(~is_used.ravel(), kind="stable"))
-        entries = order[turns % pages].reshape(rows, width)
+        entries = np.argsort(stream.uniform(self.pages))[turns % self.pages].reshape(rows, width)
         entries = entries if self.filler is None else np.where(is_used, entries, self.filler)
-        return _with_longest(self.kinds, shapes, found) | {table: _shaped(entries, shapes[table])}
+        return self._spelt(lengths) | {self.table: entries}
 
-    def unread(self, shapes: Shapes, drawn: Mapping[str, Array]) -> dict[str, Slots]:
-        lengths, table, *_ = self.kinds
-        is_read = read_slots(drawn[table], drawn[lengths] + self.spare, *self._sizes(shapes))
-        return {name: (self.pools[name], _positions(~is_read)) for name in self.buffers}
-
-
-def read_slots(table: Array, lengths: Array, pages: int, slots: int) -> Array:
-    is_read = np.zeros((pages, slots), bool)
-    for entries, length in zip(np.atleast_2d(table), lengths.ravel(), strict=True):
-        tokens = np.arange(length)
-        is_read[entries[tokens // slots], tokens % slots] = True
-    return is_read
+    def _table(self, drawn: Mapping[str, Array]) -> Array:
+        return drawn[self.table]
 
 
 @dataclass(frozen=True)
 class Indices(Structure):
-    """Positions along an axis. They repeat, or are in order, only as the example's do."""
+    """Positions along the axis. They repeat, or are in order, only as the example's do."""
 
-    below: Place
     distinct_axes: int  # so many of their last axes have no repeats
     is_sorted: bool
 
-    def drawn(self, shapes: Shapes, pattern: str, stream: Stream) -> dict[str, Array]:
-        (name,), below = self.kinds, _size(shapes, self.below)
-        shape = shapes[name]
+    def _drawn(self, shapes: Shapes, size: int, pattern: str, stream: Stream) -> dict[str, Array]:
+        shape = shapes[self.first]
         width = math.prod(shape[len(shape) - self.distinct_axes :])
-        if width > below:
-            raise Unfit(f"{name} cannot have so many distinct indices")
+        if width > size:
+            raise Unfit(f"{self.first} cannot have so many distinct indices")
         if self.distinct_axes:
-            found = np.argsort(stream.uniform(math.prod(shape) // max(width, 1), below))[:, :width]
+            found = np.argsort(stream.uniform(math.prod(shape) // max(width, 1), size))[:, :width]
         else:
-            found = stream.integers(below, *shape)
-        return {name: np.sort(found.reshape(shape)) if self.is_sorted else found.reshape(shape)}
+            found = stream.integers(size, *shape)
+        return {self.first: np.sort(found.reshape(shape)) if self.is_sorted else found}
 
 
-def _edges(most: int, blocks: tuple[int, ...] = _BLOCKS) -> list[int]:
+def read_slots(table: Array, lengths: Array, pages: int, slots: int) -> Array:
+    """Whether the sequences reach each slot of each page."""
+    is_read, table = np.zeros((pages, slots), bool), np.atleast_2d(table)
+    rows, tokens = np.nonzero(np.arange(table.shape[1] * slots) < lengths.reshape(-1, 1))
+    is_read[table[rows, tokens // slots], tokens % slots] = True
+    return is_read
+
+
+def _edges(most: int, blocks: Shape = _BLOCKS) -> list[int]:
     return [each for block in blocks for each in (block - 1, block, block + 1) if 0 < each <= most]
-
-
-def _with_longest(kinds: Mapping[str, str], shapes: Shapes, lengths: Array) -> dict[str, Array]:
-    longest = [name for name, kind in kinds.items() if kind == "the longest"]
-    return {next(iter(kinds)): lengths} | {
-        x: _shaped(lengths.max(initial=0), shapes.get(x, ())) for x in longest
-    }
-
-
-def _size(shapes: Shapes, place: Place) -> int:
-    return shapes[place[0]][place[1]]
-
-
-def _shaped(array: Array, shape: Shape) -> Array:
-    if np.size(array) != math.prod(shape):
-        raise Unfit("the arguments that describe one structure do not agree in size")
-    return np.asarray(array, np.int64).reshape(shape)
-
-
-def _positions(is_chosen: Array) -> tuple[int, ...]:
-    return tuple(np.flatnonzero(is_chosen).tolist())

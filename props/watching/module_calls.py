@@ -119,7 +119,7 @@ class ModuleCall:
         for reason in example_run.warnings():
             watcher.leave_out(self.place, self.name, reason, is_needed=False)
         held = ["its reference holds a tensor that needs a gradient; make that a parameter or an argument"]
-        for reason in [*example_run.doubts(False), *(held if example_run.held and self._edges else [])]:
+        for reason in [*example_run.doubts(), *(held if example_run.held and self._edges else [])]:
             watcher.leave_out(self.place, self.name, reason, is_needed=True)
         return returned
 
@@ -156,7 +156,7 @@ class ModuleCall:
             name for names in self._edges.values() for name in names if name in example_run.call.gradients
         ]
         if cut and tracked:
-            own = self._with_the_reference(lambda: example_run.natively(example_run.arrays, tracked)) or {}
+            own = self._with_the_reference(lambda: example_run.natively({}, tracked)) or {}
             for name in [name for name in cut if name in own and own[name].requires_grad]:
                 yield Problem("missing", name, f"{name} has no gradient, though the reference's has one")
 

@@ -9,7 +9,9 @@ from torch.optim import SGD, AdamW, Optimizer
 
 import ulpcheck
 from tests.helpers import verify
+from ulpcheck.props import references
 from ulpcheck.props.search.budget import Budget
+from ulpcheck.runs.jobs import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
 needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
@@ -89,6 +91,13 @@ def test_an_update_that_the_weights_rounding_would_hide_is_judged():
 def test_an_optimizer_with_master_weights_goes_on_from_its_own():
     kernel = partial(WithMasters, lr=0.01, momentum=0.9, weight_decay=0.1)
     assert verify(lambda params: MOMENTUM(params), kernel, FEW, example=iter(weights((5,))), shape="example")
+
+
+def test_parameters_that_come_from_a_generator_serve_every_dtype():
+    planned = jobs(
+        references.find(SGD), SGD, example=iter(weights((2,))), dtype=["half", "float"], is_alone=True
+    )
+    assert [job.dtype for job in planned] == ["float16", "float32"]
 
 
 def test_misuse_is_named():
