@@ -58,22 +58,13 @@ def relu(input: Bounded) -> Bounded:
 
 def sigmoid(input: Bounded) -> Bounded:
     y, complement = _logistic(input)
-
-    def gradient(g: Bounded, _: Bounded) -> Bounded:
-        kept = saved(y)
-        return _chain_rule(g, either(y * complement, from_saved_output=kept * (1 - kept)))
-
-    return with_gradient(y, (input, gradient))
+    kept = saved(y)
+    return _with_slope(y, input, either(y * complement, from_saved_output=kept * (1 - kept)))
 
 
 def tanh(input: Bounded) -> Bounded:
-    y = _tanh(input)
-
-    def gradient(g: Bounded, _: Bounded) -> Bounded:
-        high, low = _logistic(2 * input)
-        return _chain_rule(g, either(1 - saved(y) ** 2, by_sigmoids=4 * high * low))
-
-    return with_gradient(y, (input, gradient))
+    y, (high, low) = _tanh(input), _logistic(2 * input)
+    return _with_slope(y, input, either(1 - saved(y) ** 2, by_sigmoids=4 * high * low))
 
 
 def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Bounded:
@@ -84,14 +75,9 @@ def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Boun
     is_linear, growth = z > input.scalar(threshold), exp(z)
     tail = z.constant(0).expand(z.shape).admitting(without_a_guard, z)
     y = where(is_linear, (z + tail) / scale, log1p(growth) / scale)
-
-    def gradient(g: Bounded, _: Bounded) -> Bounded:
-        slope = either(_logistic(z)[0], from_saved_output=-expm1(-(saved(y) * scale)))
-        through_beta = where(is_linear, 1 + tail, slope) / scale * scale
-        largest = where(is_linear, 1, 1 + growth).exact() * max(abs(beta), 1 / abs(beta))
-        return _chain_rule(g, through_beta, largest)
-
-    return with_gradient(y, (input, gradient))
+    slope = either(_logistic(z)[0], from_saved_output=-expm1(-(saved(y) * scale)))
+    largest = where(is_linear, 1, 1 + growth).exact() * max(abs(beta), 1 / abs(beta))
+    return _with_slope(y, input, where(is_linear, 1 + tail, slope) / scale * scale, largest)
 
 
 def gelu(input: Bounded, approximate: str = "none") -> Bounded:
@@ -105,20 +91,14 @@ def gelu(input: Bounded, approximate: str = "none") -> Bounded:
         gaussian = exp(-0.5 * held * held)
         odd = erf(held / sqrt(x.constant(2))).admitting(erf_by_polynomial, gaussian)
         density, factor = gaussian * root * held, x
-    y = 0.5 * (x * (1 + odd))
-    return with_gradient(y, (x, lambda g, _: _chain_rule(g, 0.5 * (1 + odd + density), factor)))
+    return _with_slope(0.5 * (x * (1 + odd)), x, 0.5 * (1 + odd + density), factor)
 
 
 def silu(input: Bounded) -> Bounded:
     x, (gate, complement) = input, _logistic(input)
-    y = x * gate
-
-    def gradient(g: Bounded, _: Bounded) -> Bounded:
-        kept = saved(gate)
-        slope = either(gate + saved(y) * complement, from_saved_gate=kept * (1 + x * (1 - kept)))
-        return _chain_rule(g, slope, x)
-
-    return with_gradient(y, (x, gradient))
+    y, kept = x * gate, saved(gate)
+    slope = either(gate + saved(y) * complement, from_saved_gate=kept * (1 + x * (1 - kept)))
+    return _with_slope(y, x, slope, x)
 
 
 def _logistic(z: Bounded) -> tuple[Bounded, Bounded]:
@@ -135,9 +115,9 @@ def _tanh(z: Bounded) -> Bounded:
     return y.admitting(tanh_by_sigmoid) if z.contract.log_absolute_ulps else y
 
 
-def _chain_rule(g: Bounded, slope: Bounded, factor: Bounded | float = 1) -> Bounded:
-    """g * slope, where a kernel may multiply g by the slope's parts, of which `factor` is the largest."""
-    return (g * slope).admitting(slope_in_any_order, g, factor)
+def _with_slope(y: Bounded, x: Bounded, slope: Bounded, factor: Bounded | float = 1) -> Bounded:
+    """A kernel may multiply the gradient by the slope's parts, of which `factor` is the largest."""
+    return with_gradient(y, (x, lambda g, _: (g * slope).admitting(slope_in_any_order, g, factor)))
 
 
 @allowance

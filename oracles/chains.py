@@ -25,6 +25,7 @@ Stage = tuple[Any, ...]
 PARAMETERS = ("weight", "bias")
 ACTIVATIONS = ("relu", "sigmoid", "tanh", "softplus", "gelu", "silu")
 _RANKS = (1, 2, 3)
+_CONVOLUTIONS = ("conv", "conv_transpose")
 _POOLS = ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool")
 
 
@@ -49,9 +50,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
 LAYERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(activations, name) for name in ACTIVATIONS},
     **{f"{name}{rank}d": partial(getattr(pooling, name), rank=rank) for name in _POOLS for rank in _RANKS},
-    **{
-        f"{name}{rank}d": getattr(convolution, name) for name in ("conv", "conv_transpose") for rank in _RANKS
-    },
+    **{f"{name}{rank}d": getattr(convolution, name) for name in _CONVOLUTIONS for rank in _RANKS},
     "linear": convolution.linear,
     "batch_norm": lambda input, weight=None, bias=None: norms.batch_norm(input, weight=weight, bias=bias),
     "concat": _concat,
@@ -62,19 +61,13 @@ def chain(input: Bounded, stages: Sequence[Stage], parameters: Sequence[Bounded]
     """A layer's result, and the gradient that returns to it, may be rounded to storage; views are exact."""
     x, is_computed = input, False
     for number, stage in enumerate(stages, 1):
-        is_layer = stage[0] in LAYERS
+        is_layer, function = stage[0] in LAYERS, VIEWS.get(stage[0]) or LAYERS[stage[0]]
         try:
-            x = apply(stage, stored(x) if is_layer and is_computed else x, parameters or ())
+            x = function(stored(x) if is_layer and is_computed else x, **arguments(stage, parameters or ()))
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise BadValue(f"stage {number}, {spelt(stage)}, does not fit shape {x.shape}: {error}") from None
         is_computed |= is_layer
     return x
-
-
-def apply(stage: Stage, x: Bounded, parameters: Sequence[Bounded]) -> Bounded:
-    name = stage[0]
-    result: Bounded = (VIEWS.get(name) or LAYERS[name])(x, **arguments(stage, parameters))
-    return result
 
 
 def arguments(stage: Stage, parameters: Any) -> dict[str, Any]:

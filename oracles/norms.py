@@ -39,6 +39,7 @@ TERM_ROUNDINGS = 8
 # old + momentum * (new - old) rounds the difference and the product. Starting from `new`, as torch does for a
 # large momentum, also rounds 1 - momentum.
 LERP_ROUNDINGS = 3
+_FOLDING, _REARRANGING = "folding into one scale and one shift", "arranging the gradient another way"
 
 Result = Bounded | dict[str, Bounded]
 Affine = Sequence[Bounded | None]  # the weight and the bias
@@ -138,12 +139,12 @@ def instance_norm(
 
 def _normalised(x: Bounded, axes: Axes, moments: Moments, affine: Affine, frozen: bool = False) -> Bounded:
     """(x - mean) * rstd * weight + bias, in any order. `frozen` moments are not functions of `x`."""
-    (weight, bias), rstd = affine, _folded(moments.rstd, 1)
-    mean = None if moments.mean is None else _folded(moments.mean, SHIFT_ROUNDINGS)
+    (weight, bias), rstd = affine, _rounded(moments.rstd, 1, _FOLDING)
+    mean = None if moments.mean is None else _rounded(moments.mean, SHIFT_ROUNDINGS, _FOLDING)
     y = (x if mean is None else x - mean) * (rstd if weight is None else rstd * weight)
     if mean is None and weight is not None and x.arithmetic.rounds_between_stages():
         y = either(y, stored_before_the_weight=saved(x * rstd) * weight)  # as in Llama's RMS norm
-    y = _in_any_order(y if bias is None else y + _folded(bias, 1), x, mean, rstd, weight)
+    y = _in_any_order(y if bias is None else y + _rounded(bias, 1, _FOLDING), x, mean, rstd, weight)
 
     backward = _Backward(x, axes, moments, weight, frozen)
     sources: list[tuple[Bounded, Pullback]] = [(x, backward.input)]
@@ -160,7 +161,9 @@ class _Backward:
     def __init__(self, x: Bounded, axes: Axes, moments: Moments, gain: Bounded | None, frozen: bool) -> None:
         self.x, self.axes, self.moments, self.gain, self.frozen = x, axes, moments, gain, frozen
         self.count, (self.mean, self.rstd) = x.count(axes), moments.as_saved()
-        centred = x if self.mean is None else x - self.mean.admitting(centred_after_summing, count=self.count)
+        # sum(g * x) - mean * sum(g) adds two sums' errors to the mean's.
+        sums = 2 * _sum_error(x.arithmetic, self.count) / x.arithmetic.unit
+        centred = x if self.mean is None else x - _rounded(self.mean, sums, "centring after summing")
         self.z = centred * self.rstd
         # In Llama's RMS norm, the weight is a product of its own between tensors.
         self.handed_on: Callable[[Bounded], Bounded] = saved if self.mean is None else lambda each: each
@@ -172,13 +175,13 @@ class _Backward:
             return _in_any_order(dy * (rstd if gain is None else rstd * gain), dy, None, rstd, gain)
         g = dy if gain is None else self.handed_on(dy * gain)
         projection = (g * self.z).mean(axes)
-        across = g - self.z * _rearranged(projection)
+        across = g - self.z * _rounded(projection, TERM_ROUNDINGS, _REARRANGING)
         if self.mean is not None:
             mass = total(g, axes, _reach)
             across = across - g.mean(axes).admitting(mean_taken_last, mass, projection, count=self.count)
         moments = 0 if self.moments.mean is None else self.moments.mean, self.moments.variance, rstd
         of_g = total(dy, axes, _reach), 0 if gain is None else abs(gain).max(axes)
-        dx = across * _rearranged(rstd)
+        dx = across * _rounded(rstd, TERM_ROUNDINGS, _REARRANGING)
         return dx.admitting(gradient_multiplied_out, *moments, *of_g, count=self.count)
 
     def weight(self, dy: Bounded, _: Bounded) -> Bounded:
@@ -189,12 +192,8 @@ class _Backward:
         return terms.sum(axes) if self.count or self.frozen else _of_no_values(terms.sum(axes))
 
 
-def _folded(x: Bounded, times: int) -> Bounded:
-    return x.admitting(more_roundings, times=times, by="folding into one scale and one shift")
-
-
-def _rearranged(x: Bounded) -> Bounded:
-    return x.admitting(more_roundings, times=TERM_ROUNDINGS, by="arranging the gradient another way")
+def _rounded(x: Bounded, times: float, by: str) -> Bounded:
+    return x.admitting(more_roundings, times=times, by=by)
 
 
 def _of_no_values(x: Bounded) -> Bounded:
@@ -207,12 +206,6 @@ def _reach(ball: Ball) -> Array:
 
 def _sum_error(arithmetic: Arithmetic, count: int) -> float:
     return arithmetic.effective_depth(count) * arithmetic.accumulator.unit + TERM_ROUNDINGS * arithmetic.unit
-
-
-@allowance
-def centred_after_summing(arithmetic: Arithmetic, mean: Ball, *, count: int) -> Array:
-    """sum(g * x) - mean * sum(g) adds two sums' errors to the mean's."""
-    return asarray(2 * _sum_error(arithmetic, count) * mean.reach)
 
 
 @allowance

@@ -15,17 +15,16 @@ docs/own-operator.md has more.
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ulpcheck.errors import BadType
 from ulpcheck.oracles.bounded import UnsupportedFormula
 from ulpcheck.props import operators
-from ulpcheck.props.cases import description
-from ulpcheck.props.cases.axes import AxisRule, axis
-from ulpcheck.props.cases.description import indices, mask, tensor
-from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.cases.axes import AxisRule
+from ulpcheck.props.cases.description import Description, indices, mask, tensor
+from ulpcheck.props.cases.operator import Judging, Operator, Sampling
 from ulpcheck.props.tracing.formulas import call_built_in, either, over_bounded, saved, signature_of, stored
 from ulpcheck.props.tracing.invariants import conserved
 from ulpcheck.props.tracing.trace import active
@@ -41,6 +40,8 @@ __all__ = [
     "stored",
     "tensor",
 ]
+
+axis = AxisRule
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -74,11 +75,11 @@ def operator(*axes: AxisRule, **arguments: object) -> Callable[[Callable[..., An
     def decorate(function: Callable[..., Any]) -> _Own:
         if not inspect.isfunction(function) or not function.__name__.isidentifier():
             raise BadType(f"a formula must be a function made with def, which names it; got {function!r}")
-        formula = partial(over_bounded, function)
-        name = operators.unclaimed(function.__name__)
-        found = description.described(name, formula, inspect.signature(function), axes, arguments)
-        found = found.judged_with(invariants=conserved)
-        own = _Own(**{each.name: getattr(found, each.name) for each in fields(found)}, function=function)
+        name, described = operators.unclaimed(function.__name__), Description(function, axes, arguments)
+        formula = partial(described.checked, partial(over_bounded, function))
+        sampling = Sampling(described.plan, (*described.ties(), *described.boundary()))
+        judging = Judging(invariants=conserved)
+        own = _Own(name, formula, described.arguments, sampling, judging=judging, function=function)
         vars(own).update(__module__=function.__module__, __doc__=function.__doc__)  # where to import it from
         operators.define(own, function.__module__)
         return own

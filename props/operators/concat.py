@@ -4,9 +4,10 @@ import torch
 
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.functions import concatenate
-from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, Sampling, Tensor, declared
+from ulpcheck.props.cases.operator import INTEGER, Option, Reference, Sampling, Tensor
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.operators.shared import operator_for, signed
 
 # Kernels copy a fixed number of tensors in each launch, so some lists are one longer than such a number.
 _COUNTS = (1, *[2, 3] * 6, 4, 5, 6, 7, 8, 9, 10, 17, 33)
@@ -45,16 +46,7 @@ _CORNERS = (
         for first, layout in [("contiguous", "channels_last"), ("channels_last", "contiguous")]
     ),
 )
-_TORCH = Reference(
-    lambda tensors, dim: torch.cat(tensors, dim), aliases=(torch.cat, torch.concat, torch.concatenate)
-)
+_ARGUMENTS = (Tensor("tensors", many=True, masks=True), Option("dim", INTEGER))
+_TORCH = Reference(signed(torch.cat, concat), aliases=(torch.cat, torch.concat, torch.concatenate))
 
-OPERATORS = (
-    Operator(
-        "concat",
-        concat,
-        declared(concat, Tensor("tensors", many=True, masks=True), Option("dim", INTEGER)),
-        Sampling(_plan, _CORNERS, breadth=6),
-        (_TORCH,),
-    ),
-)
+OPERATORS = (operator_for(concat, _ARGUMENTS, Sampling(_plan, _CORNERS, breadth=6), references=(_TORCH,)),)

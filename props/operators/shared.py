@@ -1,14 +1,31 @@
 """What the descriptions of several operators use."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ulpcheck.props.cases.operator import INTEGER, NUMBER, Accepts
+import torch
+import torch.nn.functional as F
+
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import (
+    INTEGER,
+    NUMBER,
+    Accepts,
+    Diagnosing,
+    Operator,
+    Option,
+    Reference,
+    Sampling,
+    Tensor,
+    declared,
+)
+from ulpcheck.props.cases.plan import Plan
 
 NOT_NEGATIVE = Accepts("a finite number, 0 or more", lambda value: NUMBER.test(value) and value >= 0)
 FRACTION = Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)
 COUNT = Accepts("a positive integer", lambda value: INTEGER.test(value) and value > 0)
+CONVENTIONS = ("masked_rows", "all_ignored")  # options on which libraries differ, and that torch lacks
 
 
 def signed(function: Callable[..., Any], like: Callable[..., Any], *without: str) -> Callable[..., Any]:
@@ -20,3 +37,22 @@ def signed(function: Callable[..., Any], like: Callable[..., Any], *without: str
     parameters = [each for each in inspect.signature(like).parameters.values() if each.name not in without]
     kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return kernel
+
+
+def operator_for(
+    formula: Callable[..., Any],
+    arguments: Sequence[Tensor | Option],
+    sampling: Sampling,
+    facts: Callable[[Case], Mapping[str, Any]] = lambda case: {},
+    references: tuple[Reference, ...] = (),
+) -> Operator:
+    """It has the formula's name and defaults. By default, torch's kernel is its function of that name."""
+    name = formula.__name__
+    aliases = [getattr(each, name) for each in (F, torch, torch.special, torch.Tensor) if hasattr(each, name)]
+    references = references or (Reference(signed(aliases[0], formula, *CONVENTIONS), aliases=tuple(aliases)),)
+    return Operator(name, formula, declared(formula, *arguments), sampling, references, Diagnosing(facts))
+
+
+def is_stated(plan: Plan, option: str) -> bool:
+    """Whether the user has said what the kernel does, by its signature or in `fixed`."""
+    return plan.varies(option) or option in plan.space.fixed

@@ -5,9 +5,9 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +20,24 @@ from ulpcheck.oracles import pooling
 from ulpcheck.oracles.chains import Stage
 from ulpcheck.oracles.formats import FLOATS, Shape
 from ulpcheck.props.cases.case import GRADIENT, Case
-from ulpcheck.props.cases.operator import (
-    Accepts,
-    Diagnosing,
-    Operator,
-    Option,
-    Reference,
-    Sampling,
-    Tensor,
-    declared,
-)
+from ulpcheck.props.cases.operator import Accepts, Diagnosing, Option, Reference, Sampling, Tensor
 from ulpcheck.props.kernel.signature import Unsupported
-from ulpcheck.props.operators.chains.plan import (
-    PATTERNS,
-    blank,
-    corner,
-    patterns,
-    permuted_gradients,
-    plan_chain,
-)
+from ulpcheck.props.operators.chains import plan
 from ulpcheck.props.operators.layers import onednn
+from ulpcheck.props.operators.shared import operator_for
 from ulpcheck.props.process.torch_state import switched
 
 Parameters = Sequence[torch.Tensor] | None
 
 _MOST_STAGES = 16
+# Each graph takes seconds, so the default audit compiles one: a lone pooling whose windows overhang.
+_SAMPLE_SHAPE = (2, 8, 6, 5)
+_SAMPLE_OPTIONS = {"kernel_size": 3, "stride": 2, "padding": 0, "ceil_mode": True, "count_include_pad": True}
 
 _OWN: dict[str, Callable[..., torch.Tensor]] = {
     "reshape": torch.reshape,
     "permute": torch.permute,
-    "slice": lambda x, dim, start, stop, step: x[
-        (slice(None),) * (dim % x.ndim) + (slice(start, stop, step),)
-    ],
+    "slice": lambda x, dim, start, stop, step: x[(*[slice(None)] * (dim % x.ndim), slice(start, stop, step))],
     "concat": lambda x, dim, branch: torch.cat([x, getattr(F, branch)(x)], dim),
     "batch_norm": lambda x, weight=None, bias=None: F.batch_norm(x, None, None, weight, bias, training=True),
 }
@@ -64,42 +50,25 @@ def run(input: torch.Tensor, stages: Sequence[Stage], parameters: Parameters = N
     return input
 
 
-def _refusing(runner: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    def kernel(input: torch.Tensor, stages: Sequence[Stage], parameters: Parameters = None) -> Any:
-        if input.is_cpu and input.element_size() == 2 and any(each[0] == "avg_pool3d" for each in stages):
-            raise Unsupported("torch has no avg_pool3d in half precision on the CPU")
-        return runner()(input, stages, parameters)
-
-    return kernel
-
-
 @cache
 def _compiled() -> Callable[..., Any]:
     return torch.compile(run, fullgraph=True, dynamic=False)
 
 
-_SAMPLE_SHAPE = (2, 8, 6, 5)
-_SAMPLE_OPTIONS = {"kernel_size": 3, "stride": 2, "padding": 0, "ceil_mode": True, "count_include_pad": True}
-_SAMPLE = corner("", "avg_pool", sizes=_SAMPLE_SHAPE, first=_SAMPLE_OPTIONS)
-
-
-def _sample(input: torch.Tensor, stages: Sequence[Stage], parameters: Parameters = None) -> Any:
-    """Each graph takes seconds, so the default audit compiles one: a lone pooling whose windows overhang."""
-    if (input.shape, stages) != (_SAMPLE_SHAPE, (("avg_pool2d", *_SAMPLE_OPTIONS.items()),)):
+def _kernel(name: str, input: torch.Tensor, stages: Sequence[Stage], parameters: Parameters = None) -> Any:
+    if input.is_cpu and input.element_size() == 2 and any(each[0] == "avg_pool3d" for each in stages):
+        raise Unsupported("torch has no avg_pool3d in half precision on the CPU")
+    is_sample = input.shape == _SAMPLE_SHAPE and stages == (("avg_pool2d", *_SAMPLE_OPTIONS.items()),)
+    if name == "compiled-sample" and not is_sample:
         raise Unsupported("only `ulpcheck run chain` compiles more than one chain")
-    return _compiled()(input, stages, parameters)
+    return (run if name == "torch" else _compiled())(input, stages, parameters)
 
 
-def _direct_sums() -> AbstractContextManager[None]:
+def _context(name: str) -> AbstractContextManager[None]:
     """NNPACK's transforms are not direct sums. With one thread, a buffer overrun is no race."""
+    if name != "torch":
+        _compiled()  # loads Dynamo before the call, so that the first one is watched too
     return switched(threads=1, nnpack=False)
-
-
-@contextmanager
-def _compiler() -> Iterator[None]:
-    _compiled()  # loads Dynamo before the call, so that the first one is watched too
-    with _direct_sums():
-        yield
 
 
 def _can_compile() -> bool:
@@ -109,11 +78,13 @@ def _can_compile() -> bool:
 
 
 def _references() -> Iterator[Reference]:
-    yield Reference(_refusing(lambda: run), isolate=True, context=_direct_sums)
+    kinds: dict[str, dict[str, Any]] = {"torch": {"isolate": True}}
     if _can_compile():
-        yield Reference(_refusing(_compiled), "compiled", isolate=True, context=_compiler, slow=True)
         others = tuple(("cpu", dtype) for dtype in FLOATS if dtype != "float32")
-        yield Reference(_sample, "compiled-sample", context=_compiler, devices=("cpu",), lacks=others)
+        kinds["compiled"] = {"isolate": True, "slow": True}
+        kinds["compiled-sample"] = {"devices": ("cpu",), "lacks": others}
+    for name, traits in kinds.items():
+        yield Reference(partial(_kernel, name), name, context=partial(_context, name), **traits)
 
 
 def _are_stages(stages: Any) -> bool:
@@ -130,9 +101,9 @@ def _are_stages(stages: Any) -> bool:
 def _walk(case: Case) -> Iterator[tuple[Stage, Shape, Shape]]:
     """Each stage with the shapes of its input and its output."""
     shape = case.tensors["input"].shape
-    parameters = [blank(array.shape) for name, array in case.inputs.items() if name != "input"]
+    parameters = [array.shape for name, array in case.inputs.items() if name != "input"]
     for stage in case.options["stages"]:
-        before, shape = shape, oracle.apply(stage, blank(shape), parameters).shape
+        before, shape = shape, plan.shape_after(stage, shape, parameters)
         yield stage, before, shape
 
 
@@ -151,43 +122,37 @@ def _beginnings(case: Case) -> Iterator[tuple[str, Case]]:
 def _counts_overhang(stage: Stage, shape: Shape) -> bool:
     """Whether it is an average that counts its padding, and whose last window reaches beyond that."""
     options = dict(stage[1:])
-    if not stage[0].startswith("avg_pool") or not options.pop("count_include_pad", True):
-        return False
-    if options.pop("divisor_override", None):
+    counts_padding = options.pop("count_include_pad", True) and not options.pop("divisor_override", None)
+    if not (stage[0].startswith("avg_pool") and counts_padding):
         return False
     slides = pooling.slides(int(stage[0][-2]), **options)
     return any(s.covered(s.count(size)) > size for s, size in zip(slides, shape[-len(slides) :], strict=True))
 
 
-def _onednn_risks(case: Case) -> dict[str, bool]:
-    found = []
-    for stage, input, output in _walk(case):
-        if stage[0].startswith("conv"):
-            options = dict(stage[1:])
-            weight = case.tensors[f"parameters[{options['weight']}]"].shape
-            found.append(onednn.risks(stage[0], input, weight, output, options.get("stride", 1)))
-    return {risk: any(each[risk] for each in found) for risk in onednn.RISKS}
+def _stage_facts(case: Case, stage: Stage, input: Shape, output: Shape) -> dict[str, bool]:
+    name, options = stage[0], dict(stage[1:])
+    layers, risks = {name, options.get("branch")}, dict.fromkeys(onednn.RISKS, False)
+    if name.startswith("conv"):
+        weight = case.tensors[f"parameters[{options['weight']}]"].shape
+        risks = onednn.risks(name, input, weight, output, options.get("stride", 1))
+    return risks | {
+        "has_windows": "conv" in name or "pool" in name,
+        "has_pool": "pool" in name,
+        "has_batch_norm": name == "batch_norm",
+        "has_sigmoid": "sigmoid" in layers,
+        "has_sigmoid_or_tanh": "sigmoid" in layers or "tanh" in layers,
+        "batch_norm_of_one": name == "batch_norm" and input[0] == 1 and len(input) > 3,
+        "depthwise_conv3d": name == "conv3d" and 1 < options.get("groups", 1) == input[-4],
+        "overhanging_average": _counts_overhang(stage, input),
+    }
 
 
 def _facts(case: Case) -> dict[str, Any]:
-    walk = [(stage, shape) for stage, shape, _ in _walk(case)]
-    names = [stage[0] for stage, _ in walk]
-    layers = {*names, *(dict(stage[1:]).get("branch") for stage, _ in walk)}
-    letters = "".join(name[0].upper() if name in oracle.VIEWS else "." for name in names)
-    return {
-        "pattern": next((each for each in PATTERNS if letters == ".".join(each) + "."), ""),
-        "has_windows": any("conv" in name or "pool" in name for name in names),
-        "has_pool": any("pool" in name for name in names),
-        "has_batch_norm": "batch_norm" in names,
-        "has_sigmoid": "sigmoid" in layers,
-        "has_sigmoid_or_tanh": "sigmoid" in layers or "tanh" in layers,
-        "batch_norm_of_one": any(stage[0] == "batch_norm" and x[0] == 1 and len(x) > 3 for stage, x in walk),
-        **_onednn_risks(case),
-        "depthwise_conv3d": any(
-            stage[0] == "conv3d" and 1 < dict(stage[1:]).get("groups", 1) == x[-4] for stage, x in walk
-        ),
-        "overhanging_average": any(_counts_overhang(stage, shape) for stage, shape in walk),
-    }
+    """Its pattern of views, and whatever holds of any stage."""
+    letters = "".join(name[0].upper() if name in oracle.VIEWS else "." for name, *_ in case.options["stages"])
+    pattern = next((each for each in plan.PATTERNS if letters == ".".join(each) + "."), "")
+    found = [_stage_facts(case, *each) for each in _walk(case)]
+    return {"pattern": pattern} | {fact: any(each[fact] for each in found) for fact in found[0]}
 
 
 _STAGES = Accepts(
@@ -195,14 +160,9 @@ _STAGES = Accepts(
     "which number their weights and biases from 0",
     _are_stages,
 )
+_ARGUMENTS = (Tensor("input"), Option("stages", _STAGES), Tensor("parameters", many=True))
+_SAMPLE = plan.corner(_SAMPLE_SHAPE, "", "avg_pool", **_SAMPLE_OPTIONS)
+_SAMPLING = Sampling(plan.plan_chain, (_SAMPLE, *plan.permuted_gradients(), *plan.patterns()), breadth=5)
+_CHAIN = operator_for(oracle.chain, _ARGUMENTS, _SAMPLING, references=tuple(_references()))
 
-OPERATORS = (
-    Operator(
-        "chain",
-        oracle.chain,
-        declared(oracle.chain, Tensor("input"), Option("stages", _STAGES), Tensor("parameters", many=True)),
-        Sampling(plan_chain, (_SAMPLE, *permuted_gradients(), *patterns()), breadth=5),
-        tuple(_references()),
-        Diagnosing(_facts, _beginnings),
-    ),
-)
+OPERATORS = (replace(_CHAIN, diagnosing=Diagnosing(_facts, _beginnings)),)

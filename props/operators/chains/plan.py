@@ -7,6 +7,8 @@ the failure does not need. Each stage is drawn for the shape that reaches it.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product, zip_longest
 from typing import Any
 
 import numpy as np
@@ -31,12 +33,11 @@ MOST_ELEMENTS, _PRODUCTS = 2**13, 16
 # R is a reshape and S a slice, each followed by the layer. They make oneDNN change its memory format.
 PATTERNS = ("R", "S", "RR", "SS", "SR", "RS")
 
+_AXES = ("batch", "channels", "space 0", "space 1", "space 2")
 _CHANNELS = (1, 2, 3, 4, 7, 8, 9, 15, 16, 16, 17, 32)
 _SPACE = {3: (1, 2, 5, 8, 9, 17), 4: (1, 2, 3, 4, 5, 6, 7), 5: (1, 2, 3, 4)}
 # No later stage's terms are independent, so the statistical rule's family is left out.
-_FAMILIES = ["normal"] * 12 + [
-    name for name, each in FAMILIES.items() if not each.masks and name != WELL_MIXED
-]
+_FAMILIES = ["normal"] * 12 + [name for name, x in FAMILIES.items() if not x.masks and name != WELL_MIXED]
 
 
 def _reshape(pick: Pick, shape: Shape) -> Options:
@@ -49,201 +50,153 @@ def _reshape(pick: Pick, shape: Shape) -> Options:
         "channels to batch": (batch * factor, channels // factor, *space),
         "flatten space": (batch, channels, math.prod(space)),
         "flatten": (batch, channels * math.prod(space)),
-        "add an axis": (batch, channels, 1, *space[:-3], *space[-2:]) if len(space) < 3 else shape,
+        "add an axis": (batch, channels, 1, *space) if len(space) < 3 else shape,
     }
-    return {"shape": shapes[pick("way", [way for way, new in shapes.items() if new != shape])]}
+    return {"shape": shapes[pick("reshape", [way for way, new in shapes.items() if new != shape])]}
 
 
 def _slice(pick: Pick, shape: Shape) -> Options:
     dim = pick("dim", [axis for axis, size in enumerate(shape) if size > 1])
-    size = shape[dim]
-    parts = {
-        "tail": (1, size, 1),
-        "head": (0, size - 1, 1),
-        "half": (size // 2, size, 1),
-        "even": (0, size, 2),
-    }
-    return {"dim": dim, **dict(zip(("start", "stop", "step"), parts[pick("part", list(parts))], strict=True))}
+    n = shape[dim]
+    parts = {"tail": (1, n, 1), "head": (0, n - 1, 1), "half": (n // 2, n, 1), "even": (0, n, 2)}
+    start, stop, step = parts[pick("part", list(parts))]
+    return {"dim": dim, "start": start, "stop": stop, "step": step}
 
 
 def _permute(pick: Pick, shape: Shape) -> Options:
-    axes = list(range(len(shape)))
+    axes = tuple(range(len(shape)))
     orders = {
         "last two": axes[:-2] + axes[:-3:-1],
-        "channels first": [0, axes[-1], *axes[1:-1]],
-        "channels last": [0, *axes[2:], 1],
-        "first two": [1, 0, *axes[2:]],
+        "channels first": (0, axes[-1], *axes[1:-1]),
+        "channels last": (0, *axes[2:], 1),
+        "first two": (1, 0, *axes[2:]),
     }
-    return {"dims": tuple(orders[pick("way", [way for way, order in orders.items() if order != axes])])}
-
-
-def _convolution(pick: Pick, shape: Shape) -> Options:
-    strides = [1, 1, 2, (*[1] * (len(shape) - 3), 3)]
-    return {
-        "weight": None,
-        **({"bias": None} if pick("bias", [False, True]) else {}),
-        "stride": pick("stride", strides),
-        "padding": pick("padding", [0, 1]),
-        "dilation": pick("dilation", [1, 1, 1, 2]),
-        "groups": pick("groups", [each for each in (1, 1, 1, 2, shape[1]) if not shape[1] % each]),
-    }
-
-
-def _window(pick: Pick, shape: Shape) -> Options:
-    kernel = pick("kernel_size", [size for size in (2, 3, 1) if size <= min(shape[2:])])
-    return {
-        "kernel_size": kernel,
-        "stride": pick("stride", [2, 2, 1, 3]),
-        "padding": pick("padding", range(kernel // 2 + 1)),
-        "ceil_mode": pick("ceil_mode", [False, True]),
-    }
-
-
-def _average(pick: Pick, shape: Shape) -> Options:
-    return _window(pick, shape) | {"count_include_pad": pick("count_include_pad", [True, False])}
-
-
-def _adaptive(pick: Pick, shape: Shape) -> Options:
-    return {"output_size": pick("output size", [1, 1, 2, 3])}
+    return {"dims": orders[pick("permute", [way for way, order in orders.items() if order != axes])]}
 
 
 _VIEWS = {"reshape": _reshape, "slice": _slice, "permute": _permute}
-_SPATIAL = {
-    "conv": _convolution,
-    "conv_transpose": _convolution,
-    "max_pool": _window,
-    "avg_pool": _average,
-    "adaptive_max_pool": _adaptive,
-    "adaptive_avg_pool": _adaptive,
-}
-_ANY_RANK: dict[str, Callable[[Pick, Shape], Options]] = {
-    "activation": lambda pick, shape: {},
-    "linear": lambda pick, shape: dict.fromkeys(chains.PARAMETERS[: pick("tensors", [1, 2])]),
-    "batch_norm": lambda pick, shape: dict.fromkeys(chains.PARAMETERS[: pick("tensors", [0, 2, 2])]),
-    "concat": lambda pick, shape: {
-        "dim": pick("dim", [1, *range(len(shape))]),
-        "branch": pick("branch", chains.ACTIVATIONS),
-    },
-}
 
 
-class _Builder:
-    def __init__(self, plan: Plan, shape: Shape) -> None:
-        self.plan, self.shape = plan, shape
-        self.stages: list[Stage] = []
-        self.parameters: list[Shape] = []
-        self._most = max(MOST_ELEMENTS, 2 * math.prod(shape) * ("input" in plan.space.pins))
-
-    def draw(self, place: str) -> None:
-        is_spatial = 3 <= len(self.shape) <= 5
-        layers = [*_ANY_RANK, *([*_SPATIAL, "conv"] if is_spatial else [])]
-        kinds = [*_VIEWS] if place.startswith("view") else layers
-        blanks = {"layer 1": 1, "layer 3": 2 * len(kinds), "view 3": 6, "view 4": 6}.get(place, 2)
-        if kind := self.plan.choose(place, [""] * blanks + kinds):
-            pick = self._picker(place)
-            name = pick("function", chains.ACTIVATIONS) if kind == "activation" else kind
-            options = (_VIEWS | _SPATIAL | _ANY_RANK)[kind](pick, self.shape)
-            tensors = [each for each in chains.PARAMETERS if each in options]
-            options |= {each: len(self.parameters) + offset for offset, each in enumerate(tensors)}
-            self.add(
-                place, (name + (f"{len(self.shape) - 2}d" if kind in _SPATIAL else ""), *options.items())
-            )
-
-    def add(self, place: str, stage: Stage) -> None:
-        shapes = self._parameter_shapes(self._picker(place), stage)
-        self.parameters += [shapes[name] for name, _ in stage[1:] if name in chains.PARAMETERS]
-        is_sized = all(math.prod(each) <= self._most for each in self.parameters)
-        self.plan.require(is_sized, f"{stage[0]}'s weight would be too large")
-        try:
-            shape = chains.chain(blank(self.shape), [stage], list(map(blank, self.parameters))).shape
-        except ValueError as error:
-            raise Unfit(str(error)) from None
-        # The filters that meet each input element, or the taps that make each output.
-        filters = math.prod(shapes["weight"][1:]) if "weight" in dict(stage[1:]) else 1
-        products = filters * math.prod(self.shape if "transpose" in stage[0] else shape)
-        is_sized = 0 < math.prod(shape) <= self._most and products <= _PRODUCTS * self._most
-        self.plan.require(is_sized, f"{stage[0]} would be empty or too large")
-        is_lone = stage[0] == "batch_norm" and math.prod(shape) == shape[1]
-        self.plan.require(not is_lone, "batch_norm needs two values in each channel")
-        self.shape = shape
-        self.stages.append(stage)
-
-    def _parameter_shapes(self, pick: Pick, stage: Stage) -> dict[str, Shape]:
-        name, shape, groups = stage[0], self.shape, dict(stage[1:]).get("groups", 1)
-        if name == "linear":
-            outputs = pick("outputs", _CHANNELS)
-            return {"weight": (outputs, shape[-1]), "bias": (outputs,)}
-        if not name.startswith("conv"):
-            return dict.fromkeys(chains.PARAMETERS, shape[1:2])
-        each = pick("outputs", _CHANNELS if groups <= 2 else (1, 1, 2))
-        kernel = (pick("kernel", [1, 3, 3, 2]),) * (len(shape) - 2)
-        channels = (shape[1], each) if "transpose" in name else (groups * each, shape[1] // groups)
-        return {"weight": channels + kernel, "bias": (groups * each,)}
-
-    def _picker(self, place: str) -> Pick:
-        return lambda name, candidates: self.plan.choose(f"{place} {name}", candidates)
+def _layers(shape: Shape) -> dict[str, Options]:
+    """The layers that take this shape, with each option's values. "tensors" counts the weight and bias."""
+    of_any_rank: dict[str, Options] = {
+        "activation": {"function": chains.ACTIVATIONS},
+        "linear": {"tensors": [1, 2]},
+        "batch_norm": {"tensors": [0, 2, 2]},
+        "concat": {"dim": [1, *range(len(shape))], "branch": chains.ACTIVATIONS},
+    }
+    if not (space := shape[2:]):
+        return of_any_rank
+    strides, kernels = [1, 1, 2, (*[1] * (len(space) - 1), 3)], [n for n in (2, 3, 1) if n <= min(space)]
+    groups = [each for each in (1, 1, 1, 2, shape[1]) if not shape[1] % each]
+    conv = {"tensors": [1, 2], "stride": strides, "padding": [0, 1], "dilation": [1, 1, 1, 2]}
+    window = {"kernel_size": kernels, "stride": [2, 2, 1, 3], "padding": [0, 1], "ceil_mode": [False, True]}
+    return of_any_rank | {
+        **{name: conv | {"groups": groups} for name in ("conv", "conv_transpose")},
+        "max_pool": window,
+        "avg_pool": window | {"count_include_pad": [True, False]},
+        **{name: {"output_size": [1, 1, 2, 3]} for name in ("adaptive_max_pool", "adaptive_avg_pool")},
+    }
 
 
-def blank(shape: Shape) -> Bounded:
-    """Zeros that take no memory, for finding the shape of a formula's result."""
-    return Bounded.stored(np.broadcast_to(0.0, shape), Arithmetic(STRICT, FLOAT64))
+def _pick(plan: Plan, place: str, name: str, candidates: Sequence[Any]) -> Any:
+    return plan.choose(f"{place} {name}", candidates)
+
+
+def _stage(plan: Plan, place: str, shape: Shape, position: int) -> Stage:
+    """Empty if the place is. `position` is that of its first parameter."""
+    pick, layers = partial(_pick, plan, place), _layers(shape)
+    kinds = [*_VIEWS] if place.startswith("view") else [*layers, *(layers.keys() & {"conv"})]
+    blanks = {"layer 1": 1, "layer 3": 2 * len(kinds), "view 3": 6, "view 4": 6}.get(place, 2)
+    if not (kind := plan.choose(place, [""] * blanks + kinds)):
+        return ()
+    if kind in _VIEWS:
+        return kind, *_VIEWS[kind](pick, shape).items()
+    options = {name: pick(name, values) for name, values in layers[kind].items()}
+    name = options.pop("function", kind if kind in chains.LAYERS else f"{kind}{len(shape) - 2}d")
+    tensors = chains.PARAMETERS[: options.pop("tensors", 0)]
+    return name, *((each, at) for at, each in enumerate(tensors, position)), *options.items()
+
+
+def _parameter_shapes(pick: Pick, stage: Stage, shape: Shape) -> dict[str, Shape]:
+    name, groups = stage[0], dict(stage[1:]).get("groups", 1)
+    if name == "linear":
+        outputs = pick("outputs", _CHANNELS)
+        return {"weight": (outputs, shape[-1]), "bias": (outputs,)}
+    if not name.startswith("conv"):
+        return dict.fromkeys(chains.PARAMETERS, shape[1:2])
+    each = pick("outputs", _CHANNELS if groups <= 2 else (1, 1, 2))
+    kernel = (pick("kernel", [1, 3, 3, 2]),) * (len(shape) - 2)
+    channels = (shape[1], each) if "transpose" in name else (groups * each, shape[1] // groups)
+    return {"weight": channels + kernel, "bias": (groups * each,)}
+
+
+def shape_after(stage: Stage, shape: Shape, parameters: Sequence[Shape]) -> Shape:
+    """By the oracle, on zeros that take no memory."""
+    arithmetic = Arithmetic(STRICT, FLOAT64)
+    input, *others = (Bounded.stored(np.broadcast_to(0.0, each), arithmetic) for each in (shape, *parameters))
+    return chains.chain(input, [stage], others).shape
+
+
+def _fitting_shape(stage: Stage, shape: Shape, parameters: Sequence[Shape], most: int) -> Shape:
+    """Raises Unfit unless the stage takes the shape, and stays within `most` elements."""
+    try:
+        result = shape_after(stage, shape, parameters)
+    except ValueError as error:
+        raise Unfit(str(error)) from None
+    weight = chains.arguments(stage, parameters).get("weight", ())
+    # The filters that meet each input element, or the taps that make each output.
+    products = math.prod(weight[1:]) * math.prod(shape if "transpose" in stage[0] else result)
+    if not 0 < math.prod(result) <= most or math.prod(weight) > most or products > _PRODUCTS * most:
+        raise Unfit(f"{stage[0]} would be empty or too large")
+    if stage[0] == "batch_norm" and math.prod(shape) == shape[1]:
+        raise Unfit("batch_norm needs two values in each channel")
+    return result
 
 
 def plan_chain(plan: Plan) -> None:
     rank = plan.rank("input", [3, 4, 4, 4, 4, 5])
     plan.require(2 <= rank <= 5, "input must have 2 to 5 axes")
-    axes = [
-        Axis("batch", "free", 1, 3, (2, 2, 1, 3)),
-        Axis("channels", "free", 1, 32, _CHANNELS),
-        *(Axis(f"space {axis}", "free", 1, max(_SPACE[rank]), _SPACE[rank]) for axis in range(rank - 2)),
-    ]
-    shape = plan.shapes({"input": axes})["input"]
-    builder = _Builder(plan, shape)
-    if plan.varies("stages"):
-        for place in PLACES:
-            builder.draw(place)
-    else:
-        for number, stage in enumerate(plan.space.fixed["stages"], 1):
-            builder.add(f"stage {number}", stage)
-    plan.require(any(stage[0] in chains.LAYERS for stage in builder.stages), "a chain needs a layer")
-    plan.require(not builder.parameters or plan.has("parameters", True), "the kernel takes no parameters")
-    plan.option("stages", [tuple(builder.stages)])
-    plan.tensor("input", shape, 1, families=_FAMILIES)
-    for position, each in enumerate(builder.parameters):
+    sizes = [(2, 2, 1, 3), _CHANNELS, *(_SPACE[rank] for _ in range(rank - 2))]
+    axes = [Axis(name, "free", 1, max(among), among) for name, among in zip(_AXES, sizes, strict=False)]
+    input = shape = plan.shapes({"input": axes})["input"]
+    most = max(MOST_ELEMENTS, 2 * math.prod(input)) if "input" in plan.space.pins else MOST_ELEMENTS
+    given = {f"stage {number}": each for number, each in enumerate(plan.space.fixed.get("stages", ()), 1)}
+    stages, parameters = list[Stage](), list[Shape]()
+    for place in given or PLACES:
+        if stage := given.get(place) or _stage(plan, place, shape, len(parameters)):
+            own = _parameter_shapes(partial(_pick, plan, place), stage, shape)
+            parameters += [own[name] for name, _ in stage[1:] if name in own]
+            shape = _fitting_shape(stage, shape, parameters, most)
+            stages.append(stage)
+    plan.require(any(stage[0] in chains.LAYERS for stage in stages), "a chain needs a layer")
+    plan.require(not parameters or plan.has("parameters", True), "the kernel takes no parameters")
+    plan.option("stages", [tuple(stages)])
+    plan.tensor("input", input, 1, families=_FAMILIES)
+    for position, each in enumerate(parameters):
         plan.tensor(f"parameters[{position}]", each, families=_FAMILIES)
 
 
-def corner(*kinds: str, sizes: Shape, first: Options, second: Options | None = None) -> Scenario:
-    """A chain with `kinds` in its first places and nothing in the others, with its two layers' choices."""
-    axes = ("size batch", "size channels", "size space 0", "size space 1")
-    prefer: Options = {"rank": 4, **dict(zip(axes, sizes, strict=True))}
-    prefer |= dict.fromkeys(PLACES, "") | dict(zip(PLACES, kinds, strict=False))
-    for place, choices in (("layer 1", first), ("layer 2", second or {})):
-        prefer |= {f"{place} {name}": value for name, value in choices.items()}
+def corner(sizes: Shape, *kinds: str, **choices: Any) -> Scenario:
+    """A chain with `kinds` in its first places and nothing in the others. Each makes the same choices."""
+    prefer: Options = {"rank": 4} | {f"size {name}": size for name, size in zip(_AXES, sizes, strict=False)}
+    for place, kind in zip_longest(PLACES, kinds, fillvalue=""):
+        prefer |= {place: kind} | {f"{place} {name}": value for name, value in choices.items()}
     return Scenario(16, 2, prefer=prefer)
 
 
 def permuted_gradients() -> Iterator[Scenario]:
     """An image turned into a sequence sends back a channels-last gradient, oddly strided for one image."""
+    ways = {"reshape": "flatten space", "permute": "channels last"}
     for layer in ("batch_norm", "conv", "avg_pool"):
-        scenario = corner("", layer, "reshape", "", "permute", sizes=(1, 8, 4, 5), first={"dilation": 1})
-        yield replace(
-            scenario, prefer={**scenario.prefer, "view 2 way": "flatten space", "view 3 way": "channels last"}
-        )
+        yield corner((1, 8, 4, 5), "", layer, "reshape", "", "permute", dilation=1, **ways)
 
 
 def patterns() -> Iterator[Scenario]:
     """Each pattern with each kind of layer, on sixteen channels."""
-    views = {"R": "reshape", "S": "slice"}
     layers = ("conv", "conv_transpose", "linear", "batch_norm", "max_pool", "activation")
-    choices = {"outputs": 16, "dilation": 1}
-    for number, layer in enumerate(layers):
-        for pattern in PATTERNS:
-            kinds = [each for letter in pattern for each in (views[letter], layer)]
-            scenario = corner(
-                *kinds, sizes=(2, 16, 3, 4), first=choices | {"function": "sigmoid"}, second=choices
-            )
-            # A reshape that keeps the rank, or a spatial layer might not fit after it.
-            ways = dict.fromkeys(("view 1 way", "view 2 way"), "channels to space")
-            is_in_brief_runs = (number + PATTERNS.index(pattern)) % 3 == 0
-            yield replace(scenario, prefer={**scenario.prefer, **ways}, is_in_brief_runs=is_in_brief_runs)
+    # A reshape that keeps the rank, or a spatial layer might not fit after it.
+    choices = {"reshape": "channels to space", "outputs": 16, "dilation": 1, "function": "sigmoid"}
+    for (row, layer), (column, pattern) in product(enumerate(layers), enumerate(PATTERNS)):
+        kinds = [each for letter in pattern for each in ("reshape" if letter == "R" else "slice", layer)]
+        yield replace(corner((2, 16, 3, 4), *kinds, **choices), is_in_brief_runs=(row + column) % 3 == 0)

@@ -1,5 +1,6 @@
 """layer_norm, rms_norm, batch_norm, group_norm and instance_norm."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,25 +14,14 @@ import torch.nn.functional as F
 from ulpcheck.oracles import norms as oracle
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, FLOATS, Array, Shape
 from ulpcheck.props.cases.case import Case, RawTensor
-from ulpcheck.props.cases.operator import (
-    FLAG,
-    NUMBER,
-    Accepts,
-    Diagnosing,
-    Operator,
-    Option,
-    Reference,
-    Sampling,
-    Tensor,
-    declared,
-)
+from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Option, Reference, Sampling, Tensor
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Scenario
-from ulpcheck.props.cases.sizes import Axis
+from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
 from ulpcheck.props.huge.case import HugePlan, HugeSampling
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
-from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, signed
+from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, operator_for, signed
 
 PLATEAU = "plateau"
 
@@ -51,39 +41,40 @@ def _plateau(raw: RawTensor) -> Array:
     return np.asarray((mean + differs * step * stream.signs(rows, width)) * stream.signs(rows, 1))
 
 
-def _is_size(value: Any) -> bool:
-    return type(value) is int and value >= 0
+def _are_sizes(value: Any) -> bool:
+    sizes = value if type(value) is tuple and value else (value,)
+    return all(type(each) is int and each >= 0 for each in sizes)
 
 
-INPUT = Tensor("input", forms={PLATEAU: _plateau})
-WEIGHT, BIAS = (Tensor(name, parameter=True) for name in ("weight", "bias"))
 _statistic = partial(Tensor, differentiable=False, updated=True, parameter=True)
-STATISTICS = (
+# Each norm has those that its formula names.
+_ARGUMENTS: tuple[Tensor | Option, ...] = (
+    Tensor("input", forms={PLATEAU: _plateau}),
+    Option("normalized_shape", Accepts("a size, or a tuple of one or more", _are_sizes)),
+    Option("num_groups", COUNT),
     _statistic("running_mean"),
     _statistic("running_var", forms={"magnitudes": lambda raw: np.abs(raw.values)}),
+    *(Tensor(name, parameter=True) for name in ("weight", "bias")),
+    *(Option(name, FLAG) for name in ("training", "use_input_stats")),
+    Option("momentum", NUMBER),
+    Option("eps", NOT_NEGATIVE),
 )
-SIZES = Accepts(
-    "a size, or a tuple of one or more",
-    lambda value: all(map(_is_size, value)) and len(value) > 0 if type(value) is tuple else _is_size(value),
-)
-EPS = Option("eps", NOT_NEGATIVE)
-MOMENTUM = Option("momentum", NUMBER)
-NORMALIZED_SHAPE = Option("normalized_shape", SIZES)
 
 
-def _plan_tensors(plan: Plan, shapes: dict[str, Shape], along: Sequence[int]) -> None:
+def _add_tensors(plan: Plan, axes: Axes, of_parameters: Axes) -> Shape:
+    """Returns the shape of the input, whose "width" axes and plain sizes are the normalised ones."""
+    parameters = [name for name, each in plan.space.operator.tensors.items() if each.parameter]
+    shapes = plan.shapes({"input": axes} | dict.fromkeys(parameters, of_parameters))
+    along = [at for at, axis in enumerate(axes) if isinstance(axis, int) or axis.role == "width"]
     # Never None or 0: few kernels take the one, and with the other a constant row is 0/0.
     plan.option("eps", [1e-5, 1e-5, 1e-6, 1e-3, 0.5, 1e-12])
     # Only the search reaches a plateau by chance, and never in a case that promises well-mixed values.
     is_free = plan.scenario.others is None and plan.scenario.values != WELL_MIXED
     form = plan.choose("form input", [""] * 15 + [PLATEAU], None if is_free else "")
-    plan.tensor("input", shapes.pop("input"), along, form=form, families=["normal"] if form else None)
-    for name, shape in shapes.items():
-        plan.tensor(name, shape, range(len(shape)))
-
-
-def _parameters(plan: Plan, axes: Sequence[Axis | int]) -> dict[str, Sequence[Axis | int]]:
-    return {name: axes for name, tensor in plan.space.operator.tensors.items() if tensor.parameter}
+    plan.tensor("input", shapes["input"], along, form=form, families=["normal"] if form else None)
+    for name in parameters:
+        plan.tensor(name, shapes[name], range(len(of_parameters)))
+    return shapes["input"]
 
 
 def _is_long(plan: Plan) -> bool:
@@ -99,32 +90,28 @@ def _plan_trailing(plan: Plan) -> None:
     rank = plan.rank("input", [rank for rank in ranks if rank >= least] or [least])
     plan.require(rank >= max(least, 1), f"input's rank is {rank}, which is too low")
     if not widths:
-        counts = [1]
-        if plan.varies("normalized_shape"):
-            # With a pinned shape, a second normalised axis would multiply the width that the user meant.
-            counts = [least] if least else [1] * (12 if "input" in pins else 4) + [2, 2, 3]
-        count = plan.choose("normalized axes", [count for count in counts if count <= rank])
+        # With a pinned shape, a second normalised axis would multiply the width that the user meant.
+        counts = (
+            [least] if least else [1] * (12 if "input" in pins else 4) + [min(n, rank) for n in (2, 2, 3)]
+        )
+        count = plan.choose("normalized axes", counts) if plan.varies("normalized_shape") else 1
         widths = [Axis(f"width {axis}", "width") for axis in range(count)]
     rows = [Axis(f"rows {axis}", "rows") for axis in range(rank - len(widths))]
-    shapes = plan.shapes({"input": [*rows, *widths], **_parameters(plan, widths)})
-    plan.option("normalized_shape", [shapes["input"][len(rows) :]])
-    _plan_tensors(plan, shapes, range(len(rows), rank))
+    plan.option("normalized_shape", [_add_tensors(plan, [*rows, *widths], widths)[len(rows) :]])
 
 
-def _spatial(plan: Plan, ranks: Sequence[int]) -> list[Axis]:
+def _add_image(plan: Plan, ranks: Sequence[int], channels: Axis, is_batch_reduced: bool = False) -> Shape:
     rank = plan.rank("input", ranks)
-    plan.require(
-        rank >= min(ranks), f"input needs {min(ranks)} axes or more, the batch and the channels first"
-    )
-    return [Axis(f"length {axis}", "width") for axis in range(2, rank)]
+    plan.require(rank >= ranks[0], f"input needs {ranks[0]} axes or more, the batch and the channels first")
+    instances = Axis("batch", "free", among=(1, 1, 2)) if _is_long(plan) else Axis("batch", "rows")
+    batch = Axis("batch", "width") if is_batch_reduced else instances
+    lengths = [Axis(f"length {axis}", "width") for axis in range(2, rank)]
+    return _add_tensors(plan, [batch, channels, *lengths], [channels])
 
 
-def _instances(plan: Plan) -> Axis:
-    return Axis("batch", "free", among=(1, 1, 2)) if _is_long(plan) else Axis("batch", "rows")
-
-
-def _plan_by_channel(plan: Plan, mode: str, is_batch_reduced: bool) -> None:
-    space = plan.space
+def _plan_by_channel(plan: Plan) -> None:
+    space, is_batch_norm = plan.space, "training" in plan.space.operator.options
+    mode = "training" if is_batch_norm else "use_input_stats"
     can_track = all(plan.varies(name) or space.fixed.get(name) is not None for name in RUNNING)
     must_track = any(name in space.always or space.fixed.get(name) is not None for name in RUNNING)
     training = plan.option(mode, [True, True, True, False] if can_track else [True])
@@ -132,65 +119,52 @@ def _plan_by_channel(plan: Plan, mode: str, is_batch_reduced: bool) -> None:
     tracks = plan.choose("tracks", [True] if must_track or not training else [False, can_track, can_track])
     for name in RUNNING:
         plan.choose(f"has {name}", [tracks])
-    usual = space.operator.defaults["momentum"]
-    plan.option("momentum", [usual, usual, 0.9, 0.01, 1.0, 0.0] if tracks and training else [usual])
+    plan.option("momentum", [0.1, 0.1, 0.9, 0.01, 1.0, 0.0] if tracks and training else [0.1])
 
-    spatial = _spatial(plan, [2, 2, 3, 4, 4, 5] if is_batch_reduced else [3, 3, 4, 4, 5])
-    batch = Axis("batch", "width") if is_batch_reduced else _instances(plan)
-    channels = Axis("channels", "rows", least=1)
-    shapes = plan.shapes({"input": [batch, channels, *spatial], **_parameters(plan, [channels])})
-    along = ([0] if is_batch_reduced else []) + list(range(2, 2 + len(spatial)))
-    count = math.prod(shapes["input"][axis] for axis in along)
+    ranks = [2, 2, 3, 4, 4, 5] if is_batch_norm else [3, 3, 4, 4, 5]
+    instances, _, *lengths = _add_image(plan, ranks, Axis("channels", "rows", least=1), is_batch_norm)
+    count = math.prod(lengths) * (instances if is_batch_norm else 1)
     plan.require(count != 1 or not training, "torch's functions refuse the statistics of a single value")
-    if not is_batch_reduced and shapes["input"][0] == 0:
-        is_bare = not any(plan.has(name) for name in shapes if name != "input")
+    if not is_batch_norm and not instances:
+        is_bare = not any(map(plan.has, ("weight", "bias", *RUNNING)))
         plan.require(is_bare, "torch's function refuses an empty batch with parameters")
-    _plan_tensors(plan, shapes, along)
 
 
 def _plan_groups(plan: Plan) -> None:
-    spatial = _spatial(plan, [2, 3, 3, 4, 4, 5])
     pins = plan.space.pins
-    pin = pins["input"][1] if "input" in pins else None
+    pin = pins["input"][1] if len(pins.get("input", ())) > 1 else None
     pin = pin or next((pins[name][0] for name in ("weight", "bias") if pins.get(name)), None)
     counts = [1, 2] if _is_long(plan) or plan.scenario.rows > 500 else [1, 2, 2, 3, 4, 32]
     if pin is not None and len(pin) == 1:
         counts = [count for count in (*counts, pin[0]) if count and pin[0] % count == 0]
     groups = plan.option("num_groups", counts)
-    channels = groups * Axis("channels in a group", "width", least=1)
-    shapes = plan.shapes({"input": [_instances(plan), channels, *spatial], **_parameters(plan, [channels])})
-    plan.require(math.prod(shapes["input"]) != groups, "torch's function refuses one value in each group")
-    _plan_tensors(plan, shapes, range(1, 2 + len(spatial)))
+    shape = _add_image(plan, [2, 3, 3, 4, 4, 5], groups * Axis("channels in a group", "width", least=1))
+    plan.require(math.prod(shape) != groups, "torch's function refuses one value in each group")
 
 
-def _torch(name: str, *arguments: Any, **keywords: Any) -> Any:
+def _torch(name: str, input: torch.Tensor, *rest: Any, **keywords: Any) -> Any:
     """Which dtypes torch lets a norm mix depends on the operator, the device and the version."""
+    if not isinstance(sizes := keywords.get("normalized_shape", ()), tuple):
+        keywords["normalized_shape"] = input.shape[-1:] if sizes is None else (sizes,)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mismatch dtype")  # it says only that a slower path is taken
-            return getattr(F, name)(*arguments, **keywords)
+            return getattr(F, name)(input, *rest, **keywords)
     except RuntimeError as error:
-        dtypes = {each.dtype for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)}
+        dtypes = {each.dtype for each in (input, *keywords.values()) if isinstance(each, torch.Tensor)}
         if len(dtypes) > 1 and "type" in str(error):
             raise Unsupported("torch refuses this mix of dtypes") from error
         raise
 
 
-def _shape(input: torch.Tensor, normalized_shape: Any) -> Any:
-    return (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape or input.shape[-1:]
-
-
-def _layer_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, *, eps: float
-) -> Any:
-    return _torch("layer_norm", input, _shape(input, normalized_shape), weight, bias, eps)
-
-
-def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    return _torch("rms_norm", input, _shape(input, normalized_shape), weight, eps)
-
-
-_TRAILING: dict[str, Callable[..., Any]] = {"layer_norm": _layer_norm, "rms_norm": _rms_norm}
+def _has_one_channels_last_gradient(case: Case) -> bool:
+    """instance_norm runs batch_norm on a batch of one, whose channels are the instances."""
+    shape = case.upstream["output"].shape if "output" in case.upstream else ()
+    if len(shape) < 4 or (shape[0] > 1 and "use_input_stats" not in case.options):
+        return False
+    placement = case.placement("grad_output")
+    moved = placement._replace(strides=placement.strides[2:] + placement.strides[:2])
+    return moved.is_dense_in(shape[2:] + shape[:2], "contiguous")
 
 
 def _facts(case: Case) -> dict[str, Any]:
@@ -199,26 +173,12 @@ def _facts(case: Case) -> dict[str, Any]:
     def dtype(*names: str) -> str:
         return next(case.tensors[name].dtype.name for name in (*names, "input") if name in case.tensors)
 
-    def are_dense(*names: str) -> bool:
-        return any(
-            all(
-                case.placement(n).is_dense_in(case.tensors[n].shape, layout)
-                for n in names
-                if n in case.tensors
-            )
-            for layout in ["contiguous", *(["channels_last"] if case.tensors["input"].ndim > 3 else [])]
-        )
-
-    def is_channels_last_as_one(name: str) -> bool:
-        """instance_norm runs batch_norm on a batch of one, whose channels are the instances."""
-        shape = case.tensors[name].shape
-        if len(shape) < 4 or (shape[0] > 1 and "use_input_stats" not in case.options):
-            return False
-        order = [*range(2, len(shape)), 0, 1]
-        moved = case.placement(name)._replace(strides=tuple(case.placement(name).strides[a] for a in order))
-        return moved.is_dense_in(tuple(shape[a] for a in order), "contiguous")
+    def are_in(layout: str, *names: str) -> bool:
+        present = [name for name in names if name in case.tensors]
+        return all(case.placement(name).is_dense_in(case.tensors[name].shape, layout) for name in present)
 
     x, groups = case.tensors["input"], case.options.get("num_groups")
+    layouts = ["contiguous", "channels_last"] if x.ndim > 3 else ["contiguous"]
     rows = x.astype(np.float64).reshape(len(x) * groups, -1) if groups and x.size else np.zeros((1, 1))
     with np.errstate(all="ignore"):
         mean_over_spread = float(np.fmax.reduce(np.abs(rows.mean(1)) / rows.std(1), initial=0))
@@ -227,26 +187,16 @@ def _facts(case: Case) -> dict[str, Any]:
         "channel_values": math.prod(x.shape[2:]),  # in each instance
         "affine_dtype": dtype("weight", "bias"),
         "parameter_dtype": dtype("weight", "bias", *RUNNING),
-        "dense": are_dense("input", "grad_output"),
-        "channels_innermost": case.placement("input").is_dense_in(x.shape, "channels_last"),
-        "one_channels_last_gradient": "grad_output" in case.tensors
-        and is_channels_last_as_one("grad_output"),
-        "dense_statistics": all(are_dense(name) for name in RUNNING),
+        "dense": any(are_in(layout, "input", "grad_output") for layout in layouts),
+        "channels_innermost": are_in("channels_last", "input"),
+        "one_channels_last_gradient": _has_one_channels_last_gradient(case),
+        "dense_statistics": are_in("contiguous", *RUNNING),
         "inference": not case.options.get("training", case.options.get("use_input_stats", True)),
     }
 
 
-_FULL: dict[str, Any] = {
-    "has weight": True,
-    "has bias": True,
-    "tracks": True,
-    "normalized axes": 1,
-    "num_groups": 2,
-    "training": True,
-    "use_input_stats": True,
-    "momentum": 0.1,
-    "eps": 1e-5,
-}
+_TRAINING = {"training": True, "use_input_stats": True, "tracks": True, "momentum": 0.1}
+_FULL = _TRAINING | {"has weight": True, "has bias": True, "normalized axes": 1, "num_groups": 2, "eps": 1e-5}
 _IMAGE, _ON_A_PLATEAU = _FULL | {"rank": 4}, _FULL | {"form input": PLATEAU}
 _INFERENCE = _IMAGE | {"training": False, "use_input_stats": False}
 _CORNERS = (
@@ -277,28 +227,22 @@ _OF_IMAGES = (
 )
 
 
-def _operator(
-    name: str, plan: Callable[[Plan], None], *rest: Tensor | Option, huge: HugePlan | None = None
-) -> Operator:
-    formula = getattr(oracle, name)
-    kernel = _TRAILING.get(name) or signed(partial(_torch, name), formula)
-    torchs = Reference(kernel, aliases=(getattr(F, name),), isolate=name == "group_norm")
-    corners, breadth = (_CORNERS, 1) if name in _TRAILING else (_CORNERS + _OF_IMAGES, 2)
+def _norm(formula: Callable[..., Any], plan: Callable[..., None], huge: HugePlan | None = None) -> Operator:
+    name = formula.__name__
+    arguments = [each for each in _ARGUMENTS if each.name in inspect.signature(formula).parameters]
+    corners, breadth = (_CORNERS, 1) if plan is _plan_trailing else (_CORNERS + _OF_IMAGES, 2)
     sampling = Sampling(plan, corners, breadth=breadth)
     if huge:
         sampling = HugeSampling(plan, corners, breadth=breadth, huge=huge)
-    return Operator(name, formula, declared(formula, INPUT, *rest), sampling, (torchs,), Diagnosing(_facts))
-
-
-def _by_channel(name: str, mode: str, huge: HugePlan | None = None) -> Operator:
-    plan = partial(_plan_by_channel, mode=mode, is_batch_reduced=name == "batch_norm")
-    return _operator(name, plan, *STATISTICS, WEIGHT, BIAS, Option(mode, FLAG), MOMENTUM, EPS, huge=huge)
+    kernel = signed(partial(_torch, name), formula)
+    reference = Reference(kernel, aliases=(getattr(F, name),), isolate=name == "group_norm")
+    return operator_for(formula, arguments, sampling, _facts, (reference,))
 
 
 OPERATORS = (
-    _operator("layer_norm", _plan_trailing, NORMALIZED_SHAPE, WEIGHT, BIAS, EPS, huge=LAYER_NORM),
-    _operator("rms_norm", _plan_trailing, NORMALIZED_SHAPE, WEIGHT, EPS),
-    _by_channel("batch_norm", "training", huge=BATCH_NORM),
-    _operator("group_norm", _plan_groups, Option("num_groups", COUNT), WEIGHT, BIAS, EPS),
-    _by_channel("instance_norm", "use_input_stats"),
+    _norm(oracle.layer_norm, _plan_trailing, LAYER_NORM),
+    _norm(oracle.rms_norm, _plan_trailing),
+    _norm(oracle.batch_norm, _plan_by_channel, BATCH_NORM),
+    _norm(oracle.group_norm, _plan_groups),
+    _norm(oracle.instance_norm, _plan_by_channel),
 )

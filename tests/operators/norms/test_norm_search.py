@@ -183,7 +183,7 @@ def test_a_mix_of_dtypes_that_torch_refuses_is_skipped():
     with pytest.raises(RuntimeError):
         F.layer_norm(x, (2,), weight)
     with pytest.raises(ulpcheck.Unsupported):
-        operators.find("layer_norm").references[0].function(x, None, weight, eps=1e-5)
+        operators.find("layer_norm").references[0].function(x, normalized_shape=None, weight=weight)
 
 
 @pytest.mark.parametrize("operator", NORMS)
