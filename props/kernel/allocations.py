@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.kernel.guards import GUARD, POISON, large_in, stray_write, tail
+from ulpcheck.props.cases.layouts import Placement
+from ulpcheck.props.kernel import handed
+from ulpcheck.props.kernel.guards import BITS, GUARD, POISON, Bands, large_bits
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
@@ -29,17 +31,8 @@ _FILLED = frozenset(
 )
 _FACTORIES = _EMPTY | _FILLED
 _RESIZES = frozenset([torch.Tensor.resize_, torch.Tensor.resize_as_])
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Guarded tensors are kept until the call is over, so a loop that allocates gets guards for its first ones.
 _MOST_TENSORS, _MOST_BYTES = 64, 2**28
-
-
-class _Guarded(NamedTuple):
-    bits: torch.Tensor  # of the bands and what lies between
-    span: int
-    poison: int
-    direction: str
-    place: str
 
 
 class Allocations(TorchFunctionMode):
@@ -49,7 +42,7 @@ class Allocations(TorchFunctionMode):
         super().__init__()
         self.direction, self.calls = "forward", 0
         self.elements = 0  # of their results
-        self.guarded: list[_Guarded] = []
+        self._guarded: list[tuple[Bands, str, str]] = []  # with the direction and the line that made each
         self._large, self._bytes = large, 0
 
     def __torch_function__(
@@ -70,46 +63,37 @@ class Allocations(TorchFunctionMode):
             return self._replacement(result, func in _EMPTY)
         return result
 
-    def strays(self, results: Mapping[str, torch.Tensor]) -> list[Problem]:
+    def stray_writes(self, results: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
         """A tensor that became one of the `results` goes by that name."""
-        names = {
-            each.untyped_storage().data_ptr(): name for name, each in results.items() if _has_memory(each)
-        }
-        problems = []
-        for bits, span, poison, direction, place in self.guarded:
-            changed = bits.cpu().numpy() != poison
-            changed[GUARD : GUARD + span] = False
-            if changed.any():
-                name = names.get(bits[GUARD:].data_ptr())
-                where = (name or f"a tensor that {direction} allocated") + place
-                offsets = (changed.nonzero()[0] - GUARD).tolist()
-                problems.append(Problem("stray write", name or direction, stray_write(where, offsets)))
-        return problems
+        names = {handed.address(each): name for name, each in results.items()}
+        for bands, direction, place in self._guarded:
+            name = names.get(bands.inside.data_ptr())
+            where = name or f"a tensor that {direction} allocated"
+            yield from bands.stray_writes(name or direction, where + place)
 
     def _replacement(self, made: torch.Tensor, is_empty: bool) -> torch.Tensor:
         """Its storage is just the part between the bands, so the kernel sees no offset and no spare room."""
-        dtype, size = dtypes.name_of(made.dtype), made.element_size()
-        span = made.untyped_storage().nbytes() // size
+        dtype, size, length = dtypes.name_of(made.dtype), made.element_size(), made.untyped_storage().nbytes()
         if dtype not in FLOATS:
-            poison = 0x5A5A >> 8 * (size == 1)
+            poison, is_empty = 0x5A5A >> 8 * (size == 1), False
         elif self._large:
-            poison = int(torch.tensor(large_in(dtype), dtype=made.dtype, device="cpu").view(_BITS[size]))
+            poison = large_bits(dtype)
         elif size == 1:  # the other sign, where there is a NaN of each
             poison = POISON[dtype] | -0x80
         else:
             poison = POISON[dtype] + 1  # not an input's, or a copy from band to band would not show
-        if len(self.guarded) == _MOST_TENSORS or self._bytes + span * size > _MOST_BYTES:
-            if is_empty and dtype in FLOATS:
-                made.detach().view(_BITS[size]).fill_(poison)
+        if len(self._guarded) == _MOST_TENSORS or self._bytes + length > _MOST_BYTES:
+            if is_empty:
+                made.detach().view(BITS[size]).fill_(poison)
             return made
-        bits = made.new_full((GUARD + span + tail(span),), poison, dtype=_BITS[size])
-        storage = bits.untyped_storage()[GUARD * size : (GUARD + span) * size]
+        bands = Bands((length // size,), Placement((1,)), size, poison, made.device)
+        storage = bands.memory.untyped_storage()[GUARD * size : GUARD * size + length]
         storage.is_between_bands = True
         tensor = made.new_empty(0).set_(storage, 0, made.shape, made.stride())
-        if not (is_empty and dtype in FLOATS):
+        if not is_empty:
             tensor.copy_(made.detach())
-        self._bytes += span * size
-        self.guarded.append(_Guarded(bits, span, poison, self.direction, users_place(stack())))
+        self._bytes += length
+        self._guarded.append((bands, self.direction, users_place(stack())))
         return tensor.requires_grad_(made.requires_grad)
 
 
@@ -154,16 +138,7 @@ def _is_plain(made: Any, keywords: Mapping[str, Any]) -> bool:
 @contextmanager
 def native_poison(device: torch.device) -> Iterator[None]:
     """Deterministic mode, in which torch fills `empty` with NaN even when compiled code calls it."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    had_compiler = internals.is_inductor_loaded()
-    internals.use_deterministic_algorithms(True, warn_only=warned_only or not was_on)
-    try:
-        with nullcontext() if device.type == "cpu" else warnings.catch_warnings():
-            if device.type != "cpu":
-                warnings.filterwarnings("ignore", ".*deterministic")
-            yield
-    finally:
-        internals.use_deterministic_algorithms(was_on, warn_only=warned_only)
-        if not had_compiler and internals.is_inductor_loaded():  # which may have copied the mode
-            torch.use_deterministic_algorithms(was_on, warn_only=warned_only)
+    with internals.deterministic(), nullcontext() if device.type == "cpu" else warnings.catch_warnings():
+        if device.type != "cpu":
+            warnings.filterwarnings("ignore", ".*deterministic")
+        yield

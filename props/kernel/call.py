@@ -1,8 +1,8 @@
 """One call of a kernel in this process, forward and backward, with the checks beside the values."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,9 @@ from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.states import OUT, OUTPUT, USUAL
 from ulpcheck.props.kernel import handed, parameters
 from ulpcheck.props.kernel.allocations import Allocations
-from ulpcheck.props.kernel.guards import LARGE, Buffer, Poison, stray_write
+from ulpcheck.props.kernel.guards import FRESH, LARGE, Buffer
 from ulpcheck.props.kernel.outcome import Outcome, Problem
-from ulpcheck.props.kernel.passes import Passes, kept_inputs, may_overwrite
+from ulpcheck.props.kernel.passes import Passes, may_overwrite
 from ulpcheck.props.kernel.problems import misfit, overwritten, overwritten_output, raised, states_a_limit
 from ulpcheck.props.kernel.seeding import seed_all
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
@@ -37,44 +37,38 @@ class Call:
     case: Case
     device: torch.device
     mutates: Sequence[str]
-    poison: Poison
-    allocations: Allocations | None
-    begin: Callable[[str], None]
-    within: AbstractContextManager[Any]
+    large: Collection[str] = ()  # the tensors around which the poison is LARGE
+    allocations: Allocations | None = None  # guards what the kernel makes
+    begin: Callable[[str], None] = lambda direction: None  # is told of each pass
+    within: AbstractContextManager[Any] = field(default_factory=nullcontext)  # is entered for each
+    shared: Mapping[str, Buffer] = field(default_factory=dict)  # with another call
 
     def __post_init__(self) -> None:
-        self._buffers = {name: self._buffer(self.case, name) for name in self.case.tensors}
-        self._start()
-
-    def _start(self) -> None:
+        self._buffers = {name: self.shared.get(name) or self._buffer(name) for name in self.case.tensors}
         # No method of this call, since that cycle would keep its tensors until Python's next collection.
-        running = partial(_running, self.case.state.mode, self.allocations, self.within)
+        running = partial(_running, self.case.state.mode, self.allocations, self.begin, self.within)
         self._passes = Passes(self.case, self.mutates, running)
         self._outcome = Outcome(device=str(self.device))
         self._results: dict[str, torch.Tensor] = {}
 
-    def _buffer(self, case: Case, name: str) -> Buffer:
+    def _buffer(self, name: str) -> Buffer:
         """What needs no gradient under inference_mode is, as a rule, made within it."""
-        is_inference = case.state.mode == "inference_mode" and name not in case.tracked
-        with torch.inference_mode() if is_inference else nullcontext():
-            return Buffer(case.tensors[name], case.placement(name), self.device, name in self.poison.around)
+        case = self.case
+        with torch.inference_mode(case.state.mode == "inference_mode" and name not in case.tracked):
+            return Buffer(case.tensors[name], case.placement(name), self.device, name in self.large)
 
-    def beside(self, case: Case) -> "Call":
-        """Another call, which shares the inputs that do not differ, as two uses of a layer share weights."""
-        other = replace(self, case=case)
-        if not self.case.state.other:
-            other._buffers |= {name: self._buffers[name] for name in kept_inputs(self.case, self.mutates)}
-        return other
+    @property
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: buffer.tensor for name, buffer in self._buffers.items()}
 
-    def call_earlier(self, earlier: Case) -> None:
-        """A whole call on the numbers of `earlier`, after which the same tensors get the case's own."""
-        changing = self._buffers.keys() - kept_inputs(self.case, self.mutates)
-        self._refill(earlier, changing)
-        self.forward()
-        self.backward()
-        self._refill(self.case, changing)
-        torch.clear_autocast_cache()  # torch's own stale copy, if the whole run is under autocast
-        self._start()
+    def beside(self, case: Case, shared: Iterable[str]) -> "Call":
+        """Another call, which has some of the same tensors, as two uses of a layer have its weights."""
+        return replace(self, case=case, shared={name: self._buffers[name] for name in shared})
+
+    def refill(self, case: Case, names: Iterable[str]) -> None:
+        with _blamed("forward"):  # it may have resized one
+            for name in names:
+                self._buffers[name].refill(case.tensors[name])
 
     @contextmanager
     def keeping_state(self) -> Iterator[None]:
@@ -84,95 +78,56 @@ class Call:
             with _blamed("forward"), _mode(self.case.state.mode):
                 kept.close()
 
-    def call_in_a_row(self) -> None:
-        """The calls before this one. Each has arguments of its own, and the module's tensors of this one."""
-        case = self.case
-        for earlier in case.earlier:
-            other = replace(self, case=earlier)
-            other._buffers |= {name: self._buffers[name] for name in case.held}
-            self._refill(earlier, case.refilled)
-            other.forward()
-            other.backward()
-        self._refill(case, case.refilled)
-
-    def _refill(self, case: Case, names: Iterable[str]) -> None:
-        with _blamed("forward"):  # it may have resized one
-            for name in names:
-                self._buffers[name].refill(case.tensors[name])
-
     def forward(self) -> None:
-        case, out = self.case, self._out()
+        case, options = self.case, self.case.options | self.case.state_keywords
+        if case.state.has_out or self.kernel.needs_out:
+            if not case.state.alias:
+                array, placement = out_buffer(case, LARGE if FRESH in self.large else np.nan)
+                self._buffers[OUT] = Buffer(array, placement, self.device, FRESH in self.large)
+            options[OUT] = self._buffers[case.state.alias or OUT].tensor
         if case.recipe and case.recipe.is_seeded and not case.repeats:
             seed_all(case.recipe.seed)
-        tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
-        options = case.options | case.state_keywords | ({} if out is None else {OUT: out})
-        written = {"output": out.detach()} if out is not None and case.state.has_out else {}
-        self.begin("forward")
-        returned = self._passes.forward(self.kernel, tensors, options, as_given=True)
-        self._collect("forward", self._decoded(written or returned))
+        returned = self._passes.forward(self.kernel, self._tensors, options, as_given=True)
+        with _blamed("forward"):
+            try:
+                self._collect(case.decoded(returned))
+            except BadValue as error:
+                self._outcome.problems.append(Problem("dtype", "forward", str(error)))
 
-    def _decoded(self, results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        try:
-            with _blamed("forward", BadValue):
-                return self.case.decoded(results)
-        except BadValue as error:
-            self._outcome.problems.append(Problem("dtype", "forward", str(error)))
-            return {}
-
-    def _out(self) -> torch.Tensor | None:
-        case, state = self.case, self.case.state
-        if not (state.has_out or self.kernel.needs_out):
-            return None
-        if not state.alias:
-            array, placement = out_buffer(case, LARGE if self.poison.fresh else np.nan)
-            self._buffers[OUT] = Buffer(array, placement, self.device, self.poison.fresh)
-        return self._buffers[state.alias or OUT].tensor
-
-    def backward(self) -> None:
-        if self._can_go_back():
-            self._outcome.parameters = parameters.behind(self._results.values(), self.kernel.function)
-            self._collect("backward", self._gradients(self._buffers))
-            self._outcome.absent = self._passes.absent
+    def backward(self, unseen: "Call | None" = None) -> None:
+        """With `unseen`, one on that call's upstream gradients, which keeps the graph and nothing else."""
+        case, outcome, results = self.case, self._outcome, self._results
+        # Judging reports an output that is missing or has the wrong shape.
+        fits = all(name in results and results[name].shape == x.shape for name, x in case.upstream.items())
+        if outcome.problems or not (fits and case.differentiated):
+            return
+        connected = [name for name in case.upstream if results[name].requires_grad]
+        # In another state a cut graph is no misuse: the gradient is then zero, and is judged.
+        outcome.has_gradient = bool(connected) or case.state != USUAL
+        outcome.cut = tuple(name for name in case.upstream if name not in connected and connected)
+        outcome.parameters = parameters.behind(results.values(), self.kernel.function)
+        upstream = [(unseen or self)._buffers[GRADIENT + name].tensor for name in connected]
+        gradients = self._passes.backward([results[name] for name in connected], upstream, bool(unseen))
+        if not unseen:
+            outcome.absent = self._passes.absent
+            with _blamed("backward"):
+                self._collect(gradients)
 
     def resume(self) -> None:
         """The backward pass, after another call has used the kernel's modules."""
-        tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
-        with self.kernel.stateful.holding(tensors) if self.kernel.stateful else nullcontext():
+        with self.kernel.stateful.holding(self._tensors) if self.kernel.stateful else nullcontext():
             self.backward()
 
-    def retaining_backward(self, other: Case) -> None:
-        """With the upstream gradients of `other`, and no look at what comes of it."""
-        if self._can_go_back():
-            names = [GRADIENT + name for name in other.upstream]
-            self._gradients({name: self._buffer(other, name) for name in names}, retain=True)
-
-    def _gradients(self, upstream: Mapping[str, Buffer], retain: bool = False) -> dict[str, torch.Tensor]:
-        self.begin("backward")
-        connected = [name for name in self.case.upstream if self._results[name].requires_grad]
-        # In another state a cut graph is no misuse: the gradient is then zero, and is judged.
-        self._outcome.has_gradient = bool(connected) or self.case.state != USUAL
-        self._outcome.cut = tuple(x for x in self.case.upstream if x not in connected and connected)
-        outputs = [self._results[name] for name in connected]
-        seeds = [upstream[GRADIENT + name].tensor for name in connected]
-        return self._passes.backward(outputs, seeds, bool(self.allocations), retain)
-
-    def _can_go_back(self) -> bool:
-        """Judging reports an output that is missing or has the wrong shape."""
-        upstream, results = self.case.upstream, self._results
-        fits = all(name in results and results[name].shape == each.shape for name, each in upstream.items())
-        return bool(self.case.differentiated) and fits and not self._outcome.problems
-
-    def _collect(self, direction: str, results: Mapping[str, torch.Tensor]) -> None:
+    def _collect(self, results: Mapping[str, torch.Tensor]) -> None:
         self._results |= results
-        with _blamed(direction):  # a device reports its errors when it is next waited for
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-            for name, tensor in results.items():
-                if problem := misfit(self.case, name, tensor, self.device):
-                    self._outcome.problems.append(problem)
-                else:  # a copy, since a later pass may reuse its memory
-                    dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
-                    self._outcome.outputs[name] = dtypes.to_numpy(dense).copy()
+        if self.device.type == "cuda":  # a device reports its errors when it is next waited for
+            torch.cuda.synchronize(self.device)
+        for name, tensor in results.items():
+            if problem := misfit(self.case, name, tensor, self.device):
+                self._outcome.problems.append(problem)
+            else:  # a copy, since a later pass may reuse its memory
+                dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
+                self._outcome.outputs[name] = dtypes.to_numpy(dense).copy()
 
     def changed_results(self, direction: str) -> list[str]:
         """Those that no longer hold what they held when that pass returned."""
@@ -193,9 +148,7 @@ class Call:
             outcome.broke_device = True
             remark = "; that left the device unusable, so only isolate=True can shrink the case"
             problem = problem._replace(message=problem.message + remark)
-        elif (
-            isinstance(error, Unsupported) or _reduces_nothing(case) or case.operator.judging.may_refuse(case)
-        ):
+        elif isinstance(error, Unsupported) or _may_be_refused(case):
             return Outcome(skipped=str(error).strip().partition("\n")[0] or "unsupported")
         outcome.problems.append(problem)
         outcome.is_refused = states_a_limit(error) and not outcome.broke_device
@@ -208,7 +161,7 @@ class Call:
             changed = self.changed_results("forward")
             problems += [overwritten_output(name) for name in changed if not self._lies_in_an_input(name)]
         for name, buffer in self._buffers.items():
-            array, count, strays = buffer.read()
+            array, count = buffer.read()
             if case.operator.updates(name):
                 # Integers and masks are judged in float64, as those that it returns are.
                 self._outcome.outputs.setdefault(
@@ -217,10 +170,9 @@ class Call:
             is_out = name not in case.tensors or name == case.state.alias
             if count and not (is_out or may_overwrite(case, name, self.mutates)):
                 problems.append(overwritten(name, f"{count} of {array.size} elements"))
-            if strays:
-                problems.append(Problem("stray write", name, stray_write(name, strays)))
+            problems += buffer.stray_writes(name, name)
         if self.allocations:
-            problems += self.allocations.strays(self._results)
+            problems += self.allocations.stray_writes(self._results)
         return self._outcome
 
     def _lies_in_an_input(self, output: str) -> bool:
@@ -244,8 +196,9 @@ def out_buffer(case: Case, filler: float = np.nan) -> tuple[Array, Placement]:
 
 @contextmanager
 def _running(
-    mode: str, allocations: Allocations | None, within: AbstractContextManager[Any], direction: str
+    mode: str, allocations: Allocations | None, begin: Callable[[str], None], within: Any, direction: str
 ) -> Iterator[None]:
+    begin(direction)
     if allocations:
         allocations.direction = direction
     with _blamed(direction), _mode(mode), allocations or nullcontext(), within:
@@ -266,15 +219,15 @@ def _responds(device: torch.device) -> bool:
 
 
 @contextmanager
-def _blamed(direction: str, spared: type[Exception] = BadType) -> Iterator[None]:
+def _blamed(direction: str) -> Iterator[None]:
     try:
         yield
-    except (BadType, spared):  # such as a reference's results that the kernel's do not match
+    except BadType:  # such as a reference's results that the kernel's do not match
         raise
     except (Exception, SystemExit) as error:
         raise KernelRaised(direction, error) from error
 
 
-def _reduces_nothing(case: Case) -> bool:
+def _may_be_refused(case: Case) -> bool:
     """A maximum or a mean of no elements is undefined, so a kernel is free to refuse one."""
-    return case.recipe is not None and not case.first_recipe.width
+    return bool(case.recipe and not case.first_recipe.width) or case.operator.judging.may_refuse(case)

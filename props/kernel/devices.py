@@ -8,12 +8,27 @@ import torch
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import CONTRACTS, STANDARD, Contract
 from ulpcheck.props.process import worker
-from ulpcheck.props.process.torch_state import SWITCHES, current, switched
+from ulpcheck.props.process.torch_state import ON_CUDA, current, switched
 
-_OF_ONEDNN = {"tf32_matmul": "mkldnn.matmul.fp32_precision", "tf32_convolution": "mkldnn.conv.fp32_precision"}
-# torch's word for each value of those fields.
-_PRECISIONS = {False: "ieee", True: "tf32", "bfloat16": "bf16"}
-_HALF_SUMS = ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")
+_AS_IS = {False: False, True: True}
+_OF_ONEDNN = {False: "ieee", True: "tf32", "bfloat16": "bf16"}
+_MATMUL, _CONVOLUTION, _SUMS = "tf32_matmul", "tf32_convolution", "reduced_precision_sums"
+# For each kind of device: a field of the contract, a switch that it follows, and their values side by side.
+_FOLLOWED: dict[str, list[tuple[str, str, dict[Any, Any]]]] = {
+    "cuda": [
+        (_MATMUL, _MATMUL, _AS_IS),
+        (_CONVOLUTION, _CONVOLUTION, _AS_IS),
+        (_SUMS, "fp16_reduced_precision_reduction", _AS_IS),
+        (_SUMS, "bf16_reduced_precision_reduction", _AS_IS),
+    ],
+    "xpu": [(_MATMUL, "xpu_tf32", _AS_IS), (_CONVOLUTION, "xpu_tf32", _AS_IS)],
+    "cpu": [
+        (_MATMUL, "mkldnn.matmul.fp32_precision", _OF_ONEDNN),
+        (_CONVOLUTION, "mkldnn.conv.fp32_precision", _OF_ONEDNN),
+    ],
+}
+if not current(["mkldnn.matmul.fp32_precision"]):  # before torch 2.9, only this setting reaches a CPU
+    _FOLLOWED["cpu"] = [(_MATMUL, "matmul_precision", {False: "highest", "bfloat16": "medium"})]
 
 
 def available(name: str | torch.device) -> torch.device:
@@ -33,31 +48,24 @@ def available(name: str | torch.device) -> torch.device:
 
 def flags(device: str | torch.device) -> dict[str, Any]:
     """torch's settings that change what arithmetic the device does. Off CUDA, only those that are on."""
-    match torch.device(device).type:
-        case "cuda":
-            names = [name for name, each in SWITCHES.items() if each.on_cuda]
-            return dict.fromkeys(names, False) | current(names)
-        case "xpu":
-            return dict.fromkeys(_OF_ONEDNN, True) if current(["xpu_tf32"]).get("xpu_tf32") else {}
-        case "cpu":
-            words, values = _onednns_precisions(), {word: value for value, word in _PRECISIONS.items()}
-            return {name: value for name, word in words.items() if (value := values.get(word))}
-    return {}
+    kind = torch.device(device).type
+    return dict.fromkeys(ON_CUDA, False) | current(ON_CUDA) if kind == "cuda" else _turned_on(kind)
 
 
-def _onednns_precisions() -> dict[str, str]:
-    """Before torch 2.9 there is one flag, and only its lowest setting reaches a CPU."""
-    if found := current(_OF_ONEDNN.values()):
-        return {name: found[flag] for name, flag in _OF_ONEDNN.items()}
-    return {"tf32_matmul": "bf16"} if torch.get_float32_matmul_precision() == "medium" else {}
+def _turned_on(kind: str) -> dict[str, Any]:
+    """The fields of a contract that torch's switches now turn on."""
+    found = {}
+    for field, switch, settings in _FOLLOWED.get(kind, ()):
+        values = {setting: value for value, setting in settings.items()}
+        if value := values.get(current([switch]).get(switch)):
+            found[field] = value
+    return found
 
 
 def resolved(contract: Contract, device: torch.device) -> Contract:
     """`contract` with each switch that follows the device decided."""
-    found = flags(device)
-    switches = {name: found.get(name, False) for name in ("tf32_matmul", "tf32_convolution")}
+    switches = dict.fromkeys([_MATMUL, _CONVOLUTION, _SUMS], False) | _turned_on(device.type)
     switches["truncating_sums"] = device.type == "cuda"
-    switches["reduced_precision_sums"] = any(map(found.get, _HALF_SUMS))
     undecided = {name: each for name, each in switches.items() if getattr(contract, name) is None}
     return contract.replace(name=contract.name, **undecided)
 
@@ -71,34 +79,17 @@ def unresolved(contract: Contract) -> Contract:
 
 def switches_behind(contract: Contract, device: str, unless: Contract) -> dict[str, Any]:
     """The values of torch's switches that led to a stored contract, but for where it is as `unless`."""
-    switches: dict[str, Any] = {}
-    for name, chosen in vars(unresolved(contract)).items():
-        if chosen is None and (value := getattr(contract, name)) not in (None, getattr(unless, name)):
-            switches |= _switches(torch.device(device).type, name, value)
+    chosen, switches = unresolved(contract), {}
+    for field, switch, settings in _FOLLOWED.get(torch.device(device).type, ()):
+        value = getattr(contract, field)
+        if getattr(chosen, field) is None and value not in (None, getattr(unless, field)):
+            switches[switch] = settings.get(value, settings[False])
     return switches
 
 
 def flags_of(contract: Contract, device: str) -> AbstractContextManager[None]:
     """torch's precision flags as a stored case had them."""
     return switched(**switches_behind(contract, device, resolved(STANDARD, torch.device(device))))
-
-
-def _switches(kind: str, name: str, value: Any) -> dict[str, Any]:
-    """Those that give one field of the contract this value on that kind of device."""
-    match kind, name:
-        case "cuda", "tf32_matmul":
-            return {"cublas_allow_tf32": bool(value)}
-        case "cuda", "tf32_convolution":
-            return {"cudnn_allow_tf32": bool(value)}
-        case "cuda", "reduced_precision_sums":
-            return dict.fromkeys(_HALF_SUMS, value)
-        case "xpu", "tf32_matmul" if current(["xpu_tf32"]):
-            return {"xpu_tf32": bool(value)}
-        case "cpu", _ if name in _OF_ONEDNN and current([_OF_ONEDNN[name]]):
-            return {_OF_ONEDNN[name]: _PRECISIONS[value]}
-        case "cpu", "tf32_matmul":
-            return {"matmul_precision": "medium" if value == "bfloat16" else "highest"}
-    return {}
 
 
 def is_fragile(device: str) -> bool:

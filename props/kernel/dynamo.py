@@ -8,7 +8,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.kernel.outcome import Outcome
-from ulpcheck.props.process import internals
+from ulpcheck.props.process.internals import COMPILING
 
 LEFT_OUT = "it needed one more compiled graph than the run allows"
 
@@ -25,6 +25,8 @@ LEFT_OUT = "it needed one more compiled graph than the run allows"
 _FIRST_GRAPHS, _SHRINKING_GRAPHS = 4, 12
 # So many other states of training get a graph each. The rest run only where they fit one.
 _STATE_GRAPHS = 5
+_NO_LIMIT = {"cache_size_limit": 10**6, "accumulated_cache_size_limit": 10**6}
+_GRAPH_PREFIX = "__compiled_fn"  # of each graph's name, in the code that calls it
 
 
 class Interrupted(BaseException):
@@ -48,24 +50,25 @@ class Watch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if not internals.is_dynamo_loaded() or internals.COMPILING.loss:
-            yield
-            return
-        with internals.dynamo_hooked(self._switching, self._compiling):
+        with (
+            COMPILING.wrapping("eval_frame._callback_from_stance", self._switching),
+            COMPILING.wrapping("convert_frame._compile", self._compiling),
+            COMPILING.find("config").patch(**_NO_LIMIT) if COMPILING.is_ready else nullcontext(),
+        ):
             yield
 
-    def _switching(self, callback: Any) -> Any:
+    def _switching(self, switch: Callable[[Any], Any], callback: Any) -> Any:
         """Dynamo turns itself on for a compiled function, and off for each graph that it made of one."""
         wrapper, *outer = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2))]
         if callback is None:
             names = (name for code in outer for name in code.co_names)
-            if self.entries and any(name.startswith(internals.GRAPH_PREFIX) for name in names):
+            if self.entries and any(name.startswith(_GRAPH_PREFIX) for name in names):
                 self.entries[-1] += 1
         elif wrapper not in outer:
             self.entries.append(0)
             if not self.may_enter:
                 raise Interrupted
-        return callback
+        return switch(callback)
 
     def _compiling(
         self, compile: Callable[..., Any], code: CodeType, *arguments: Any, **keywords: Any
@@ -77,7 +80,8 @@ class Watch:
             return compile(code, *arguments, **keywords)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200]
-            is_graph_break = internals.is_unsupported_by_dynamo(error) and "limit" not in reason.lower()
+            is_unsupported = isinstance(error, COMPILING.find("exc.Unsupported", "exc.UserError"))
+            is_graph_break = is_unsupported and "limit" not in reason.lower()
             if not is_graph_break:
                 self.error = f"{type(error).__name__}: {reason}"
             raise
@@ -86,7 +90,7 @@ class Watch:
 def forget(codes: set[CodeType]) -> None:
     """With the limit back, a function that kept a run's graphs would run eager for every new shape."""
     for code in codes:
-        internals.forget_graphs(code)
+        COMPILING.find("eval_frame.remove_from_cache")(code)
 
 
 @dataclass

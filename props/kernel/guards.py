@@ -1,13 +1,12 @@
 """Tensors placed in poisoned buffers, so that a stray write shows and a stray read spoils the result."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import dtypes, scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import Placement
@@ -35,81 +34,74 @@ POISON = {
 }
 # The other poison. Every format of 16 bits holds it, and unlike a NaN it wins a comparison.
 LARGE = 24576.0
+# A call is told the tensors around which that is the poison. This name is for all that is not the case's.
+FRESH = "what the kernel allocates"
+BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Poison(NamedTuple):
-    """Where memory that the kernel should not read holds LARGE. Elsewhere it holds NaN."""
-
-    around: frozenset[str] = frozenset()  # these tensors of the case
-    fresh: bool = False  # in and around what the kernel allocates
+def everywhere(case: Case) -> list[str]:
+    return [*case.tensors, FRESH]
 
 
-def everywhere(case: Case) -> Poison:
-    return Poison(frozenset(case.tensors), fresh=True)
+def large_bits(dtype: str) -> int:
+    value = min(LARGE, FLOATS[dtype].largest) if dtype in FLOATS else 2**14 * dtype.startswith("float")
+    return int(dtypes.bits(np.array(value, dtypes.NUMPY[dtype])))
 
 
-def tail(span: int) -> int:
-    """Elements after a tensor. A block with no mask overshoots by up to a row, or by a usual block size."""
-    return min(max(span, 1024), 2**15)
+class Bands:
+    """Memory for a tensor, as integers of `size` bytes. `poison` lies before it, after it and in its gaps."""
 
-
-def large_in(dtype: str) -> float:
-    return min(LARGE, FLOATS[dtype].largest) if dtype in FLOATS else 2**14 * dtype.startswith("float")
-
-
-class Buffer:
-    def __init__(self, array: Array, placement: Placement, device: torch.device, large: bool = False) -> None:
-        self._array, self._placement, self._large = array, placement, large
-        self._memory = dtypes.to_torch(self._laid_out()).to(device, copy=True)
-        self.tensor = self._memory.as_strided(
-            array.shape, placement.strides, GUARD + placement.offset
-        ).detach()
-
-    def _laid_out(self) -> Array:
-        """What the memory should hold. Only its checksum is kept, since a copy may be gigabytes."""
-        array, placement = self._array, self._placement
+    def __init__(
+        self, shape: Shape, placement: Placement, size: int, poison: int, device: torch.device
+    ) -> None:
         # Room for a kernel that takes a stride-0 view for a dense one, so that it meets poison, not the heap.
-        span = max(placement.span(array.shape), placement.offset + array.size)
-        flat = np.empty(GUARD + span + tail(span), array.dtype)
+        span = max(placement.span(shape), placement.offset + math.prod(shape))
+        # A block with no mask overshoots by up to a row, or by a usual block size.
+        tail = min(max(span, 1024), 2**15)
+        self.memory = torch.full([GUARD + span + tail], poison, dtype=BITS[size], device=device)
+        self.inside = self.memory.as_strided(shape, placement.strides, GUARD + placement.offset)
+        self._poison = poison
+
+    def stray_writes(self, subject: str, where: str) -> list[Problem]:
+        changed, start = self.memory != self._poison, int(self.inside.storage_offset())
+        changed.as_strided(self.inside.shape, self.inside.stride(), start).fill_(False)
+        if not (count := int(changed.count_nonzero())):
+            return []
+        how = f"{count} element(s), the first at offset {changed.nonzero()[0, 0] - start}"
+        return [Problem("stray write", subject, f"the kernel wrote outside {where}: {how}")]
+
+
+class Buffer(Bands):
+    """Its `tensor` is a copy of the array."""
+
+    def __init__(self, array: Array, placement: Placement, device: torch.device, large: bool = False) -> None:
         name = dtypes.name_of(array.dtype)
-        if self._large:
-            flat[:] = large_in(name)
-        else:
-            dtypes.bits(flat)[:] = POISON[name]
-        dtypes.bits(self._view(flat))[...] = dtypes.bits(array)
-        self._length, self._checksum = len(flat), scanning.checksum(flat)
-        return flat
+        poison = large_bits(name) if large else POISON[name]
+        super().__init__(array.shape, placement, array.itemsize, poison, device)
+        self.tensor = self.inside.view(getattr(torch, name)).detach()
+        self._array = array
+        _copy(dtypes.bits(array), self.inside)
 
     def refill(self, array: Array) -> None:
         """In place, as an optimiser changes a weight: the tensor is the same object, in a new version."""
         self._array = array
-        distinct = tuple(slice(None) if stride else slice(1) for stride in self.tensor.stride())
-        with torch.inference_mode() if self.tensor.is_inference() else nullcontext():
-            self._memory.copy_(dtypes.to_torch(self._laid_out()))
-            # Through the tensor as well, since a kernel may have given it other `.data`.
-            self.tensor.detach()[distinct].copy_(dtypes.to_torch(np.array(array))[distinct])
+        with torch.inference_mode(self.tensor.is_inference()):
+            _copy(dtypes.bits(array), self.inside)
+            _copy(array, self.tensor.detach())  # to which a kernel may have given other `.data`
 
-    def read(self) -> tuple[Array, int, list[int]]:
-        """The tensor now; how many of its elements changed; and the offsets from it of other changes."""
-        after = dtypes.to_numpy(self._memory)[: self._length]
-        if scanning.checksum(after) == self._checksum:
-            return self._view(after), 0, []
-        changed = dtypes.bits(after) != dtypes.bits(self._laid_out())
-        inside = int(self._view(changed).sum())
-        self._view(changed)[...] = False
-        return self._view(after), inside, (np.flatnonzero(changed) - GUARD - self._placement.offset).tolist()
-
-    def _view(self, flat: Array) -> Array:
-        strides = [stride * flat.itemsize for stride in self._placement.strides]
-        start = (GUARD + self._placement.offset) * flat.itemsize
-        return np.ndarray(self._array.shape, flat.dtype, dtypes.bits(flat).data, start, strides)
+    def read(self) -> tuple[Array, int]:
+        """The tensor now, and how many of its elements have changed."""
+        bits = dtypes.to_numpy(self.inside)
+        return bits.view(self._array.dtype), int(np.count_nonzero(bits != dtypes.bits(self._array)))
 
 
-def stray_write(where: str, offsets: list[int]) -> str:
-    return f"the kernel wrote outside {where}: {len(offsets)} element(s), the first at offset {offsets[0]}"
+def _copy(array: Array, target: torch.Tensor) -> None:
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    target[distinct].copy_(dtypes.to_torch(np.array(array[distinct])))
 
 
 Outputs = Mapping[str, Array]
+Run = Callable[[Collection[str]], Outputs]  # with LARGE around those
 
 # A kernel with atomics varies by itself. A difference counts only if it follows the poison through this
 # order of calls, True being the other poison, which chance would do once in 2^12 times at the most.
@@ -122,41 +114,31 @@ def has_nan(outputs: Outputs) -> bool:
         return any(map(scanning.has_nan, outputs.values()))
 
 
-def misreads(case: Case, usual: Outputs, run: Callable[[Poison], Outputs]) -> list[Problem]:
+def misreads(case: Case, usual: Outputs, run: Run) -> list[Problem]:
     """`usual` is what `run` gave with NaN everywhere."""
     swayed = _differences(usual, run(everywhere(case)))
     for is_other in _TRIALS:
         if not swayed:
             return []
-        found = _differences(usual, run(everywhere(case) if is_other else Poison()))
+        found = _differences(usual, run(everywhere(case) if is_other else ()))
         swayed = {name: where for name, where in swayed.items() if (name in found) == is_other}
     return list(_causes(case, usual, swayed, run)) if swayed else []
 
 
-def _causes(
-    case: Case, usual: Outputs, swayed: Mapping[str, Array], run: Callable[[Poison], Outputs]
-) -> Iterator[Problem]:
-    fresh = run(Poison(fresh=True))
+def _causes(case: Case, usual: Outputs, swayed: Mapping[str, Array], run: Run) -> Iterator[Problem]:
+    fresh = run([FRESH])
     by_fresh = _differences(usual, fresh)
-    by_tensor = {
-        name: _differences(usual, run(Poison(frozenset([name])))) for name in [*case.tensors][:_MOST_SUSPECTS]
-    }
+    by_tensor = {name: _differences(usual, run([name])) for name in [*case.tensors][:_MOST_SUSPECTS]}
     for name, where in swayed.items():
-        sources = [tensor for tensor, found in by_tensor.items() if name in found]
-        if name in by_fresh and (untouched := by_fresh[name] & (fresh[name] == LARGE)).any():
+        reached = f"which reached {_elements(name, where)}"
+        if name not in by_fresh:
+            outside = " and ".join(x for x, found in by_tensor.items() if name in found) or "its tensors"
+            yield Problem("stray read", name, f"the kernel read outside {outside}, {reached}")
+        elif (untouched := by_fresh[name] & (fresh[name] == LARGE)).any():
             yield Problem("unwritten", name, f"the kernel left {_elements(name, untouched)} unwritten")
-        elif name in by_fresh:
-            memory = f"memory that it allocated{', or out,' if case.state.has_out else ''} and never wrote"
-            yield Problem(
-                "unwritten", name, f"the kernel read {memory}, which reached {_elements(name, where)}"
-            )
         else:
-            outside = " and ".join(sources) or "its tensors"
-            yield Problem(
-                "stray read",
-                name,
-                f"the kernel read outside {outside}, which reached {_elements(name, where)}",
-            )
+            memory = f"memory that it allocated{', or out,' if case.state.has_out else ''} and never wrote"
+            yield Problem("unwritten", name, f"the kernel read {memory}, {reached}")
 
 
 def _differences(first: Outputs, second: Outputs) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from ulpcheck.props.cases.layouts import Placement
 def has_changed(tensor: torch.Tensor, copy: Array) -> bool:
     """Not if it was freed or resized, which no reader could miss."""
     if (
-        not _address(tensor)
+        not address(tensor)
         or tensor.shape != copy.shape
         or dtypes.name_of(tensor.dtype) != dtypes.name_of(copy.dtype)
     ):
@@ -22,10 +22,10 @@ def has_changed(tensor: torch.Tensor, copy: Array) -> bool:
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return 0 != _address(first) == _address(second)
+    return 0 != address(first) == address(second)
 
 
-def _address(tensor: torch.Tensor) -> int:
+def address(tensor: torch.Tensor) -> int:
     try:
         return tensor.untyped_storage().data_ptr() if tensor.numel() else 0
     except (RuntimeError, NotImplementedError):  # it is sparse, or a CUDA graph has taken it back

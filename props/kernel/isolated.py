@@ -6,12 +6,12 @@ import os
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from ulpcheck.props.kernel.local import Caller
 from ulpcheck.props.kernel.outcome import Conditions, Outcome, Problem
 from ulpcheck.props.kernel.ranks import bare
 from ulpcheck.props.kernel.signature import Kernel
-from ulpcheck.props.process import internals, worker
+from ulpcheck.props.process import worker
 
 _LOADING_SECONDS = 600  # imports and a device's start are not the kernel's time
 _BLAMING_SECONDS = 30
@@ -31,19 +31,8 @@ _HISTORY_BYTES = 2**28
 # A hasty call gets this many times the slowest that returned, and at least so many seconds. A hang that is
 # reported has had the whole timeout.
 _PATIENCE, _PATIENCE_AFTER_HANG, _STEADY_PATIENCE = 4, 0.5, 5
-
-
-class _Progress(NamedTuple):
-    """How far a call has come. The worker sends it before each step that may kill it."""
-
-    direction: str = "forward"
-    lead: str = "forward"  # the words before those of its death
-    configs: Sequence[str] = ()
-    has_returned: bool = False  # the case has already run to its end
-
-    def ended(self, cause: str, words: str) -> Outcome:
-        problem = Problem(cause, self.direction, f"{self.lead} {words}")
-        return Outcome(problems=[problem], tuning=Tuning(ran=list(self.configs)))
+# A worker tells of each step that may kill it: a pass, by its direction; a list of configs; or one of these.
+_STIRRING, _RETURNED = "stirring the heap", "the case has run to its end"
 
 
 class Isolated:
@@ -54,7 +43,8 @@ class Isolated:
         self._worker, self._timeout = worker.Worker(), conditions.timeout
         self._history: deque[Case] = deque()  # what this worker has survived
         # torch's own kernels do not stop to tune themselves, so a hang need not cost the whole timeout.
-        self._slowest, self._least_patience = 0.0, _STEADY_PATIENCE if kernel.reference else self._timeout
+        is_steady = kernel.reference and "compile" not in kernel.name
+        self._slowest, self._least_patience = 0.0, _STEADY_PATIENCE if is_steady else self._timeout
         folder = Path(os.environ.get("ULPCHECK_DIR", ".ulpcheck")).absolute()
         self._pending, self._had_folder = folder / f"running-{uuid.uuid4().hex[:10]}.npz", folder.exists()
 
@@ -69,27 +59,26 @@ class Isolated:
             if not self._had_folder:
                 self._pending.parent.rmdir()
 
-    def __call__(self, case: Case, may_compile: bool = True) -> Outcome:
+    def __call__(self, case: Case, may_compile: bool = True, patient: bool = False) -> Outcome:
         earlier = list(self._history)
-        outcome = self._attempt(case, may_compile)
-        if not outcome.has_died or not earlier:
+        outcome, error = self._attempt(case, may_compile, patient)
+        if not (error or (earlier and outcome.has_died)):
             return outcome
         # Memory that one call corrupts may kill a later one, so only a fresh worker's death is proof.
-        alone = self._attempt(case)
+        alone, again = self._attempt(case, patient=patient)
+        if error and again:  # misuse shows in every worker
+            raise again
         if alone.has_died:
             return alone
         deadline = time.monotonic() + _BLAMING_SECONDS
         for suspect in reversed(earlier):
             self.retire()
-            if time.monotonic() < deadline and (guilty := self._attempt(suspect, has_run=True)).has_died:
+            if time.monotonic() < deadline and (guilty := self._attempt(suspect)[0]).has_died:
                 return replace(guilty, culprit=suspect)
         self.retire()
         if outcome.retry:  # it was only given little time
             return alone
-        doubt = (
-            f"; it did not recur in a fresh worker, so it is a matter of chance, or of the {len(earlier)} "
-            "call(s) before it, which may have corrupted memory"
-        )
+        doubt = "; it did not recur in a fresh worker, so it is by chance, or earlier calls corrupted memory"
         return replace(outcome, problems=[x._replace(message=x.message + doubt) for x in outcome.problems])
 
     @property
@@ -102,46 +91,37 @@ class Isolated:
         self._worker.close()
         self._history.clear()
 
-    def _attempt(
-        self, case: Case, may_compile: bool = True, patient: bool = False, has_run: bool = False
-    ) -> Outcome:
-        """A kernel's own exceptions are in its outcome. One that escapes is misuse, or comes of damage.
+    def _attempt(self, case: Case, may_compile: bool = True, patient: bool = False) -> tuple[Outcome, Any]:
+        """With any exception that escaped before the case had run to its end. The outcome is then a crash.
 
-        Misuse shows in every fresh worker, and never in a case that `has_run` without it.
+        A kernel's own exceptions are in its outcome. One that escapes is misuse, or comes of damage.
         """
-        may_be_misuse = not self._history and not has_run
-        outcome, error = self._once(case, may_compile, patient)
-        if not (error and may_be_misuse):
-            return outcome
-        again, error = self._once(case, may_compile, patient)
-        if error:
-            raise error
-        self.retire()
-        return again if again.has_died else outcome
-
-    def _once(self, case: Case, may_compile: bool, patient: bool) -> tuple[Outcome, Exception | None]:
-        """With any exception that escaped before the case had run to its end. The outcome is then a crash."""
         with suppress(OSError):  # a read-only folder must not stop the run
             self._save(self._pending, case)
         if not self._history:
-            self._load(case.operator)
+            try:
+                self._worker.call(
+                    _load, self._kernel, self._conditions, case.operator, timeout=_LOADING_SECONDS
+                )
+            except worker.Died as death:
+                raise BadValue(f"loading the kernel {death}; check that its module can be imported") from None
         patience = max(self._least_patience, _PATIENCE * self._slowest)
         timeout = self._timeout if patient else min(self._timeout, patience)
-        started, heard = time.monotonic(), [_Progress()]
+        started, steps = time.monotonic(), list[Any]()
         try:
             arguments = bare(case), may_compile, not self._history
-            outcome = self._worker.call(_call, *arguments, timeout=timeout, on_progress=heard.append)
+            outcome = self._worker.call(_call, *arguments, timeout=timeout, on_progress=steps.append)
         except worker.Died as death:
-            self._history.clear()
-            outcome = heard[-1].ended(death.cause, str(death))
+            self.retire()
+            outcome = _ended(steps, death.cause, str(death))
             if death.cause == "hang":
                 self._least_patience = _PATIENCE_AFTER_HANG
                 outcome.retry = partial(self._patiently, case) if timeout < self._timeout else None
             return outcome, None
         except Exception as error:
             self.retire()
-            outcome = heard[-1].ended("crash", f"left the worker broken ({type(error).__name__}: {error})")
-            return outcome, None if heard[-1].has_returned else error
+            outcome = _ended(steps, "crash", f"left the worker broken ({type(error).__name__}: {error})")
+            return outcome, None if _RETURNED in steps else error
         self._slowest = max(self._slowest, time.monotonic() - started)
         self._remember(case)
         if outcome.broke_device:
@@ -150,14 +130,7 @@ class Isolated:
 
     def _patiently(self, case: Case) -> Outcome:
         self.retire()
-        return self._attempt(case, patient=True)
-
-    def _load(self, operator: Operator) -> None:
-        try:
-            if self._worker.call(_load, self._kernel, self._conditions, operator, timeout=_LOADING_SECONDS):
-                self._least_patience = self._timeout
-        except worker.Died as death:
-            raise BadValue(f"loading the kernel {death}; check that its module can be imported") from None
+        return self(case, patient=True)
 
     def _remember(self, case: Case) -> None:
         self._history.append(case)
@@ -166,60 +139,50 @@ class Isolated:
             held -= sum(array.nbytes for array in self._history.popleft().tensors.values())
 
 
+def _ended(steps: list[Any], cause: str, words: str) -> Outcome:
+    """Of a call whose worker told of these steps. If a pass has run before, the latest may be to blame."""
+    passes = [each for each in steps if each in ("forward", "backward")] or ["forward"]
+    direction, lead = "backward" if "backward" in passes else "forward", passes[-1]
+    if steps[-1:] == [_STIRRING]:
+        lead = f"{direction} corrupted memory: the process then"
+    elif passes.count(lead) > 1:
+        lead = f"when the case was run again, {lead}"
+    first_run = steps[: steps.index(_RETURNED)] if _RETURNED in steps else steps
+    configs = next((each for each in reversed(first_run) if isinstance(each, list)), [])
+    return Outcome(problems=[Problem(cause, direction, f"{lead} {words}")], tuning=Tuning(ran=configs))
+
+
 # The rest runs in the worker.
 
 _loaded: dict[str, Any] = {}
 
 
-def _load(kernel: Kernel, conditions: Conditions, operator: Operator) -> bool:
-    """Whether it is one of torch's that compiles, which takes long enough to look like a hang."""
-    _loaded.update(caller=_InAWorker(kernel, conditions.device, conditions.mutates), operator=operator)
-    with kernel.context():  # which loads the compiler for such a kernel
-        return bool(kernel.reference) and internals.is_dynamo_loaded()
+def _load(kernel: Kernel, conditions: Conditions, operator: Operator) -> None:
+    with kernel.context():  # which may load the compiler
+        _loaded.update(caller=Caller(kernel, conditions.device, conditions.mutates), operator=operator)
 
 
 def _call(case: Case, may_compile: bool, is_first: bool) -> Outcome:
-    caller: _InAWorker = _loaded["caller"]
-    return caller.run(replace(case, operator=_loaded["operator"]), may_compile, is_first)
+    """A worker's first case may be on trial or replayed, so any damage that it does must show now."""
+    caller: Caller = _loaded["caller"]
+    caller.tell = _stirring_first if is_first else worker.progress
+    outcome = caller(case := replace(case, operator=_loaded["operator"]), may_compile)
+    if is_first and not outcome.broke_device:
+        worker.progress(_RETURNED)
+        caller(case, may_compile)
+        _stir_heap()
+    return outcome
 
 
-class _InAWorker(Caller):
-    def run(self, case: Case, may_compile: bool, is_first: bool) -> Outcome:
-        """A worker's first case may be on trial or replayed, so any damage that it does must show now."""
-        self._progress, self._directions = _Progress(), list[str]()
-        self._is_first, self._is_repeat = is_first, False
-        outcome = self(case, may_compile)
-        if is_first and not outcome.broke_device:
-            self._tell(has_returned=True)
-            self(case, may_compile)
-            self._stir()
-        return outcome
-
-    def begin(self, direction: str) -> None:
-        self._stir()
-        self._is_repeat |= direction in self._directions
-        if self._is_repeat:  # the direction that ran last before may have done the damage
-            self._tell(lead=f"when the case was run again, {direction}")
-        else:
-            self._directions.append(direction)
-            self._tell(direction=direction, lead=direction)
-
-    def launching(self, configs: list[str]) -> None:
-        if not self._progress.has_returned:
-            self._tell(configs=configs)
-
-    def _stir(self) -> None:
-        if self._is_first and self._directions:
-            self._tell(lead=f"{self._directions[-1]} corrupted memory: the process then")
-            _stir_heap()
-
-    def _tell(self, **changes: Any) -> None:
-        self._progress = self._progress._replace(**changes)
-        worker.progress(self._progress)
+def _stirring_first(step: str | list[str]) -> None:
+    if isinstance(step, str):
+        _stir_heap()
+    worker.progress(step)
 
 
 def _stir_heap() -> None:
     """Makes the allocator walk its lists, which is when it notices that they were overwritten."""
+    worker.progress(_STIRRING)
     gc.collect(1)
     blocks = [np.empty(int(1.25**power), np.uint8) for power in range(12, 60) for _ in range(8)]
     del blocks[::2]

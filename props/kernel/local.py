@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from types import CodeType
 from typing import Any
@@ -12,7 +12,6 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.states import USUAL
 from ulpcheck.props.kernel import autotuning, devices, dynamo, guards, triton
 from ulpcheck.props.kernel.allocations import Allocations, native_poison
-from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Compilation, Outcome
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.kernel.training import perform
@@ -32,14 +31,14 @@ _ONE_AT_A_TIME = threading.RLock()
 class Caller:
     """Use it in a `with` block, which drops the graphs that it made torch.compile keep."""
 
-    may_interrupt = True  # a call that turns out to be compiled, to make it again without guards
-
     def __init__(self, kernel: Kernel, device: str, mutates: Sequence[str]) -> None:
         self._kernel, self._device, self._mutates = kernel, devices.available(device), mutates
         self._cases = self._calls = 0  # calls of torch's functions, in the kernel's last call
         self._guards_below = 0 if kernel.reference else math.inf  # elements; torch allocates in C++
         self._is_compiled = self._is_broken = self._has_misread = False
         self._codes: set[CodeType] = set()
+        # It is told of each pass before it runs, and likewise of the configs that the autotuners have taken.
+        self.tell: Callable[[str | list[str]], None] = lambda step: None
 
     def __enter__(self) -> "Caller":
         return self
@@ -47,24 +46,14 @@ class Caller:
     def __exit__(self, *exception: object) -> None:
         dynamo.forget(self._codes)
 
-    def begin(self, direction: str) -> None:
-        """A worker's caller reports each pass before it runs."""
-
-    def launching(self, configs: list[str]) -> None:
-        """Likewise the configs that the autotuners have taken."""
-
     def __call__(self, case: Case, may_compile: bool = True) -> Outcome:
-        if self._is_broken:
-            return Outcome(skipped="an earlier case left the device unusable")
-
-        def run(poison: Poison = Poison(), guard: bool = True) -> Outcome:  # noqa: B008
+        def run(large: Collection[str] = (), guard: bool = True) -> Outcome:
             with _ONE_AT_A_TIME, self._kernel.context():
-                while True:
-                    loaded = _loaded()
-                    outcome = self.attempt(case, poison, guard and self._guards(case), may_compile)
-                    # What the kernel imported came too late to be watched.
-                    if _loaded() == loaded or self._is_broken:
-                        return outcome
+                hooked = [each.is_ready for each in internals.HOOKS]
+                outcome = self.attempt(case, large, guard and self._guards(case), may_compile)
+            # What the kernel imported came too late to be watched.
+            is_unwatched = hooked != [each.is_ready for each in internals.HOOKS]
+            return run(large, guard) if is_unwatched and not self._is_broken else outcome
 
         # The probe of a vast case comes first and leaves only digests, so that one result is held at a time.
         probed = run(guards.everywhere(case)).digests() if case.is_vast and self._is_due(case) else None
@@ -74,7 +63,7 @@ class Caller:
             plain = run(guard=False)
             return plain if not plain.exception and run().exception else outcome
         if self._should_probe(case, outcome) and not (probed and probed == outcome.digests()):
-            misreads = guards.misreads(case, outcome.outputs, lambda poison: run(poison).outputs)
+            misreads = guards.misreads(case, outcome.outputs, lambda large: run(large).outputs)
             outcome.problems += misreads
             self._has_misread |= bool(misreads)
         is_repeated = case.state.order or case.state.tuning
@@ -83,39 +72,45 @@ class Caller:
         self._cases += 1
         return outcome
 
-    def attempt(self, case: Case, poison: Poison, guard: bool, may_compile: bool = True) -> Outcome:
+    def attempt(self, case: Case, large: Collection[str], guard: bool, may_compile: bool = True) -> Outcome:
         """One call. Guards and deterministic mode would change what torch.compile builds: it gets neither."""
         if self._is_broken:
-            return Outcome()
-        allocations = Allocations(poison.fresh) if guard and not self._is_compiled else None
-        watch = dynamo.Watch(self._is_compiled or not self.may_interrupt, may_compile)
-        is_native = not poison.fresh and self._is_deterministic(case)
-        start = time.monotonic()
+            return Outcome(skipped="an earlier case left the device or the group unusable")
+        is_large = guards.FRESH in large
+        allocations = Allocations(is_large) if guard and not self._is_compiled else None
+        # One that turns out to be compiled is begun again, unless that would leave other ranks waiting.
+        watch = dynamo.Watch(self._is_compiled or bool(self._kernel.shared), may_compile)
+        start, checks = time.monotonic(), {"large": large, "allocations": allocations, "begin": self.tell}
         try:
             with (
-                autotuning.configured(case, self.launching) as tuning,
+                autotuning.configured(case, self.tell) as tuning,
                 watch.watching(),
                 triton.launches() as launched,
-                native_poison(self._device) if is_native else nullcontext(),
+                native_poison(self._device)
+                if self._is_deterministic(case) and not is_large
+                else nullcontext(),
             ):
-                how = self._device, self._mutates, poison, allocations, self.begin
-                outcome = _pass_isolate_true_to_survive_a_crash(self._kernel, case, *how)
+                outcome = self._pass_isolate_true_to_survive_a_crash(case, checks)
         except dynamo.Interrupted:
             if self._is_compiled:
                 return Outcome(skipped=dynamo.LEFT_OUT)
             self._is_compiled = True
-            return self.attempt(case, poison, guard, may_compile)
+            return self.attempt(case, large, guard, may_compile)
         finally:
             self._codes.update(watch.compiled)
         self._is_broken, outcome.interpreted, outcome.tuning = outcome.broke_device, bool(launched), tuning
         if watch.entries:
             self._is_compiled = True
             outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
-        self._calls, outcome.elements_made = (
-            (allocations.calls, allocations.elements) if allocations else (0, 0)
-        )
-        outcome.seconds = 0 if watch.compiled else time.monotonic() - start
+        self._calls = allocations.calls if allocations else 0
+        outcome.elements_made = allocations.elements if allocations else 0
+        outcome.elapsed = time.monotonic() - start
+        outcome.seconds = 0 if watch.compiled else outcome.elapsed
         return outcome
+
+    def _pass_isolate_true_to_survive_a_crash(self, case: Case, checks: dict[str, Any]) -> Outcome:
+        """After a segfault pytest shows nothing but the names of the functions that were running."""
+        return perform(self._kernel, case, self._device, self._mutates, **checks)
 
     def _guards(self, case: Case) -> bool:
         is_affordable = self._has_misread or case.elements < self._guards_below
@@ -133,12 +128,3 @@ class Caller:
     def _is_due(self, case: Case) -> bool:
         is_its_turn = self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL
         return is_its_turn and case.state == USUAL and not self._kernel.reference
-
-
-def _pass_isolate_true_to_survive_a_crash(*arguments: Any) -> Outcome:
-    """After a segfault pytest shows nothing but the names of the functions that were running."""
-    return perform(*arguments)
-
-
-def _loaded() -> tuple[bool, ...]:
-    return internals.is_dynamo_loaded(), internals.can_hook_interpreter(), internals.can_hook_tuner()

@@ -48,6 +48,7 @@ class Outcome:
     tuning: Tuning = field(default_factory=Tuning)  # if it has autotuned Triton kernels
     elements_made: int = 0  # in all the results of torch's functions, where those were watched
     seconds: float = 0  # unless it compiled
+    elapsed: float = 0  # seconds in any case
     ranks: tuple[int, ...] = ()  # of a group, on which it came about
     others: "tuple[Outcome, ...]" = ()  # those of its other ranks, where they differ
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker

@@ -59,27 +59,19 @@ class Passes:
         arguments = {**grouped(inputs), **options}
         with self._around("forward"):
             returned = _gathered(kernel(arguments))
-        is_written = options.get(OUT) is not None and kernel.takes_out and not isinstance(returned, Tensor)
-        return _named(self._case, options[OUT] if is_written else returned)
+        is_written = self._case.state.has_out or (OUT in options and not isinstance(returned, Tensor))
+        return _named(self._case, options[OUT] if is_written and kernel.takes_out else returned)
 
     def backward(
-        self,
-        outputs: Sequence[Tensor],
-        upstream: Sequence[Tensor] | None,
-        in_mode: bool = False,
-        retain: bool = False,
+        self, outputs: Sequence[Tensor], upstream: Sequence[Tensor] | None, retain: bool = False
     ) -> dict[str, Tensor]:
-        """The gradients by name; zeros where none arrives. `in_mode` if `around` is a TorchFunctionMode."""
+        """The gradients by name; zeros where none arrives."""
         found: Sequence[Tensor | None] = [None] * len(self._leaves)
         if outputs:
-            ends: list[Any] = [outputs, list(self._leaves.values())]
-            if in_mode:  # given tensors, `grad` would itself go through the mode, and so run with it off
-                ends = [list(map(get_gradient_edge, tensors)) for tensors in ends]
+            # Given tensors, `grad` would itself go through any TorchFunctionMode, and so run with it off.
+            ends, leaves = ([*map(get_gradient_edge, each)] for each in (outputs, self._leaves.values()))
             with self._around("backward"):
-                found = torch.autograd.grad(
-                    ends[0], ends[1], upstream, retain_graph=retain, allow_unused=True
-                )
-                found = _gathered(found)
+                found = _gathered(torch.autograd.grad(ends, leaves, upstream, retain, allow_unused=True))
         self.absent = tuple(GRADIENT + n for n, each in zip(self._leaves, found, strict=True) if each is None)
         return {
             GRADIENT + name: leaf.new_zeros(()).expand_as(leaf) if gradient is None else gradient
@@ -89,12 +81,6 @@ class Passes:
 
 def may_overwrite(case: Case, name: str, mutates: Collection[str]) -> bool:
     return case.operator.updates(name) or base_name(name) in mutates
-
-
-def kept_inputs(case: Case, mutates: Collection[str]) -> list[str]:
-    """Those that the other call of the case's state has in common with it."""
-    same = [name for name in case.inputs if base_name(name) not in case.state.differing]
-    return [name for name in same if not may_overwrite(case, name, mutates)]
 
 
 class _StandIn(torch.autograd.Function):

@@ -93,10 +93,15 @@ class Kernel:
         """Its function, if that or the reference has modules."""
         return self.function if isinstance(self.function, Stateful) and self.function.has_modules else None
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+    def routed(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments as the function takes them: by position, and by keyword."""
         keywords = {parameter: arguments.get(name) for parameter, name in self.keywords.items()}
         keywords |= {name: arguments[name] for name in self.told if name in arguments}
-        return self.function(*(arguments.get(name) for name in self.positional), **keywords)
+        return [arguments.get(name) for name in self.positional], keywords
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        positional, keywords = self.routed(arguments)
+        return self.function(*positional, **keywords)
 
 
 def bind(

@@ -1,22 +1,21 @@
 """A case in its state of training: its own two passes, and those of any other call around them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ulpcheck.errors import BadType
 from ulpcheck.props import subnormals
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL
-from ulpcheck.props.kernel.allocations import Allocations
 from ulpcheck.props.kernel.call import Call, KernelRaised
 from ulpcheck.props.kernel.devices import current_device
-from ulpcheck.props.kernel.guards import Poison
 from ulpcheck.props.kernel.outcome import Outcome
-from ulpcheck.props.kernel.passes import recording_gradients
+from ulpcheck.props.kernel.passes import may_overwrite, recording_gradients
 from ulpcheck.props.kernel.problems import REUSED, REUSED_GRADIENT, REUSED_OUTPUT
 from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.kernel.signature import Kernel
@@ -34,20 +33,34 @@ def training_on(device: torch.device) -> Iterator[None]:
         yield
 
 
+class Other(NamedTuple):
+    """A call that a state of training sets beside the case's own. Its results are not judged."""
+
+    case: Case
+    shared: Collection[str]  # the tensors that are the same objects in both
+    refilled: Collection[str] = ()  # those of them that hold its numbers while it runs
+
+
+def other_calls(case: Case, mutates: Collection[str]) -> list[Other]:
+    order = case.state.order
+    same = [name for name in case.inputs if base_name(name) not in case.state.differing]
+    kept = [name for name in same if not may_overwrite(case, name, mutates)]
+    if order == "changed":
+        return [Other(case.other(), case.tensors, [name for name in case.tensors if name not in kept])]
+    if order == "again":
+        return [Other(case.other(), case.inputs)]
+    if order in OVERLAPPING:
+        return [Other(case.other(), [] if case.state.other else kept)]
+    return [Other(each, case.held, case.refilled) for each in case.earlier]
+
+
 def perform(
-    kernel: Kernel,
-    case: Case,
-    device: torch.device,
-    mutates: Sequence[str] = (),
-    poison: Poison = Poison(),  # noqa: B008
-    allocations: Allocations | None = None,
-    begin: Callable[[str], None] = lambda direction: None,
-    within: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
+    kernel: Kernel, case: Case, device: torch.device, mutates: Sequence[str], **checks: Any
 ) -> Outcome:
-    """`allocations` guards what the kernel makes, and it runs `within` that. `begin` is told of each pass."""
+    """`checks` are further fields of the Call."""
     generators = restoring_generators(device) if case.recipe and case.recipe.is_seeded else nullcontext()
     with training_on(device), subnormals.flushing(subnormals.are_flushed()), generators:
-        own = Call(kernel, case, device, mutates, poison, allocations, begin, within)
+        own = Call(kernel, case, device, mutates, **checks)
         try:
             with kernel.stateful.restoring() if kernel.stateful else nullcontext():
                 return _in_order(own, case)
@@ -62,16 +75,20 @@ def perform(
 def _in_order(own: Call, case: Case) -> Outcome:
     if case.repeats:
         return _repeated(own, case)
-    order = case.state.order
+    order, others = case.state.order, other_calls(case, own.mutates)
+    calls = (own.beside(each.case, each.shared) for each in others)
     if order in OVERLAPPING:
-        return _overlapping(own, own.beside(case.other()), is_first=order == "nested")
+        return _overlapping(own, next(calls), is_first=order == "nested")
     with own.keeping_state():
-        if order == "changed":
-            own.call_earlier(case.other())
-        own.call_in_a_row()
+        for other, call in zip(others, calls, strict=True) if order != "again" else ():
+            own.refill(other.case, other.refilled)
+            call.forward()
+            call.backward()
+            own.refill(case, other.refilled)
+            torch.clear_autocast_cache()  # torch's own stale copy, if the whole run is under autocast
         own.forward()
         if order == "again":
-            own.retaining_backward(case.other())
+            own.backward(unseen=next(calls))
         own.backward()
     return own.finish()
 

@@ -21,17 +21,17 @@ NOTE = (
 
 @contextmanager
 def launches() -> Iterator[list[Any]]:
-    """Collects the functions that the interpreter launches within the block."""
+    """Collects the interpreter's launches within the block."""
     launched: list[Any] = []
 
-    def launching(function: Any, launch: Callable[[], Any]) -> Any:
-        launched.append(function)
+    def launching(launch: Callable[..., Any], executor: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        launched.append(executor)
         # The interpreter calls torch for each argument, which would count as the kernel's own loop in Python.
         unseen = nullcontext() if internals.TRACING.loss else internals.without_modes()
         with unseen, np.errstate(all="ignore"):  # a GPU overflows in silence, and a warning may be an error
-            return launch()
+            return launch(executor, *arguments, **keywords)
 
-    with internals.interpreter_hooked(launching) if internals.can_hook_interpreter() else nullcontext():
+    with internals.INTERPRETING.wrapping("GridExecutor.__call__", launching):
         yield launched
 
 

@@ -1,21 +1,16 @@
-"""Every private name of torch and Triton that ulpcheck relies on; a test keeps them out of other modules.
+"""The private names of torch and Triton that ulpcheck relies on, by the feature that needs them.
 
-A release may drop any of them. Then the feature that needs it is lost, with a note, and nothing else.
+A release may drop any of them. Then that feature is lost, with a note, and nothing else.
 """
 
-import copy
 import inspect
-import math
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
-from types import CodeType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -30,34 +25,42 @@ except ImportError:
 
 # Where the native functions behind torch.nn.functional live.
 NATIVE_NN = "torch._C._nn"
-# How the name of each graph that Dynamo compiled begins, in the code that calls it.
-GRAPH_PREFIX = "__compiled_fn"
-
-_INTERPRETER = "triton.runtime.interpreter"
-_TUNER = "triton.runtime.autotuner"
-# The errors for which the autotuner passes over a config.
-_SKIPPED_BY_TUNER = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
-_NO_LIMIT = 10**6
 
 
 class Feature(NamedTuple):
-    """What ulpcheck can do only while torch has these names."""
+    """What ulpcheck can do only while `module` has these names. Asking never loads that module."""
 
     ability: str
     names: tuple[str, ...]
+    module: str = "torch"
+
+    def find(self, *names: str) -> Any:
+        return attrgetter(*names)(sys.modules[self.module])
 
     @property
     def loss(self) -> str:
-        """Empty while it works."""
+        """Empty while it works, or is not needed."""
         try:
-            attrgetter(*self.names)(torch)
+            if self.module in sys.modules:
+                self.find(*self.names)
         except AttributeError as error:
-            return f"ulpcheck cannot {self.ability} on this torch ({error})"
+            return f"ulpcheck cannot {self.ability} on this {self.module.partition('.')[0]} ({error})"
         return ""
+
+    @property
+    def is_ready(self) -> bool:
+        return self.module in sys.modules and not self.loss
 
     def require(self) -> None:
         if self.loss:
             raise BadValue(f"{self.loss}; upgrade ulpcheck, or install an earlier torch")
+
+    def wrapping(self, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+        """Within it, `wrapper(function, ...)` is called in place of the `function(...)` of that name."""
+        if not self.is_ready:
+            return nullcontext()
+        function, (owner, _, last) = self.find(name), name.rpartition(".")
+        return mock.patch.object(self.find(owner), last, lambda *a, **k: wrapper(function, *a, **k))
 
 
 GUARDING = Feature(
@@ -92,29 +95,34 @@ _RANKS = Feature(
         "distributed.ProcessGroupGloo._set_default_timeout",
     ),
 )
-# Ask only once Dynamo is loaded, since asking loads it.
 COMPILING = Feature(
     "tell whether compiled code ran",
     (
-        "_dynamo.eval_frame._callback_from_stance",
-        "_dynamo.eval_frame.remove_from_cache",
-        "_dynamo.convert_frame._compile",
-        "_dynamo.config.cache_size_limit",
-        "_dynamo.config.accumulated_cache_size_limit",
-        "_dynamo.exc.Unsupported",
-        "_dynamo.exc.UserError",
+        "eval_frame._callback_from_stance",
+        "eval_frame.remove_from_cache",
+        "convert_frame._compile",
+        "config.cache_size_limit",
+        "config.accumulated_cache_size_limit",
+        "exc.Unsupported",
+        "exc.UserError",
     ),
+    "torch._dynamo",
 )
+INTERPRETING = Feature(
+    "tell whether a kernel was interpreted", ("GridExecutor",), "triton.runtime.interpreter"
+)
+TUNING = Feature(
+    "judge any config but the fastest",
+    ("Autotuner.run", "Autotuner.prune_configs"),
+    "triton.runtime.autotuner",
+)
+# A kernel may load their modules as late as it likes.
+HOOKS = (COMPILING, INTERPRETING, TUNING)
 
 
 def warnings() -> list[str]:
     """Of what any check of a kernel has lost."""
-    losses = [each.loss for each in (GUARDING, WATCHING, *([COMPILING] if is_dynamo_loaded() else []))]
-    if _INTERPRETER in sys.modules and not can_hook_interpreter():
-        losses.append("ulpcheck cannot tell whether this Triton interpreted the kernel")
-    if _TUNER in sys.modules and not can_hook_tuner():
-        losses.append("ulpcheck cannot choose among this Triton's configs, so it judges only the fastest")
-    return [f"warning: {each}" for each in losses if each]
+    return [f"warning: {each.loss}" for each in (GUARDING, WATCHING, *HOOKS) if each.loss]
 
 
 # Kernels and backends
@@ -131,19 +139,20 @@ def onednn_has_bfloat16() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def is_nnpack_enabled() -> bool:
-    return torch._C._get_nnpack_enabled()
-
-
-def enable_nnpack(enabled: bool) -> None:
-    torch._C._set_nnpack_enabled(enabled)
-
-
-def use_deterministic_algorithms(mode: bool, warn_only: bool) -> None:
-    """The public switch also imports and reconfigures the compiler."""
-    getattr(torch._C, "_set_deterministic_algorithms", torch.use_deterministic_algorithms)(
-        mode, warn_only=warn_only
-    )
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """torch's mode, which only warns unless it was on. The public switch imports and changes the compiler."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    had_compiler = "torch._inductor.config" in sys.modules
+    switch = getattr(torch._C, "_set_deterministic_algorithms", torch.use_deterministic_algorithms)
+    switch(True, warn_only=warned_only or not was_on)
+    try:
+        yield
+    finally:
+        if not had_compiler and "torch._inductor.config" in sys.modules:  # which may have copied the mode
+            switch = torch.use_deterministic_algorithms
+        switch(was_on, warn_only=warned_only)
 
 
 # Modes in which a tensor is not what it seems
@@ -278,10 +287,6 @@ def has_setup_context(cls: Any) -> bool:
 # torch.compile
 
 
-def is_dynamo_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
-
-
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break Dynamo compiles every frame that it meets. This does not load it."""
     is_ready = hasattr(sys.modules.get("torch._dynamo"), "disable")  # its import makes tensors too
@@ -289,38 +294,6 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _disabled: Callable[..., Callable[..., Any]] = cache(torch.compiler.disable)
-
-
-def is_inductor_loaded() -> bool:
-    return "torch._inductor.config" in sys.modules
-
-
-@contextmanager
-def dynamo_hooked(switching: Callable[[Any], Any], compiling: Callable[..., Any]) -> Iterator[None]:
-    """Lifts Dynamo's limits on recompiling, and wraps two of its functions.
-
-    `switching(callback)` is called as Dynamo turns itself on or off, from two frames below the wrapper that
-    does so. `compiling(compile, code, ...)` is called in place of `compile(code, ...)`.
-    """
-    from torch._dynamo import config, convert_frame, eval_frame
-
-    switch, compile = eval_frame._callback_from_stance, convert_frame._compile
-    with (
-        mock.patch.object(eval_frame, "_callback_from_stance", lambda it: switch(switching(it))),
-        mock.patch.object(convert_frame, "_compile", lambda *a, **k: compiling(compile, *a, **k)),
-        config.patch(cache_size_limit=_NO_LIMIT, accumulated_cache_size_limit=_NO_LIMIT),
-    ):
-        yield
-
-
-def is_unsupported_by_dynamo(error: Exception) -> bool:
-    from torch._dynamo.exc import Unsupported, UserError
-
-    return isinstance(error, Unsupported | UserError)
-
-
-def forget_graphs(code: CodeType) -> None:
-    sys.modules["torch._dynamo.eval_frame"].remove_from_cache(code)
 
 
 def compilation(function: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
@@ -372,119 +345,3 @@ def collectives_giving_up(after: timedelta) -> Iterator[None]:
     finally:
         for backend, timeout in before:
             backend._set_default_timeout(timeout)
-
-
-# Triton
-
-
-def can_hook_interpreter() -> bool:
-    """Only once it is loaded."""
-    return hasattr(sys.modules.get(_INTERPRETER), "GridExecutor")
-
-
-@contextmanager
-def interpreter_hooked(launching: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
-    """`launching(function, launch)` is called in place of each `launch()` of an interpreted function."""
-    executor = sys.modules[_INTERPRETER].GridExecutor
-    launch = executor.__call__
-
-    def hooked(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        return launching(self.fn, lambda: launch(self, *arguments, **keywords))
-
-    with mock.patch.object(executor, "__call__", hooked):
-        yield
-
-
-def can_hook_tuner() -> bool:
-    """Only once it is loaded."""
-    tuner = getattr(sys.modules.get(_TUNER), "Autotuner", None)
-    return hasattr(tuner, "run") and hasattr(tuner, "prune_configs")
-
-
-def config_name(tuner: Any, config: Any) -> str:
-    function = tuner.fn
-    while hasattr(function, "fn"):
-        function = function.fn
-    settings = [
-        f"{key}={getattr(value, '__name__', value)}"
-        for key, value in {**config.all_kwargs(), "pre_hook": config.pre_hook}.items()
-        if key in config.kwargs or (value and (key, value) != ("num_ctas", 1))
-    ]
-    return f"{function.__name__}({', '.join(settings)})"
-
-
-@dataclass
-class Launch:
-    """Of an autotuned kernel. The tuner's own code does the work, on a copy that has an empty cache."""
-
-    tuner: Any
-    tuners_run: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    @property
-    def configs(self) -> dict[str, Any]:
-        return {config_name(self.tuner, each): each for each in self.tuner.configs}
-
-    def pruned(self) -> dict[str, Any]:
-        tuner = copy.copy(self.tuner)
-        tuner.nargs = dict(zip(tuner.arg_names, self.arguments, strict=False))
-        return {config_name(tuner, each): each for each in tuner.prune_configs(self.keywords)}
-
-    def run(self, config: Any, rivals: Sequence[Any]) -> Any:
-        """As from the tuner's cache. With `rivals`, as when it tunes: each runs once, and `config` wins."""
-
-        def bench(call: Callable[[], Any], **options: Any) -> list[float]:
-            try:
-                call()
-            except Exception as error:
-                if not tuner_skips(error):
-                    raise
-            return [math.inf] * 3  # of equals, the tuner takes the first
-
-        tuner = copy.copy(self.tuner)
-        tuner.configs, tuner.prune_configs = [config, *rivals], lambda keywords: [config, *rivals]
-        tuner.cache, tuner.cache_results, tuner.do_bench = {}, False, bench
-        self.tuner.best_config = config  # a backward pass may take its blocks from there
-        return self.tuners_run(tuner, *self.arguments, **self.keywords)
-
-
-@contextmanager
-def tuner_hooked(launching: Callable[[Launch], Any]) -> Iterator[None]:
-    """`launching` is called for each launch that has a choice of configs. The tuners are restored after."""
-    tuners = sys.modules[_TUNER].Autotuner
-    run, met = tuners.run, set()
-
-    def hooked(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if len(self.configs) < 2:
-            return run(self, *arguments, **keywords)
-        if self not in met:
-            met.add(self)
-            restoring.enter_context(mock.patch.dict(vars(self)))
-        return launching(Launch(self, run, arguments, keywords))
-
-    with ExitStack() as restoring, mock.patch.object(tuners, "run", hooked):
-        yield
-
-
-def tuner_skips(error: BaseException) -> bool:
-    """In the interpreter, `tl.static_assert` is a plain `assert`, whose error is wrapped in others."""
-    if any(each.__name__ in _SKIPPED_BY_TUNER for each in type(error).__mro__):
-        return True
-    while error.__cause__:
-        error = error.__cause__
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return isinstance(error, AssertionError) and names[-1:] == ["_new_static_assert"]
-
-
-def script_for_configs(names: Sequence[str]) -> str:
-    """Code without ulpcheck that leaves each tuner the first of those configs that it has."""
-    return f"""from typing import Any
-from {_TUNER} import Autotuner
-
-{inspect.getsource(config_name)}
-def only_the_cases_config(tuner, keywords, prune=Autotuner.prune_configs):
-    offered = {{config_name(tuner, each): each for each in prune(tuner, keywords)}}
-    return [offered[name] for name in {list(names)!r} if name in offered][:1] or [*offered.values()]
-
-Autotuner.prune_configs = only_the_cases_config"""

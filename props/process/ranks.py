@@ -1,14 +1,16 @@
 """Messages between rank 0 of a process group and each other rank.
 
 They have gloo connections of their own, one to a rank, which outlast a collective that is left half done.
+The two ends take turns, and the other rank begins.
 """
 
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -34,20 +36,17 @@ class Lost(RuntimeError):
         self.rank, self.is_late = rank, is_late
 
 
-class Raised(NamedTuple):
-    """An exception on its way to other ranks, which may be unable to rebuild the one itself."""
+def portable(error: Exception, lead: str) -> Exception:
+    """For other ranks, which may be unable to rebuild the exception itself."""
+    if isinstance(error, MISUSE):
+        return (BadType if isinstance(error, BadType) else BadValue)(f"{lead}{error}")
+    return RuntimeError(f"{lead}{type(error).__name__}: {error}")
 
-    kind: type[Exception]
-    words: str
 
-    @staticmethod
-    def of(error: Exception, lead: str = "") -> "Raised":
-        if isinstance(error, MISUSE):
-            return Raised(BadType if isinstance(error, BadType) else BadValue, f"{lead}{error}")
-        return Raised(RuntimeError, f"{lead}{type(error).__name__}: {error}")
-
-    def again(self) -> Exception:
-        return self.kind(self.words)
+def raise_any(messages: Iterable[Any]) -> None:
+    for each in messages:
+        if isinstance(each, Exception):
+            raise each
 
 
 class Link:
@@ -69,35 +68,25 @@ class Link:
     def send(self, value: Any, seconds: float = _IDLE) -> None:
         """`seconds` are for the other end to begin to listen."""
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        self._begin("send", torch.tensor([len(data)], device="cpu"))(seconds)
-        self._begin("send", data)(_IDLE)
+        self._transfer("send", torch.tensor([len(data)], device="cpu"), seconds)
+        self._transfer("send", data)
 
-    def listen(self) -> Callable[[float], Any]:
-        """Gives the function that waits up to so many seconds for the next message."""
-        wait = self._begin("recv", size := torch.tensor([0], device="cpu"))
+    def receive(self, seconds: float = _IDLE) -> Any:
+        """The next message, or the `Lost` that came instead."""
+        try:
+            self._transfer("recv", size := torch.tensor([0], device="cpu"), seconds)
+            self._transfer("recv", torch.frombuffer(data := bytearray(int(size)), dtype=torch.uint8))
+        except Lost as lost:
+            return lost
+        return pickle.loads(data)
 
-        def received(seconds: float) -> Any:
-            wait(seconds)
-            data = bytearray(int(size))
-            self._begin("recv", torch.frombuffer(data, dtype=torch.uint8))(_IDLE)
-            return pickle.loads(data)
-
-        return received
-
-    def _begin(self, action: str, tensor: torch.Tensor) -> Callable[[float], None]:
-        works = []
+    def _transfer(self, action: str, tensor: torch.Tensor, seconds: float = _IDLE) -> None:
+        start, limit = time.monotonic(), timedelta(seconds=max(seconds, 0.1))
         with suppress(RuntimeError):
-            works += [getattr(self._gloo, action)([tensor], self._peer, 0)] if self._gloo else []
-
-        def wait(seconds: float) -> None:
-            start = time.monotonic()
-            with suppress(RuntimeError):
-                if works and works.pop().wait(timedelta(seconds=max(seconds, 0.1))):
-                    return
-            self.close()
-            raise Lost(self.rank, time.monotonic() - start >= seconds)
-
-        return wait
+            if self._gloo and getattr(self._gloo, action)([tensor], self._peer, 0).wait(limit):
+                return
+        self.close()
+        raise Lost(self.rank, time.monotonic() - start >= seconds)
 
 
 class Ranks:
@@ -107,59 +96,51 @@ class Ranks:
         self.rank, self.links, self.timeout = rank, links, timeout
         self.patience = _PATIENCE * timeout
         self.broken: str | None = None  # why the group cannot be used again
+        self._may_tell = False
+
+    def answers(self, seconds: float = _IDLE) -> list[Any]:
+        """For rank 0. It listens to all at once, so that one that is late keeps no other waiting."""
+        self._may_tell = True
+        with ThreadPoolExecutor(len(self.links) or 1) as threads:
+            return list(threads.map(lambda link: link.receive(seconds), self.links))
 
     def tell(self, value: Any) -> None:
-        """A rank that is lost shows when its answer is due."""
+        """For rank 0. Answers that it has not read are dropped. A lost rank shows when its next is due."""
+        if not self._may_tell:
+            self.answers(self.timeout)
+        self._may_tell = False
         for link in self.links:
             with suppress(Lost):
                 link.send(value)
 
-    def answers(self, seconds: float = _IDLE) -> dict[int, Any]:
-        """From each link, its message or the `Lost` that came instead."""
-        end, found = time.monotonic() + seconds, {}
-        for rank, received in [(link.rank, link.listen()) for link in self.links]:
-            try:
-                found[rank] = received(end - time.monotonic())
-            except Lost as lost:
-                found[rank] = lost
-        return found
-
-    def order(self) -> Any:
-        """Rank 0's next message."""
-        message = self.links[0].listen()(_IDLE)
-        if isinstance(message, Raised):
-            raise message.again()
+    def ask(self, answer: Any = None, seconds: float = _IDLE) -> Any:
+        """For the others: answers rank 0's last message, and gives its next."""
+        self.links[0].send(answer, seconds)
+        raise_any([message := self.links[0].receive()])
         return message
 
-    def agreed(self, compute: Callable[[], T], check: Callable[[list[T]], None] = lambda values: None) -> T:
-        """Rank 0's result, once it has checked those of all. What one rank raises, all do."""
+    def first(self, value: T) -> T:
+        """For every rank: gives rank 0's value, or raises what another rank has raised."""
         if self.rank:
-            try:
-                self.links[0].send(compute())
-            except Lost:
-                raise
-            except Exception as error:
-                self.links[0].send(Raised.of(error, f"on rank {self.rank}: "))
-                with suppress(Exception):
-                    self.order()
-                raise
-            first: T = self.order()
-            return first
-        try:
-            own = compute()
-        finally:
-            others = list(self.answers().values())
-        for each in others:
-            if isinstance(each, Raised | Lost):
-                raise each.again() if isinstance(each, Raised) else each
-        check([own, *others])
-        self.tell(own)
-        return own
+            return self.ask()  # type: ignore[no-any-return]
+        raise_any(self.answers())
+        self.tell(value)
+        return value
+
+    def part(self, error: Exception | None) -> None:
+        """Closing may discard a message that has not been read, so each waits for a reply or for an end."""
+        if self.rank:
+            with suppress(Exception):
+                self.ask(error)
+            return
+        if error:
+            self.tell(error)
+        self.answers(self.timeout)
 
 
 @contextmanager
 def connected(group: Any, timeout: float) -> Iterator[Ranks]:
-    """Within it no collective waits for longer than `timeout`, and an error of rank 0's reaches all."""
+    """Within it no collective waits for longer than `timeout`, and one rank's error reaches all."""
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise BadType(
             f"group must be a process group that this rank is in, as dist.group.WORLD; not {group!r}"
@@ -174,22 +155,10 @@ def connected(group: Any, timeout: float) -> Iterator[Ranks]:
     try:
         with internals.collectives_giving_up(timedelta(seconds=ranks.patience)):
             yield ranks
+        ranks.part(None)
     except Exception as error:
-        if not rank:
-            ranks.tell(Raised.of(error, "rank 0 ended the run: "))
-        _part(ranks)
+        ranks.part(portable(error, f"on rank {rank}: " if rank else "rank 0 ended the run: "))
         raise
-    else:
-        _part(ranks)
     finally:
         for link in links:
             link.close()
-
-
-def _part(ranks: Ranks) -> None:
-    """Rank 0 closes last, since closing may discard a message that has not been read."""
-    if not ranks.rank:
-        ranks.answers(ranks.timeout)
-        return
-    with suppress(Lost):
-        ranks.links[0].send(None, ranks.timeout)

@@ -10,21 +10,16 @@ import gc
 import importlib
 import os
 import pickle
-import select
 import signal
 import socket
-import struct
 import sys
 import traceback
 import warnings
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 import cloudpickle
-
-NUMBER = struct.Struct("q")  # a request is FORK or a process to end; the reply, a process or its exit status
-FORK = 0
 
 # What every worker would import. Autograd loads the second, and sympy with it, in its first call.
 _PRELOADED = ("torch", "torch.fx.experimental.symbolic_shapes", "ulpcheck.props.kernel.isolated")
@@ -33,52 +28,52 @@ _PR_SET_PDEATHSIG = 1
 channel: Connection | None = None  # to the parent, in a worker
 
 
-def supervise(descriptor: int, parent: int) -> NoReturn:
-    control = socket.socket(fileno=descriptor)
+def supervise() -> NoReturn:
+    """Each request on stdin brings a worker's files. The first is its lifeline, which the parent shuts."""
+    requests, parent = socket.socket(fileno=os.dup(0)), os.getppid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if sys.platform == "linux":  # macOS's system libraries do not survive a fork
         for name in _PRELOADED:
             with suppress(ImportError):  # the worker reports it
                 importlib.import_module(name)
     gc.freeze()
-    children: set[int] = set()
+    workers: dict[Any, int] = {}  # their ids, by their lifelines
     try:
-        while os.getppid() == parent:  # a fork of the parent may hold the socket open
-            if select.select([control], [], [], 0.25)[0] and not _answer(control, children):
-                break
+        while os.getppid() == parent:  # a fork of the parent may hold the sockets open
+            for ready in wait([requests, *workers], 0.25):
+                if ready in workers:
+                    _end(ready, workers.pop(ready))
+                else:
+                    first, *files = socket.recv_fds(requests, 1, 4)[1]  # it raises once the parent is gone
+                    lifeline = socket.socket(fileno=first)
+                    workers[lifeline] = _fork(files, [requests, lifeline, *workers])
     finally:
-        for child in children:
-            _end(child)
+        for lifeline, worker in workers.items():
+            _end(lifeline, worker)
         os._exit(0)
 
 
-def _answer(control: socket.socket, children: set[int]) -> bool:
-    request, descriptors, _, _ = socket.recv_fds(control, NUMBER.size, 3)
-    if not request:
-        return False
-    (number,) = NUMBER.unpack(request)
-    if number == FORK:
-        with warnings.catch_warnings(action="ignore"):  # of numpy's idle threads, which handle a fork
-            reply = os.fork()
-        if reply == 0:
-            control.close()
-            _work(*descriptors)
-        children.add(reply)
-        os.setpgid(reply, reply)
-        for each in descriptors:
-            os.close(each)
-    else:
-        children.remove(number)
-        reply = _end(number)
-    control.sendall(NUMBER.pack(reply))
-    return True
+def _fork(files: list[int], own: list[socket.socket]) -> int:
+    with warnings.catch_warnings(action="ignore"):  # of numpy's idle threads, which handle a fork
+        worker = os.fork()
+    if worker == 0:
+        for each in own:
+            each.close()
+        _work(*files)
+    os.setpgid(worker, worker)
+    for file in files:
+        os.close(file)
+    return worker
 
 
-def _end(child: int) -> int:
-    """Ends whatever the worker started, too."""
+def _end(lifeline: Any, worker: int) -> None:
+    """Ends whatever the worker started too, and sends its exit status."""
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child, signal.SIGKILL)
-    os.kill(child, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os.killpg(worker, signal.SIGKILL)
+    os.kill(worker, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    with lifeline, suppress(OSError):
+        lifeline.sendall(b"%d" % status)
 
 
 def _work(descriptor: int, stdout: int, stderr: int) -> NoReturn:
@@ -89,12 +84,14 @@ def _work(descriptor: int, stdout: int, stderr: int) -> NoReturn:
 
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        os.set_inheritable(descriptor, False)
         if sys.platform == "linux":  # in case the supervisor itself is killed
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking a crash would leave dozens
         faulthandler.enable(all_threads=False)
         channel = Connection(descriptor)
+        # The end of the channel tells of this process's death, so no other may hold it open.
+        os.set_inheritable(descriptor, False)
+        os.register_at_fork(after_in_child=channel.close)
         while True:
             channel.send_bytes(_reply(channel.recv_bytes()))
     except SystemExit as stop:
@@ -106,20 +103,14 @@ def _work(descriptor: int, stdout: int, stderr: int) -> NoReturn:
 
 
 def _reply(request: bytes) -> bytes:
+    failure = "unloadable"
     try:
         function, arguments = pickle.loads(request)
-    except Exception as error:
-        return _failure("unloadable", error)
-    try:
+        failure = "raised"
         return bytes(cloudpickle.dumps(("returned", function(*arguments))))
     except Exception as error:
         error.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
-        return _failure("raised", error)
-
-
-def _failure(kind: str, error: Any) -> bytes:
-    try:
-        pickle.loads(reply := bytes(cloudpickle.dumps((kind, error))))
-    except Exception:  # not every exception can be rebuilt
-        return pickle.dumps((kind, RuntimeError(f"{type(error).__name__}: {error}")))
-    return reply
+        with suppress(Exception):  # not every exception can be rebuilt
+            pickle.loads(reply := bytes(cloudpickle.dumps((failure, error))))
+            return reply
+        return pickle.dumps((failure, RuntimeError(f"{type(error).__name__}: {error}")))

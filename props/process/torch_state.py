@@ -1,124 +1,99 @@
-"""torch's global switches, in one table; and what else a worker takes over from its parent."""
+"""torch's global switches, in one table. Each release of torch has only some."""
 
-import functools
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 from ulpcheck.props import subnormals
-from ulpcheck.props.process import internals
 
 
 class Switch(NamedTuple):
-    """A worker inherits each one that it can `write`. Each release of torch has only some."""
-
     read: Callable[[], Any]
-    write: Callable[[Any], object] | None = None
+    write: Callable[[Any], object]
     line: str = ""  # that sets it in a script, with {} for the value
-    picks_kernel: bool = False  # so a script that calls torch's kernel sets it
-    on_cuda: bool = False  # it changes a GPU's arithmetic, so reports record it, under its name here
 
 
-def _under_backends(path: Iterable[str]) -> Any:
-    return functools.reduce(getattr, path, torch.backends)
-
-
-def _flag(path: str, **roles: bool) -> Switch:
-    *owners, name = path.split(".")
+def _flag(path: str) -> Switch:
+    """An attribute under torch.backends."""
+    owner, _, name = f"backends.{path}".rpartition(".")
     return Switch(
-        lambda: _under_backends([*owners, name]),
-        lambda value: setattr(_under_backends(owners), name, value),
-        f"torch.backends.{path} = {{}}",
-        **roles,
+        lambda: attrgetter(f"{owner}.{name}")(torch),
+        lambda value: setattr(attrgetter(owner)(torch), name, value),
+        f"torch.{owner}.{name} = {{}}",
     )
 
 
-def _attention(backend: str) -> Switch:
-    cuda, enable = torch.backends.cuda, f"enable_{backend}_sdp"
-    read, write = getattr(cuda, f"{backend}_sdp_enabled"), getattr(cuda, enable)
-    return Switch(read, write, f"torch.backends.cuda.{enable}({{}})", picks_kernel=True)
+def _functions(getter: str, setter: str) -> Switch:
+    return Switch(
+        lambda: attrgetter(getter)(torch)(),
+        lambda value: attrgetter(setter)(torch)(value),
+        f"torch.{setter}({{}})",
+    )
 
 
-def _allow_split_k(half: str, is_allowed: bool) -> None:
+def _split_k(half: str) -> Switch:
     """It is set together with the flag for reduced precision."""
-    matmul, name = torch.backends.cuda.matmul, f"allow_{half}_reduced_precision_reduction"
-    setattr(matmul, name, (getattr(matmul, name), is_allowed))
+    name = f"cuda.matmul.allow_{half}_reduced_precision_reduction"
+    both = _flag(name)
+    return Switch(_flag(f"{name}_split_k").read, lambda value: both.write((both.read(), value)))
 
 
-def _tf32(owner: str, legacy_owner: str) -> Switch:
-    """What several switches come to. torch 2.9 replaced allow_tf32, whose getter may then raise."""
-    precision, legacy = _flag(f"{owner}.fp32_precision"), _flag(f"{legacy_owner}.allow_tf32")
+def _tf32(newer: str, legacy: str) -> Switch:
+    """What two switches come to. torch 2.9 replaced allow_tf32, whose getter may then raise."""
 
     def read() -> bool:
-        try:
-            return bool(precision.read() == "tf32")
-        except AttributeError:
-            return bool(legacy.read())
+        found = current([newer]) or current([legacy])
+        return found.get(newer) == "tf32" or bool(found.get(legacy))
 
-    return Switch(read, on_cuda=True)
+    return _OWN[legacy]._replace(read=read)
 
 
-_HAVE_PRECISION = (
-    "cudnn",
-    "cuda.matmul",
-    "cudnn.conv",
-    "cudnn.rnn",
-    "mkldnn",
-    "mkldnn.matmul",
-    "mkldnn.conv",
-)
+_HALVES = ("fp16", "bf16")
+_REDUCTIONS = [f"{half}_reduced_precision_reduction" for half in _HALVES]
+_ATTENTION = {
+    f"{name}_attention": _functions(f"backends.cuda.{name}_sdp_enabled", f"backends.cuda.enable_{name}_sdp")
+    for name in ("flash", "mem_efficient", "cudnn", "math")
+}
+_BACKENDS = ("cudnn", "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn", "mkldnn.matmul", "mkldnn.conv")
 
-SWITCHES = {
-    "tf32_matmul": _tf32("cuda.matmul", "cuda.matmul"),
-    "tf32_convolution": _tf32("cudnn.conv", "cudnn"),
-    **{
-        name: _flag(f"cuda.matmul.allow_{name}", on_cuda=True)
-        for name in ("fp16_reduced_precision_reduction", "bf16_reduced_precision_reduction")
-    },
-    **{
-        f"{half}_split_k": _flag(f"cuda.matmul.allow_{half}_reduced_precision_reduction_split_k")._replace(
-            write=functools.partial(_allow_split_k, half)
-        )
-        for half in ("fp16", "bf16")
-    },
-    "math_attention_in_half": Switch(
-        lambda: torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),  # type: ignore[no-untyped-call]
-        lambda value: torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(value),
+# Those that hold a value of their own, which a worker inherits.
+_OWN = {
+    **{name: _flag(f"cuda.matmul.allow_{name}") for name in _REDUCTIONS},
+    **{f"{half}_split_k": _split_k(half) for half in _HALVES},
+    "fp16_accumulation": _flag("cuda.matmul.allow_fp16_accumulation"),
+    "math_attention_in_half": _functions(
+        "backends.cuda.fp16_bf16_reduction_math_sdp_allowed",
+        "backends.cuda.allow_fp16_bf16_reduction_math_sdp",
     ),
-    "fp16_accumulation": _flag("cuda.matmul.allow_fp16_accumulation", on_cuda=True),
-    "threads": Switch(
-        torch.get_num_threads, torch.set_num_threads, "torch.set_num_threads({})", picks_kernel=True
-    ),
-    "mkldnn": _flag("mkldnn.enabled", picks_kernel=True),
-    "cudnn": _flag("cudnn.enabled", picks_kernel=True, on_cuda=True),
-    "cudnn_benchmark": _flag("cudnn.benchmark", on_cuda=True),
-    "nnpack": Switch(
-        internals.is_nnpack_enabled,
-        internals.enable_nnpack,
-        "torch.backends.nnpack.set_flags({})",
-        picks_kernel=True,
-    ),
-    **{f"{name}_attention": _attention(name) for name in ("flash", "mem_efficient", "cudnn", "math")},
-    "default_dtype": Switch(torch.get_default_dtype, torch.set_default_dtype),
+    **_ATTENTION,
+    "threads": _functions("get_num_threads", "set_num_threads"),
+    "mkldnn": _flag("mkldnn.enabled"),
+    "cudnn": _flag("cudnn.enabled"),
+    "cudnn_benchmark": _flag("cudnn.benchmark"),
+    "nnpack": _functions("_C._get_nnpack_enabled", "backends.nnpack.set_flags"),
+    "default_dtype": _functions("get_default_dtype", "set_default_dtype"),
     "flush_denormal": Switch(subnormals.are_flushed, torch.set_flush_denormal),
-    "deterministic": Switch(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "deterministic": _functions("get_deterministic_debug_mode", "set_deterministic_debug_mode"),
     **{f"{name}_deterministic": _flag(f"{name}.deterministic") for name in ("mkldnn", "cudnn")},
     "xpu_tf32": _flag("mkldnn.allow_tf32"),
     # Each of these overrides those before it.
-    "matmul_precision": Switch(
-        torch.get_float32_matmul_precision,
-        torch.set_float32_matmul_precision,
-        "torch.set_float32_matmul_precision({})",
-    ),
+    "matmul_precision": _functions("get_float32_matmul_precision", "set_float32_matmul_precision"),
     "cublas_allow_tf32": _flag("cuda.matmul.allow_tf32"),
     "cudnn_allow_tf32": _flag("cudnn.allow_tf32"),
     "fp32_precision": _flag("fp32_precision"),
-    **{f"{owner}.fp32_precision": _flag(f"{owner}.fp32_precision") for owner in _HAVE_PRECISION},
+    **{f"{name}.fp32_precision": _flag(f"{name}.fp32_precision") for name in _BACKENDS},
 }
+SWITCHES = _OWN | {
+    "tf32_matmul": _tf32("cuda.matmul.fp32_precision", "cublas_allow_tf32"),
+    "tf32_convolution": _tf32("cudnn.conv.fp32_precision", "cudnn_allow_tf32"),
+}
+# A script that calls torch's kernel sets these.
+PICKING_KERNELS = ["threads", "mkldnn", "cudnn", "nnpack", *_ATTENTION]
+# These change a GPU's arithmetic, so reports record them.
+ON_CUDA = ["tf32_matmul", "tf32_convolution", *_REDUCTIONS, "fp16_accumulation", "cudnn", "cudnn_benchmark"]
 
 
 def current(names: Iterable[str]) -> dict[str, Any]:
@@ -131,17 +106,15 @@ def current(names: Iterable[str]) -> dict[str, Any]:
 
 
 def settable() -> dict[str, Any]:
-    return current(name for name, each in SWITCHES.items() if each.write)
+    return current(_OWN)
 
 
 def write(values: Mapping[str, Any]) -> None:
     """Only those that differ, since torch objects to a mix of its old and new flags."""
     for name, value in values.items():
-        setter = SWITCHES[name].write
-        assert setter is not None, f"{name} follows other switches"
         if current([name]).get(name) != value:
             with suppress(AttributeError):  # not in this release
-                setter(value)
+                SWITCHES[name].write(value)
 
 
 @contextmanager
@@ -153,22 +126,3 @@ def switched(**values: Any) -> Iterator[None]:
         yield
     finally:
         write(before)
-
-
-class Surroundings(NamedTuple):
-    path: list[str]
-    folder: str
-    environment: dict[str, str]
-    switches: dict[str, Any]
-
-
-def surroundings() -> Surroundings:
-    return Surroundings(list(sys.path), os.getcwd(), dict(os.environ), settable())
-
-
-def adopt(parents: Surroundings) -> None:
-    sys.path[:] = parents.path
-    os.chdir(parents.folder)
-    os.environ.clear()
-    os.environ.update(parents.environment)
-    write(parents.switches)

@@ -1,9 +1,6 @@
 """Workers: processes in which a function may crash or hang, and which never outlive their parent."""
 
-import atexit
-import json
 import os
-import pickle
 import re
 import signal
 import socket
@@ -11,13 +8,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import IO, Any, TypeVar
-
-import psutil
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.process import pickling, places, supervisor, torch_state
@@ -26,11 +20,12 @@ T = TypeVar("T")
 
 # Not multiprocessing, which runs the user's script again and cannot start from one of its own workers.
 _START = (
-    "import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop());"
-    "from ulpcheck.props.process.supervisor import supervise; supervise(*rest)"
+    "import sys; sys.path[:], sys.argv[1:] = sys.argv[1:], [];"
+    "from ulpcheck.props.process.supervisor import supervise; supervise()"
 )
 IS_AVAILABLE = os.name == "posix"
 _MOST_OUTPUT = 2**20  # bytes passed on from one call
+_LONGEST_WAIT = 10**6  # seconds that `poll` can count
 
 
 class Died(Exception):
@@ -54,101 +49,61 @@ class _Supervisor:
     """Started when first asked, and ended when its last user leaves."""
 
     def __init__(self) -> None:
-        self.forget()
+        self._lock, self._users = threading.RLock(), 0
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def forget(self) -> None:
-        self.lock, self.users = threading.RLock(), 0
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Within this block only the first worker waits for torch's import. It starts nothing by itself."""
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._process and not (self._users or supervisor.channel):  # a worker's own ends with it
+                    self._requests.close()
+                    self._process.kill()
+                    self._process.wait()
 
-    def fork(self, descriptors: Sequence[int]) -> int:
-        with self.lock:
-            if self._running and self._running[0].poll() is not None:
-                self.stop()
-            self._running = self._running or self._start()
-            if (pid := self.ask(supervisor.FORK, descriptors)) is None:
-                raise RuntimeError(f"cannot start a worker; check that {sys.executable} can import torch")
-            return pid
-
-    def ask(self, number: int, descriptors: Sequence[int] = ()) -> int | None:
-        with self.lock:
-            if not self._running:
-                return None
-            control, reply = self._running[1], b""
-            try:
-                with suppress(OSError):
-                    socket.send_fds(control, [supervisor.NUMBER.pack(number)], descriptors)
-                    reply = control.recv(supervisor.NUMBER.size, socket.MSG_WAITALL)
-            finally:
-                if not reply:  # also if interrupted, since a late reply would answer the wrong question
-                    self.stop()
-            return int(supervisor.NUMBER.unpack(reply)[0]) if reply else None
-
-    def stop(self) -> None:
-        with self.lock:
-            if self._running:
-                (process, control), self._running = self._running, None
-                with suppress(psutil.Error):
-                    for worker in psutil.Process(process.pid).children(recursive=True):
-                        with suppress(psutil.Error):
-                            worker.kill()
-                control.close()
-                process.kill()
-                process.wait()
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        near, far = socket.socketpair()
-        with far:
-            settings = json.dumps([list(map(str, sys.path)), far.fileno(), os.getpid()])
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _START, settings],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[far.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
-            )
-        return process, near
+    def fork(self, files: Sequence[Any]) -> None:
+        with self._lock:
+            if not self._process or self._process.poll() is not None:
+                self._requests, far = socket.socketpair()
+                command = [sys.executable, "-u", "-P", "-c", _START, *map(str, sys.path)]
+                with far:  # in a session of its own, since Ctrl-C is for the parent
+                    self._process = subprocess.Popen(
+                        command, stdin=far.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+                    )
+            socket.send_fds(self._requests, [b"\0"], [each.fileno() for each in files])
 
 
 _SUPERVISOR = _Supervisor()
-atexit.register(_SUPERVISOR.stop)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_SUPERVISOR.forget)
-
-
-@contextmanager
-def shared() -> Iterator[None]:
-    """Within this block only the first worker waits for torch's import. It starts nothing by itself."""
-    with _SUPERVISOR.lock:
-        _SUPERVISOR.users += 1
-    try:
-        yield
-    finally:
-        with _SUPERVISOR.lock:
-            _SUPERVISOR.users -= 1
-            if not _SUPERVISOR.users and not supervisor.channel:  # a worker's own ends when it does
-                _SUPERVISOR.stop()
+shared = _SUPERVISOR.shared
+if IS_AVAILABLE:
+    os.register_at_fork(after_in_child=_SUPERVISOR.__init__)  # type: ignore[misc]
 
 
 class Worker:
-    """Use it in a `with` block. It starts at the first call, and again after it has died or been closed."""
+    """Use it in a `with` block. It starts at the first call, and again after it has died or been closed.
+
+    Its output goes to files, and after each call to sys.stdout and sys.stderr, for pytest and Jupyter.
+    """
 
     def __init__(self) -> None:
         if not IS_AVAILABLE:
             raise BadValue("worker processes need Linux or macOS; on Windows, run under WSL")
-        self._process: _Process | None = None
-        self._stack = ExitStack()
+        self.pid: int | None = None
+        self._block, self._files = ExitStack(), ExitStack()
 
     def __enter__(self) -> "Worker":
-        self._stack.enter_context(shared())
+        self._block.enter_context(shared())
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._stack:
+        with self._block:
             self.close()
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
 
     def call(
         self,
@@ -160,91 +115,61 @@ class Worker:
         """Returns or raises what `function` does. `timeout` is the seconds allowed without progress."""
         by_value: set[str] = set()
         while True:
-            kind, value = self._exchange(
-                pickling.dumps((function, arguments), by_value), timeout, on_progress
-            )
+            request = pickling.dumps((function, arguments), by_value)
+            try:
+                self.pid = self.pid or self._start()
+                kind, value = self._exchange(request, timeout, on_progress)
+            except BaseException:
+                self.close()
+                raise
             if kind == "returned":
                 return value  # type: ignore[no-any-return]
             if kind == "raised":
                 raise value
             by_value |= pickling.missing_modules(value, by_value)
 
-    def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            process.end()
+    def close(self) -> int | None:
+        """Gives the exit status, if that is known."""
+        pid, self.pid = self.pid, None
+        with self._files, suppress(OSError, ValueError):  # the supervisor may be gone
+            if pid:
+                self._lifeline.shutdown(socket.SHUT_WR)
+                return int(self._lifeline.recv(16))
+        return None
+
+    def _start(self) -> int:
+        keep = self._files.enter_context
+        self._logs = [keep(tempfile.TemporaryFile("a+b", 0)) for _ in range(2)]  # noqa: SIM115
+        self._lifeline, far_lifeline = map(keep, socket.socketpair())
+        self._channel, far_channel = map(keep, Pipe())
+        with suppress(OSError, EOFError):
+            with far_lifeline, far_channel:
+                _SUPERVISOR.fork([far_lifeline, far_channel, *self._logs])
+            self._channel.send((_adopt, (sys.path, os.getcwd(), dict(os.environ), torch_state.settable())))
+            kind, pid = self._channel.recv()
+            if kind == "returned":
+                return int(pid)
+        raise RuntimeError(f"cannot start a worker; check that {sys.executable} can import torch here")
 
     def _exchange(self, request: bytes, timeout: float | None, on_progress: Callable[[Any], object]) -> Any:
-        try:
-            if not self._process:
-                self._process = _Process()
-                adoption = pickling.dumps((torch_state.adopt, (torch_state.surroundings(),)))
-                kind, error = self._process.exchange(adoption, None, on_progress)
-                if kind != "returned":
-                    raise error
-            return self._process.exchange(request, timeout, on_progress)
-        except BaseException:
-            self.close()
-            raise
-
-
-class _Process:
-    """Its output goes to files, and after each call to sys.stdout and sys.stderr, for pytest and Jupyter."""
-
-    def __init__(self) -> None:
-        self._stack = ExitStack()
-        self._logs = [self._stack.enter_context(tempfile.TemporaryFile("a+b", 0)) for _ in range(2)]  # noqa: SIM115
-        self._channel: Connection
-        self._channel, far = map(self._stack.enter_context, Pipe())
-        try:
-            self.pid = _SUPERVISOR.fork([far.fileno(), *(log.fileno() for log in self._logs)])
-        except BaseException:
-            self._stack.close()
-            raise
-        far.close()
-        self._is_ended = False
-
-    def exchange(self, request: bytes, timeout: float | None, on_progress: Callable[[Any], object]) -> Any:
         latest = None
         with suppress(OSError):  # its death shows below
             self._channel.send_bytes(request)
-        while True:
-            if not self._wait(timeout):
-                os.kill(self.pid, signal.SIGABRT)  # so that it says where it is
-                self._wait(1)
-                raise Died(f"did not return in {timeout:.3g} s{self._last_words()}", "hang", latest)
+        while self._channel.poll(timeout and min(timeout, _LONGEST_WAIT)):
             try:
-                reply = self._channel.recv_bytes() if self._channel.poll() else b""
+                kind, value = self._channel.recv()
             except (EOFError, OSError):
-                reply = b""
-            if not reply:
                 last_words = self._last_words()
-                raise Died(_fate(self.end()) + last_words, "crash", latest)
-            kind, value = pickle.loads(reply)
+                raise Died(_fate(self.close()) + last_words, "crash", latest) from None
             if kind != "progress":
                 for log, stream in zip(self._logs, (sys.stdout, sys.stderr), strict=True):
                     print(_drained(log), end="", file=stream)
                 return kind, value
             on_progress(latest := value)
-
-    def end(self) -> int | None:
-        """Its exit status, if that is known."""
-        with self._stack:
-            is_ended, self._is_ended = self._is_ended, True
-            return None if is_ended else _SUPERVISOR.ask(self.pid)
-
-    def _wait(self, timeout: float | None) -> bool:
-        """Until it speaks or dies. A process that it forked may hold the channel open after that."""
-        deadline = time.monotonic() + (timeout or float("inf"))
-        while not self._channel.poll(max(0, min(0.25, deadline - time.monotonic()))):
-            try:
-                if psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE:
-                    break
-            except psutil.NoSuchProcess:
-                break
-            if time.monotonic() >= deadline:
-                return False
-        return True
+        assert self.pid is not None
+        os.kill(self.pid, signal.SIGABRT)  # so that it says where it is
+        self._channel.poll(1)
+        raise Died(f"did not return in {timeout:.3g} s{self._last_words()}", "hang", latest)
 
     def _last_words(self) -> str:
         """The line of the user's code that was running, and the last line written to stderr."""
@@ -254,11 +179,19 @@ class _Process:
         return place + "".join(f"; it wrote: {line[:300]}" for line in said.strip().splitlines()[-1:])
 
 
+def _adopt(path: list[str], folder: str, environment: Mapping[str, str], switches: Mapping[str, Any]) -> int:
+    """A worker's first call, which takes over its parent's surroundings. Gives its id."""
+    sys.path[:] = path
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch_state.write(switches)
+    return os.getpid()
+
+
 def _drained(log: IO[bytes]) -> str:
     size = os.fstat(log.fileno()).st_size
-    if not size:
-        return ""
-    text = os.pread(log.fileno(), _MOST_OUTPUT, max(0, size - _MOST_OUTPUT))
+    text = os.pread(log.fileno(), min(size, _MOST_OUTPUT), max(0, size - _MOST_OUTPUT))
     log.truncate(0)
     return text.decode(errors="replace")
 

@@ -18,7 +18,7 @@ from tests.front.conftest import KERNELS, cli, failure, refused
 from tests.helpers import BRIEF, verify
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.kernel import devices
-from ulpcheck.props.process.torch_state import SWITCHES, current, switched
+from ulpcheck.props.process.torch_state import PICKING_KERNELS, current, switched
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.examiner import Examiner
@@ -28,7 +28,7 @@ from ulpcheck.tools import replay
 
 def script_status(path):
     """Runs it here, and then undoes its settings."""
-    with switched(**current(name for name, each in SWITCHES.items() if each.picks_kernel)):
+    with switched(**current(PICKING_KERNELS)):
         try:
             runpy.run_path(str(path))
         except SystemExit as end:

@@ -14,10 +14,9 @@ from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.states import in_words
-from ulpcheck.props.kernel import devices
+from ulpcheck.props.kernel import autotuning, devices
 from ulpcheck.props.kernel.outcome import Conditions, Outcome
 from ulpcheck.props.kernel.signature import Kernel
-from ulpcheck.props.process import internals
 from ulpcheck.props.process.torch_state import SWITCHES
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.subnormals import keeping_subnormals
@@ -26,8 +25,8 @@ from ulpcheck.props.verdicts.message import headline
 from ulpcheck.props.verdicts.typical import Figure
 from ulpcheck.report.tensors import exact_and_bound
 from ulpcheck.tools import replay
-from ulpcheck.tools.spelling import values, variable
-from ulpcheck.tools.staging import Stage, member
+from ulpcheck.tools.spelling import member, values, variable
+from ulpcheck.tools.staging import Stage
 
 # Each goes into a script that calls it.
 _HELPERS = {
@@ -122,7 +121,7 @@ def _script(recording: Recording, kernel: Kernel, source: str | None, remark: st
     has_guards = any("placed(" in line for section in calls for line in section)
     has_configs = case.configs and not (case.state.tuning or kernel.reference)
     sections = [
-        [internals.script_for_configs(case.configs)] if has_configs else [],
+        [autotuning.script_for(case.configs)] if has_configs else [],
         *calls,
         [
             "passed = [",
@@ -153,7 +152,7 @@ def _output(case: Case, name: str) -> str:
         return variable(name) if case.tensors[name].dtype.name in FLOATS else f"{variable(name)}.double()"
     if case.direction(name) == "backward":
         return f"{variable(name.removeprefix(GRADIENT))}.grad"
-    return member("outputs", name)
+    return member(name)
 
 
 def _dtype_of(recording: Recording, output: str) -> str:

@@ -10,10 +10,9 @@ import torch
 
 from ulpcheck import settings
 from ulpcheck.errors import BadValue
-from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel import devices
-from ulpcheck.props.kernel.outcome import Conditions, Outcome
-from ulpcheck.props.kernel.ranks import CutOff, bare, follow, lost_outcome
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.ranks import LastCall, bare, follow
 from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.process.ranks import Ranks, connected
 from ulpcheck.props.records import tokens
@@ -42,54 +41,45 @@ def verified(
     examples: int | None = None,
 ) -> model.Report:
     """With no `group`, in this process alone. `examples` is as the user gave them."""
-    given, seed = {"examples": examples, "seed": given_seed}, settings.chosen_seed(given_seed)
+    seed = settings.chosen_seed(given_seed)
     if group is None:
         return run(plan(seed=seed), seed)
     if plan.keywords["isolate"]:
         raise BadValue("a worker process is in no group, so isolate=True cannot go with group=; leave it out")
     check_timeout(timeout := plan.keywords["timeout"])
-    planned: list[Job] = []
-
-    def described() -> dict[str, Any]:
-        planned.extend(plan(seed=seed))
-        return {**given, "timeout": timeout, "dtype": [each.dtype for each in planned]} | _of_job(planned[0])
-
     with connected(group, timeout) as ranks:
-        seed = ranks.agreed(lambda: seed)
-        ranks.agreed(described, _require_the_same)
-        _require_one_reference(ranks, planned[0])
+        seed = ranks.first(seed)
+        jobs = [_shared(job, ranks, number) for number, job in enumerate(plan(seed=seed))]
+        given = plan.keywords | {"examples": examples, "seed": given_seed}
+        _require_the_same(ranks, _comparable(jobs[0], given))
+        if jobs[0].space.operator.call:
+            _require_one_reference(ranks, jobs[0])
         if ranks.rank:
-            return _followed(ranks, planned, seed)
-        report = run([_shared(job, ranks, number) for number, job in enumerate(planned)], seed)
+            return _followed(ranks, jobs, seed)
+        report = run(jobs, seed)
         for each in report.runs if ranks.broken and not report.failures else ():
             each.doubt = f"the run was cut short: {ranks.broken}"
-        found = [x.judgement for each in report.runs for x in each.findings]
-        ranks.tell((report, [None if x is None else (bare(x.case), x.outcome) for x in found]))
+        # A judgement holds the operator, so it cannot be sent itself.
+        numbers = {job.dtype: number for number, job in enumerate(jobs)}
+        found = [(numbers[each.dtype], x.judgement) for each in report.runs for x in each.findings]
+        ranks.tell((report, [None if x is None else LastCall(n, bare(x.case), x.outcome) for n, x in found]))
         return report
 
 
-def replayed(group: Any, opened: Callable[[], Recording], kernel: Any, device: Any) -> Judgement:
-    recordings, kernels = [], []
-
-    def described() -> dict[str, Any]:
-        recordings.append(recording := opened())
-        kernels.append(kernel_for(recording, kernel))
-        return {"the case": recording.case.recipe}
-
+def replayed(group: Any, opened: Callable[[], Recording], function: Any, device: Any) -> Judgement:
     with connected(group, Conditions.timeout) as ranks:
-        ranks.agreed(described, _require_the_same)
-        case, conditions = recordings[0].case, replace(moved(recordings[0].conditions, device), isolate=False)
+        recording = opened()
+        case, conditions = recording.case, replace(moved(recording.conditions, device), isolate=False)
+        kernel = replace(kernel_for(recording, function), shared=(ranks, 0))
+        _require_the_same(ranks, {"the case": case.recipe})
         with devices.flags_of(conditions.contract, conditions.device):
             if not ranks.rank:
-                with Examiner(replace(kernels[0], shared=(ranks, 0)), conditions) as examiner:
+                with Examiner(kernel, conditions) as examiner:
                     judgement = confirmed(examined(examiner, case)[-1])
-                ranks.tell((bare(judgement.case), judgement.outcome))
+                ranks.tell(LastCall(0, bare(judgement.case), judgement.outcome))
                 return judgement
-            try:
-                last, outcome = follow(ranks, [(case.operator, kernels[0], conditions.device)])
-            except CutOff as lost:
-                last, outcome = case, lost_outcome(lost)
-        return judge(replace(last, operator=case.operator), outcome, conditions.contract)
+            last = follow(ranks, [(case.operator, kernel, conditions.device)])
+        return judge(replace(last.case, operator=case.operator), last.outcome, conditions.contract)
 
 
 def _shared(job: Job, ranks: Ranks, number: int) -> Job:
@@ -97,88 +87,68 @@ def _shared(job: Job, ranks: Ranks, number: int) -> Job:
     return replace(job, kernel=kernel, conditions=conditions)
 
 
-def _followed(ranks: Ranks, planned: Sequence[Job], seed: int) -> model.Report:
-    try:
-        report, found = follow(ranks, [(x.space.operator, x.kernel, x.conditions.device) for x in planned])
-    except CutOff as lost:
-        return _without_rank_0(planned[lost.order.job], lost, seed)
-    jobs = {job.dtype: job for job in planned}
-    findings = [(jobs[run.dtype], each) for run in report.runs for each in run.findings]
-    for (job, finding), sent in zip(findings, found, strict=True):
-        if sent:  # a judgement holds the operator, so it cannot be sent itself
-            finding.judgement = model.Judgement.of(_judged(job, *sent))
-    assert isinstance(report, model.Report)
+def _followed(ranks: Ranks, jobs: Sequence[Job], seed: int) -> model.Report:
+    def judged(call: LastCall) -> model.Judgement:
+        job = jobs[call.job]
+        case = replace(call.case, operator=job.space.operator)
+        return model.Judgement.of(judge(case, call.outcome, job.conditions.contract, confirm=False))
+
+    last = follow(ranks, [(x.space.operator, x.kernel, x.conditions.device) for x in jobs])
+    if isinstance(last, LastCall):
+        return _without_rank_0(jobs[last.job], judged(last), seed)
+    report: model.Report = last[0]
+    for finding, call in zip((x for run in report.runs for x in run.findings), last[1], strict=True):
+        finding.judgement = call and judged(call)
     return report
 
 
-def _judged(job: Job, case: Case, outcome: Outcome) -> Judgement:
-    return judge(replace(case, operator=job.space.operator), outcome, job.conditions.contract, confirm=False)
-
-
-def _without_rank_0(job: Job, lost: CutOff, seed: int) -> model.Report:
-    case = replace(lost.order.case, operator=job.space.operator)
-    assert case.recipe is not None
-    judgement = model.Judgement(case, job.conditions.contract, lost_outcome(lost))
-    token, run = tokens.encode(case.recipe, job.conditions), running.blank(job)
+def _without_rank_0(job: Job, judgement: model.Judgement, seed: int) -> model.Report:
+    assert judgement.case.recipe is not None
+    token, run = tokens.encode(judgement.case.recipe, job.conditions), running.blank(job)
     message = f"{describe(judgement, job.conditions.device)}\n  the token of its last case: {token}"
     run.findings = [Finding(message, ["forward"], token, "", judgement=judgement, rank=CRASH)]
     return model.Report.of(seed, [run])
 
 
-def _of_job(job: Job) -> dict[str, Any]:
+def _comparable(job: Job, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Not the example's values, since every rank gets rank 0's; nor the kernel, which may be a rank's own."""
-    space, operator = job.space, job.space.operator
+    operator = job.space.operator
     return {
         "the operator": operator.name,
         "the example's shapes": dict(operator.sampling.shapes),
         "the example's other arguments": operator.defaults,
-        "the kernel's arguments": list(space.varied),
+        "the kernel's arguments": list(job.space.varied),
+        **{name: each for name, each in keywords.items() if name not in ("example", "masks")},
+        "dtype": keywords["dtype"] or job.dtype,
         "device": torch.device(job.conditions.device).type,
-        "contract": space.contract.name,
-        "backward": (space.backward, space.constants),
-        "layouts": space.layouts,
-        "shape": space.pins,
-        "values": space.limits,
-        "fixed": space.fixed,
-        "nonfinite": space.nonfinite,
-        "mutates": space.mutates,
     }
 
 
-def _require_the_same(arguments: Sequence[Mapping[str, Any]]) -> None:
-    for rank, own in enumerate(arguments):
-        for name, first in arguments[0].items():
-            if repr(own[name]) != repr(first):
-                raise BadValue(
-                    f"the ranks pass different arguments: {name} is {first!r:.200} on rank 0, and "
-                    f"{own[name]!r:.200} on rank {rank}. Pass the same on every rank, with whole tensors, "
-                    "and let the kernel take its own part"
-                )
+def _require_the_same(ranks: Ranks, arguments: Mapping[str, Any]) -> None:
+    for name, first in ranks.first({name: repr(each) for name, each in arguments.items()}).items():
+        if repr(arguments[name]) != first:
+            raise BadValue(
+                f"the ranks pass different arguments: {name} is {first:.200} on rank 0, and "
+                f"{arguments[name]!r:.200} on rank {ranks.rank}. Pass the same on every rank, with whole "
+                "tensors, and let the kernel take its own part"
+            )
+    ranks.first(None)  # which raises that on every rank
 
 
 def _require_one_reference(ranks: Ranks, job: Job) -> None:
     """Rank 0's judges them all."""
     operator, device = job.space.operator, job.conditions.device
-    if not operator.call:
-        return
-    case = ranks.agreed(lambda: None if ranks.rank else bare(next(boundary_draws(job.space)).build(operator)))
-    assert case is not None
-
-    def results() -> Mapping[str, Any]:
-        with restoring_generators(torch.device(device)):
-            seed_all(0)
-            return references_own(replace(case, operator=operator), device).outputs
-
-    def check(outputs: Sequence[Mapping[str, Any]]) -> None:
-        for rank, own in enumerate(outputs):
-            if name := next((n for n, x in outputs[0].items() if not _is_alike(x, own.get(n))), None):
-                raise BadValue(
-                    f"the reference gives another {name} on rank {rank} than on rank 0. Make it compute the "
-                    "whole result from the same constants, and let the kernel gather its own or return a "
-                    "DTensor"
-                )
-
-    ranks.agreed(results, check)
+    case = ranks.first(bare(next(boundary_draws(job.space)).build(operator)))
+    with restoring_generators(torch.device(device)):
+        seed_all(0)
+        own = references_own(replace(case, operator=operator), device).outputs
+    for name, first in ranks.first(own).items():
+        if not _is_alike(first, own.get(name)):
+            raise BadValue(
+                f"the reference gives another {name} on rank {ranks.rank} than on rank 0. Make it compute "
+                "the whole result from the same constants; the kernel may gather its own or return a DTensor"
+            )
+    ranks.first(None)
 
 
 def _is_alike(first: Any, second: Any) -> bool:

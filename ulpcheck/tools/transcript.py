@@ -1,51 +1,76 @@
 """A call of torch's kernel as lines of plain torch, written down by watching it run."""
 
 import inspect
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from ulpcheck.errors import BadValue
-from ulpcheck.props.cases.operator import flattened
-from ulpcheck.props.process import internals
-from ulpcheck.props.process.torch_state import SWITCHES, current
+from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.operator import flattened, grouped
+from ulpcheck.props.kernel.signature import Kernel, Unsupported
+from ulpcheck.props.process.internals import NATIVE_NN
+from ulpcheck.props.process.torch_state import PICKING_KERNELS, SWITCHES, current
+from ulpcheck.tools.spelling import listed, variable
 
-_HOMES = ("torch.nn.functional", "torch", internals.NATIVE_NN, "torch.Tensor")
-_PICKING = [name for name, each in SWITCHES.items() if each.picks_kernel]
+_HOMES = ("torch.nn.functional", "torch", NATIVE_NN, "torch.Tensor")
 
 
-class Transcript(TorchFunctionMode):
-    """In its `with` block, each call that makes or changes a tensor adds a line. `names` are variables."""
+def transcribed(case: Case, kernel: Kernel) -> list[str]:
+    """Lines that define `kernel`. It is watched on contiguous CPU tensors, so that no fault strikes here."""
+    tensors = {name: dtypes.to_torch(np.array(array, order="C")) for name, array in case.inputs.items()}
+    transcript, result = _Transcript(tensors), None
+    try:
+        with kernel.context(), torch.compiler.set_stance("force_eager"), transcript:
+            result = kernel(grouped(tensors) | case.options | case.state_keywords)
+    except Unsupported as error:
+        raise BadValue(f"torch's kernel does not take this case ({error}); pass --kernel") from None
+    except Exception:
+        if not transcript.has_raised:
+            raise
+    named = result if isinstance(result, Mapping) or result is None else {"output": result}
+    body = [f"    {line}" for line in [*transcript.lines, f"return {transcript.source(named)}"]]
+    switches = [SWITCHES[name].line.format(x) for name, x in transcript.switches.items() if x is not True]
+    decorator = "@torch.compile(fullgraph=True, dynamic=False)" if "compile" in kernel.name else ""
+    return [*switches, "", decorator, f"def kernel({listed(tensors)}):", *body, "\n"]
 
-    def __init__(self, names: Mapping[str, torch.Tensor]) -> None:
+
+class _Transcript(TorchFunctionMode):
+    """In its `with` block, each call that makes or changes a tensor adds a line."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self.lines: list[str] = []
-        self.switches: list[str] = []  # those in force at the last call, but for any that are simply on
+        self.switches: dict[str, Any] = {}  # as they were at the last line
         self.has_raised = False  # which is then what the last line does
-        self._names = {id(tensor): name for name, tensor in names.items()}
-        self._alive = list(names.values())  # so that no id is used twice
+        self._names = {each: variable(name) for name, each in tensors.items()}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             result = function(*args, **kwargs or {})
         except Exception:
             self.has_raised = True
-            self._add(self._call(function, args, kwargs or {}), None, [])
+            self._add("", function, args, kwargs or {})
             raise
-        made = list(flattened({"": result}).values())
-        is_made = bool(made) and all(isinstance(each, torch.Tensor) for each in made)
+        made = [each for each in flattened({"": result}).values() if isinstance(each, torch.Tensor)]
         is_in_place = result is None and function.__name__.endswith("_") and function.__name__ != "__get__"
-        if is_made or is_in_place:
-            self._add(self._call(function, args, kwargs or {}), result, made)
+        if new := [each for each in made if each not in self._names]:
+            self._names |= {each: f"t{number}" for number, each in enumerate(new, len(self._names))}
+            self._add(f"{self.source(result)} = ", function, args, kwargs or {})
+        elif made or is_in_place:
+            self._add("", function, args, kwargs or {})
         return result
 
     def source(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
-            if id(value) not in self._names:
+            if value not in self._names:
                 raise BadValue("the kernel uses a tensor that a script could not make; pass --kernel")
-            return self._names[id(value)]
+            return self._names[value]
         if isinstance(value, Mapping):
             return f"{{{', '.join(f'{key!r}: {self.source(each)}' for key, each in value.items())}}}"
         if isinstance(value, list | tuple):
@@ -53,41 +78,24 @@ class Transcript(TorchFunctionMode):
             return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
         return "device" if isinstance(value, torch.device) else repr(value)
 
-    def _add(self, call: str, result: Any, made: list[torch.Tensor]) -> None:
-        values = current(_PICKING).items()
-        self.switches = [SWITCHES[name].line.format(value) for name, value in values if value is not True]
-        if any(id(each) not in self._names for each in made):
-            for each in made:
-                self._names.setdefault(id(each), f"t{len(self._alive)}")
-                self._alive.append(each)
-            call = f"{self.source(result)} = {call}"
-        self.lines.append(call)
-
-    def _call(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> str:
-        name, defaults = _public_name(function), _defaults(function)
-        kwargs = {key: each for key, each in kwargs.items() if each is not defaults.get(key, ...)}
-        words = [*map(self.source, args), *(f"{key}={self.source(each)}" for key, each in kwargs.items())]
-        if not name.startswith("torch.Tensor."):
-            return f"{name}({', '.join(words)})"
-        method = name.removeprefix("torch.Tensor")
-        return words[0] + (
-            method[:-8] if method.endswith(".__get__") else f"{method}({', '.join(words[1:])})"
-        )
-
-
-def _defaults(function: Any) -> dict[str, Any]:
-    """torch.nn.functional passes every one of its keywords on, which would bury those that matter."""
-    parameters = inspect.signature(function).parameters if inspect.isfunction(function) else {}
-    return {name: each.default for name, each in parameters.items()}
+    def _add(self, assignment: str, function: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+        # torch.nn.functional passes every one of its keywords on, which would bury those that matter.
+        own = inspect.signature(function).parameters if inspect.isfunction(function) else {}
+        given = {key: x for key, x in kwargs.items() if key not in own or x is not own[key].default}
+        words = [*map(self.source, args), *(f"{key}={self.source(each)}" for key, each in given.items())]
+        name = _public_name(function)
+        if name.startswith("torch.Tensor."):
+            name = words.pop(0) + name.removeprefix("torch.Tensor")
+        call = name.removesuffix(".__get__") if name.endswith(".__get__") else f"{name}({', '.join(words)})"
+        self.lines.append(assignment + call)
+        self.switches = current(PICKING_KERNELS)
 
 
 def _public_name(function: Any) -> str:
+    name = function.__name__
     for home in _HOMES:
-        owner: Any = torch
-        for part in [*home.split(".")[1:], function.__name__]:
-            owner = getattr(owner, part, None)
-        if owner is function:
-            return f"{home}.{function.__name__}"
-    if name := resolve_name(function):
-        return str(name).replace("aten.", "torch.ops.aten.", name.startswith("aten."))
-    raise BadValue(f"the kernel calls {function.__name__}, which a script could not name; pass --kernel")
+        if getattr(pkgutil.resolve_name(home), name, None) is function:
+            return f"{home}.{name}"
+    if found := resolve_name(function):
+        return f"torch.ops.{found}" if found.startswith("aten.") else str(found)
+    raise BadValue(f"the kernel calls {name}, which a script could not name; pass --kernel")

@@ -145,7 +145,7 @@ def raising_after(should_break):
 
     def kernel(x):
         if should_break(x.shape[-1]):
-            local._loaded = None
+            local.internals = None
         return x.softmax(-1)
 
     return kernel
@@ -156,14 +156,14 @@ def test_an_exception_from_a_used_worker_is_a_crash():
     kernel = raising_after(lambda width: widths.add(width) or len(widths) == 3)
     *_, broken, after = examined(kernel, [2, 3, 4, 5])
     assert [problem.cause for problem in broken.problems] == ["crash"]
-    assert "left the worker broken (TypeError" in broken.problems[0].message
+    assert "left the worker broken (AttributeError" in broken.problems[0].message
     assert after.verdict == "pass"
 
 
 def test_an_exception_in_every_fresh_workers_second_call_is_a_crash():
     calls = []
     (judgement,) = examined(raising_after(lambda _: calls.append(0) or len(calls) > 2), [2])  # past the probe
-    assert "left the worker broken (TypeError" in judgement.problems[0].message
+    assert "left the worker broken (AttributeError" in judgement.problems[0].message
 
 
 def test_an_exception_that_does_not_recur_is_a_crash(tmp_path):
@@ -173,7 +173,7 @@ def test_an_exception_that_does_not_recur_is_a_crash(tmp_path):
 
 
 def test_an_exception_in_every_fresh_worker_reaches_the_user():
-    with pytest.raises(TypeError, match="not callable"):
+    with pytest.raises(AttributeError, match="NoneType"):
         examined(raising_after(lambda width: width == 3), [2, 3])
 
 

@@ -1,4 +1,4 @@
-"""The private names of torch and Triton stay in one module, where a new release can be met."""
+"""The private names of torch and Triton stay in a few modules, where a new release can be met."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 
 import ulpcheck.oracles
 import ulpcheck.props
+from ulpcheck.props.kernel import dynamo
 from ulpcheck.props.process import internals, older_triton
 
 _OWNER = r"\b(?:torch|triton|F|tl)\b(?:\.\w+)*"
@@ -27,9 +28,7 @@ def test_no_other_module_uses_one():
     folders = [Path(each.__file__).resolve().parent for each in (ulpcheck, ulpcheck.props, ulpcheck.oracles)]
     paths = {path.resolve() for folder in folders for path in folder.rglob("*.py")}
     users = {path for path in paths if PRIVATE.search(path.read_text("utf-8"))}
-    assert users == {
-        Path(each.__file__).resolve() for each in (internals, older_triton)
-    }  # which has no torch
+    assert users == {Path(each.__file__).resolve() for each in (internals, older_triton, dynamo)}
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from ulpcheck.props.process.torch_state import SWITCHES, current, switched
+from ulpcheck.props.process.torch_state import PICKING_KERNELS, SWITCHES, current, switched
 
 
-@pytest.mark.parametrize("name", [name for name, each in SWITCHES.items() if each.picks_kernel])
+@pytest.mark.parametrize("name", PICKING_KERNELS)
 def test_a_scripts_line_sets_what_the_table_reads_and_writes(name):
     switch, before = SWITCHES[name], current(SWITCHES)
     other = before[name] + 1 if name == "threads" else not before[name]
