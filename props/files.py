@@ -53,11 +53,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        lines = [
-            text.split("\n")[int(each) - 1]
-            for each in re.findall(r"\(at line (\d+), column \d+\)$", str(error))
-        ]
-        quoted = "".join(f"; mend or remove {each[:80]!r}" for each in lines)
+        place, lines = re.search(r"\(at line (\d+), column \d+\)$", str(error)), text.split("\n")
+        quoted = f"; mend or remove {lines[int(place[1]) - 1][:80]!r}" if place else ""
         raise BadValue(f"{path} is not valid TOML: {error}{quoted}") from None
 
 

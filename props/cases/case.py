@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.rules.rounding import stochastic
 from ulpcheck.props.cases import dtypes, limits, scanning
 from ulpcheck.props.cases.call_spec import CallSpec
-from ulpcheck.props.cases.layouts import Placement, place
+from ulpcheck.props.cases.layouts import LAYOUTS, Placement, place
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
 from ulpcheck.props.cases.states import EARLIER, USUAL, State
@@ -28,26 +28,30 @@ from ulpcheck.props.subnormals import keeping_subnormals
 
 # Training reaches all of float16's range, but not the ends of float32's. Tokens depend on these.
 MODERATE_BINADES = (-24, 16)
+# A token that has other values is refused.
+Count = Annotated[int, range(2**63)]
+Power = Annotated[int, range(-(2**30), 2**30)]
+Floating = Annotated[str, tuple(FLOATS)]
 
 
 @dataclass(frozen=True)
 class TensorRecipe:
-    shape: Shape
-    dtype: str
-    along: tuple[int, ...] = ()  # the axes that make one of the family's rows
-    family: str = "normal"
-    level: int = 0
+    shape: tuple[Count, ...]
+    dtype: Annotated[str, dtypes.NUMPY]
+    along: tuple[Count, ...] = ()  # the axes that make one of the family's rows
+    family: Annotated[str, FAMILIES] = "normal"
+    level: Power = 0
     form: str = ""
-    layout: str = "contiguous"
-    variant: int = 0
-    specials: tuple[tuple[int, float], ...] = ()  # a row-major position, and the value to put there
-    scale: int = 0  # the power of two by which the family's numbers are multiplied
+    layout: Annotated[str, LAYOUTS] = "contiguous"
+    variant: Count = 0
+    specials: tuple[tuple[Count, float], ...] = ()  # a row-major position, and the value to put there
+    scale: Power = 0  # the power of two by which the family's numbers are multiplied
     limits: Limits | tuple[()] = ()
     nonfinite: bool = False  # an infinity among its specials stays one
     kept: bool = False  # its values are the user's own
-    chunk: int = 0  # so many rows are drawn at a time, each chunk from a stream of its own; 0 is all
+    chunk: Count = 0  # so many rows are drawn at a time, each chunk from a stream of its own; 0 is all
     # Slots that nobody wrote, which hold NaN: some axes, and then row-major positions among those.
-    unwritten: tuple[tuple[int, ...], tuple[int, ...]] | tuple[()] = ()
+    unwritten: tuple[tuple[Count, ...], tuple[Count, ...]] | tuple[()] = ()
     moderate: bool = False  # its magnitudes are kept within MODERATE_BINADES of its scale
 
     @property
@@ -58,6 +62,11 @@ class TensorRecipe:
     @property
     def rows(self) -> int:
         return math.prod(self.shape) // max(self.width, 1)
+
+    @property
+    def is_spelt(self) -> bool:
+        """Whether it lists every element, as for one that the user fixed."""
+        return self.family == "constant" and len(self.specials) == math.prod(self.shape)
 
     @property
     def source(self) -> str:
@@ -72,11 +81,11 @@ class Recipe:
     operator: str
     tensors: dict[str, TensorRecipe]
     options: dict[str, Any]
-    output_dtype: str
-    seed: int = 0
+    output_dtype: Floating
+    seed: Count = 0
     state: State = USUAL
     tentative: bool = False  # it has a size that the user did not ask for, and that many kernels refuse
-    outputs: dict[str, str] = field(default_factory=dict)  # the dtypes of those that lack `output_dtype`
+    outputs: dict[str, Floating] = field(default_factory=dict)  # of those that lack `output_dtype`
     call: CallSpec | None = None  # the operator's
     constants: tuple[str, ...] = ()  # inputs whose gradients the user does not want
     is_seeded: bool = False  # the kernel draws random numbers, so `seed` is given to its generators
@@ -116,10 +125,8 @@ class Case:
     @property
     def upstream(self) -> dict[str, Array]:
         """The upstream gradients, by the name of their output."""
-        known = self.operator.tensors
-        return {
-            n.removeprefix(GRADIENT): each for n, each in self.tensors.items() if base_name(n) not in known
-        }
+        inputs = self.inputs
+        return {name.removeprefix(GRADIENT): x for name, x in self.tensors.items() if name not in inputs}
 
     @property
     def state(self) -> State:
@@ -175,13 +182,17 @@ class Case:
     def other(self) -> "Case":
         """The call that the state sets beside this one."""
         assert self.recipe is not None
-        state, alone = self.state, State(self.state.mode, self.state.frozen)
-        if state.other:
-            return build(self.operator, replace(state.other, state=alone))
-        recipe = replace(self.recipe, seed=self.recipe.seed + 1, state=alone)
-        same = [x for x in self.inputs if base_name(x) not in state.differing or recipe.tensors[x].kept]
-        kept = {name: self.tensors[name] for name in same}
-        return replace(self, tensors=_tensors(self.operator, recipe, kept), recipe=recipe)
+        if self.state.other:
+            return self._beside(self.state.other, [])
+        own = self.recipe.tensors
+        same = [name for name in self.inputs if base_name(name) not in self.state.differing or own[name].kept]
+        other = self._beside(replace(self.recipe, seed=self.recipe.seed + 1), same)
+        return replace(self, tensors=other.tensors, recipe=other.recipe)
+
+    def _beside(self, recipe: Recipe, same: Iterable[str]) -> "Case":
+        """Another call in this one's mode, which has the `same` tensors."""
+        alone = replace(recipe, state=State(self.state.mode, self.state.frozen))
+        return _built(self.operator, alone, {name: self.tensors[name] for name in same})
 
     @property
     def held(self) -> list[str]:
@@ -199,21 +210,11 @@ class Case:
         own, state, power = self.recipe, self.state, _EARLIER_SCALES[(distance - 1) % len(_EARLIER_SCALES)]
         tensors = (state.other or own).tensors | {name: own.tensors[name] for name in self.held}
         same = [name for name in self.held if name not in state.differing]
-        same += [
-            name
-            for name, each in tensors.items()
-            if each == own.tensors.get(name) and (each.kept or is_spelt(each))
-        ]
-        recipe = replace(
-            state.other or own,
-            tensors={
-                n: replace(x, scale=x.scale + power) if x.dtype in FLOATS else x for n, x in tensors.items()
-            },
-            seed=own.seed + distance,
-            state=State(state.mode, state.frozen),
+        same += [n for n, x in tensors.items() if x == own.tensors.get(n) and (x.kept or x.is_spelt)]
+        scaled = {n: replace(x, scale=x.scale + power) for n, x in tensors.items() if x.dtype in FLOATS}
+        return self._beside(
+            replace(state.other or own, tensors=tensors | scaled, seed=own.seed + distance), same
         )
-        arrays = _tensors(self.operator, recipe, {name: self.tensors[name] for name in same})
-        return Case(self.operator, arrays, recipe.options, recipe.output_dtype, _placements(recipe), recipe)
 
     @property
     def refilled(self) -> list[str]:
@@ -257,11 +258,8 @@ class Case:
     @cached_property
     def storage(self) -> Format:
         """The narrowest format of any tensor, but for fp8, which nothing is rounded to unasked."""
-        names = {dtypes.name_of(each.dtype) for each in self.tensors.values()} | {
-            self.output_dtype,
-            self.operator.judging.narrowest,
-        }
-        return narrowest(names)
+        names = [dtypes.name_of(each.dtype) for each in self.tensors.values()]
+        return narrowest({*names, self.output_dtype, self.operator.judging.narrowest})
 
     def placement(self, name: str) -> Placement:
         return self.placements.get(name) or place("contiguous", self.tensors[name].shape)
@@ -269,9 +267,7 @@ class Case:
     @property
     def strided(self) -> list[str]:
         """The tensors that are not contiguous."""
-        return [
-            name for name, x in self.tensors.items() if self.placement(name) != place("contiguous", x.shape)
-        ]
+        return [n for n, x in self.tensors.items() if self.placement(n) != place("contiguous", x.shape)]
 
     @property
     def unwritten(self) -> list[str]:
@@ -373,11 +369,8 @@ class Graph(NamedTuple):
         inputs = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
         for leaf in Graph(inputs, {}).leaves.values():
             leaf.is_blank = are_blank
-        result = case.operator.formula(
-            **dict.fromkeys(case.operator.tensors) | grouped(inputs),
-            **case.options,
-            **case.formula_keywords,
-        )
+        tensors = dict.fromkeys(case.operator.tensors) | grouped(inputs)
+        result = case.operator.formula(**tensors, **case.options, **case.formula_keywords)
         return Graph(inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
 
     @property
@@ -409,11 +402,6 @@ class RawTensor:
     built: Mapping[str, Array]
 
 
-def is_spelt(tensor: TensorRecipe) -> bool:
-    """Whether it lists every element, as for one that the user fixed."""
-    return tensor.family == "constant" and len(tensor.specials) == math.prod(tensor.shape)
-
-
 def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
     drawn = [each for each in tensors if each.dtype in (*FLOATS, *dtypes.CODES) and not each.kept]
     return all(each.family == WELL_MIXED and not each.specials for each in drawn)
@@ -422,31 +410,21 @@ def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
     """`planned` is the graph that gave the recipe its shapes. What was drawn for that is not drawn again."""
     leaves = planned.leaves if planned else {}
-    tensors = _tensors(
-        operator, recipe, {name: leaf.array for name, leaf in leaves.items() if not leaf.is_blank}
-    )
+    return _built(operator, recipe, {name: leaf.array for name, leaf in leaves.items() if not leaf.is_blank})
+
+
+@keeping_subnormals()
+def _built(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> Case:
+    tensors: dict[str, Array] = {}
+    for name, placement in (placements := _placements(recipe)).items():
+        array = given[name] if name in given else _filled(operator, recipe, name, tensors)
+        tensors[name] = array if name in given else repeated(array, placement)
     well_mixed = is_well_mixed(recipe.tensors.values())
-    return Case(
-        operator, tensors, recipe.options, recipe.output_dtype, _placements(recipe), recipe, well_mixed
-    )
+    return Case(operator, tensors, recipe.options, recipe.output_dtype, placements, recipe, well_mixed)
 
 
 def _placements(recipe: Recipe) -> dict[str, Placement]:
     return {name: place(each.layout, each.shape, each.variant) for name, each in recipe.tensors.items()}
-
-
-@keeping_subnormals()
-def _tensors(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> dict[str, Array]:
-    tensors: dict[str, Array] = {}
-    with np.errstate(all="ignore"):
-        for name, each in recipe.tensors.items():
-            placement = place(each.layout, each.shape, each.variant)
-            tensors[name] = (
-                given[name]
-                if name in given
-                else repeated(_filled(operator, recipe, name, tensors), placement)
-            )
-    return tensors
 
 
 def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, Array]) -> Array:
@@ -462,13 +440,11 @@ def _filled(operator: Operator, recipe: Recipe, name: str, built: Mapping[str, A
         places = np.ravel_multi_index([index[axis] for axis in order], ordered)
     chunk, format = tensor.chunk or len(rows), FLOATS.get(tensor.dtype, FLOAT32)
 
+    @np.errstate(all="ignore")
     def fill(first: int) -> None:
         stream, part = Stream(recipe.seed, f"{name} {first}" if first else name), rows[first : first + chunk]
         grid = Grid(stream, len(part), width, format, tensor.level, first)
-        with np.errstate(all="ignore"):
-            part[...] = _drawn(operator, recipe, name, built, grid, places - first * width).reshape(
-                part.shape
-            )
+        part[...] = _drawn(operator, recipe, name, built, grid, places - first * width).reshape(part.shape)
 
     list(in_threads(fill, range(0, len(rows), chunk), THREADS))
     array = np.asarray(rows.reshape(ordered).transpose(np.argsort(order)), order="C")
@@ -486,27 +462,25 @@ def _drawn(
 ) -> Array:
     """`places` are those of the special values, counted from the grid's first element."""
     tensor, stream = recipe.tensors[name], grid.stream
-    values = np.ascontiguousarray(FAMILIES[tensor.family].fill(grid))
+    family = FAMILIES[tensor.family]
+    values = np.ascontiguousarray(family.fill(grid))
     if tensor.limits and tensor.dtype not in FLOATS and not tensor.form:
         values = limits.integers(stream, values.shape, tensor.limits)
-    elif tensor.scale and FAMILIES[tensor.family].scales:
+    elif tensor.scale and family.scales:
         values = np.ldexp(values, tensor.scale)
     if tensor.specials:
         is_here = (places >= 0) & (places < values.size)
         values.flat[places[is_here]] = np.array([value for _, value in tensor.specials])[is_here]
     if tensor.moderate:
-        values = _moderated(values, tensor.scale, FAMILIES[tensor.family].masks)
+        values = _moderated(values, tensor.scale, family.masks)
     special = np.where(np.isfinite(values), 0, values) if tensor.nonfinite else None
     if tensor.form:
-        values = operator.tensors[base_name(name)].forms[tensor.form](
-            RawTensor(values, stream, tensor, recipe, built)
-        )
+        form = operator.tensors[base_name(name)].forms[tensor.form]
+        values = form(RawTensor(values, stream, tensor, recipe, built))
     if tensor.dtype in FLOATS and not (tensor.kept and tensor.nonfinite):
         values = _in_range(values, grid.format)
     if tensor.limits and (tensor.dtype in FLOATS or tensor.form):
-        values = limits.within(
-            values, tensor.limits, FLOATS.get(tensor.dtype), FAMILIES[tensor.family].is_spread
-        )
+        values = limits.within(values, tensor.limits, FLOATS.get(tensor.dtype), family.is_spread)
     return values if special is None else np.where(special == 0, values, special)
 
 

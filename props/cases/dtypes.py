@@ -21,8 +21,6 @@ _ALIASES = {
     "bf16": "bfloat16",
     "float4_e2m1fn_x2": "uint8",  # which numpy lacks, and older torch too
 }
-
-
 # numpy takes microseconds to spell a name, and a case asks for dozens.
 _NAMES: dict[object, str] = {dtype: name for name, dtype in NUMPY.items()}
 
@@ -61,9 +59,8 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     """A CPU tensor is shared, after which its storage cannot be resized. FSDP resizes a parameter's."""
     tensor = tensor.detach().to("cpu", copy=isinstance(tensor, torch.nn.Parameter)).resolve_neg()
     if is_foreign(name := name_of(tensor.dtype)):
-        return (
-            tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy(force=True).view(NUMPY[name])
-        )
+        integers = tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
+        return integers.numpy(force=True).view(NUMPY[name])
     return tensor.numpy(force=True)
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import base_name
 
 if TYPE_CHECKING:
@@ -35,14 +36,14 @@ OVERLAPPING = ("nested", "staggered")
 class State:
     """By default one call alone, in which every input that can have a gradient needs one."""
 
-    mode: str = ""  # of MODES
+    mode: Annotated[str, MODES] = ""
     frozen: tuple[str, ...] = ()  # inputs that need no gradient
-    order: str = ""  # of ORDERS
+    order: Annotated[str, ORDERS] = ""
     # The other call is of this recipe, or else of the case's own with other numbers in these arguments.
     other: Recipe | None = field(default=None, hash=False)
     differing: tuple[str, ...] = ()
-    earlier: int = 0  # calls in a row before this one, between which the parameters in `differing` change
-    out: str = ""  # the layout of a buffer for the output
+    earlier: Annotated[int, range(65)] = 0  # calls in a row before it, between which `differing` change
+    out: Annotated[str, ("", *LAYOUTS)] = ""  # the layout of a buffer for the output
     variant: int = 0  # of that layout
     alias: str = ""  # or the input that is that buffer
     own_state: str = ""  # one of the operator's own
@@ -78,8 +79,11 @@ def fits(case: Case) -> bool:
     state = case.state
     if state.has_out and (list(case.output_shapes) != ["output"] or case.tracked or state.out == "broadcast"):
         return False
-    if state.alias and not _can_hold_output(case, state.alias):
-        return False
+    if state.alias:
+        array, output = case.inputs.get(state.alias), (case.output_shapes["output"], case.output_dtype)
+        is_alike = array is not None and (array.shape, array.dtype.name) == output
+        if not is_alike or 0 in case.placement(state.alias).strides:
+            return False
     call = case.operator.call
     if state.earlier and not (call and set(state.differing) <= call.parameters.keys()):
         return False
@@ -88,15 +92,6 @@ def fits(case: Case) -> bool:
         if shapes != {name: each.shape for name, each in case.tensors.items()}:
             return False
     return not state.own_state or case.operator.sampling.own_states[state.own_state].suits(case)
-
-
-def _can_hold_output(case: Case, name: str) -> bool:
-    array = case.inputs.get(name)
-    return (
-        array is not None
-        and (array.shape, array.dtype.name) == (case.output_shapes["output"], case.output_dtype)
-        and 0 not in case.placement(name).strides
-    )
 
 
 def in_words(case: Case) -> str:

@@ -1,7 +1,6 @@
 """Case files: exact bits and strides, the kernel's outputs and versions, in an .npz with no pickle."""
 
 import json
-import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -57,8 +56,7 @@ def save(path: Path, recording: Recording) -> None:
         header["call"] = typed.written(case.operator.call, is_brief=True)
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for prefix, group in (("input", case.tensors), ("output", outcome.outputs)):
-        for name, array in group.items():
-            arrays[f"{prefix}.{name}"] = dtypes.bits(array) if dtypes.is_foreign(array.dtype.name) else array
+        arrays |= {f"{prefix}.{name}": _as_stored(each) for name, each in group.items()}
     arrays |= {f"mask.{at}": each.astype(np.float16) for at, each in enumerate(outcome.masks or ())}
     # Isolation saves a file before every call, and deletes it if all goes well.
     write = np.savez_compressed if recording.outcome else np.savez
@@ -115,60 +113,48 @@ def _header(path: Path) -> dict[str, Any]:
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    npy = np.lib.format
     with archive.open(member) as file:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, _, dtype = read_header(file)
-        schema.check(not dtype.hasobject, f"{member.filename} holds pickled objects, which are never loaded")
-        schema.check(math.prod(shape) * dtype.itemsize <= member.file_size, f"{member.filename} is cut short")
-    with archive.open(member) as file:
-        return npy.read_array(file, allow_pickle=False)
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, MemoryError):
+            raise BadValue(
+                f"{member.filename} is cut short, or has objects, which are never loaded"
+            ) from None
 
 
 def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator: Operator) -> Recording:
     def array(key: str, dtype: str) -> Array:
-        schema.check(
-            arrays[key].dtype.name
-            == (f"int{8 * dtypes.NUMPY[dtype].itemsize}" if dtypes.is_foreign(dtype) else dtype),
-            f"{key} is not {dtype}",
-        )
-        return arrays[key].view(dtypes.NUMPY[dtype])
+        stored = _as_stored(found := arrays[key].view(dtypes.NUMPY[dtype]))
+        schema.check(stored.dtype == arrays[key].dtype, f"{key} is not {dtype}")
+        return found
 
     tensors, placements = {}, {}
     for name, (dtype, strides, offset) in header["tensors"].items():
         tensors[name], placements[name] = array(f"input.{name}", dtype), Placement(plain(strides), offset)
         is_valid = all(map(schema.is_count, [*strides, offset])) and len(strides) == tensors[name].ndim
-        schema.check(
-            is_valid and placements[name].span(tensors[name].shape) <= MOST_BYTES // 8,
-            f"{name}'s strides are not valid",
-        )
-    schema.check(
-        header["output_dtype"] in FLOATS and schema.is_count(header["position"]), "its header is not valid"
-    )
-    recipe = schema.read_recipe(header["recipe"], operator) if header["recipe"] else None
-    options = schema.read_options(header["options"], operator)
-    case = Case(
-        operator,
-        tensors,
-        options,
+        is_near = is_valid and placements[name].span(tensors[name].shape) <= MOST_BYTES // 8
+        schema.check(is_near, f"{name}'s strides are not valid")
+    output_dtype, well_mixed, position = (
         header["output_dtype"],
-        placements,
-        recipe,
         bool(header["well_mixed"]),
         header["position"],
     )
+    schema.check(output_dtype in FLOATS and schema.is_count(position), "its header is not valid")
+    recipe = schema.read_recipe(header["recipe"], operator) if header["recipe"] else None
+    options = schema.read_options(header["options"], operator)
+    case = Case(operator, tensors, options, output_dtype, placements, recipe, well_mixed, position)
     schema.check_case(case)
 
     outcome = None
     if header["outputs"] is not None:
-        outputs = {
-            name: array(f"output.{name}", FLOATS[dtype].name) for name, dtype in header["outputs"].items()
-        }
+        outputs = {name: array(f"output.{name}", FLOATS[x].name) for name, x in header["outputs"].items()}
         outcome = Outcome(outputs, [Problem(*map(str, each)) for each in header["problems"]])
         outcome.absent = tuple(map(str, header.get("absent", ())))
         outcome.masks = tuple(array(f"mask.{at}", "float16") for at in range(header.get("masks", 0))) or None
     conditions = schema.read_conditions(header["conditions"])
     environment = {group: dict(details) for group, details in header["environment"].items()}
     return Recording(case, conditions, outcome, str(header["kernel"]), environment)
+
+
+def _as_stored(array: Array) -> Array:
+    return dtypes.bits(array) if dtypes.is_foreign(array.dtype.name) else array

@@ -1,11 +1,14 @@
-"""Dataclasses and named tuples as JSON's values, and back, by their fields' annotations."""
+"""Dataclasses and named tuples as JSON's values, and back, by their fields' annotations.
+
+An `Annotated` field names the values that it may have.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache, partial
 from types import UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Recipe
@@ -14,6 +17,7 @@ T = TypeVar("T")
 
 # Fields that have been renamed since they were first stored.
 _STORED_AS = {"specials": "plants", "chunk": "slab", "own_state": "circumstance", "bands": "sights"}
+INVALID = "not valid; if a later version wrote it, upgrade ulpcheck"
 _NOT_FINITE = ("inf", "-inf", "nan")
 
 
@@ -48,6 +52,8 @@ def _read(kind: Any, data: Any, name: str, is_lenient: bool) -> Any:
         for each in parts:
             with suppress(BadValue):
                 return inner(each, data)
+    elif origin is Annotated and type(data) is parts[0] and data in parts[1]:
+        return data
     elif dataclasses.is_dataclass(kind) and isinstance(data, dict):
         with suppress(TypeError):  # it lacks a field
             return _record(kind, data, is_lenient)
@@ -64,7 +70,7 @@ def _read(kind: Any, data: Any, name: str, is_lenient: bool) -> Any:
         return float(data)
     elif kind is Any or (origin is None and isinstance(data, int | float if kind is float else kind)):
         return data
-    raise BadValue(f"the value of {name!r} is not valid")
+    raise BadValue(f"the value of {name!r} is {INVALID}")
 
 
 def _record(kind: Any, data: Mapping[str, Any], is_lenient: bool) -> Any:
@@ -79,4 +85,6 @@ def _record(kind: Any, data: Mapping[str, Any], is_lenient: bool) -> Any:
 
 @cache
 def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind, localns={"Recipe": Recipe})  # which a State can only name
+    return get_type_hints(
+        kind, localns={"Recipe": Recipe}, include_extras=True
+    )  # which a State can only name
