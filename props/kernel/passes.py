@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import GRADIENT, Case
@@ -63,13 +63,14 @@ class Passes:
         return _named(self._case, options[OUT] if is_written and kernel.takes_out else returned)
 
     def backward(
-        self, outputs: Sequence[Tensor], upstream: Sequence[Tensor] | None, retain: bool = False
+        self, outputs: Sequence[Tensor | GradientEdge], upstream: Sequence[Tensor], retain: bool = False
     ) -> dict[str, Tensor]:
         """The gradients by name; zeros where none arrives."""
         found: Sequence[Tensor | None] = [None] * len(self._leaves)
         if outputs:
             # Given tensors, `grad` would itself go through any TorchFunctionMode, and so run with it off.
-            ends, leaves = ([*map(get_gradient_edge, each)] for each in (outputs, self._leaves.values()))
+            ends = [get_gradient_edge(each) if isinstance(each, Tensor) else each for each in outputs]
+            leaves = [get_gradient_edge(each) for each in self._leaves.values()]
             with self._around("backward"):
                 found = _gathered(torch.autograd.grad(ends, leaves, upstream, retain, allow_unused=True))
         self.absent = tuple(GRADIENT + n for n, each in zip(self._leaves, found, strict=True) if each is None)
