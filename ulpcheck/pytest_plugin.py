@@ -15,6 +15,7 @@ import shlex
 import sys
 from collections.abc import Generator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ulpcheck_large: needs many GiB; skipped without --ulpcheck-large")
     if not hasattr(pytest, "version_tuple"):  # before 7.0, `verify` works as it does outside pytest
         return
-    outer = dict(settings.overrides)
-    config.add_cleanup(lambda: _override(outer))
+    config.add_cleanup(partial(setattr, settings, "overrides", settings.overrides))
     try:
         config.pluginmanager.register(_Plugin(config), "ulpcheck-session")
     except ValueError as error:
@@ -63,11 +63,6 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.skip(reason="needs --ulpcheck-large"))
 
 
-def _override(values: dict[str, Any]) -> None:
-    settings.overrides.clear()
-    settings.overrides.update(values)
-
-
 class _Plugin:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.is_worker = config, hasattr(config, "workerinput")
@@ -76,7 +71,7 @@ class _Plugin:
             "seed": config.getoption("ulpcheck_seed"),
             "profile": config.getoption("ulpcheck_profile") or os.environ.get("ULPCHECK_PROFILE"),
         }
-        _override(self.options | {"root": config.rootpath})
+        settings.overrides = self.options | {"root": config.rootpath}
         self.settings = settings.current()
         replay = config.getoption("ulpcheck_replay")
         self.replay = os.path.abspath(replay) if replay and os.path.exists(replay) else replay
@@ -87,7 +82,6 @@ class _Plugin:
         self.index = self.settings.folder / "failed.json"
         self.saved: dict[str, list[str]] = sent["saved"] if sent else _read_index(self.index)
         self.failures: list[tuple[str, dict[str, Any]]] = []
-        self.was_replayed = False
         self.counts: dict[str, dict[str, Any]] = {}  # by test
 
     @pytest.hookimpl(optionalhook=True)
@@ -156,7 +150,6 @@ class _Plugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.is_worker or not (found := getattr(report, "ulpcheck", None)):
             return
-        self.was_replayed |= found["ran"]
         self.counts[report.nodeid] = found
         has_failed_before = any(test == report.nodeid for test, _ in self.failures)  # in a subtest
         failures = found["failures"] if report.failed else []
@@ -200,9 +193,8 @@ class _Plugin:
         return bool(self.replay or os.environ.get("CI") or os.environ.get("BUILD_NUMBER"))
 
     def _replayed_nothing(self) -> bool:
-        return bool(self.replay) and not (
-            self.was_replayed or self.is_worker or self.config.option.collectonly
-        )
+        has_run = any(each["ran"] for each in self.counts.values())
+        return bool(self.replay) and not (has_run or self.is_worker or self.config.option.collectonly)
 
     def _say_seed(self) -> None:
         """Straight to the terminal, where a crash cannot lose it. The default seed goes without saying."""

@@ -69,7 +69,16 @@ class Report(Results):
         return of_report(self)
 
 
-class Failure(AssertionError):
+class _NoPass(AssertionError):
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def _repr_html_(self) -> str | None:
+        return self.report._repr_html_()
+
+
+class Failure(_NoPass):
     """A kernel is wrong. `token` and `path` each replay the shrunk case."""
 
     __module__ = "ulpcheck"
@@ -77,7 +86,7 @@ class Failure(AssertionError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         first = report.failures[0]
-        self.report, self.token, self.path = report, first.token, Path(first.path) if first.path else None
+        self.token, self.path = first.token, Path(first.path) if first.path else None
 
     def compared(self, name: str) -> tensors.Compared:
         """One result of the first failing case, as the tensors `got`, `exact` and `bound`."""
@@ -102,21 +111,11 @@ class Failure(AssertionError):
     def __str__(self) -> str:
         return "\n".join(finding.message for finding in self.report.failures)
 
-    def _repr_html_(self) -> str | None:
-        return self.report._repr_html_()
 
-
-class Inconclusive(AssertionError):
+class Inconclusive(_NoPass):
     """The run could not have seen an error, so it is no pass."""
 
     __module__ = "ulpcheck"
 
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
     def __str__(self) -> str:
         return f"inconclusive: a gross error could have been missed\n{self.report}"
-
-    def _repr_html_(self) -> str | None:
-        return self.report._repr_html_()

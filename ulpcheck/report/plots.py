@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import NamedTuple
 
 import matplotlib.style
@@ -23,6 +24,7 @@ from ulpcheck.props.search.search import Sample
 from ulpcheck.report.axes import MOST_AXES
 from ulpcheck.report.error_maps import NO_BOUND, ErrorMap, edges
 from ulpcheck.report.results import Run
+from ulpcheck.report.tables import grouped
 
 PIXELS_PER_INCH, OVERSAMPLING = 96, 1.5
 _STYLE = {
@@ -31,11 +33,12 @@ _STYLE = {
     "legend.frameon": False,
     "axes.edgecolor": "#888888",
 }
+_FAMILY, _FAILS, _KNOWN = "family of values", "failure", "known fault"
 _DECADES = 3  # shown on either side of error/bound = 1
 _RATIO_LABELS = ["≤ 0.001", "0.01", "0.1", "1", "10", "100", "≥ 1000"]
 _COLOURS = {"float64": "#332288", "float32": "#0077bb", "float16": "#009988", "bfloat16": "#aa4499"}
+_COLOURS |= {_FAILS: "#cc1111", _KNOWN: "#dd9900"}
 _OTHER_COLOURS = ("#999933", "#555555", "#88ccee", "#774411")
-_FAILS, _KNOWN = "#cc1111", "#dd9900"
 _MARKERS = {"forward": "o", "backward": "^"}
 # The most that each shade of a map stands for.
 _SHADES = [
@@ -55,6 +58,12 @@ class _Point(NamedTuple):
     sample: Sample
     sizes: dict[str, int]  # of its case, by axis
 
+    @property
+    def series(self) -> tuple[str, str]:
+        """Its colour's name, and its marker's. Known faults are kept apart, so that they hide nothing."""
+        kind = _KNOWN if self.sample.excused else _FAILS if self.sample.ratio > 1 else self.dtype
+        return kind, self.sample.direction
+
 
 def ratios(runs: Sequence[Run]) -> bytes | None:
     """Error/bound by the size of each axis and by value family, or None where no error could have shown."""
@@ -62,38 +71,29 @@ def ratios(runs: Sequence[Run]) -> bytes | None:
     if not seen:
         return None
     points = [_Point(run.dtype, each, _sizes(run, each)) for run, each in seen]
-    dtypes = list(dict.fromkeys(each.dtype for each in points))
-    colours = {
-        dtype: _COLOURS.get(dtype, _OTHER_COLOURS[number % len(_OTHER_COLOURS)])
-        for number, dtype in enumerate(dtypes)
-    }
     names = list(dict.fromkeys(name for each in points for name in each.sizes))[:MOST_AXES]
-    is_one_row = len(names) <= 2
-    with _figure(9.6, 3.3 if is_one_row else 5) as figure:
-        if is_one_row:
-            widths = [1] * len(names) + [max(len(names), 1)]
-            panels = [*figure.subplots(1, len(widths), sharey=True, width_ratios=widths, squeeze=False)[0]]
-            figure.subplots_adjust(left=0.085, right=0.99, bottom=0.27, top=0.89, wspace=0.06)
-        else:
-            grid = figure.add_gridspec(2, len(names), left=0.085, right=0.99, bottom=0.18, top=0.93)
-            grid.update(wspace=0.08, hspace=0.35)
-            panels = [
-                *(figure.add_subplot(grid[0, at]) for at in range(len(names))),
-                figure.add_subplot(grid[1, :]),
-            ]
-        for panel, name in zip(panels, names, strict=False):
-            _by_size(panel, [each for each in points if name in each.sizes], colours, name)
-        _by_family(panels[-1], points, colours)
+    families = [_FAMILY] * max(len(names), 1)
+    mosaic = [names + families] if len(names) <= 2 else [names, families]
+    with _figure(9.6, 1.6 + 1.7 * len(mosaic)) as figure:
+        panels = figure.subplot_mosaic(mosaic, sharey=True)
+        kinds, directions = map(dict.fromkeys, zip(*(each.series for each in points), strict=True))
+        colours = {kind: _COLOURS.get(kind, other) for kind, other in zip(kinds, cycle(_OTHER_COLOURS))}
+        for name in names:
+            sized = [each for each in points if name in each.sizes]
+            _by_size(panels[name], sized, colours, name, labels=12 / len(mosaic[0]))
+        _by_family(last := panels[_FAMILY], points, colours)
         is_over = any(each.sample.ratio > 1 for each in points)
-        for panel in panels:
-            panel.set_yticks(range(-_DECADES, _DECADES + 1), _RATIO_LABELS)
-            panel.set_ylim(-_DECADES - 0.25, _DECADES + 0.25 if is_over else 0.4)
-            if panel is panels[0] or (panel is panels[-1] and not is_one_row):
-                panel.set_ylabel("error / bound")
-            else:
-                panel.tick_params(labelleft=False)
-        keys = _keys([each.sample for each in points], colours)
-        figure.legend(handles=keys, loc="upper center", ncols=len(keys), handlelength=0.8, columnspacing=1)
+        last.set_yticks(range(-_DECADES, _DECADES + 1), _RATIO_LABELS)
+        last.set_ylim(-_DECADES - 0.25, _DECADES + 0.25 if is_over else 0.4)
+        figure.supylabel("error / bound", fontsize="medium")
+        keys = [
+            *(Patch(color=colour, label=kind) for kind, colour in colours.items()),
+            *(
+                Line2D([], [], color="#777777", marker=_MARKERS.get(x, "o"), ls="", label=x)
+                for x in directions
+            ),
+        ]
+        figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), handlelength=0.8)
         return _png(figure)
 
 
@@ -104,20 +104,22 @@ def _sizes(run: Run, sample: Sample) -> dict[str, int]:
     return {name: sizes[sample.case - 1] for name, sizes in run.axes if sizes[sample.case - 1]}
 
 
-def _by_size(panel: Axes, points: Sequence[_Point], colours: dict[str, str], name: str) -> None:
+def _by_size(
+    panel: Axes, points: Sequence[_Point], colours: dict[str, str], name: str, labels: float
+) -> None:
     def place(point: _Point) -> float:
         return round(4 * math.log2(point.sizes[name])) / 4  # four to an octave
 
     _scatter(panel, points, colours, place)
     octaves = max(math.ceil(max(map(place, points))), 2)
-    labels = max(14 * panel.get_position().width, 2)  # that there is room for
     powers = range(0, octaves + 1, math.ceil(octaves / labels))
     panel.set_xticks(powers, [f"{2**power:,}" for power in powers])
     panel.set(xlim=(-0.08 * octaves, 1.1 * octaves), xlabel=name)
 
 
 def _by_family(panel: Axes, points: Sequence[_Point], colours: dict[str, str]) -> None:
-    present, dtypes = dict.fromkeys(each.sample.family for each in points), list(colours)
+    present = dict.fromkeys(each.sample.family for each in points)
+    dtypes = list(dict.fromkeys(each.dtype for each in points))
     families = [name for name in dict.fromkeys([*FAMILIES, *present]) if name in present]
 
     def place(point: _Point) -> float:
@@ -131,18 +133,15 @@ def _by_family(panel: Axes, points: Sequence[_Point], colours: dict[str, str]) -
 
 def error_map(maps: Sequence[ErrorMap]) -> bytes:
     """One output's, side by side. The lengths here are in inches."""
-    margin, below, above = 0.8, 0.48, 0.37
-    widths = [min(0.5 + 0.5 * each.grid[1], 5.3, 9.4 / len(maps) - margin) for each in maps]
-    heights = [min(0.1 + 0.3 * each.grid[0], 2.4 if each.axes else 1.7) for each in maps]
-    width, height = max(sum(widths) + margin * len(maps) + 0.2, 6.4), below + max(heights) + above
-    with _figure(width, height) as figure:
-        for at, each in enumerate(maps):
-            left, bottom = sum(widths[:at]) + margin * (at + 1), height - above - heights[at]
-            box = left / width, bottom / height, widths[at] / width, heights[at] / height
-            _draw_map(figure.add_axes(box), each, widths[at], heights[at])
+    widths = [min(0.5 + 0.5 * each.grid[1], 5.3, 9.4 / len(maps) - 0.8) for each in maps]
+    height = max(min(0.1 + 0.3 * each.grid[0], 2.4 if each.axes else 1.7) for each in maps)
+    with _figure(max(sum(widths) + 0.8 * len(maps), 6.4), height + 0.85) as figure:
+        panels = figure.subplots(1, len(maps), width_ratios=widths, squeeze=False)[0]
+        for panel, each, width in zip(panels, maps, widths, strict=True):
+            _draw_map(panel, each, width, height)
         keys = [Patch(facecolor=colour, edgecolor="#888888", label=label) for _, label, colour in _SHADES]
         spacing = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1}
-        figure.legend(handles=keys, loc="upper left", ncols=len(keys), **spacing)
+        figure.legend(handles=keys, loc="outside upper left", ncols=len(keys), **spacing)
         return _png(figure)
 
 
@@ -160,12 +159,8 @@ def _draw_map(axes: Axes, errors: ErrorMap, width: float, height: float) -> None
         axis.set_major_locator(MaxNLocator(most, steps=[1, 2, 4, 8, 10], integer=True, min_n_ticks=1))
         axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set_xlabel(f"index in axis {across[0]}" if across else "a single number")
-    if not across:
-        axes.set_xticks([])
-    if down:
-        axes.set_ylabel(f"axis {down[0]}" if len(down) == 1 else f"axes {down[0]}-{down[-1]}")
-    else:
-        axes.set_yticks([])
+    axes.set_ylabel(" and ".join(f"axis {each}" for each in down))
+    axes.tick_params(bottom=bool(across), labelbottom=bool(across), left=bool(down), labelleft=bool(down))
     if rows <= 8 and columns <= min(8, 2 * width):
         for (row, column), cell in np.ndenumerate(cells):
             text = "" if cell == NO_BOUND else format(cell, ".3g" if 0.01 <= cell < 1000 else ".1g")
@@ -176,37 +171,17 @@ def _draw_map(axes: Axes, errors: ErrorMap, width: float, height: float) -> None
 def _scatter(
     axes: Axes, points: Sequence[_Point], colours: dict[str, str], place: Callable[[_Point], float]
 ) -> None:
-    """The worst at each place. Known faults are kept apart, so that they hide nothing."""
-    worst: dict[tuple[int, str, str], dict[float, float]] = {}
-    for point in points:
-        dtype, each, _ = point
-        layer, colour = (
-            (1, _KNOWN) if each.excused else (2, _FAILS) if each.ratio > 1 else (0, colours[dtype])
+    """The worst at each place."""
+    for (kind, direction), series in grouped(points, lambda each: each.series).items():
+        places = grouped(series, place)
+        worst = [max(each.sample.ratio for each in at_one) for at_one in places.values()]
+        heights = np.log10(np.clip(worst, 10.0**-_DECADES, 10.0**_DECADES))
+        look = (
+            {"markersize": 7, "zorder": 3} if kind == _FAILS else {"markersize": 4, "alpha": 0.75, "mew": 0}
         )
-        series, x = worst.setdefault((layer, colour, each.direction), {}), place(point)
-        series[x] = max(series.get(x, 0.0), each.ratio)
-    for (layer, colour, direction), series in sorted(worst.items()):
-        heights = np.log10(np.clip(list(series.values()), 10.0**-_DECADES, 10.0**_DECADES))
-        look = {"markersize": 7} if layer == 2 else {"markersize": 4, "alpha": 0.75, "markeredgewidth": 0}
-        axes.add_line(_points(colour, direction, list(series), heights.tolist())).set(**look)
+        axes.plot([*places], heights, _MARKERS.get(direction, "o"), color=colours[kind])[0].set(**look)
     axes.axhline(0, color="black", linewidth=0.9, zorder=1.8)
     axes.grid(color="#eeeeee")
-
-
-def _keys(samples: Sequence[Sample], colours: dict[str, str]) -> list[Line2D]:
-    named = dict(colours)
-    if any(each.excused for each in samples):
-        named["known fault"] = _KNOWN
-    if any(each.ratio > 1 and not each.excused for each in samples):
-        named["failure"] = _FAILS
-    keys = [
-        Line2D([], [], color=colour, marker="s", linestyle="", label=name) for name, colour in named.items()
-    ]
-    return keys + [_points("#777777", name, [], []) for name in dict.fromkeys(s.direction for s in samples)]
-
-
-def _points(colour: str, direction: str, x: list[float], y: list[float]) -> Line2D:
-    return Line2D(x, y, color=colour, marker=_MARKERS.get(direction, "o"), linestyle="", label=direction)
 
 
 @contextmanager
@@ -214,7 +189,7 @@ def _figure(width: float, height: float) -> Iterator[Figure]:
     """Whatever style the user has chosen, which is left as it was."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield Figure((width, height), PIXELS_PER_INCH * OVERSAMPLING)
+        yield Figure((width, height), PIXELS_PER_INCH * OVERSAMPLING, layout="constrained")
 
 
 def _png(figure: Figure) -> bytes:

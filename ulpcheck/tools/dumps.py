@@ -20,7 +20,6 @@ from ulpcheck.props.records import casefiles, schema
 from ulpcheck.props.references import Unbound
 
 _GROUPS = ("inputs", "outputs")
-_OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # as a pickle holds it
 _MEMBER = re.compile(r"(.+)\[(\d{1,6})\]")
 
 
@@ -60,29 +59,19 @@ def _load(path: Path, lone_name: str) -> dict[str, Any]:
 
 
 def _load_torch(path: Path) -> Any:
-    if is_packed := zipfile.is_zipfile(path):
+    if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             casefiles.check_size(archive)
-    else:
-        with path.open("rb") as file:
-            if _OLD_FORMAT not in file.read(64):
-                raise pickle.UnpicklingError
     if torch.__version__ < "2.10":
         warnings.warn(
             "before torch 2.10, a .pt file can run code; read only one that you trust", stacklevel=1
         )
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if "Unsupported operand" in str(error):  # a damaged pickle
-            raise
-        if not is_packed and "zipfile format" in str(error):
-            raise BadValue(
-                "it has torch's old format, which this torch no longer loads safely; save it again with "
-                "torch.save's defaults, or as .safetensors"
-            ) from None
+    except pickle.UnpicklingError:
         raise BadValue(
-            "it holds objects other than tensors, numbers, text, lists and dicts, and those are never loaded"
+            "it is damaged, has an old format that this torch refuses, or holds objects, which are never "
+            "loaded; save only tensors, numbers, text, lists and dicts, with torch.save's defaults"
         ) from None
 
 
