@@ -146,8 +146,11 @@ class DrawnAxes:
     def __init__(self, described: Shapes, plan: Plan, options: Mapping[str, object]) -> None:
         self._described, self._plan, self._options = described, plan, options
         self._axes: dict[str, Axis | int] = {}
-        count = self._leading()
-        spelt = {name: self._dimensions(name, count) for name in described.patterns if plan.has(name)}
+        count, counts = described.leading(plan.space.pins), described.rule(LEADING).counts
+        named = [len(each.dimensions) for each in described.patterns.values() if each.has_leading]
+        if count is None and named:
+            count = plan.choose("rank", sorted(named[0] + n for n in counts)) - named[0]
+        spelt = {name: self._dimensions(name, count or 0) for name in described.patterns if plan.has(name)}
         self._pins = [
             (factors, allowed)
             for name, pin in plan.space.pins.items()
@@ -166,13 +169,6 @@ class DrawnAxes:
             name: next((index for index, factors in enumerate(dimensions) if self._lead in factors), -1)
             for name, dimensions in spelt.items()
         }
-
-    def _leading(self) -> int:
-        shapes, pinned = self._described, self._described.leading(self._plan.space.pins)
-        named = [len(each.dimensions) for each in shapes.patterns.values() if each.has_leading]
-        if pinned is not None or not named:
-            return pinned or 0
-        return self._plan.choose("rank", sorted(named[0] + n for n in shapes.rule(LEADING).counts)) - named[0]
 
     def _dimensions(self, tensor: str, leading: int) -> list[Factors]:
         """One that broadcasts may have size 1 anywhere, and lack its first dimensions."""

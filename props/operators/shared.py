@@ -28,6 +28,13 @@ COUNT = Accepts("a positive integer", lambda value: INTEGER.test(value) and valu
 CONVENTIONS = ("masked_rows", "all_ignored")  # options on which libraries differ, and that torch lacks
 
 
+def one_or_more(kind: Accepts) -> Accepts:
+    def test(value: Any) -> bool:
+        return all(map(kind.test, value if isinstance(value, tuple) and value else [value]))
+
+    return Accepts(f"{kind.description}, or a tuple of one or more", test)
+
+
 def signed(function: Callable[..., Any], like: Callable[..., Any], *without: str) -> Callable[..., Any]:
     """`function`, with the signature of `like` less some parameters. Most of torch's cannot be read."""
 

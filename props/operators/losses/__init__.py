@@ -1,7 +1,6 @@
 """nll_loss, cross_entropy and logsumexp."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from ulpcheck.oracles import losses as oracle
 from ulpcheck.oracles.formats import FLOAT16, FLOATS, Array
 from ulpcheck.props.cases.case import Case, RawTensor
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import FLAG, INTEGER, Accepts, Option, Reference, Sampling, Tensor, one_of
+from ulpcheck.props.cases.operator import FLAG, INTEGER, Option, Reference, Sampling, Tensor, one_of
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
 from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.operators.losses.huge import CROSS_ENTROPY, NLL_LOSS
-from ulpcheck.props.operators.shared import FRACTION, is_stated, operator_for, signed
+from ulpcheck.props.operators.shared import FRACTION, is_stated, one_or_more, operator_for, signed
 from ulpcheck.props.operators.softmax import LOGITS, probabilities, rows_along_dim
 
 # A target's form chooses its classes, and its family's masked elements are the ignored ones.
@@ -154,7 +153,7 @@ _CORNERS = (
     ),
     *(_scenario(4, 9, reduction=each, ignored="all") for each in _REDUCTIONS[1:]),
     _scenario(9, 40, reduction="mean", has__weight=True, form__weight="with zeros"),
-    replace(_scenario(3, 24, rank=4, has__weight=True), layout="permuted"),
+    _scenario(3, 24, rank=4, has__weight=True, layout__input="permuted"),
     # Every class that a byte can hold is some row's target.
     _scenario(256, 256, reduction="none", form__target="in turn"),
     _scenario(4100, 4, reduction="none"),  # targets on each side of the edge of a shard of classes
@@ -203,10 +202,6 @@ _COMMON = (
     Option("reduction", one_of(*_REDUCTIONS)),
     Option("all_ignored", one_of("nan", "zero")),
 )
-_DIMS = Accepts(
-    "an integer, or a tuple of some",
-    lambda value: all(map(INTEGER.test, value if isinstance(value, tuple) and value else [value])),
-)
 _NLL = operator_for(
     oracle.nll_loss, (LOGITS, _TARGET, *_COMMON), HugeSampling(_plan_loss, _CORNERS, huge=NLL_LOSS), _facts
 )
@@ -225,7 +220,7 @@ _CROSS_ENTROPY = operator_for(
 )
 _LOGSUMEXP = operator_for(
     oracle.logsumexp,
-    (LOGITS, Option("dim", _DIMS), Option("keepdim", FLAG)),
+    (LOGITS, Option("dim", one_or_more(INTEGER)), Option("keepdim", FLAG)),
     Sampling(_plan_logsumexp, (Scenario(5, 4, "masked_rows"), Scenario(1025, 2, "masked_rows"))),
 )
 

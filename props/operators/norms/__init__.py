@@ -21,7 +21,7 @@ from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
 from ulpcheck.props.huge.case import HugePlan, HugeSampling
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
-from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, operator_for, signed
+from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, one_or_more, operator_for, signed
 
 PLATEAU = "plateau"
 
@@ -41,16 +41,12 @@ def _plateau(raw: RawTensor) -> Array:
     return np.asarray((mean + differs * step * stream.signs(rows, width)) * stream.signs(rows, 1))
 
 
-def _are_sizes(value: Any) -> bool:
-    sizes = value if type(value) is tuple and value else (value,)
-    return all(type(each) is int and each >= 0 for each in sizes)
-
-
+_SIZE = Accepts("a size", lambda value: type(value) is int and value >= 0)
 _statistic = partial(Tensor, differentiable=False, updated=True, parameter=True)
 # Each norm has those that its formula names.
 _ARGUMENTS: tuple[Tensor | Option, ...] = (
     Tensor("input", forms={PLATEAU: _plateau}),
-    Option("normalized_shape", Accepts("a size, or a tuple of one or more", _are_sizes)),
+    Option("normalized_shape", one_or_more(_SIZE)),
     Option("num_groups", COUNT),
     _statistic("running_mean"),
     _statistic("running_var", forms={"magnitudes": lambda raw: np.abs(raw.values)}),

@@ -30,7 +30,7 @@ def rows_along_dim(plan: Plan, *names: str) -> tuple[Shape, list[int]]:
     """One shape for the named tensors, and the axes that `dim` reduces."""
     pinned = next((name for name in names if name in plan.space.pins), names[0])
     rank = plan.rank(pinned, [1, 2, 2, 2, 3, 3, 4, 5])
-    dim = plan.option("dim", [-1] * rank + [*range(rank), *range(-rank, -1)])
+    dim = plan.option("dim", [-1] * max(rank, 1) + [*range(rank), *range(-rank, -1)])
     dims = dim if isinstance(dim, tuple) else (dim,)
     plan.require(all(-rank <= each < rank for each in dims), f"dim={dim} does not fit rank {rank}")
     widths = {each % rank: Axis(f"width {number}", "width") for number, each in enumerate(dims)}
