@@ -14,7 +14,6 @@ from ulpcheck.errors import BadType, BadValue
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge.case import HugeSampling
-from ulpcheck.props.verdicts import known
 from ulpcheck.props.verdicts.known import KnownFault
 
 # Before the name of a user's operator that a built-in one has too, so that no token can mean both.
@@ -82,10 +81,6 @@ def recorded(name: str, given: Operator | None) -> Operator:
 @cache
 def known_faults() -> tuple[KnownFault, ...]:
     """torch's own faults, from faults/<device>/<family>.toml."""
-    faults: list[KnownFault] = []
-    for path in sorted(Path(__path__[0]).glob("faults/*/*.toml"), key=lambda each: (each.name, each)):
-        data = files.read_toml(path)
-        files.check_keys(data, ["format", "fault"], str(path))
-        defaults = {"kernels": ["torch"], "devices": ["cpu"]}
-        faults += known.read(data.get("fault", []), str(path), defaults, known.FORMAT_VERSION)
-    return tuple(faults)
+    paths = sorted(Path(__path__[0]).glob("faults/*/*.toml"), key=lambda each: (each.name, each))
+    entries = [entry for path in paths for entry in files.read_toml(path)["fault"]]
+    return tuple(KnownFault(**{"kernels": ["torch"], "devices": ["cpu"]} | entry) for entry in entries)

@@ -1,15 +1,13 @@
 """Known faults: failures that are understood, which the search reports and goes on past."""
 
-import dataclasses
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from ulpcheck.errors import BadValue
@@ -18,17 +16,18 @@ from ulpcheck.props import files
 from ulpcheck.props.cases.operator import base_name, plain
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.subnormals import keeping_subnormals
-from ulpcheck.props.verdicts.facts import RESULT_FACTS, facts
+from ulpcheck.props.verdicts.facts import RESULT_FACTS, facts, per_judgement
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.ordinary import is_random
 from ulpcheck.props.verdicts.typical import GROSS
-from ulpcheck.props.verdicts.unseen import KINDS, ExcessErrors, as_a_whole
+from ulpcheck.props.verdicts.unseen import as_a_whole, where_blind
 
-# Of the files that ship with ulpcheck. A project's settings cannot have the keys that 2 added.
-FORMAT_VERSION = 2
-_OF_FORMAT_2 = ("unseen", "raises", "confirmed")
-_LISTS = ("operators", "outputs", "kernels", "causes", "devices", "unseen")
-_TABLES = ("when", "within")
+# The keys of a project's own fault.
+_REQUIRED = ("id", "summary", "operators", "outputs", "kernels")
+_KEYS: dict[str, type] = dict.fromkeys(["id", "summary", "torch", "reproduction"], str)
+_KEYS |= dict.fromkeys(["operators", "outputs", "kernels", "causes", "devices"], list)
+_KEYS |= dict.fromkeys(["when", "within"], dict)
+_IN_WORDS: dict[type, str] = {str: "text in quotes", dict: "a table", list: "a list of names"}
 _FEW = 8  # elements, which may all cancel to zero by chance
 
 
@@ -47,6 +46,7 @@ class KnownFault:
     when: Mapping[str, Any] = field(default_factory=dict)
     within: Mapping[str, Any] | None = None  # changes to the contract under which the output must still pass
     reproduction: str = ""  # plain torch that sets `got` and `right`; for people and tests, never run here
+    # Only torch's faults have these.
     unseen: Sequence[str] = ()  # the kinds of error that it makes where no bound would see a gross one
     raises: str = ""  # part of the message of the reproduction's exception, if it has one
     confirmed: bool = True  # the reproduction has been seen to show the fault on its device
@@ -68,67 +68,62 @@ class KnownFault:
 
     def could_show(self, judgement: Judgement) -> bool:
         """Whether the case meets the condition, whatever the kernel made of it."""
-        is_asked_for = any(
-            base_name(name) in self.outputs
-            for name in [*judgement.scores, *judgement.case.tensors, "forward"]
-        )
-        found = facts(judgement) if is_asked_for else {}
-        return is_asked_for and all(
-            _meets(found.get(key), test) for key, test in self.when.items() if not key.endswith(RESULT_FACTS)
-        )
+        subjects = map(base_name, [*judgement.scores, *judgement.case.tensors, "forward"])
+        tests = {key: test for key, test in self.when.items() if not key.endswith(RESULT_FACTS)}
+        return not set(self.outputs).isdisjoint(subjects) and not any(_unmet(tests, facts(judgement)))
 
-    @keeping_subnormals()
     def explains(self, judgement: Judgement, problem: Problem) -> bool:
-        return next(self.objections(judgement, problem), None) is None
+        return not self.objection(judgement, problem)
 
     def objections(self, judgement: Judgement, problem: Problem) -> Iterator[str]:
-        """Why it does not explain the problem, the cheapest reasons first."""
-        if problem.cause not in self.causes:
-            yield f"its causes lack {problem.cause!r}"
-        if base_name(problem.subject) not in self.outputs:
-            yield f"its outputs lack {base_name(problem.subject)!r}"
-        found = facts(judgement, problem)
-        for key, test in self.when.items():
-            if key not in found:
-                yield f"the case has no fact {key!r}"
-            elif not _meets(found[key], test):
-                yield f"{key} is {found[key]!r}"
-        if self.within is not None and problem.cause in ("value", "invariant"):
-            yield from self._beyond(judgement, problem, judgement.contract.replace(**self.within))
-        elif self.unseen and problem.cause == "value":
-            yield from as_a_whole(judgement, problem.subject, self.unseen)
+        return filter(None, [self.objection(judgement, problem)])
 
-    def _beyond(self, judgement: Judgement, problem: Problem, contract: Contract) -> Iterator[str]:
+    @keeping_subnormals()
+    @np.errstate(all="ignore")
+    def objection(self, judgement: Judgement, problem: Problem) -> str | None:
+        """Why it does not explain the problem. The cheapest reason is sought first."""
+        if problem.cause not in self.causes:
+            return f"its causes lack {problem.cause!r}"
+        if base_name(problem.subject) not in self.outputs:
+            return f"its outputs lack {base_name(problem.subject)!r}"
+        if unmet := next(_unmet(self.when, facts(judgement, problem)), None):
+            return unmet
+        if self.within is not None and problem.cause in ("value", "invariant"):
+            return self._beyond(judgement, problem, judgement.contract.replace(**self.within))
+        is_checked = self.unseen and problem.cause == "value"
+        return as_a_whole(judgement, problem.subject, self.unseen) if is_checked else None
+
+    def _beyond(self, judgement: Judgement, problem: Problem, contract: Contract) -> str | None:
         """A looser bound excuses only what it admits, and only where it would have seen a gross error."""
         name, looser = problem.subject, _rejudged(judgement, contract)
         score = looser.scores[name]
         if score.is_wrong or any(each.subject == name for each in looser.mismatches):
-            yield f"{name} exceeds the looser bound too"
-        elif problem.cause == "invariant":
-            if score.elements > _FEW and not judgement.outcome.outputs[name].any():
-                yield f"{name} is all zeros"
-        elif not (score.by_typical_error < GROSS and score.typical and not score.typical.left_out):
-            if is_random(judgement.case):  # hostile values cancel or underflow to nothing in earnest
-                yield from as_a_whole(judgement, name, self.unseen)
-            yield from ExcessErrors(judgement, name, contract).objections(self.unseen)
+            return f"{name} exceeds the looser bound too"
+        if problem.cause == "invariant":
+            is_zero = score.elements > _FEW and not judgement.outcome.outputs[name].any()
+            return f"{name} is all zeros" if is_zero else None
+        if score.by_typical_error < GROSS and score.typical and not score.typical.left_out:
+            return None
+        # Hostile values cancel or underflow to nothing in earnest.
+        of_the_whole = is_random(judgement.case) and as_a_whole(judgement, name, self.unseen)
+        return of_the_whole or where_blind(judgement, name, contract, self.unseen)
 
 
-# Kept while the judgement lives, since a list of tensors can have thousands of problems to explain.
-_REJUDGED: WeakKeyDictionary[Judgement, dict[Contract, Judgement]] = WeakKeyDictionary()
-
-
+@per_judgement
 def _rejudged(judgement: Judgement, contract: Contract) -> Judgement:
-    known = _REJUDGED.setdefault(judgement, {})
-    if contract not in known:
-        names = [each.subject for each in judgement.problems if each.subject in judgement.scores]
-        wrong = {name: judgement.outcome.outputs[name] for name in names}
-        outcome = dataclasses.replace(judgement.outcome, outputs=wrong)
-        known[contract] = judge(judgement.case, outcome, contract, confirm=False, partial=True)
-    return known[contract]
+    names = [each.subject for each in judgement.problems if each.subject in judgement.scores]
+    outcome = replace(judgement.outcome, outputs={name: judgement.outcome.outputs[name] for name in names})
+    return judge(judgement.case, outcome, contract, confirm=False, partial=True)
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _unmet(tests: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[str]:
+    for key, test in tests.items():
+        if key not in found or not _meets(found[key], test):
+            yield f"{key} is {found[key]!r}" if key in found else f"the case has no fact {key!r}"
 
 
 def _meets(fact: Any, test: Any) -> bool:
@@ -139,65 +134,46 @@ def _meets(fact: Any, test: Any) -> bool:
     return bool(fact == plain(test) or (isinstance(test, list) and fact in plain(test)))
 
 
-def read(
-    entries: Any, source: str, defaults: Mapping[str, Any] | None = None, version: int = 1
-) -> list[KnownFault]:
-    """The [[fault]] tables of a TOML file. Raises ValueError, naming the fault and the key."""
+def read(entries: Any, source: str) -> list[KnownFault]:
+    """The [[fault]] tables of a project's settings. Raises ValueError, naming the fault and the key."""
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
         raise BadValue(f"{source}: start each known fault with [[fault]], in double brackets")
-    faults = [
-        _read({**(defaults or {}), **entry}, f"{source}, fault {entry.get('id', number)}", version)
-        for number, entry in enumerate(entries, 1)
-    ]
-    if twice := [name for name, count in Counter(each.id for each in faults).items() if count > 1]:
-        raise BadValue(f"{source}: two faults have the id {twice[0]!r}; rename one")
-    return faults
+    faults: dict[str, KnownFault] = {}
+    for number, entry in enumerate(entries, 1):
+        fault = _read(entry, f"{source}, fault {entry.get('id', number)}")
+        if faults.setdefault(fault.id, fault) is not fault:
+            raise BadValue(f"{source}: two faults have the id {fault.id!r}; rename one")
+    return list(faults.values())
 
 
-def _read(entry: dict[str, Any], where: str, version: int) -> KnownFault:
-    keys = [
-        each.name for each in dataclasses.fields(KnownFault) if each.name not in _OF_FORMAT_2 or version > 1
-    ]
-    files.check_keys(entry, keys, where)
-    for key in ("id", "summary", "operators", "outputs", "kernels"):
-        if not entry.get(key):
-            raise BadValue(f"{where}: add {key}, which every fault needs")
-    for key, value in entry.items():
-        if key in _LISTS:
-            entry[key] = value = [value] if isinstance(value, str) else value
-            is_valid = isinstance(value, list) and all(isinstance(each, str) for each in value)
-        else:
-            is_valid = isinstance(value, dict if key in _TABLES else bool if key == "confirmed" else str)
-        if not is_valid:
-            kind = "a list of names" if key in _LISTS else "a table" if key in _TABLES else "text in quotes"
-            raise BadValue(f"{where}: {key} must be {kind}, not {value!r}")
-    fault = KnownFault(**{**entry, "when": dict(_tests(entry.get("when", {}), where))})
-    files.check_keys(fault.unseen, KINDS, f"{where}, unseen", "kind")
+def _read(entry: Mapping[str, Any], where: str) -> KnownFault:
+    files.check_keys(entry, _KEYS, where)
+    if missing := [key for key in _REQUIRED if not entry.get(key)]:
+        raise BadValue(f"{where}: add {missing[0]}, which every fault needs")
+    single = [key for key, value in entry.items() if _KEYS[key] is list and isinstance(value, str)]
+    values: dict[str, Any] = {**entry, **{key: [entry[key]] for key in single}}
+    for key, value in values.items():
+        if type(value) is not _KEYS[key] or (type(value) is list and any(type(x) is not str for x in value)):
+            raise BadValue(f"{where}: {key} must be {_IN_WORDS[_KEYS[key]]}, not {value!r}")
+    fault = KnownFault(**values | {"when": dict(_tests(values.get("when", {}), where))})
     try:
         SpecifierSet(fault.torch)
-    except ValueError:
-        raise BadValue(f'{where}: torch must be versions such as ">=2.13,<2.15"') from None
-    try:
         STANDARD.replace(**fault.within or {})
+    except InvalidSpecifier:
+        raise BadValue(f'{where}: torch must be versions such as ">=2.13,<2.15"') from None
     except (ValueError, TypeError) as error:
         raise BadValue(f"{where}, within: {error}") from None
     return fault
 
 
-def _tests(when: Mapping[str, Any], where: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _tests(when: Mapping[str, Any], where: str) -> Iterator[tuple[str, Any]]:
     """TOML reads input.width without quotes as a table inside a table."""
     for key, test in when.items():
-        if (
-            isinstance(test, dict)
-            and not prefix
-            and "." not in key
-            and test
-            and not {"min", "max"} & set(test)
-        ):
-            yield from _tests(test, where, f"{key}.")
+        if isinstance(test, dict) and test and "." not in key and not {"min", "max"} & set(test):
+            yield from _tests({f"{key}.{inner}": each for inner, each in test.items()}, where)
             continue
         if isinstance(test, dict):
-            files.check_keys(test, ["min", "max"], f"{where}, {prefix}{key}")
+            files.check_keys(test, ["min", "max"], f"{where}, {key}")
             if not test or not all(type(each) in (int, float) for each in test.values()):
-                raise BadValue(f"{where}: the min and max of {prefix}{key} must be numbers, not {test!r}")
-        yield prefix + key, test
+                raise BadValue(f"{where}: the min and max of {key} must be numbers, not {test!r}")
+        yield key, test

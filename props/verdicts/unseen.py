@@ -4,24 +4,20 @@ Such a bound excuses nothing. Where torch is wrong there all the same, its fault
 it makes, and each kind is recognised from the result.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
 
 import numpy as np
 
 from ulpcheck.oracles.contracts import Contract
-from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import flat_positions
-from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import scanning
+from ulpcheck.props.verdicts.facts import per_judgement
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.ordinary import spread_over, why_not_ordinary
-from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.ordinary import why_not_ordinary
+from ulpcheck.props.verdicts.scores import Score, tiles
 from ulpcheck.props.verdicts.typical import GROSS
 
 # n terms of either sign, added in sequence, lose about 0.3 u n in rms. That is half a rounding of each term,
@@ -33,106 +29,103 @@ _MOST_OVERSHOOT = 1.6
 _UNCANCELLED = 1 / 16
 _DRIFT = 1 / 8
 _MARGINAL = 1.25  # of error over bound
-_UNDERFLOWS = 8  # outside that sum
+_UNDERFLOWS = 8  # outside the longest sum
 # Two roundings of bfloat16. However wide the bound is, so small an error is no gross one in hiding.
 _SLIGHT = 2.0**-7
 # So many different values are not all one multiple of the exact ones by chance.
 _TELLING = 4
-_ALL_MEASURED = 2**22  # elements of an output
+_MOST_MEASURED = 2**22  # elements of an output
 _MULTIPLES = {0.0: "zero", -1.0: "negated", 2.0: "doubled", 0.5: "halved"}
 
 
-class _Measures(NamedTuple):
-    place: Array  # row-major
-    exact: Array
-    error: Array
-    bound: Array
-    ratio: Array
+def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> str | None:
+    """Two results that are some other fault's, whatever the bound: all zeros, and the exact one negated."""
+    got, exact, _, bound, _ = _measured(judgement, judgement.contract)[name]
+    is_judged = np.abs(exact) > bound
+    if len(np.unique(exact[is_judged])) < _TELLING:
+        return None
+    if (np.abs(got + exact) <= bound)[is_judged].all():
+        return f"{name} is negated"
+    return None if got.any() or "zero" in kinds else f"{name} is zero"
 
 
-class ExcessErrors:
-    """Those of one output that the contract does not admit, beside the bound of a `looser` one."""
+def where_blind(judgement: Judgement, name: str, looser: Contract, kinds: Sequence[str]) -> str | None:
+    """Why an output that is within the looser bound is still not excused."""
+    _, exact, error, _, ratio = _measured(judgement, judgement.contract)[name]
+    is_wrong = ratio > 1 if (ratio > 1).any() else error > 0  # the typical-error test fails it as a whole
+    # What has cancelled to nearly nothing is measured beside the typical element.
+    sizes = np.abs(exact[np.isfinite(exact) & (exact != 0)])
+    scale = np.fmax(np.abs(exact), np.median(sizes) if sizes.size else 0)
+    sees = _bound(judgement, name, looser) < GROSS * scale
+    at = is_wrong & ~sees & ~(error <= _SLIGHT * np.abs(exact))
+    if 2 * sees[is_wrong].sum() >= is_wrong.sum():  # the typical element sees, and excuses as much in others
+        at &= ~(error < GROSS * scale)
+    if not at.any():
+        return None
+    blind = f"the looser bound is too wide to see a gross error in {name}"
+    unseen = _Unseen(judgement, name, looser, at, scale)
+    if not kinds:
+        return f"{blind}; tighten within, or put in its place a limit such as when.ratio = {{ max = 100 }}"
+    if multiple := unseen.multiple(kinds):
+        return f"{blind}, and that is {multiple}"
+    is_named = any(each.all() for each in itertools.accumulate(map(unseen.is_of, kinds), np.logical_or))
+    return None if is_named else f"{blind}, and its error is no {' or '.join(kinds)}"
 
-    def __init__(self, judgement: Judgement, name: str, looser: Contract) -> None:
-        self._judgement, self._name, self._looser = judgement, name, looser
-        own = _measures(judgement, judgement.contract)[name]
-        # The typical-error test fails an output as a whole.
-        self._wrong = own.ratio > 1 if (own.ratio > 1).any() else own.error > 0
-        self.exact, self.error = own.exact[self._wrong], own.error[self._wrong]
-        self._is_marginal = ((own.ratio > 1) & (own.ratio < _MARGINAL))[self._wrong]
-        self.got = _got(judgement, name)[self._wrong]
-        # What has cancelled to nearly nothing is measured beside the typical element.
-        sizes = np.abs(own.exact[np.isfinite(own.exact) & (own.exact != 0)])
-        self.scale = np.fmax(np.abs(self.exact), np.median(sizes) if sizes.size else 0)
-        self.bound = self._bound(looser)
 
-    def objections(self, kinds: Sequence[str]) -> Iterator[str]:
-        """Why an error that is within the looser bound is still not excused."""
-        with np.errstate(all="ignore"):
-            unseen = ~(self.bound < GROSS * self.scale) & ~(self.error <= _SLIGHT * np.abs(self.exact))
-            if (
-                self.bound < GROSS * self.scale
-            ).mean() >= 1 / 2:  # the typical element sees, and the others are no further off
-                unseen &= ~(self.error < GROSS * self.scale)
-            left = unseen
-            for kind in kinds:
-                left = left & ~KINDS[kind](self) if left.any() else left
-            multiple = self._multiple(unseen, kinds) if kinds and unseen.any() else None
-        blind = f"the looser bound is too wide to see a gross error in {self._name}"
-        if multiple:
-            yield f"{blind}, and that is {multiple}"
-        elif left.any() and kinds:
-            yield f"{blind}, and its error is no {' or '.join(kinds)}"
-        elif left.any():
-            yield f"{blind}; tighten within, or put in its place a limit such as when.ratio = {{ max = 100 }}"
+class _Unseen:
+    """The wrong elements of an output, `at` which the looser bound could hide a gross error."""
 
-    @cached_property
-    def in_short_sums(self) -> Array:
-        """The looser bound, without what long sums and their rescaling add to it in the worst case."""
-        return self._bound(self._looser.replace(sum_depth=_SHORT_SUM, online=False))
+    def __init__(self, judgement: Judgement, name: str, looser: Contract, at: Array, scale: Array) -> None:
+        self.judgement, self.name, self.looser, self.at, self.scale = judgement, name, looser, at, scale[at]
+        own = _measured(judgement, judgement.contract)[name]
+        self.got, self.exact, self.error, _, self.ratio = own[:, at]
 
-    @cached_property
-    def may_overflow(self) -> Array:
-        """At a depth of 1 / 2u a sum's bound grows by two thirds, which covers `_MOST_OVERSHOOT`."""
-        depth = 2 ** (self._judgement.case.storage.precision - 1)
-        return np.asarray(np.isinf(self._bound(self._looser.replace(sum_depth=depth, online=False))))
+    def bound(self, depth: int = _SHORT_SUM) -> Array:
+        """The looser one, without what deeper sums and their rescaling add to it in the worst case."""
+        contract = self.looser.replace(sum_depth=depth, online=False)
+        return np.asarray(_bound(self.judgement, self.name, contract)[self.at])
 
-    @cached_property
+    @property
     def is_uncancelled(self) -> Array:
-        return np.asarray(self.in_short_sums < _UNCANCELLED * np.abs(self.exact))
+        return np.asarray(self.bound() < _UNCANCELLED * np.abs(self.exact))
 
-    @cached_property
-    def is_patterned(self) -> bool:
-        """Equal or ordered terms round alike, so that their errors add up. Real data may have them."""
-        case = self._judgement.case
-        has_repeats = any(0 in each.strides for each in case.placements.values())
-        return not case.recipe or has_repeats or bool(why_not_ordinary(case))
+    def is_of(self, kind: str) -> Array:
+        """docs/torch-faults.md says what each kind means."""
+        case, is_finite = self.judgement.case, np.isfinite(self.got)
+        match kind:
+            case "rounding":  # the bound says nothing where a step could overflow, but this did not
+                bound = np.where(np.isinf(self.bound()), _DRIFT * self.scale, self.bound())
+                found = is_finite & (self.error <= bound)
+            case "drift":
+                found = (self.error < _DRIFT * self.scale) & _is_patterned(self.judgement)
+            case "stall":  # terms of one sign leave that sign; patterned ones that cancel leave anything
+                keeps_sign = (self.got / self.exact > 0) & (self.got / self.exact < _MOST_OVERSHOOT)
+                found = np.where(self.is_uncancelled, keeps_sign, is_finite & _is_patterned(self.judgement))
+            case "overflow":  # at a depth of 1 / 2u a bound grows by two thirds, which covers an overshoot
+                found = ~is_finite & np.isinf(self.bound(2 ** (case.storage.precision - 1)))
+            case "underflow":  # half the least step in each term, which an argument may multiply
+                sizes = [scanning.largest(x) for x in case.tensors.values() if x.dtype.name in FLOATS]
+                terms = self.judgement.scores[self.name].depth + _UNDERFLOWS
+                found = self.error <= terms * case.storage.smallest / 2 * max(1, *sizes)
+            case "instability":
+                found = is_finite & np.isinf(self.bound())
+            case _:
+                found = {"zero": self.got == 0, "any": np.True_}[kind]
+        return np.asarray(found)
 
-    @cached_property
-    def by_underflow(self) -> float:
-        """Half the format's least step in each term of the longest sum, which an argument may multiply."""
-        case = self._judgement.case
-        largest = max(1, *(scanning.largest(x) for x in case.tensors.values() if x.dtype.name in FLOATS))
-        terms = self._judgement.scores[self._name].depth + _UNDERFLOWS
-        return terms * case.storage.smallest / 2 * largest
-
-    def _bound(self, contract: Contract) -> Array:
-        return np.asarray(_measures(self._judgement, contract)[self._name].bound[self._wrong])
-
-    def _multiple(self, unseen: Array, kinds: Sequence[str]) -> str | None:
+    def multiple(self, kinds: Sequence[str]) -> str | None:
         """Rounding scatters. It does not make one gross multiple of many values, or of an uncancelled sum."""
+        is_gross = ~(self.error <= GROSS / 2 * self.scale)
         for factor, name in _MULTIPLES.items():
-            if (factor == 0 and "zero" in kinds) or (factor == 1 / 2 and {"stall", "any"} & set(kinds)):
+            if name in kinds or (name == "halved" and {"stall", "any"} & set(kinds)):
                 continue
-            is_near = unseen & (np.abs(self.got - factor * self.exact) < self.error / 4)
-            is_near &= self.error > GROSS / 2 * self.scale
+            is_near = is_gross & (np.abs(self.got - factor * self.exact) < self.error / 4)
             if factor == 2:  # a tie's whole gradient is twice the half that stands for it, and is admitted
-                is_near &= ~self._is_marginal
-            is_gross = unseen & ~(self.error <= GROSS / 2 * self.scale)
+                is_near &= ~((self.ratio > 1) & (self.ratio < _MARGINAL))
             if not is_near.any() or is_near.sum() < 0.9 * is_gross.sum():
                 continue
             # Hostile values cancel or underflow to nothing in earnest, and a stalled sum is nearly nothing.
-            if factor == 0 and (self.is_patterned or not (self.got[is_near] == 0).any()):
+            if factor == 0 and (_is_patterned(self.judgement) or self.got[is_near].all()):
                 is_near &= (self.got == 0) & self.is_uncancelled
             if _count_of_sizes(self.exact[is_near]) >= _TELLING or (is_near & self.is_uncancelled).any():
                 return name
@@ -144,103 +137,33 @@ def _count_of_sizes(values: Array) -> int:
     return len(np.unique(np.copysign(np.exp2(np.floor(4 * np.log2(np.abs(values)))), values)))
 
 
-def as_a_whole(judgement: Judgement, name: str, kinds: Sequence[str]) -> Iterator[str]:
-    """Two results that are some other fault's, whatever the bound: all zeros, and the exact one negated."""
-    own, got = _measures(judgement, judgement.contract)[name], _got(judgement, name)
-    exact, bound = own.exact, own.bound
-    with np.errstate(all="ignore"):
-        is_judged = np.abs(exact) > bound
-        if len(np.unique(exact[is_judged])) < _TELLING:
-            return
-        is_negated = (np.abs(got + exact) <= bound)[is_judged].all()
-    if is_negated or not (got.any() or "zero" in kinds):
-        yield f"{name} is {'negated' if is_negated else 'zero'}"
+@per_judgement
+def _is_patterned(judgement: Judgement) -> bool:
+    """Equal or ordered terms round alike, so that their errors add up. Real data may have them."""
+    has_repeats = any(0 in each.strides for each in judgement.case.placements.values())
+    return not judgement.case.recipe or has_repeats or bool(why_not_ordinary(judgement.case))
 
 
-def _rounding(errors: ExcessErrors) -> Array:
-    """Where a step could have overflowed the bound says nothing, but a finite result did not overflow."""
-    bound = np.where(np.isinf(errors.in_short_sums), _DRIFT * errors.scale, errors.in_short_sums)
-    return np.asarray(np.isfinite(errors.got) & (errors.error <= bound))
+def _bound(judgement: Judgement, name: str, contract: Contract) -> Array:
+    return np.asarray(_measured(judgement, contract)[name][3])
 
 
-def _drift(errors: ExcessErrors) -> Array:
-    return np.asarray((errors.error < _DRIFT * errors.scale) & errors.is_patterned)
+@per_judgement
+def _measured(judgement: Judgement, contract: Contract) -> dict[str, Array]:
+    """For each wrong output, five rows: its elements, their exact values, errors, bounds and ratios."""
+    outputs, formulas = judgement.outcome.outputs, judgement.formulas(contract)
+    samples = {name: _sample(x, outputs[name].shape) for name, x in judgement.scores.items() if x.is_wrong}
+    found = {name: np.empty((5, len(sample))) for name, sample in samples.items()}
+    for name, region, tile in tiles({name: formulas[name] for name in samples}, outputs):
+        places = flat_positions(region, outputs[name].shape)
+        kept = np.flatnonzero(places % samples[name].step == samples[name].start)
+        rows = tile.got, tile.ball.numbers.lower(tile.ball.value), tile.error, tile.bound, tile.ratio
+        found[name][:, places[kept] // samples[name].step] = [np.asarray(x.flat[kept], float) for x in rows]
+    return found
 
 
-def _stall(errors: ExcessErrors) -> Array:
-    """Terms of one sign leave a sum of that sign. Patterned ones that cancel later can leave anything."""
-    share = errors.got / errors.exact
-    keeps_sign = (share > 0) & (share < _MOST_OVERSHOOT)
-    return np.where(errors.is_uncancelled, keeps_sign, np.isfinite(errors.got) & errors.is_patterned)
-
-
-def _overflow(errors: ExcessErrors) -> Array:
-    is_lost = ~np.isfinite(errors.got)
-    return is_lost & errors.may_overflow if is_lost.any() else is_lost
-
-
-# docs/torch-faults.md says what each means.
-KINDS: dict[str, Callable[[ExcessErrors], Array]] = {
-    "rounding": _rounding,
-    "drift": _drift,
-    "stall": _stall,
-    "overflow": _overflow,
-    "underflow": lambda errors: np.asarray(errors.error <= errors.by_underflow),
-    "instability": lambda errors: np.isinf(errors.in_short_sums) & np.isfinite(errors.got),
-    "zero": lambda errors: np.asarray(errors.got == 0),
-    "any": lambda errors: np.ones(errors.got.shape, bool),
-}
-
-# Kept while the judgement lives, since a list of tensors can have thousands of problems to explain.
-_MEASURED: WeakKeyDictionary[Judgement, dict[Contract, dict[str, _Measures]]] = WeakKeyDictionary()
-
-
-def _got(judgement: Judgement, name: str) -> Array:
-    places = _measures(judgement, judgement.contract)[name].place
-    return np.asarray(judgement.outcome.outputs[name].flat[places], np.float64)
-
-
-def _measures(judgement: Judgement, contract: Contract) -> dict[str, _Measures]:
-    """The elements of each wrong output, by the screen. Every contract gets the same ones."""
-    known = _MEASURED.setdefault(judgement, {})
-    if contract not in known:
-        own = {} if contract == judgement.contract else _measures(judgement, judgement.contract)
-        names = [name for name, score in judgement.scores.items() if score.is_wrong]
-        formulas, outputs = (
-            judgement.formulas(contract),
-            [judgement.outcome.outputs[name] for name in names],
-        )
-        arithmetic, found = formulas[names[0]].arithmetic, [list[_Measures]() for _ in names]
-        evaluation = Evaluation(screen_for(arithmetic), [formulas[name].node for name in names])
-
-        def digest(position: int, ball: Ball, got: Array) -> list[Array]:
-            return [ball.numbers.lower(ball.value), *measure(got, ball, arithmetic)]
-
-        for position, region, arrays in evaluation.digests(digest, outputs):
-            places, shape = flat_positions(region, outputs[position].shape), outputs[position].shape
-            chosen = (
-                _among(places, own[names[position]].place) if own else _telling(arrays[-1], math.prod(shape))
-            )
-            found[position].append(_Measures(places[chosen], *(each.flat[chosen] for each in arrays)))
-        joined = [[np.concatenate(each) for each in zip(*pieces, strict=True)] for pieces in found]
-        known[contract] = {
-            name: _Measures(*(each[order] for each in arrays))
-            for name, arrays in zip(names, joined, strict=True)
-            for order in [np.argsort(arrays[0], kind="stable")]
-        }
-    return known[contract]
-
-
-def _telling(ratio: Array, elements: int) -> Array:
-    """All of a tile; or of a large output, the tile's worst elements and as many from all over it."""
-    if elements <= _ALL_MEASURED:
-        return np.arange(ratio.size)
-    count = -(-ratio.size * _ALL_MEASURED // (8 * elements))
-    return np.union1d(np.argpartition(ratio, -count, None)[-count:], spread_over(ratio.size, count))
-
-
-def _among(places: Array, wanted: Array) -> Array:
-    """Where in `places` the wanted ones are. Both are sorted."""
-    near = wanted[slice(*np.searchsorted(wanted, [places[0], places[-1] + 1]))]
-    found = np.searchsorted(places, near)
-    return np.asarray(found[places[found] == near])
+def _sample(score: Score, shape: Shape) -> range:
+    """Row-major places. Of a large output, every few: in step with no axis, and through the grossest."""
+    size, element = math.prod(shape), score.grossest if score.failing else None
+    step = next(each for each in itertools.count(-(-size // _MOST_MEASURED)) if math.gcd(each, size) == 1)
+    return range(flat_positions(element.region, shape)[0] % step if element else 0, size, step)

@@ -1,8 +1,9 @@
 """Each known fault of torch's still shows, in its plain torch reproduction."""
 
+import json
 import re
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from operator import attrgetter
 
 import pytest
@@ -16,6 +17,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process.internals import onednn_has_bfloat16
 from ulpcheck.props.process.torch_state import switched
 from ulpcheck.props.process.worker import Died, Worker
+from ulpcheck.props.verdicts.known import read
 from ulpcheck.report import html
 
 
@@ -71,6 +73,15 @@ def test_known_fault_reproduces_in_plain_torch(fault):
     if not reproduces and not IS_AUDITED_CPU and fault.devices[0] == "cpu":
         pytest.skip("recorded on another kind of CPU")
     assert reproduces
+
+
+def test_the_shipped_faults_are_as_valid_as_a_project_must_make_its_own():
+    own = ("unseen", "raises", "confirmed")
+    shipped = [asdict(each) for each in operators.known_faults()]
+    entries = [{key: value for key, value in each.items() if value and key not in own} for each in shipped]
+    assert len(read(json.loads(json.dumps(entries)), "torch")) == len(shipped)
+    kinds = {"rounding", "drift", "stall", "overflow", "underflow", "instability", "zero", "any"}
+    assert {kind for each in shipped for kind in each["unseen"]} == kinds
 
 
 def test_a_reproduction_counts_only_on_its_own_error():

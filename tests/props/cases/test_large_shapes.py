@@ -109,13 +109,13 @@ def wrong_in_one_element():
     return judge.judge(given, Outcome({"output": output.astype(NUMPY["bfloat16"])}), STANDARD)
 
 
-def test_a_sample_of_a_large_output_holds_its_worst_elements(monkeypatch):
-    monkeypatch.setattr(unseen, "_ALL_MEASURED", 200)
+def test_a_sample_of_a_large_output_holds_its_worst_element(monkeypatch):
+    monkeypatch.setattr(unseen, "_MOST_MEASURED", 200)
     judgement = wrong_in_one_element()
-    own, looser = (unseen._measures(judgement, each)["output"] for each in (STANDARD, LOOSE))
-    assert len(own.place) <= 50
-    assert own.place[own.ratio > 1].tolist() == [33 * 50 + 7]
-    np.testing.assert_array_equal([own.place, own.exact], [looser.place, looser.exact])
+    (got, exact, _, _, ratio), looser = (unseen._measured(judgement, x)["output"] for x in (STANDARD, LOOSE))
+    assert len(got) <= 200
+    assert got[ratio > 1].tolist() == [judgement.outcome.outputs["output"][33, 7]]
+    np.testing.assert_array_equal([got, exact], looser[:2])
 
 
 def test_one_element_rules_out_only_what_a_whole_judgement_would(monkeypatch):
