@@ -11,22 +11,20 @@ any usual order of the step and the decay. A kernel may also store a moment, an 
 decayed weight in its own tensor, and read it again.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.tables import primitive
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.engine.ball import Ball
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.functions import maximum, rounded, sqrt
-from ulpcheck.oracles.parts.adamw_scalars import Average, Hyperparameters, coefficients
-from ulpcheck.oracles.parts.tensor_lists import elementwise, format_of
+from ulpcheck.oracles.parts import adamw_scalars as scalars
+from ulpcheck.oracles.parts.tensor_lists import elementwise, stored_array
 from ulpcheck.oracles.rules.allowances import allowance, range_error
 
 
@@ -36,7 +34,6 @@ def adamw(
     exp_avgs: Sequence[Bounded],
     exp_avg_sqs: Sequence[Bounded],
     *,
-    max_exp_avg_sqs: Sequence[Bounded] | None = None,
     step: int = 1,
     lr: float = 1e-3,
     betas: tuple[float, float] = (0.9, 0.999),
@@ -46,77 +43,48 @@ def adamw(
     bias_correction: bool = True,
     maximize: bool = False,
     amsgrad: bool = False,
+    max_exp_avg_sqs: Sequence[Bounded] | None = None,
     grad_scale: float | None = None,
     found_inf: bool = False,
+    missed_steps: Sequence[int | None] = (),
 ) -> dict[str, list[Bounded]]:
-    """The parameters and moments after the step."""
-    if amsgrad and max_exp_avg_sqs is None:
-        raise BadValue("amsgrad=True needs max_exp_avg_sqs, the largest second moments so far")
+    """The new state. The tensors in turn are `missed_steps` behind, and for None they miss this step."""
     lists = {"params": params, "grads": grads, "exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
     if max_exp_avg_sqs is not None:
         lists["max_exp_avg_sqs"] = max_exp_avg_sqs
-    if found_inf:
-        return elementwise(_unchanged, lists)
-    settings = Hyperparameters(step, lr, betas, eps, weight_decay, mode, bias_correction, grad_scale)
-    return elementwise(partial(_update, settings, maximize, amsgrad), lists)
+    elif amsgrad:
+        raise BadValue("amsgrad=True needs max_exp_avg_sqs, the largest second moments so far")
 
+    def update(missed: int | None, old: Mapping[str, Bounded]) -> dict[str, Bounded]:
+        new = {name: each.exact() for name, each in old.items() if name != "grads"}
+        if found_inf or missed is None:
+            return new
+        w, g = old["params"], old["grads"]
+        if grad_scale is not None:
+            g = _reread(g * scalars.reciprocal(g, grad_scale), g)
+        new["exp_avgs"] = apply(scalars.average, old["exp_avgs"], -g if maximize else g, beta=betas[0])
+        new["exp_avg_sqs"] = apply(scalars.average, old["exp_avg_sqs"], g * g, beta=betas[1])
+        m, v = (_reread(new[name], old[name]) for name in ("exp_avgs", "exp_avg_sqs"))
+        if amsgrad:
+            new["max_exp_avg_sqs"] = maximum(old["max_exp_avg_sqs"], v)
+            v = _reread(new["max_exp_avg_sqs"], old["max_exp_avg_sqs"])
 
-def _update(settings: Hyperparameters, maximize: bool, amsgrad: bool, **old: Bounded) -> dict[str, Bounded]:
-    w, g = old["params"], old["grads"]
-    k = coefficients(settings, w.arithmetic)
-    if settings.grad_scale is not None:
-        g = _reread(k.unscale.times(g), g)
-    m = moving_average(old["exp_avgs"], -g if maximize else g, k.first)
-    v = moving_average(old["exp_avg_sqs"], g * g, k.second)
-    new = {"exp_avgs": m, "exp_avg_sqs": v}
-    m, v = _reread(m, old["exp_avgs"]), _reread(v, old["exp_avg_sqs"])
-    if amsgrad:
-        new["max_exp_avg_sqs"] = maximum(old["max_exp_avg_sqs"], v)
-        v = _reread(new["max_exp_avg_sqs"], old["max_exp_avg_sqs"])
-    elif "max_exp_avg_sqs" in old:
-        new["max_exp_avg_sqs"] = old["max_exp_avg_sqs"].exact()
+        c1, c2 = (scalars.correction(b if bias_correction else 0, step - missed, w.arithmetic) for b in betas)
+        denominator = sqrt(v) + scalars.epsilon(w, eps, None if mode else c2)
+        descent, kept = m * scalars.step_size(w, lr, c1, c2) / denominator, scalars.kept(w, lr, weight_decay)
+        if not weight_decay:
+            moved = w - descent
+        else:
+            moved = _written(w - descent, w) * kept if mode else _written(w * kept, w) - descent
+        sizes = {"c1": float(c1.exact), "c2": float(c2.exact), "growth": max(1, lr) * max(1, weight_decay)}
+        return new | {"params": moved.admitting(in_any_order, w, m, v, denominator, **sizes)}
 
-    denominator = k.eps.plus(sqrt(v))
-    descent = k.step_size.times(m) / denominator
-    if not settings.weight_decay:
-        moved = w - descent
-    elif settings.mode == 0:
-        moved = _written(k.keep.times(w), w) - descent
-    else:
-        moved = k.keep.times(_written(w - descent, w))
-    moved = moved.admitting(in_any_order, w, m, v, denominator, c2=k.c2, gain=k.gain, growth=k.growth)
-    return {"params": moved, **new}
-
-
-def _unchanged(**old: Bounded) -> dict[str, Bounded]:
-    return {name: each.exact() for name, each in old.items() if name != "grads"}
-
-
-def moving_average(old: Bounded, new: Bounded, k: Average) -> Bounded:
-    """beta*old + (1 - beta)*new, as written or as a lerp, which rounds the difference of the two."""
-    return apply(average, old, new, k=k)
-
-
-def _averaged(m: Machine, old: Ball, new: Ball, k: Average) -> Array:
-    return asarray(old.value * m.numbers.number(k.beta) + new.value * m.numbers.number(1 - k.beta))
-
-
-@primitive(_averaged)
-def average(m: Machine, y: Ball, old: Ball, new: Ball, k: Average) -> Array:
-    reaches, limit = (old.reach, new.reach), m.arithmetic.working.largest
-    error = reaches[0] * k.from_old + reaches[1] * k.from_new + k.floor
-    for operand, weight in ((old, k.beta), (new, 1 - k.beta)):
-        error = error if operand.is_exact else error + operand.error * float(weight)
-    if reaches[0].max() + reaches[1].max() < limit:
-        return asarray(error)
-    # A lerp overflows sooner, and makes NaN of an infinity. A NaN stays one in every form.
-    is_nan = np.isnan(old.size) | np.isnan(new.size)
-    return np.where(is_nan, 0, np.where(reaches[0] + reaches[1] < limit, error, np.inf))
+    return elementwise(update, list(islice(cycle(missed_steps or [0]), len(params))), lists)
 
 
 def _written(x: Bounded, tensor: Bounded, **how: Any) -> Bounded:
     """`x`, which a kernel in several stages writes to `tensor` and reads again."""
-    format = format_of(tensor)
+    format = FLOATS[stored_array(tensor).dtype.name]
     return rounded(x, format, **how) if x.arithmetic.rounds_between_stages(format) else x
 
 
@@ -130,23 +98,15 @@ def _reread(x: Bounded, tensor: Bounded) -> Bounded:
 
 @allowance
 def in_any_order(
-    arithmetic: Arithmetic,
-    own: Ball,
-    w: Ball,
-    m: Ball,
-    v: Ball,
-    denominator: Ball,
-    *,
-    c2: float,
-    gain: float,
-    growth: float,
+    arithmetic: Arithmetic, own: Ball, *operands: Ball, c1: float, c2: float, growth: float
 ) -> Array:
     """A weight is not judged if m/c1, m/denominator, v/c2 or weight_decay*w could overflow on the way."""
 
     def overflow(w: Array, m: Array, v: Array, denominator: Array) -> Array:
-        direction = gain * m / np.minimum(denominator, 1)
+        direction = m / c1 / np.minimum(denominator, 1)
         largest = np.maximum(growth * np.maximum(w, direction), v / c2)
         return range_error(arithmetic, [largest], 0, headroom=2)  # for the sum of two of them
 
-    at_worst = overflow(w.size.max(), m.size.max(), v.size.max(), denominator.size.min())
-    return overflow(w.size, m.size, v.size, denominator.size) if at_worst else at_worst
+    w, m, v, denominator = (each.size for each in operands)
+    at_worst = overflow(w.max(), m.max(), v.max(), denominator.min())
+    return overflow(w, m, v, denominator) if at_worst else at_worst

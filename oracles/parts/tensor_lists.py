@@ -1,80 +1,56 @@
 """Elementwise formulas over lists of tensors, at a cost that follows the elements and not the tensors."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.views import Piece
-from ulpcheck.oracles.formats import FLOATS, Format, Shape
+from ulpcheck.oracles.formats import Array
 
-# Small tensors are joined up to this many elements, which mpmath can still afford when it wants one of them.
+# Smaller tensors are joined up to about this many elements, which mpmath can afford when it wants one.
 BATCH = 1024
 
 
 def elementwise(
-    formula: Callable[..., Mapping[str, Bounded]], lists: Mapping[str, Sequence[Bounded]]
+    formula: Callable[..., Mapping[str, Bounded]],
+    settings: Sequence[Hashable],
+    lists: Mapping[str, Sequence[Bounded]],
 ) -> dict[str, list[Bounded]]:
-    """`formula` on the tensors at each position of `lists`, which are a kernel's inputs. No gradients."""
-    _check_alike(lists)
-    results: dict[str, list[Bounded]] = {}
-    for batch in _batches([dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]):
-        if len(batch) == 1:
-            pieces = {name: [result] for name, result in formula(**batch[0]).items()}
-        else:
-            joined = formula(**{name: _joined([row[name] for row in batch]) for name in lists})
-            shapes = [next(iter(row.values())).shape for row in batch]
-            pieces = {name: _split(result, shapes) for name, result in joined.items()}
-        for name, each in pieces.items():
-            results.setdefault(name, []).extend(each)
-    return results
-
-
-def format_of(tensor: Bounded) -> Format:
-    """The format that a kernel's input is stored in."""
-    return FLOATS[_leaf(tensor).dtype.name]
-
-
-def _leaf(tensor: Bounded) -> Leaf:
-    assert tensor.leaf is not None
-    return tensor.leaf
-
-
-def _check_alike(lists: Mapping[str, Sequence[Bounded]]) -> None:
+    """`formula(setting, tensors by name)` at each position of `lists`, which are inputs. No gradients."""
     (first, models), *others = lists.items()
     for name, tensors in others:
         if len(tensors) != len(models):
             raise BadValue(f"{name} has {len(tensors)} tensor(s), but {first} has {len(models)}")
-        for index, (tensor, model) in enumerate(zip(tensors, models, strict=True)):
+        for at, (tensor, model) in enumerate(zip(tensors, models, strict=True)):
             if tensor.shape != model.shape:
-                raise BadValue(
-                    f"{name}[{index}] has shape {tensor.shape}, but {first}[{index}] has {model.shape}"
-                )
+                raise BadValue(f"{name}[{at}] has shape {tensor.shape}, but {first}[{at}] has {model.shape}")
+
+    sizes, filled = [stored_array(each).size for each in models], Counter[Hashable]()
+    batches = defaultdict[Hashable, list[int]](list)
+    for at, size in enumerate(sizes):
+        kind = settings[at], *(stored_array(tensors[at]).dtype for tensors in lists.values())
+        filled[kind] += size if size < BATCH else 0
+        batches[(kind, filled[kind] // BATCH) if size < BATCH else at].append(at)
+
+    results = defaultdict[str, list[Bounded]](lambda: list(models))
+    for batch in batches.values():
+        given = {name: _joined([tensors[at] for at in batch]) for name, tensors in lists.items()}
+        for name, x in formula(settings[batch[0]], given).items():
+            for at, start in zip(batch, accumulate((sizes[at] for at in batch), initial=0), strict=False):
+                results[name][at] = Bounded(Piece(x.node, start, models[at].shape)) if batch[1:] else x
+    return dict(results)
 
 
-def _batches(rows: Sequence[dict[str, Bounded]]) -> Iterator[list[dict[str, Bounded]]]:
-    """Runs of neighbours that have the same dtypes and fit in a batch."""
-    batch: list[dict[str, Bounded]] = []
-    held, held_dtypes = 0, None
-    for row in rows:
-        size, dtypes = math.prod(next(iter(row.values())).shape), [_leaf(each).dtype for each in row.values()]
-        if batch and (held + size > BATCH or dtypes != held_dtypes):
-            yield batch
-            batch, held = [], 0
-        batch.append(row)
-        held, held_dtypes = held + size, dtypes
-    yield batch
+def stored_array(tensor: Bounded) -> Array:
+    assert tensor.leaf is not None
+    return tensor.leaf.array
 
 
 def _joined(tensors: Sequence[Bounded]) -> Bounded:
-    return Bounded.stored(
-        np.concatenate([_leaf(each).array.ravel() for each in tensors]), tensors[0].arithmetic
-    )
-
-
-def _split(joined: Bounded, shapes: Sequence[Shape]) -> list[Bounded]:
-    starts = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    return [Bounded(Piece(joined.node, start, shape)) for start, shape in zip(starts, shapes, strict=False)]
+    if len(tensors) == 1:
+        return tensors[0]
+    return Bounded.stored(np.concatenate([stored_array(x).ravel() for x in tensors]), tensors[0].arithmetic)

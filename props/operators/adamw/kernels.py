@@ -7,44 +7,26 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw as functional_adamw
 
+from ulpcheck.oracles.adamw import adamw
 from ulpcheck.props.cases.operator import Reference
 from ulpcheck.props.kernel.signature import Unsupported
-from ulpcheck.props.operators.adamw.optimizers import Missed, own_steps
+from ulpcheck.props.operators.adamw.optimizers import own_steps
 from ulpcheck.props.operators.shared import signed
 
-Tensors = list[torch.Tensor]
+_SCALING = ("grad_scale", "found_inf")  # which only the fused kernel takes
 
 
-def _adamw(
-    params: Tensors,
-    grads: Tensors,
-    exp_avgs: Tensors,
-    exp_avg_sqs: Tensors,
-    *,
-    step: int,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-    maximize: bool,
-    amsgrad: bool,
-    max_exp_avg_sqs: Tensors | None = None,
-    grad_scale: float | None = None,
-    found_inf: bool = False,
-    missed_steps: Missed = (),
-    path: str,
-) -> None:
-    lists = [params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs or []]
+def _adamw(path: str, *given: list[torch.Tensor], step: int, **settings: Any) -> None:
+    lists, first = [*given, settings.pop("max_exp_avg_sqs", None) or []], given[0][0]
     if len({each[0].dtype for each in lists if each}) > 1:
         raise Unsupported("torch's AdamW takes parameters, gradients and moments of one dtype")
-    settings: dict[str, Any] = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
-    settings |= {"beta1": betas[0], "beta2": betas[1], "maximize": maximize, "amsgrad": amsgrad}
+    settings["beta1"], settings["beta2"] = settings.pop("betas")
     settings |= {"fused": True} if path == "fused" else {"foreach": path == "foreach"}
-    if grad_scale is not None or found_inf:
-        lists[1] = [each.clone() for each in grads]  # it writes them back unscaled, by design
-        for name, value in (("grad_scale", grad_scale), ("found_inf", found_inf)):
-            settings[name] = None if value is None else params[0].new_tensor(value, dtype=torch.float32)
-    own, device = own_steps(step, missed_steps, len(params)), params[0].device if path == "fused" else "cpu"
+    if any((scaling := {name: settings.pop(name, None) for name in _SCALING}).values()):
+        lists[1] = [each.clone() for each in lists[1]]  # it writes them back unscaled, by design
+        settings |= {n: first.new_tensor(x, dtype=torch.float32) for n, x in scaling.items() if x is not None}
+    own = own_steps(step, settings.pop("missed_steps", ()), len(given[0]))
+    device = first.device if path == "fused" else "cpu"
     steps = list(torch.tensor([each - 1 for each in own if each], dtype=torch.float32, device=device))
     params, grads, means, squares, peaks = (list(compress(each, own)) for each in lists)
     try:
@@ -57,11 +39,11 @@ def _adamw(
 
 
 def _reference(path: str, *without: str, **how: Any) -> Reference:
-    return Reference(signed(partial(_adamw, path=path), _adamw, "path", *without), path, **how)
+    return Reference(signed(partial(_adamw, path), adamw, "mode", "bias_correction", *without), path, **how)
 
 
 REFERENCES = (
-    _reference("for-loop", "grad_scale", "found_inf", aliases=(torch.optim.AdamW,)),
-    _reference("foreach", "grad_scale", "found_inf"),
+    _reference("for-loop", *_SCALING, aliases=(torch.optim.AdamW,)),
+    _reference("foreach", *_SCALING),
     _reference("fused"),
 )
