@@ -2,10 +2,10 @@
 
 Each finds a scale for every block from its largest magnitude, and then rounds each element over its scale
 to a code. Where several scales are admissible, a code must suit the one that the kernel chose. So each
-formula can be given that kernel's own scales, as `chosen`.
+quantiser can be given that kernel's own scales, as `chosen`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,154 +28,127 @@ E4M3, E2M1 = ELEMENTS["e4m3"], ELEMENTS["e2m1"]
 Chosen = Mapping[str, Bounded]
 
 
+class Conventions(NamedTuple):
+    """docs/quantised.md says what each means."""
+
+    block: Block
+    inverse: bool
+    amax_eps: float
+    stochastic: bool
+    format: str = "e2m1"
+    mode: str = "floor"
+    two_level: bool = False
+    swizzled: bool = False
+
+
 class Quantised(NamedTuple):
-    """`quotient` is what each code is rounded from."""
+    scales: dict[str, Bounded]
+    quotient: Bounded  # what each code is rounded from
+    top: Bounded  # for each code, the largest magnitude that it depends on
 
-    results: dict[str, Bounded]
-    quotient: Bounded
+    def codes(self, how: Conventions) -> Bounded:
+        ways = (np.floor, np.ceil) if how.stochastic else (np.rint, np.rint)
+        down, up = (partial(ELEMENTS[how.format].saturate, way=each) for each in ways)
+        return apply(grids.on_a_grid, self.quotient, down=down, up=up)
 
 
-def quantize(
-    input: Bounded,
-    scale: Bounded | None = None,
-    *,
-    format: str = "e4m3",
-    block: Block = "row",
-    inverse: bool = False,
-    amax_eps: float = 1e-4,
-    stochastic: bool = False,
-    chosen: Chosen | None = None,
-) -> Quantised:
+def results(
+    quantiser: Callable[..., Quantised], input: Bounded, scale: Bounded | None = None, **options: Any
+) -> dict[str, Bounded]:
+    """A NaN must stay one. Kernels agree on nothing else in its block, or in that of an infinity."""
+    found = quantiser(input, scale, how := Conventions(**options), {})
+    codes = _if_finite(found.codes(how), found.top)
+    return found.scales | {"codes": where(_is(np.isnan, input), np.nan, codes)}
+
+
+def quantize(input: Bounded, scale: Bounded | None, how: Conventions, chosen: Chosen) -> Quantised:
     """scales = amax / largest, unless they are given as `scale`; codes = round(input / scales)."""
-    element, blocks = ELEMENTS[format], _blocks(input, block)
+    blocks = _blocks(input, how.block, scale)
     if scale is not None:
-        _check_fit(scale, blocks)
-        found = _rounded(_over(input, blocks.spread(scale), inverse), element, stochastic, {})
-        return found if chosen else _beside_nonfinite(found, input, input)
+        return Quantised({}, _over(input, blocks.spread(scale), how.inverse), input)
     amax = blocks.maxima(abs(input))
-    scales = _float_scale(amax, element.largest, amax_eps, inverse)
-    used = blocks.spread(_before_storing(chosen["scales"]) if chosen else scales)
-    found = _rounded(_over(input, used, inverse), element, stochastic, {"scales": _if_finite(scales, amax)})
-    return found if chosen else _beside_nonfinite(found, input, blocks.spread(amax))
+    scales = _float_scale(amax, ELEMENTS[how.format].largest, how)
+    used = _before_storing(chosen["scales"]) if chosen else scales
+    quotient = _over(input, blocks.spread(used), how.inverse)
+    return Quantised({"scales": _if_finite(scales, amax)}, quotient, blocks.spread(amax))
 
 
-def quantize_mx(
-    input: Bounded,
-    *,
-    format: str = "e4m3",
-    block: Block = 32,
-    mode: str = "floor",
-    inverse: bool = False,
-    amax_eps: float = 0,
-    stochastic: bool = False,
-    swizzled: bool = False,
-    chosen: Chosen | None = None,
-) -> Quantised:
+def quantize_mx(input: Bounded, scale: None, how: Conventions, chosen: Chosen) -> Quantised:
     """Each scale is a power of two, which `mode` finds from the block's largest magnitude."""
-    element, blocks = ELEMENTS[format], _blocks(input, block)
+    element, blocks = ELEMENTS[how.format], _blocks(input, how.block)
     amax = blocks.maxima(abs(input))
-    raised = _between(amax, maximum(amax, amax_eps)) if amax_eps else amax
-    power = partial(_power_of_two, element, mode)
-    size = (raised / element.largest).admitting(by_a_logarithm, raised) if mode == "rceil" else raised
+    raised = _between(amax, maximum(amax, how.amax_eps)) if how.amax_eps else amax
+    size = (raised / element.largest).admitting(by_a_logarithm, raised) if how.mode == "rceil" else raised
     # A kernel that flushes subnormals cannot hold the least scale, and may take the next.
     least = E8M0.smallest * (2 if input.contract.flush_to_zero else 1)
-    down: grids.Monotone = partial(power, E8M0.smallest)
-    up: grids.Monotone = partial(power, least)
-    if inverse:
-        size, down, up = -size, _reciprocal(up), _reciprocal(down)
+    down, up = (partial(_power_of_two, how, each) for each in (E8M0.smallest, least))
+    if how.inverse:  # the reciprocal rises with the negated size
+        size, down, up = -size, up, down
     scales = _or_any(apply(grids.on_a_grid, size, down=down, up=up), _may_vanish(amax, 1))
     used = blocks.spread(chosen["scales"].exact() if chosen else scales)
-    quotient = _over(input, used, inverse)
+    quotient = _over(input, used, how.inverse)
     if input.contract.flush_to_zero:
-        is_least = (used.exact() > 1 / least if inverse else used.exact() < least).exact()
+        is_least = (used.exact() > 1 / least if how.inverse else used.exact() < least).exact()
         quotient = where(is_least, _between(0, quotient), quotient)
-    found = _rounded(quotient, element, stochastic, {"scales": _if_finite(scales, amax)})
-    return found if chosen else _beside_nonfinite(found, input, blocks.spread(amax))
+    return Quantised({"scales": _if_finite(scales, amax)}, quotient, blocks.spread(amax))
 
 
-def quantize_nvfp4(
-    input: Bounded,
-    scale: Bounded | None = None,
-    *,
-    block: Block = 16,
-    two_level: bool = False,
-    inverse: bool = False,
-    amax_eps: float = 1e-4,
-    stochastic: bool = False,
-    swizzled: bool = False,
-    chosen: Chosen | None = None,
-) -> Quantised:
+def quantize_nvfp4(input: Bounded, scale: Bounded | None, how: Conventions, chosen: Chosen) -> Quantised:
     """e2m1 codes, e4m3 scales, and a scale for the tensor, which is given, or with `two_level` computed."""
-    blocks, whole, results = _blocks(input, block), _blocks(input, "tensor"), {}
-    amax = spoiled = blocks.maxima(abs(input))
-    if scale is not None:
-        _check_fit(scale, whole)
-    elif two_level:
-        spoiled = amax.max()
-        scale = _float_scale(spoiled, E4M3.largest * E2M1.largest, amax_eps, inverse)
-        results["tensor_scale"] = _if_finite(scale, spoiled).reshape(())
+    blocks, whole, found = _blocks(input, how.block), _blocks(input, "tensor", scale), {}
+    amax = top = blocks.maxima(abs(input))
+    if scale is None and how.two_level:
+        top = amax.max()
+        scale = _float_scale(top, E4M3.largest * E2M1.largest, how)
+        found["tensor_scale"] = _if_finite(scale, top).reshape(())
         scale = _before_storing(chosen["tensor_scale"]) if chosen else scale
     wanted = amax / E2M1.largest
     if scale is not None:
-        wanted = _over(wanted, scale := whole.spread(scale), inverse)
+        wanted = _over(wanted, scale := whole.spread(scale), how.inverse)
     # Some kernels keep subnormal scales, and others raise them to the least normal number.
     down, up = partial(_e4m3_scale, 0), partial(_e4m3_scale, E4M3.smallest_normal)
     may_vanish = maximum(_may_vanish(amax, E2M1.largest), _may_vanish(wanted, 1))
     scales = _or_any(apply(grids.on_a_grid, wanted, down=down, up=up), may_vanish)
-    results["scales"] = _if_finite(scales, spoiled)
+    found["scales"] = _if_finite(scales, top)
 
     used = chosen["scales"].exact() if chosen else scales
-    if scale is not None:
-        used = _over(used, scale, not inverse)
-    quotient = _over(input, blocks.spread(used), False)
-    found = _rounded(quotient, E2M1, stochastic, results)
-    spoiled = blocks.spread(spoiled) if spoiled is amax else spoiled
-    return found if chosen else _beside_nonfinite(found, input, spoiled)
+    used = used if scale is None else _over(used, scale, not how.inverse)
+    top = blocks.spread(top) if top is amax else top
+    return Quantised(found, _over(input, blocks.spread(used), False), top)
 
 
-def _blocks(input: Bounded, block: Block) -> Blocks:
+def _blocks(input: Bounded, block: Block, scale: Bounded | None = None) -> Blocks:
     if not input.ndim or 0 in input.shape:
         raise BadValue(f"the input has shape {input.shape}; a quantiser needs an axis, and an element")
-    return Blocks.of(input.shape, block)
-
-
-def _check_fit(scale: Bounded, blocks: Blocks) -> None:
-    if not blocks.fit(scale.shape):
+    blocks = Blocks.of(input.shape, block)
+    if scale is not None and not blocks.fit(scale.shape):
         raise BadValue(
             f"scale has shape {scale.shape}, but an input of shape {blocks.shape} in blocks of "
             f"{blocks.sizes} needs {blocks.counts}; change the scale, or block"
         )
-
-
-def _rounded(quotient: Bounded, element: Format, stochastic: bool, scales: dict[str, Bounded]) -> Quantised:
-    ways = (np.floor, np.ceil) if stochastic else (np.rint, np.rint)
-    down, up = (partial(element.saturate, way=each) for each in ways)
-    return Quantised(scales | {"codes": apply(grids.on_a_grid, quotient, down=down, up=up)}, quotient)
+    return blocks
 
 
 # Scales
 
 
-def _float_scale(amax: Bounded, largest: float, eps: float, inverse: bool) -> Bounded:
+def _float_scale(amax: Bounded, largest: float, how: Conventions) -> Bounded:
     """Kernels clamp the largest magnitude, or add to it, so as not to divide by zero."""
-    ends = [largest / each if inverse else each / largest for each in (amax, amax + eps if eps else amax)]
+    sizes = amax, amax + how.amax_eps if how.amax_eps else amax
+    ends = [largest / each if how.inverse else each / largest for each in sizes]
     return _or_any(_between(*(each.admitting(another_division) for each in ends)), _may_vanish(amax, largest))
 
 
-def _power_of_two(element: Format, mode: str, least: float, size: Array) -> Array:
+def _power_of_two(how: Conventions, least: float, size: Array) -> Array:
     """`size` is the largest magnitude, or for "rceil" that over the element's largest number."""
-    size = np.clip(size, least * 2.0**-64, 2.0**256)
-    if mode == "even":  # to the element's precision; a tie at the step goes up, since that is to even
+    element, sign = ELEMENTS[how.format], -1 if how.inverse else 1
+    size = np.clip(sign * size, least * 2.0**-64, 2.0**256)
+    if how.mode == "even":  # to the element's precision; a tie at the step goes up, since that is to even
         size = size / (1 - element.unit / 2)
     fraction, exponent = np.frexp(size)
-    exponent = exponent - (fraction == 0.5 if mode.endswith("ceil") else 1)
-    exponent = exponent - (0 if mode == "rceil" else element.max_exponent)
-    return np.clip(np.ldexp(1.0, exponent), least, E8M0.largest)
-
-
-def _reciprocal(power: grids.Monotone) -> grids.Monotone:
-    """Of the negated size, so that it rises too."""
-    return lambda negated: 1 / power(-negated)
+    exponent = exponent - (fraction == 0.5 if how.mode.endswith("ceil") else 1)
+    exponent = exponent - (0 if how.mode == "rceil" else element.max_exponent)
+    return asarray(np.clip(np.ldexp(1.0, exponent), least, E8M0.largest) ** sign)
 
 
 def _e4m3_scale(least: float, wanted: Array) -> Array:
@@ -247,15 +220,6 @@ def _is(test: Any, x: Bounded) -> Bounded:
     return apply(selection.is_special, x.exact(), test=test)
 
 
-def _is_nonfinite(x: Bounded) -> Bounded:
-    return maximum(_is(np.isnan, x), _is(np.isinf, x))
-
-
-def _if_finite(scales: Bounded, amax: Bounded) -> Bounded:
-    return undefined(scales, _is_nonfinite(amax), "its block has a NaN or an infinity")
-
-
-def _beside_nonfinite(found: Quantised, input: Bounded, amax: Bounded) -> Quantised:
-    """A NaN must stay one. Kernels agree on nothing else in its block, or in that of an infinity."""
-    codes = where(_is(np.isnan, input), np.nan, _if_finite(found.results["codes"], amax))
-    return found._replace(results=found.results | {"codes": codes})
+def _if_finite(x: Bounded, amax: Bounded) -> Bounded:
+    is_nonfinite = maximum(_is(np.isnan, amax), _is(np.isinf, amax))
+    return undefined(x, is_nonfinite, "its block has a NaN or an infinity")

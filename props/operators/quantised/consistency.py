@@ -1,16 +1,13 @@
 """What a quantiser's results must satisfy together, whichever of the admissible scales it chose."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 
 import numpy as np
 
-from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, widen
-from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.formats import ELEMENTS, Array, Format
+from ulpcheck.oracles.formats import ELEMENTS
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, screened, values_of
-from ulpcheck.oracles.quantisers import Quantised
+from ulpcheck.oracles.quantisers import Chosen, Conventions, Quantised
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.verdicts.stochastic import allowed_bias as allowed_bias  # the notebook shows it here
@@ -18,34 +15,22 @@ from ulpcheck.props.verdicts.stochastic import bias
 
 
 def invariants(
-    formula: Callable[..., Quantised],
-    case: Case,
-    values: Mapping[str, Bounded],
-    formulas: Mapping[str, Bounded],
+    quantiser: Callable[..., Quantised], case: Case, values: Chosen, formulas: Mapping[str, Bounded]
 ) -> Iterator[Invariant]:
     if formulas.keys() != case.output_shapes.keys():  # some were left out
         return
-    inputs = {name: values[name] for name in case.inputs}
-    own = formula(**inputs, **case.options, chosen={name: values[name] for name in formulas})
-    for name in formulas.keys() & {"codes", "scales"} if "tensor_scale" in formulas else ["codes"]:
-        yield Invariant(
-            name, "value under the kernel's own scale, at", values[name].exact(), own.results[name]
-        )
-    element = ELEMENTS[case.options.get("format", "e2m1")]
-    codes = values["codes"].exact()
-    if holds_somewhere([codes], partial(_is_no_code, element)):  # they came as floats
-        nearest = element.saturate(values_of([codes])[0])
+    how, codes = Conventions(**case.options), values["codes"].exact()
+    own = quantiser(values["input"], values.get("scale"), how, values)
+    quantity = "value under the kernel's own scale, at"
+    if "tensor_scale" in formulas:
+        yield Invariant("scales", quantity, values["scales"].exact(), own.scales["scales"])
+    yield Invariant("codes", quantity, codes, own.codes(how))
+    element = ELEMENTS[how.format]
+    if holds_somewhere([codes], lambda x: (element.saturate(x.size) != x.size) & np.isfinite(x.size)):
+        nearest = element.saturate(values_of([codes])[0])  # they came as floats
         yield Invariant("codes", "number at", codes, codes.constant(nearest).exact())
-    elif case.options["stochastic"]:
-        yield _unbiased(values_of([codes])[0], own.quotient, element)
-
-
-def _is_no_code(element: Format, ball: Ball) -> Array:
-    return asarray((element.saturate(ball.size) != ball.size) & np.isfinite(ball.size))
-
-
-def _unbiased(codes: Array, quotient: Bounded, element: Format) -> Invariant:
-    (exact,), (doubt,) = screened([quotient])
-    words, mean, allowed, *_ = bias(codes, exact, doubt, element)
-    got, zero = (quotient.constant(np.array([each])).exact() for each in (mean, 0.0))
-    return Invariant("codes", f"mean error {words}, in steps,", got, widen(zero, lambda: allowed))
+    elif how.stochastic:
+        (got, exact), (_, doubt) = screened([codes, own.quotient])
+        words, mean, allowed, *_ = bias(got, exact, doubt, element)
+        error, zero = (codes.constant(np.array([each])).exact() for each in (mean, 0.0))
+        yield Invariant("codes", f"mean error {words}, in steps,", error, widen(zero, lambda: allowed))

@@ -18,25 +18,20 @@ from ulpcheck.props.kernel.signature import Unsupported
 Shape = tuple[int, ...]
 Results = dict[str, torch.Tensor]
 
-_DTYPES = {
-    "e4m3": "float8_e4m3fn",
-    "e5m2": "float8_e5m2",
-    "e4m3fnuz": "float8_e4m3fnuz",
-    "e5m2fnuz": "float8_e5m2fnuz",
-    "e2m1": "float4_e2m1fn_x2",
-    "e8m0": "float8_e8m0fnu",
-}
+_DTYPES = {"e4m3": "float8_e4m3fn", "e2m1": "float4_e2m1fn_x2", "e8m0": "float8_e8m0fnu"}
+_DTYPES |= {name: f"float8_{name}" for name in ("e5m2", "e4m3fnuz", "e5m2fnuz")}
 _PLAIN = ("float32", "bfloat16", "float16", "float64")
 _SYNONYMS = {"scale": "scales", "output": "codes"}
 
 
 def quantised(returned: Any, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> Results:
-    shape, is_nvfp4 = shapes["input"], "two_level" in options
-    element = options.get("format", "e2m1")
-    wanted = {"codes": (element, shape)}
+    shape, block, is_nvfp4 = shapes["input"], options["block"], "two_level" in options
+    last = {"tensor": shape, "row": shape[-1:]}.get(block, (block,) if isinstance(block, int) else block)
+    sizes = (1,) * (len(shape) - len(last)) + last
+    wanted = {"codes": (options.get("format", "e2m1"), shape)}
     if is_nvfp4 or "scale" not in shapes:
-        scales = "e4m3" if is_nvfp4 else "e8m0" if "mode" in options else "float32"
-        wanted["scales"] = (scales, _counts(shape, options["block"]))
+        counts = tuple(-(-length // size) for length, size in zip(shape, sizes, strict=True))
+        wanted["scales"] = ("e4m3" if is_nvfp4 else "e8m0" if "mode" in options else "float32", counts)
     if options.get("two_level") and "scale" not in shapes:
         wanted["tensor_scale"] = ("float32", ())
 
@@ -61,7 +56,9 @@ def quantised(returned: Any, shapes: Mapping[str, Shape], options: Mapping[str, 
     named = _named(returned, [*wanted, "scale"] if "scale" in shapes else [*wanted], fit)
     results = {name: read(name, named[name]) for name in reversed(wanted) if name in named}
     if results.keys() == wanted.keys() and all(x.shape == wanted[n][1] for n, x in results.items()):
-        results["codes"] = _nan_where_its_scale_is(results, options)
+        for name in results.keys() - {"codes"}:
+            multiplies = bool(options["inverse"]) and name == ("tensor_scale" if is_nvfp4 else "scales")
+            results["codes"] = _nan_under(results[name], multiplies, results["codes"], sizes)
     return results
 
 
@@ -90,22 +87,12 @@ def _named(returned: Any, names: list[str], fit: Any) -> Results:
     if len(given) > len(names):
         remedy = "pass two_level=True" if len(given) == 3 and "scales" in names else "return no others"
         raise BadValue(f"the kernel gave {len(given)} tensors for {' and '.join(names)}; {remedy}")
-    orders = [
-        dict(zip(each, given.values(), strict=True)) for each in itertools.permutations(names, len(given))
-    ]
+    orders = [dict(zip(x, given.values(), strict=True)) for x in itertools.permutations(names, len(given))]
     scores = [sum(fit(*each) for each in order.items()) for order in orders]
     best = [order for order, score in zip(orders, scores, strict=True) if score == max(scores)]
     if len(best) > 1 and max(scores) >= 2 * len(given):
         raise Unsupported("its results are alike in shape and dtype; return a dict, to name them")
     return best[0]
-
-
-def _counts(shape: Shape, block: Any) -> Shape:
-    if isinstance(block, str):
-        return (1,) * len(shape) if block == "tensor" else (*shape[:-1], 1)
-    sizes = (block,) if isinstance(block, int) else block
-    last = zip(shape[-len(sizes) :], sizes, strict=True)
-    return (*shape[: -len(sizes)], *(-(-length // size) for length, size in last))
 
 
 def _values(name: str, tensor: torch.Tensor, format: str, shape: Shape) -> torch.Tensor:
@@ -131,16 +118,12 @@ def _table(format: str) -> torch.Tensor:
         values = [2.0 ** (byte - 127) for byte in range(255)]
     elif format in ("e2m1", "e2m3", "e3m2"):
         exponents, steps = 2 ** int(format[1]), 2 ** int(format[3])
-        fields = itertools.product((1, -1), range(exponents), range(steps))
-        values = [
-            sign * ((e > 0) + m / steps) * 2.0 ** (max(e, 1) + 1 - exponents // 2) for sign, e, m in fields
-        ]
+        fields = itertools.product(range(exponents), range(steps))
+        sizes = [((e > 0) + m / steps) * 2.0 ** (max(e, 1) + 1 - exponents // 2) for e, m in fields]
+        values = sizes + [-each for each in sizes]
     else:
-        return (
-            torch.arange(256, dtype=torch.uint8, device="cpu")
-            .view(getattr(torch, _DTYPES[format]))
-            .bfloat16()
-        )
+        dtype = getattr(torch, _DTYPES[format])
+        values = torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().tolist()
     return torch.tensor(values + [math.nan] * (256 - len(values)), dtype=torch.bfloat16, device="cpu")
 
 
@@ -155,26 +138,16 @@ def _unswizzled(scales: torch.Tensor, shape: Shape) -> torch.Tensor:
     """From cuBLAS's tiles of 128 by 4. In a tile, rows that are 32 apart lie side by side."""
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     down, across = -(-rows // 128), -(-columns // 4)
-    if scales.numel() != 512 * down * across:
-        raise BadValue(
-            f"swizzled scales of shape {shape} take {512 * down * across} bytes, not {scales.numel()}"
-        )
+    if scales.numel() != (count := 512 * down * across):
+        raise BadValue(f"swizzled scales of shape {shape} take {count} bytes, not {scales.numel()}")
     tiles = scales.reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4)
     return tiles.reshape(128 * down, 4 * across)[:rows, :columns].reshape(shape)
 
 
-def _nan_where_its_scale_is(results: Results, options: Mapping[str, Any]) -> torch.Tensor:
+def _nan_under(scales: torch.Tensor, multiply: bool, codes: torch.Tensor, sizes: Shape) -> torch.Tensor:
     """No code has a value under a scale that is not finite. That is how fp4 holds a NaN."""
-    codes, last = results["codes"], "tensor_scale" if "two_level" in options else "scales"
-    for name in results.keys() - {"codes"}:
-        is_void = ~results[name].isfinite()
-        if name == last and options["inverse"]:
-            is_void |= results[name] == 0
-        if is_void.ndim and not isinstance(block := options["block"], str):
-            sizes = (block,) if isinstance(block, int) else block
-            for axis, size in enumerate(sizes, codes.ndim - len(sizes)):
-                is_void = is_void.index_select(
-                    axis, torch.arange(codes.shape[axis], device=codes.device) // size
-                )
-        codes = codes.masked_fill(is_void, math.nan)
-    return codes
+    is_void = ~scales.isfinite() | ((scales == 0) & multiply)
+    for axis in [axis for axis, count in enumerate(scales.shape) if count > 1]:
+        blocks = torch.arange(codes.shape[axis], device=codes.device) // sizes[axis]
+        is_void = is_void.index_select(axis, blocks)
+    return codes.masked_fill(is_void, math.nan)

@@ -10,32 +10,14 @@ import torch
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.contracts import HOPPER, Contract
 from ulpcheck.oracles.formats import ELEMENTS, FLOATS, FORMATS, Array
-from ulpcheck.oracles.scaled_products import (
-    FP8,
-    PACKED,
-    SCALE_DTYPES,
-    SCALINGS,
-    Scaling,
-    kept_bits,
-    scaled_mm,
-)
+from ulpcheck.oracles.scaled_products import FP8, PACKED, SCALE_DTYPES, SCALINGS, kept_bits, scaled_mm
 from ulpcheck.props.cases.case import Case, RawTensor, TensorRecipe, build
-from ulpcheck.props.cases.operator import (
-    FLAG,
-    Diagnosing,
-    Judging,
-    Operator,
-    Option,
-    Reference,
-    Sampling,
-    Tensor,
-    declared,
-    one_of,
-)
+from ulpcheck.props.cases.operator import FLAG, Diagnosing, Option, Reference, Sampling, Tensor, one_of
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.operators.quantised import decoding
+from ulpcheck.props.operators.shared import operator_for
 from ulpcheck.props.process import internals
 
 _E2M1 = ELEMENTS["e2m1"]
@@ -44,7 +26,6 @@ _SCALES = ("scale_a", "scale_b")
 _TILE = 16
 # Every fp8 format holds both. The first is just under 2^-13 of the second's square.
 _SMALL, _LARGE = 1.75, 128
-_PLAIN: dict[str, Any] = {"ragged": False, "form a": "codes", "scales for each": "row"}
 
 
 def _codes(raw: RawTensor) -> Array:
@@ -88,21 +69,19 @@ def _plan(plan: Plan) -> None:
         "K": 1 if a_pin[1] or b_pin[0] else max(scaling.terms or 1, _TILE * per_byte) // per_byte,
         "N": 1 if b_pin[1] else max(scaling.columns or 1, _TILE),
     }
-    # An axis that counts blocks is short, so that its length follows the scenario's.
-    k = units["K"] * Axis("K", "width", least=1, most=2**14 // units["K"])
-    n = units["N"] * Axis("N", "free", least=1, among=(1, 1, 2, 3))
-    m = Axis("M", "rows", least=1, most=1025)
-    scenario = plan.scenario
-    plan.scenario = replace(scenario, width=_in_units(scenario.width, units["K"]))
+    # K counts blocks, of which even a short sum gets several.
+    width, most = plan.scenario.width, 2**14 // units["K"]
+    blocks_of_k = min(max(-(-width // units["K"]), min(-(-width // 3), 3), 1), most)
+    k = units["K"] * Axis("K", "free", least=1, most=most, among=[blocks_of_k])
+    m, n = Axis("M", "rows", least=1, most=1025), units["N"] * Axis("N", "free", least=1, among=(1, 1, 2, 3))
     shapes = plan.shapes({"a": [m, k], "b": [k, n]}, [[m, n]], range(max(2**16, 1024 * units["N"]), BUDGET))
-    plan.scenario = scenario
     (rows, terms), (_, columns) = shapes["a"], shapes["b"]
     if is_ragged:
         terms, columns = terms - (units["K"] > 1) * _TILE // 2, columns - (units["N"] > 1) * 3
         terms -= units["K"] == _TILE
     plan.is_tentative = (rows, terms, columns) != (*shapes["a"], shapes["b"][1])
 
-    forms = ["codes"] * 7 + ["stalling"] if scenario.values == "normal" else ["codes"]
+    forms = ["codes"] * 7 + ["stalling"] if plan.scenario.values == "normal" else ["codes"]
     form = plan.choose("form a", forms)
     for tensor, shape, along in [("a", (rows, terms), 1), ("b", (terms, columns), 0)]:
         plan.tensor(tensor, shape, along, form=form, dtype=_dtype(plan, tensor, scaling.codes))
@@ -115,29 +94,17 @@ def _plan(plan: Plan) -> None:
     plan.tensor("alpha", (), families=[WELL_MIXED, "constant"])
 
 
-def _in_units(width: int, unit: int) -> int:
-    """Short sums still get several."""
-    return max(-(-width // unit), min(-(-width // 3), 3))
-
-
 def _dtype(plan: Plan, tensor: str, allowed: tuple[str, ...]) -> str:
-    wished = plan.space.dtypes.get(tensor, plan.space.dtypes[""] if tensor in "ab" else "")
-    return wished if wished in allowed else allowed[0]
+    """The one that the user named, unless a drawn scaling needs another. The oracle refuses a wrong one."""
+    wished = plan.space.dtypes.get(tensor, plan.space.dtypes[""] if tensor in "ab" else allowed[0])
+    return allowed[0] if plan.varies("scaling") and wished not in allowed else wished
 
 
 def _settle_dtypes(named: dict[str, str], fixed: Mapping[str, Any]) -> dict[str, str]:
     """One dtype is that of the codes, if it could be, and otherwise that of the result and the bias."""
-    name = fixed.get("scaling")
-    scaling = SCALINGS.get(str(name), Scaling(None, None))
+    scaling = SCALINGS[fixed.get("scaling") or "tensor"]
     if named[""] in FORMATS and "a" not in named:
         named = named | {"": scaling.codes[0], "output": named.get("output", named[""])}
-    for tensor in ("", "b", *_SCALES):
-        allowed = scaling.scales if tensor in _SCALES else scaling.codes
-        if tensor in named and named[tensor] not in allowed:
-            raise BadValue(
-                f"{tensor or 'a'} cannot be {named[tensor]} with scaling={name!r}; "
-                f"use {' or '.join(allowed)}, or fix another scaling"
-            )
     if not hasattr(torch, wanted := scaling.scales[0]) and not named.keys() >= set(_SCALES):
         remedy = dict.fromkeys(_SCALES, "uint8")
         raise BadValue(f"torch {torch.__version__} has no {wanted}; upgrade it, or pass dtype={remedy}")
@@ -161,25 +128,19 @@ def _promotion(
         return
     terms = case.tensors["a"].shape[1]
     exact = np.asarray(_LARGE**2 + _SMALL * (terms - 1))
-    lost, doubt = (
-        each / _SMALL for each in (exact - float(got.flat[0]), FLOATS[got.dtype.name].spacing(exact) / 2)
-    )
+    lost, doubt = exact - float(got.flat[0]), FLOATS[got.dtype.name].spacing(exact) / 2
     runs = [terms, *(2**power for power in range(4, terms.bit_length()))]
-    run = next((each for each in runs if abs(each - 1 - lost) <= doubt < lost), None)
+    run = next((each for each in runs if abs((each - 1) * _SMALL - lost) <= doubt < lost), None)
     if run is None:
         return
     every = "never" if run == terms else run
     words = "it is never promoted" if every == "never" else f"it is promoted every {run} terms"
-    remedy = f"the contract needs promote_every={every!r}"
-    if kept_bits(contract) != HOPPER.fp8_sum_bits:
-        words += f", and its sums keep {HOPPER.fp8_sum_bits} bits"
+    remedy, bits = f"the contract needs promote_every={every!r}", HOPPER.fp8_sum_bits
+    if kept_bits(contract) != bits:
+        words += f", and its sums keep {bits} bits"
         remedy = 'pass contract="hopper"'
-        if every != HOPPER.promote_every:
-            remedy += f", with promote_every={every!r}"
-    yield (
-        f"{words} (if that is meant, {remedy})",
-        {"fp8_sum_bits": HOPPER.fp8_sum_bits, "promote_every": every},
-    )
+        remedy += "" if every == HOPPER.promote_every else f", with promote_every={every!r}"
+    yield f"{words} (if that is meant, {remedy})", {"fp8_sum_bits": bits, "promote_every": every}
 
 
 def torchs(
@@ -195,43 +156,32 @@ def torchs(
     )
 
 
-def _stalled(terms: int) -> Scenario:
-    return Scenario(terms, 2, prefer=_PLAIN | {"form a": "stalling", "size N": 1, "use_fast_accum": False})
-
-
-def _corners() -> tuple[Scenario, ...]:
-    return (
-        *map(_stalled, (256, 1024)),
-        # As many blocks down as across, so that scales could be transposed; and past a tile each way.
-        *(Scenario(3 * each, each, prefer=_PLAIN | {"size K": each, "size N": each}) for each in (2, 3, 4)),
-        Scenario(384, 130, WELL_MIXED, prefer=_PLAIN | {"size N": 3}),
-        *(Scenario(width, 5, WELL_MIXED, prefer=_PLAIN | {"ragged": True}) for width in (6, 300)),
-        Scenario(9, 5, prefer=_PLAIN | {f"values {each}": "wide" for each in _SCALES}),
-    )
+_PLAIN: dict[str, Any] = {"ragged": False, "form a": "codes", "scales for each": "row"}
+_STALLED = _PLAIN | {"form a": "stalling", "size N": 1, "use_fast_accum": False}
+_ESSENTIAL = (Scenario(4096, 2, prefer=_STALLED),)
+_CORNERS = (
+    *(Scenario(terms, 2, prefer=_STALLED) for terms in (256, 1024)),
+    # As many blocks down as across, so that scales could be transposed; and past a tile each way.
+    *(Scenario(3 * each, each, prefer=_PLAIN | {"size K": each, "size N": each}) for each in (2, 3, 4)),
+    Scenario(384, 130, WELL_MIXED, prefer=_PLAIN | {"size N": 3}),
+    *(Scenario(width, 5, WELL_MIXED, prefer=_PLAIN | {"ragged": True}) for width in (6, 300)),
+    Scenario(9, 5, prefer=_PLAIN | {f"values {each}": "wide" for each in _SCALES}),
+)
 
 
 def _tensor(name: str, dtypes: tuple[str, ...], **forms: Any) -> Tensor:
     return Tensor(name, differentiable=False, dtypes=dtypes, forms=forms)
 
 
-OPERATORS = (
-    Operator(
-        "scaled_mm",
-        scaled_mm,
-        declared(
-            scaled_mm,
-            *(_tensor(each, FP8 + PACKED, codes=_codes, stalling=_stalling) for each in "ab"),
-            *(_tensor(each, SCALE_DTYPES, scales=_scales) for each in _SCALES),
-            _tensor("bias", ("float32", "bfloat16", "float16")),
-            _tensor("alpha", ("float32",), scales=_scales),
-            Option("scaling", one_of(*SCALINGS)),
-            Option("use_fast_accum", FLAG, explains=False),  # the hint speaks of promotion instead
-        ),
-        Sampling(
-            _plan, _corners(), (_stalled(4096),), breadth=3, dtypes=FP8[:1], settle_dtypes=_settle_dtypes
-        ),
-        (Reference(torchs, devices=("cpu",)),),
-        Diagnosing(experiment=_promotion),
-        Judging(decode=decoding.product),
-    ),
+_ARGUMENTS: tuple[Tensor | Option, ...] = (
+    *(_tensor(each, FP8 + PACKED, codes=_codes, stalling=_stalling) for each in "ab"),
+    *(_tensor(each, SCALE_DTYPES, scales=_scales) for each in _SCALES),
+    _tensor("bias", ("float32", "bfloat16", "float16")),
+    _tensor("alpha", ("float32",), scales=_scales),
+    Option("scaling", one_of(*SCALINGS)),
+    Option("use_fast_accum", FLAG, explains=False),  # the hint speaks of promotion instead
 )
+_SAMPLING = Sampling(_plan, _CORNERS, _ESSENTIAL, breadth=3, dtypes=FP8[:1], settle_dtypes=_settle_dtypes)
+_PRODUCT = operator_for(scaled_mm, _ARGUMENTS, _SAMPLING, references=(Reference(torchs, devices=("cpu",)),))
+_PRODUCT = replace(_PRODUCT, diagnosing=Diagnosing(experiment=_promotion))
+OPERATORS = (_PRODUCT.judged_with(decode=decoding.product),)
