@@ -12,9 +12,8 @@ constant, as in relu, and with the upper limit of a clamp between two tensors, w
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, widen
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node
-from ulpcheck.oracles.formats import FLOATS, Array, Shape
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.parts import reordering
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, rewritten, screened
 from ulpcheck.oracles.rules import elementwise, rounding, selection
@@ -35,101 +34,75 @@ _EQUAL = 2.0**-36
 # Each maximum that is followed, and each pair of gradients, takes a pass over all the gradients.
 _MOST_MAXIMA, _MOST_PAIRS = 8, 15
 
-
-class Totals(NamedTuple):
-    """Each sum stands at the place of its first element in the gradient `name`. The rest is zero."""
-
-    name: str
-    are_shares: bool  # or else the elements themselves
-    got: Bounded
-    exact: Bounded
+# For each node that holds a maximum's shares: where they are contested, and those that a kernel gives.
+Sharing = Mapping[Node, tuple[Array, Array]]
 
 
-def tied_totals(formulas: Mapping[str, Bounded], given: Mapping[str, Array]) -> Iterator[Totals]:
-    """`formulas` are the exact gradients, and `given` has the kernel's."""
-    maxima = _tied_maxima(list(formulas.values()))
-    if not maxima:
-        return
+def tied_totals(
+    formulas: Mapping[str, Bounded], given: Mapping[str, Array]
+) -> Iterator[tuple[str, bool, Bounded, Bounded]]:
+    """A gradient's name; whether shares are summed; and at a sum's elements, the kernel's and the exact one.
+
+    `formulas` are the exact gradients, and `given` has the kernel's.
+    """
     with np.errstate(all="ignore"):
-        tied = _Tied(list(formulas.values()), [given[name] for name in formulas], maxima)
-        sums = [found for groups, are_shares in tied.proposals() if (found := tied.claim(groups, are_shares))]
-    for (position, (name, formula)), are_shares in itertools.product(
-        enumerate(formulas.items()), (True, False)
-    ):
-        table = np.zeros((3, *formula.shape))
-        for each in [each for each in sums if each.are_shares == are_shares]:
-            mine = np.flatnonzero((each.groups >= 0) & (tied.tensor == position))
-            groups, first = np.unique(each.groups[mine], return_index=True)
-            table.reshape(3, -1)[:, tied.place[mine[first]]] = each.table[:, groups]
-        if table.any():
-            got, exact, bound = (_exactly(each, formula.arithmetic) for each in table)
-            yield Totals(name, are_shares, got, widen(exact, lambda ball: ball.size, bound))
+        if not (sharings := _sharings(gradients := list(formulas.values()))):
+            return
+        tied = _Tied([_under(each, gradients) for each in sharings], [given[name] for name in formulas])
+        for groups, are_shares in tied.proposals():
+            tied.claim(groups, are_shares)
+    for position, (name, formula) in enumerate(formulas.items()):
+        for are_shares, sums in tied.sums.items():
+            table, mine = np.zeros((3, *formula.shape)), tied.tensor == position
+            table.reshape(3, -1)[:, tied.place[mine]] = sums[:, mine]
+            if table.any():
+                got, exact, bound = (_exactly(each, formula.arithmetic) for each in table)
+                yield name, are_shares, got, widen(exact, lambda x: x.size, bound)
 
 
-@dataclass(frozen=True)
-class _Maximum:
-    """`nodes` hold the shares of its candidates. The arrays stack them, and one maximum spans `axes`."""
+def _sharings(gradients: Sequence[Bounded]) -> list[Sharing]:
+    """No share; a whole one; two valid ones at random; then for each maximum in turn, its ties' numbers.
 
-    nodes: Sequence[Node]
-    axes: tuple[int, ...]
-    shares: Array
-    contested: Array
-
-    def at_random(self, generator: np.random.Generator) -> Array:
-        weights = (1 - generator.random(self.contested.shape)) * self.contested
-        return np.asarray(weights / weights.sum(self.axes, keepdims=True))
-
-    def numbers(self) -> Array:
-        """A different number for each tied maximum, starting at 2, by which to trace where its shares go."""
-        any_tie = self.contested.any(self.axes, keepdims=True)
-        return np.cumsum(any_tie).reshape(any_tie.shape) + 1.0
-
-
-def _tied_maxima(gradients: Sequence[Bounded]) -> list[_Maximum]:
-    """As pullbacks.py writes them: a reduction has one `share`, and `maximum` has a `step` each way."""
+    Each tie has its own number, from 2 up, by which to trace where its shares go.
+    """
+    # As pullbacks.py writes them: a reduction has one `share`, and `maximum` has a `step` each way.
     nodes = nodes_of(gradients)
     steps = {n.operands: n for n in nodes if n.primitive == selection.compare and n.params["tie"] == 0.5}
     pairs = {frozenset(pair): pair for pair in steps if pair[::-1] in steps and pair[0] is not pair[1]}
-    holders = [[steps[pair], steps[pair[::-1]]] for pair in pairs.values()]
-    holders += [[node] for node in nodes if node.primitive == selection.share]
-    held = [Bounded(node) for each in holders for node in each]
+    maxima = [[steps[pair], steps[pair[::-1]]] for pair in pairs.values()]
+    maxima += [[node] for node in nodes if node.primitive == selection.share]
+    held = [Bounded(node) for each in maxima for node in each]
     if not held or not holds_somewhere(held, lambda ball: ball.error):
         return []
-    values, bounds = map(iter, screened(held))
+    (values, bounds), generator = map(iter, screened(held)), np.random.default_rng(0)
     found = []
-    for each in holders:
-        kept = each[0].operands[1].shape if len(each) == 1 else each[0].shape
-        axes = (0, *(axis + 1 for axis, size in enumerate(each[0].shape) if size != kept[axis]))
-        shares, doubt = (np.stack([next(arrays) for _ in each]) for arrays in (values, bounds))
-        if doubt.any():
-            found.append(_Maximum(each, axes, shares, doubt > 0))
-    return found
+    for holders in maxima:
+        shares, doubt = (np.stack([next(arrays) for _ in holders]) for arrays in (values, bounds))
+        if not (contested := doubt > 0).any():
+            continue
+        kept = holders[0].operands[1].shape if len(holders) == 1 else holders[0].shape
+        axes = (0, *(axis + 1 for axis, size in enumerate(holders[0].shape) if size != kept[axis]))
+        weights = (1 - generator.random((2, *shares.shape))) * contested
+        any_tie = contested.any(axes, keepdims=True)
+        numbers = np.cumsum(any_tie).reshape(any_tie.shape) + 1
+        tried = [0, 1, *(each / each.sum(axes, keepdims=True) for each in weights), numbers]
+        stacks = [np.where(contested, each, shares) for each in tried]
+        found.append([{n: (contested[at], x[at]) for at, n in enumerate(holders)} for x in stacks])
+    none, whole, first, second = (ChainMap(*(each[at] for each in found)) for at in range(4))
+    return [none, whole, first, second, *(whole | each[4] for each in found[:_MOST_MAXIMA])]
 
 
-def _sharing(
-    gradients: Sequence[Bounded], maxima: Sequence[_Maximum], shares: Callable[[_Maximum], Array | float]
-) -> list[Bounded]:
-    """The gradients of a kernel that gives the contested candidates just those shares."""
-    arithmetic = gradients[0].arithmetic
-    known = {
-        node: (_exactly(values, arithmetic), _exactly(contested, arithmetic))
-        for each in maxima
-        for node, values, contested in zip(
-            each.nodes, np.where(each.contested, shares(each), each.shares), each.contested, strict=True
-        )
-    }
+def _under(sharing: Sharing, gradients: Sequence[Bounded]) -> list[Bounded]:
+    """The gradients of a kernel that shares so."""
 
     def change(node: Node, twin: Node) -> Node:
-        if node.primitive == elementwise.multiply and node.operands[1] in known:
-            return (
-                Bounded(twin)
-                .admitting(shared_out, Bounded(twin.operands[0]), known[node.operands[1]][1])
-                .node
-            )
+        if node.primitive == elementwise.multiply and node.operands[1] in sharing:
+            contested = _exactly(sharing[node.operands[1]][0], node.arithmetic)
+            return Bounded(twin).admitting(shared_out, Bounded(twin.operands[0]), contested).node
         if node.primitive == reordering.another_order:  # its allowance was found with half shares
             x, extra = map(Bounded, twin.operands)
             return x.admitting(reordering.within_neighbours, extra, reordering.neighbours(x, [])).node
-        return known[node][0].node if node in known else twin
+        return _exactly(sharing[node][1], node.arithmetic).node if node in sharing else twin
 
     return rewritten(gradients, change)
 
@@ -147,26 +120,12 @@ def _exactly(array: Array, arithmetic: Arithmetic) -> Bounded:
     return Bounded(Leaf(rounding.load, arithmetic, np.asarray(array, np.float64), source=None))
 
 
-class _Sums(NamedTuple):
-    groups: Array  # for each tied element, the sum that it is in, or -1
-    are_shares: bool
-    table: Array  # for each sum: the kernel's, the exact one, and the bound
-
-
 class _Tied:
     """The gradient elements that depend on a tie, in one flat list. Each is used in at most one sum."""
 
-    def __init__(
-        self, gradients: Sequence[Bounded], given: Sequence[Array], maxima: Sequence[_Maximum]
-    ) -> None:
-        generator = np.random.default_rng(0)
-        sharings: list[Callable[[_Maximum], Array | float]] = [lambda each: 0.0, lambda each: 1.0]
-        sharings += [lambda each: each.at_random(generator)] * 2
-        sharings += [
-            lambda each, one=one: each.numbers() if each is one else 1.0 for one in maxima[:_MOST_MAXIMA]
-        ]
-        results = [each for shares in sharings for each in _sharing(gradients, maxima, shares)]
-        values, bounds = (_flat(arrays).reshape(len(sharings), -1) for arrays in screened(results))
+    def __init__(self, under_each: Sequence[Sequence[Bounded]], given: Sequence[Array]) -> None:
+        results = screened([gradient for each in under_each for gradient in each])
+        values, bounds = (_flat(arrays).reshape(len(under_each), -1) for arrays in results)
         is_tied = np.isfinite(values[:4]).all(0) & (values[1:4] != values[0]).any(0)
         values, self._bounds = values[:, is_tied], bounds[:2, is_tied]
 
@@ -175,10 +134,12 @@ class _Tied:
         self._got = _flat(given)[is_tied]
         last_roundings = [FLOATS[each.dtype.name].spacing(np.abs(_flat([each]))) / 2 for each in given]
         self._last_rounding = _flat(last_roundings)[is_tied]
-        self._shapes: list[Shape] = [each.shape for each in given]
+        self._shapes = [each.shape for each in given]
         self.tensor = np.repeat(np.arange(len(given)), [each.size for each in given])[is_tied]
         self.place = np.concatenate([np.arange(each.size) for each in given])[is_tied]
         self._is_free = np.ones(len(self.place), bool)
+        # By whether it is one of shares, each element's sum: the kernel's, the exact one, and the bound.
+        self.sums = {are_shares: np.zeros((3, len(self.place))) for are_shares in (True, False)}
 
     def proposals(self) -> Iterator[tuple[Array, bool]]:
         """A group for each element, or -1; and whether to add up shares. The smallest groups come first."""
@@ -196,11 +157,11 @@ class _Tied:
                 yield np.where(self.tensor == each, self.place // width, -1), False
         yield np.zeros(len(self.place)), False
 
-    def claim(self, proposed: Array, are_shares: bool) -> _Sums | None:
-        """Those of the proposed sums that no valid sharing changes. Their elements are then taken."""
+    def claim(self, proposed: Array, are_shares: bool) -> None:
+        """Records those of the proposed sums that no valid sharing changes, and takes their elements."""
         members = np.flatnonzero(self._is_free & (proposed >= 0))
         if not members.size:
-            return None
+            return
         _, group = np.unique(proposed[members], return_inverse=True)
         weight = 1 / self._whole[members] if are_shares else np.ones(len(members))
 
@@ -223,10 +184,9 @@ class _Tied:
         got = total(self._got - self._rest)
         shown = 0 if are_shares else total(self._rest)
 
-        groups = np.full(len(proposed), -1)
-        groups[members] = np.where((holds & np.isfinite(bound + got))[group], group, -1)
-        self._is_free &= groups < 0
-        return _Sums(groups, are_shares, np.stack([got + shown, exact + shown, bound]))
+        is_taken = (holds & np.isfinite(bound + got))[group]
+        taken, sums = members[is_taken], np.stack([got + shown, exact + shown, bound])
+        self._is_free[taken], self.sums[are_shares][:, taken] = False, sums[:, group[is_taken]]
 
 
 def _flat(arrays: Sequence[Array]) -> Array:
