@@ -12,7 +12,7 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import passed_on, with_gradient
-from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, per_axis, sliding, spatial_sizes
+from ulpcheck.oracles.parts.windows import Sizes, Windows, per_axis, slides, sliding, spatial_sizes
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 
@@ -26,8 +26,7 @@ def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Boun
     rows, outputs, width = math.prod(input.shape[:-1]), math.prod(weight.shape[:-1]), weight.shape[-1]
     start = None if bias is None else bias.reshape(1, outputs, 1)
     x, w = input.reshape(rows, 1, width), weight.reshape(1, outputs, width)
-    y = dot(x, w, 2, start=start, same_terms=True, blas=True)
-    return _or_bias_added_later(y, start).reshape(input.shape[:-1] + weight.shape[:-1])
+    return _product(x, w, start, (2,), blas=True).reshape(input.shape[:-1] + weight.shape[:-1])
 
 
 def conv(
@@ -41,8 +40,10 @@ def conv(
 ) -> Bounded:
     """conv1d, conv2d or conv3d, by the rank of `weight`."""
     filters = _in_groups(weight, groups)
-    sizes = spatial_sizes(input.shape, weight.ndim - 2)
-    return _layer(input, filters, bias, sliding(sizes, slides(weight.shape[2:], stride, padding, dilation)))
+    axes = slides(weight.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    if padding == "same" and any(axis.stride != 1 for axis in axes):
+        raise BadValue(f'padding="same" needs a stride of 1, not {stride}')
+    return _layer(input, filters, bias, sliding(spatial_sizes(input.shape, len(axes)), axes))
 
 
 def conv_transpose(
@@ -57,10 +58,8 @@ def conv_transpose(
 ) -> Bounded:
     """The transpose of the convolution that would take this one's output to its input."""
     filters = _in_groups(weight, groups).transpose(1, 2)
-    counts, axes = (
-        spatial_sizes(input.shape, weight.ndim - 2),
-        slides(weight.shape[2:], stride, padding, dilation),
-    )
+    axes = slides(weight.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    counts = spatial_sizes(input.shape, len(axes))
     extras = per_axis("output_padding", output_padding, len(axes))
     if any(extra >= max(axis.stride, axis.dilation) for axis, extra in zip(axes, extras, strict=True)):
         raise BadValue(f"output_padding={output_padding} must be smaller than stride or dilation")
@@ -70,18 +69,6 @@ def conv_transpose(
     if any(axis.before for axis in axes) and input.shape[-len(axes) - 1] == weight.shape[0]:
         filters = with_gradient(filters, (filters, lambda g, _: _or_cropped_multiplied(g, input, len(axes))))
     return _layer(input, filters, bias, sliding(sizes, axes, counts).transposed())
-
-
-def slides(kernel: Shape, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> list[Slide]:
-    rank = len(kernel)
-    steps = zip(kernel, per_axis("stride", stride, rank), per_axis("dilation", dilation, rank), strict=True)
-    unpadded = [Slide(*each) for each in steps]
-    if padding == "same":
-        if any(axis.stride != 1 for axis in unpadded):
-            raise BadValue(f'padding="same" needs a stride of 1, not {stride}')
-        return [axis._replace(before=(axis.span - 1) // 2, after=axis.span // 2) for axis in unpadded]
-    sides = per_axis("padding", 0 if isinstance(padding, str) else padding, rank)
-    return [axis._replace(before=side, after=side) for axis, side in zip(unpadded, sides, strict=True)]
 
 
 def _in_groups(weight: Bounded, groups: int) -> Bounded:
@@ -116,8 +103,7 @@ def _correlate(x: Bounded, filters: Bounded, bias: Bounded | None, windows: Wind
     weights = filters.reshape(1, groups, outputs, inputs, 1, taps)
     if has_holes:
         weights = with_gradient(weights, (weights, lambda g, _: g.admitting(holes_skipped)))
-    y = dot(columns, weights, (3, 5), start=start, same_terms=True, convolution=True)
-    y = _or_bias_added_later(y, start).reshape(batch, groups, outputs, positions)
+    y = _product(columns, weights, start, (3, 5), convolution=True).reshape(batch, groups, outputs, positions)
 
     def input_gradient(g: Bounded, _: Bounded) -> Bounded:
         return _correlate(g, filters.transpose(1, 2), None, windows.transposed())
@@ -148,12 +134,10 @@ def by_transform(arithmetic: Arithmetic, own: Ball, *squared_norms: Ball) -> Arr
     return asarray(arithmetic.contract.transform_ulps * (2 * format.unit * first * second + underflow))
 
 
-def _or_bias_added_later(y: Bounded, bias: Bounded | None) -> Bounded:
-    return (
-        y.admitting(bias_added_later, bias)
-        if bias is not None and y.arithmetic.rounds_between_stages()
-        else y
-    )
+def _product(x: Bounded, weight: Bounded, bias: Bounded | None, axes: Shape, **kind: bool) -> Bounded:
+    y = dot(x, weight, axes, start=bias, same_terms=True, **kind)
+    is_one_stage = not y.arithmetic.rounds_between_stages()
+    return y if bias is None or is_one_stage else y.admitting(bias_added_later, bias)
 
 
 @allowance

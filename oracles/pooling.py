@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
@@ -14,10 +13,10 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.tiling import AT_ONCE
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import with_gradient
-from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, adaptive, per_axis, sliding, spatial_sizes
+from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, sliding, spatial_sizes
+from ulpcheck.oracles.parts.windows import adaptive_windows as adaptive_windows
+from ulpcheck.oracles.parts.windows import slides as slides
 from ulpcheck.oracles.rules.allowances import allowance
-
-OutputSize = int | Sequence[int | None]
 
 
 def max_pool(
@@ -31,7 +30,7 @@ def max_pool(
     rank: int,
 ) -> Bounded:
     axes = slides(rank, kernel_size, stride, padding, dilation, ceil_mode)
-    return _largest(input, sliding(spatial_sizes(input.shape, rank), axes))
+    return _largest(input, sliding_windows(input.shape, axes))
 
 
 def avg_pool(
@@ -46,50 +45,27 @@ def avg_pool(
     rank: int,
 ) -> Bounded:
     axes = slides(rank, kernel_size, stride, padding, 1, ceil_mode)
-    windows = sliding(spatial_sizes(input.shape, rank), axes)
-    if divisor_override is not None:
-        return _average(input, windows, asarray(divisor_override))
-    if not count_include_pad:
-        return _average(input, windows, windows.inside.sum(1))
-    # The padding counts, but an overhang beyond it does not.
-    counted = [
-        (axis.positions(count) < size + axis.after).sum(1)
-        for axis, size, count in zip(axes, windows.inputs, windows.outputs, strict=True)
-    ]
-    return _average(input, windows, reduce(np.multiply.outer, counted).ravel())
+    windows = counted = sliding_windows(input.shape, axes)
+    if count_include_pad:  # but not an overhang beyond the padding
+        padded = tuple(size + 2 * axis.before for size, axis in zip(windows.inputs, axes, strict=True))
+        counted = sliding(padded, [axis._replace(before=0) for axis in axes], windows.outputs)
+    return _average(input, windows, asarray(divisor_override or counted.inside.sum(1)))
 
 
-def adaptive_max_pool(input: Bounded, output_size: OutputSize, *, rank: int) -> Bounded:
+def adaptive_max_pool(input: Bounded, output_size: Sizes, *, rank: int) -> Bounded:
     return _largest(input, adaptive_windows(input.shape, output_size, rank))
 
 
-def adaptive_avg_pool(input: Bounded, output_size: OutputSize, *, rank: int) -> Bounded:
+def adaptive_avg_pool(input: Bounded, output_size: Sizes, *, rank: int) -> Bounded:
     windows = adaptive_windows(input.shape, output_size, rank)
     return _average(input, windows, windows.inside.sum(1))
 
 
-def slides(
-    rank: int,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-) -> list[Slide]:
-    kernel, sides = per_axis("kernel_size", kernel_size, rank), per_axis("padding", padding, rank)
-    if any(side > taps // 2 for taps, side in zip(kernel, sides, strict=True)):
-        raise BadValue(f"padding={padding} must be at most half of kernel_size={kernel_size}")
-    steps = per_axis("stride", stride or kernel, rank), per_axis("dilation", dilation, rank)
-    return [Slide(*each, bool(ceil_mode)) for each in zip(kernel, *steps, sides, sides, strict=True)]
-
-
-def adaptive_windows(shape: Shape, output_size: OutputSize, rank: int) -> Windows:
-    """An output size of None is the input's."""
-    sizes = spatial_sizes(shape, rank)
-    wanted = output_size if isinstance(output_size, Sequence) else [output_size] * rank
-    if len(wanted) != rank:
-        raise BadValue(f"output_size must be one number or {rank} of them, not {output_size!r}")
-    return adaptive(sizes, tuple(size if n is None else n for size, n in zip(sizes, wanted, strict=True)))
+def sliding_windows(shape: Shape, axes: Sequence[Slide]) -> Windows:
+    for axis in axes:
+        if axis.before > axis.taps // 2:
+            raise BadValue(f"a padding of {axis.before} must be at most half of kernel_size, {axis.taps}")
+    return sliding(spatial_sizes(shape, len(axes)), axes)
 
 
 def tied_totals(

@@ -84,21 +84,41 @@ class Slide(NamedTuple):
         return np.arange(count)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
 
 
-def sliding(sizes: Shape, slides: Sequence[Slide], counts: Shape | None = None) -> Windows:
-    counts = counts or tuple(slide.count(size) for size, slide in zip(sizes, slides, strict=True))
+def slides(
+    rank: int,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> list[Slide]:
+    """From torch's arguments."""
+    named = {"kernel_size": kernel_size, "stride": stride or kernel_size, "dilation": dilation}
+    sides = per_axis("padding", 0 if isinstance(padding, str) else padding, rank)
+    steps = (per_axis(name, each, rank) for name, each in named.items())
+    axes = [Slide(*each) for each in zip(*steps, sides, sides, [bool(ceil_mode)] * rank, strict=True)]
+    if padding == "same":
+        return [axis._replace(before=(axis.span - 1) // 2, after=axis.span // 2) for axis in axes]
+    return axes
+
+
+def sliding(sizes: Shape, axes: Sequence[Slide], counts: Shape | None = None) -> Windows:
+    counts = counts or tuple(axis.count(size) for size, axis in zip(sizes, axes, strict=True))
     if min(*counts, *sizes) < 1:
-        spans = tuple(slide.span for slide in slides)
-        raise BadValue(f"no window of size {spans} fits in {sizes} with this padding")
-    return _product(sizes, [slide.positions(count) for slide, count in zip(slides, counts, strict=True)])
+        raise BadValue(f"no window of size {tuple(x.span for x in axes)} fits in {sizes} with this padding")
+    return _product(sizes, [axis.positions(count) for axis, count in zip(axes, counts, strict=True)])
 
 
-def adaptive(sizes: Shape, counts: Shape) -> Windows:
-    """Of n windows over s positions, the i-th runs from floor(i s / n) up to ceil((i + 1) s / n)."""
+def adaptive_windows(shape: Shape, output_size: int | Sequence[int | None], rank: int) -> Windows:
+    """Of n windows over s positions, the i-th runs from floor(i s / n) to ceil((i + 1) s / n). None is s."""
+    sizes, axes = spatial_sizes(shape, rank), []
+    wanted = output_size if isinstance(output_size, Sequence) else [output_size] * rank
+    if len(wanted) != rank:
+        raise BadValue(f"output_size must be one number or {rank} of them, not {output_size!r}")
     if min(sizes) < 1:
         raise BadValue(f"there is nothing to pool in spatial sizes {sizes}")
-    axes = []
-    for size, count in zip(sizes, counts, strict=True):
-        edges = np.arange(count + 1)[:, None] * size
+    for size, given in zip(sizes, wanted, strict=True):
+        edges = np.arange((count := size if given is None else given) + 1)[:, None] * size
         starts, stops = edges[:-1] // max(count, 1), -(-edges[1:] // max(count, 1))
         positions = starts + np.arange((stops - starts).max(initial=1))
         axes.append(np.where(positions < stops, positions, HOLE))

@@ -16,9 +16,9 @@ import torch
 import torch.nn.functional as F
 
 from ulpcheck.oracles import chains as oracle
-from ulpcheck.oracles import pooling
 from ulpcheck.oracles.chains import Stage
 from ulpcheck.oracles.formats import FLOATS, Shape
+from ulpcheck.oracles.parts import windows
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import Accepts, Diagnosing, Option, Reference, Sampling, Tensor
 from ulpcheck.props.kernel.signature import Unsupported
@@ -125,7 +125,7 @@ def _counts_overhang(stage: Stage, shape: Shape) -> bool:
     counts_padding = options.pop("count_include_pad", True) and not options.pop("divisor_override", None)
     if not (stage[0].startswith("avg_pool") and counts_padding):
         return False
-    slides = pooling.slides(int(stage[0][-2]), **options)
+    slides = windows.slides(int(stage[0][-2]), **options)
     return any(s.covered(s.count(size)) > size for s, size in zip(slides, shape[-len(slides) :], strict=True))
 
 

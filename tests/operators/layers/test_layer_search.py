@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import ulpcheck
 from benchmarks.zoo import CORRECT
-from ulpcheck.oracles import convolution
+from ulpcheck.oracles.parts import windows
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.sizes import BUDGET
@@ -107,7 +107,7 @@ def test_convolutions_cover_the_blocks_of_channels_and_every_option():
     assert {7, 8, 9, 15, 16, 17, 32, 33} <= {each.tensors["weight"].shape[1] for each in drawn}
     assert any(each.options["groups"] > 1 and each.tensors["weight"].shape[1] == 1 for each in drawn)
     slides = [
-        convolution.slides((2, 2), *(each.options[name] for name in ("stride", "padding", "dilation")))
+        windows.slides(2, 2, *(each.options[name] for name in ("stride", "padding", "dilation")))
         for each in drawn
     ]
     for field in ("stride", "dilation", "before", "after"):
