@@ -57,9 +57,12 @@ class Request:
         shapes = dict.fromkeys(example, EXAMPLE) if self.keeps_shapes else self.shape
         if not isinstance(shapes, Mapping):
             shapes = {} if shapes is None else {first: shapes}
-        return {
-            n: pin(n, example[n].shape if n in example and x == EXAMPLE else x) for n, x in shapes.items()
-        }
+        found = {}
+        for name, sizes in shapes.items():
+            found[name] = pin(name, example[name].shape if name in example and sizes == EXAMPLE else sizes)
+            if name in example and len(found[name]) != example[name].ndim:
+                raise BadValue(f"the shape of {name} must have {example[name].ndim} axes, as in the example")
+        return found
 
 
 def pin(name: str, sizes: Any) -> Pin:

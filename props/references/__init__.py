@@ -36,9 +36,7 @@ class Unbound:
 
     function: Any
     import_name: str | None = None
-    bound: dict[str, tuple[OfReference, Request]] = field(
-        default_factory=dict
-    )  # by one example, for each dtype
+    bound: dict[str, tuple[OfReference, Request]] = field(default_factory=dict)  # for each dtype
     are_deep: dict[OfReference, bool] = field(default_factory=dict)  # as a Space has it
 
     @functools.cached_property
@@ -48,9 +46,8 @@ class Unbound:
     @property
     def arguments(self) -> list[str]:
         """The names that `judge` takes."""
-        named = [
-            x.name for x in signature_of(self.function).parameters.values() if x.kind != x.VAR_POSITIONAL
-        ]
+        parameters = signature_of(self.function).parameters.values()
+        named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         return [*(named or ["input"]), *tensors_of(owner_of(self.function))]
 
     @functools.cached_property
@@ -85,17 +82,12 @@ def recorded(name: str, call: CallSpec | None = None, *, given: Operator | Unbou
     if call.aten:
         return operator_of(name, aten.named(call.aten), call, ())
     if isinstance(given, Unbound):
-        names, function, source = (
-            [given.name, type(given.function).__name__],
-            given.function,
-            given.import_name,
-        )
-        known = _SEEN.get((name, given.fingerprint))
+        known, function, source = _SEEN.get((name, given.fingerprint)), given.function, given.import_name
     else:
         known = given if isinstance(given, OfReference) else _SEEN.get((name, call.fingerprint))
-        names, function, source = [given.name if given else name], known and known.reference_function, None
-    if name not in names:
-        raise BadValue(f"the case is one of {name}, not of {names[0]}; name that reference")
+        function, source = known and known.reference_function, None
+    if given is not None and name not in (given.name, type(function).__name__):
+        raise BadValue(f"the case is one of {name}, not of {given.name}; name that reference")
     if known and not source and known.reference_function is function and _text(known.call) == _text(call):
         return known
     if function is None or (call.objects and not known):

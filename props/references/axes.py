@@ -43,11 +43,6 @@ class Tie:
     def name(self) -> str:
         return " = ".join(f"{tensor}[{axis}]" for tensor, axis in self.places)
 
-    @property
-    def short_name(self) -> str:
-        more = len(self.places) - 3
-        return replace(self, places=self.places[:3]).name + (f" and {more} more" if more > 0 else "")
-
     def axis(self, role: Any) -> Axis:
         least, most = self.least // self.step, self.most // self.step
         among = [each for each in _MINOR_SIZES if least <= each <= most] or [least]

@@ -19,7 +19,7 @@ from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.masks import REMEDY
-from ulpcheck.props.references.modules import owner_of, signature_of
+from ulpcheck.props.references.modules import owner_of, signature_of, tensors_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 from ulpcheck.props.references.optimizers import example_of_steps
 from ulpcheck.props.references.strategy import examples_of
@@ -46,13 +46,9 @@ def _bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone:
     # In this one of a strategy's, sizes are seldom 1, or equal by chance.
     run = _run_on(examples[3 * len(examples) // 4], reference.function, asked)
     _check_masks(asked.masks, run.call.dropouts)
-    pins = asked.pins(next(iter(run.example.tensors)), run.arrays)
-    for name, array in run.arrays.items():
-        if name in pins and len(pins[name]) != array.ndim:
-            raise BadValue(f"the shape of {name} must have {array.ndim} axes, as in the example")
     drawn = examples if isinstance(asked.example, SearchStrategy) else []
-    drawing = Drawing(run, asked, pins, [each.arrays(asked.dtype) | each.options for each in drawn], is_alone)
-    operator = remember(operator_for(reference, run, drawing, asked.masks))
+    drawing = Drawing(run, asked, [each.arrays(asked.dtype) | each.options for each in drawn], is_alone)
+    operator = remember(operator_for(reference, run, drawing))
     operator.check_names(asked.values, "values")
     has_nonfinite = not all(scanning.is_finite(run.arrays[name]) for name in drawing.scales)
     nonfinite = has_nonfinite or sorted(run.observed.tested_for_nan)
@@ -63,7 +59,7 @@ def _bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone:
         masks=None,
         dtype=own | dict(asked.dtype if isinstance(asked.dtype, Mapping) else {}),
         device=run.call.device,
-        shape=pins,
+        shape=drawing.pins,
         values={name: span for name, span in asked.values.items() if span != EXAMPLE},
         nonfinite=nonfinite if asked.nonfinite is None else asked.nonfinite,
         fixed={name: each for name, each in asked.fixed.items() if name not in lists},
@@ -73,10 +69,9 @@ def _bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone:
 
 def _examples(reference: Unbound, asked: Request, more: Mapping[str, Any], seed: int) -> list[Example]:
     """An argument that the keywords name is passed, even if the example leaves it at its default."""
-    named = [x for x in signature_of(reference.function).parameters.values() if x.default is not x.empty]
-    defaults = {
-        x.name: asked.fixed.get(x.name, x.default) for x in named if x.name in [*asked.values, *asked.fixed]
-    }
+    parameters = signature_of(reference.function).parameters.values()
+    named = [x for x in parameters if x.default is not x.empty and x.name in [*asked.values, *asked.fixed]]
+    defaults = {each.name: asked.fixed.get(each.name, each.default) for each in named}
     taken_apart = partial(Example.of, reference.function, more=more, defaults=defaults)
     if isinstance(asked.example, SearchStrategy):
         return examples_of(asked.example, taken_apart, seed)
@@ -125,21 +120,15 @@ def _check_masks(masks: Any, dropouts: list[str] | None) -> None:
     if masks is not None and not callable(masks):
         raise BadType(f"masks must be a function of the kernel's arguments, not a {type(masks).__name__}")
     if masks is not None and not dropouts:
-        raise BadValue(
-            "masks is given, but the reference calls no dropout on the example; is it in eval mode?"
-        )
+        raise BadValue("masks is given, but the reference calls no dropout; is it in eval mode?")
     if masks is None and not all(dropouts or ()):
-        raise BadValue(
-            f"no result shows each bit of the dropout's mask alone, so it cannot be found; {REMEDY}"
-        )
+        raise BadValue(f"no result shows each bit of the mask alone, so it cannot be found; {REMEDY}")
 
 
-def operator_for(
-    reference: Unbound, run: ExampleRun, drawing: Drawing | None, masks: Any = None
-) -> OfReference:
+def operator_for(reference: Unbound, run: ExampleRun, drawing: Drawing | None) -> OfReference:
     names = [*(drawing or run).arrays, *run.call.options]
     call = replace(run.call, names=names, fingerprint=reference.fingerprint)
-    operator = operator_of(reference.name, reference.function, call, run.example.objects, drawing, masks)
+    operator = operator_of(reference.name, reference.function, call, run.example.objects, drawing)
     return replace(
         operator,
         import_name=reference.import_name,
@@ -156,11 +145,9 @@ def for_judging(
     given = {name: _as_tensor(each) for name, each in inputs.items()}
     others = [name for name in given if name not in signature_of(reference.function).parameters]
     upstream = {name: given.pop(name) for name in others if name.startswith(GRADIENT)}
-    of_its_module = {
-        name: given.pop(name) for name in others if name in reference.arguments and name in given
-    }
+    own = {name: given.pop(name) for name in others if name in tensors_of(owner_of(reference.function))}
     example = Example.of(reference.function, given, {})
-    example.tensors.update(of_its_module)
+    example.tensors.update(own)
     example.note_autocast()
     run = ExampleRun(reference.function, example, list(inputs))
     return operator_for(reference, run, None), run.arrays | example.options | _flat(upstream), _flat(outputs)
@@ -169,9 +156,8 @@ def for_judging(
 def _flat(given: Mapping[str, Any]) -> dict[str, Any]:
     """As a kernel's results are judged: integers and masks in float64."""
     found = {n.replace("[", ".").replace("]", ""): _as_tensor(x) for n, x in flat("", given).items()}
-    return {
-        n: x.double() if torch.is_tensor(x) and not x.is_floating_point() else x for n, x in found.items()
-    }
+    integers = {n: x.double() for n, x in found.items() if torch.is_tensor(x) and not x.is_floating_point()}
+    return found | integers
 
 
 def _as_tensor(value: Any) -> Any:

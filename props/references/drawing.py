@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,14 @@ from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Sampling, plain
 from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Plan, Scenario, spelt_out
 from ulpcheck.props.cases.request import Request
-from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pin
+from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis
 from ulpcheck.props.cases.ties import many_ties
 from ulpcheck.props.cases.values import WELL_MIXED, Stream, edges
 from ulpcheck.props.references import values
-from ulpcheck.props.references.axes import Explorer
+from ulpcheck.props.references.axes import Explorer, Tie
 from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.recognising import Recogniser
-from ulpcheck.props.references.structures import PATTERNS, UNEVEN, Pages, Slots
+from ulpcheck.props.references.structures import PATTERNS, UNEVEN, Pages, Shapes, Slots
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.ordinary import looks_well_mixed
 
@@ -44,53 +45,45 @@ class Drawing:
     """
 
     def __init__(
-        self,
-        run: ExampleRun,
-        asked: Request,
-        pins: Mapping[str, Pin],
-        examples: Sequence[Mapping[str, Any]],
-        is_alone: bool,
+        self, run: ExampleRun, asked: Request, examples: Sequence[Mapping[str, Any]], is_alone: bool
     ) -> None:
         arrays, call, uses = run.arrays, run.call, run.observed.uses
-        self.observed, self.is_alone = run.observed, is_alone
+        self.observed, self.is_alone, self.masks = run.observed, is_alone, asked.masks
         self.examples = [{**arrays, **call.options, **each} for each in ([{}] if is_alone else examples)]
-        named = [*asked.values, *asked.fixed]
+        self.pins, named = asked.pins(next(iter(run.example.tensors)), arrays), [*asked.values, *asked.fixed]
+
+        # Integers and masks are decided by a structure or the strategy, drawn as indices, or else kept.
         unknown = [name for name in uses if not values.can_be_drawn(arrays[name], uses[name])]
         self._structures = [] if self.examples else Recogniser(run).structures(unknown, asked.kept)
         self._kinds = {name: kind for each in self._structures for name, kind in each.kinds.items()}
         uses |= {name: [None] for name in self._kinds if name in uses}
-        of_examples = [name for name in [*uses, *call.options] if self.examples and name not in call.buffers]
-        decided = [*self._kinds, *of_examples]
+        of_examples = [name for name in [*uses, *call.options] if name not in call.buffers]
+        decided = of_examples if self.examples else [*self._kinds]
         undrawn = [name for name in unknown if name not in [*named, *decided]]
         self._unasked = [name for name in undrawn if name not in call.buffers]
         self._kept = [name for name in arrays if name in [*asked.kept, *undrawn]]
-        self._ties = [] if self.examples else Explorer(run, pins, self._kept, self._structures).ties()
-        self._free = [each for each in self._ties if not each.pinned]
-
-        floating = [name for name in arrays if name not in [*self._kept, *uses]]
-        if not floating:
-            raise BadValue(
-                "every floating-point tensor keeps its values, so nothing would be drawn; use judge"
-            )
-        self.arrays = {floating[0]: arrays[floating[0]]} | arrays  # a case is mainly about its first
-        self.scales = {name: 0 if is_alone else values.scale_of(arrays[name]) for name in floating}
-        unranged = {name: each for name, each in self.scales.items() if name not in named and not is_alone}
-        self.proportions, self._gates = values.stable(run, unranged)
-        self._domains = values.domains(run, {n: x for n, x in unranged.items() if n not in self._gates})
-
         indices = [name for name in uses if name not in [*self._kept, *named, *decided]]
         self._forms = {n: values.distinctness(arrays[n]) for n in indices if not values.are_lookups(uses[n])}
         # State that starts at zero would hide a kernel that overwrites what it should add to.
         state = [name for name in call.updated if name in undrawn and arrays[name].size <= _MOST_SPELT]
         after = run.natively({}) if state else None
         self._later = {name: dtypes.as_array(name, after[name]) for name in state} if after else {}
+
+        floating = [name for name in arrays if name not in [*self._kept, *uses]]
+        if not floating:
+            raise BadValue("every floating-point tensor keeps its values, so nothing is drawn; use judge")
+        self.arrays = {floating[0]: arrays[floating[0]]} | arrays  # a case is mainly about its first
+        self.scales = {name: 0 if is_alone else values.scale_of(arrays[name]) for name in floating}
+        unranged = {name: each for name, each in self.scales.items() if name not in named and not is_alone}
+        self.proportions, self._gates = values.stable(run, unranged)
+        self._domains = values.domains(run, {n: x for n, x in unranged.items() if n not in self._gates})
+
+        self._ties = [] if self.examples else Explorer(run, self.pins, self._kept, self._structures).ties()
+        self._free = [each for each in self._ties if not each.pinned]
         options = [name for name in call.options if name not in [*asked.kept, *decided]]
         self._numbers = {name: others for name in options if (others := values.other_numbers(run, name))}
-        self.unvaried = (
-            [*call.options]
-            if is_alone
-            else [*self._kept, *(call.options.keys() - {*self._numbers, *decided})]
-        )
+        varied = [] if is_alone else [*self._numbers, *decided]
+        self.unvaried = [*self._kept, *(name for name in call.options if name not in varied)]
 
     def sampling(self) -> Sampling:
         """The example's upstream gradients are well mixed only if it is, since that turns statistics on."""
@@ -101,23 +94,21 @@ class Drawing:
             tuple(self._scenarios(own | {_OUTSIDE: False})),
             example=Scenario(2, 2, family, prefer=own | {_IS_EXAMPLE: True}),
             shapes={name: each.shape for name, each in self.arrays.items()},
-            structured=(*self._kinds, *self._of_an_example(0)),
+            structured=tuple(self._kinds or self._of_the_strategy),
         )
 
-    def _of_an_example(self, at: int) -> dict[str, Any]:
-        """The arguments whose values the strategy decides."""
-        drawn = [*self.scales, *self._later]
-        return {n: x for each in self.examples[at : at + 1] for n, x in each.items() if n not in drawn}
+    @property
+    def _of_the_strategy(self) -> list[str]:
+        """The arguments whose values it decides."""
+        return [x for x in self.examples[0] if x not in self.scales | self._later] if self.examples else []
 
     def _plan(self, plan: Plan) -> None:
         if self.examples:
-            at, along = plan.choose(EXAMPLE_CHOICE, range(len(self.examples))), dict[str, int]()
-            shapes, given = (
-                {name: self.examples[at][name].shape for name in self.arrays},
-                self._of_an_example(at),
-            )
+            example = self.examples[plan.choose(EXAMPLE_CHOICE, range(len(self.examples)))]
+            shapes, along = {name: example[name].shape for name in self.arrays}, dict[str, int]()
         else:
-            (shapes, along), given = self._sized(plan), {}
+            shapes, along = self._sized(plan)
+        given = {name: example[name] for name in self._of_the_strategy}
         if plan.choose(_IS_EXAMPLE, [False, True], False):
             return self._plan_the_example(plan, shapes)
         unwritten = self._add_structures(plan, shapes, given)
@@ -143,7 +134,7 @@ class Drawing:
             else:
                 self._add_indices(plan, name, shapes)
 
-    def _plan_the_example(self, plan: Plan, shapes: Mapping[str, Shape]) -> None:
+    def _plan_the_example(self, plan: Plan, shapes: Shapes) -> None:
         """With its own values and layouts, unless the user's keywords rule it out."""
         self._options(plan, {})
         is_small = sum(each.size for each in self.arrays.values()) <= _MOST_SPELT
@@ -159,28 +150,24 @@ class Drawing:
         widths = [tie for tie in self._free if tie not in batch]
         # A batch axis may be one that the reference reduces along, as attention does its tokens.
         lead = plan.choose(LEAD_CHOICE, [tie.name for tie in widths * 3 + batch[::-1]] or [""])
-        axes = {
-            t: t.axis("width" if t.name == lead else "rows" if t in batch else "free") for t in self._free
-        }
-        by_place: dict[Any, Axis | int] = {
-            x: axes.get(tie, tie.size) for tie in self._ties for x in tie.places
-        }
-        tensors = {name: [by_place[name, at] for at in range(x.ndim)] for name, x in self.arrays.items()}
-        # For each way in which an intermediate grows, the largest must fit the budget.
+        roles = dict.fromkeys(widths, "free") | dict.fromkeys(batch, "rows")
+        axes = {tie: tie.axis("width" if tie.name == lead else roles[tie]) for tie in self._free}
+        sizes = {place: axes.get(tie, tie.size) for tie in self._ties for place in tie.places}
+        tensors = {name: [sizes[name, at] for at in range(x.ndim)] for name, x in self.arrays.items()}
+        shapes = plan.shapes(tensors, *self._work(axes))
+        return shapes, {name: at for tie in self._free if tie.name == lead for name, at in tie.places[::-1]}
+
+    def _work(self, axes: Mapping[Tie, Axis]) -> tuple[list[Axes], range]:
+        """For each way in which an intermediate grows, the largest; and the budget that they share."""
         sizes, largest = [size for _, size in self.observed.sizes], dict[tuple[Axis, ...], int]()
         for at, size in enumerate(sizes):
             factors = [tie for tie in axes for _ in range(tie.powers[at] if tie.powers else 1)]
             key = tuple(axes[tie] for tie in factors)
             largest[key] = max(largest.get(key, 1), round(size / math.prod(tie.size for tie in factors)))
-        # A long reference has many intermediates, so each must be smaller.
         most = min(_ELEMENTS_IN_ALL * max([1, *sizes]) // max(sum(sizes), 1), USUAL_BUDGET.stop)
-        work: list[Axes] = [(constant, *key) for key, constant in largest.items()]
-        shapes = plan.shapes(tensors, work, range(min(USUAL_BUDGET.start, most), most))
-        return shapes, {name: at for tie in self._free if tie.name == lead for name, at in tie.places[::-1]}
+        return [[size, *key] for key, size in largest.items()], range(min(USUAL_BUDGET.start, most), most)
 
-    def _add_structures(
-        self, plan: Plan, shapes: Mapping[str, Shape], given: dict[str, Any]
-    ) -> dict[str, Slots]:
+    def _add_structures(self, plan: Plan, shapes: Shapes, given: dict[str, Any]) -> dict[str, Slots]:
         """Their arguments go into `given`. It returns the slots that are to hold NaN."""
         unread: dict[str, Slots] = {}
         for each in self._structures:
@@ -188,9 +175,8 @@ class Drawing:
             given |= each.drawn(shapes, plan.choose(_PATTERN, PATTERNS), stream)
             # Training pads with numbers, but nothing initialises a cache.
             if isinstance(each, Pages) or not plan.space.backward:
-                unread |= {
-                    n: x for n, x in each.unread(shapes, given).items() if 0 < len(x[1]) <= _MOST_SPELT
-                }
+                unread |= each.unread(shapes, given)
+        unread = {name: slots for name, slots in unread.items() if 0 < len(slots[1]) <= _MOST_SPELT}
         return unread if bool(unread) and plan.choose(_UNWRITTEN, [False, False, True]) else {}
 
     def _options(self, plan: Plan, given: Mapping[str, Any]) -> None:
@@ -208,11 +194,9 @@ class Drawing:
         growth = max(shape[axis] / max(self.arrays[name].shape[axis], 1), 1)
         return self.scales[name] - round(math.log2(growth) / 2)
 
-    def _add_indices(self, plan: Plan, name: str, shapes: Mapping[str, Shape]) -> None:
+    def _add_indices(self, plan: Plan, name: str, shapes: Shapes) -> None:
         shape, form = shapes[name], self._forms.get(name, "")
-        along = [
-            shapes[tensor][axis] for tie in self._free if name in tie.indices for tensor, axis in tie.places
-        ]
+        along = [shapes[x][axis] for tie in self._free if name in tie.indices for x, axis in tie.places]
         below = min(along or [use.below for use in self.observed.uses[name] if use] or [1])
         distinct = math.prod(shape if form == values.ALL_DISTINCT else shape[-1:])
         plan.require(not form or distinct <= below, f"{name} cannot have so many distinct indices")
@@ -243,9 +227,8 @@ class Drawing:
             if len(self._free) > 2:  # several tiles each way
                 yield Scenario(72, 300, "exact", others="exact", prefer={LEAD_CHOICE: tie.name})
         if calls & {"amax", "amin", "max", "min"}:
-            least = {f"size {t.name}": 1 for t in self._free} | {
-                f"values {n}": "constant" for n in self.scales
-            }
+            least: dict[str, Any] = {f"size {tie.name}": 1 for tie in self._free}
+            least |= {f"values {name}": "constant" for name in self.scales}
             yield from (many_ties(f"size {t.name}", least | {LEAD_CHOICE: t.name}) for t in self._free)
         if calls & {"topk", "sort", "argmax", "argmin"}:  # short ties, which can be tried each way
             yield from (Scenario(width, 3, "ties", 8, prefer=inside) for width in (3, 4, 6, 8, 12))
@@ -254,7 +237,7 @@ class Drawing:
 
     def notes(self) -> Iterator[str]:
         free = ", ".join(f"{t.name} in steps of {t.step}" if t.step > 1 else t.name for t in self._free)
-        pinned = ", ".join(f"{t.short_name} at {t.size} ({t.pinned})" for t in self._ties if t.pinned)
+        pinned = ", ".join(f"{shorten(t.name, 60)} at {t.size} ({t.pinned})" for t in self._ties if t.pinned)
         if self.examples:
             yield f"sizes, integers and options are those of {len(self.examples)} examples of the strategy"
         else:
@@ -298,10 +281,8 @@ def _keep(plan: Plan, name: str, array: Array, is_spelt: bool, **traits: Any) ->
     if is_spelt:
         recipe = spelt_out(array)
     else:
-        axes = (*range(array.ndim),)
-        recipe = TensorRecipe(
-            array.shape, array.dtype.name, axes, "constant", digest(array), AS_IN_THE_EXAMPLE
-        )
+        recipe = TensorRecipe(array.shape, array.dtype.name, (*range(array.ndim),), "constant", digest(array))
+        traits["form"] = AS_IN_THE_EXAMPLE
     is_odd = array.dtype.name in FLOATS and not np.isfinite(array).all()
     plan.keep(name, replace(recipe, kept=True, nonfinite=is_odd, **traits))
 

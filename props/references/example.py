@@ -12,9 +12,8 @@ from ulpcheck.errors import BadType
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
-from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.references.modules import owner_of, signature_of, tensors_of
-from ulpcheck.props.references.trees import tensors_held
+from ulpcheck.props.references.trees import tensors_held, unclaimed
 
 Named = Mapping[str, Any]
 _DEEPEST = 32  # attributes within attributes
@@ -46,9 +45,7 @@ class Example:
         if not found._floating and owner_of(reference) is None:
             found.add_module(reference, in_closure=True)
         if not found._floating:
-            raise BadType(
-                "the example has no floating-point tensor, so nothing is rounded; compare with torch.equal"
-            )
+            raise BadType("the example has no floating-point tensor, so nothing is rounded; use torch.equal")
         call.device = str(next(iter(found.tensors.values())).device)
         return found
 
@@ -72,14 +69,10 @@ class Example:
 
     def arrays(self, dtype: Any) -> dict[str, Array]:
         """Cast as by that keyword of `verify`. A case is mainly about its first, so floating ones lead."""
-        casts = (
-            dtype
-            if isinstance(dtype, Mapping)
-            else dict.fromkeys(self.tensors if dtype is not None else (), dtype)
-        )
         tensors = {name: self.tensors[name] for name in [*self._floating, *self.tensors]}
-        for name in [name for name in self._floating if name in casts]:
-            tensors[name] = tensors[name].to(getattr(torch, dtypes.float_name(casts[name])))
+        for name in self._floating:
+            if (cast := dtype.get(name) if isinstance(dtype, Mapping) else dtype) is not None:
+                tensors[name] = tensors[name].to(getattr(torch, dtypes.float_name(cast)))
         return {name: dtypes.as_array(name, each) for name, each in tensors.items()}
 
     def note_autocast(self) -> None:
@@ -89,8 +82,7 @@ class Example:
             self.call.autocast = dtypes.name_of(torch.get_autocast_dtype(device))
 
     def _tree(self, name: str, value: Any, is_top: bool = False) -> list[Any]:
-        while name.removeprefix(GRADIENT) in self.tensors or GRADIENT + name in self.tensors:
-            name += "_"
+        name = unclaimed(name, self.tensors)
         if isinstance(value, torch.Tensor):
             if value.layout is not torch.strided or value.is_meta:
                 raise BadType(f"the example's {name} must be a dense tensor that holds values")

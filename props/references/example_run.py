@@ -16,14 +16,13 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FLOATS, Array, narrowest
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.call_spec import OF_A_MODULE
 from ulpcheck.props.cases.operator import plain
 from ulpcheck.props.cases.request import Request
 from ulpcheck.props.cases.states import WORKSPACE
 from ulpcheck.props.kernel.parameters import leaves_behind
 from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.process.internals import storage_key
-from ulpcheck.props.references.calling import Called, entry_name
+from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.masks import deciding_results
 from ulpcheck.props.references.modules import attributes_of, modules_of, owner_of
@@ -123,8 +122,7 @@ class ExampleRun:
 
     def _judge_what_it_sets(self) -> None:
         """The attributes and the arguments' entries that it sets, or writes to, become results."""
-        names = [x if x.startswith(OF_A_MODULE) else entry_name(x) for x in self.observed.assigned]
-        if names := [*names, *([] if self._has_workspace else self._written_attributes())]:
+        if names := [*self.observed.assigned, *([] if self._has_workspace else self._written_attributes())]:
             self.call.assigned = dict.fromkeys(names, "")
             self._observe()
             self.call.assigned = {name: self.dtypes_of_results[name] for name in names}
@@ -152,13 +150,13 @@ class ExampleRun:
     def _written_attributes(self) -> dict[str, int]:
         """The plain ones that it writes to, each with its storage."""
         written = set(map(storage_key, self.observed.written_outside))
-        found = {path: x for each in modules_of(self.reference) for path, x in attributes_of(each).items()}
-        return {OF_A_MODULE + path: storage_key(x) for path, x in found.items() if storage_key(x) in written}
+        keys = {name: storage_key(each) for name, each in attributes_of(modules_of(self.reference))}
+        return {name: key for name, key in keys.items() if key in written}
 
     def warnings(self) -> Iterator[str]:
         for name in self._gradientless:
             yield f"no gradient of {name} is judged, since the reference raises if that needs one"
-        for name in [] if self.call.assigned else self.observed.assigned:
+        for name in [] if self.call.assigned else [x.removeprefix("new.") for x in self.observed.assigned]:
             yield f"the reference sets {name}, which is not judged; return it, or change it in place"
         for name in [name for name in self.call.assigned if name in self._carrying]:
             yield f"{name} is judged, but no gradient that comes through it; for that, return it"

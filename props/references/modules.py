@@ -5,13 +5,14 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ulpcheck.errors import BadType
+from ulpcheck.props.cases.call_spec import OF_A_MODULE, CallSpec
 
 _COMPILED = "_orig_mod."
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
@@ -22,38 +23,24 @@ _UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (
 
 
 def owner_of(reference: Any, in_closure: bool = False) -> torch.nn.Module | None:
-    """The module whose parameters are drawn: the reference, or the one bound as its first argument.
-
-    With `in_closure`, it is the first with parameters that the reference names.
-    """
-    if in_closure:
-        return next((each for each in modules_of(reference) if list(each.parameters())), None)
-    if isinstance(reference, functools.partial):
-        owners = [owner_of(reference.func), *reference.args[:1]]
-        return next((each for each in owners if isinstance(each, torch.nn.Module)), None)
-    reference = inspect.unwrap(reference, stop=lambda each: isinstance(each, torch.nn.Module))
-    found = getattr(reference, "__self__", reference)
-    return found if isinstance(found, torch.nn.Module) else None
+    """The module whose parameters are drawn. With `in_closure`, the first that it names and that has any."""
+    return next((x for x in modules_of(reference, in_closure) if not in_closure or [*x.parameters()]), None)
 
 
-def modules_of(function: Any) -> list[torch.nn.Module]:
-    """Itself, the one whose method it is, or those that it names."""
+def modules_of(function: Any, in_closure: bool = True) -> list[torch.nn.Module]:
+    """Itself, or the one that is bound as its first argument. With `in_closure`, any other that it names."""
     if isinstance(function, torch.nn.Module):
         return [function]
+    held = [getattr(function, name) for name in ("__self__", "__wrapped__") if hasattr(function, name)][:1]
     if isinstance(function, functools.partial):
-        held = [function.func, *function.args, *function.keywords.values()]
-    elif hasattr(function, "__wrapped__") or hasattr(function, "__self__"):
-        return modules_of(getattr(function, "__self__", None) or getattr(function, "__wrapped__", None))
-    elif inspect.isfunction(function):
+        every = [function.func, *function.args, *function.keywords.values()]
+        held = every if in_closure else [function.func, *function.args[:1]]
+    elif in_closure and inspect.isfunction(function) and not held:
         seen = inspect.getclosurevars(function)
         held = [
-            each
-            for each in (*seen.nonlocals.values(), *seen.globals.values())
-            if isinstance(each, torch.nn.Module)
+            x for x in [*seen.nonlocals.values(), *seen.globals.values()] if isinstance(x, torch.nn.Module)
         ]
-    else:
-        return []
-    return list(dict.fromkeys(module for each in held for module in modules_of(each)))
+    return list(dict.fromkeys(module for each in held for module in modules_of(each, in_closure)))
 
 
 def tensors_of(module: torch.nn.Module | None) -> dict[str, torch.Tensor]:
@@ -71,7 +58,85 @@ def signature_of(function: Any) -> inspect.Signature:
         return inspect.signature(lambda *arguments, **keywords: None)
 
 
-def matched(modules: Sequence[torch.nn.Module], shapes: Mapping[str, list[int]]) -> dict[int, str]:
+class _Buffer(NamedTuple):
+    name: str
+    module: Any
+    key: str
+    state: str | None  # the case's tensor that stands in for it, if it is state
+    handed: torch.Tensor | None  # the reference's, if it is state or `load_state_dict` would hand it over
+
+
+class Modules:
+    """A function's, and the `owner` of the reference's parameters. They take a case's tensors for a time."""
+
+    def __init__(self, function: Any, call: CallSpec, owner: Any) -> None:
+        self._call, self._named = call, modules_of(function)
+        self._modules = self._named if owner is None or owner in self._named else [*self._named, owner]
+        others = [each for each in self._named if each is not owner and list(each.parameters())]
+        names = {} if owner is None else _matched([owner], call.parameters)
+        names |= _matched(others, call.parameters) if call.parameters and others else {}
+        self._takes_parameters = bool(others) or owner in self._named
+        tables = [module._parameters for root in self._modules for module in root.modules()]
+        self._parameters = [
+            (t, key, x, names[id(x)]) for t in tables for key, x in t.items() if id(x) in names
+        ]
+        self._buffers = [each for root in self._modules for each in _buffers(root, owner, call)]
+        self._kept: ExitStack | None = None
+        self.has_modules = bool(self._modules)
+
+    def keeping_state(self, with_values: bool = False) -> ExitStack:
+        """Until it is closed, each pass finds them as the last one left them. Then they are `restored`."""
+        self._kept, self._has_buffers = ExitStack(), False
+        self._kept.callback(setattr, self, "_kept", None)
+        for module in self._modules:
+            self._kept.enter_context(restored(module, with_values))
+        self._versions = {id(tensor): version_of(tensor) for _, tensor in attributes_of(self._modules)}
+        return self._kept
+
+    def restoring(self) -> ExitStack:
+        stack = ExitStack()
+        for module in self._modules:
+            stack.enter_context(restored(module, with_values=True))
+        return stack
+
+    def holding(self, given: Mapping[str, Any]) -> ExitStack:
+        """Until it is closed they have that call's tensors, as a backward pass that recomputes needs."""
+        kept = self._kept or self.keeping_state(with_values=True)
+        for table, key, own, name in self._parameters:
+            table[key] = _like_parameter(own, given[name])
+        if not self._has_buffers:
+            self._has_buffers = True
+            kept.enter_context(self._holding_buffers(given))
+        return kept
+
+    @contextmanager
+    def _holding_buffers(self, given: Mapping[str, Any]) -> Iterator[None]:
+        """One that is no state is a copy, cast as the example's tensors were."""
+        device = next(each.device for each in given.values() if torch.is_tensor(each))
+        for _, module, key, state, handed in self._buffers:
+            own = module._buffers[key]
+            name = str(own.dtype).removeprefix("torch.")
+            dtype, source = (
+                getattr(torch, self._call.casts.get(name, name)),
+                own if handed is None else handed,
+            )
+            module._buffers[key] = given[state] if state else source.to(device, dtype, copy=True)
+        yield
+        for name, module, key, state, handed in self._buffers:
+            now = module._buffers.get(key)
+            # One that is replaced by another of a new shape is a cache, and no state.
+            if state and now is not None and now is not given[state] and now.shape == given[state].shape:
+                with torch.no_grad():
+                    given[state].copy_(now)
+            elif not state and _differ(now, handed):
+                raise RuntimeError(f"it changed its buffer {name}, which the reference leaves as it is")
+
+    def replaced_buffers(self) -> list[str]:
+        """The kernel's own that differ from the reference's, whose values they are given."""
+        return [each.name for each in self._buffers if _differ(each.module._buffers[each.key], each.handed)]
+
+
+def _matched(modules: Sequence[torch.nn.Module], shapes: Mapping[str, list[int]]) -> dict[int, str]:
     """By id, each parameter of the first that fits, with the reference's of that name or else the next."""
     names, refused = {name.removeprefix("self."): name for name in shapes}, []
     for module in modules:
@@ -88,15 +153,41 @@ def matched(modules: Sequence[torch.nn.Module], shapes: Mapping[str, list[int]])
     )
 
 
+def _buffers(root: torch.nn.Module, owner: Any, call: CallSpec) -> Iterator[_Buffer]:
+    theirs = {} if owner in (None, root) else {x.name: x.module for x in _buffers(owner, None, call)}
+    for path, module in root.named_modules():
+        for key, own in module.named_buffers(recurse=False, remove_duplicate=False):
+            name, handed = _joined(path, key), None
+            state = next((each for each in (f"self.{name}", name) if each in call.buffers), None)
+            if name in theirs and theirs[name]._buffers[key].shape == own.shape:
+                is_saved = not any(key in each._non_persistent_buffers_set for each in (module, theirs[name]))
+                handed = theirs[name]._buffers[key] if state or is_saved else None
+            yield _Buffer(name, module, key, state, handed)
+
+
+def _like_parameter(parameter: Any, whole: torch.Tensor) -> Any:
+    """`whole`, which every rank has, sharded as the parameter is if that is a DTensor."""
+    if not hasattr(parameter, "device_mesh"):
+        return whole
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(whole, parameter.device_mesh).redistribute(placements=parameter.placements)
+
+
 @contextmanager
-def restored(root: torch.nn.Module) -> Iterator[None]:
+def restored(root: torch.nn.Module, with_values: bool = False) -> Iterator[None]:
     """Puts back each attribute, and each entry of a list, a dict or an object among them."""
     tables: list[Any] = [x for each in root.modules() for x in (each._parameters, each._buffers, vars(each))]
     tables += [each for _, each in _held_by(root) if isinstance(each, dict | list | deque | set)]
     before = [(each, _entries(each)) for each in tables]
+    with torch.inference_mode(False):
+        originals = [(x, x.detach().clone()) for _, x in attributes_of([root] if with_values else [])]
     try:
         yield
     finally:
+        for tensor, original in originals:  # a write by Triton or to `.data` makes no new version
+            if not tensor.is_inference() and not torch.equal(tensor, original):
+                tensor.data = original
         for table, entries in before:
             if list(map(id, _entries(table))) == list(map(id, entries)):
                 continue
@@ -104,56 +195,18 @@ def restored(root: torch.nn.Module) -> Iterator[None]:
             if isinstance(table, dict):
                 for key, value in zip(entries[::2], entries[1::2], strict=True):
                     table[key] = value
-            elif isinstance(table, set):
-                table.update(entries)
             else:
-                table.extend(entries)
+                (table.update if isinstance(table, set) else table.extend)(entries)
 
 
 def _entries(table: Any) -> list[Any]:
     return [each for item in table.items() for each in item] if isinstance(table, dict) else list(table)
 
 
-@contextmanager
-def values_restored(root: torch.nn.Module) -> Iterator[None]:
-    """Of its plain tensors, by comparison, since a write by Triton or to `.data` makes no new version."""
-    before = [(each, each.detach().clone()) for each in attributes_of(root).values()]
-    try:
-        yield
-    finally:
-        for tensor, original in before:
-            if not tensor.is_inference() and differ(tensor, original):
-                tensor.data = original
-
-
-def undo_writes(tensor: torch.Tensor, version: int, original: torch.Tensor) -> None:
-    if tensor._version != version:
-        tensor.data = original.clone()
-
-
-def buffer_slots(root: torch.nn.Module) -> list[tuple[str, Any, str]]:
-    """Each buffer's name, the table that holds it, and its key there."""
-    return [
-        (_joined(path, key), module._buffers, key)
-        for path, module in root.named_modules()
-        for key, buffer in module._buffers.items()
-        if buffer is not None
-    ]
-
-
-def buffers_of(root: torch.nn.Module | None, only_saved: bool = False) -> dict[str, torch.Tensor]:
-    return {
-        _joined(path, key): buffer
-        for path, module in (root.named_modules() if root is not None else ())
-        for key, buffer in module.named_buffers(recurse=False)
-        if not (only_saved and key in module._non_persistent_buffers_set)
-    }
-
-
-def attributes_of(root: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The dense tensors that are neither parameters nor buffers."""
-    tensors = {path: x for path, x in _held_by(root) if type(x) is torch.Tensor}
-    return {path: x for path, x in tensors.items() if x.layout is torch.strided and not x.is_meta}
+def attributes_of(roots: Sequence[torch.nn.Module]) -> list[tuple[str, torch.Tensor]]:
+    """The dense tensors that are neither parameters nor buffers, each with its name as a result."""
+    tensors = [(path, x) for root in roots for path, x in _held_by(root) if type(x) is torch.Tensor]
+    return [(OF_A_MODULE + path, x) for path, x in tensors if x.layout is torch.strided and not x.is_meta]
 
 
 def _held_by(root: torch.nn.Module) -> Iterator[tuple[str, Any]]:
@@ -177,21 +230,16 @@ def _within(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
             yield from _within(f"{path}.{key}", each, depth - 1)
 
 
-def like_parameter(parameter: Any, whole: torch.Tensor) -> Any:
-    """`whole`, which every rank has, sharded as the parameter is if that is a DTensor."""
-    if not hasattr(parameter, "device_mesh"):
-        return whole
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(whole, parameter.device_mesh).redistribute(placements=parameter.placements)
-
-
 def _joined(path: str, key: str) -> str:
     return f"{path}.{key}".replace(_COMPILED, "").lstrip(".")
 
 
-def differ(own: torch.Tensor, theirs: torch.Tensor) -> bool:
-    """In their values. A cache that has grown does not count."""
-    return own.shape == theirs.shape and bool(
-        ((own != theirs.to(own.device, own.dtype)) & (own == own)).any()
-    )
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _differ(own: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
+    """In their values, if both are there. A cache that has grown does not count."""
+    if own is None or theirs is None or own.shape != theirs.shape:
+        return False
+    return bool(((own != theirs.to(own.device, own.dtype)) & (own == own)).any())

@@ -50,10 +50,8 @@ class OfReference(Operator):
 
     @property
     def notes_so_far(self) -> list[str]:
-        return [
-            *self.notes,
-            *(f"{WARNING}some cases were not run, since {x}" for x in self._dropped(Undecided)),
-        ]
+        dropped = [f"{WARNING}some cases were not run, since {each}" for each in self._dropped(Undecided)]
+        return [*self.notes, *dropped]
 
     def _dropped(self, error: type) -> list[str]:
         assert isinstance(self.formula, Traced)
@@ -61,20 +59,16 @@ class OfReference(Operator):
 
 
 def operator_of(
-    name: str,
-    reference: Any,
-    call: CallSpec,
-    objects: Sequence[Any],
-    drawing: Drawing | None = None,
-    masks: Any = None,
+    name: str, reference: Any, call: CallSpec, objects: Sequence[Any], drawing: Drawing | None = None
 ) -> OfReference:
-    """Without a `drawing` it judges and replays cases, and draws none. `masks` is as for `verify`."""
+    """Without a `drawing` it judges and replays cases, and draws none."""
     adapt = partial(Called, call=call, objects=objects, owner=owner_of(reference, call.in_closure))
     formula = Traced(called := adapt(reference), call, proportions=drawing.proportions if drawing else None)
     if drawing and not drawing.examples:  # whose sizes are all meant
         formula.watch = partial(holding_to, drawing.observed.pattern)
     judging = Judging(conserved, narrowest=call.narrowest, finish=within_the_domain, variants=variants)
     if call.dropouts:
+        masks: Any = drawing and drawing.masks
         of_arguments = replace(call, results=None, parameters={}, buffers=[])
         finder = MaskFinder(masks and Called(masks, of_arguments, objects))
         judging = replace(judging, find_masks=finder, with_masks=with_masks, mask_problems=tested)

@@ -3,6 +3,7 @@ when they change, or when the elements that they point at do.
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,7 +29,7 @@ _MOST_PLACES = 12  # that are tried for one tensor
 class Recogniser:
     def __init__(self, run: ExampleRun) -> None:
         self._run, self._call, self.arrays, self._taken = run, run.call, run.arrays, set[str]()
-        self._floating = {name: x for name, x in run.arrays.items() if x.dtype.name in FLOATS and x.size}
+        self._shapes = {name: x.shape for name, x in run.arrays.items() if x.dtype.name in FLOATS and x.size}
         self._numbers = {name: each for name, each in run.call.options.items() if type(each) is int}
 
     def structures(self, unknown: Sequence[str], kept: Sequence[str]) -> list[Structure]:
@@ -78,47 +79,34 @@ class Recogniser:
 
     def _with_unread_buffers(self, found: Lengths, lengths: Array) -> Lengths:
         """With only those of its buffers that may hold NaN past such `lengths`."""
-        shapes, short = {name: x.shape for name, x in self.arrays.items()}, {found.first: lengths}
-        unread = found.unread(shapes, self.arrays | short).items()
-        safe = [
-            n for n, slots in unread if self._stays_finite(short | {n: with_nan_in(self.arrays[n], *slots)})
-        ]
-        return replace(found, buffers={name: found.buffers[name] for name in safe})
+        short, buffers = {found.first: lengths}, {}
+        for name, slots in found.unread(self._shapes, self.arrays | short).items():
+            if self._stays_finite(short | {name: with_nan_in(self.arrays[name], *slots)}):
+                buffers[name] = found.buffers[name]
+        return replace(found, buffers=buffers)
 
     def _places(self, is_wanted: Callable[[int], bool]) -> list[Place]:
         """The last axis comes last, since it is seldom the one that is indexed."""
-        places = [
-            (n, at) for n, x in self._floating.items() for at in range(x.ndim) if is_wanted(x.shape[at])
-        ]
-        return sorted(places, key=lambda place: place[1] == self.arrays[place[0]].ndim - 1)[:_MOST_PLACES]
+        places = [(n, at) for n, x in self._shapes.items() for at, size in enumerate(x) if is_wanted(size)]
+        return sorted(places, key=lambda place: place[1] == len(self._shapes[place[0]]) - 1)[:_MOST_PLACES]
 
     def _kinds(self, name: str, kind: str, sizes: Array) -> dict[str, str]:
         """With the arguments that give the longest of those sizes. A block size may equal it by chance."""
         singles = {n: x.item() for n, x in self.arrays.items() if x.dtype == np.int64 and x.size == 1}
-        equal = [
-            n
-            for n, x in (singles | self._numbers).items()
-            if x == sizes.max() and n not in {name, *self._taken}
-        ]
-        return {name: kind} | {n: LONGEST for n in equal if "max" in n.lower() or "longest" in n.lower()}
+        equal = [n for n, x in (singles | self._numbers).items() if x == sizes.max() and n not in self._taken]
+        return {name: kind} | {n: LONGEST for n in equal if n != name and re.search("max|longest", n, re.I)}
 
     def _segments(self, name: str) -> Structure | None:
         values = self.arrays[name].ravel()
         if not 1 < values.size == max(self.arrays[name].shape, default=0):
             return None
-        for kind, sizes in {
-            "offsets": np.diff(values),
-            "ends": np.diff([0, *values]),
-            "sizes": values,
-        }.items():
+        readings = {"offsets": np.diff(values), "ends": np.diff([0, *values]), "sizes": values}
+        for kind, sizes in readings.items():
             is_valid = sizes.min() >= 0 and sizes.any() and np.array_equal(SPELLINGS[kind](sizes), values)
-            places = self._places(int(sizes.sum()).__eq__) if is_valid else []
-            # An axis is padded, and not packed, if an earlier one has a row for each sequence.
-            packed = [
-                x for x in places if kind == "offsets" or len(sizes) not in self.arrays[x[0]].shape[: x[1]]
-            ]
-            if packed and (found := self._packed(name, kind, sizes, packed[0])):
-                return found
+            for tensor, axis in self._places(int(sizes.sum()).__eq__) if is_valid else ():
+                is_padded = kind != "offsets" and len(sizes) in self._shapes[tensor][:axis]
+                if not is_padded and (found := self._packed(name, kind, sizes, (tensor, axis))):
+                    return found
         return None
 
     def _packed(self, name: str, kind: str, sizes: Array, total: Place) -> Structure | None:
@@ -129,13 +117,9 @@ class Recogniser:
                 kinds[other] = its_kind
 
         def runs(sizes: Array) -> bool:
-            shapes = {
-                n: [-1 if s > 1 else 1 for s in self.arrays[n].shape] for n in kinds if kinds[n] != LONGEST
-            }
-            return (
-                self._results({n: SPELLINGS[kinds[n]](sizes).reshape(x) for n, x in shapes.items()})
-                is not None
-            )
+            spelt = {n: SPELLINGS[k](sizes) for n, k in kinds.items() if k != LONGEST}
+            shapes = {name: [-1 if size > 1 else 1 for size in self.arrays[name].shape] for name in spelt}
+            return self._results({name: x.reshape(shapes[name]) for name, x in spelt.items()}) is not None
 
         at, numbers = int(sizes.argmax()), np.arange(len(sizes))
         if not runs(sizes + (numbers == sizes.argmin()) - (numbers == at)):
@@ -147,29 +131,24 @@ class Recogniser:
             return structures.Segments(kinds, total, alone=tuple(places))
         # Another tensor has a row for each segment, which only an axis of the same size can follow.
         is_tied = len({self.arrays[n].size for n in counted}) == 1 and (kind != "offsets" or takes_more)
-        pinned = dict.fromkeys(
-            places + self._places(len(sizes).__eq__), "another tensor has a row for each segment"
-        )
-        return structures.Segments(kinds, total, pinned={} if is_tied else pinned)
+        pinned = [] if is_tied else places + self._places(len(sizes).__eq__)
+        return structures.Segments(kinds, total, pinned=dict.fromkeys(pinned, "it may count the segments"))
 
     def _lengths(self, name: str) -> Structure | None:
         values = self.arrays[name]
         if values.min() < 0 or max(values.shape, default=1) < values.size:
             return None
         for tensor, axis in self._places(lambda size: size >= max(values.max(), 3)):
-            size = self.arrays[tensor].shape[axis]
-            reads_last = partial(
-                self._reads, name=tensor, is_changed=np.arange(size) == size - 1, axes=[axis]
-            )
+            size = self._shapes[tensor][axis]
             short, nearly, full = ({name: np.full_like(values, each)} for each in (1, size - 1, size))
-            if values.size not in (1, *self.arrays[tensor].shape[:axis]) or reads_last(short) is not False:
+            last = tensor, np.arange(size) == size - 1, [axis]
+            if values.size not in (1, *self._shapes[tensor][:axis]) or self._reads(short, *last) is not False:
                 continue
-            before = reads_last(nearly)
+            before = self._reads(nearly, *last)
             appends = before is False and tensor in self._call.updated and self._results(full) is None
-            if (spare := int(before or appends)) or reads_last(full):
-                alike = sorted(
-                    self._places(size.__eq__), key=lambda place: place[1] == axis
-                )  # the last counts
+            if (spare := int(before or appends)) or self._reads(full, *last):
+                # Of a tensor's axes of that size, the same one comes last, and so counts.
+                alike = sorted(self._places(size.__eq__), key=lambda place: place[1] == axis)
                 rows = {(n, at): self.arrays[n].shape[:at] for n, at in alike}
                 buffers = {n: (x.index(values.size), at) for (n, at), x in rows.items() if values.size in x}
                 kinds, least = self._kinds(name, "lengths", values), min(int(values.min()), 1)
@@ -189,23 +168,19 @@ class Recogniser:
     def _pools(self, name: str, entries: Array, spare: int) -> Iterator[tuple[str, tuple[int, int]]]:
         """Each tensor in which the slots that the lengths and a table describe are all that it reads."""
         given = self.arrays[name]
-        for tensor, array in self._floating.items():
-            for axes in [each for each in itertools.combinations(range(array.ndim), 2) if each[0] < 2]:
-                pages, slots = (array.shape[axis] for axis in axes)
+        for tensor, shape in self._shapes.items():
+            for axes in [each for each in itertools.combinations(range(len(shape)), 2) if each[0] < 2]:
+                pages, slots = (shape[axis] for axis in axes)
                 if entries.max() >= pages or given.max() + spare > entries.shape[1] * slots:
                     continue
                 read = partial(read_slots, entries, pages=pages, slots=slots)
                 trials = (given, np.minimum(given, 1), np.minimum(given, 2))
                 others = (self._reads({name: each}, tensor, ~read(each + spare), axes) for each in trials)
-                if all(each is False for each in others) and self._reads(
-                    {}, tensor, read(given + spare), axes
-                ):
+                if all(x is False for x in others) and self._reads({}, tensor, read(given + spare), axes):
                     yield tensor, axes
                     break
 
-    def _paged(
-        self, name: str, table: str, spare: int, pools: dict[str, tuple[int, int]]
-    ) -> Structure | None:
+    def _paged(self, name: str, table: str, spare: int, pools: dict[str, tuple[int, int]]) -> Lengths | None:
         entries, given = np.atleast_2d(self.arrays[table]), self.arrays[name]
         places = [(tensor, axis) for tensor, axes in pools.items() for axis in axes]
         pages, slots, *others = (self.arrays[tensor].shape[axis] for tensor, axis in places)

@@ -1,7 +1,7 @@
 """The tensors in nested arguments and results, by their paths."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,19 +16,17 @@ def flat(name: str, value: Any) -> dict[str, Any]:
     return {key: leaf for at, each in items for key, leaf in flat(f"{name}.{at}".lstrip("."), each).items()}
 
 
-def flat_results(returned: Any, taken: Sequence[str]) -> dict[str, Any]:
+def unclaimed(name: str, taken: Collection[str]) -> str:
+    """One that no tensor has, nor any one's gradient."""
+    while name in taken or f"grad_{name}" in taken or name.removeprefix("grad_") in taken:
+        name += "_"
+    return name
+
+
+def flat_results(returned: Any, taken: Collection[str]) -> dict[str, Any]:
     """One tensor is `output`, and those of a tuple `output.0` and so on. A dict's have their keys."""
-
-    def free(name: str) -> str:
-        return (
-            free(name + "_")
-            if name in taken or f"grad_{name}" in taken or (name[5:] in taken and name.startswith("grad_"))
-            else name
-        )
-
-    return {
-        free(n): each for n, each in _leaves(returned).items() if isinstance(each, torch.Tensor | int | float)
-    }
+    leaves = _leaves(returned).items()
+    return {unclaimed(name, taken): x for name, x in leaves if isinstance(x, torch.Tensor | int | float)}
 
 
 def _leaves(returned: Any) -> dict[str, Any]:

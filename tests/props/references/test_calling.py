@@ -118,6 +118,12 @@ def test_both_sides_get_the_drawn_parameters(kernel):
     passes(Norm(), kernel, randn(4, 8))
 
 
+def test_a_kernel_that_hides_weights_of_its_own_is_refused():
+    hidden = [Norm()]
+    with pytest.raises(TypeError, match="parameters cannot be given to this kernel"):
+        verify(Norm(), lambda x: hidden[0](x), example=(randn(4, 8),))
+
+
 def test_a_kernel_that_needs_its_weights_of_one_fails():
     assert "output" in str(fails(Norm(), Norm("weight", lambda x, w: fused(x, w * w)), randn(4, 8)))
 
