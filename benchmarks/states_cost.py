@@ -12,9 +12,8 @@ from unittest import mock
 
 from benchmarks.running import verify
 from benchmarks.zoo import CORRECT
-from ulpcheck.props.search.batches import Batches
 from ulpcheck.props.search.search import Search
-from ulpcheck.props.search.states import StateSchedule
+from ulpcheck.props.search.states import States
 
 OPERATORS = ("softmax", "gelu", "layer_norm", "cross_entropy", "scaled_dot_product_attention", "adamw")
 
@@ -33,11 +32,11 @@ def row(operator: str, name: str, kernel: Any) -> str:
         return timing
 
     with ExitStack() as stack:
-        for owner, method in ((StateSchedule, "states"), (Search, "_try_states"), (Batches, "_tried")):
+        for owner, method in ((States, "schedule"), (Search, "try_states"), (States, "_tried")):
             stack.enter_context(mock.patch.object(owner, method, timed(getattr(owner, method))))
         start = time.process_time()
         verify(operator, kernel)
-    added = seconds["states"] + seconds["_try_states"]
+    added = seconds["schedule"] + seconds["try_states"]
     usual = time.process_time() - start - added
     return f"| {operator} | {name} | {usual:.1f} | {calls['_tried']} | {added / usual:.0%} |"
 

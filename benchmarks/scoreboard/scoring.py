@@ -15,7 +15,7 @@ from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import EXAMPLES, Budget
-from ulpcheck.props.search.drawn import random_draws
+from ulpcheck.props.search.strategies import random_draws
 from ulpcheck.runs.jobs import Job, jobs
 
 from .checks import RIVALS, Check, derived_bounds

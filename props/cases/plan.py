@@ -7,7 +7,6 @@ edits them; so one `plan` serves all three, and each of them respects the user's
 
 import bisect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -25,7 +24,7 @@ from ulpcheck.props.cases.covering import MOST_CANDIDATES, Covering, Trait
 from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
-from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pick, Pin, Unfit
+from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pin, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, special_values
 from ulpcheck.props.subnormals import keeping_subnormals
 
@@ -37,6 +36,7 @@ NONFINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 # Drawing takes some 60 bytes an element, so a larger tensor is drawn in chunks that stay in the cache.
 _AT_ONCE, _CHUNK = 2**21, 2**17
 _WIDE_RANGES = ("bfloat16", "float32", "float64")
+_ZEROS = {name: np.zeros((), each) for name, each in dtypes.NUMPY.items()}
 _SPARE = 2**16  # the most elements that a case's other axes may add to its scenario's
 # Choices that select no path of a kernel, or that a case's scenario already covers.
 _DETAILS = ("values ", "level ", "layout ", "variant ", "special")
@@ -135,40 +135,31 @@ class Draw:
 
 def new_draw(space: Space, scenario: Scenario, covering: Covering) -> Draw:
     """Raises Unfit if the choices make no case."""
-    return Plan(space, scenario, covering.stream.index, covering=covering).finish()
+    return Plan(space, scenario, covering.stream.index, covering).finish()
 
 
 def redraw(space: Space, values: Mapping[str, Any]) -> Draw | None:
     """The case of those choices, if any. One that is missing or no longer allowed becomes the simplest."""
-    scenario = Scenario(1, 1, others=None, layout=None, specials=None)
-    try:
-        return Plan(space, scenario, lambda count: 0, given=values).finish()
-    except Unfit:
-        return None
+    scenario = Scenario(1, 1, others=None, layout=None, specials=None, prefer=values)
+    with suppress(Unfit):
+        return Plan(space, scenario, lambda count: 0).finish()
+    return None
 
 
 class Plan:
-    """`index(n)` picks one of n for a choice that `covering` does not make, and `pick` the minor sizes."""
+    """`index(n)` picks one of n, for a choice that neither the scenario nor `covering` makes."""
 
     def __init__(
-        self,
-        space: Space,
-        scenario: Scenario,
-        index: Callable[[int], int],
-        pick: Pick | None = None,
-        given: Mapping[str, Any] | None = None,
-        covering: Covering | None = None,
-    ):
+        self, space: Space, scenario: Scenario, index: Callable[[int], int], covering: Covering | None = None
+    ) -> None:
         if space.is_deep and scenario.values == "normal" and scenario.others in ("normal", None):
             scenario = replace(scenario, values=WELL_MIXED, level=None, specials=False)
-        self.space, self.scenario, self._index, self._given = space, scenario, index, given
-        self._pick: Pick = pick or (lambda sizes: sizes[index(len(sizes))])
-        self._covering = covering
+        self.space, self.scenario, self._index, self._covering = space, scenario, index, covering
         self._traits: list[Trait] = [("values", scenario.values), *size_bands(scenario.width, scenario.rows)]
         self.is_tentative = scenario.only_if is not None
         self._choices: dict[str, Choice] = {}
         self._implied: dict[str, Any] = {}
-        self._options: dict[str, Any] = {}
+        self._options = {name: space.fixed.get(name, x) for name, x in space.operator.defaults.items()}
         self._tensors: dict[str, TensorRecipe] = {}
         self._slots: dict[str, int] = {}  # each argument's number, in the order that they were added
 
@@ -176,14 +167,10 @@ class Plan:
         """One of `candidates`, listed simplest first and repeated for weight. A name is chosen once."""
         if name not in self._choices:
             self.require(len(candidates) > 0, f"nothing is left to choose for {name}")
-            wishes = self.scenario.prefer if self._given is None else self._given
-            if name in wishes and wishes[name] in candidates:
-                value = self._covered(name, candidates, [wishes[name]])
-            elif self._given is None and preferred is not None and preferred in candidates:
-                value = self._covered(name, candidates, [preferred])
-            else:
-                value = self._covered(name, candidates, candidates)
-            self._choices[name] = Choice(value, candidates)
+            wishes = [self.scenario.prefer[name]] if name in self.scenario.prefer else []
+            wishes += [] if preferred is None else [preferred]
+            among = [each for each in wishes if each in candidates][:1] or candidates
+            self._choices[name] = Choice(self._covered(name, candidates, among), candidates)
         chosen: T = self._choices[name].value
         return chosen
 
@@ -194,6 +181,9 @@ class Plan:
         value = self._covering.pick(name, [mode(among)] if self.scenario.usual else among, self._traits)
         self._traits.append((name, value))
         return value
+
+    def _pick(self, sizes: Sequence[int]) -> int:
+        return sizes[self._index(len(sizes))]
 
     def require(self, condition: bool, reason: str) -> None:
         if not condition:
@@ -216,15 +206,15 @@ class Plan:
 
     def option(self, name: str, candidates: Sequence[Any]) -> Any:
         """One of `candidates` if the kernel lets it vary; otherwise the fixed value, or the default."""
-        default = self.space.operator.options[name].default
-        unvaried = self.space.fixed.get(name, default)
+        option = self.space.operator.options[name]
         if name in self.space.limits:
-            candidates = limits.among(candidates, self.space.limits[name], self.space.operator.options[name])
+            candidates = limits.among(candidates, self.space.limits[name], option)
         if name in self.space.always:
             candidates = [each for each in candidates if each is not None] or candidates
-        others = [each for each in candidates if each != default] if self.scenario.unusual else []
+        others = [each for each in candidates if each != option.default] if self.scenario.unusual else []
         preferred = others[self._index(len(others))] if others else None
-        self._options[name] = self.choose(name, candidates, preferred) if self.varies(name) else unvaried
+        if self.varies(name):
+            self._options[name] = self.choose(name, candidates, preferred)
         if self._options[name] is None and len(candidates) == 1:
             self._implied[name] = candidates[0]
         return self._options[name]
@@ -248,12 +238,9 @@ class Plan:
         every = [*tensors.values(), *work]
         axes = list(dict.fromkeys(axis for shape in every for axis in shape if isinstance(axis, Axis)))
         pinned = sizes.allowed_sizes(tensors, self.space.pins)
-        floors = {axis: pinned[axis][0] if axis in pinned else axis.least for axis in axes}
-        only_empty = [axis for axis in pinned if floors.get(axis) == 0 and len(pinned[axis]) == 1]
-        floors = {axis: 0 if axis in only_empty else max(floor, 1) for axis, floor in floors.items()}
-        wished = (
-            floors if self._given is not None else self._wished_sizes(every, axes, pinned, floors, budget)
-        )
+        floors = {axis: max(pinned[axis][0] if axis in pinned else axis.least, 1) for axis in axes}
+        floors |= {axis: 0 for axis, allowed in pinned.items() if allowed[-1] == 0}
+        wished = self._wished_sizes(every, pinned, floors, budget)
         chosen = {}
         for axis in axes:
             allowed = pinned.get(axis, range(axis.least, max([axis.most, *axis.among]) + 1))
@@ -270,19 +257,40 @@ class Plan:
         families: Sequence[str] | None = None,
         form: str | None = None,
         dtype: str | None = None,
+        is_distinct: bool = False,
         **traits: Any,
     ) -> None:
         """Adds a tensor, unless it is optional and absent. `along` is what the operator reduces over.
 
-        `traits` are further fields of its recipe; or `is_distinct`, if its elements may not share memory.
+        `is_distinct` if its elements may not share memory. `traits` are further fields of its recipe.
         """
-        if not self.has(base_name(name)):
+        space = self.space
+        spec = space.operator.tensors.get(base_name(name), Tensor(name))  # or it is an upstream gradient
+        if not (spec.required or self.has(spec.name)):
             return
-        spec = self.space.operator.tensors[base_name(name)]
-        dtype = dtype or next(each for each in (self.space.dtype(name), *spec.dtypes) if each in spec.dtypes)
+        dtype = dtype or next(each for each in (space.dtype(name), *spec.dtypes) if each in spec.dtypes)
         form = self.choose(f"form {spec.name}", list(spec.forms) or [""]) if form is None else form
-        axes = [along] if isinstance(along, int) else along
-        self._add(name, spec, shape, axes, families, form, dtype, **traits)
+        pin = space.pins.get(spec.name, (None,) * len(shape))
+        fits = all(each is None or size in each for each, size in zip(pin, shape, strict=False))
+        self.require(fits and len(pin) == len(shape), f"{name} would have shape {shape}")
+        if (given := space.fixed.get(name)) is not None:
+            self._tensors[name] = spelt_out(given)
+            return
+        along = [along] if isinstance(along, int) else along
+        axes = tuple(sorted({axis % len(shape) for axis in along})) if shape else ()
+        family, level = self._family(spec, families)
+        layout, variant = self._layout(name, spec, is_distinct)
+        specials = self._specials(spec.name, shape, dtype)
+        if special := self._nonfinite(spec.name, shape, dtype):
+            specials, traits = (*specials, *special), traits | {"nonfinite": True}
+        if math.prod(shape) > _AT_ONCE and not form:  # a form may relate any rows, or other tensors
+            traits["chunk"] = max(_CHUNK // math.prod(shape[axis] for axis in axes), 1)
+        if spec.name in space.limits:
+            traits["limits"] = space.limits[spec.name]
+        elif space.operator.call and dtype in _WIDE_RANGES:
+            traits["moderate"] = True
+        recipe = TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, specials)
+        self._tensors[name] = replace(recipe, **traits)
 
     def keep(self, name: str, recipe: TensorRecipe) -> None:
         self._tensors[name] = recipe
@@ -291,15 +299,13 @@ class Plan:
     def finish(self) -> Draw:
         operator, space = self.space.operator, self.space
         operator.sampling.plan(self)
-        options = {name: space.fixed.get(name, each.default) for name, each in operator.options.items()}
-        options |= self._options
         output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
         # Lists of tensors are joined before they are traced, which takes their numbers.
         has_lists = any(each.many for each in operator.tensors.values())
         recipe = Recipe(
             operator.name,
             self._tensors,
-            options,
+            self._options,
             output_dtype,
             tentative=self.is_tentative,
             call=operator.call,
@@ -310,20 +316,15 @@ class Plan:
         typed = {n: each for graph in graphs for n, each in graph.outputs.items() if isinstance(each, Typed)}
         found = {name: space.dtypes.get(name, each.dtype) for name, each in typed.items()}
         if space.backward:
-            self._add_upstream(graphs[0], defaultdict(lambda: output_dtype, found))
+            self._add_upstream(graphs[0], found, output_dtype)
         others = {name: each for name, each in found.items() if each != output_dtype}
         recipe = replace(recipe, seed=self.choose("seed", SEEDS), outputs=others)
         return Draw(recipe, self._choices, self._implied, graphs)
 
     def _wished_sizes(
-        self,
-        shapes: Sequence[Axes],
-        axes: list[Axis],
-        pinned: Mapping[Axis, Sequence[int]],
-        floors: sizes.Sizes,
-        budget: range,
+        self, shapes: Sequence[Axes], pinned: Mapping[Axis, Sequence[int]], floors: sizes.Sizes, budget: range
     ) -> sizes.Sizes:
-        scenario = self.scenario
+        scenario, axes = self.scenario, list(floors)
         wished = {axis: floors[axis] for axis in axes if axis in pinned and len(pinned[axis]) == 1}
         if scenario.topmost:
             wished = {axis: allowed[-1] for axis, allowed in pinned.items()}
@@ -334,14 +335,13 @@ class Plan:
                 settled = math.prod(size for axis, size in wished.items() if axis.role == role)
                 wished |= sizes.spread(-(-total // max(settled, 1)), free, self._pick)
         for axis in axes:
-            if axis not in wished:
-                wished[axis] = self._minor_size(axis)
-            if axis in pinned and wished[axis] not in pinned[axis]:
-                near = [size for size in sizes.LADDER if size in pinned[axis]] + [
-                    pinned[axis][0],
-                    pinned[axis][-1],
-                ]
-                wished[axis] = self._pick(near)
+            if axis not in wished and self._covering:  # a search takes each in turn
+                wished[axis] = self._covering.pick(f"size {axis.name}", axis.among, [("axis", axis.name)])
+            elif axis not in wished:
+                wished[axis] = self._pick(axis.among)
+            if (allowed := pinned.get(axis)) and wished[axis] not in allowed:
+                near = [size for size in sizes.LADDER if size in allowed]
+                wished[axis] = self._pick([*near, allowed[0], allowed[-1]])
         spared = "width" if scenario.width >= scenario.rows else "rows"
         elements = _elements_wanted(scenario, shapes[0], floors)
         # Axes of a fixed size, such as a head, must not take the room of the axis that the case is for.
@@ -351,58 +351,11 @@ class Plan:
         most = budget.stop if scenario.topmost else min(room, budget.stop)
         return sizes.within_budget(wished, shapes, floors, most, spared)
 
-    def _minor_size(self, axis: Axis) -> int:
-        """A search takes each in turn."""
-        if self._covering is None:
-            return self._pick(axis.among)
-        return self._covering.pick(f"size {axis.name}", axis.among, [("axis", axis.name)])
-
-    def _add(
-        self,
-        name: str,
-        spec: Tensor,
-        shape: Shape,
-        along: Sequence[int],
-        families: Sequence[str] | None,
-        form: str,
-        dtype: str,
-        is_distinct: bool = False,
-        **traits: Any,
-    ) -> None:
-        pin = self.space.pins.get(spec.name, (None,) * len(shape))
-        fits = len(pin) == len(shape) and all(
-            p is None or size in p for p, size in zip(pin, shape, strict=True)
-        )
-        self.require(fits, f"{name} would have shape {shape}")
-        axes = tuple(sorted({axis % len(shape) for axis in along})) if shape else ()
-        if (given := self.space.fixed.get(name)) is not None:
-            self._tensors[name] = spelt_out(given)
-            return
-        family, level = self._family(spec, families)
-        layout = self._layout(name, spec, is_distinct)
-        variant = 0
-        if layout != "contiguous":
-            variant = self.choose(f"variant {spec.name}", range(VARIANTS), self.scenario.variant)
-        may_have_specials = self.scenario.specials is not False and dtype in FLOATS
-        specials = self._specials(spec.name, shape, dtype) if may_have_specials else ()
-        if special := self._nonfinite(spec.name, shape, dtype):
-            specials, traits = (*specials, *special), traits | {"nonfinite": True}
-        if math.prod(shape) > _AT_ONCE and not form:  # a form may relate any rows, or other tensors
-            traits["chunk"] = max(_CHUNK // math.prod(shape[axis] for axis in axes), 1)
-        if spec.name in self.space.limits:
-            traits["limits"] = self.space.limits[spec.name]
-        elif self.space.operator.call and dtype in _WIDE_RANGES:
-            traits["moderate"] = True
-        self._tensors[name] = replace(
-            TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, specials), **traits
-        )
-
     def _nonfinite(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
         if not (self.space.draws_nonfinite(name) and dtype in FLOATS and 0 not in shape):
             return ()
-        kind = self.choose(
-            f"nonfinite {name}", [""] * 6 + [*NONFINITE], "" if self.scenario.specials is False else None
-        )
+        preferred = "" if self.scenario.specials is False else None
+        kind = self.choose(f"nonfinite {name}", [""] * 6 + [*NONFINITE], preferred)
         return ((self._edge(f"nonfinite {name}", shape), NONFINITE[kind]),) if kind else ()
 
     def _edge(self, name: str, shape: Shape) -> int:
@@ -414,9 +367,8 @@ class Plan:
         scenario, is_first = self.scenario, not self._tensors
         if families is None:
             # Most tensors stay ordinary, so that the odd one out is what a case tests.
-            families = ["normal"] * 12 + [
-                n for n, f in FAMILIES.items() if (spec.masks or not f.masks) and n != "masked_rows"
-            ]
+            suited = [n for n, f in FAMILIES.items() if (spec.masks or not f.masks) and n != "masked_rows"]
+            families = ["normal"] * 12 + suited
         wish = scenario.values if is_first or scenario.values == WELL_MIXED else scenario.others
         family = self.choose(f"values {spec.name}", families, wish)
         levels = FAMILIES[family].levels
@@ -425,22 +377,25 @@ class Plan:
             level = levels[0] if scenario.others_level is None else scenario.others_level
         return family, self.choose(f"level {spec.name}", levels, level)
 
-    def _layout(self, name: str, spec: Tensor, is_distinct: bool) -> str:
+    def _layout(self, name: str, spec: Tensor, is_distinct: bool) -> tuple[str, int]:
+        """And its variant."""
         if spec.is_dense:
-            return "contiguous"
+            return "contiguous", 0
         allowed = list(self.space.layouts)
         if is_distinct or spec.updated or spec.name in self.space.mutates:
             allowed = [each for each in allowed if each != "broadcast"] or ["contiguous"]
         slot = self._slots.setdefault(spec.name, len(self._slots))
         slot = slot if spec.name in self.space.operator.tensors else UPSTREAM
         wish = self.scenario.layout if self.scenario.only in (None, slot) else "contiguous"
-        return self.choose(layout_choice(name), allowed[:1] * 3 + allowed, wish)
+        if (layout := self.choose(layout_choice(name), allowed[:1] * 3 + allowed, wish)) == "contiguous":
+            return layout, 0
+        return layout, self.choose(f"variant {spec.name}", range(VARIANTS), self.scenario.variant)
 
     def _specials(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
-        values = special_values(FLOATS[dtype])
-        count = self.choose(
-            f"specials {name}", (0, 0, 1, 2, 3), 2 if self.scenario.specials and not self._tensors else None
-        )
+        if self.scenario.specials is False or dtype not in FLOATS:
+            return ()
+        values, is_wished = special_values(FLOATS[dtype]), self.scenario.specials and not self._tensors
+        count = self.choose(f"specials {name}", (0, 0, 1, 2, 3), 2 if is_wished else None)
         choices = [f"special {name} {number}" for number in range(0 if 0 in shape else count)]
         return tuple((self._edge(each, shape), self.choose(each, values)) for each in choices)
 
@@ -449,10 +404,7 @@ class Plan:
         operator, tensors = self.space.operator, self._tensors
         try:
             if not operator.call:
-                zeros = {
-                    n: np.broadcast_to(np.zeros((), dtypes.NUMPY[t.dtype]), t.shape)
-                    for n, t in tensors.items()
-                }
+                zeros = {n: np.broadcast_to(_ZEROS[x.dtype], x.shape) for n, x in tensors.items()}
                 is_mixed = is_well_mixed(tensors.values())
                 blank = Case(operator, zeros, recipe.options, recipe.output_dtype, well_mixed=is_mixed)
                 with suppress(OutsideDomain):
@@ -462,7 +414,7 @@ class Plan:
         except ValueError as error:
             raise Unfit(str(error)) from error
 
-    def _add_upstream(self, graph: Graph, dtype_of: Mapping[str, str]) -> None:
+    def _add_upstream(self, graph: Graph, dtype_of: Mapping[str, str], usual_dtype: str) -> None:
         first = next(iter(self._tensors.values()))
         for output, result in graph.outputs.items():
             has_gradient = not isinstance(result, Typed) or result.has_gradient
@@ -470,11 +422,10 @@ class Plan:
                 name, axes = GRADIENT + output, range(result.ndim)
                 along: Sequence[int] = first.along if result.ndim == len(first.shape) else axes
                 # Sums over the batch need their needles too.
-                if self.choose(
-                    f"across {name}", [False, True], self.scenario.rows > max(self.scenario.width, 64)
-                ):
+                is_tall = self.scenario.rows > max(self.scenario.width, 64)
+                if self.choose(f"across {name}", [False, True], is_tall):
                     along = [axis for axis in axes if axis not in along] or axes
-                self._add(name, Tensor(name), result.shape, along, None, "", dtype_of[output])
+                self.tensor(name, result.shape, along, form="", dtype=dtype_of.get(output, usual_dtype))
 
 
 def unless_brief(*scenarios: Scenario) -> list[Scenario]:
@@ -497,10 +448,7 @@ def _elements_wanted(scenario: Scenario, shape: Axes, floors: sizes.Sizes) -> in
     """The scenario's rows are wanted at a pinned width too, and its width beside pinned rows."""
     rows = [each for each in shape if isinstance(each, Axis) and each.role == "rows"]
     width = [each for each in shape if isinstance(each, int) or each.role == "width"]
-    least_rows, least_width = (
-        math.prod(sizes.shape_of(rows, floors)),
-        math.prod(sizes.shape_of(width, floors)),
-    )
+    least_rows, least_width = (math.prod(sizes.shape_of(each, floors)) for each in (rows, width))
     return max(scenario.rows, least_rows) * max(scenario.width, least_width)
 
 

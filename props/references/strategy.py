@@ -9,7 +9,7 @@ from hypothesis.strategies import SearchStrategy
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.references.example import Example
-from ulpcheck.props.search.drawn import generated
+from ulpcheck.props.search.strategies import generated
 
 # About one for each case of a default run.
 _COUNT = 120

@@ -117,26 +117,24 @@ _TOPMOST = [
 
 def boundary_draws(space: Space, is_brief: bool = False) -> Iterator[Draw]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
-    covering, seen, reasons = Covering(0), set(), [""]
+    covering, seen, reason = Covering(0), set(), ""
     rows = Counter[str]()  # that each assortment has filled, so that the next case goes on from there
-    if example := example_draw(space):
-        yield example
-    for scenario in chain(
-        boundary_scenarios(space, is_brief), () if is_brief else _rest_of_assortments(space, rows)
-    ):
+    yield from filter(None, [example_draw(space)])
+    rest = () if is_brief else _rest_of_assortments(rows)
+    for scenario in chain(boundary_scenarios(space, is_brief), rest):
         if members := FAMILIES[scenario.values].members:
             scenario = replace(scenario, level=rows[scenario.values] % len(members))
-        if scenario.pilot and not _attempted(space, scenario.pilot, covering, reasons):
+        try:
+            found = fitting_draw(space, scenario, covering)
+        except Unfit as unfit:
+            reason = str(unfit)
             continue
-        found = _attempted(space, scenario, covering, reasons)
         if found and (key := repr(replace(found.recipe, seed=0))) not in seen:
             rows[found.recipe.first.family] += found.recipe.first.rows
             seen.add(key)
             yield found
     if not seen:
-        raise BadValue(
-            f"no case of {space.operator.name} fits the given shape and fixed arguments: {reasons[-1]}"
-        )
+        raise BadValue(f"no case of {space.operator.name} fits the given shape and fixed arguments: {reason}")
 
 
 def example_draw(space: Space) -> Draw | None:
@@ -171,7 +169,7 @@ def _possible(space: Space, scenario: Scenario) -> Scenario:
     return scenario
 
 
-def _rest_of_assortments(space: Space, rows: Counter[str]) -> Iterator[Scenario]:
+def _rest_of_assortments(rows: Counter[str]) -> Iterator[Scenario]:
     """Where a case has few rows, the lists above leave out some of the families."""
     widths = cycle([7, 67, 2])
     for name, family in FAMILIES.items():
@@ -190,14 +188,15 @@ def _nonfinite(space: Space) -> list[Scenario]:
     ]
 
 
-def _attempted(space: Space, scenario: Scenario, covering: Covering, reasons: list[str]) -> Draw | None:
-    """`reasons` gets that of each attempt that fails. The later attempts give up the scenario's wishes."""
-    freer = replace(scenario, prefer={}, usual=False)
-    for attempt in range(_ATTEMPTS):
-        try:
-            found = new_draw(space, scenario if attempt < _ATTEMPTS // 2 else freer, covering)
-        except Unfit as unfit:
-            reasons.append(str(unfit))
-        else:
-            return found if not scenario.only_if or all(map(scenario.only_if, found.graphs)) else None
-    return None
+def fitting_draw(space: Space, scenario: Scenario, covering: Covering, attempt: int = 1) -> Draw | None:
+    """None if it lacks what the scenario is for. Later attempts give up its wishes; the last raises Unfit."""
+    if attempt == 1 and scenario.pilot and not fitting_draw(space, scenario.pilot, covering):
+        return None
+    wished = scenario if attempt <= _ATTEMPTS // 2 else replace(scenario, prefer={}, usual=False)
+    try:
+        found = new_draw(space, wished, covering)
+    except Unfit:
+        if attempt == _ATTEMPTS:
+            raise
+        return fitting_draw(space, scenario, covering, attempt + 1)
+    return found if not scenario.only_if or all(map(scenario.only_if, found.graphs)) else None

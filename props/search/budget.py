@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum
 
 EXAMPLES = 20
 # What a default run may spend on its cases. Only a large shape or a long reference reaches it.
@@ -16,23 +16,22 @@ WORK = 8e8
 AT_A_PINNED_SHAPE = 3
 
 
-class Share(NamedTuple):
-    """A part of a run. Each has a share of its own, since the cases alone would take all."""
+class Share(Enum):
+    """A part of a run. Each has a share of its own, since the cases alone would take all.
 
-    work: float  # a share of the budget's
-    cases: int  # that it gets however much work they are
-    until: float  # the share of the time by which it must end
+    It has a share of the work, a number of cases however much work they are, and the share of the time by
+    which it must end.
+    """
 
-
-CASES = Share(1, 0, 0.6)
-AFTER_A_FAILURE = Share(1 / 2, 1, 0.6)  # the rest of the cases
-COARSE_BANDS = Share(1 / 4, 1, 0.65)
-BLIND_BANDS = Share(1, 1, 0.65)  # the run is inconclusive otherwise
-STATES = Share(1 / 4, 1, 0.75)
-BLOCKS = Share(1, 1, 0.85)  # sizes around those of an autotuner's configs
-WORSENING = Share(1 / 8, 0, 0.8)
-HINTS = Share(1 / 4, 3, 0.87)
-SHRINKING = Share(1 / 4, 2, 0.95)
+    CASES = 1, 0, 0.6
+    AFTER_A_FAILURE = 1 / 2, 1, 0.6  # the rest of the cases
+    COARSE_BANDS = 1 / 4, 1, 0.65
+    BLIND_BANDS = 1, 1, 0.65  # the run is inconclusive otherwise
+    STATES = 1 / 4, 1, 0.75
+    BLOCKS = 1, 1, 0.85  # sizes around those of an autotuner's configs
+    WORSENING = 1 / 8, 0, 0.8
+    HINTS = 1 / 4, 3, 0.87
+    SHRINKING = 1 / 4, 2, 0.95
 
 
 @dataclass(frozen=True)
@@ -66,22 +65,21 @@ class Meter:
 
     def __init__(self, budget: Budget, is_interrupted: Callable[[], bool] = lambda: False) -> None:
         self.is_interrupted = is_interrupted
-        self.budget, self.work = budget, 0.0
+        self.budget, self.share, self.work = budget, Share.CASES, 0.0
         self.first_case = 0.0  # the work of that
         self._start = time.monotonic()
         self._most_work = self._deadline = math.inf
 
     def begin(self, share: Share) -> None:
-        budget = self.budget
-        self._most_work = self.work + max(share.work * budget.work, share.cases * self.first_case)
-        if not budget.explains and share in (AFTER_A_FAILURE, WORSENING, HINTS, SHRINKING):
+        budget, self.share, (work, cases, until) = self.budget, share, share.value
+        self._most_work = self.work + max(work * budget.work, cases * self.first_case)
+        if budget.spends_time_on_cases:
+            until = 1 if share in (Share.CASES, Share.AFTER_A_FAILURE, Share.STATES) else math.inf
+        self._deadline = self._start + until * budget.seconds
+        if budget.is_endless and share in (Share.CASES, Share.STATES):
+            self._most_work = math.inf
+        elif not budget.explains and share in (Share.HINTS, Share.SHRINKING):
             self._most_work = -math.inf
-        if not budget.spends_time_on_cases:
-            self._deadline = self._start + share.until * budget.seconds
-        elif share in (CASES, AFTER_A_FAILURE, STATES):
-            self._deadline = self._start + budget.seconds
-        else:
-            self._deadline = math.inf
 
     @property
     def is_out_of_work(self) -> bool:

@@ -10,15 +10,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product, zip_longest
-from typing import NamedTuple
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.cases.states import State
 from ulpcheck.props.kernel.autotuning import kernel_of
+from ulpcheck.props.kernel.outcome import Digests
 from ulpcheck.props.search.coverage import well_mixed
+from ulpcheck.props.search.examiner import Examined, Examiner
 from ulpcheck.props.verdicts.account import WARNING
-from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.judge import Expected, Judgement
 
 # Whole blocks and the elements beyond them, the most telling first.
 _AROUND = ((1, 1), (2, 0), (2, 1), (1, -1), (1, 0))
@@ -29,13 +30,7 @@ _MOST_PRODUCT, _MOST_ELEMENTS = 2**22, 2**17
 _MOST_NAMED = 3  # configs in a warning
 
 Sizes = tuple[tuple[str, int], ...]
-
-
-class _Start(NamedTuple):
-    """A case that launches a kernel, which some do only without gradients."""
-
-    draw: Draw
-    state: State
+_Start = tuple[Draw, State]  # a case that launches a kernel, which some do only without gradients
 
 
 @dataclass
@@ -65,8 +60,8 @@ class ConfigAccount:
 class Configs:
     """One run's. For a kernel with no autotuner it changes no case, and adds none."""
 
-    def __init__(self) -> None:
-        self.account = ConfigAccount()
+    def __init__(self, examiner: Examiner) -> None:
+        self._examiner, self.account = examiner, ConfigAccount()
         self.due: set[str] = set()  # every case runs in each of these, while they are set
         self._blocks: dict[str, list[int]] = {}
         self._turns = Counter[str]()
@@ -81,15 +76,21 @@ class Configs:
         order = sorted(shuffled, key=lambda name: (name not in self.due, self._turns[name]))
         return case.with_configs([*case.configs, *order])
 
-    def others(self, first: Judgement) -> Iterator[Case]:
+    def rerun(
+        self, first: Judgement, usual: Digests, draw: Draw | None, expected: Expected | None = None
+    ) -> Iterator[Examined]:
         """The case again, in each config that is due or has not been judged. All kernels change at once."""
-        tuning, waiting = first.outcome.tuning, defaultdict[str, list[str]](list)
+        meter, tuning, waiting = self._examiner.meter, first.outcome.tuning, defaultdict[str, list[str]](list)
         for name in tuning.offered if _is_judged(first) else ():
             is_new = not self.account.judged[name] and name not in self._unfit
             if (is_new or name in self.due) and name not in (*tuning.ran, *tuning.unfit):
                 waiting[kernel_of(name)].append(name)
         for names in zip_longest(*waiting.values()):
-            yield first.case.with_configs([*filter(None, names), *tuning.ran])
+            if meter.is_late or meter.is_interrupted() or (meter.is_short_of_time and not self.due):
+                return
+            case = first.case.with_configs([*filter(None, names), *tuning.ran])
+            self.enter(judgement := self._examiner.reexamine(case, usual, expected), draw)
+            yield Examined(judgement, draw)
 
     def enter(self, judgement: Judgement, draw: Draw | None) -> None:
         case, tuning, account = judgement.case, judgement.outcome.tuning, self.account
@@ -104,7 +105,7 @@ class Configs:
         if draw and case.is_drawn and tuning.ran and _is_judged(judgement):
             self._longest |= Counter(draw.sizes)
             for name in [*tuning.offered, *map(kernel_of, tuning.offered)]:
-                self._starts.setdefault(name, _Start(draw, State(case.state.mode, case.state.frozen)))
+                self._starts.setdefault(name, (draw, State(case.state.mode, case.state.frozen)))
 
     def around_blocks(self, space: Space) -> Iterator[tuple[Draw, State]]:
         """Cases of ordinary values. While each is visited, the configs that it is for are due."""
@@ -113,12 +114,12 @@ class Configs:
             start = self._starts.get(name) or self._starts.get(kernel_of(name))
             if start and (self.account.judged[name] or name not in self._unfit):
                 for block in blocks:
-                    for sizes in self._resized(start.draw, whole * block + beyond, beyond > 0):
-                        wanted.setdefault((id(start.draw), sizes), (start, set()))[1].add(name)
-        for (_, sizes), (start, self.due) in wanted.items():
-            draw = redraw(space, well_mixed(start.draw) | dict(sizes))
+                    for sizes in self._resized(start[0], whole * block + beyond, beyond > 0):
+                        wanted.setdefault((id(start[0]), sizes), (start, set()))[1].add(name)
+        for (_, sizes), ((first, state), self.due) in wanted.items():
+            draw = redraw(space, well_mixed(first) | dict(sizes))
             if draw and (len(sizes) == 1 or draw.elements <= _MOST_ELEMENTS):
-                yield draw, start.state
+                yield draw, state
 
     def _resized(self, draw: Draw, length: int, is_also_at_once: bool) -> Iterator[Sizes]:
         """Each axis that can have that length."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.cases.case import GRADIENT, Case, build
 from ulpcheck.props.cases.plan import Draw
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
@@ -13,13 +13,13 @@ from ulpcheck.props.kernel import parameters, triton
 from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
-from ulpcheck.props.kernel.outcome import FATAL, Conditions, Digests, Outcome, Problem
+from ulpcheck.props.kernel.outcome import FATAL, Conditions, Digests, Outcome
 from ulpcheck.props.kernel.ranks import Leader
 from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process import internals
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.search.budget import Budget, Meter, Spent
-from ulpcheck.props.verdicts.account import REFERENCE_RAISES
+from ulpcheck.props.verdicts.account import CHANGES_RESULTS, REFERENCE_RAISES
 from ulpcheck.props.verdicts.excuses import references_own
 from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
@@ -27,6 +27,11 @@ from ulpcheck.props.verdicts.known import KnownFault
 # The work of a guarded call, and of each element of its case. Those that it makes count too.
 _CALL, _AN_ELEMENT = 100_000, 2
 _FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
+
+
+class Examined(NamedTuple):
+    judgement: Judgement
+    draw: Draw | None  # a saved case has none
 
 
 class Examiner:
@@ -47,6 +52,7 @@ class Examiner:
         )
         self.compilations = Compilations()
         self.caveats: list[str] = []  # what must be said beside any verdict
+        self.notes: dict[object, str] = {}  # for the run's report, one on each subject
         self._has_parameters = False
 
     def __enter__(self) -> "Examiner":
@@ -86,20 +92,18 @@ class Examiner:
             self.caveats.append(parameters.warning(outcome.parameters))
         return outcome
 
-    def screen(
-        self,
-        case: Case,
-        outcome: Outcome | None = None,
-        contract: Contract | None = None,
-        partial: bool = False,
-    ) -> Judgement:
-        """One more judgement for a diagnosis, by default of a new call. It may raise Spent."""
-        if self.meter.is_spent:
-            raise Spent
-        outcome = self.run(case) if outcome is None else outcome
-        found = judge(case, outcome, contract or self.conditions.contract, confirm=False, partial=partial)
+    def judge(self, case: Case, outcome: Outcome | None = None, **how: Any) -> Judgement:
+        """By the screen; by default of a new call, and under the run's contract."""
+        how.setdefault("contract", self.conditions.contract)
+        found = judge(case, outcome or self.run(case), confirm=False, **how)
         self.meter.work += found.work
         return found
+
+    def screen(self, case: Case, outcome: Outcome | None = None, **how: Any) -> Judgement:
+        """One more judgement for a diagnosis. It may raise Spent."""
+        if self.meter.is_spent:
+            raise Spent
+        return self.judge(case, outcome, **how)
 
     def expected(self, case: Case, draw: Draw | None) -> Expected:
         """Takes over the graph that planned the case."""
@@ -107,16 +111,13 @@ class Examiner:
 
     def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
         """The screen's judgements of `case` and its next steps, up to the first that fails."""
-        judgements: list[Judgement] = []
-        following: Case | None = case
-        while following:
-            judgement = self._judged(following, None, expected if following is case else None)
-            judgements.append(judgement)
-            if judgement.problems or judgement.outcome.skipped or case.state != USUAL:
+        judgements = [last := self._judged(case, None, expected)]
+        step = case
+        while case.state == USUAL and not (last.problems or last.outcome.skipped):
+            following = case.operator.sampling.next_step(step, last.outcome.outputs)
+            if not following or not self._can_follow(case, following):
                 break
-            following = case.operator.sampling.next_step(following, judgement.outcome.outputs)
-            if following and not self._can_follow(case, following):
-                break
+            judgements.append(last := self._judged(step := following))
         return judgements
 
     def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
@@ -129,8 +130,8 @@ class Examiner:
                 return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
             alone = references_own(case, own.device, State(case.state.mode, case.state.frozen))
             if alone.digests() != own.digests():  # the earlier calls rightly change the results
-                unjudged = Judgement(case, self.conditions.contract, Outcome())  # only a row is traced whole
-                return self._judged(case, None, None) if case.state.earlier else unjudged
+                unjudged = Judgement(case, self.conditions.contract, Outcome(skipped=CHANGES_RESULTS))
+                return self._judged(case) if case.state.earlier else unjudged  # only a row is traced whole
         return self._judged(case, usual, expected)
 
     def rules_out(self, state: State) -> bool:
@@ -140,32 +141,27 @@ class Examiner:
             return any(not name.startswith(GRADIENT) for name in mutates)
         return state.order in OVERLAPPING and WORKSPACE in mutates
 
-    def explanation(self, judgement: Judgement, problem: Problem) -> KnownFault | None:
-        return next((fault for fault in self.known if fault.explains(judgement, problem)), None)
-
     def _can_follow(self, case: Case, next_step: Case) -> bool:
         """A next step may change only options that the kernel takes and the user has not fixed."""
         free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
         return all(name in free or value == case.options[name] for name, value in next_step.options.items())
 
-    def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
-        outcome, contract = self.run(case, self.compilations.may_compile(case)), self.conditions.contract
+    def _judged(
+        self, case: Case, usual: Digests | None = None, expected: Expected | None = None
+    ) -> Judgement:
+        outcome = self.run(case, self.compilations.may_compile(case))
         as_run = (outcome.culprit or case).with_configs(outcome.tuning.ran)
         is_plain = not (outcome.problems or outcome.skipped or outcome.others)
         if usual and is_plain and _is_settled(case, outcome, usual):
-            judgement = Judgement(as_run, contract, outcome)
+            judgement = Judgement(as_run, self.conditions.contract, outcome)
         else:
-            known = None if outcome.culprit else expected
-            judgement = judge(as_run, outcome, contract, confirm=False, expected=known)
-        self.meter.work += judgement.work
+            judgement = self.judge(as_run, outcome, expected=None if outcome.culprit else expected)
         self.meter.first_case = self.meter.first_case or judgement.work
-        if self._isolated and self._suggests_corruption(judgement):
+        if self._isolated and self.conditions.device == "cpu" and self._may_have_corrupted(judgement):
             was_used = self._isolated.survived > 1
             self._isolated.retire()
-            if was_used:  # the damage may be an earlier call's, whose own results were right
+            if was_used and judgement.problems:  # the damage may be an earlier call's, which was right itself
                 return self._judged(case, usual, expected)
-        elif self._isolated and self._risked_corruption(judgement):
-            self._isolated.retire()
         self._unless_by_chance(judgement)
         self.compilations.enter(case, outcome)
         self.compilations.has_failed |= bool(judgement.problems)
@@ -179,9 +175,7 @@ class Examiner:
             if not doubted or not case.recipe:
                 return
             fresh = build(case.operator, replace(case.recipe, seed=case.recipe.seed + attempt))
-            again = judge(fresh, self.run(fresh), judgement.contract, confirm=False)
-            self.meter.work += again.work
-            doubted -= {problem.subject for problem in again.problems}
+            doubted -= {problem.subject for problem in self.judge(fresh).problems}
         for name in doubted:
             judgement.scores[name].typical = None
             judgement.scores[name].aside = "it failed once, but not on fresh values"
@@ -203,22 +197,18 @@ class Examiner:
             skipped=reason, warning=warning if loud.cause in FATAL else None, compilation=outcome.compilation
         )
 
-    def _suggests_corruption(self, judgement: Judgement) -> bool:
-        """The search goes on past torch's known faults, and what they damage must not fail a later case.
+    def _may_have_corrupted(self, judgement: Judgement) -> bool:
+        """The search goes on past known faults, and what they damage must not fail a later case.
 
-        Wrong values in half precision are left out: most cases have them, from sums kept in that format.
-        So are those of compiled code, which a fresh worker would take many seconds to build again.
+        One that is known to crash may also return right results. Wrong values in half precision are left
+        out: most cases have them, from sums kept in that format. So are those of compiled code, which a fresh
+        worker would take many seconds to build again.
         """
-        reference = self.kernel.reference
-        may_corrupt = bool(reference and reference.isolate and self.conditions.device == "cpu")
+        if any("crash" in fault.causes and fault.could_show(judgement) for fault in self.known):
+            return True
         values_count = judgement.case.storage.precision >= 24 and not judgement.outcome.compilation
-        return may_corrupt and any(values_count or each.cause != "value" for each in judgement.problems)
-
-    def _risked_corruption(self, judgement: Judgement) -> bool:
-        """A fault that is known to crash may also return right results, and leave the heap damaged."""
-        return self.conditions.device == "cpu" and any(
-            "crash" in fault.causes and fault.could_show(judgement) for fault in self.known
-        )
+        is_wrong = any(values_count or each.cause != "value" for each in judgement.problems)
+        return bool(is_wrong and self.kernel.reference and self.kernel.reference.isolate)
 
     def _save(self, path: Path, case: Case) -> None:
         casefiles.save(path, casefiles.Recording(case, self.conditions, None, self.kernel.name, {}))

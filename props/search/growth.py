@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.kernel.outcome import Outcome
+from ulpcheck.props.search.examiner import Examiner
 
 Sizes = dict[str, int]
 
 # Of one call: the elements of all the tensors that it makes, and its time beyond that of a small case.
 _MOST_ELEMENTS, _MOST_SECONDS = 2**27, 20
 _SMALL = 256  # an axis may be so long whatever the kernel took
+_LEFT_OUT = "the largest sizes were left out, since the kernel would take too much "
 
 
 class _Measured(NamedTuple):
@@ -26,19 +28,17 @@ class _Measured(NamedTuple):
 
 
 class Growth:
-    def __init__(self, space: Space) -> None:
-        self._space = space
+    def __init__(self, space: Space, examiner: Examiner) -> None:
+        self._space, self._notes = space, examiner.notes
         self._measured: dict[object, _Measured] = {}  # the latest of each order of sizes
-        self.limits: set[str] = set()  # "memory" and "time", where those left a case out
 
     def enter(self, draw: Draw, outcome: Outcome) -> None:
         """A call whose tensors were not counted is taken to be in proportion to the nearest that was."""
         sizes = draw.sizes
         scaled = (each.elements * math.prod(_ratios(sizes, each.sizes)) for each in self._measured.values())
         elements = outcome.elements_made or min(scaled, default=0)
-        if not outcome.skipped:
-            key = tuple((name, size.bit_length()) for name, size in sizes.items())
-            self._measured[key] = _Measured(sizes, elements, outcome.seconds)
+        key = tuple((name, size.bit_length()) for name, size in sizes.items())
+        self._measured[key] = _Measured(sizes, elements, outcome.seconds)
 
     def up_to(self, draw: Draw) -> Iterator[Draw]:
         """The draw if it fits, after any smaller ones that it takes to show that. Enter each in turn."""
@@ -49,7 +49,7 @@ class Growth:
                 longest = max(sizes, key=sizes.__getitem__)
                 sizes[longest] = (sizes[longest] + 1) // 2  # one past a block, if it was
             if sizes in tried:
-                self.limits.add(limit)
+                self._notes[limit] = _LEFT_OUT + limit
                 return
             tried.append(sizes)
             if smaller := redraw(self._space, draw.values | sizes):
@@ -63,19 +63,14 @@ class Growth:
         earlier = [(each, _ratios(sizes, each.sizes)) for each in self._measured.values()]
         if any(max(ratios) == 1 for _, ratios in earlier):
             return None
-        if min(x.elements * math.prod(ratios) * max(ratios) for x, ratios in earlier) > self._most_elements:
+        # The user has asked for the first case's sizes, and a few times as much must be tried.
+        most = max(_MOST_ELEMENTS, 16 * earlier[0][0].elements)
+        if min(x.elements * math.prod(ratios) * max(ratios) for x, ratios in earlier) > most:
             return "memory"
         # Compiling and tuning take as long for a small case, and do not grow.
         usual = statistics.median_low(each.seconds for each, _ in earlier)
         nearest, ratios = min(earlier, key=lambda each: math.prod(each[1]))
-        if (nearest.seconds - usual) * math.prod(ratios) > _MOST_SECONDS:
-            return "time"
-        return None
-
-    @property
-    def _most_elements(self) -> float:
-        """The user has asked for the first case's sizes, and a few times as much must be tried."""
-        return max(_MOST_ELEMENTS, 16 * next(iter(self._measured.values())).elements)
+        return "time" if (nearest.seconds - usual) * math.prod(ratios) > _MOST_SECONDS else None
 
 
 def _ratios(sizes: Sizes, earlier: Sizes) -> list[float]:

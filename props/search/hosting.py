@@ -1,22 +1,12 @@
 """Speaking to the user's own Hypothesis test, from inside it. Outside any test, these do nothing."""
 
-import random
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import hypothesis
-from hypothesis import strategies as st
-from hypothesis.errors import Frozen, InvalidArgument
-
-from ulpcheck.props.cases.plan import Draw
-from ulpcheck.props.search.strategies import FAR
-
-T = TypeVar("T")
-
-_WATCHED = 11
-_LARGE, _BALLAST = 2**15, 400
+from hypothesis import control
+from hypothesis.errors import InvalidArgument
 
 
 def steer(score: float, label: str) -> None:
@@ -37,51 +27,19 @@ def is_reported(text: str) -> bool:
     return note.was_formatted
 
 
-class Clock:
-    """Keeps checks out of a test's deadline, in which Hypothesis does not count what happens during a draw.
+@contextmanager
+def untimed() -> Iterator[None]:
+    """Keeps a block out of the test's deadline, which leaves out the time that draws take.
 
-    Its health check does count that, from a run's simplest example through the next ten. Those stay under the
-    deadline, whose error names the remedy, and are kept small.
+    The health check of slow draws would count it, so it is taken back when the example ends. Should
+    Hypothesis stop keeping these times, a slow check meets the deadline, whose error names the remedy.
     """
-
-    def __init__(self) -> None:
-        self._watched = 0
-
-    def draw(self, draw: st.DrawFn, strategy: st.SearchStrategy[Draw]) -> "tuple[Draw, HostedExample]":
-        chooser = draw(st.randoms(use_true_random=False))
-        is_simplest = chooser.randint(FAR, FAR + 2**20) == FAR
-        found = draw(strategy)
-        # Hypothesis keeps its first examples small, and measures them by their number of draws.
-        for _ in range(_BALLAST * (found.elements > _LARGE)):
-            chooser.randint(0, 0)
-        self._watched = _WATCHED if is_simplest else max(self._watched - 1, 0)
-        return found, HostedExample(draw(st.data()), is_early=self._watched > 0)
-
-
-@dataclass(frozen=True)
-class HostedExample:
-    data: st.DataObject
-    is_early: bool
-
-    def untimed(self, work: Callable[[], T], text: str) -> T:
-        results: list[T] = []
-        states = [random.getstate()]
-
-        @st.composite
-        def working(draw: st.DrawFn) -> _Note:
-            draw(st.none())
-            try:
-                results.append(work())
-            finally:  # Hypothesis warns if a draw moves this generator, and a kernel may
-                states.append(random.getstate())
-                random.setstate(states[0])
-            return _Note(text)
-
-        if hypothesis.currently_in_test_context() and hypothesis.settings().deadline is not None:
-            with suppress(Frozen):  # the case was kept from an earlier example
-                self.data.draw(working(), label="ulpcheck")
-            random.setstate(states[-1])
-        return results[0] if results else work()
+    start = time.perf_counter()
+    yield
+    if hypothesis.currently_in_test_context():
+        times = getattr(control.current_build_context().data, "draw_times", {})
+        times[__name__] = times.get(__name__, 0) + time.perf_counter() - start
+        control.cleanup(lambda: times.pop(__name__, None))
 
 
 class _Note:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from ulpcheck.oracles.formats import Shape
-from ulpcheck.props.cases.case import TensorRecipe
 from ulpcheck.props.cases.covering import Covering, Trait
 from ulpcheck.props.cases.layouts import VARIANTS, place
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Choice, Draw, layout_choice, size_bands
+from ulpcheck.props.search.budget import Meter
 
 # Which tensors are strided at once. A kernel may ignore any argument's strides, look only at the first
 # tensor's, have a fast path for a layout that all share, or forget one argument in the test for that path.
@@ -23,59 +22,61 @@ _ALONE: dict[Trait, str] = {
     ("vectors divide it", True): "offset",
     ("is a batch of one", True): "channels_last",
 }
+# A case gets two other layouts, or one if it has more than the first of these elements. Past the second
+# it gets none, unless the run's first case was about as large.
+_SMALL, _LARGE = 2**12, 2**15
 
 
 class Layouts:
-    """One run's. Each method gives a draw with some of its contiguous tensors strided."""
+    """One run's."""
 
-    def __init__(self) -> None:
-        self._covering = Covering(0)
-        self._untried = dict(_ALONE)
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._covering, self._untried = meter, Covering(0), dict(_ALONE)
+        self._first_elements = 0
 
-    def another(self, draw: Draw) -> Draw | None:
+    def others(self, draw: Draw) -> Iterator[Draw]:
+        """The draw with some of its contiguous tensors strided."""
+        meter, is_first = self._meter, not self._first_elements
+        self._first_elements = self._first_elements or draw.elements
+        if draw.elements > max(_LARGE, 4 * self._first_elements) or not (free := _free(draw)):
+            return
+        # Equal values would hide a misplaced read.
+        has_constants = any(each.family == "constant" for each in draw.recipe.tensors.values())
+        for trait in [] if has_constants or meter.budget.is_brief or meter.is_spent else _traits(draw):
+            if keys := [key for key, layouts in free.items() if self._untried.get(trait) in layouts]:
+                layout = self._untried.pop(trait)
+                yield from (_placed(draw, {key: (layout, 1)}) for key in keys)
+        for _ in range(2 if draw.elements <= _SMALL and not meter.budget.is_brief else 1):
+            if is_first or not meter.is_spent:
+                yield self._another(draw, free)
+
+    def _another(self, draw: Draw, free: dict[str, list[str]]) -> Draw:
         """In a way that has not met the case's other traits."""
-        if not (free := _free(draw)):
-            return None
-        traits, placed = _traits(draw), dict[str, tuple[str, int]]()
-        for keys in self._groups(list(free), traits):
-            shape, layouts = free[keys[0]]
-            layout = self._covering.pick(" and ".join(keys), layouts, traits)
-            variant = self._covering.pick(
-                f"variant {layout}", _variants(layout, shape), [*traits, ("of", keys[0])]
-            )
-            placed |= {key: (layout, variant) for key in keys if layout in free[key].layouts}
+        pick, traits, placed = self._covering.pick, _traits(draw), dict[str, tuple[str, int]]()
+        shapes = {layout_choice(name): _outline(each.shape) for name, each in draw.recipe.tensors.items()}
+        keys = list(free)
+        grouping = pick("grouping", _GROUPINGS, traits) if keys[1:] else _EACH
+        if grouping in (_ONE, _EACH_BUT_FIRST):
+            keys = [pick("alone", keys, traits)] if grouping == _ONE else keys[1:]
+        for group in [keys] if grouping == _ALL_ALIKE else [[each] for each in keys]:
+            first = group[0]
+            layout = pick(" and ".join(group), free[first], traits)
+            variant = pick(f"variant {layout}", _variants(layout, shapes[first]), [*traits, ("of", first)])
+            placed |= {key: (layout, variant) for key in group if layout in free[key]}
         return _placed(draw, placed)
 
-    def each_alone(self, draw: Draw) -> Iterator[Draw]:
-        """For the first case that suits a fast path. Equal values would hide a misplaced read."""
-        if any(each.family == "constant" for each in draw.recipe.tensors.values()):
-            return
-        for trait in [each for each in _traits(draw) if each in self._untried]:
-            layout = self._untried[trait]
-            if keys := [key for key, each in _free(draw).items() if layout in each.layouts]:
-                del self._untried[trait]
-                yield from (_placed(draw, {key: (layout, 1)}) for key in keys)
 
-    def _groups(self, free: list[str], traits: Sequence[Trait]) -> list[list[str]]:
-        """The choices of layout to change, with those that get the same layout together."""
-        grouping = self._covering.pick("grouping", _GROUPINGS, traits) if free[1:] else _EACH
-        if grouping == _ALL_ALIKE:
-            return [free]
-        if grouping == _ONE:
-            return [[self._covering.pick("alone", free, traits)]]
-        return [[each] for each in (free if grouping == _EACH else free[1:])]
-
-
-class _Free(NamedTuple):
-    outline: Shape
-    layouts: list[str]
-
-
-def _free(draw: Draw) -> dict[str, _Free]:
-    """By its choice of layout, each tensor that could have another."""
-    tensors = {layout_choice(name): each for name, each in draw.recipe.tensors.items()}
-    found = {key: _Free(_outline(x.shape), _layouts(draw.choices.get(key), x)) for key, x in tensors.items()}
-    return {key: each for key, each in found.items() if each.layouts}
+def _free(draw: Draw) -> dict[str, list[str]]:
+    """By each tensor's choice of layout, those that would change its strides and not its values."""
+    free = {}
+    for name, tensor in draw.recipe.tensors.items():
+        choice = draw.choices.get(key := layout_choice(name))
+        allowed = dict.fromkeys(choice.candidates if choice and choice.value == "contiguous" else ())
+        changing = [
+            each for each in allowed if each != "broadcast" and _variants(each, _outline(tensor.shape))
+        ]
+        free[key] = [each for each in changing for _ in range(_WEIGHTS.get(each, 1))]
+    return {key: layouts for key, layouts in free.items() if layouts}
 
 
 def _placed(draw: Draw, placed: Mapping[str, tuple[str, int]]) -> Draw:
@@ -88,13 +89,6 @@ def _placed(draw: Draw, placed: Mapping[str, tuple[str, int]]) -> Draw:
             shared = choices.setdefault(f"variant {base_name(name)}", Choice(variant, range(VARIANTS)))
             tensors[name] = replace(tensor, layout=layout, variant=shared.value)
     return Draw(replace(draw.recipe, tensors=tensors), choices, draw.implied)
-
-
-def _layouts(choice: Choice | None, tensor: TensorRecipe) -> list[str]:
-    """Those that would change the tensor's strides and not its values, each as often as its weight."""
-    allowed = dict.fromkeys(choice.candidates if choice and choice.value == "contiguous" else ())
-    changing = [each for each in allowed if each != "broadcast" and _variants(each, _outline(tensor.shape))]
-    return [each for each in changing for _ in range(_WEIGHTS.get(each, 1))]
 
 
 def _outline(shape: Shape) -> Shape:

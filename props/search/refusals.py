@@ -1,10 +1,10 @@
 """The sizes and layouts that a kernel itself refuses. The search learns its rules, and stays inside them."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ulpcheck.props.cases.plan import Draw, Space, redraw
+from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.search.examiner import Examiner
 
 _PROBES = (1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
@@ -62,7 +62,6 @@ class Refusals:
         self._space, self._examiner = space, examiner
         self._usual: dict[str, int] = {}  # the sizes of the first case that it took
         self._rules: dict[str, Rule] = {}
-        self._said: dict[str, str] = {}  # the kernel's first words on "sizes", and on "layouts"
 
     def take(self, draw: Draw) -> None:
         """One that the kernel ran."""
@@ -72,26 +71,26 @@ class Refusals:
         sizes = {name: self._rules[name].nearest(x) for name, x in draw.sizes.items() if name in self._rules}
         return draw if sizes.items() <= draw.sizes.items() else redraw(self._space, draw.values | sizes)
 
-    def explain(self, draw: Draw, words: str) -> Draw | None:
+    def explain(self, draw: Draw, refusal: Outcome) -> Draw | None:
         """Learns why the kernel refused it. Gives the nearest case that it should take, if it finds why."""
         for name, size in draw.sizes.items():
             if size != self._usual.get(name, size) and self._takes(name, size) is False:
                 self._learn(name, size, draw.choices[name].times)
-                self._said.setdefault("sizes", words)
+                rules = "; ".join(f"{n.removeprefix('size ')} is {rule}" for n, rule in self._rules.items())
+                note = f"left out: sizes that the kernel refuses ({refusal.skipped}), so {rules}"
+                self._examiner.notes["sizes"] = note
         if (fitted := self.fitted(draw)) is not draw:
             return fitted
-        dense = {name: "contiguous" for name in draw.choices if name.startswith("layout ")}
-        if dense.items() <= draw.values.items():
+        dense = draw.values | {name: "contiguous" for name in draw.choices if name.startswith("layout ")}
+        if dense == draw.values or not (fitted := redraw(self._space, dense)) or self._is_refused(fitted):
             return None
-        fitted = redraw(self._space, draw.values | dense)
-        if not fitted or self._is_refused(fitted):
-            return None
-        self.enter_layout(words)
+        self.enter_layout(refusal)
         return fitted
 
-    def enter_layout(self, words: str) -> None:
+    def enter_layout(self, refusal: Outcome) -> None:
         """It refused a case that it had run in another layout."""
-        self._said.setdefault("layouts", words)
+        note = f"left out: layouts that the kernel refuses ({refusal.skipped})"
+        self._examiner.notes.setdefault("layouts", note)
 
     def _learn(self, name: str, refused: int, times: int) -> None:
         usual, is_new = self._usual[name], name not in self._rules
@@ -114,11 +113,3 @@ class Refusals:
 
     def _is_refused(self, draw: Draw) -> bool:
         return self._examiner.run(draw.build(self._space.operator)).is_refused
-
-    @property
-    def notes(self) -> Iterator[str]:
-        if self._rules:
-            rules = "; ".join(f"{name.removeprefix('size ')} is {rule}" for name, rule in self._rules.items())
-            yield f"left out: sizes that the kernel refuses ({self._said['sizes']}), so {rules}"
-        if "layouts" in self._said:
-            yield f"left out: layouts that the kernel refuses ({self._said['layouts']})"

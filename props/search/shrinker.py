@@ -14,9 +14,7 @@ from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.worsening import filled
 from ulpcheck.props.verdicts.judge import Judgement
 
-_ATTEMPTS = 300
-# A known fault is only an illustration, so it gets few. A crash counts as several, since it costs a worker.
-_ATTEMPTS_IF_KNOWN, _CRASH = 3, 3
+_CRASH = 3  # counts as so many attempts, since it costs a worker
 # Other sizes draw other numbers, so a cheap candidate gets more than one chance to fail.
 _SEEDS, _CHEAP = 3, 64
 
@@ -30,58 +28,39 @@ class Shrinker:
     best: Draw
     judgement: Judgement
     recurs: Callable[[Judgement], bool]
-    is_known: bool
-
-    _passing: set[str] = field(default_factory=set)
-    _attempts: int = 0
+    attempts: int  # that are left
+    _tried: set[str] = field(default_factory=set)
 
     def run(self) -> Judgement:
         with suppress(Spent):
-            while any(self._fails(self.best, each) for each in self._state.simpler()):
+            while any(self._fails(self.best, each) for each in self.judgement.case.state.simpler()):
                 pass
             while self._improve():
                 pass
         return self.judgement
 
-    @property
-    def _state(self) -> State:
-        """Every candidate is called in it."""
-        return self.judgement.case.state
-
-    def _fails(self, candidate: Draw, state: State | None = None) -> bool:
-        if state or candidate.recipe != self.best.recipe:
-            state = state or self._state
-            if (key := repr((candidate.recipe, state))) in self._passing:
-                return False
-            if not (judgement := self._attempt(candidate, state)) or not self.recurs(judgement):
-                self._passing.add(key)
-                return False
-            self.judgement = judgement
-        self.best = candidate
-        return True
-
-    def _attempt(self, candidate: Draw, state: State) -> Judgement | None:
-        if (
-            self._attempts >= (_ATTEMPTS_IF_KNOWN if self.is_known else _ATTEMPTS)
-            or self.examiner.meter.is_spent
-        ):
+    def _fails(self, candidate: Draw, state: State) -> bool:
+        if (key := repr((candidate.recipe, state))) in self._tried:
+            return False
+        if self.attempts <= 0 or self.examiner.meter.is_spent:
             raise Spent
-        if not fits(case := candidate.build(self.space.operator).in_state(state)):
-            return None
-        case = case.with_configs(configs := self.judgement.case.configs)
+        self._tried.add(key)
+        configs = self.judgement.case.configs
+        if not fits(case := candidate.build(self.space.operator).in_state(state).with_configs(configs)):
+            return False
         judgement = self.examiner.examine(case, self.examiner.expected(case, candidate))[-1]
-        self._attempts += _CRASH if judgement.outcome.has_died else 1
+        self.attempts -= _CRASH if judgement.outcome.has_died else 1
         # A smaller size may have the config pruned, and another's failure is not this one.
-        others = set(judgement.case.configs) - set(configs)
-        return judgement if set(map(kernel_of, others)).isdisjoint(map(kernel_of, configs)) else None
+        others = {kernel_of(each) for each in judgement.case.configs if each not in configs}
+        if is_kept := others.isdisjoint(map(kernel_of, configs)) and self.recurs(judgement):
+            self.best, self.judgement = candidate, judgement
+        return is_kept
 
     def _improve(self) -> bool:
         """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""
-        before = self.best.recipe
+        before, first = self.best.recipe, ("size ", EXAMPLE_CHOICE)
         assorted = [f"values {name}" for name in self.best.assortments]  # fewer rows would lose families
-        for name in sorted(
-            self.best.choices, key=lambda x: (x not in assorted, not x.startswith(("size ", EXAMPLE_CHOICE)))
-        ):
+        for name in sorted(self.best.choices, key=lambda x: (x not in assorted, not x.startswith(first))):
             if name == "seed" or name not in self.best.choices:
                 continue
             value, candidates, _ = self.best.choices[name]
@@ -98,26 +77,23 @@ class Shrinker:
     def _lower(self, name: str) -> None:
         """The first few sizes, those one past a block, and then a bisection for a threshold."""
         value, sizes, _ = self.best.choices[name]
-        low, high = int(sizes[0] == 0), sizes.index(value)
-        if any(self._accepts({name: size}) for size in sizes[low : min(low + 3, high)]):
-            return
-        past_blocks = [2**power + 1 for power in range(2, value.bit_length())]
-        any(self._accepts({name: size}) for size in past_blocks if size < value and size in sizes)
+        low = int(sizes[0] == 0)
+        leaps = [*sizes[low : low + 3], *(2**power + 1 for power in range(2, value.bit_length()))]
+        any(self._accepts({name: size}) for size in leaps if size < value and size in sizes)
         low, high = low + 2, sizes.index(self.best.choices[name].value)
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self._accepts({name: sizes[middle]}) else (middle, high)
 
     def _accepts(self, change: dict[str, Any]) -> bool:
-        best = self.best
-        values = best.values | change
+        best, values = self.best, self.best.values | change
         for seed in [values["seed"], *range(_SEEDS)]:
             if not (candidate := redraw(self.space, values | {"seed": seed})):
                 return False
             # Dropping a part, such as a chain's slice, is progress even if a tensor grows for now.
             if candidate.elements > best.elements and len(candidate.choices) >= len(best.choices):
                 return False
-            if candidate.recipe != best.recipe and self._fails(candidate):
+            if candidate.recipe != best.recipe and self._fails(candidate, self.judgement.case.state):
                 return True
             if candidate.elements > _CHEAP or EXAMPLE_CHOICE in change:
                 break

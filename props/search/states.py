@@ -6,21 +6,24 @@ trait, and others by chance; and each of its variants gets an ordinary case, on 
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from ulpcheck.props.cases.case import Case, Recipe
+from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.layouts import VARIANTS
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Space
-from ulpcheck.props.cases.states import IN_A_ROW, OVERLAPPING, State, fits
+from ulpcheck.props.cases.plan import Draw, Space
+from ulpcheck.props.cases.states import IN_A_ROW, OUT, OVERLAPPING, State, fits, in_words
 from ulpcheck.props.cases.values import ASSORTED, MODERATE, WELL_MIXED, Stream
-from ulpcheck.props.kernel.signature import Kernel
+from ulpcheck.props.kernel.dynamo import LEFT_OUT
+from ulpcheck.props.kernel.outcome import Digests
+from ulpcheck.props.kernel.problems import REUSED
+from ulpcheck.props.search.configs import Configs
+from ulpcheck.props.search.examiner import Examined, Examiner
+from ulpcheck.props.verdicts.account import OF_THE_REFERENCE
 from ulpcheck.props.verdicts.judge import Judgement
-
-Names = tuple[str, ...]
 
 _EVERY_SUBSET_UP_TO = 4  # inputs
 _MOST_TENSORS = 600  # a longer list costs as much as all the other calls together
@@ -36,7 +39,6 @@ class Kind(NamedTuple):
     one_in: int  # cases get it by chance
     follows: tuple[str, ...] = ()  # the traits of which each new value gets it; "" stands for all
     is_tried_whole: bool = False  # a small case gets every variant
-    is_in_brief_runs: bool = False  # and not only by chance
 
 
 # Without gradients a kernel often takes a path of its own, and such a call is cheap.
@@ -47,96 +49,117 @@ TWO_CALLS = Kind("two calls", 64, ("width",))
 CHANGED = Kind("changed", 64, ("is strided",))
 AGAIN = Kind("second backward", 64, ("width",))
 TUNING = Kind("tuning", 64, ("width",))
-ROW = Kind("in a row", 64, is_tried_whole=True, is_in_brief_runs=True)
+ROW = Kind("in a row", 64, is_tried_whole=True)
 RESIZED = Kind("in a row, at other sizes", 16, ("width", "rows"))
 OWN_STATE = Kind("own state", 1, is_tried_whole=True)  # few cases suit one
 # `vary` asks for these.
 OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_whole=True)
 
-# Stand for the two orders with an earlier case as the other call, whose shapes and options differ.
-_BESIDE_EARLIER = [State(order=order) for order in OVERLAPPING]
-# Likewise for the row whose earlier call has other sizes.
-_AFTER_OTHER_SIZES = State(order=IN_A_ROW, earlier=1, variant=1)
+
+class _Waiting(NamedTuple):
+    source: Case | Recipe  # a drawn case is built again, since a run's would not all fit in memory
+    draw: Draw | None
+    usual: Digests
+    states: list[tuple[Kind, State]]
 
 
-@dataclass
-class StateSchedule:
-    """It follows from the cases alone, so a seed repeats it. A brief run leaves it all to chance."""
+class States:
+    """One run's. They follow from the cases alone. A brief run leaves all but the rows to chance."""
 
-    space: Space
-    kernel: Kernel
-    is_brief: bool = False
-    _traits: dict[Kind, set[Any]] = field(default_factory=dict)
-    _tried: defaultdict[Any, set[State]] = field(default_factory=lambda: defaultdict(set))
-    _earlier: deque[Recipe] = field(default_factory=lambda: deque(maxlen=4))
-    _images: set[bool] = field(default_factory=set)  # whether each that was tried is a batch of one
+    def __init__(self, space: Space, examiner: Examiner, configs: Configs) -> None:
+        self._space, self._examiner, self._configs = space, examiner, configs
+        self.waiting: deque[_Waiting] = deque()
+        unseen = f"no call with {OUT}= was judged; make it take one, or leave it out of vary"
+        self.doubt = unseen if examiner.kernel.takes_out else None
+        self._met: defaultdict[Kind, set[Any]] = defaultdict(set)  # the kind itself, traits and variants
+        self._earlier: deque[Recipe] = deque(maxlen=4)
+        self._reasons: dict[object, str] = {}  # each kind's first, since an exception's text may hold sizes
+        self._abandoned: set[Kind] = set()
 
-    def states(self, judgement: Judgement) -> list[tuple[Kind, State]]:
+    def schedule(self, case: Case, usual: Judgement, draw: Draw | None, digests: Digests) -> None:
         """For a case that has had its usual call."""
-        case, chosen = judgement.case, list[tuple[Kind, State]]()
-        assert case.recipe is not None
-        if len(case.tensors) > _MOST_TENSORS:
-            return []
-        stream, is_telling = Stream(case.recipe.seed, "states"), _is_telling(judgement)
-        is_small = case.elements <= _SMALL
-        arguments, every, traits = _arguments(case), tuple(case.differentiable), _traits(judgement)
-        kinds = self._variants(case, arguments, every)
-        if judgement.outcome.tuning.ran and case.elements <= _MOST_TUNED:
-            kinds[TUNING] = [State(tuning=True)]
-        for kind, variants in kinds.items():
-            is_lucky, start = not stream.index(kind.one_in), stream.index(2**16)
-            tried = self._tried[kind]
-            untried = [each for each in variants if each not in tried] if is_telling else []
-            followed = {each for each in traits if each[0] in kind.follows or "" in kind.follows}
-            is_new = kind not in self._traits or not followed <= self._traits[kind]
-            if case.is_vast and (kind in self._traits or kind in (TWO_CALLS, CHANGED, AGAIN)):
+        if not case.recipe or len(case.tensors) > _MOST_TENSORS:
+            return
+        stream, is_telling, traits = Stream(case.recipe.seed, "states"), _is_telling(usual), _traits(usual)
+        other = max(self._earlier, key=partial(_unlike_sizes, case.recipe), default=None)
+        is_brief, is_small, chosen = self._examiner.meter.budget.is_brief, case.elements <= _SMALL, []
+        for kind, variants in (_of_any_kernel(case, other) | self._of_some_kernels(case, other)).items():
+            is_lucky, start, met = not stream.index(kind.one_in), stream.index(2**16), self._met[kind]
+            if not variants or (case.is_vast and (kind in met or kind in (TWO_CALLS, CHANGED, AGAIN))):
                 continue
-            if variants and (
-                is_lucky or ((untried or is_new) and (kind.is_in_brief_runs or not self.is_brief))
-            ):
+            untried = [each for each in variants if is_telling and replace(each, other=None) not in met]
+            followed = {kind, *(each for each in traits if each[0] in kind.follows or "" in kind.follows)}
+            if is_lucky or ((untried or not followed <= met) and (kind is ROW or not is_brief)):
                 pool = untried or variants
-                picked = variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]
-                self._traits.setdefault(kind, set()).update(traits)
-                tried.update(picked if is_telling else ())
-                other = max(self._earlier, key=partial(_unlike_sizes, case.recipe), default=None)
-                chosen += [(kind, _with_other(each, other)) for each in picked]
+                for state in variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]:
+                    met.update(followed, [replace(state, other=None)] if is_telling else [])
+                    if state.mode == "inference_mode":  # what is first cached there is no use in training
+                        chosen.append((NO_GRADIENT, State("no_grad", tuple(case.differentiable))))
+                    chosen.append((kind, state))
         if is_telling and (is_small or not self._earlier):
             self._earlier.append(case.recipe)
-        # What a kernel first caches under inference_mode it can never use in training.
-        if any(state.mode == "inference_mode" for _, state in chosen) and chosen[0][0] != NO_GRADIENT:
-            chosen.insert(0, (NO_GRADIENT, State("no_grad", every)))
-        return sorted(chosen, key=lambda each: (each[0] != NO_GRADIENT, each[1].mode != "inference_mode"))
+        if chosen:
+            self.waiting.append(_Waiting(case.recipe if draw else case, draw, digests, chosen))
 
-    def in_a_memory_format(self, case: Case) -> list[tuple[Kind, State]]:
-        """A first layer's images are channels-last and need no gradient.
+    def schedule_image(self, case: Case, judgement: Judgement, draw: Draw) -> None:
+        """For a case in another layout. A first layer's images are channels-last and need no gradient.
 
         A batch of one does not stand for the others, since its strides may not tell its format.
         """
-        name, first = next(iter(case.tensors)), case.first_recipe
+        first, met = case.first_recipe, self._met[SUBSET]
         is_an_image = first.layout == "channels_last" and len(first.shape) > 3 and min(first.shape[1:]) > 1
-        is_alone = first.shape[:1] == (1,)
-        if is_alone in self._images or not (is_an_image and case.has_reference and case.differentiable[1:]):
-            return []
-        self._images.add(is_alone)
-        return [(SUBSET, State(frozen=(name,)))]
+        if not (is_an_image and case.has_reference and case.differentiable[1:]):
+            return
+        if (trait := ("image", first.shape[0] == 1)) not in met and not judgement.problems:
+            met.add(trait)
+            state = State(frozen=(next(iter(case.tensors)),))
+            self.waiting.append(_Waiting(draw.recipe, draw, judgement.outcome.digests(), [(SUBSET, state)]))
 
-    def _variants(self, case: Case, arguments: Names, every: Names) -> dict[Kind, list[State]]:
-        variants = dict(_of_any_operator(arguments, every))
-        if self._earlier:
-            variants[TWO_CALLS] = variants[TWO_CALLS] + _BESIDE_EARLIER
+    def calls(self) -> Iterator[Examined]:
+        while self.waiting:
+            source, draw, usual, states = self.waiting.popleft()
+            case = source if isinstance(source, Case) else build(self._space.operator, source)
+            for kind, state in states:
+                yield from self._tried(case.in_state(state), kind, usual, draw)
+
+    def _tried(self, case: Case, kind: Kind, usual: Digests, draw: Draw | None) -> Iterator[Examined]:
+        examiner, configs = self._examiner, self._configs
+        if kind in self._abandoned or examiner.rules_out(case.state):
+            return
+        if kind is TUNING and examiner.meter.is_short_of_time and not all(configs.account.judged.values()):
+            return  # one call would launch them all, and the report names those that are not judged
+        judgement = examiner.reexamine(configs.in_turn(case), usual)
+        outcome = judgement.outcome
+        if outcome.skipped and outcome.warning:
+            self._abandoned.add(kind)
+        if outcome.skipped in (LEFT_OUT, REUSED):  # the run's notes say so
+            return
+        if outcome.skipped:
+            key = kind, outcome.skipped in OF_THE_REFERENCE
+            outcome.skipped = self._reasons.setdefault(key, f"{in_words(case)}: {outcome.skipped}")
+        elif case.state.has_out:
+            self.doubt = None
+        yield Examined(judgement, draw)
+        if not (outcome.skipped or judgement.problems or set(judgement.case.configs) <= set(case.configs)):
+            configs.enter(judgement, draw)  # as of a kernel that is only for inference
+            yield from configs.rerun(judgement, usual, draw)
+
+    def _of_some_kernels(self, case: Case, other: Recipe | None) -> dict[Kind, list[State]]:
+        kernel, call, every = self._examiner.kernel, case.operator.call, tuple(case.differentiable)
+        variants = {TUNING: [State(tuning=True)] if case.configs and case.elements <= _MOST_TUNED else []}
         # The masks of earlier calls' dropouts are not known.
-        call = case.operator.call
-        if self.kernel.stateful and call and not call.dropouts and _has_ordinary_values(case):
-            variants[ROW], variants[RESIZED] = _rows(case), [_AFTER_OTHER_SIZES] if self._earlier else []
+        if kernel.stateful and call and not call.dropouts and _has_ordinary_values(case):
+            variants[ROW] = _rows(case)
+            variants[RESIZED] = [State(order=IN_A_ROW, earlier=1, other=other)] if other else []
         variants[OWN_STATE] = [
             State(own_state=name)
             for name, each in case.operator.sampling.own_states.items()
-            if set(each.keywords) <= set(self.kernel.told)
-            and not set(each.varies) & set(self.space.fixed)
+            if set(each.keywords) <= set(kernel.told)
+            and not set(each.varies) & set(self._space.fixed)
             and each.suits(case)
         ]
-        if self.kernel.takes_out:
-            layouts = [each for each in self.space.layouts if each != "broadcast"] or ["contiguous"]
+        if kernel.takes_out:
+            layouts = [each for each in self._space.layouts if each != "broadcast"] or ["contiguous"]
             variants[OUT_BUFFER] = [
                 State(frozen=every, out=layout, variant=variant)
                 for layout in layouts
@@ -147,18 +170,26 @@ class StateSchedule:
         return variants
 
 
-@lru_cache(maxsize=256)
-def _of_any_operator(arguments: Names, every: Names) -> Mapping[Kind, list[State]]:
-    """`every` input that can have a gradient."""
+def _of_any_kernel(case: Case, other: Recipe | None) -> dict[Kind, list[State]]:
+    """`other` is an earlier case, whose shapes and options differ."""
+    arguments, every = _arguments(case), tuple(case.differentiable)
+    counts = range(1, len(every)) if len(every) <= _EVERY_SUBSET_UP_TO else (1, len(every) - 1)
+    beside = [State(differing=arguments), State(differing=arguments[:1])]
+    beside += [State(other=other)] if other else []
+    # A kernel may cache always, only what needs no gradient, or only when none is recorded.
+    changed = [State(differing=arguments), State("no_grad", differing=arguments)]
+    changed += [State("inference_mode", every, differing=arguments)]  # whose tensors have no version
+    for argument in arguments:
+        changed.append(
+            State(frozen=tuple(x for x in every if base_name(x) == argument), differing=(argument,))
+        )
     inference = [State("inference_mode", every), State("inference_mode")]
     return {
         NO_GRADIENT: [State("no_grad", every)],
         MODE: inference + ([State("no_grad"), State(frozen=every)] if every else []),
-        SUBSET: [State(frozen=each) for each in _proper_subsets(every)],
-        TWO_CALLS: [
-            State(order=order, differing=each) for order in OVERLAPPING for each in (arguments, arguments[:1])
-        ],
-        CHANGED: list(_after_changing(arguments, every)),
+        SUBSET: [State(frozen=each) for count in counts for each in itertools.combinations(every, count)],
+        TWO_CALLS: [replace(each, order=order) for order in OVERLAPPING for each in beside],
+        CHANGED: [replace(each, order="changed") for each in changed],
         AGAIN: [State(order="again")] if every else [],
     }
 
@@ -181,71 +212,39 @@ def _rows(case: Case) -> list[State]:
     return list(dict.fromkeys(rows))
 
 
-def _with_other(state: State, other: Recipe | None) -> State:
-    if state == _AFTER_OTHER_SIZES:
-        return replace(state, other=other, variant=0)
-    return replace(state, other=other) if state in _BESIDE_EARLIER else state
-
-
-def _proper_subsets(names: Names) -> list[Names]:
-    count = len(names)
-    sizes = range(1, count) if count <= _EVERY_SUBSET_UP_TO else (1, count - 1)
-    return [each for size in sizes for each in itertools.combinations(names, size)]
-
-
-def _after_changing(arguments: Names, differentiable: Names) -> Iterator[State]:
-    """A kernel may cache always, only what needs no gradient, or only when none is recorded."""
-    changed = State(order="changed", differing=arguments)
-    yield changed
-    for argument in arguments:
-        frozen = tuple(name for name in differentiable if base_name(name) == argument)
-        yield replace(changed, differing=(argument,), frozen=frozen)
-    yield replace(changed, mode="no_grad")
-    yield replace(changed, mode="inference_mode", frozen=differentiable)  # whose tensors have no version
-
-
 def _unlike_sizes(first: Recipe, second: Recipe) -> int:
     """A size that a kernel keeps between calls shows only beside a call that has another."""
-    shapes = [
-        (each.shape, second.tensors[n].shape) for n, each in first.tensors.items() if n in second.tensors
-    ]
+    shapes = [(x.shape, second.tensors[n].shape) for n, x in first.tensors.items() if n in second.tensors]
     return sum(a != b for one, other in shapes for a, b in zip(one, other, strict=False))
 
 
-def _arguments(case: Case) -> Names:
+def _arguments(case: Case) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(base_name, case.inputs)))
 
 
 def _traits(judgement: Judgement) -> set[Any]:
     """What may decide a kernel's path. Constants have none: another call would get the same numbers."""
-    case = judgement.case
-    assert case.recipe is not None
-    first = case.first_recipe
+    case, first, defaults = judgement.case, judgement.case.first_recipe, judgement.case.operator.defaults
     if first.family == "constant" and not first.specials:
         return set()
-    sizes = {"width": first.width, "rows": first.rows}
-    defaults = case.operator.defaults
     return {
-        ("is strided", any(each.layout != "contiguous" for each in case.recipe.tensors.values())),
+        ("is strided", bool(case.strided)),
         ("arguments", _arguments(case)),
         ("is simulated", any(x.typical for x in judgement.scores.values())),  # only that sees a slight error
-        *((name, size.bit_length() // _BAND) for name, size in sizes.items()),
+        ("width", first.width.bit_length() // _BAND),
+        ("rows", first.rows.bit_length() // _BAND),
         *((n, v if isinstance(v, bool | str) else v == defaults[n]) for n, v in case.options.items()),
     }
 
 
 def _is_telling(judgement: Judgement) -> bool:
     """Ordinary numbers, bounds that see, and no result that is all zeros."""
-    return (
-        _has_ordinary_values(judgement.case)
-        and judgement.verdict != "inconclusive"
-        and all(each.any() for each in judgement.outcome.outputs.values() if each.size)
-    )
+    has_no_zeros = all(each.any() for each in judgement.outcome.outputs.values() if each.size)
+    return has_no_zeros and _has_ordinary_values(judgement.case) and judgement.verdict != "inconclusive"
 
 
 def _has_ordinary_values(case: Case) -> bool:
     assert case.recipe is not None
     first, *others = case.recipe.tensors.values()
-    return first.family in ("normal", WELL_MIXED, ASSORTED, MODERATE) and not any(
-        each.family == "constant" and not each.specials for each in others
-    )
+    has_constants = any(each.family == "constant" and not each.specials for each in others)
+    return first.family in ("normal", WELL_MIXED, ASSORTED, MODERATE) and not has_constants

@@ -1,11 +1,14 @@
-"""The strategies that `verify` and `ulpcheck.cases` draw from.
+"""The drawn cases: the strategy of `ulpcheck.cases`, and the scenarios that a search takes from it.
 
 Each choice is one draw, and its simplest value is the lowest. Hypothesis shrinks by position, so the scenario
 takes the same number of draws whatever they are, and lowering one leaves the meaning of the others alone.
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from random import Random
 from typing import TypeVar
@@ -13,21 +16,22 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
+from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.plan import SEEDS, Draw, Plan, Scenario, Space
 from ulpcheck.props.cases.sizes import LADDER, Unfit
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED
+from ulpcheck.props.search.boundary import fitting_draw
 
 T = TypeVar("T")
 
 # Hypothesis mixes integers that it finds in imported source code into its draws, so a seed's cases would
 # depend on which other tests were collected. It leaves out those below 100, and no source has any this far
-# out, as long as FAR is not written as one. It draws both kinds of range evenly, up to 24 bits.
-_SMALL, FAR, _QUANTILES = 100, 0x5DEECE66D1B7A << 12, 2**24 - 1
+# out, as long as _FAR is not written as one. It draws both kinds of range evenly, up to 24 bits.
+_SMALL, _FAR, _QUANTILES = 100, 0x5DEECE66D1B7A << 12, 2**24 - 1
 # The shrinker tries to move some of a draw's value into each of the next few. From so large a range it would
 # spend all its steps on that, so draws with only one value follow.
 _FENCE = 4
-ATTEMPTS = 8
-_SPLITS, _SPLIT_STEPS = 8, 60
+_ATTEMPTS, _AT_A_TIME = 8, 100
 
 _FEW = (1, 2, 2, 3, 4, 5, 8, 17)
 _SHORT = tuple(size for size in LADDER if 0 < size <= 129)
@@ -40,29 +44,63 @@ _ROWS = {_FEW: 75, _SHORT: 17, _MEDIUM: 6, _LONG: 2}
 _ANY = 1 / 4  # of a band's weight goes to every size in its range, since a kernel may block by any number
 _CEILINGS = (1, *(2**power + 1 for power in range(17)))
 _VALUES = ("normal", "normal", WELL_MIXED, *FAMILIES)
+# With a strategy for each choice, Hypothesis would spend half the cases on near copies of the one before,
+# made by copying one choice over another.
+_CHOOSERS = st.randoms(use_true_random=False)
 
 
 def draws(space: Space) -> st.SearchStrategy[Draw]:
-    # The space is no argument of the composite, because Hypothesis would print all of it.
-    return st.composite(lambda draw: _drawn(draw, space))()
+    """Hypothesis makes every choice. One with no alternative takes no draw, which would hinder shrinking."""
+
+    def planned(chooser: Random) -> Draw:
+        scenario = _scenario(chooser)
+        for _ in range(_ATTEMPTS):
+            with suppress(Unfit):
+                return Plan(space, scenario, lambda n: _index(chooser, n) if n > 1 else 0).finish()
+        return hypothesis.reject()
+
+    return _CHOOSERS.map(planned)
 
 
-def scenarios() -> st.SearchStrategy[Scenario]:
-    return st.randoms(use_true_random=False).map(_scenario)
+def random_draws(space: Space, count: float, seed: int) -> Iterator[Draw]:
+    """Up to `count`, which may be infinite, and whose options cover pairs. It ends early if none fits."""
+    covering = Covering(seed)
+    for round in itertools.count():
+        wanted, has_fitted = int(min(count - round * _AT_A_TIME, _AT_A_TIME)), False
+        scenarios = (
+            generated(_CHOOSERS.map(_scenario), wanted + 1, seed + (round << 64)) if wanted > 0 else []
+        )
+        for scenario in scenarios[1:]:
+            with suppress(Unfit):
+                yield from filter(None, [fitting_draw(space, scenario, covering)])
+                has_fitted = True
+        if not has_fitted:
+            return
 
 
-def _drawn(draw: st.DrawFn, space: Space) -> Draw:
-    # With a strategy for each choice, Hypothesis would spend half the cases on near copies of the one
-    # before, made by copying one choice over another.
-    chooser = draw(st.randoms(use_true_random=False))
-    scenario = _scenario(chooser)
-    splits = [_index(chooser, _SPLIT_STEPS) for _ in range(_SPLITS)]
-    for _ in range(ATTEMPTS):
-        try:
-            return Plan(space, scenario, partial(_index, chooser), _splitter(chooser, splits)).finish()
-        except Unfit:
-            continue
-    return hypothesis.reject()
+def generated(strategy: st.SearchStrategy[T], count: int, seed: int) -> list[T]:
+    """Up to `count`, of which the first is the simplest."""
+    found: list[T] = []
+    with ThreadPoolExecutor(1) as pool:  # Hypothesis refuses this in a thread that runs one of its tests
+        given = pool.submit(lambda: hypothesis.given(strategy)).result()
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=count,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @given
+    def collect(example: T) -> None:
+        found.append(example)
+
+    collect()
+    return found
 
 
 def _scenario(chooser: Random) -> Scenario:
@@ -89,7 +127,7 @@ def _size(chooser: Random, bands: dict[tuple[int, ...], int]) -> int:
     leap to a smaller one past a block's edge.
     """
     ceilings = _CEILINGS[_index(chooser, _SMALL) :]
-    share = (chooser.randint(FAR, FAR + _QUANTILES - 1) - FAR + 0.5) / _QUANTILES
+    share = (chooser.randint(_FAR, _FAR + _QUANTILES - 1) - _FAR + 0.5) / _QUANTILES
     for _ in range(_FENCE):
         _index(chooser, 1)
     size = bisect.bisect(range(LADDER[-1]), share, key=partial(_share_up_to, bands))
@@ -111,17 +149,6 @@ def _affordable(width: int, rows: int) -> tuple[int, int]:
     shorter, longer = sorted([width, rows])
     shorter = min(shorter, 2**14 // longer) if longer <= 4096 else 1 + (shorter > 3)
     return (longer, shorter) if width >= rows else (shorter, longer)
-
-
-def _splitter(chooser: Random, splits: list[int]) -> Callable[[Sequence[int]], int]:
-    """Picks the sizes of the minor axes. How many picks that takes depends on the width and the rows."""
-
-    def pick(sizes: Sequence[int]) -> int:
-        if not splits or len(sizes) > _SPLIT_STEPS:
-            return _pick(chooser, sorted(sizes))
-        return sorted(sizes)[splits.pop(0) * len(sizes) // _SPLIT_STEPS]
-
-    return pick
 
 
 def _pick(chooser: Random, candidates: Sequence[T]) -> T:

@@ -1,10 +1,10 @@
-"""A short search for harm: a failing case again, larger and with the values that make slight faults gross."""
+"""A short search for harm: the choices of a failing case, with other values and larger."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from ulpcheck.props.cases.plan import Draw, Space, redraw
+from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.cases.values import FAMILIES
 
 _LONG, _MOST_ELEMENTS, _MOST_AXES, _MOST_TENSORS = 4096, 2**17, 4, 3
@@ -18,28 +18,23 @@ def filled(names: list[str], family: str, level: int) -> dict[str, Any]:
     return {f"values {x}": family for x in names} | {f"level {x}": level for x in names}
 
 
-def by_family(space: Space, draw: Draw) -> Iterator[Draw]:
-    """The case with each family of its first assortment alone."""
+def each_family_alone(draw: Draw) -> Iterator[dict[str, Any]]:
+    """Of its first assortment."""
     for name in draw.assortments[:1]:
-        for member in FAMILIES[draw.families[name]].members:
-            if found := redraw(space, draw.values | filled([name], *member)):
-                yield found
+        yield from (draw.values | filled([name], *each) for each in FAMILIES[draw.families[name]].members)
 
 
-def worse_than(space: Space, draw: Draw) -> Iterator[Draw]:
+def more_harmful(space: Space, draw: Draw) -> Iterator[dict[str, Any]]:
+    """With the sizes and values that make slight faults gross."""
     sizes, tensors = draw.sizes, list(draw.families)
     axes = {name: x for name in sizes if len(x := draw.choices[name].candidates) > 1}
     roomy = {name: 4 for name in axes if sizes[name] < 4 and 4 in axes[name]}
     changes = [roomy | filled([name], *each) for name in tensors[:_MOST_TENSORS] for each in _EXTREMES]
+    upstream = [name for name in tensors if name not in space.operator.tensors]
     for axis, allowed in list(axes.items())[:_MOST_AXES]:
         long = {axis: _LONG if _LONG in allowed else allowed[-1]}
-        upstream = [name for name in tensors if name not in space.operator.tensors]
-        changes += [long | filled(names, *each) for names in (tensors, upstream) for each in _IN_LONG_SUMS]
-    seen = {repr(draw.recipe)}
+        changes += [long | filled(x, *each) for x in (tensors, upstream) if x for each in _IN_LONG_SUMS]
     for change in changes:
         growth = math.prod(change[name] / max(sizes[name], 1) for name in axes if name in change)
-        if max(draw.elements, 1) * growth > _MOST_ELEMENTS:
-            continue
-        if (found := redraw(space, draw.values | change)) and repr(found.recipe) not in seen:
-            seen.add(repr(found.recipe))
-            yield found
+        if max(draw.elements, 1) * growth <= _MOST_ELEMENTS:
+            yield draw.values | change

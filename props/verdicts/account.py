@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 WARNING = "warning: "  # begins a note that says that something was not checked
 REFERENCE_RAISES = "the reference raises on it too"
+CHANGES_RESULTS = "the earlier call changes the reference's results, which only calls in a row are held to"
+OF_THE_REFERENCE = (REFERENCE_RAISES, CHANGES_RESULTS)  # skips that are counted, and get no warning
 # A few elements of any ordinary result cancel to less than their bound. More than this share gets a warning.
 _USUAL = 1 / 8
 _SHOW_A_BIAS = 1500  # roundings, in which that of rounding to nearest exceeds what chance may do
@@ -75,7 +77,7 @@ class Account:
         case, outcome = judgement.case, judgement.outcome
         if reason := outcome.skipped:
             self.skipped[reason] += 1
-            if not reason.endswith(REFERENCE_RAISES) and all(each.size for each in case.inputs.values()):
+            if not reason.endswith(OF_THE_REFERENCE) and all(each.size for each in case.inputs.values()):
                 self._unchecked[reason] += 1
             return
         if judgement.contract.is_stochastic and not case.operator.judging.decode:

@@ -2,10 +2,9 @@
 
 import atexit
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from itertools import chain
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,11 @@ from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.process import worker
 from ulpcheck.props.records import tokens
 from ulpcheck.props.search import hosting
-from ulpcheck.props.search.batches import Batches, Examined
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget, Meter
 from ulpcheck.props.search.configs import ConfigAccount
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.search import Search
-from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.account import Account, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import describe
@@ -44,12 +41,6 @@ class _Checked:
     configs: ConfigAccount = field(default_factory=ConfigAccount)
     has_failed: bool = False
 
-    def enter(self, judgements: list[Judgement], examiner: Examiner) -> None:
-        self.has_failed |= bool(judgements[-1].problems)
-        self.caveats |= dict.fromkeys(examiner.caveats)
-        for each in judgements:
-            self.account.enter(each)
-
     @property
     def warnings(self) -> list[str]:
         notes = [*running.notes_of(self.job), *self.caveats, *self.configs.notes()]
@@ -67,7 +58,7 @@ class _Checked:
         warn(job.space.operator.name, self.warnings, 0)
 
 
-def check(job: Job, case: Case, example: hosting.HostedExample, suspects: set[str]) -> None:
+def check(job: Job, case: Case, suspects: set[str]) -> None:
     """`suspects` names the kernels that mpmath has found wrong, and that Hypothesis is now shrinking."""
     __tracebackhide__ = True
     name, test = job.kernel.name, settings.test
@@ -76,79 +67,43 @@ def check(job: Job, case: Case, example: hosting.HostedExample, suspects: set[st
         kept = test.conclusions.setdefault((job.space.operator, job.dtype, name), checked)
         assert isinstance(kept, _Checked)
         checked = kept
-    work = partial(_examined, job, case, name in suspects, checked)
-    is_watched = example.is_early and not suspects  # a failure ends the health checks
-    judgements, is_wrong = work() if is_watched else example.untimed(work, f"check {name}")
-    _tell_hypothesis(name, judgements)
-    if not test:
-        warn(job.space.operator.name, [] if is_wrong else checked.warnings, 2)
-    is_wrong = is_wrong and harm.of(judgements[-1]).rank in settings.current().fail_on
-    if is_wrong and not hosting.is_reported(f"ulpcheck rejects {name}"):
+    with hosting.untimed(), _searching(job, checked.account) as search:
+        batch = search.visit(case)
+        if not search.failures.has_failed:
+            search.try_states()  # the case's seed picks one of each kind, so they stay as it shrinks
+        wrong = _failure(search, name in suspects)
+    checked.has_failed |= bool(wrong)
+    checked.caveats |= dict.fromkeys(search.examiner.caveats)
+    checked.configs.add(search.configs.account)
+    if reason := batch[0].outcome.skipped:
+        hosting.count(f"ulpcheck skipped: {reason}")
+    elif not (wrong or batch[-1].problems):
+        hosting.steer(min(max(each.ratio for each in batch), 1.0), f"error/bound of {name}")
+    if not (test or wrong):
+        warn(job.space.operator.name, checked.warnings, 2)
+    if wrong and not hosting.is_reported(f"ulpcheck rejects {name}"):
         suspects.add(name)
-        raise _Unwritten(job, judgements)
-    if is_wrong or (test and test.replay):
+        raise _Unwritten(job, wrong)
+    if wrong or (test and test.replay):
         suspects.discard(name)
-        if (report := _written_up(job, judgements)).failures:
+        if (report := _written_up(job, wrong or batch[0])).failures:
             raise Failure(report)
 
 
-def warm_up(job: Job) -> None:
-    _examined(job, _first_case(job), False, _Checked(job))
+def _failure(search: Search, is_suspect: bool) -> Judgement | None:
+    """One whose rank fails a test. As in `verify`, shrinking trusts the screen."""
+    space, groups = search.space, search.failures.groups.values()
+    found = next((each.smallest.judgement for each in groups if each.rank in search.failing_ranks), None)
+    if found and not found.outcome.has_gradient:  # misuse, if it has none in an ordinary case either
+        Search(space, search.examiner).visit(next(boundary_draws(space)).build(space.operator))
+    if found and not (is_suspect or search.failures.fatal):
+        found = confirmed(found)
+    return found if found and found.problems else None
 
 
-def _examined(job: Job, case: Case, is_suspect: bool, checked: _Checked) -> tuple[list[Judgement], bool]:
-    """Also whether no known fault explains some problem. As in `verify`, shrinking trusts the screen."""
-    with _examiner(job) as examiner:
-        batches = Batches(job.space, examiner)
-        calls = batches.examine(case, None)
-        judgements = next(calls).judgements
-        checked.enter(judgements, examiner)
-        if _is_excused(examiner, judgements[-1]):
-            wrong = _wrong_among(chain(calls, batches.in_other_states()), examiner, checked)
-            checked.configs.add(batches.configs.account)
-            if not wrong:
-                return judgements, False
-            judgements = [wrong]
-        last = judgements[-1]
-        if not last.outcome.has_gradient:  # misuse, if it has none in an ordinary case either
-            Search(job.space, examiner).visit(_first_case(job))
-        if last.outcome.retry or not is_suspect:
-            judgements[-1] = confirmed(last)
-        return judgements, bool(judgements[-1].problems)
-
-
-def _is_excused(examiner: Examiner, judgement: Judgement) -> bool:
-    return all(examiner.explanation(judgement, problem) for problem in judgement.problems)
-
-
-def _wrong_among(calls: Iterator[Examined], examiner: Examiner, checked: _Checked) -> Judgement | None:
-    """Every config, and one state of each kind. The case's seed picks those, so they stay as it shrinks."""
-    for (judgement,), _ in calls:
-        checked.enter([judgement], examiner)
-        if reason := judgement.outcome.skipped:
-            hosting.count(f"ulpcheck skipped: {reason}")
-        elif not _is_excused(examiner, judgement):
-            return judgement
-    for caveat in examiner.caveats:
-        hosting.count(f"ulpcheck: {caveat}")
-    return None
-
-
-def _first_case(job: Job) -> Case:
-    return next(boundary_draws(job.space)).build(job.space.operator)
-
-
-def _tell_hypothesis(name: str, judgements: list[Judgement]) -> None:
-    if reason := judgements[0].outcome.skipped:
-        hosting.count(f"ulpcheck skipped: {reason}")
-    elif not judgements[-1].problems:
-        hosting.steer(min(max(each.ratio for each in judgements), 1.0), f"error/bound of {name}")
-
-
-def _written_up(job: Job, judgements: list[Judgement]) -> Report:
-    with _examiner(job) as examiner:
-        search = Search(job.space, examiner, had_gradient=True)
-        search.enter(Examined(judgements, None))
+def _written_up(job: Job, judgement: Judgement) -> Report:
+    with _searching(job, Account()) as search:
+        search.enter([judgement])
         run = running.written_up(job, search, None)
     _KEPT.release()
     report = Report.of(settings.chosen_seed(), [run])
@@ -160,35 +115,34 @@ def _written_up(job: Job, judgements: list[Judgement]) -> Report:
 class _Unwritten(Failure):
     """A failure on the way to the smallest. It is diagnosed and saved only if its report is asked for."""
 
-    def __init__(self, job: Job, judgements: list[Judgement]) -> None:
-        assert judgements[-1].case.recipe is not None
-        self._job, self._judgements = job, judgements
-        self.token = tokens.encode(judgements[-1].case.recipe, job.conditions)
+    def __init__(self, job: Job, judgement: Judgement) -> None:
+        assert judgement.case.recipe is not None
+        self._job, self._wrong = job, judgement
+        self.token = tokens.encode(judgement.case.recipe, job.conditions)
         self.args = (self.token,)
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
-        return _written_up(self._job, self._judgements)
+        return _written_up(self._job, self._wrong)
 
     @cached_property
     def path(self) -> Path | None:  # type: ignore[override]
         return Failure(self.report).path if self.report.failures else None
 
     def __str__(self) -> str:
-        return f"{describe(self._judgements[-1], self._job.conditions.device)}\n  token: {self.token}"
+        return f"{describe(self._wrong, self._job.conditions.device)}\n  token: {self.token}"
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Report]]:
         return Failure, (self.report,)
 
 
 @contextmanager
-def _examiner(job: Job) -> Iterator[Examiner]:
-    """In this process a fresh one, so that no verdict depends on the examples before it."""
-    if job.conditions.isolate:
-        yield _KEPT.examiner(job)
-    else:
-        with Examiner(job.kernel, job.conditions, running.known(job)) as examiner:
-            yield examiner
+def _searching(job: Job, account: Account) -> Iterator[Search]:
+    """In this process the examiner is a fresh one, so that no verdict depends on the examples before it."""
+    is_kept = job.conditions.isolate
+    with nullcontext(_KEPT.examiner(job)) if is_kept else Examiner(job.kernel, job.conditions) as examiner:
+        examiner.known, ranks = running.known(job), settings.current().fail_on
+        yield Search(job.space, examiner, ranks, most_spot_checks=0, account=account, had_gradient=True)
 
 
 class _Kept:
@@ -209,7 +163,6 @@ class _Kept:
                 kept = self._examiner = self._stack.enter_context(Examiner(job.kernel, job.conditions))
             if settings.test:
                 settings.test.cleanup.callback(self.release)
-        kept.known = running.known(job)
         kept.compilations = Compilations()  # an old count would leave cases out
         kept.meter = Meter(Budget())
         return kept

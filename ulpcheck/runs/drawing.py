@@ -11,14 +11,12 @@ from hypothesis import strategies as st
 
 from ulpcheck import settings
 from ulpcheck.errors import BadType
-from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.references import Unbound
 from ulpcheck.props.search.boundary import boundary_draws, example_draw
-from ulpcheck.props.search.hosting import Clock, HostedExample
 from ulpcheck.props.search.strategies import draws
 from ulpcheck.report import tensors
 from ulpcheck.report.model import Report
@@ -39,35 +37,24 @@ def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.Se
         raise BadType(f"cases takes no {name}=; {remedy}")
     planned = jobs(operator, _names_nothing, **keywords)
     sources = [_Source(operator, job, keywords, number) for number, job in enumerate(planned)]
-    clock = Clock()
-    _warm_up()
 
     @st.composite
     def cases(draw: st.DrawFn) -> DrawnCase:
         for source in sources:
             for case in source.replayed():
                 assert case.recipe is not None
-                return DrawnCase(
-                    source, Draw(case.recipe, {}, {}), HostedExample(draw(st.data()), False), case
-                )
+                return DrawnCase(source, Draw(case.recipe, {}, {}), case)
         source = draw(st.sampled_from(sources))
         # The example takes no further draw, so Hypothesis seldom repeats it.
         if source.example and draw(st.booleans()):
-            return DrawnCase(source, source.example, HostedExample(draw(st.data()), False))
-        return DrawnCase(source, *clock.draw(draw, draws(source.job.space)))
+            return DrawnCase(source, source.example)
+        return DrawnCase(source, draw(draws(source.job.space)))
 
     return cases()
 
 
 def _names_nothing(*arguments: Any, **keywords: Any) -> None:
     """Stands for the kernel, which `cases` cannot see."""
-
-
-@cache
-def _warm_up() -> None:
-    """The first check loads parts of torch, which takes longer than Hypothesis allows an example."""
-    (job,) = jobs(operators.find("relu"), lambda x: x.relu())
-    checking.warm_up(job)
 
 
 @dataclass(eq=False)
@@ -98,10 +85,8 @@ class _Source:
 class DrawnCase:
     """One call of an operator, as `ulpcheck.cases` draws it. Its tensors are built when first needed."""
 
-    def __init__(
-        self, source: _Source, draw: Draw, example: HostedExample, saved: Case | None = None
-    ) -> None:
-        self._source, self._draw, self._example, self._saved = source, draw, example, saved
+    def __init__(self, source: _Source, draw: Draw, saved: Case | None = None) -> None:
+        self._source, self._draw, self._saved = source, draw, saved
         self._space = source.job.space
 
     @cached_property
@@ -131,16 +116,12 @@ class DrawnCase:
                 f"{reason}; make the kernel's signature agree with vary= and fixed= in ulpcheck.cases, "
                 "which cannot see it"
             )
-        checking.check(job, case, self._example, self._source.suspects)
+        checking.check(job, case, self._source.suspects)
 
     def _case(self, spelt_out: list[str]) -> Case:
-        recipe = self._draw.recipe
-        options = recipe.options | {name: self._draw.implied[name] for name in spelt_out}
-        draw = (
-            replace(self._draw, recipe=replace(recipe, options=options), graphs=[])
-            if spelt_out
-            else self._draw
-        )
+        draw, recipe = self._draw, self._draw.recipe
+        if options := {name: draw.implied[name] for name in spelt_out}:
+            draw = replace(draw, recipe=replace(recipe, options=recipe.options | options), graphs=[])
         return self._saved or draw.build(self._space.operator)
 
     def __repr__(self) -> str:
@@ -165,13 +146,12 @@ def _conventions(operator: Operator) -> frozenset[str]:
 
 def _misfit(kernel: Kernel, case: Case, space: Space) -> str | None:
     """As in `verify`, only a parameter that defaults to None is given None unasked."""
-    for name in [] if kernel.reference else kernel.always:
+    if kernel.reference:
+        return kernel.cannot_take(case)
+    for name in kernel.always:
         if name in case.options and case.options[name] is None and name not in space.fixed:
             return f"the kernel needs {name}, which the case lacks"
-    built_in = (
-        [] if kernel.reference else [name for name in space.fixed if name in _conventions(case.operator)]
-    )
-    return kernel.cannot_take(case, built_in)
+    return kernel.cannot_take(case, [name for name in space.fixed if name in _conventions(case.operator)])
 
 
 def _summary(recipe: Recipe, stated: set[str]) -> str:
@@ -189,10 +169,5 @@ def _summary(recipe: Recipe, stated: set[str]) -> str:
 def _traits(tensor: TensorRecipe) -> str:
     """The shape, and whatever is not plain."""
     unusual = [each for each in (tensor.source, tensor.layout) if each not in ("normal", "contiguous")]
-    return " ".join(
-        [
-            str(tensor.shape),
-            *unusual,
-            *(["with special values"] if tensor.specials and not tensor.kept else []),
-        ]
-    )
+    unusual += ["with special values"] if tensor.specials and not tensor.kept else []
+    return " ".join([str(tensor.shape), *unusual])

@@ -9,13 +9,11 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.layouts import Placement
-from ulpcheck.props.cases.plan import Space, new_draw
+from ulpcheck.props.cases.plan import new_draw
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.operator import OfReference
-from ulpcheck.props.search.batches import Examined
 from ulpcheck.props.search.budget import AT_A_PINNED_SHAPE, Budget, Meter
-from ulpcheck.props.search.coverage import Coverage
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.search import Search
 from ulpcheck.props.verdicts.account import WARNING, warnings_in
@@ -27,9 +25,6 @@ from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus
 from ulpcheck.runs.findings import finding, saved_case
 from ulpcheck.runs.jobs import Job
-
-_ONLY_TRIVIAL = "the kernel refused every case wider than 1; pass a shape= that it takes"
-_REMEDY = "pass a shape= without such sums, a wider dtype=, or a formula for fewer steps"
 
 
 @contextmanager
@@ -79,7 +74,7 @@ def example_alone(job: Job, seed: int) -> Run:
     with searching(job, Budget()) as search:
         examiner, search.most_spot_checks = search.examiner, 0
         expected = replace(examiner.expected(case, draw), shows_resolution=False)
-        search.enter(Examined(examiner.examine(case, expected), None))
+        search.enter(examiner.examine(case, expected))
         return written_up(job, search, seed)
 
 
@@ -99,6 +94,7 @@ def known(job: Job) -> list[KnownFault]:
 
 def blank(job: Job) -> Run:
     """The run of a job that has not begun."""
+    kept = job.space.operator.kept if isinstance(job.space.operator, OfReference) else ()
     return Run(
         operator=job.space.operator.name,
         kernel=job.kernel.name,
@@ -106,26 +102,20 @@ def blank(job: Job) -> Run:
         device=job.conditions.device,
         contract=job.conditions.contract.name,
         directions=["forward", "backward"] if job.space.backward else ["forward"],
-        varied=_varied(job.space),
+        varied=[name for name in job.space.varied if name not in kept or name in job.space.limits],
     )
-
-
-def _varied(space: Space) -> list[str]:
-    kept = space.operator.kept if isinstance(space.operator, OfReference) else ()
-    return [name for name in space.varied if name not in kept or name in space.limits]
 
 
 def written_up(job: Job, search: Search, seed: int | None) -> Run:
     """`seed` is None if the case came from the user's own run of Hypothesis."""
-    examiner, interrupted = search.examiner, search.examiner.meter.is_interrupted()
-    findings = [finding(job, examiner, each, seed, examiner.known) for each in search.failures.discoveries()]
+    examiner, failures, account = search.examiner, search.failures, search.account
+    interrupted = examiner.meter.is_interrupted()
+    findings = [finding(job, search, each, seed) for each in failures.reported()]
     has_failed = any(each.fails for each in findings)
     interrupted |= has_failed and examiner.meter.is_interrupted()  # while it was being shrunk
     # One case, as of a replay, says nothing of what a run could see; nor need a failure.
-    account, has_many_cases = search.account, search.cases > 1 and not has_failed
-    notes = [*_of_the_reference(job, search), *search.notes, *search.failures.notes]
-    notes += [*examiner.compilations.notes, *search.batches.configs.account.notes(has_failed)]
-    notes += examiner.caveats
+    bands, blindness = search.coverage.written_up() if search.cases > 1 and not has_failed else ([], [])
+    doubts = [examiner.compilations.doubt, search.doubt, search.coverage.doubt, doubt_of(job), account.doubt]
     result = replace(
         blank(job),
         cases=search.cases,
@@ -133,40 +123,27 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         spot_checks=search.spot_checks,
         skipped=dict(account.skipped),
         findings=findings,
-        notes=notes,
         brief=examiner.meter.budget.is_brief,
         interrupted=interrupted,
-        doubt=None if has_failed else _doubt(job, search),
+        doubt=None if has_failed else next(filter(None, doubts), None),
         samples=search.samples,
-        axes=varied_axes(search.shapes),
+        axes=varied_axes([each.shapes for each in failures.records]),
         typical=search.typical,
-        bands=search.coverage.bands() if has_many_cases else [],
+        bands=bands,
         of_updates=min(account.of_updates, 1.0),
     )
+    notes = [*notes_of(job), *_of_excuses(job, search.first_excused), *examiner.notes.values()]
+    notes += [*examiner.compilations.notes, *search.configs.account.notes(has_failed), *examiner.caveats]
     if not (has_failed or interrupted):
-        exposed, recognised = search.failures.exposed, search.failures.recognised
-        result.unseen = {fault.id: count for fault, count in exposed.items() if fault not in recognised}
-        notes += _of_blindness(result, search.coverage)
+        result.unseen = {x.id: count for x, count in failures.exposed.items() if x not in failures.recognised}
+        notes += filter(None, [*blindness, result.doubt])
     result.warnings = [*warnings_in(notes), *account.warnings]
-    notes += [] if has_failed else account.notes
+    result.notes = notes if has_failed else [*notes, *account.notes]
     return result
 
 
-def _doubt(job: Job, search: Search) -> str | None:
-    """Why the run is no pass, though nothing failed."""
-    doubts = [
-        search.examiner.compilations.doubt,
-        search.batches.doubt,
-        _ONLY_TRIVIAL if search.coverage.skips_left_nothing else None,
-        doubt_of(job),
-        search.account.doubt,
-    ]
-    return next(filter(None, doubts), None)
-
-
-def _of_the_reference(job: Job, search: Search) -> Iterator[str]:
-    yield from notes_of(job)
-    if excused := search.first_excused:
+def _of_excuses(job: Job, excused: Judgement | None) -> Iterator[str]:
+    if excused:
         names = Calls.of(bind(job.space.operator, None), excused, job.conditions).known
         cause = f"torch's known fault {', '.join(names)}" if names else "a fault of torch's or of ulpcheck's"
         yield f"{WARNING}the reference is outside its own bounds, by {cause}; see {saved_case(job, excused)}"
@@ -185,19 +162,3 @@ def notes_of(job: Job) -> Iterator[str]:
         yield f"{WARNING}no kernel was given, so only the reference was checked, against its own bounds"
     elif isinstance(called := job.kernel.function, Called) and (names := called.replaced_buffers()):
         yield f"{WARNING}the kernel's own {', '.join(names)} differed from the reference's, and was not used"
-
-
-def _of_blindness(run: Run, coverage: Coverage) -> Iterator[str]:
-    blind = [each for each in run.bands if each.is_blind]
-    for output in dict.fromkeys(each.output for each in blind):
-        first, *others = (each for each in blind if each.output == output)
-        sums = first._replace(most=max(each.most for each in [first, *others])).sums
-        where = f"a gross error in {output} would not have been seen where its longest sum has {sums} terms"
-        if first.sharper:
-            warning = "" if first in run.blind_spots else WARNING
-            yield f"{warning}{where}: contract {run.contract} admits one, and {first.sharper} does not"
-        else:
-            yield f"{where}: {coverage.why_blind(first)}; {_REMEDY}"
-    for output, terms in coverage.unjudged().items():
-        yield f"{WARNING}no element of {output} was judged where its longest sum has {terms:,} terms"
-    yield from filter(None, [run.doubt])

@@ -18,7 +18,7 @@ from ulpcheck.props.cases.sizes import Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.operators import chains
 from ulpcheck.props.operators.chains import plan
-from ulpcheck.props.search.boundary import _attempted
+from ulpcheck.props.search.boundary import fitting_draw
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
@@ -70,7 +70,7 @@ def test_the_oracle_agrees_with_torch_on_every_kind_of_stage():
 def test_the_boundary_has_each_pattern_with_six_layers():
     (job,) = jobs(CHAIN, backward=False)
     covering = Covering(0)
-    cases = [_attempted(job.space, each, covering, []).build(CHAIN) for each in plan.patterns()]
+    cases = [fitting_draw(job.space, each, covering).build(CHAIN) for each in plan.patterns()]
     assert [CHAIN.diagnosing.facts(case)["pattern"] for case in cases] == [*plan.PATTERNS] * 6
 
 

@@ -15,7 +15,7 @@ from ulpcheck.props.cases.case import build
 from ulpcheck.props.cases.sizes import BUDGET
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget
-from ulpcheck.props.search.drawn import random_draws
+from ulpcheck.props.search.strategies import random_draws
 from ulpcheck.report.model import Report
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs

@@ -18,7 +18,7 @@ from ulpcheck.props.cases.plan import redraw
 from ulpcheck.props.cases.sizes import BUDGET
 from ulpcheck.props.cases.values import FAMILIES, edges, portable_exp, portable_log
 from ulpcheck.props.search.boundary import boundary_draws
-from ulpcheck.props.search.drawn import random_draws
+from ulpcheck.props.search.strategies import random_draws
 from ulpcheck.runs.jobs import jobs
 
 

@@ -141,6 +141,12 @@ def test_an_attribute_is_judged_though_no_output_shows_it(in_place):
     assert not reference.mean.any()
 
 
+def test_a_call_after_a_change_in_place_is_counted_where_the_earlier_one_changes_the_results():
+    report = verify(Averaging(), Averaging(), Budget(0), example=torch.randn(3, 8), shape="example")
+    assert any("changed in place since an earlier call" in reason for reason in report.runs[0].skipped)
+    assert not report.warnings
+
+
 @pytest.mark.thorough
 def test_state_under_another_name_is_judged_by_later_calls():
     assert "after 1 earlier call(s)" in str(failure(Averaging(), Averaging(-1, "centre")))

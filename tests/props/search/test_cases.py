@@ -107,7 +107,11 @@ def test_a_failure_caught_inside_a_test_is_saved_only_if_that_is_asked_for():
             case.check(wrong_if(lambda x, dim: True))
         caught.append(raised.value)
 
-    run(ulpcheck.cases("softmax", shape=SMALL, backward=False), test, max_examples=4)
+    run(
+        ulpcheck.cases("softmax", shape=SMALL, backward=False, values={"input": (-4, 4)}),
+        test,
+        max_examples=4,
+    )
     assert saved_files() == []
     assert [caught[0].path] == saved_files()
     assert (
@@ -275,24 +279,16 @@ def test_a_check_steers_and_may_be_repeated(monkeypatch):
     assert 0 < max(scores) <= 1
 
 
-@pytest.mark.thorough
-def test_the_examples_that_a_deadline_times_are_small():
-    for seed in range(10):
-        found = []
-        run(ulpcheck.cases("softmax"), found.append, seed, phases=[Phase.generate])
-        assert max(case.arguments["input"].numel() for case in found[:10]) <= 2**14
-
-
-def test_later_checks_do_not_count_against_the_deadline(monkeypatch):
-    now, examples = [0.0], []
+def test_checks_count_against_neither_the_deadline_nor_a_health_check(monkeypatch):
+    now = [0.0]
 
     def slow(x):
-        now[0] += 3600 * (len(examples) > 11) * (1 + random.random())
+        now[0] += 3600 * (1 + random.random())
         return kernels.right(x)
 
     strategy = ulpcheck.cases("softmax", shape=SMALL)
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
-    run(strategy, lambda case: examples.append(case) or case.check(slow), max_examples=16, deadline=200)
+    run(strategy, lambda case: case.check(slow), max_examples=16, deadline=200)
     assert now[0] > 0
 
 

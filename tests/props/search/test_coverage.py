@@ -1,6 +1,7 @@
 """A pass of `verify` means that a gross error would have shown, at every size that it ran."""
 
 import json
+import re
 import runpy
 from functools import partial
 
@@ -14,7 +15,7 @@ from benchmarks.depth.problems import orthogonalised
 from tests.compatibility.helpers import cli
 from tests.helpers import TO_THE_FIRST_FAILURE, UNEXPLAINED, quick_first, verify
 from ulpcheck import formula
-from ulpcheck.props.search.budget import BLIND_BANDS, Meter
+from ulpcheck.props.search.budget import Meter, Share
 
 HEADS = dict.fromkeys(["query", "key", "value"], (1, 1, 512, 64))
 
@@ -163,6 +164,7 @@ def test_a_blind_size_with_no_time_for_plainer_cases_counts_as_not_reached(monke
     with pytest.raises(ulpcheck.Inconclusive):
         run()
     ended = []
-    monkeypatch.setattr(Meter, "begin", lambda meter, share: ended.append(share is BLIND_BANDS))
+    monkeypatch.setattr(Meter, "begin", lambda meter, share: ended.append(share is Share.BLIND_BANDS))
     monkeypatch.setattr(Meter, "is_late", property(lambda meter: any(ended)))
-    assert any("time ran out before the last size with long sums" in each for each in run().warnings)
+    warnings = "\n".join(run().warnings)
+    assert re.search(r"time ran out .* gross error in output would not .* has [\d,]+.* terms", warnings)

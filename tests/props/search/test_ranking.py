@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ulpcheck
+from benchmarks.zoo import FAULTY
 from tests.compatibility.helpers import cli
 from tests.helpers import UNEXPLAINED, quick_first, verify
 from ulpcheck.props.search.evidence import Record, in_common
@@ -55,6 +56,19 @@ def drops_its_tail(x):
 )
 def test_a_fault_of_the_algorithm_is_not_blamed_on_half_precision(operator, kernel, examples):
     assert "float16" not in str(failure(operator, kernel, backward=False, examples=examples, **ROWS))
+
+
+@pytest.mark.parametrize(
+    "name",
+    quick_first(
+        ["pinned_layer_norm_backward_divides_by_block", "pinned_group_norm_variance_skips_first_element"]
+    ),
+)
+def test_the_mild_forms_of_a_gross_error_are_not_blamed_on_half_precision(name):
+    entry = FAULTY[name]
+    raised = failure(entry.operator, entry.kernel, dtype="float16", examples=3, **entry.settings)
+    assert raised.report.failures[0].rank == "gross"
+    assert "behaves as if" not in str(raised)
 
 
 def test_attention_that_is_too_large_is_not_blamed_on_its_scale():
@@ -143,10 +157,9 @@ def test_rows_that_fail_for_their_values_are_not_called_a_region():
 
 
 def test_a_position_is_named_only_if_the_case_that_is_shown_has_it():
-    traits = {"first": "x", "values": "normal", "statements": []}
-    first, second = (Record(traits, (1000,), ((at, at + 1),)) for at in (0, 1))
-    assert in_common([first] * 3, [traits] * 3, first) == "only the first element"
-    assert in_common([first] * 3, [traits] * 3, second) == ""
+    first, second = (Record({}, {}, shape=(1000,), box=((at, at + 1),)) for at in (0, 1))
+    assert in_common([first] * 3, [first] * 3, first) == "only the first element"
+    assert in_common([first] * 3, [first] * 3, second) == ""
 
 
 def test_a_nan_does_not_hide_a_tensors_range():

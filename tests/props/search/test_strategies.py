@@ -16,7 +16,7 @@ from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.search import strategies
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget
-from ulpcheck.props.search.drawn import random_draws
+from ulpcheck.props.search.strategies import random_draws
 from ulpcheck.runs import running
 from ulpcheck.runs.jobs import jobs
 
