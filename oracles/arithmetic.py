@@ -53,6 +53,10 @@ class Arithmetic:
         """The absolute error of one operation whose result underflows."""
         return self.underflow(self.working)
 
+    @property
+    def floor_of_sums(self) -> float:
+        return max(self.underflow(self.accumulator), self.floor)
+
     @cached_property
     def statistical(self) -> bool:
         wide_enough = self.accumulator.holds(FLOAT32) and self.working.holds(FLOAT32)

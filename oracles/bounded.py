@@ -6,7 +6,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -36,6 +36,14 @@ class UnsupportedFormula(BadType):
     """A formula used something that has no error rule."""
 
 
+def _operator(primitive: Primitive, **params: Any) -> Callable[["Bounded", Operand], "Bounded"]:
+    return lambda self, other: apply(primitive, self, other, **params)
+
+
+def _reflected(primitive: Primitive, **params: Any) -> Callable[["Bounded", Operand], "Bounded"]:
+    return lambda self, other: apply(primitive, other, self, **params)
+
+
 class Bounded:
     """An array of exact values, each with a bound on a correct kernel's distance from it.
 
@@ -44,17 +52,13 @@ class Bounded:
 
     __array_ufunc__ = None  # so that `ndarray * Bounded` is answered here
 
-    def __init__(self, node: Node, sources: Sequence[tuple["Bounded", Pullback]] = ()) -> None:
-        """With `sources`, those get the gradient in place of the node's operands."""
-        self.node: Node = (
-            views.WithGradient(node, [(x.node, back) for x, back in sources]) if sources else node
-        )
-        self.shape, self.ndim = node.shape, len(node.shape)
+    def __init__(self, node: Node) -> None:
+        self.node, self.shape, self.ndim, self.arithmetic = node, node.shape, len(node.shape), node.arithmetic
 
     @staticmethod
     def stored(array: Array, arithmetic: Arithmetic, name: str = "") -> "Bounded":
         """A tensor that the kernel reads. Integers and booleans are indices and masks, so they are exact."""
-        return Bounded(Leaf(rounding.load, arithmetic, array, name, source=_format_of(array.dtype)))
+        return Bounded(Leaf(rounding.load, arithmetic, array, name, source=FLOATS.get(array.dtype.name)))
 
     def constant(self, value: Operand) -> "Bounded":
         """A number or array in this formula's arithmetic. A Python number is rounded as a literal is."""
@@ -73,12 +77,6 @@ class Bounded:
 
     def culprits(self, *position: int) -> list[blame.Culprit]:
         """The steps that made the bound of that element wide, the greatest first, or infinite."""
-        if len(position) != self.ndim or not all(
-            0 <= at < n for at, n in zip(position, self.shape, strict=True)
-        ):
-            raise BadValue(
-                f"position {list(position)} is not in shape {self.shape}; give an index for each axis"
-            )
         return blame.culprits(self.node, position)
 
     @property
@@ -93,10 +91,6 @@ class Bounded:
     @gathers_in.setter
     def gathers_in(self, format: Format | None) -> None:
         self.node.gathers_in = format
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self.node.arithmetic
 
     @property
     def contract(self) -> Contract:
@@ -118,17 +112,13 @@ class Bounded:
 
     # Arithmetic
 
-    def __add__(self, other: Operand) -> "Bounded":
-        return apply(elementwise.add, self, other)
-
-    def __sub__(self, other: Operand) -> "Bounded":
-        return apply(elementwise.subtract, self, other)
-
-    def __mul__(self, other: Operand) -> "Bounded":
-        return apply(elementwise.multiply, self, other)
-
-    def __truediv__(self, other: Operand) -> "Bounded":
-        return apply(elementwise.divide, self, other)
+    __add__ = __radd__ = _operator(elementwise.add)
+    __mul__ = __rmul__ = _operator(elementwise.multiply)
+    __sub__, __rsub__ = _operator(elementwise.subtract), _reflected(elementwise.subtract)
+    __truediv__, __rtruediv__ = _operator(elementwise.divide), _reflected(elementwise.divide)
+    # A comparison is 1 or 0, with an error of 1 where rounding could turn it round.
+    __gt__, __lt__ = _operator(selection.compare, tie=0), _reflected(selection.compare, tie=0)
+    __ge__, __le__ = _operator(selection.compare, tie=1), _reflected(selection.compare, tie=1)
 
     def __neg__(self) -> "Bounded":
         return apply(elementwise.negate, self)
@@ -137,64 +127,35 @@ class Bounded:
         return apply(elementwise.absolute, self)
 
     def __pow__(self, power: float) -> "Bounded":
-        if not isinstance(power, int | float) or 2 * power % 1 or not 0 < abs(power) <= 64:
-            raise UnsupportedFormula(f"x ** {power!r} is not supported; write exp(power * log(x))")
+        assert not 2 * power % 1, "it must be a product of factors and a square root"
         if power < 0:
             return 1 / self**-power
         root = [apply(elementwise.sqrt, self)] if power % 1 else []
         product: Bounded = reduce(operator.mul, [self] * int(power) + root)
         return product
 
-    def __matmul__(self, other: Operand) -> "Bounded":
-        return self.matmul(other)
-
     def matmul(self, other: Operand, blas: bool = False) -> "Bounded":
         other = self.constant(other)
-        if min(self.ndim, other.ndim) < 2:
-            raise UnsupportedFormula("@ needs two axes on each side; for a vector, write (a * b).sum(-1)")
         if self.shape[-1] != other.shape[-2]:
             raise BadValue(f"shapes {self.shape} and {other.shape} cannot be multiplied as matrices")
         return dot(self.unsqueeze(-1), other.unsqueeze(-3), -2, blas=blas).squeeze(-2)
 
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __rsub__(self, other: Operand) -> "Bounded":
-        return apply(elementwise.subtract, other, self)
-
-    def __rtruediv__(self, other: Operand) -> "Bounded":
-        return apply(elementwise.divide, other, self)
-
-    # A comparison is 1 or 0, with an error of 1 where rounding could turn it round.
-
-    def __gt__(self, other: Operand) -> "Bounded":
-        return apply(selection.compare, self, other, tie=0)
-
-    def __ge__(self, other: Operand) -> "Bounded":
-        return apply(selection.compare, self, other, tie=1)
-
-    def __lt__(self, other: Operand) -> "Bounded":
-        return self.constant(other) > self
-
-    def __le__(self, other: Operand) -> "Bounded":
-        return self.constant(other) >= self
+    __matmul__ = matmul
 
     # Reductions
 
     def sum(self, dim: Dims = None, keepdim: bool = True, *, same_terms: bool = False) -> "Bounded":
         """`same_terms` promises that every algorithm adds just these terms, so small integers add exactly."""
         axes, count = self.axes(dim), self.count(dim)
-        total = (
-            self
-            if count == 1
-            else Bounded(Reduction(sums.sum, [self.node], axes, count=count, same_terms=same_terms))
-        )
+        if count == 1:
+            return self if keepdim else self.squeeze(axes)
+        total = Bounded(Reduction(sums.sum, [self.node], axes, count=count, same_terms=same_terms))
         return total if keepdim else total.squeeze(axes)
 
     def mean(self, dim: Dims = None, keepdim: bool = True) -> "Bounded":
         count = self.count(dim)
-        return (self.sum(dim, keepdim) / count).admitting(
-            allowances.underflows, times=count, by="dividing first"
-        )
+        mean = self.sum(dim, keepdim) / count
+        return mean.admitting(allowances.underflows, times=count, by="dividing first")
 
     def max(self, dim: Dims = None, keepdim: bool = True) -> "Bounded":
         axes = self.axes(dim)
@@ -205,14 +166,10 @@ class Bounded:
 
     def reshape(self, *shape: int | Sequence[int]) -> "Bounded":
         wanted: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        sizes = _reshaped(self.shape, tuple(wanted))
-        if sizes == self.shape:
-            return self
-        return Bounded(views.Reshape(self.node, sizes))
+        sizes = np.broadcast_to(0, self.shape).reshape(tuple(wanted)).shape
+        return self if sizes == self.shape else Bounded(views.Reshape(self.node, sizes))
 
     def unsqueeze(self, dim: int) -> "Bounded":
-        if not -self.ndim - 1 <= dim <= self.ndim:
-            raise BadValue(f"unsqueeze({dim}) does not fit shape {self.shape}")
         axis = dim % (self.ndim + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
@@ -221,10 +178,7 @@ class Bounded:
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
     def permute(self, *dims: int) -> "Bounded":
-        order = tuple(self.axes(dim)[0] for dim in dims)
-        if sorted(order) != list(range(self.ndim)):
-            raise BadValue(f"permute{dims} must name each axis of shape {self.shape} once")
-        return Bounded(views.Permute(self.node, order))
+        return Bounded(views.Permute(self.node, tuple(self.axes(dim)[0] for dim in dims)))
 
     def transpose(self, first: int, second: int) -> "Bounded":
         order, (first,), (second,) = list(range(self.ndim)), self.axes(first), self.axes(second)
@@ -236,11 +190,9 @@ class Bounded:
         return self.transpose(-2, -1)
 
     def expand(self, shape: Shape) -> "Bounded":
-        return (
-            self
-            if shape == self.shape
-            else Bounded(views.Expand(_aligned([self], len(shape))[0].node, shape))
-        )
+        if shape == self.shape:
+            return self
+        return Bounded(views.Expand(_aligned([self], len(shape))[0].node, shape))
 
     def take(self, index: Array, dim: int) -> "Bounded":
         """The slices that `index` names along `dim`, whose axes replace that one."""
@@ -251,11 +203,8 @@ class Bounded:
         return taken.reshape(*self.shape[:axis], *np.shape(index), *self.shape[axis + 1 :])
 
     def __getitem__(self, key: Any) -> "Bounded":
+        """By integers, slices, None and `...`. For an array there is `take`."""
         keys = list(key) if isinstance(key, tuple) else [key]
-        if not all(each is None or each is ... or isinstance(each, int | slice) for each in keys):
-            raise UnsupportedFormula(
-                "index with integers, slices, None and ...; for an array, use x.take(index, dim)"
-            )
         result, axis = self, 0
         for each in keys:
             if each is ...:
@@ -281,9 +230,6 @@ class Bounded:
 
     def __bool__(self) -> NoReturn:
         raise UnsupportedFormula("a formula cannot branch on a tensor's values; use where(condition, a, b)")
-
-    def __array__(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise UnsupportedFormula("numpy's functions have no error rules; use those of ulpcheck.formula")
 
     def __repr__(self) -> str:
         return f"Bounded(shape={self.shape})"
@@ -311,9 +257,8 @@ def dot(
     x, y, *bias = _aligned([a, b] if start is None else [a, b, start])
     space = x.expand(broadcast_shapes(x.shape, y.shape))
     kind = {"count": space.count(dim), "same_terms": same_terms, "convolution": convolution, "blas": blas}
-    return Bounded(
-        Reduction(sums.dot, [x.node, y.node], space.axes(dim), [each.node for each in bias], **kind)
-    )
+    starts = [each.node for each in bias]
+    return Bounded(Reduction(sums.dot, [x.node, y.node], space.axes(dim), starts, **kind))
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Bounded:
@@ -322,7 +267,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Bounded:
 
 def shared(g: Bounded, share: Bounded) -> Bounded:
     """A `share` of a gradient, which is 0 for an element that was not chosen."""
-    return apply(selection.unless_passed_over, g * share, share) if g.arithmetic.selects else g * share
+    return where(share > 0, g * share, 0) if g.arithmetic.selects else g * share
 
 
 def step(a: Operand, b: Operand) -> Bounded:
@@ -335,16 +280,6 @@ def widen(x: Bounded, extra: Callable[..., Array | float], *operands: Bounded) -
     return x.admitting(allowances.widen, *operands, extra=extra)
 
 
-@lru_cache(1024)
-def _reshaped(shape: Shape, sizes: Shape) -> Shape:
-    return np.broadcast_to(0, shape).reshape(sizes).shape
-
-
-@lru_cache
-def _format_of(dtype: "np.dtype[Any]") -> Format | None:
-    return FLOATS.get(dtype.name)  # numpy takes microseconds to spell the name
-
-
 def _as_array(value: object) -> Array:
     if not isinstance(value, int | float | np.ndarray | np.generic | OnDevice):
         raise UnsupportedFormula(f"a formula cannot compute with a {type(value).__name__}")
@@ -352,11 +287,7 @@ def _as_array(value: object) -> Array:
 
 
 def _aligned(operands: Sequence[Operand], rank: int = 0) -> list[Bounded]:
-    first = next((each for each in operands if isinstance(each, Bounded)), None)
-    if first is None:
-        raise UnsupportedFormula(
-            "one operand must be a tensor of the formula; make a number one with x.constant(2.0)"
-        )
+    first = next(each for each in operands if isinstance(each, Bounded))
     given = [each if isinstance(each, Bounded) else _as_array(each) for each in operands]
     rank = max(rank, *(each.ndim for each in given))
     return [

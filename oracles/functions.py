@@ -1,6 +1,7 @@
 """The functions that formulas are written with."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,31 +11,23 @@ from ulpcheck.oracles.bounded import Bounded, Dims, Operand, Pullback, apply, wh
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Leaf, Positions, Reduction, Scan
 from ulpcheck.oracles.engine.numbers import MP
-from ulpcheck.oracles.engine.tables import Primitive
 from ulpcheck.oracles.formats import Array, Format, Shape
 from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
 
 _MOST_PADDING = 8
 
-
-def _function(primitive: Primitive) -> Callable[[Bounded], Bounded]:
-    return lambda x: apply(primitive, x)
-
-
-exp = _function(elementwise.exp)
-expm1 = _function(elementwise.expm1)
-log = _function(elementwise.log)
-log1p = _function(elementwise.log1p)
-sqrt = _function(elementwise.sqrt)
-tanh = _function(elementwise.tanh)
-erf = _function(elementwise.erf)
-sin = _function(elementwise.sin)
-cos = _function(elementwise.cos)
-floor = _function(elementwise.floor)
-
-
-def arctan2(a: Operand, b: Operand) -> Bounded:
-    return apply(elementwise.arctan2, a, b)
+exp = partial(apply, elementwise.exp)
+expm1 = partial(apply, elementwise.expm1)
+log = partial(apply, elementwise.log)
+log1p = partial(apply, elementwise.log1p)
+sqrt = partial(apply, elementwise.sqrt)
+tanh = partial(apply, elementwise.tanh)
+erf = partial(apply, elementwise.erf)
+sin = partial(apply, elementwise.sin)
+cos = partial(apply, elementwise.cos)
+floor = partial(apply, elementwise.floor)
+arctan2 = partial(apply, elementwise.arctan2)
+maximum = partial(apply, selection.maximum)
 
 
 def cumsum(x: Bounded, dim: int) -> Bounded:
@@ -91,10 +84,6 @@ def pi(like: Bounded) -> Bounded:
     return number(like.constant(0), +MP.pi, np.pi * like.arithmetic.unit)
 
 
-def maximum(a: Operand, b: Operand) -> Bounded:
-    return apply(selection.maximum, a, b)
-
-
 def minimum(a: Operand, b: Operand) -> Bounded:
     return -maximum(-a, -b)
 
@@ -110,9 +99,8 @@ def concatenate(parts: Sequence[Bounded], dim: int) -> Bounded:
 
 def pick(x: Bounded, index: Bounded, axis: int) -> Bounded:
     """The element of each row that `index` names, or else zero. `index` has `axis` at size 1."""
-    return Bounded(
-        Reduction(indexing.pick, [x.node, Positions(x.arithmetic, x.shape, axis), index.node], (axis,))
-    )
+    columns = Positions(x.arithmetic, x.shape, axis)
+    return Bounded(Reduction(indexing.pick, [x.node, columns, index.node], (axis,)))
 
 
 def put(values: Bounded, index: Bounded, axis: int, shape: Shape) -> Bounded:
@@ -127,9 +115,8 @@ def either(formula: Bounded, *alternatives: Bounded, **named: Bounded | None) ->
     """
     applying = {name: each for name, each in named.items() if each is not None}
     others = [*alternatives, *applying.values()]
-    return (
-        apply(selection.either, formula, *others, admits=" or ".join(applying) or None) if others else formula
-    )
+    admits = " or ".join(applying) or None
+    return apply(selection.either, formula, *others, admits=admits) if others else formula
 
 
 def rounded(x: Bounded, format: Format, **how: Any) -> Bounded:
@@ -150,9 +137,9 @@ def saved(x: Bounded) -> Bounded:
 
 def with_gradient(result: Bounded, *sources: tuple[Bounded, Pullback]) -> Bounded:
     """`result`, with an analytic gradient for each source in place of the derived one."""
-    return Bounded(result.node, sources) if sources else result.detach()
+    return Bounded(views.WithGradient(result.node, [(x.node, pullback) for x, pullback in sources]))
 
 
-def passed_on(gradient: Bounded, result: Bounded) -> Bounded:
+def passed_on(gradient: Bounded, *others: Bounded, **params: Any) -> Bounded:
     """The pullback that changes nothing."""
     return gradient

@@ -21,6 +21,7 @@ from ulpcheck.oracles.functions import (
     exp,
     flip,
     log,
+    passed_on,
     pi,
     put,
     rounded,
@@ -49,10 +50,6 @@ def _applied(rule: Callable[..., Bounded], node: Node, operand: Node, g: Bounded
 
 def _differing(shape: Sequence[int], wider: Sequence[int]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != wider[axis]]
-
-
-def _same(g: Bounded, *others: Bounded, **params: Any) -> Bounded:
-    return g
 
 
 def _of_largest(g: Bounded, top: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
@@ -86,8 +83,8 @@ def _of_parts(node: views.Concatenate) -> list[Callable[..., Bounded]]:
 
 PULLBACKS.update(
     {
-        elementwise.add: (_same, _same),
-        elementwise.subtract: (_same, lambda g, y, a, b: -g),
+        elementwise.add: (passed_on, passed_on),
+        elementwise.subtract: (passed_on, lambda g, y, a, b: -g),
         elementwise.multiply: (lambda g, y, a, b, **_: g * b, lambda g, y, a, b, **_: g * a),
         elementwise.divide: (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y / b)),
         elementwise.negate: (lambda g, y, x: -g,),
@@ -107,7 +104,7 @@ PULLBACKS.update(
         ),
         elementwise.power: (_of_base, _of_exponent),
         sums.running_sum: (lambda g, y, x, axis: flip(cumsum(flip(g, axis), axis), axis),),
-        selection.undefined: (_same,),
+        selection.undefined: (passed_on,),
         rounding.round: (lambda g, y, x, **how: rounded(g, y.node.format, **how),),
         selection.select: (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
         selection.maximum: (
@@ -115,16 +112,15 @@ PULLBACKS.update(
             lambda g, y, a, b: shared(g, step(b, a)),
         ),
         selection.largest: (_of_largest,),
-        selection.either: (_same,),
-        selection.unless_passed_over: (_same,),
+        selection.either: (passed_on,),
         sums.sum: (lambda g, y, x, **_: g.expand(x.shape),),
         sums.dot: (
             lambda g, y, a, b, *_, **params: _of_factor(g, a, b, **params),
             lambda g, y, a, b, *_, **params: _of_factor(g, b, a, **params),
-            _same,
+            passed_on,
         ),
         indexing.pick: (lambda g, y, x, _, index, axes: put(g, index, axes[0], x.shape),),
-        views.EXPAND: (_same,),
+        views.EXPAND: (passed_on,),
         views.RESHAPE: (lambda g, y, x: g.reshape(x.shape),),
         views.PERMUTE: (lambda g, y, x, order: g.permute(*np.argsort(order).tolist()),),
         views.TAKE: (lambda g, y, x, index, axis: scattered(g, index, x.shape[axis], axis),),

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -22,7 +23,4 @@ def flushing(is_on: bool) -> Iterator[None]:
         torch.set_flush_denormal(before)
 
 
-@contextmanager
-def keeping_subnormals() -> Iterator[None]:
-    with flushing(False):
-        yield
+keeping_subnormals = partial(flushing, False)

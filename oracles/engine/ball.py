@@ -65,6 +65,10 @@ class Ball:
         return self.numbers.placed(np.broadcast_to(array, shape))
 
 
+def sum_of_errors(a: Array, b: Array) -> Array:
+    return b if a is NO_ERROR else a if b is NO_ERROR else a + b
+
+
 class Machine(NamedTuple):
     """What every rule is given: the numbers that it computes in, and its node's arithmetic."""
 

@@ -4,6 +4,7 @@ Each claim is tested: the element is evaluated again with some steps' own error 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ import numpy as np
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.engine.plans import operations, planned
+from ulpcheck.oracles.engine.plans import carried_out, operations, planned
 from ulpcheck.oracles.engine.readings import Bounds
-from ulpcheck.oracles.engine.regions import Region, extent, volume
+from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import Format
 
 # Operations for one element. It is evaluated once for each kind of step, with all its operands in memory.
@@ -37,76 +38,37 @@ def culprits(node: Node, position: tuple[int, ...]) -> list[Culprit]:
 
     There are none for an exact element, or for one that depends on too many others.
     """
-    element = _Element(node, tuple((index, index + 1) for index in position))
-    if element.work > AFFORDABLE or not (bound := element.bound()):
+    element = node, tuple((index, index + 1) for index in position)
+    plan, read = planned([element]), Bounds(screen_for(node.arithmetic)).read
+    described = {each: _described(each) for each, _ in plan}
+    steps = dict.fromkeys(described.values())  # nodes that are described alike count as one
+
+    @np.errstate(all="ignore")
+    def bound_by(compute: Callable[..., Ball]) -> float:
+        return float(carried_out(plan, [element], compute)[0].error.max())
+
+    def without(step: str, node: Node, region: Region, operands: list[Ball]) -> Ball:
+        """A node's own error is what it would have if its operands were exact."""
+        ball = read(node, region, operands)
+        if described[node] != step or ball.is_exact:
+            return ball
+        own = read(node, region, [each.exact() for each in operands])
+        return ball.with_error(np.fmax(ball.error - own.error, 0))
+
+    def infinite_by(step: str, node: Node, region: Region, operands: list[Ball]) -> Ball:
+        """No other step makes an infinite bound of finite ones."""
+        ball = read(node, region, operands)
+        if described[node] == step or ball.is_exact or any(np.isinf(each.error).any() for each in operands):
+            return ball
+        return ball.with_error(np.where(np.isinf(ball.error), 0, ball.error))
+
+    if sum(operations(*each) for each in plan) > AFFORDABLE or not (bound := bound_by(read)):
         return []
     if np.isinf(bound):
-        first = next(filter(element.is_infinite_by, element.overflowing()), None)
+        first = next((step for step in steps if np.isinf(bound_by(partial(infinite_by, step)))), None)
         return [Culprit(first, bound)] if first else []
-    found = [Culprit(step, 1 - element.bound_without(step) / bound) for step in element.steps]
+    found = [Culprit(step, 1 - bound_by(partial(without, step)) / bound) for step in steps]
     return sorted((each for each in found if each.share >= _LEAST_SHARE), key=lambda each: -each.share)
-
-
-class _Element:
-    """One element and all that it depends on. Nodes that are described alike count as one step."""
-
-    def __init__(self, node: Node, region: Region) -> None:
-        self._reading = Bounds(screen_for(node.arithmetic))
-        self._plan = planned([(node, region)], lambda node, region: not volume(region))
-        self._steps = {each: _described(each) for each, _ in self._plan}
-        self.work = sum(operations(*request) for request in self._plan)
-        self.steps = list(dict.fromkeys(self._steps.values()))
-
-    def bound(self, change: Callable[[Node, Region, list[Ball], Ball], Ball] | None = None) -> float:
-        done: dict[tuple[Node, Region], Ball] = {}
-        with np.errstate(all="ignore"):
-            for (node, region), needs in self._plan.items():
-                operands = [done[need] for need in needs]
-                ball = self._read(node, region, operands)
-                ball = done[node, region] = change(node, region, operands, ball) if change else ball
-        return float(ball.error.max())
-
-    def bound_without(self, step: str) -> float:
-        """A node's own error is what it would have if its operands were exact."""
-
-        def carried(node: Node, region: Region, operands: list[Ball], ball: Ball) -> Ball:
-            if self._steps[node] != step or ball.is_exact:
-                return ball
-            own = self._read(node, region, [each.exact() for each in operands])
-            return ball.with_error(np.fmax(ball.error - own.error, 0))
-
-        return self.bound(carried)
-
-    def overflowing(self) -> list[str]:
-        """The steps that make an infinite bound of finite ones."""
-        found = []
-
-        def noted(node: Node, region: Region, operands: list[Ball], ball: Ball) -> Ball:
-            if np.isinf(ball.error).any():
-                found.append(self._steps[node])
-            return _made_finite(ball)
-
-        self.bound(noted)
-        return list(dict.fromkeys(found))
-
-    def is_infinite_by(self, step: str) -> bool:
-        """Whether that step's infinity reaches the element, with no other step making one."""
-
-        def only(node: Node, region: Region, operands: list[Ball], ball: Ball) -> Ball:
-            if self._steps[node] == step or any(np.isinf(each.error).any() for each in operands):
-                return ball
-            return _made_finite(ball)
-
-        return bool(np.isinf(self.bound(only)))
-
-    def _read(self, node: Node, region: Region, operands: list[Ball]) -> Ball:
-        if volume(region):
-            return node.read(self._reading, region, *operands)
-        return Ball(self._reading.numbers, self._reading.numbers.lift(np.zeros(extent(region))))
-
-
-def _made_finite(ball: Ball) -> Ball:
-    return ball if ball.is_exact else ball.with_error(np.where(np.isinf(ball.error), 0, ball.error))
 
 
 def _described(node: Node) -> str:

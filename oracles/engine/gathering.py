@@ -1,64 +1,53 @@
-"""A reduction's result, put together from tiles."""
+"""A reduction's result, put together from tiles of its terms."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.graph import Reduction
-from ulpcheck.oracles.engine.plans import Request
-from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.regions import Region, cut, extent, volume, within
-from ulpcheck.oracles.engine.sweeps import NodeRegion
-from ulpcheck.oracles.engine.tables import Tally
+from ulpcheck.oracles.engine.graph import Node, Reduction
+from ulpcheck.oracles.engine.readings import Tally, Values
+from ulpcheck.oracles.engine.regions import Region, cut, extent, within
 
 
-class Gathering:
-    """Of one `region` of the result."""
+class Gathering(Node):
+    """The terms of one `region` of a reduction, as a node. Tiles of it are read, and then added in order."""
 
-    def __init__(
-        self, reading: Values, node: Reduction, region: Region, balls: Callable[[list[Request]], list[Ball]]
-    ) -> None:
-        self._reading, self._node, self._region, self._balls = reading, node, region, balls
-        self._tallies: dict[Region, list[tuple[int, Tally]]] = {}  # each with its count of terms
-        self.ball: Ball
+    def __init__(self, reduction: Reduction, region: Region) -> None:
+        super().__init__(reduction.primitive, reduction.operands, reduction.space, reduction.params)
+        self.reduction, self.region, self.reuses = reduction, region, reduction.reuses
+        self.terms = reduction.spanned(region)
+        self._tallies: dict[Region, Tally] = {}
+        self._ball: Ball
 
-    def add(self, part: NodeRegion, result: Any) -> None:
-        """`result` is the part's tally, or if it is finished its ball."""
-        if not part.folds:
-            self._place(part.region, result)
-            return
-        node, region = self._node, self._node.result_of(part.region)
-        with np.errstate(all="ignore"):
-            if (tally := self._joined(part.region, result)) is not None:
-                start = self._balls(node.needs(region)[node.folded :])
-                self._place(region, self._reading.finish(node, tally, *start))
+    def request(self, terms: Region) -> tuple[Node, Region]:
+        """Results whose terms are all in one of several tiles are finished there, for others to share."""
+        is_finished = terms != self.terms and terms == self.reduction.spanned(terms)
+        return (self.reduction, self.reduction.result_of(terms)) if is_finished else (self, terms)
 
-    def _joined(self, space: Region, tally: Tally) -> Tally | None:
-        """The tally of all the terms of those results, once this is the last of them.
+    def read(self, reading: Values, region: Region, *operands: Ball) -> Any:
+        folded = self.reduction.folded
+        return reading.fold(self.reduction, *operands[:folded]), operands[folded:]
 
-        Tallies of like size are joined first, which keeps the screen's own rounding that of a pairwise sum.
-        """
-        region = self._node.result_of(space)
-        stack, terms = self._tallies.setdefault(region, []), volume(space)
-        is_last = terms + sum(count for count, _ in stack) == volume(self._node.spanned(region))
-        while stack and (is_last or stack[-1][0] <= terms):
-            count, earlier = stack.pop()
-            terms, tally = terms + count, self._reading.join(self._node, earlier, tally)
-        if not is_last:
-            stack.append((terms, tally))
-        return tally if is_last else None
+    @np.errstate(all="ignore")
+    def add(self, reading: Values, terms: Region, found: Any) -> None:
+        """`found` is what the request for those terms gave."""
+        node, region = self.reduction, self.reduction.result_of(terms)
+        if isinstance(found, Ball):
+            return self._place(region, found)
+        tally, start = found
+        if region in self._tallies:
+            tally = reading.join(node, self._tallies.pop(region), tally)
+        if all(terms[axis][1] == node.space[axis] for axis in node.axes):  # they are the last
+            return self._place(region, reading.finish(node, tally, *start))
+        self._tallies[region] = tally
+
+    def result(self) -> Ball:
+        return self._ball if self._ball.error.any() else self._ball.exact()
 
     def _place(self, region: Region, ball: Ball) -> None:
-        if region == self._region:
-            self.ball = ball
-            return
-        shape, part = extent(self._region), within(region, self._region)
-        if not hasattr(self, "ball"):
-            self.ball = Ball(ball.numbers, np.zeros(shape, ball.value.dtype, like=ball.value))
-        if self.ball.is_exact and not ball.is_exact:
-            self.ball = self.ball.with_error(np.zeros(shape, like=ball.value))
-        cut(self.ball.value, part)[...] = ball.value
-        if not ball.is_exact:
-            cut(self.ball.error, part)[...] = ball.error
+        if not hasattr(self, "_ball"):
+            values = np.zeros(extent(self.region), ball.value.dtype, like=ball.value)
+            self._ball = Ball(ball.numbers, values, np.zeros(values.shape, like=values))
+        part = within(region, self.region)
+        cut(self._ball.value, part)[...], cut(self._ball.error, part)[...] = ball.value, ball.error

@@ -41,6 +41,7 @@ class Node:
 
     # If set, the gradients that reach this node may be added in any order, each rounded to this format.
     gathers_in: Format | None = None
+    reuses = False  # its operands' elements, as a matrix product does
 
     def __init__(
         self,
@@ -134,7 +135,6 @@ class Reduction(Node):
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.space))
         super().__init__(primitive, [*terms, *start], shape, {"axes": axes, **params})
         self.axes, self.folded = axes, len(terms)
-        # As a matrix product does its operands.
         self.reuses = all(each.shape != self.space for each in terms)
         self.longest_sum = max(self.longest_sum, params.get("count", 1))
 
@@ -146,9 +146,6 @@ class Reduction(Node):
 
     def needs(self, region: Region) -> list[tuple[Node, Region]]:
         return super().needs(self.spanned(region))
-
-    def needs_to_fold(self, space: Region) -> list[tuple[Node, Region]]:
-        return super().needs(space)[: self.folded]
 
     def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
         return reading.finish(self, reading.fold(self, *operands[: self.folded]), *operands[self.folded :])

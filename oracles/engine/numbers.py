@@ -12,27 +12,37 @@ from mpmath import libmp
 
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
-from ulpcheck.oracles.formats import FLOAT32, Array
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array
 
 # Private, so that a user's mp.dps is neither read nor changed.
 MP = mpmath.mp.clone()
 MP.prec = 160
+# Past this erf is 1. Within half of such a step, three points give its integral to 2^-68 of itself.
+_ERF_END, _ERF_STEPS = 7, 256
+# The rule's places in [0, 2], with their weights in ninths.
+_GAUSS = (1 - math.sqrt(3 / 5), 5), (1, 8), (1 + math.sqrt(3 / 5), 5)
 
 
 class Evaluator:
-    """Arrays of numbers far more precise than the kernel's. +, - and * are numpy's own."""
+    """Arrays of numbers far more precise than the kernel's. +, - and * are numpy's own.
 
-    name: str
-    unit: float
+    These are the screen's: hardware floats, which are precise enough to decide all but close calls.
+    """
+
     scale = 1  # its tiles are this many times the usual size
-    is_threaded = False
+    is_threaded = True
+
+    def __init__(self, name: str, dtype: type[Any], unit: float) -> None:
+        self.name, self.dtype, self.unit = name, dtype, unit
 
     def placed(self, array: Array) -> Array:
         """The same numbers in the same dtype, in the memory that this evaluator computes in."""
         return np.asarray(array)
 
     def lift(self, array: Array) -> Array:
-        raise NotImplementedError
+        array = self.placed(array)
+        exact_in_float64 = _by_long_rows(array) if _is_thin(array) else asarray(array, np.float64, "C")
+        return exact_in_float64.astype(self.dtype, copy=False)
 
     def number(self, exact: Any) -> Array:
         """One of mpmath's, to this evaluator's whole precision."""
@@ -41,16 +51,21 @@ class Evaluator:
 
     def apply(self, function: str, *values: Array) -> Array:
         """The function that numpy calls `function`, with IEEE results at poles and outside its domain."""
-        raise NotImplementedError
+        return self._erf(*values) if function == "erf" else asarray(getattr(np, function)(*values))
 
     def is_finite(self, values: Array) -> Array:
-        raise NotImplementedError
+        return asarray(np.isfinite(values))
 
     def sum(self, values: Array, axes: tuple[int, ...]) -> Array:
-        return asarray(np.add.reduce(values, axes, keepdims=True, initial=self.lift(np.zeros(1))[0]))
+        if self.dtype is not np.longdouble:
+            return asarray(values.sum(axes, keepdims=True, initial=self.lift(np.zeros(1))[0]))
+        # With few bits to spare the order matters, and numpy sums pairwise only along contiguous memory.
+        last = tuple(range(-len(axes), 0))
+        rows = np.ascontiguousarray(np.moveaxis(values, axes, last))
+        return asarray(np.moveaxis(rows.sum(last, keepdims=True), last, axes))
 
     def max(self, values: Array, axes: tuple[int, ...]) -> Array:
-        return asarray(np.max(values, axes, keepdims=True, initial=-np.inf))
+        return asarray(values.max(axes, keepdims=True, initial=-np.inf))
 
     def lower(self, values: Array) -> Array:
         return asarray(values, dtype=np.float64)
@@ -67,43 +82,19 @@ class Evaluator:
         kernel_unit = min(arithmetic.unit, arithmetic.accumulator.unit)
         return 8 * self.unit / kernel_unit + 2.0**-40  # bounds themselves are computed in float64
 
-
-class Screen(Evaluator):
-    """Hardware floats: vectorised, and precise enough to decide all but close calls."""
-
-    is_threaded = True
-
-    def __init__(self, name: str, dtype: type[np.floating[Any]]) -> None:
-        self.name, self.dtype, self.unit = name, dtype, float(np.finfo(dtype).eps) / 2
-
-    def lift(self, array: Array) -> Array:
-        array = self.placed(array)
-        exact_in_float64 = _by_long_rows(array) if _is_thin(array) else asarray(array, np.float64, "C")
-        return exact_in_float64.astype(self.dtype, copy=False)
-
-    def apply(self, function: str, *values: Array) -> Array:
-        return self._erf(*values) if function == "erf" else asarray(getattr(np, function)(*values))
-
-    def is_finite(self, values: Array) -> Array:
-        return asarray(np.isfinite(values))
-
-    def sum(self, values: Array, axes: tuple[int, ...]) -> Array:
-        if self.dtype is np.float64:
-            return super().sum(values, axes)
-        # With few bits to spare the order matters, and numpy sums pairwise only along contiguous memory.
-        last = tuple(range(-len(axes), 0))
-        rows = np.ascontiguousarray(np.moveaxis(values, axes, last))
-        return np.moveaxis(super().sum(rows, last), last, axes)
-
     def _erf(self, x: Array) -> Array:
-        series = _erf_series(np.dtype(self.dtype))
-        size = np.minimum(np.abs(x), (series.shape[1] - 1) / _ERF_STEPS)
+        """numpy has none. It is a table's nearest entry, plus the rest of its integral by Gauss's rule."""
+        size = np.minimum(np.abs(x), _ERF_END)
         nearest = np.rint(np.nan_to_num(self.lower(size)) * _ERF_STEPS).astype(np.intp)
-        offset = size - nearest / _ERF_STEPS
-        total = series[-1][nearest]
-        for coefficients in series[-2::-1]:
-            total = total * offset + coefficients[nearest]
-        return asarray(np.copysign(total, x))
+        half = (size - nearest / _ERF_STEPS) / 2
+        heights = sum(weight * np.exp(-((size - half * place) ** 2)) for place, weight in _GAUSS)
+        rest = half * heights * self.number(2 / (9 * MP.sqrt(MP.pi)))
+        return asarray(np.copysign(_erf_table(self)[nearest] + rest, x))
+
+
+@cache
+def _erf_table(numbers: Evaluator) -> Array:
+    return np.array([numbers.number(MP.erf(at / _ERF_STEPS)) for at in range(_ERF_END * _ERF_STEPS + 1)])
 
 
 def _is_thin(array: Array) -> bool:
@@ -115,22 +106,6 @@ def _by_long_rows(array: Array) -> Array:
     """In float64, with its longest axis innermost in memory. numpy's results keep that order."""
     order = np.argsort(array.shape, kind="stable")
     return asarray(array.transpose(order), np.float64, "C").transpose(np.argsort(order))
-
-
-_ERF_STEPS = 64
-
-
-@cache
-def _erf_series(dtype: np.dtype[Any]) -> Array:
-    """Taylor coefficients of erf at multiples of 1/64 up to 7, past which it is 1. numpy has no erf."""
-    table = []
-    for step in range(7 * _ERF_STEPS + 1):
-        x = MP.mpf(step) / _ERF_STEPS
-        terms = [MP.erf(x), 2 * MP.exp(-x * x) / MP.sqrt(MP.pi)]
-        for k in range(9):  # from erf'' = -2x erf'
-            terms.append(-2 * ((k + 1) * x * terms[k + 1] + k * terms[k]) / ((k + 1) * (k + 2)))
-        table.append([dtype.type(float(term)) + float(term - float(term)) for term in terms])
-    return np.array(table, dtype=dtype).T.copy()
 
 
 def _maximum(a: Any, b: Any) -> Any:
@@ -149,24 +124,17 @@ def _angle(a: Any, b: Any) -> Any:
     return MP.atan2(*(MP.ldexp(MP.sign(each), 2**20) if MP.isinf(each) else each for each in (a, b)))
 
 
-def _periodic(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Reducing an argument that no format holds would take as many bits as it has."""
-    return lambda x: function(x) if MP.mag(x) < 2048 else MP.zero
-
-
-def _saturating(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For exp(exp(1e11)), mpmath asks GMP for an integer of 1e11 bits, and GMP aborts the process."""
+def _clamped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For exp or sin of exp(1e11), mpmath asks GMP for an integer of 1e11 bits, and GMP aborts Python."""
     return lambda x: function(x if MP.mag(x) < 2048 else MP.ldexp(MP.sign(x), 2048))
 
 
 _OWN: dict[str, Callable[..., Any]] = {
-    **{name: _saturating(getattr(MP, name)) for name in ("exp", "expm1", "tanh")},
+    **{name: _clamped(getattr(MP, name)) for name in ("exp", "expm1", "tanh", "sin", "cos")},
     "divide": lambda a, b: a / b,
     "maximum": _maximum,
     "power": _power,
     "arctan2": _angle,
-    "sin": _periodic(MP.sin),
-    "cos": _periodic(MP.cos),
 }
 
 
@@ -197,8 +165,7 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
 class Authority(Evaluator):
     """mpmath at 160 bits, with no limit on the exponent. Slow, and the last word."""
 
-    name = "mpmath"
-    unit = 2.0**-160
+    is_threaded = False
 
     def lift(self, array: Array) -> Array:
         distinct, positions = np.unique(np.asarray(array, dtype=np.float64), return_inverse=True)
@@ -209,14 +176,8 @@ class Authority(Evaluator):
         return asarray(exact, dtype=object)
 
     def apply(self, function: str, *values: Array) -> Array:
-        if len(values) > 1:
-            return _each(_real(function), *values)
         # Functions are the slow part, and half-precision or constant rows repeat their arguments.
-        real = _real(function)
-        seen: dict[object, Any] = {}
-        return _each(
-            lambda x: seen[x._mpf_] if x._mpf_ in seen else seen.setdefault(x._mpf_, real(x)), *values
-        )
+        return _each(_real(function) if len(values) > 1 else cache(_real(function)), *values)
 
     def is_finite(self, values: Array) -> Array:
         return _each(MP.isfinite, values).astype(bool)
@@ -226,9 +187,9 @@ class Authority(Evaluator):
         return asarray(largest.reduce(values, axes, keepdims=True), dtype=object)
 
 
-MPMATH = Authority()
-DOUBLE = Screen("float64", np.float64)
-EXTENDED = Screen("extended precision", np.longdouble)
+MPMATH = Authority("mpmath", object, 2.0**-MP.prec)
+DOUBLE = Evaluator("float64", np.float64, FLOAT64.unit)
+EXTENDED = Evaluator("extended precision", np.longdouble, float(np.finfo(np.longdouble).eps) / 2)
 # Gives what takes DOUBLE's place for a formula that is large enough to tile: a device's own float64.
 FOR_LARGE: ContextVar[Callable[[], Evaluator]] = ContextVar("FOR_LARGE", default=lambda: DOUBLE)
 

@@ -15,28 +15,24 @@ Plan = dict[Request, list[Request]]
 _A_NODE, _BY_BLAS = 4000, 16
 
 
-def planned(requests: Sequence[Request], is_given: Callable[[Node, Region], bool]) -> Plan:
-    """Each request, with those that it needs, and after them."""
+def planned(requests: Sequence[Request], is_given: Callable[[Node, Region], bool] | None = None) -> Plan:
+    """Each request, with those that it needs, and after them. An empty or a given one needs none."""
     needs: Plan = {}
 
     def before(request: Request) -> Iterable[Request]:
-        needs[request] = [] if is_given(*request) else request[0].needs(request[1])
+        node, region = request
+        needs[request] = [] if not volume(region) or (is_given and is_given(*request)) else node.needs(region)
         return reversed(needs[request])
 
     return {request: needs[request] for request in in_order(reversed(requests), before)}
 
 
-def carried_out(
-    plan: Plan,
-    wanted: Sequence[Request],
-    done: dict[Request, Ball],
-    compute: Callable[[Request, list[Ball]], Ball],
-) -> list[Ball]:
-    """Each result is dropped after its last use."""
+def carried_out(plan: Plan, wanted: Sequence[Request], compute: Callable[..., Ball]) -> list[Ball]:
+    """`compute` takes a node, a region and what those need. Each result is dropped after its last use."""
+    done: dict[Request, Ball] = {}
     uses = Counter(itertools.chain(wanted, *plan.values()))
     for request, needs in plan.items():
-        if request not in done:
-            done[request] = compute(request, [done[need] for need in needs])
+        done[request] = compute(*request, [done[need] for need in needs])
         for need in needs:
             uses[need] -= 1
             if not uses[need]:
@@ -53,5 +49,4 @@ def operations(node: Node, region: Region) -> int:
 
 def work(node: Node, region: Region) -> int:
     """The time that they take the screen, in operations on one element."""
-    is_a_product = isinstance(node, Reduction) and node.reuses
-    return _A_NODE + operations(node, region) // (_BY_BLAS if is_a_product else 1)
+    return _A_NODE + operations(node, region) // (_BY_BLAS if node.reuses else 1)

@@ -5,7 +5,7 @@ the run knows nothing of the element. A node's own error is sized by its bound o
 primitive needs no rule here. rules/noise.py has those that are modelled more closely.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,10 @@ import numpy as np
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.chance import Chance
-from ulpcheck.oracles.engine.graph import Node, Reduction
+from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import Evaluator
 from ulpcheck.oracles.engine.readings import Values
-from ulpcheck.oracles.engine.tables import BOUNDS, FOLDS, VALUES, Primitive, Tally, added
+from ulpcheck.oracles.engine.tables import BOUNDS, VALUES, Primitive, Summing
 from ulpcheck.oracles.formats import Array
 
 # A kernel may be this many times as noisy as the simulation. An allowance is a worst case already, so it is
@@ -47,15 +47,8 @@ class Step(NamedTuple):
         return error if self.y.is_exact else asarray(self.y.error + error)
 
 
-class SumNoise(NamedTuple):
-    """A reduction that rounds. What `measure` gives of each piece adds, and `error` gets the totals."""
-
-    measure: Callable[..., Tally]  # (machine, *operands)
-    error: Callable[..., Array]  # (step, totals)
-
-
 NOISES: dict[Primitive, Callable[..., Array]] = {}  # (step, *operands) to the result's whole error
-SUM_NOISES: dict[Primitive, SumNoise] = {}
+SUM_NOISES: dict[Primitive, Summing] = {}  # the error is from (step, totals)
 
 
 def noise_of(*primitives: Primitive) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
@@ -71,54 +64,36 @@ def moved(ball: Ball) -> Array:
     return ball.value if ball.is_exact else asarray(ball.value + ball.error)
 
 
-class _Folded(NamedTuple):
-    value: Array
-    moved: Array
-    measures: Tally | None
-
-
 class Simulation(Values):
+    sums = SUM_NOISES
+
     def __init__(self, numbers: Evaluator, chances: Mapping[Node, Chance]) -> None:
         super().__init__(numbers)
         self._chances = chances
 
     def step(self, node: Node, *operands: Any) -> Ball:
         m = self._machine(node)
-        y = self._value(m, node, tuple(map(_exact, operands)))
-        if type(operands[0]) is Ball and y.value is operands[0].value:
-            y = operands[0]
-        elif any(type(each) is Ball and not each.is_exact for each in operands):
-            y = self._carrying(y.value, self._moved_value(m, node, operands))
-        step = Step(m, self._chances[node], node, y, operands)
+        y = self._carried(m, node.primitive, operands, node.params)
         noise: Callable[..., Array] = NOISES.get(node.primitive, _by_its_bound)
-        return _settled(y, noise(step, *operands, **node.params))
+        return _settled(y, noise(Step(m, self._chances[node], node, y, operands), *operands, **node.params))
 
-    def fold(self, node: Reduction, *terms: Ball) -> Tally:
-        m = self._machine(node)
-        value = self._value(m, node, tuple(map(_exact, terms))).value
-        run = value if all(each.is_exact for each in terms) else self._moved_value(m, node, terms)
-        noise = SUM_NOISES.get(node.primitive)
-        return _Folded(value, run, noise.measure(m, *terms, **node.params) if noise else None)
+    def _applied(self, m: Machine, primitive: Primitive, operands: Sequence[Any], params: Any) -> Ball:
+        y = self._carried(m, primitive, operands, params)
+        return _settled(y, y.error)
 
-    def join(self, node: Reduction, first: Tally, second: Tally) -> Tally:
-        m, join = self._machine(node), FOLDS[node.primitive].join_values
-        measures = first.measures and added(first.measures, second.measures)
-        return _Folded(join(m, first.value, second.value), join(m, first.moved, second.moved), measures)
-
-    def finish(self, node: Reduction, tally: Tally, *start: Ball) -> Ball:
-        value = sum((each.value for each in start), tally.value)
-        y = self._carrying(value, sum(map(moved, start), tally.moved))
-        if node.primitive not in SUM_NOISES:
-            return _settled(y, y.error)
+    def _summed(self, node: Node, y: Ball, measures: Any, start: tuple[Ball, ...]) -> Ball:
         step = Step(self._machine(node), self._chances[node], node, y, start)
-        return _settled(y, SUM_NOISES[node.primitive].error(step, tally.measures, **node.params))
+        return _settled(y, SUM_NOISES[node.primitive].error(step, measures, **node.params))
 
-    def _moved_value(self, m: Machine, node: Node, operands: tuple[Ball, ...]) -> Array:
+    def _carried(self, m: Machine, primitive: Primitive, operands: Sequence[Any], params: Any) -> Ball:
+        """The exact result, with the error that the run's operands carry into it."""
+        first, y = operands[0], self._value(m, primitive, list(map(_exact, operands)), params)
+        if type(first) is Ball and y.value is first.value:
+            return first
+        if all(type(each) is not Ball or each.is_exact for each in operands):
+            return y
         runs = (each if each.is_exact else Ball(self.numbers, moved(each)) for each in operands)
-        return VALUES[node.primitive](m, *runs, **node.params)
-
-    def _carrying(self, value: Array, run: Array) -> Ball:
-        return Ball(self.numbers, value, NO_ERROR if run is value else self.numbers.lower(run - value))
+        return y.with_error(self.numbers.lower(VALUES[primitive](m, *runs, **params) - y.value))
 
 
 def _by_its_bound(step: Step, *operands: Any, **params: Any) -> Array:

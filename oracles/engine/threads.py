@@ -1,13 +1,12 @@
 """Doing the pieces of a large tensor's work side by side."""
 
 import os
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -24,41 +23,27 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(threading_layer="pthreads")
 
 
-class _ShareOfBlas:
-    """While any thread is in this block, BLAS has one piece's share of the cores.
+def share_of_blas() -> AbstractContextManager[object]:
+    """In this block BLAS has one piece's share of the cores. A block inside another changes nothing.
 
     Its idle threads spin, and would take the cores from the other pieces, and from the kernel's next call.
     """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._limit = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                counts = [each.num_threads for each in _blas().lib_controllers]
-                self._limit.enter_context(_blas().limit(limits=min([_CORES // THREADS, *counts])))
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.close()
+    share = _CORES // THREADS
+    has_more = any(each.num_threads > share for each in _blas().lib_controllers)
+    return _blas().limit(limits=share) if has_more else nullcontext()
 
 
-share_of_blas = _ShareOfBlas()
+def in_threads(function: Callable[[Any], T], pieces: Sequence[Any], threads: int) -> Iterator[T]:
+    """In order, and never far ahead of the reader, since results are large.
 
-
-def in_threads(function: Callable[[int], T], numbers: range, threads: int) -> Iterator[T]:
-    """In order, and never far ahead of the reader, since results are large."""
-    if threads < 2 or len(numbers) < 2:
-        yield from map(function, numbers)
-        return
-    with ThreadPoolExecutor(threads) as pool:
+    The first piece goes alone, since it finds what the others need too, such as a long sum.
+    """
+    alone = 1 if threads > 1 else len(pieces)
+    yield from map(function, pieces[:alone])
+    with share_of_blas(), ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[T]] = deque()
-        for number in numbers:
-            ahead.append(pool.submit(function, number))
+        for piece in pieces[alone:]:
+            ahead.append(pool.submit(function, piece))
             if len(ahead) > threads:
                 yield ahead.popleft().result()
         while ahead:

@@ -43,9 +43,8 @@ class Batch:
         if target.shape == x.shape:
             self.kept = x.constant(1).expand((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
         else:
-            given = target.unsqueeze(self.axis)
-            self.kept = apply(indexing.is_kept, given, ignored=float(ignore_index))
-            self.index = apply(indexing.kept_index, given, self.kept)
+            self.index = apply(indexing.kept_index, target.unsqueeze(self.axis), ignored=float(ignore_index))
+            self.kept = (self.index >= 0).exact()
         along_classes = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
         self.class_weight: Factors = [] if weight is None else [weight.reshape(along_classes)]
         self.row_weight: Factors = [] if self.index is None else list(map(self.pick, self.class_weight))

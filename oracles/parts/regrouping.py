@@ -17,7 +17,6 @@ from functools import cache, partial, reduce
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Reduction
@@ -42,23 +41,10 @@ from ulpcheck.oracles.rules.allowances import allowance, range_error
 _NEGLIGIBLE_ROOT = 4
 _LEAST_FACTOR = 2  # so that the product of two factors covers their sum as well
 
-_REGROUPED = (
-    elementwise.add,
-    elementwise.subtract,
-    elementwise.multiply,
-    elementwise.divide,
-    sums.sum,
-    sums.dot,
-)
-_CHOOSING = (
-    elementwise.negate,
-    elementwise.absolute,
-    selection.select,
-    selection.either,
-    selection.unless_passed_over,
-    selection.maximum,
-    selection.largest,
-)
+_PRODUCTS = (elementwise.multiply, sums.dot)
+_REGROUPED = (*_PRODUCTS, elementwise.divide, elementwise.add, elementwise.subtract, sums.sum)
+_CHOOSING = (selection.select, selection.either, selection.maximum, selection.largest)
+_OF_SIGNS = (elementwise.negate, elementwise.absolute)
 
 
 def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
@@ -134,36 +120,28 @@ def _leverage(node: Node, operands: list[Bounded]) -> Bounded:
         return Bounded(with_operands(node, [each.node for each in operands]))
     kind = node.primitive
     if kind == elementwise.divide:
-        return apply(leverage, Bounded(node.operands[1]), *operands, by=_of_quotient)
-    if kind not in (*_REGROUPED, *_CHOOSING):
+        return apply(of_a_quotient, Bounded(node.operands[1]), *operands)
+    if kind not in (*_REGROUPED, *_CHOOSING, *_OF_SIGNS):
         operands = operands[:1] if VALUES.get(kind) is unchanged else []
     elif isinstance(node, Reduction):
         operands = [each.max(node.axes) for each in operands[: node.folded]] + operands[node.folded :]
-    is_product = kind in (elementwise.multiply, sums.dot)
-    return apply(leverage, Bounded(node), *operands, by=_of_product if is_product else _greatest)
+    return apply(greatest, Bounded(node), *operands, is_product=kind in _PRODUCTS)
 
 
 @without_error
-def leverage(m: Machine, *operands: Ball, by: Callable[..., Array]) -> Array:
-    """A function of magnitudes, for `partial_products` to read; no kernel computes it."""
-    return m.numbers.lift(by(*(each.size for each in operands)))
+def greatest(m: Machine, own: Ball, *leverages: Ball, is_product: bool) -> Array:
+    """Of its own size and its operands' leverages, of which a product's two multiply."""
+    sizes = [each.size for each in leverages]
+    if is_product:
+        sizes[:2] = [sizes[0] * sizes[1]]
+    as_a_factor = np.where(np.isfinite(own.size), np.maximum(own.size, 1), 1)
+    return m.numbers.lift(reduce(np.maximum, sizes, as_a_factor))
 
 
-def _factor(size: Array) -> Array:
-    return np.where(np.isfinite(size), np.maximum(size, 1), 1)
-
-
-def _greatest(size: Array, *leverages: Array) -> Array:
-    return reduce(np.maximum, leverages, _factor(size))
-
-
-def _of_product(size: Array, first: Array, second: Array, *start: Array) -> Array:
-    return _greatest(size, first * second, *start)
-
-
-def _of_quotient(size: Array, dividend: Array, divisor: Array) -> Array:
+@without_error
+def of_a_quotient(m: Machine, divisor: Ball, above: Ball, below: Ball) -> Array:
     """A divisor's factors may meet either way up, and twice each, as in autograd's gradient of a / (b * c).
 
-    Those below 1 multiply to its `size` over its leverage.
+    Those below 1 multiply to its size over its leverage.
     """
-    return asarray(dividend * (divisor * np.fmax(divisor / size, 1)) ** 2)
+    return m.numbers.lift(above.size * (below.size * np.fmax(below.size / divisor.size, 1)) ** 2)

@@ -12,7 +12,7 @@ it may also do these three things.
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,11 @@ from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Leaf, Node, Reduction
 from ulpcheck.oracles.engine.simulation import Step, noise_of
-from ulpcheck.oracles.engine.tables import VALUES, unchanged, without_error
+from ulpcheck.oracles.engine.tables import JOINS, define, without_error
 from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
-from ulpcheck.oracles.functions import rounded, total
-from ulpcheck.oracles.parts.rewriting import nodes_of, rewritten, with_operands
+from ulpcheck.oracles.functions import rounded
+from ulpcheck.oracles.parts.rewriting import computing, nodes_of, rewritten, with_operands
 from ulpcheck.oracles.rules import elementwise, rounding, sums
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
@@ -53,13 +53,14 @@ def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
             return twin
         if lost and _is_scalar(node):
             return Bounded(twin).admitting(computed_in_float32, lost=lost).node
-        if node.primitive == sums.dot:
+        if isinstance(node, Reduction) and node.primitive == sums.dot:
             factors = [rounded(Bounded(each), storage, in_range=True).node for each in twin.operands[:2]]
             product = Bounded(with_operands(twin, [*factors, *twin.operands[2:]]))
-            return product.admitting(parts_merged, *_squared_norms(node)).node
+            sizes = [rms(Bounded(each), node.axes) for each in twin.operands[:2]]
+            return product.admitting(parts_merged, *sizes, count=node.params["count"]).node
         if node.primitive == elementwise.multiply and node.operands[1].origin in saved:
             return Bounded(twin).admitting(exp_of_a_stored_number, saved[node.operands[1].origin]).node
-        if node.primitive == sums.sum and _computing(node.operands[0]).primitive == elementwise.multiply:
+        if node.primitive == sums.sum and computing(node.operands[0]).primitive == elementwise.multiply:
             once = rounded(Bounded(twin.operands[0]), storage, scale=1, in_range=True)
             return with_operands(twin, [rounded(once, storage, scale=1, in_range=True).node])
         return twin
@@ -67,33 +68,21 @@ def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
     return rewritten(results, change)
 
 
-def _squared_norms(product: Node) -> Iterator[Bounded]:
-    assert isinstance(product, Reduction)
-    for each in product.operands[:2]:
-        shape = tuple(product.space[at] if at in product.axes else n for at, n in enumerate(each.shape))
-        yield total(Bounded(each).expand(shape), product.axes, _square)
-
-
-def _square(ball: Ball) -> Array:
-    return ball.size**2
-
-
 @allowance
-def parts_merged(arithmetic: Arithmetic, own: Ball, first: Ball, second: Ball) -> Array:
-    """In working precision. A mask's infinity says nothing of the other terms."""
-    norms = np.sqrt(first.size) * np.sqrt(second.size)
-    return np.where(np.isfinite(norms), MERGING * arithmetic.accumulator.unit * norms, 0)
+def parts_merged(arithmetic: Arithmetic, own: Ball, first: Ball, second: Ball, *, count: int) -> Array:
+    """In working precision. The product of the factors' norms is `count` times that of their rms."""
+    return asarray(MERGING * arithmetic.accumulator.unit * count * first.size * second.size)
 
 
 def _behind_log_softmax(results: Sequence[Bounded]) -> dict[Node, Bounded]:
     """The exp in each result that is x - log(sum(exp(x))), shifted or not, with that result."""
     found: dict[Node, Bounded] = {}
     for result in results:
-        node = _computing(result.node)
-        steps = [_computing(node.operands[1])] if node.primitive == elementwise.subtract else []
-        steps += [_computing(x) for each in steps if each.primitive == elementwise.add for x in each.operands]
+        node = computing(result.node)
+        steps = [computing(node.operands[1])] if node.primitive == elementwise.subtract else []
+        steps += [computing(x) for each in steps if each.primitive == elementwise.add for x in each.operands]
         for kind in (elementwise.log, sums.sum):
-            steps = [_computing(each.operands[0]) for each in steps if each.primitive == kind]
+            steps = [computing(each.operands[0]) for each in steps if each.primitive == kind]
         found |= {x: Bounded(node) for x in steps if x.primitive == elementwise.exp and x.shape == node.shape}
     return found
 
@@ -107,12 +96,6 @@ def _angles(results: Sequence[Bounded]) -> set[Node]:
     """The steps behind a sine or a cosine, whose error is an angle's absolute one. They stay as written."""
     waves = [node for node in nodes_of(results) if node.primitive in (elementwise.sin, elementwise.cos)]
     return set(nodes_of([Bounded(each.operands[0]) for each in waves]))
-
-
-def _computing(node: Node) -> Node:
-    while node.operands and (isinstance(node, View) or VALUES.get(node.primitive) is unchanged):
-        node = node.operands[0]
-    return node
 
 
 def _is_scalar(node: Node) -> bool:
@@ -192,9 +175,8 @@ def neighbours(x: Bounded, axes: Sequence[int]) -> Bounded:
 
 
 def _finite_sizes(ball: Ball) -> Array:
-    return (
-        ball.size if np.isfinite(ball.size.max(initial=0)) else np.where(np.isfinite(ball.size), ball.size, 0)
-    )
+    sizes = ball.size
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)
 
 
 @without_error
@@ -210,16 +192,15 @@ def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:
     return Bounded(Reduction(scaled_norm, [x.node], axes, times=times / math.sqrt(count)))
 
 
-def _hypot(m: Machine, first: Array, second: Array) -> Array:
-    return m.numbers.lift(np.hypot(m.numbers.lower(first), m.numbers.lower(second)))
-
-
-@partial(without_error, join=_hypot)
+@without_error
 def scaled_norm(m: Machine, a: Ball, axes: tuple[int, ...], times: float) -> Array:
     """Of numbers whose squares could leave the range. It is for rules to read; no kernel computes it."""
     sizes = _finite_sizes(a)
     top = sizes.max(axes, keepdims=True, initial=FLOAT64.smallest_normal)
     return m.numbers.lift(top * (times * np.sqrt(((sizes / top) ** 2).sum(axes, keepdims=True))))
+
+
+JOINS[scaled_norm] = define("hypot", lambda m, a, b: m.numbers.lift(np.hypot(a.size, b.size)))
 
 
 def decays(results: Sequence[Bounded]) -> tuple[set[str], list[Bounded]]:

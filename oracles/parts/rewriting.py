@@ -12,7 +12,9 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node, in_order
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.readings import Bounds, Values
+from ulpcheck.oracles.engine.tables import VALUES, unchanged
 from ulpcheck.oracles.engine.tiling import Evaluation
+from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.rules import rounding
 
@@ -20,6 +22,13 @@ from ulpcheck.oracles.rules import rounding
 def nodes_of(results: Sequence[Bounded]) -> list[Node]:
     """Each after its operands."""
     return in_order([each.node for each in results], lambda node: node.operands)
+
+
+def computing(node: Node) -> Node:
+    """The step that computes a node's values, behind any that only move them or change their bound."""
+    while node.operands and (isinstance(node, View) or VALUES.get(node.primitive) is unchanged):
+        node = node.operands[0]
+    return node
 
 
 def with_operands(node: Node, operands: Sequence[Node]) -> Node:

@@ -35,9 +35,7 @@ def _defined(term: Term, bound: Callable[[Ball, Array | float], Array]) -> Primi
         return bound(own, term(m.arithmetic, own, *others, **params))
 
     family = term.__module__.rpartition(".")[2]
-    defined = define(
-        term.__name__ if term.__module__ == __name__ else f"{family}.{term.__name__}", unchanged, rule
-    )
+    defined = define(f"{family}.{term.__name__}".removeprefix("allowances."), unchanged, rule)
     PULLBACKS[defined] = (lambda g, *_, **__: g,)
     return defined
 

@@ -8,23 +8,33 @@ from collections.abc import Callable
 import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
-from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import Rule, primitive
+from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine, sum_of_errors
+from ulpcheck.oracles.engine.tables import Primitive, Rule, define, primitive
 from ulpcheck.oracles.formats import Array
 
-
-def _function(name: str) -> Rule:
-    return lambda m, *operands: m.numbers.apply(name, *(each.value for each in operands))
-
-
-@primitive(lambda m, a, b: a.value + b.value)
-def add(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
-    return _added(m, y, a, b)
+# Those that a kernel approximates, to within some ulps.
+FUNCTIONS: list[Primitive] = []
 
 
-@primitive(lambda m, a, b: a.value - b.value)
-def subtract(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
-    return _added(m, y, a, b)
+def _function(bound: Rule, name: str = "") -> Primitive:
+    """The primitive whose value is numpy's function of that name, by default the decorated one's."""
+    name = name or bound.__name__
+    FUNCTIONS.append(define(name, lambda m, *given: m.numbers.apply(name, *(x.value for x in given)), bound))
+    return FUNCTIONS[-1]
+
+
+def _added(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
+    """Exact numbers that cancel give exactly zero, so that a pole such as log(1 - 1) is certain."""
+    carried = sum_of_errors(a.error, b.error)
+    error = _rounded(m, y, carried, (a, b))
+    may_cancel = (a.is_exact or b.is_exact) and not y.size.all()
+    return np.where(y.size + carried == 0, 0, error) if may_cancel else error
+
+
+add = define("add", lambda m, a, b: a.value + b.value, _added)
+subtract = define("subtract", lambda m, a, b: a.value - b.value, _added)
+negate = define("negate", lambda m, a: -a.value, lambda m, y, a: a.error)
+absolute = define("absolute", lambda m, a: np.abs(a.value), lambda m, y, a: a.error)
 
 
 @primitive(lambda m, a, b, **_: a.value * b.value)
@@ -34,13 +44,13 @@ def multiply(m: Machine, y: Ball, a: Ball, b: Ball, may_skip_zeros: bool = False
         a, b = b, a  # `reach` is an extra pass, so take the smaller operand's
     from_a = NO_ERROR if a.is_exact else a.error * b.reach
     from_b = NO_ERROR if b.is_exact else b.error * a.size
-    error = _rounded(m, y, _plus(from_a, from_b), (a, b), needs_signs=True)
+    error = _rounded(m, y, sum_of_errors(from_a, from_b), (a, b), needs_signs=True)
     if may_skip_zeros and np.isnan(y.size.max(initial=0)):
         return np.where(np.isnan(y.size) & ((a.size == 0) | (b.size == 0)), np.inf, error)
     return error
 
 
-@primitive(_function("divide"))
+@_function
 def divide(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     """Also admits a * (1/b), where the reciprocal can underflow or overflow."""
     least = np.maximum(b.size - b.error, 0)
@@ -50,75 +60,60 @@ def divide(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     )
     slope = np.where(least * m.arithmetic.working.largest > 1, b.error / least + lost, np.inf)
     carried = y.size * slope if a.is_exact else y.size * slope + a.error / least
-    relative = m.arithmetic.function_error(m.arithmetic.contract.divide_ulps)
     if not b.size.all():  # the sign of x/0 is that of a zero, which mpmath does not keep
         b = b.expanded(y.value.shape).with_error(np.where((b.value == 0) & (a.value != 0), np.inf, b.error))
-    return _rounded(m, y, carried, (a, b), relative, True, lambda: b.value == 0)
+    return _rounded(m, y, carried, (a, b), m.arithmetic.contract.divide_ulps, True, lambda: b.value == 0)
 
 
-@primitive(_function("exp"))
+@_function
 def exp(m: Machine, y: Ball, a: Ball) -> Array:
     contract = m.arithmetic.contract
     # A fast exp is exp2(x * log2(e)), so its growing error is an error in the argument.
     growth = 2 * contract.exp_ulps_per_unit * m.arithmetic.registers.unit
-    shift = _plus(a.error, a.size * growth if growth else NO_ERROR)
-    return _rounded(
-        m, y, _exp_error(m, a, shift, y.value), (a,), m.arithmetic.function_error(contract.exp_ulps)
-    )
+    shift = sum_of_errors(a.error, a.size * growth if growth else NO_ERROR)
+    return _rounded(m, y, _exp_error(m, a, shift, y.value), (a,), contract.exp_ulps)
 
 
-@primitive(_function("expm1"))
+@_function
 def expm1(m: Machine, y: Ball, a: Ball) -> Array:
     return _special(m, y, a, _exp_error(m, a, a.error, m.numbers.apply("exp", a.value)))
 
 
-@primitive(_function("log"))
+@_function
 def log(m: Machine, y: Ball, a: Ball) -> Array:
     contract = m.arithmetic.contract
     absolute = 2 * contract.log_absolute_ulps * m.arithmetic.registers.unit
     carried = _log_error(a.error, a.size) + absolute
-    relative = m.arithmetic.function_error(contract.log_ulps)
-    return _rounded(m, y, carried, (a,), relative, True, lambda: a.value <= 0)
+    return _rounded(m, y, carried, (a,), contract.log_ulps, True, lambda: a.value <= 0)
 
 
-@primitive(_function("log1p"))
+@_function
 def log1p(m: Machine, y: Ball, a: Ball) -> Array:
     return _special(m, y, a, _log_error(a.error, m.numbers.size(1 + a.value)))
 
 
-@primitive(_function("sqrt"))
+@_function
 def sqrt(m: Machine, y: Ball, a: Ball) -> Array:
     """An argument that rounding may have made negative is taken as clamped at zero."""
     carried = NO_ERROR
     if not a.is_exact:
         least = np.sqrt(np.maximum(a.size - a.error, 0))
         carried = np.fmin(a.error / (y.size + least), np.sqrt(a.error))
-    relative = m.arithmetic.function_error(m.arithmetic.contract.sqrt_ulps)
-    return _rounded(m, y, carried, (a,), relative, True, lambda: a.value < 0)
+    return _rounded(m, y, carried, (a,), m.arithmetic.contract.sqrt_ulps, True, lambda: a.value < 0)
 
 
-@primitive(_function("tanh"))
+@_function
 def tanh(m: Machine, y: Ball, a: Ball) -> Array:
     nearest_zero = np.maximum(a.size - a.error, 0)
     return _special(m, y, a, a.error / np.cosh(nearest_zero) ** 2)
 
 
-@primitive(_function("erf"))
+@_function
 def erf(m: Machine, y: Ball, a: Ball) -> Array:
     """Its ulps are also ulps of 1: vectorised kernels, torch's among them, compute it as 1 - erfc."""
     nearest_zero = np.maximum(a.size - a.error, 0)
     absolute = 2 * m.arithmetic.contract.special_ulps * m.arithmetic.registers.unit
     return _special(m, y, a, a.error * (2 / np.sqrt(np.pi)) * np.exp(-(nearest_zero**2)) + absolute)
-
-
-@primitive(_function("sin"))
-def sin(m: Machine, y: Ball, a: Ball) -> Array:
-    return _wave(m, y, a)
-
-
-@primitive(_function("cos"))
-def cos(m: Machine, y: Ball, a: Ball) -> Array:
-    return _wave(m, y, a)
 
 
 def _wave(m: Machine, y: Ball, a: Ball) -> Array:
@@ -131,7 +126,10 @@ def _wave(m: Machine, y: Ball, a: Ball) -> Array:
     return _special(m, y, a, moved + absolute)
 
 
-@primitive(_function("arctan2"))
+sin, cos = _function(_wave, "sin"), _function(_wave, "cos")
+
+
+@_function
 def arctan2(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     """A point that moves by d turns by asin(d / r) at most, unless it may cross the cut or reach zero."""
     turned = np.arcsin(np.minimum((a.error + b.error) / np.hypot(a.size, b.size), 1))
@@ -140,10 +138,10 @@ def arctan2(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     may_jump = (a.size <= a.error) & (m.numbers.lower(b.value) <= b.error)
     carried = np.where(may_jump | ~(turned < 1), 2 * np.pi, np.fmin(turned, across))
     carried = np.where(np.isinf(a.error + b.error), np.inf, carried)
-    return _rounded(m, y, carried, (a, b), m.arithmetic.function_error(m.arithmetic.contract.special_ulps))
+    return _rounded(m, y, carried, (a, b), m.arithmetic.contract.special_ulps)
 
 
-@primitive(_function("power"))
+@_function
 def power(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     """Of a base that is not negative. It may be exp(b log(a)), with each function's own error."""
     arithmetic, contract = m.arithmetic, m.arithmetic.contract
@@ -156,11 +154,10 @@ def power(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     carried = np.where(a.size > 2 * a.error, y.size * np.expm1(shift), from_zero)
     carried = np.where(b.reach == 0, 0, np.where(np.isnan(carried), np.inf, carried))
     is_pole = (a.reach == 0) & (exponent < 0)
-    relative = arithmetic.function_error(contract.exp_ulps)
-    return _rounded(m, y, carried, (a, b), relative, singular=lambda: is_pole)
+    return _rounded(m, y, carried, (a, b), contract.exp_ulps, singular=lambda: is_pole)
 
 
-@primitive(_function("floor"))
+@primitive(lambda m, a: m.numbers.apply("floor", a.value))
 def floor(m: Machine, y: Ball, a: Ball) -> Array:
     """It does not round, but an error in `a` can carry it over a step."""
     if a.is_exact:
@@ -168,28 +165,6 @@ def floor(m: Machine, y: Ball, a: Ball) -> Array:
     fraction = m.numbers.lower(a.value - y.value)
     steps = np.maximum(np.floor(fraction + a.error), -np.floor(fraction - a.error))
     return np.where(np.isnan(steps), a.error, steps)
-
-
-@primitive(lambda m, a: -a.value)
-def negate(m: Machine, y: Ball, a: Ball) -> Array:
-    return a.error
-
-
-@primitive(lambda m, a: np.abs(a.value))
-def absolute(m: Machine, y: Ball, a: Ball) -> Array:
-    return a.error
-
-
-def _added(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
-    """Exact numbers that cancel give exactly zero, so that a pole such as log(1 - 1) is certain."""
-    carried = _plus(a.error, b.error)
-    error = _rounded(m, y, carried, (a, b))
-    may_cancel = (a.is_exact or b.is_exact) and not y.size.all()
-    return np.where(y.size + carried == 0, 0, error) if may_cancel else error
-
-
-def _plus(a: Array, b: Array) -> Array:
-    return b if a is NO_ERROR else a if b is NO_ERROR else a + b
 
 
 def _exp_error(m: Machine, a: Ball, shift: Array, exact: Array) -> Array:
@@ -204,7 +179,7 @@ def _log_error(error: Array, size: Array) -> Array:
 
 
 def _special(m: Machine, y: Ball, a: Ball, carried: Array) -> Array:
-    return _rounded(m, y, carried, (a,), m.arithmetic.function_error(m.arithmetic.contract.special_ulps))
+    return _rounded(m, y, carried, (a,), m.arithmetic.contract.special_ulps)
 
 
 def _rounded(
@@ -212,30 +187,26 @@ def _rounded(
     y: Ball,
     carried: Array,
     operands: tuple[Ball, ...],
-    relative: float | None = None,
+    ulps: float | None = None,
     needs_signs: bool = False,
     singular: Callable[[], Array] | None = None,
 ) -> Array:
-    """The standard model with underflow: fl(x) = x(1 + d) + t, |d| <= `relative`, |t| <= the floor.
+    """The standard model with underflow: fl(x) = x(1 + d) + t, with t within the floor.
 
-    `singular` marks poles and arguments outside the domain. With `needs_signs`, a NaN or infinity is
-    certain only where the sign of every operand is.
+    d is one rounding, or a function's `ulps`. `singular` marks poles and arguments outside the domain. With
+    `needs_signs`, a NaN or infinity is certain only where the sign of every operand is.
     """
     arithmetic = m.arithmetic
-    relative = arithmetic.unit if relative is None else relative
+    relative = arithmetic.unit if ulps is None else arithmetic.function_error(ulps)
     floor = max(arithmetic.floor, relative * arithmetic.working.smallest_normal)  # an ulp stops shrinking
     size = y.size
     error = size * relative
-    if carried.size < size.size:  # a row's or a constant's, so it is cheap to scale
-        error += carried * (1 + relative) + floor
-    else:
-        error += carried * (1 + relative)
-        error += floor
+    error += carried * (1 + relative) + floor
     limit = arithmetic.working.overflow / (1 + max(relative - arithmetic.unit, 0))
     if error.max(initial=0) < limit * relative:  # the error is at least `relative` of the reach
         return asarray(error)
 
-    reach = _plus(size, carried)
+    reach = sum_of_errors(size, carried)
     special = np.False_ if singular is None else singular()
     certain, has_nan = asarray(True), asarray(False)
     for operand in operands:

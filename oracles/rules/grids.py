@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.engine.tables import Primitive, define, primitive
 from ulpcheck.oracles.formats import Array
 
@@ -74,8 +73,3 @@ def admissible_codes(m: Machine, y: Ball, code: Ball, a: Ball) -> Array:
         return NO_ERROR
     is_in_doubt, low, high = _of_a_cast(m, code, a)
     return np.where(is_in_doubt, (high - low) * (_ROOM / 2), code.error)
-
-
-@noise_of(between, on_a_grid)
-def _at_either_end(step: Step, *operands: Ball, **params: Any) -> Array:
-    return step.plus(step.chance.shared(moved(step.y), step.own_bound()))

@@ -3,19 +3,12 @@
 An index has the array's rank, with the axis at size 1. An entry outside the axis names no element.
 """
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import Fold, primitive, without_error
+from ulpcheck.oracles.engine.tables import primitive, without_error
 from ulpcheck.oracles.formats import Array
-
-
-class _Picked(NamedTuple):
-    value: Array
-    error: Array
 
 
 def _taken(m: Machine, rows: Array, columns: Ball, index: Ball, axis: int) -> Array:
@@ -28,13 +21,10 @@ def _picked_value(m: Machine, rows: Ball, columns: Ball, index: Ball, axes: tupl
     return asarray(_taken(m, rows.value, columns, index, *axes) + m.numbers.lift(np.zeros(())))
 
 
-def _picked(m: Machine, y: Ball, rows: Ball, columns: Ball, index: Ball, axes: tuple[int]) -> _Picked:
-    return _Picked(y.value, _taken(m, rows.errors, columns, index, *axes))
-
-
-@primitive(_picked_value, Fold(_picked))
-def pick(m: Machine, y: Ball, picked: _Picked, **params: Any) -> Array:
-    return picked.error if picked.error.any() else NO_ERROR
+@primitive(_picked_value)
+def pick(m: Machine, y: Ball, rows: Ball, columns: Ball, index: Ball, axes: tuple[int]) -> Array:
+    error = _taken(m, rows.errors, columns, index, *axes)
+    return error if error.any() else NO_ERROR
 
 
 def _is_named(m: Machine, columns: Ball, index: Ball) -> Array:
@@ -48,12 +38,7 @@ def put(m: Machine, y: Ball, each: Ball, columns: Ball, index: Ball) -> Array:
 
 
 @without_error
-def is_kept(m: Machine, index: Ball, ignored: float) -> Array:
-    """Indices are integers, which no format rounds."""
-    return m.numbers.lift(m.numbers.lower(index.value) != ignored)
-
-
-@without_error
-def kept_index(m: Machine, index: Ball, kept: Ball) -> Array:
-    """The index where it is kept, and elsewhere -1, which names no element."""
-    return asarray((index.value + 1) * kept.value - 1)
+def kept_index(m: Machine, index: Ball, ignored: float) -> Array:
+    """The index, or where that is ignored -1, which names no element. No format rounds an integer."""
+    given = m.numbers.lower(index.value)
+    return m.numbers.lift(np.where(given == ignored, -1, given))

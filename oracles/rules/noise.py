@@ -11,7 +11,7 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.engine.tables import BOUNDS, VALUES
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.rules import allowances, elementwise, rounding, selection
+from ulpcheck.oracles.rules import allowances, elementwise, grids, rounding, selection
 
 # A comparison turns round too seldom for a few runs to show it. So each run turns those that this many times
 # its own error could.
@@ -32,20 +32,7 @@ def to_a_format(step: Step, a: Ball, sharp: bool = False, **how: Any) -> Array:
     return step.plus(step.chance.rounding(moved(a), bound))
 
 
-@noise_of(
-    elementwise.divide,
-    elementwise.exp,
-    elementwise.expm1,
-    elementwise.log,
-    elementwise.log1p,
-    elementwise.sqrt,
-    elementwise.tanh,
-    elementwise.erf,
-    elementwise.sin,
-    elementwise.cos,
-    elementwise.arctan2,
-    elementwise.power,
-)
+@noise_of(*elementwise.FUNCTIONS)
 def function(step: Step, *operands: Ball) -> Array:
     """An approximation in registers, and then a rounding if the result is held in a narrower format."""
     arithmetic, bound = step.m.arithmetic, step.own_bound()
@@ -92,18 +79,18 @@ def noisiest(step: Step, *algorithms: Ball, **params: Any) -> Array:
     )
 
 
-@noise_of(elementwise.floor)
+@noise_of(elementwise.floor, rounding.quantise)
 def over_a_step(step: Step, a: Ball) -> Array:
     """As a comparison is turned round."""
-    return step.m.numbers.lower(np.floor(a.value + NEAR_TIE * step.chance.sign * a.error) - step.y.value)
-
-
-@noise_of(rounding.quantise)
-def to_another_code(step: Step, a: Ball) -> Array:
     if a.is_exact:
         return step.y.error
-    lower, format = step.m.numbers.lower, step.node.format
-    return asarray(format.round(lower(a.value) + NEAR_TIE * step.chance.sign * a.error) - lower(step.y.value))
+    further = Ball(step.m.numbers, a.value + NEAR_TIE * step.chance.sign * a.error)
+    return step.m.numbers.lower(VALUES[step.node.primitive](step.m, further) - step.y.value)
+
+
+@noise_of(grids.between, grids.on_a_grid)
+def at_either_end(step: Step, *operands: Ball, **params: Any) -> Array:
+    return step.plus(step.chance.shared(moved(step.y), step.own_bound()))
 
 
 @noise_of(selection.compare, selection.could_be, selection.share)

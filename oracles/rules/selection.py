@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import Fold, primitive, unchanged, without_error
+from ulpcheck.oracles.engine.tables import JOINS, define, primitive, unchanged, without_error
 from ulpcheck.oracles.formats import Array
 
 
@@ -45,49 +44,27 @@ def undefined(m: Machine, y: Ball, a: Ball, where: Ball, because: str) -> Array:
     return np.where(where.size > 0, np.inf, a.error)
 
 
-@primitive(lambda m, part, share: np.where(share.size > 0, part.value, m.numbers.lift(np.zeros(()))))
-def unless_passed_over(m: Machine, y: Ball, part: Ball, share: Ball) -> Array:
-    in_doubt = np.where(m.numbers.is_finite(part.value), part.error, np.inf)
-    return np.where(share.size > 0, part.error, np.where(share.error > 0, in_doubt, 0))
-
-
 @primitive(unchanged)
 def either(m: Machine, y: Ball, first: Ball, *others: Ball, admits: str | None) -> Array:
     """One exact value by several algorithms: the largest of their bounds."""
     return reduce(np.maximum, [other.error for other in others], first.error)
 
 
-@primitive(unchanged)
-def exact(m: Machine, y: Ball, a: Ball) -> Array:
-    return NO_ERROR
+exact = define("exact", unchanged)
 
 
-def _larger(m: Machine, a: Array, b: Array) -> Array:
-    return m.numbers.apply("maximum", a, b)
-
-
-@primitive(lambda m, a, b: _larger(m, a.value, b.value))
+@primitive(lambda m, a, b: m.numbers.apply("maximum", a.value, b.value))
 def maximum(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     return NO_ERROR if a.is_exact and b.is_exact else np.maximum(_overshoot(m, a, y), _overshoot(m, b, y))
 
 
-class _Top(NamedTuple):
-    value: Array
-    error: Array
+@primitive(lambda m, a, axes: m.numbers.max(a.value, axes))
+def largest(m: Machine, y: Ball, a: Ball, axes: tuple[int, ...]) -> Array:
+    error = NO_ERROR if a.is_exact else _overshoot(m, a, y).max(axes, keepdims=True, initial=0)
+    return error if error.any() else NO_ERROR
 
 
-def _top(m: Machine, y: Ball, a: Ball, axes: tuple[int, ...]) -> _Top:
-    return _Top(y.value, y.errors if a.is_exact else _overshoot(m, a, y).max(axes, keepdims=True, initial=0))
-
-
-def _higher(m: Machine, first: _Top, second: _Top) -> _Top:
-    y = Ball(m.numbers, _larger(m, first.value, second.value))
-    return _Top(y.value, np.maximum(*(_overshoot(m, Ball(m.numbers, *each), y) for each in (first, second))))
-
-
-@primitive(lambda m, a, axes: m.numbers.max(a.value, axes), Fold(_top, _higher, _larger))
-def largest(m: Machine, y: Ball, top: _Top, **params: Any) -> Array:
-    return top.error if top.error.any() else NO_ERROR
+JOINS[largest] = maximum
 
 
 @without_error

@@ -13,10 +13,11 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, SumNoise, moved, noise_of
+from ulpcheck.oracles.engine.simulation import SUM_NOISES, Step, moved, noise_of
+from ulpcheck.oracles.engine.tables import Summing
 from ulpcheck.oracles.formats import FLOAT32, Array
 from ulpcheck.oracles.rules import sums
-from ulpcheck.oracles.rules.sums import Axes
+from ulpcheck.oracles.rules.sums import Axes, MatrixUnit
 
 # With T the total and S the sum of the magnitudes, P is the larger of these shares of them. The first fits a
 # sum in sequence. The second is within the margin of one whose terms are sorted by sign.
@@ -43,7 +44,8 @@ def _of_products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, **p
     mass = sums.contract(a.size, b.size, axes)
     space = np.broadcast_shapes(a.size.shape, b.size.shape)
     (alike_a, lost_a), (alike_b, lost_b) = (_likeness(m, each.size, axes) for each in (a, b))
-    squares = sums.contract(a.size**2, b.size**2, axes) if _unit_of_terms(m, **params) else np.zeros(())
+    is_rounded = _unit_of_terms(m.arithmetic, MatrixUnit(m.arithmetic, **params)) > 0
+    squares = sums.contract(a.size**2, b.size**2, axes) if is_rounded else np.zeros(())
     inexact = asarray(not (same_terms and sums.are_integers(a) and sums.are_integers(b)), float)
     alike = np.minimum(alike_a, alike_b) * math.prod(space[axis] for axis in axes)
     return Measures(mass, squares, alike, (lost_a + lost_b) * mass, inexact)
@@ -66,18 +68,12 @@ def _likeness(m: Machine, size: Array, axes: Axes) -> tuple[Array, Array]:
     return pairs / (count * (count - 1)), lost
 
 
-def _unit_of_cut(arithmetic: Arithmetic, convolution: bool) -> float:
-    format = arithmetic.cut_to(convolution)
-    return format.unit if format else 0.0
-
-
-def _unit_of_terms(m: Machine, count: int, convolution: bool, blas: bool) -> float:
+def _unit_of_terms(arithmetic: Arithmetic, hardware: MatrixUnit) -> float:
     """The relative error of each product or part, where that is more than the accumulator's."""
-    arithmetic = m.arithmetic
     return math.hypot(
-        arithmetic.unit * (arithmetic.unit > arithmetic.accumulator.unit),
-        2 * _unit_of_cut(arithmetic, convolution),
-        arithmetic.storage.unit * sums.is_split(arithmetic, count, blas),
+        arithmetic.unit if arithmetic.unit > arithmetic.accumulator.unit else 0,
+        2 * hardware.cut_to.unit if hardware.cut_to else 0,
+        arithmetic.storage.unit if hardware.splits else 0,
     )
 
 
@@ -85,28 +81,26 @@ def _of_sum(step: Step, totals: Measures, *, count: int, **params: Any) -> Array
     return _accumulated(step, totals, count, 0.0, 0.0)
 
 
-def _of_dot(
-    step: Step, totals: Measures, *, count: int, convolution: bool, blas: bool, **params: Any
-) -> Array:
-    arithmetic, t, total = step.m.arithmetic, totals, step.y.size
+def _of_dot(step: Step, t: Measures, *, count: int, **params: Any) -> Array:
+    arithmetic, total = step.m.arithmetic, step.y.size
+    hardware = MatrixUnit(arithmetic, count, **params)
     for start in step.operands:
         t = t._replace(mass=t.mass + start.size, inexact=t.inexact + (not sums.are_integers(start)))
-    unit = _unit_of_terms(step.m, count, convolution, blas)
+    unit = _unit_of_terms(arithmetic, hardware)
     # A part of a split sum holds its share of the total, and equal terms round alike.
     scattered = unit * (np.sqrt(t.squares) + total * np.sqrt(t.alike / max(count, 1)))
-    if sums.is_split(arithmetic, count, blas):
+    if hardware.splits:
         scattered = scattered + arithmetic.storage.unit * total / 2
     # Cutting off errs towards zero: once in each operand of TF32, and in a tensor core at each addition.
-    shared = _unit_of_cut(arithmetic, convolution) * total
-    if additions := sums.additions_in_place(arithmetic, count, blas):
+    shared = (hardware.cut_to.unit if hardware.cut_to else 0) * total
+    if additions := hardware.additions_in_place:
         independent, alike = _of_running_sums(arithmetic.storage.unit, t.squares, total, count, additions)
         scattered, shared = scattered + independent, shared + alike
-    if sums.truncates(arithmetic, convolution):
+    if hardware.truncates:
         drift = np.maximum(total, t.mass / math.sqrt(max(count, 1))) / 2
         shared = shared + arithmetic.depth(count) * arithmetic.accumulator.unit * drift
     error = _accumulated(step, t, count + len(step.operands), scattered, shared, is_rounded=bool(unit))
-    fits = t.mass < arithmetic.storage.overflow if sums.is_split(arithmetic, count, blas) else True
-    return np.where(fits, error, np.nan)
+    return np.where(t.mass < arithmetic.storage.overflow, error, np.nan) if hardware.splits else error
 
 
 def _of_running_sums(
@@ -130,7 +124,7 @@ def _accumulated(
     arithmetic, chance, value = step.m.arithmetic, step.chance, moved(step.y)
     accumulator, depth, count = arithmetic.accumulator, arithmetic.depth(count) + 1, max(count, 1)
     each = accumulator.unit * np.maximum(OF_THE_TOTAL * step.y.size, OF_THE_MASS * t.mass)
-    underflow = np.where(t.mass > 0, max(arithmetic.underflow(accumulator), arithmetic.floor), 0)
+    underflow = np.where(t.mass > 0, arithmetic.floor_of_sums, 0)
     rms = rms + each * math.sqrt(depth) + underflow * math.sqrt(count)
     # These three are worst cases, which the margin more than restores.
     alike, lost = each * depth * np.sqrt(t.alike / count), t.lost * depth / count
@@ -156,4 +150,4 @@ def _of_running_sum(step: Step, a: Ball, axis: int) -> Array:
     return step.plus(step.chance.by_position(2 * rms) + step.chance.shared(moved(step.y), rms))
 
 
-SUM_NOISES.update({sums.sum: SumNoise(_of_terms, _of_sum), sums.dot: SumNoise(_of_products, _of_dot)})
+SUM_NOISES.update({sums.sum: Summing(_of_terms, _of_sum), sums.dot: Summing(_of_products, _of_dot)})

@@ -13,7 +13,7 @@ With S the sum of the terms' magnitudes, the rounding error of a sum is the leas
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from ulpcheck.oracles.arithmetic import STATISTICAL_SPREAD, Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.regions import broadcast_shapes
-from ulpcheck.oracles.engine.tables import Fold, added, primitive, without_error
+from ulpcheck.oracles.engine.tables import SUM_BOUNDS, Summing, added, define, primitive, without_error
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
 from ulpcheck.oracles.rules.rounding import rounding_error, widened
 
@@ -41,7 +41,6 @@ TENSOR_CORE_TERMS = 17
 class Terms(NamedTuple):
     """What the rules need to know of some terms. Each field adds, so a long sum can be read in pieces."""
 
-    total: Array
     carried: Array  # the terms' own errors
     mass: Array  # S
     large: Array  # how many terms are not small
@@ -50,7 +49,23 @@ class Terms(NamedTuple):
     repeats: Array  # sqrt(sum of c^2), or more; infinite where the statistical rule does not hold
 
 
-def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params: Any) -> Terms:
+class MatrixUnit:
+    """What the hardware may do with a product of `count` terms, besides rounding in its accumulator."""
+
+    def __init__(self, arithmetic: Arithmetic, count: int, convolution: bool, blas: bool, **params: Any):
+        contract, is_narrow = arithmetic.contract, not arithmetic.storage.holds(FLOAT32)
+        self.cut_to = arithmetic.cut_to(convolution)
+        # A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one.
+        self.truncates = bool(contract.truncating_sums and (self.cut_to or is_narrow))
+        # It may be summed in parts, each of which is rounded to a narrow storage format.
+        shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
+        self.splits = bool(contract.reduced_precision_sums) and is_narrow and count >= shortest
+        # So may this many of their running sums, before the result is.
+        is_long = self.splits and blas and count >= SPLIT_FROM
+        self.additions_in_place = min(count // SHORTEST_PART, MOST_PARTS) - 2 if is_long else 0
+
+
+def _terms(m: Machine, a: Ball, axes: Axes, same_terms: bool, **params: Any) -> Terms:
     def total(array: Array) -> Array:
         return asarray(array.sum(axes, keepdims=True))
 
@@ -63,7 +78,6 @@ def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params:
         large, small = large - total(is_small), total(reach * is_small)
     mixed = m.arithmetic.statistical and count > STATISTICAL_SPREAD**2 and reach.size > 0
     return Terms(
-        y.value,
         np.zeros_like(mass) if a.is_exact else total(a.error),
         mass,
         large,
@@ -73,22 +87,20 @@ def _terms(m: Machine, y: Ball, a: Ball, axes: Axes, same_terms: bool, **params:
     )
 
 
-def _products(
-    m: Machine, y: Ball, a: Ball, b: Ball, axes: Axes, same_terms: bool, convolution: bool, **params: Any
-) -> Terms:
+def _products(m: Machine, a: Ball, b: Ball, axes: Axes, same_terms: bool, **params: Any) -> Terms:
     """The terms of sum(a * b), found by matrix products and never formed one by one."""
-    if format := m.arithmetic.cut_to(convolution):
-        a, b = _cut(a, format), _cut(b, format)
+    hardware = MatrixUnit(m.arithmetic, **params)
+    if hardware.cut_to:
+        a, b = _cut(a, hardware.cut_to), _cut(b, hardware.cut_to)
     exact_mass = contract(a.size, b.size, axes)
     carried = np.zeros_like(exact_mass)
     if not a.is_exact:
         carried = carried + contract(a.error, b.reach, axes)
     if not b.is_exact:
         carried = carried + contract(a.size, b.error, axes)
-    if truncates(m.arithmetic, convolution) and m.arithmetic.storage is FLOAT16:
+    if hardware.truncates and m.arithmetic.storage is FLOAT16:
         carried = carried + _cut_as_if_normal(m.arithmetic, a, b, axes, exact_mass, params["count"])
     return Terms(
-        y.value,
         carried,
         exact_mass + carried,
         _nonzero_products(a.reach != 0, b.reach != 0, axes),
@@ -109,77 +121,47 @@ def _cut_as_if_normal(arithmetic: Arithmetic, a: Ball, b: Ball, axes: Axes, mass
     first, second = (np.where(x.reach > 0, np.maximum(x.size, FLOAT16.smallest_normal), 0) for x in (a, b))
     if (first == a.size).all() and (second == b.size).all():
         return NO_ERROR
-    excess = np.nan_to_num(contract(first, second, axes) - mass, posinf=0)
-    return asarray(
-        2 * arithmetic.accumulator.unit * min(count + 1, TENSOR_CORE_TERMS) * np.maximum(excess, 0)
-    )
+    excess = np.maximum(np.nan_to_num(contract(first, second, axes) - mass, posinf=0), 0)
+    return asarray(2 * arithmetic.accumulator.unit * min(count + 1, TENSOR_CORE_TERMS) * excess)
 
 
-@primitive(lambda m, a, axes, **_: m.numbers.sum(a.value, axes), Fold(_terms))
-def sum(m: Machine, y: Ball, t: Terms, count: int, **params: Any) -> Array:
+def _of_sum(m: Machine, y: Ball, t: Terms, count: int, **params: Any) -> Array:
     accumulator = m.arithmetic.accumulator
     conversion = 0 if accumulator.holds(m.arithmetic.working) else accumulator.unit
     return _finished(m, y, t, count, accumulator.unit, conversion)
+
+
+def _of_dot(m: Machine, y: Ball, t: Terms, *start: Ball, count: int, **params: Any) -> Array:
+    """`start` is a bias: one more term, since a kernel may begin its sum with it."""
+    arithmetic, storage, count = m.arithmetic, m.arithmetic.storage, count + len(start)
+    hardware = MatrixUnit(arithmetic, count, **params)
+    for bias in start:
+        inexact, reach = asarray(not are_integers(bias)), bias.reach
+        t = added(t, Terms(bias.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR))
+    unit = arithmetic.accumulator.unit * (2 if hardware.truncates else 1)
+    error = _finished(m, y, t, count, unit, max(unit, arithmetic.unit))
+    if not hardware.splits:
+        return error
+    # Each part is rounded to storage once, and the parts' magnitudes add up to no more than S.
+    in_storage = partial(rounding_error, arithmetic, storage, scale=1, in_range=True)
+    parts = in_storage(t.mass) + t.large * storage.smallest / 2
+    if additions := hardware.additions_in_place:
+        # So is each running sum, which is no more than the terms of one sign, with the errors so far.
+        running = ((t.mass + y.size + t.carried) / 2 + error + parts) * (1 + storage.unit) ** additions
+        parts = parts + additions * in_storage(running)
+    is_exact = (t.inexact == 0) & (t.mass <= 2.0**storage.precision)
+    parts = np.where(t.mass < storage.overflow, parts, np.inf)
+    return widened(y.with_error(error), np.where(is_exact, 0, parts))
 
 
 def _dot_product(m: Machine, a: Ball, b: Ball, axes: Axes, **params: Any) -> Array:
     return asarray(contract(a.value, b.value, axes) + m.numbers.lift(np.zeros(())))
 
 
-@primitive(_dot_product, Fold(_products))
-def dot(
-    m: Machine,
-    y: Ball,
-    t: Terms,
-    start: Ball | None = None,
-    *,
-    count: int,
-    convolution: bool,
-    blas: bool,
-    **params: Any,
-) -> Array:
-    """`start` is a bias: one more term, since a kernel may begin its sum with it."""
-    arithmetic = m.arithmetic
-    if start is not None:
-        inexact, reach = asarray(not are_integers(start)), start.reach
-        t = added(t, Terms(start.value, start.error, reach, reach != 0, NO_ERROR, inexact, NO_ERROR))
-        count += 1
-    unit = arithmetic.accumulator.unit * (2 if truncates(arithmetic, convolution) else 1)
-    error = _finished(m, y, t, count, unit, max(unit, arithmetic.unit))
-    if not is_split(arithmetic, count, blas):
-        return error
-    # Each part is rounded to storage once, and the parts' magnitudes add up to no more than S.
-    storage = arithmetic.storage
-    parts = (
-        rounding_error(arithmetic, storage, t.mass, scale=1, in_range=True) + t.large * storage.smallest / 2
-    )
-    if additions := additions_in_place(arithmetic, count, blas):
-        # So is each running sum, which is no more than the terms of one sign, with the errors so far.
-        running = ((t.mass + y.size + t.carried) / 2 + error + parts) * (1 + storage.unit) ** additions
-        parts = parts + additions * rounding_error(arithmetic, storage, running, scale=1, in_range=True)
-    is_exact = (t.inexact == 0) & (t.mass <= 2.0**storage.precision)
-    return widened(
-        y.with_error(error), np.where(is_exact, 0, np.where(t.mass < storage.overflow, parts, np.inf))
-    )
-
-
-def truncates(arithmetic: Arithmetic, convolution: bool) -> bool:
-    """A tensor core aligns its terms to the largest and cuts off, which loses an ulp and not half of one."""
-    on_tensor_cores = bool(arithmetic.cut_to(convolution)) or not arithmetic.storage.holds(FLOAT32)
-    return bool(arithmetic.contract.truncating_sums) and on_tensor_cores
-
-
-def is_split(arithmetic: Arithmetic, count: int, blas: bool) -> bool:
-    """Whether a product may be summed in parts, each of which is rounded to a narrow storage format."""
-    shortest = BFLOAT16_SPLIT_FROM if blas and arithmetic.storage.name == "bfloat16" else SPLIT_FROM
-    is_narrow = not arithmetic.storage.holds(FLOAT32)
-    return bool(arithmetic.contract.reduced_precision_sums) and is_narrow and count >= shortest
-
-
-def additions_in_place(arithmetic: Arithmetic, count: int, blas: bool) -> int:
-    """How many running sums of a split product may be rounded to storage, before its result is."""
-    is_long = blas and count >= SPLIT_FROM and is_split(arithmetic, count, blas)
-    return min(count // SHORTEST_PART, MOST_PARTS) - 2 if is_long else 0
+# The value of some terms has no error of its own. The whole sum gets that from its totals.
+sum = define("sum", lambda m, a, axes, **_: m.numbers.sum(a.value, axes))
+dot = define("dot", _dot_product)
+SUM_BOUNDS.update({sum: Summing(_terms, _of_sum), dot: Summing(_products, _of_dot)})
 
 
 def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_rounding: float) -> Array:
@@ -191,21 +173,21 @@ def _finished(m: Machine, y: Ball, t: Terms, count: int, unit: float, term_round
     rounding = np.fmin(np.fmin(by_depth, by_needles), by_chance) + t.mass * term_rounding
 
     underflows = count * (2 if term_rounding else 1 if count > 1 and arithmetic.contract.flush_to_zero else 0)
-    rounding += np.where(
-        t.large + t.small > 0, underflows * max(arithmetic.underflow(accumulator), arithmetic.floor), 0
-    )
+    rounding += np.where(t.large + t.small > 0, underflows * arithmetic.floor_of_sums, 0)
     integers = 2.0 ** min(accumulator.precision, arithmetic.working.precision if term_rounding else 64)
     rounding = np.where((t.inexact == 0) & (t.mass <= integers), 0, rounding)
 
-    error = np.where(t.mass + rounding < accumulator.overflow, t.carried + rounding, np.inf)
-    required = ~m.numbers.is_finite(t.total) & np.isfinite(t.carried)
-    return _out_of_the_accumulator(arithmetic, y.with_error(np.where(required, 0, error)))
+    return _out_of_the_accumulator(m, y, t.mass, t.carried, rounding)
 
 
-def _out_of_the_accumulator(arithmetic: Arithmetic, result: Ball) -> Array:
+def _out_of_the_accumulator(m: Machine, y: Ball, mass: Array, carried: Array, rounding: Array) -> Array:
+    """The sum may overflow, and is rounded to the working format. A NaN or an infinity is required."""
+    arithmetic = m.arithmetic
+    error = np.where(mass + rounding < arithmetic.accumulator.overflow, carried + rounding, np.inf)
+    y = y.with_error(np.where(~m.numbers.is_finite(y.value) & np.isfinite(carried), 0, error))
     if arithmetic.working.holds(arithmetic.accumulator):
-        return result.error
-    return widened(result, rounding_error(arithmetic, arithmetic.working, result.reach))
+        return y.error
+    return widened(y, rounding_error(arithmetic, arithmetic.working, y.reach))
 
 
 @primitive(lambda m, a, axis: np.cumsum(a.value, axis))
@@ -214,15 +196,11 @@ def running_sum(m: Machine, y: Ball, a: Ball, axis: int) -> Array:
     arithmetic, length = m.arithmetic, a.value.shape[axis]
     unit, mass, carried = arithmetic.accumulator.unit, np.cumsum(a.reach, axis), np.cumsum(a.errors, axis)
     terms = np.cumsum(a.reach != 0, axis)
-    additions = np.minimum(
-        np.maximum(terms - 1, 0), math.expm1(min(arithmetic.depth(length) * unit, 700)) / unit
-    )
+    additions = np.clip(terms - 1, 0, math.expm1(min(arithmetic.depth(length) * unit, 700)) / unit)
     conversion = not arithmetic.accumulator.holds(arithmetic.working)
     rounding = (additions + conversion) * unit * mass
-    rounding = rounding + additions * max(arithmetic.underflow(arithmetic.accumulator), arithmetic.floor)
-    error = np.where(mass + rounding < arithmetic.accumulator.overflow, carried + rounding, np.inf)
-    required = ~m.numbers.is_finite(y.value) & np.isfinite(carried)
-    return _out_of_the_accumulator(arithmetic, y.with_error(np.where(required, 0, error)))
+    rounding = rounding + additions * arithmetic.floor_of_sums
+    return _out_of_the_accumulator(m, y, mass, carried, rounding)
 
 
 @without_error
@@ -248,17 +226,15 @@ def repeats(arithmetic: Arithmetic, size: Array, axes: Axes) -> Array:
     """sqrt(sum of c^2) for each sum, where c counts the terms that are equal in the accumulator."""
     terms = size.astype(np.float32) if arithmetic.accumulator is FLOAT32 else size
     # A term on its own has c = 1, and zeros add without error.
-    return asarray(
-        np.sqrt(np.count_nonzero(asarray(terms, np.float64), axes, keepdims=True) + equal_pairs(terms, axes))
-    )
+    alone = np.count_nonzero(asarray(terms, np.float64), axes, keepdims=True)
+    return asarray(np.sqrt(alone + equal_pairs(terms, axes)))
 
 
 def equal_pairs(terms: Array, axes: Axes) -> Array:
     """For each sum, the ordered pairs of its terms that are equal and not zero: the sum of c (c - 1)."""
     shape = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
-    rows = np.sort(
-        asarray(np.moveaxis(terms, axes, range(-len(axes), 0)), order="C").reshape(math.prod(shape), -1)
-    )
+    along_last = asarray(np.moveaxis(terms, axes, range(-len(axes), 0)), order="C")
+    rows = np.sort(along_last.reshape(math.prod(shape), -1))
     flat, width = rows.ravel(), rows.shape[1]
     is_copy = np.zeros(flat.size + 1, bool, like=flat)
     is_copy[1:-1] = flat[1:] == flat[:-1]

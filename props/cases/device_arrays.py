@@ -4,7 +4,7 @@ What torch cannot do there, for want of an operator, a dtype or memory, numpy do
 reads arrays is right with these, and the worst that it can be is slow.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from operator import getitem
@@ -17,14 +17,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ulpcheck.oracles.arrays import OnDevice
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.numpy_in_torch import (
-    FUNCTIONS,
-    METHODS,
-    Function,
-    numpy_dtype,
-    of_ufunc,
-    torch_dtype,
-)
+from ulpcheck.props.cases.numpy_in_torch import FUNCTIONS, METHODS, Function, numpy_dtype, torch_dtype
 
 LARGE = 2**16  # elements. A smaller tensor is copied to the host.
 _REFUSALS = (RuntimeError, TypeError, ValueError)
@@ -37,12 +30,11 @@ class DeviceArray(NDArrayOperatorsMixin, OnDevice):
         self.tensor, self.dtype, self.itemsize = tensor, numpy_dtype(tensor.dtype), tensor.element_size()
         self.shape, self.ndim, self.size = tuple(tensor.shape), tensor.ndim, tensor.numel()
 
-    def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *args: Any, out: Any = None, **keywords: Any
-    ) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **keywords: Any) -> Any:
         if method == "at":  # it would write to a copy
             return NotImplemented
-        found = self._called(getattr(ufunc, method), of_ufunc(ufunc, method), *args, **keywords)
+        function, out = ufunc if method == "__call__" else getattr(ufunc, method), keywords.pop("out", None)
+        found = self._called(function, FUNCTIONS.get(function), *args, **keywords)
         if out is None:
             return found
         out[0][...] = found
@@ -73,9 +65,6 @@ class DeviceArray(NDArrayOperatorsMixin, OnDevice):
 
     def __len__(self) -> int:
         return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))

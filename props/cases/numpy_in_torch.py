@@ -35,14 +35,7 @@ ELEMENTWISE: dict[np.ufunc, Function] = {
     # In two steps, since 2^n may leave the range where the result does not.
     np.ldexp: lambda x, n: x * (n // 2).to(x.dtype).exp2() * (n - n // 2).to(x.dtype).exp2(),
 }
-# Each with the number that changes no result.
-_REDUCTIONS: dict[np.ufunc, tuple[Function, float]] = {
-    np.add: (torch.sum, 0),
-    np.maximum: (torch.amax, -math.inf),
-    np.minimum: (torch.amin, math.inf),
-    np.logical_or: (torch.any, False),
-    np.logical_and: (torch.all, True),
-}
+_WITH_INITIAL: dict[Function, np.ufunc] = {torch.sum: np.add, torch.amax: np.maximum, torch.amin: np.minimum}
 
 
 @cache
@@ -95,7 +88,8 @@ def _where(condition: Any, *choices: Any) -> Tensor:
 
 
 def _reduce(
-    ufunc: np.ufunc,
+    reduction: Function,
+    neutral: float,
     x: Tensor,
     axis: Any = None,
     *,
@@ -103,13 +97,13 @@ def _reduce(
     initial: Any = None,
     where: Any = None,
 ) -> Any:
-    reduction, neutral = _REDUCTIONS[ufunc]
+    """`neutral` is the number that changes no result."""
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
     if not axes:  # torch would take that for all of them
         raise NotImplementedError
     found = reduction(_widened(x if where is None else _where(where, x, neutral)), axes, keepdims)
     found = found.to(x.dtype) if x.is_floating_point() and found.is_floating_point() else found
-    return found if initial is None else _elementwise(ufunc, found, initial)
+    return found if initial is None else _elementwise(_WITH_INITIAL[reduction], found, initial)
 
 
 def _sums_from(x: Tensor, starts: Tensor, axis: int) -> Tensor:
@@ -124,60 +118,44 @@ def _take_along_axis(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return x.gather(axis, index.expand(shape))
 
 
-def of_ufunc(ufunc: np.ufunc, method: str) -> Function | None:
-    if method == "__call__" and ufunc in ELEMENTWISE:
-        return partial(_elementwise, ufunc)
-    if method == "reduce" and ufunc in _REDUCTIONS:
-        return lambda x, axis=0, **keywords: _reduce(ufunc, x, axis, **keywords)
-    if method == "accumulate" and ufunc is np.maximum:
-        return lambda x, axis=0: x.cummax(axis).values
-    return _sums_from if method == "reduceat" and ufunc is np.add else None
-
-
 def _astype(x: Tensor, dtype: Any = None, order: str = "K", *, copy: bool = True) -> Tensor:
     found = x.to(x.dtype if dtype is None else torch_dtype(dtype), copy=copy)
     return found.contiguous() if order == "C" else found
 
 
 METHODS: dict[str, Function] = {
-    "sum": partial(_reduce, np.add),
-    "max": partial(_reduce, np.maximum),
-    "min": partial(_reduce, np.minimum),
-    "any": partial(_reduce, np.logical_or),
-    "all": partial(_reduce, np.logical_and),
-    "argmax": lambda x: x.argmax(),
+    **{name: getattr(Tensor, name) for name in ("reshape", "ravel", "swapaxes", "argmax")},
+    "sum": partial(_reduce, torch.sum, 0),
+    "max": partial(_reduce, torch.amax, -math.inf),
+    "min": partial(_reduce, torch.amin, math.inf),
+    "any": partial(_reduce, torch.any, False),
+    "all": partial(_reduce, torch.all, True),
     "astype": _astype,
-    "copy": lambda x: _astype(x, order="C"),
+    "copy": partial(_astype, order="C"),
     "view": lambda x, dtype=None: x if dtype is None else x.view(torch_dtype(dtype)),
-    "reshape": Tensor.reshape,
-    "ravel": Tensor.ravel,
     "transpose": Tensor.permute,
-    "swapaxes": Tensor.swapaxes,
     "take": lambda x, index, axis: x.index_select(axis, index),
 }
+_CALLED_ALIKE = (
+    "nan_to_num broadcast_to concatenate zeros_like ones_like full_like mean cumsum argsort bincount"
+)
 FUNCTIONS: dict[Function, Function] = {
+    **{ufunc: partial(_elementwise, ufunc) for ufunc in ELEMENTWISE},
+    **{getattr(np, name): getattr(torch, name) for name in _CALLED_ALIKE.split()},
     **{getattr(np, name): METHODS[name] for name in ("sum", "max", "all")},
-    np.asarray: lambda x, dtype=None, order="K": _astype(x, dtype, order, copy=False),
+    np.add.reduceat: _sums_from,
+    np.maximum.accumulate: lambda x, axis=0: x.cummax(axis).values,
+    np.asarray: partial(_astype, copy=False),
     np.where: _where,
     np.clip: lambda x, low, high: _elementwise(np.minimum, _elementwise(np.maximum, x, low), high),
-    np.nan_to_num: torch.nan_to_num,
-    np.broadcast_to: torch.broadcast_to,
     np.moveaxis: lambda x, *places: x.movedim(*(normalize_axis_tuple(each, x.ndim) for each in places)),
-    np.concatenate: torch.cat,
-    np.zeros_like: torch.zeros_like,
-    np.ones_like: torch.ones_like,
-    np.full_like: torch.full_like,
-    np.count_nonzero: lambda x, *axis, **keywords: _reduce(np.add, x != 0, *axis, **keywords),
-    np.mean: lambda x: x.mean(),
+    np.count_nonzero: lambda x, *axis, **keywords: METHODS["sum"](x != 0, *axis, **keywords),
     np.median: lambda x: x.median() / 2 - (-x).median() / 2,  # torch's is the lower of the middle two
     np.vdot: lambda a, b: a.ravel() @ b.ravel(),
-    np.cumsum: lambda x, axis: x.cumsum(axis),
     np.sort: lambda x: x.sort().values,
-    np.argsort: lambda x: x.argsort(),
     np.searchsorted: lambda a, b: torch.searchsorted(a.contiguous(), b.contiguous()),
     np.take_along_axis: _take_along_axis,
     np.nonzero: partial(torch.nonzero, as_tuple=True),
     np.argwhere: torch.argwhere,
     np.flatnonzero: lambda x: x.ravel().nonzero().ravel(),
-    np.bincount: torch.bincount,
 }

@@ -15,9 +15,9 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node, Reduction
-from ulpcheck.oracles.engine.readings import Values
+from ulpcheck.oracles.engine.readings import Tally, Values
 from ulpcheck.oracles.engine.regions import Region
-from ulpcheck.oracles.engine.tables import Tally, added
+from ulpcheck.oracles.engine.tables import added
 from ulpcheck.oracles.engine.views import Reshape
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.parts.rewriting import rewritten
@@ -63,11 +63,10 @@ class _Counted(Node):
             for axis, members, _ in group:
                 balls = tuple(_taken(ball, members, axis) for ball in balls)
             parts.append((reading.fold(reduction, *balls), math.prod(count for *_, count in group)))
-        if isinstance(parts[0][0], Terms):
-            total = _all_terms(self.arithmetic, parts)
-        else:
-            repeated = [self._repeated(reading, part, count) for part, count in parts]
-            total = reduce(partial(reading.join, reduction), repeated)
+        repeated = [self._repeated(reading, part._replace(measures=None), count) for part, count in parts]
+        total = reduce(partial(reading.join, reduction), repeated)
+        if isinstance(parts[0][0].measures, Terms):
+            total = total._replace(measures=_all_terms(self.arithmetic, parts))
         return reading.finish(reduction, total, *operands[reduction.folded :])
 
     def _repeated(self, reading: Values, part: Tally, count: int) -> Tally:
@@ -83,9 +82,9 @@ def _taken(ball: Ball, members: Array, axis: int) -> Ball:
     return ball if ball.value.shape[axis] == 1 else ball.rearranged(lambda array: array.take(members, axis))
 
 
-def _all_terms(arithmetic: Arithmetic, parts: Sequence[tuple[Terms, int]]) -> Terms:
+def _all_terms(arithmetic: Arithmetic, parts: Sequence[tuple[Tally, int]]) -> Terms:
     """The needle rule holds for any split into large terms and small, so split against the whole sum."""
-    scaled = [Terms(*(field * count for field in part)) for part, count in parts]
+    scaled = [Terms(*(field * count for field in part.measures)) for part, count in parts]
     negligible = 2 * arithmetic.accumulator.unit * sum(part.mass for part in scaled)
 
     def split(part: Terms) -> Terms:

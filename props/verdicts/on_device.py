@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from ulpcheck.oracles.engine.numbers import DOUBLE, FOR_LARGE, Evaluator, Screen
+from ulpcheck.oracles.engine.numbers import DOUBLE, FOR_LARGE, Evaluator
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import device_arrays
 from ulpcheck.props.cases.device_arrays import DeviceArray
 
 
-class DeviceScreen(Screen):
+class DeviceScreen(Evaluator):
     """float64 in torch. A tile's arrays are of 32 MiB, so that each launch has enough to do."""
 
     scale, is_threaded = 32, False
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(DOUBLE.name, np.float64)
+        super().__init__(DOUBLE.name, DOUBLE.dtype, DOUBLE.unit)
         self._device = device
 
     def placed(self, array: Array) -> Array:

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.graph import Node
-from ulpcheck.oracles.engine.tables import VALUES, unchanged
-from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOATS, Array
+from ulpcheck.oracles.parts.rewriting import computing
 from ulpcheck.oracles.rules import elementwise
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.verdicts.ordinary import spread_over
@@ -32,7 +30,7 @@ def update_in(case: Case, name: str, formula: Bounded, got: Array) -> Update | N
     if not case.operator.call or case.direction(name) != "forward" or got.size < _LEAST:
         return None
     alike = [n for n, x in case.inputs.items() if x.shape == got.shape and x.dtype.name in FLOATS]
-    if not alike or not _is_a_sum(formula.node):
+    if not alike or computing(formula.node).primitive not in (elementwise.add, elementwise.subtract):
         return None
     places = spread_over(got.size, _SAMPLE)
     result = got.flat[places].astype(np.float64)
@@ -41,9 +39,3 @@ def update_in(case: Case, name: str, formula: Bounded, got: Array) -> Update | N
         shares = {n: float(np.linalg.norm(x) / np.linalg.norm(result)) for n, x in changes.items()}
     base = next((each for each in alike if 0 < shares[each] < _SMALL), None)
     return Update(base, shares[base], [x for x in alike if x != base][:_MOST_TERMS]) if base else None
-
-
-def _is_a_sum(node: Node) -> bool:
-    while node.operands and (isinstance(node, View) or VALUES.get(node.primitive) is unchanged):
-        node = node.operands[0]
-    return node.primitive in (elementwise.add, elementwise.subtract)

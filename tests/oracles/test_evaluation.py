@@ -14,7 +14,7 @@ import ulpcheck
 from tests.helpers import bounded
 from ulpcheck.oracles.bounded import dot
 from ulpcheck.oracles.engine import threads, tiling
-from ulpcheck.oracles.engine.numbers import DOUBLE, MPMATH
+from ulpcheck.oracles.engine.numbers import DOUBLE, EXTENDED, MPMATH
 from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.functions import concatenate
@@ -123,6 +123,14 @@ def test_an_argument_beyond_every_format_does_not_abort_the_process(function, ex
     assert MPMATH.lower(MPMATH.apply("power", MPMATH.lift(np.float64([2, 2])), huge)).tolist() == [np.inf, 0]
 
 
+@pytest.mark.parametrize("numbers", [DOUBLE, EXTENDED], ids=lambda each: each.name)
+def test_the_screens_erf_is_within_a_few_roundings(numbers):
+    x = np.concatenate([np.linspace(-8, 8, 601), np.geomspace(1e-300, 1, 200), np.arange(1, 99) / 512])
+    exact = MPMATH.apply("erf", MPMATH.lift(x))
+    errors = numbers.apply("erf", numbers.lift(x)) - [numbers.number(each) for each in exact]
+    assert (numbers.size(errors) <= 6 * numbers.unit * MPMATH.size(exact)).all()
+
+
 def test_the_users_mpmath_precision_is_left_alone():
     import mpmath
 
@@ -148,7 +156,7 @@ def test_blas_gets_its_threads_back_when_the_last_user_leaves(monkeypatch):
         pytest.skip("this numpy's BLAS has no threads of its own")
     monkeypatch.setattr(threads, "_CORES", threads.THREADS)
     with threads._blas().limit(limits=2):
-        with threads.share_of_blas:
+        with threads.share_of_blas():
             softmax(bounded(np.ones(3, np.float32)), 0).evaluate()
             assert counts() == {1}
         assert counts() == {2}

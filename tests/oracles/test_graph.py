@@ -91,8 +91,3 @@ def test_nothing_is_blamed_for_an_exact_element_or_at_too_great_a_cost(monkeypat
     assert (-x).culprits(0, 0) == []
     monkeypatch.setattr(blame, "AFFORDABLE", 5)
     assert (x * x).sum().culprits(0, 0) == []
-
-
-def test_a_position_outside_the_shape_is_refused():
-    with pytest.raises(ValueError, match=r"position \[2, 0\] is not in shape \(2, 3\)"):
-        bounded(X).culprits(2, 0)

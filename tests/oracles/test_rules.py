@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ulpcheck
 from tests.helpers import bounded, in_format, ratios
 from ulpcheck.oracles import functions
 from ulpcheck.oracles.bounded import apply, where, widen
@@ -155,3 +156,17 @@ def test_the_lowest_number_is_as_good_a_mask_as_infinity():
 )
 def test_the_last_rounding_to_float16(exact, got, passes):
     assert (ratios(np.float16([got]), bounded(np.float32([exact]), STANDARD))[0] <= 1) == passes
+
+
+def test_at_a_tie_a_nan_gradient_may_be_passed_over_and_elsewhere_it_may_not():
+    x, upstream = np.float32([0, 1, 2]), np.float32([np.nan, np.nan, 1])
+
+    def failing(*gradient):
+        outputs = {"output": x, "grad_input": np.float32(gradient)}
+        return (
+            ulpcheck.judge("relu", {"input": x, "grad_output": upstream}, outputs)
+            .scores["grad_input"]
+            .failing
+        )
+
+    assert [failing(0, np.nan, 1), failing(np.nan, np.nan, 1), failing(0, 0, 1)] == [0, 0, 1]

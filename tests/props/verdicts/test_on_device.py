@@ -82,7 +82,7 @@ OTHERS = [
     lambda x: x.any(),
     lambda x: x.all(-1),
     lambda x: (x > 5).any(),
-    lambda x: np.add.reduce(x, (1,), keepdims=True, initial=np.float64(0)),
+    lambda x: x.sum((1,), keepdims=True, initial=np.float64(0)),
     lambda x: np.add.reduceat(x, np.array([0, 1, 4]), 2),
     lambda x: np.where(x > 0, x, 0),
     lambda x: np.where(x > 0, 0.1, np.inf),
