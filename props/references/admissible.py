@@ -5,6 +5,7 @@ a cast defines, or that comes in with an input is part of its meaning. A tie may
 one way for all the results.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,11 +21,10 @@ from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, noise_of
 from ulpcheck.oracles.formats import FLOAT16, Array
-from ulpcheck.oracles.parts.rewriting import values_of
 from ulpcheck.oracles.rules.allowances import derived_bound
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.references.traced import Traced
-from ulpcheck.props.tracing.decisions import Answers, Decisions
+from ulpcheck.props.references.traced import answered, stored_in, traced_of
+from ulpcheck.props.tracing.decisions import Decisions
 from ulpcheck.props.verdicts.excuses import references_own
 
 Formulas = dict[str, Bounded]
@@ -42,73 +42,55 @@ def within_the_domain(case: Case, formulas: Formulas) -> Formulas:
 
 def variants(case: Case, contract: Contract, outputs: Mapping[str, Array]) -> Iterator[Iterator[Case]]:
     """For each tie that is tried, the case with it broken in each way. `outputs` are the kernel's."""
-    arithmetic = case.arithmetic(contract)
-    stored = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
-    decisions = _traced(case).decisions(stored | case.options | case.formula_keywords)
+    traced, stored = traced_of(case), stored_in(case.arithmetic(contract), case.inputs)
+    decisions = traced.run(stored | case.options | case.formula_keywords, traced.answers).decisions
     finish: Finish = within_the_domain
     if decisions.nonfinite or case.has_nonfinite:
         finish = partial(_holding_nonfinite, holds_nan=case.has_nonfinite or "nan" in decisions.nonfinite)
     if case.storage is FLOAT16 and case.has_reference:
-        theirs = references_own(case, str(_traced(case).device)).outputs
+        theirs = references_own(case, str(traced.device)).outputs
         finish = partial(_past_overflows, mine=outputs, theirs=theirs, finish=finish)
     own = _returned_indices(decisions, outputs)
     ties = _ties(case, decisions, own)
 
     def each_way(ways: Sequence[Way]) -> Iterator[Case]:
         for saturates in [False, True] if decisions.may_saturate else [False]:
-            answers = [Answers(own | way, saturates) for way in ways]
-            yield from (_answered(case, each, finish) for each in answers)
-            if answers[1:] and case.differentiated:
-                yield _answered(case, answers[0], partial(_sharing_gradients, answers=answers, finish=finish))
+            cases = [_finished(answered(case, indices=own | x, saturates=saturates), finish) for x in ways]
+            yield from cases
+            if cases[1:] and case.differentiated:
+                yield _finished(cases[0], partial(_sharing_gradients, ways=cases))
 
     if ties or own or finish is not within_the_domain:
         yield from map(each_way, ties) if ties else [each_way([{}])]
 
 
-def _traced(case: Case) -> Traced:
-    assert isinstance(case.operator.formula, Traced)
-    return case.operator.formula
-
-
-def _answered(case: Case, answers: Answers, finish: Finish) -> Case:
-    operator = replace(
-        case.operator.judged_with(finish=finish), formula=replace(_traced(case), answers=answers)
-    )
-    return replace(case, operator=operator)
-
-
-def _diagnostic(case: Case, **changes: Any) -> Case:
-    """With its answers changed to show why an element is open. Its formulas are left as they are traced."""
-    return _answered(case, replace(_traced(case).answers, **changes), lambda _, formulas: formulas)
+def _finished(case: Case, finish: Finish) -> Case:
+    return replace(case, operator=case.operator.judged_with(finish=finish))
 
 
 def _returned_indices(decisions: Decisions, outputs: Mapping[str, Array]) -> dict[int, Array]:
     """The kernel's own, for each ranking whose indices are among the results."""
     found: dict[int, Array] = {}
-    for name in [name for name in decisions.returned if name in outputs]:
-        indices = decisions.returned[name]
-        (places,) = values_of([indices.arranged(indices.ranking().places())])
-        if places.shape == outputs[name].shape:
-            given = found.setdefault(indices.step, np.full(indices.ranking().shape, np.nan))
-            given.flat[places.astype(np.intp)] = np.nan_to_num(outputs[name], nan=-1)
+    for name, (ranking, places) in decisions.returned.items():
+        if name in outputs and places.shape == outputs[name].shape:
+            given = found.setdefault(decisions.rankings.index(ranking), np.full(ranking.shape, np.nan))
+            given.flat[places] = np.nan_to_num(outputs[name], nan=-1)
     return found
 
 
-def _ties(case: Case, decisions: Decisions, answered: Way) -> list[list[Way]]:
+def _ties(case: Case, decisions: Decisions, known: Way) -> list[list[Way]]:
     """Those of the first ranking that has short ones. While one is tried, all the others stay open."""
     most, largest = _OF_A_DRAWN_CASE if case.is_drawn else _OF_A_GIVEN_CASE
-    for step, ranking in sorted(decisions.rankings.items()):
-        is_open = ranking.is_used and step not in answered and ranking.elements <= largest
-        if is_open and (ties := ranking.ties(most)):
+    for step, ranking in enumerate(decisions.rankings):
+        is_open = ranking.is_used and not ranking.in_any_order and step not in known
+        if is_open and math.prod(ranking.x.shape) <= largest and (ties := ranking.ties(most)):
             return [[{step: way} for way in ways] for ways in ties]
     return []
 
 
-def _sharing_gradients(
-    case: Case, formulas: Formulas, answers: Sequence[Answers], finish: Finish
-) -> Formulas:
+def _sharing_gradients(case: Case, formulas: Formulas, ways: Sequence[Case]) -> Formulas:
     """Tied elements may share their gradient evenly, as those of `amax` do."""
-    each_way = [_whole(_answered(case, each, finish), formulas) for each in answers]
+    each_way = [_whole(each, formulas) for each in ways]
     return {
         name: sum((each[name] for each in each_way[1:]), own) / len(each_way)
         if case.direction(name) == "backward"
@@ -120,10 +102,9 @@ def _sharing_gradients(
 def _holding_nonfinite(case: Case, formulas: Formulas, holds_nan: bool) -> Formulas:
     """An element that is finite once the inputs, the constants and the casts are is no pole."""
     tensors = {name: _made_finite(each) for name, each in case.tensors.items()}
-    twin = _diagnostic(replace(case, tensors=tensors), is_finite=True)
     finite = dict(formulas)
     with suppress(*MISUSE):
-        found = _whole(twin, formulas)
+        found = _as_traced(answered(replace(case, tensors=tensors), is_finite=True), formulas)
         finite |= {name: x for name, x in found.items() if name in finite and x.shape == finite[name].shape}
     return {n: x.admitting(outside_the_domain, finite[n], holds_nan=holds_nan) for n, x in formulas.items()}
 
@@ -132,25 +113,25 @@ def _past_overflows(
     case: Case, formulas: Formulas, mine: Mapping[str, Array], theirs: Mapping[str, Array], finish: Finish
 ) -> Formulas:
     """Training reaches float16's overflows, and a reference may be right despite one, as in tanh(inf)."""
-    wide = _whole(_diagnostic(case, is_unbounded=True), formulas)
+    wide = _as_traced(answered(case, is_unbounded=True), formulas)
     narrowed = dict(formulas)
     for name, x in formulas.items():
         if name in mine and name in theirs and mine[name].shape == theirs[name].shape == wide[name].shape:
             # A kernel's own steps may overflow in other places. But forward must make no NaN of that.
-            is_spared = (
-                np.isinf(mine[name]) if case.direction(name) == "forward" else ~np.isfinite(mine[name])
-            )
+            is_spared = np.isinf(mine[name]) | (np.isnan(mine[name]) & (case.direction(name) == "backward"))
             own = x.constant(np.where(is_spared, np.nan, theirs[name].astype(np.float64)))
             narrowed[name] = x.admitting(unless_it_overflowed, wide[name], own)
     return finish(case, narrowed)
 
 
+def _as_traced(case: Case, like: Formulas) -> Formulas:
+    return _whole(_finished(case, lambda _, formulas: formulas), like)
+
+
 def _whole(case: Case, like: Formulas) -> Formulas:
     """Its formulas, uncut if it is a sample, and in the arithmetic of `like`."""
-    arithmetic = next(iter(like.values())).arithmetic
-    return Case.expected(
-        case, arithmetic.contract, simulated=arithmetic.simulated, selects=arithmetic.selects
-    )
+    theirs = next(iter(like.values())).arithmetic
+    return Case.expected(case, theirs.contract, simulated=theirs.simulated, selects=theirs.selects)
 
 
 def _made_finite(array: Array) -> Array:

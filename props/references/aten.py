@@ -17,7 +17,7 @@ from ulpcheck.props.process import internals
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.operator import operator_of
 from ulpcheck.props.references.trees import flat_results
-from ulpcheck.props.tracing import aten
+from ulpcheck.props.tracing.aten.rewritten import REWRITTEN
 from ulpcheck.props.tracing.overloads import described, mapped, tensors_in
 from ulpcheck.props.tracing.table import RULES
 
@@ -65,7 +65,7 @@ def has_oracle(overload: Any) -> bool:
     op = described(overload)
     if simpler := op.of_each or op.functional:
         return any(has_oracle(getattr(simpler, each)) for each in simpler.overloads()[:1])
-    is_written = op.name in RULES or op.name in aten.REWRITTEN
+    is_written = op.name in RULES or op.name in REWRITTEN
     return is_written or op.is_composite or internals.decomposition(overload) is not None
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.references.calling import Called
-from ulpcheck.props.references.traced import Traced
-from ulpcheck.props.tracing.dropout import UNKNOWN, Dropout
+from ulpcheck.props.references.traced import answered, traced_of
+from ulpcheck.props.tracing.decisions import UNKNOWN, Dropout
 from ulpcheck.props.verdicts.masks import mask_problems, repeats_needed
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary
 
@@ -67,20 +68,15 @@ def _spread(mask: Array, shape: Shape) -> Array | None:
 
 
 def with_masks(case: Case, masks: Sequence[Array]) -> Case:
-    return replace(case, operator=replace(case.operator, formula=replace(_traced(case), masks=masks)))
+    return answered(case, masks=masks)
 
 
 def tested(case: Case, outcome: Outcome) -> Iterator[Problem]:
     return mask_problems(_masked(case)(outcome.masks)[1], outcome) if outcome.masks else iter(())
 
 
-def _traced(case: Case) -> Traced:
-    assert isinstance(case.operator.formula, Traced)
-    return case.operator.formula
-
-
 def _masked(case: Case) -> Masked:
-    return lambda masks: _traced(case).with_masks(case.inputs, case.options, masks)
+    return partial(traced_of(case).with_masks, case.inputs, case.options)
 
 
 @dataclass
@@ -135,7 +131,7 @@ def _fitted(mask: Any, shape: Shape) -> Array:
 
 def _probed(case: Case, dropouts: Sequence[Dropout], run: Run) -> list[Array] | None:
     """The case's own values may hide a bit that its gradient shows, so other values are tried."""
-    names = _traced(case).call.dropouts or []
+    names = traced_of(case).call.dropouts or []
     if not all(names):
         raise BadValue(f"this case's dropout masks cannot be found; {REMEDY}")
     if len(names) != len(dropouts):

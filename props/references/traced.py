@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,25 +19,22 @@ from ulpcheck.oracles.formats import FLOATS, Array, narrowest
 from ulpcheck.oracles.functions import passed_on, with_gradient
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
-from ulpcheck.props.cases.case import Typed
+from ulpcheck.props.cases.case import Case, Typed
 from ulpcheck.props.cases.states import EARLIER
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
+from ulpcheck.props.process.internals import without_modes
 from ulpcheck.props.process.torch_state import switched
 from ulpcheck.props.references.calling import Called, autocasting
-from ulpcheck.props.references.in_a_row import trace_earlier_calls
 from ulpcheck.props.references.scans import Proportions
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
-from ulpcheck.props.tracing.decisions import Answers, Decisions
-from ulpcheck.props.tracing.device import OnDevice
-from ulpcheck.props.tracing.dropout import Dropout, Dropouts
-from ulpcheck.props.tracing.graphs import joined
+from ulpcheck.props.tracing.decisions import Answers, Dropout
+from ulpcheck.props.tracing.graphs import Run, joined
 from ulpcheck.props.tracing.overloads import mapped
 from ulpcheck.props.tracing.rounding import before_last_rounding
+from ulpcheck.props.tracing.tensors import Tensors
 from ulpcheck.props.tracing.trace import Trace
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -48,38 +45,45 @@ class Traced:
     call: CallSpec
     watch: Callable[[Trace, Mapping[str, Any]], None] = lambda trace, given: None
     proportions: Proportions | None = None  # of a recurrence that is drawn, and so must not explode
-    masks: Sequence[Array] | None = None  # of its dropouts; by default they keep everything
     has_autograd: bool = False
     answers: Answers = field(default_factory=Answers)
     # Why cases that the reference takes were dropped as they were drawn: each error, with its message.
     dropped: dict[tuple[type, str], None] = field(default_factory=dict)
 
     def __call__(self, /, **arguments: Any) -> dict[str, Bounded]:
-        return self._tracing(self._results, arguments)
-
-    def decisions(self, arguments: Mapping[str, Any]) -> Decisions:
-        """Those of the first trace alone."""
-
-        def first(arguments: Mapping[str, Any]) -> Decisions:
-            self._trace(arguments, _inputs(arguments), decisions := Decisions())
-            return decisions
-
-        return self._tracing(first, arguments)
+        arrays = _arrays(arguments)
+        stored = {name: arguments[name] for name, each in arrays.items() if each.dtype.name in FLOATS}
+        run = partial(self.run, arguments | {name: _as_input(x, arrays[name]) for name, x in stored.items()})
+        try:
+            first = run(self.answers)
+            if self.proportions and self.proportions.are_exceeded(arrays, _numbers(first)):
+                raise OutsideDomain("the recurrence explodes")
+            results = joined(first, run, list(stored.values()))
+        except (Undecided, Untraceable) as error:
+            if all(each.size for each in arrays.values()):
+                self.dropped[type(error), str(error).partition("\n")[0]] = None
+            raise
+        return {
+            name: Typed(each, dtypes.name_of(first.returned[name].dtype), name in self.call.differentiable)
+            if first.returned[name].is_floating_point()
+            else Typed(each, "float64", False)
+            for name, each in results.items()
+        }
 
     def with_masks(
         self, arrays: Mapping[str, Array], options: Mapping[str, Any], masks: Sequence[Array] | None
     ) -> tuple[dict[str, Array], list[Dropout]]:
         """Its results as torch computes them, in float64; and its dropouts."""
         arithmetic = Arithmetic(STANDARD, narrowest(each.dtype.name for each in arrays.values()))
-        stored = {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
+        run = self.run(stored_in(arithmetic, arrays) | dict(options), Answers(masks=masks))
+        return _numbers(run), run.decisions.dropouts
 
-        def numbers(arguments: Mapping[str, Any]) -> tuple[dict[str, Array], list[Dropout]]:
-            trace, real = self._begun(arguments, _inputs(arguments), Decisions(), masks)
-            found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
-            results = {name: dtypes.to_numpy(each.double()) for name, each in found.items()}
-            return results, trace.dropouts.met if trace.dropouts else []
-
-        return self._tracing(numbers, stored | dict(options))
+    def run(self, arguments: Mapping[str, Any], answers: Answers) -> Run:
+        """One trace. The tensors among the `arguments` are stored Bounded arrays."""
+        with suppress(NeedsAutograd), _plainly(self.device):
+            return self._run(arguments, answers)
+        self.has_autograd = True
+        return self.run(arguments, answers)
 
     @cached_property
     def device(self) -> torch.device:
@@ -88,105 +92,71 @@ class Traced:
             return devices.available(self.call.device)
         return torch.device("cpu")
 
-    def _tracing(self, work: Callable[[Mapping[str, Any]], T], arguments: Mapping[str, Any]) -> T:
-        try:
-            with _plainly(self.device):
-                return work(arguments)
-        except NeedsAutograd:
-            self.has_autograd = True
-            return self._tracing(work, arguments)
-        except (Undecided, Untraceable) as error:
-            if all(0 not in each.shape for each in _stored(arguments).values()):
-                self.dropped[type(error), str(error).partition("\n")[0]] = None
-            raise
-
-    def _results(self, arguments: Mapping[str, Any]) -> dict[str, Bounded]:
-        inputs, dtype_of = _inputs(arguments), dict[str, str]()
-
-        def run(decisions: Decisions) -> dict[str, Bounded]:
-            found = self._trace(arguments, inputs, decisions)
-            dtype_of.update({name: dtype for name, (_, dtype) in found.items()})
-            return {name: result for name, (result, _) in found.items()}
-
-        results = joined(run, list(inputs.values()), [arguments[name] for name in inputs], self.answers)
-        return {
-            name: Typed(each, dtype_of[name], name in self.call.differentiable)
-            if dtype_of[name] in FLOATS
-            else Typed(each, "float64", False)
-            for name, each in results.items()
-        }
-
-    def _trace(
-        self, arguments: Mapping[str, Any], inputs: Mapping[str, Bounded], decisions: Decisions
-    ) -> dict[str, tuple[Bounded, str]]:
-        """Each result, with its dtype."""
-        trace, real = self._begun(arguments, inputs, decisions, self.masks)
-        tensors = trace.tensors
-        if decisions.is_first and EARLIER not in arguments:  # state may broadcast otherwise in later calls
+    def _run(self, arguments: Mapping[str, Any], answers: Answers) -> Run:
+        real = self._real(arguments)
+        inputs = [arguments[name] for name, each in real.items() if each.is_floating_point()]
+        tensors = Tensors(inputs, answers, rounds=True, device=self.device)
+        trace = Trace(tensors, self.has_autograd, takes_dropout=self.call.dropouts is not None)
+        shown = _entered(tensors, real, arguments)
+        # State may broadcast otherwise in later calls.
+        if not (answers.turn or answers.moved or EARLIER in arguments):
             self.watch(trace, real)
-        found = self._returned(trace, arguments, real) | {name: real[name] for name in self.call.updated}
-        if self.proportions and decisions.is_first:
-            given = {name: _array(each) for name, each in _stored(arguments).items()}
-            if self.proportions.are_exceeded(given, {n: dtypes.to_numpy(x) for n, x in found.items()}):
-                raise OutsideDomain("the recurrence explodes")
-        results = {}
-        for name, tensor in found.items():
-            own, dtype = tensors.own(tensor), dtypes.name_of(tensor.dtype)
-            if indices := tensors.indices(own):
-                decisions.returned[name] = indices
-            results[name] = _as_result(tensors.result(own), dtype), dtype
-        return results
-
-    def _begun(
-        self,
-        arguments: Mapping[str, Any],
-        inputs: Mapping[str, Bounded],
-        decisions: Decisions,
-        masks: Sequence[Array] | None,
-    ) -> tuple[Trace, dict[str, torch.Tensor]]:
-        trace, real = (
-            Trace(next(iter(inputs.values())).arithmetic, decisions, rounds=True),
-            self._real(arguments),
-        )
-        trace.has_autograd = self.has_autograd
-        trace.dropouts = None if self.call.dropouts is None else Dropouts(masks)
-        trace.tensors.on_device = None if self.device.type == "cpu" else OnDevice(self.device)
-        trace.tensors.inputs += inputs.values()
-        for name, tensor in real.items():
-            trace.tensors.bind(tensor, inputs.get(name), varies=name in inputs)
-        return trace, real
-
-    def _real(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        tracked = set(self.call.gradients) - set(self.call.overwrites)
-        arrays = {
-            name: np.array(_array(each), self.call.integers.get(name), order="C")
-            for name, each in _stored(arguments).items()
-        }
-        return {name: dtypes.to_torch(each).requires_grad_(name in tracked) for name, each in arrays.items()}
-
-    def _returned(
-        self, trace: Trace, arguments: Mapping[str, Any], real: Mapping[str, torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        shown = {n: trace.tensors.shown(x).requires_grad_(x.requires_grad) for n, x in real.items()}
         try:
             with intercepted(trace), self.called.keeping_state():
                 if EARLIER in arguments:
-                    trace_earlier_calls(trace, self.called, arguments[EARLIER], shown)
-                results = self.called.results({**arguments, **shown}, {})
+                    self._call_earlier(tensors, arguments[EARLIER], shown)
+                found = self.called.results({**arguments, **shown}, {})
         except MISUSE:
             raise
         except Exception as error:
             if EARLIER not in arguments and self._runs_untraced(arguments):
                 raise Untraceable(raised("tracing the reference", error).message) from error
             raise OutsideDomain(raised("the reference", error).message) from error
-        self.called.assigned = mapped(trace.tensors.twin, self.called.assigned)
-        return {name: trace.tensors.twin(each) for name, each in results.items()}
+        found, self.called.assigned = mapped(tensors.on_device.twin, (found, self.called.assigned))
+        found |= {name: real[name] for name in self.call.updated}
+        results = {name: _as_result(tensors.result(x), dtypes.name_of(x.dtype)) for name, x in found.items()}
+        indices = {name: tensors.indices(tensors.own(each)) for name, each in found.items()}
+        tensors.decisions.returned = {name: each for name, each in indices.items() if each}
+        return Run(found, results, tensors.decisions, tensors.inputs)
+
+    @without_modes()
+    def _real(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        tracked = set(self.call.gradients) - set(self.call.overwrites)
+        copies = {n: np.array(x, self.call.integers.get(n), order="C") for n, x in _arrays(arguments).items()}
+        return {name: dtypes.to_torch(each).requires_grad_(name in tracked) for name, each in copies.items()}
+
+    def _call_earlier(self, tensors: Tensors, case: Case, own: Mapping[str, torch.Tensor]) -> None:
+        """The calls before a case's own, whose state it meets. Its `own` parameters are then as before."""
+        leaves = {name: tensors.value_of(own[name]) for name in case.refilled}
+        for earlier in case.earlier:
+            values = stored_in(tensors.arithmetic, earlier.inputs)
+            for name, leaf in leaves.items():  # to autograd it is one leaf, whatever it held at the time
+                _refill(tensors, own[name], with_gradient(values[name], (leaf, passed_on)))
+            real = self._real({name: each for name, each in values.items() if name not in case.held})
+            self.called.results({**own, **_entered(tensors, real, values), **earlier.options}, {})
+        for name, leaf in leaves.items():
+            _refill(tensors, own[name], leaf)
 
     def _runs_untraced(self, arguments: Mapping[str, Any]) -> bool:
         with suppress(Exception):
             self.called.results({**arguments, **self._real(arguments)}, {})
             return True
         return False
+
+
+def traced_of(case: Case) -> Traced:
+    assert isinstance(case.operator.formula, Traced)
+    return case.operator.formula
+
+
+def answered(case: Case, **changes: Any) -> Case:
+    """A reference's case, whose trace has other `Answers`."""
+    formula = replace(traced_of(case), answers=replace(traced_of(case).answers, **changes))
+    return replace(case, operator=replace(case.operator, formula=formula))
+
+
+def stored_in(arithmetic: Arithmetic, arrays: Mapping[str, Array]) -> dict[str, Bounded]:
+    return {name: Bounded.stored(each, arithmetic, name) for name, each in arrays.items()}
 
 
 @contextmanager
@@ -203,21 +173,30 @@ def _plainly(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _stored(arguments: Mapping[str, Any]) -> dict[str, Bounded]:
-    return {name: each for name, each in arguments.items() if isinstance(each, Bounded)}
+def _entered(tensors: Tensors, real: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: tensors.enter(x, values[n] if x.is_floating_point() else None) for n, x in real.items()}
 
 
-def _inputs(arguments: Mapping[str, Any]) -> dict[str, Bounded]:
-    return {n: _as_input(each) for n, each in _stored(arguments).items() if _array(each).dtype.name in FLOATS}
+@without_modes()
+def _refill(tensors: Tensors, parameter: torch.Tensor, value: Bounded) -> None:
+    """In place, as an optimiser does. Below autograd, a write does not count as a new version by itself."""
+    assert value.leaf is not None
+    twin = tensors.on_device.twin(parameter)
+    twin.detach().copy_(dtypes.to_torch(np.array(value.leaf.array)))
+    torch.autograd.graph.increment_version(parameter)
+    tensors.bind(twin, value, varies=True)
 
 
-def _array(stored: Bounded) -> Array:
-    assert stored.leaf is not None
-    return stored.leaf.array
+def _arrays(arguments: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: x.leaf.array for name, x in arguments.items() if isinstance(x, Bounded) and x.leaf}
 
 
-def _as_input(stored: Bounded) -> Bounded:
-    format, stored.gathers_in = FLOATS[_array(stored).dtype.name], stored.arithmetic.working
+def _numbers(run: Run) -> dict[str, Array]:
+    return {name: dtypes.to_numpy(each.double()) for name, each in run.returned.items()}
+
+
+def _as_input(stored: Bounded, array: Array) -> Bounded:
+    format, stored.gathers_in = FLOATS[array.dtype.name], stored.arithmetic.working
     return with_gradient(stored, (stored, lambda g, _: before_last_rounding(g, format)))
 
 

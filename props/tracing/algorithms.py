@@ -1,6 +1,6 @@
 """Admitting a second algorithm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,23 +26,21 @@ class Either:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if (trace := active()) is None:
             return self.functions[0](*arguments, **keywords)
-        others = [
-            each(*mapped(torch.clone, arguments), **mapped(torch.clone, keywords))
-            for each in self.functions[1:]
-        ]
+        others = []
+        for function in self.functions[1:]:  # on copies, since they may work in place
+            others.append(function(*mapped(torch.clone, arguments), **mapped(torch.clone, keywords)))
         first = mapped(torch.clone, self.functions[0](*arguments, **keywords))
         found = [list(tensors_in(each)) for each in (first, *others)]
         if len({tuple(tensor.shape for tensor in each) for each in found}) > 1:
             raise UnsupportedFormula("the functions of either must return tensors of the same shapes")
-        with trace.paused():
-            for tensors in zip(*found, strict=True):
-                if tensors[0].is_floating_point():
-                    spellings = [trace.tensors.read(trace.tensors.own(each)) for each in tensors]
-                    trace.tensors.bind(tensors[0], any_of(trace, spellings), varies=True)
+        for spellings in zip(*found, strict=True):
+            if spellings[0].is_floating_point():
+                trace.tensors.enter(spellings[0], any_of(trace, spellings))
         return first
 
 
-def any_of(trace: Trace, spellings: list[Bounded]) -> Bounded:
+def any_of(trace: Trace, tensors: Sequence[torch.Tensor]) -> Bounded:
+    spellings = list(map(trace.tensors.value_of, tensors))
     if trace.is_of_example:
         _check_alike(spellings)
     return with_gradients_of(either(*spellings), spellings, trace.tensors.inputs)

@@ -1,35 +1,36 @@
-"""Discrete steps: an index, a mask or a branch that computed numbers decide.
+"""Discrete steps: an index, a mask or a branch that computed numbers decide, and the mask of a dropout.
 
 The exact values decide each one. Where rounding could turn one round, the function is traced again with the
-other answer, and whatever that changes is left unjudged, unless the kernel's own `Answers` are known. A
-number that is taken out by `item()` is moved to each end of its bound, and what that changes is admitted.
+other answer, and whatever that changes is left unjudged, unless the kernel's own answers are known. A number
+that is taken out by `item()` is moved to each end of its bound, and what that changes is admitted.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulpcheck.errors import OutsideDomain, Undecided
-from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.numbers import screen_for
-from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOAT64, Array, Format
-from ulpcheck.oracles.functions import undefined
-from ulpcheck.oracles.parts.rewriting import found_later, screened
-from ulpcheck.oracles.rules.allowances import allowance
-from ulpcheck.props.tracing.ranking import TURNED, Indices, Ranking
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
+from ulpcheck.oracles.parts.rewriting import screened
+from ulpcheck.props.tracing.ranking import LONGEST_TIE, Indices, Ranking
 
+# A mask holds 1 for an element that is kept, 0 for one that is dropped, and this where that is not known.
+UNKNOWN = 0.5
 # Each takes two more traces. Any further ones are moved together, as a discrete step is turned.
 _MOST_NUMBERS = 4
-# The bounds of two traces that add the same terms, in any order, are within this factor.
-_SAME_TERMS = 1.25
 # Stands for an infinite constant. Its exp overflows as the constant's does, so that a pole remains one.
 _LARGE = 2.0**14
 _UNBOUNDED_FLOAT16 = Format("float16, unbounded", FLOAT16.precision, FLOAT32.max_exponent, -14)
+
+
+class Dropout(NamedTuple):
+    shape: Shape
+    keep: float  # the chance of each bit
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class Answers:
     """What a kernel is taken to have done where the reference leaves it a choice."""
 
     indices: Mapping[int, Array] = field(default_factory=dict)  # by the number of the ranking
+    masks: Sequence[Array] | None = None  # of its dropouts; by default they keep everything
     saturates: bool = False  # a cast to fp8 gives the largest number for whatever lies past it
+    turn: int = 0  # which of the other answers each doubtful step gets, from 1
+    moved: tuple[int, int] | None = None  # which doubtful number is moved, from 1, and which way
     # These two are no kernel's, but show what caused an element to be open.
     is_finite: bool = False  # each infinite or NaN constant is replaced
     is_unbounded: bool = False  # float16 never overflows
@@ -45,49 +49,39 @@ class Answers:
 
 @dataclass
 class Decisions:
-    """Those of one trace. In the first they are all exact, and it counts what the others must try."""
+    """Those of one trace. It also counts the other answers that are to be tried."""
 
-    answers: Answers = field(default_factory=Answers)
-    turn: int = 0  # which of the other answers each doubtful step gets, from 1
-    moved: tuple[int, int] | None = None  # which doubtful number is moved, and which way
+    answers: Answers
     turns: int = 0
-    numbers: int = 0
+    numbers: int = 0  # that were taken out in doubt
     has_too_many: bool = False  # a step has more answers than the other traces try
-    steps: int = 0  # how many rankings it has met
-    rankings: dict[int, Ranking] = field(default_factory=dict)  # those that were made, by number
+    rankings: list[Ranking] = field(default_factory=list)
     returned: dict[str, Indices] = field(default_factory=dict)  # the results that are a ranking's indices
+    dropouts: list[Dropout] = field(default_factory=list)
     nonfinite: set[str] = field(default_factory=set)  # "inf" and "nan", if a constant or a cast gives one
     may_saturate: bool = False
 
-    @property
-    def is_first(self) -> bool:
-        return not (self.turn or self.moved)
-
-    @property
-    def is_next_answered(self) -> bool:
-        return self.steps in self.answers.indices
-
     def choose(self, exact: Array, others: Sequence[Array]) -> Array:
-        others = [each for each in others if not np.array_equal(each, exact)]
+        others, turn = [each for each in others if not np.array_equal(each, exact)], self.answers.turn
         self.turns = max(self.turns, len(others))
-        return others[(self.turn - 1) % len(others)] if self.turn and others else exact
+        return others[(turn - 1) % len(others)] if turn and others else exact
 
-    def rank(
-        self, make: Callable[[Array | None], Ranking], arranged: Callable[[Bounded], Bounded]
-    ) -> Indices:
-        """`make` is given the kernel's own indices, if they are known."""
-        step, self.steps = self.steps, self.steps + 1
+    def rank(self, x: Bounded, ranks: Sequence[int] = (0,), **how: Any) -> Indices:
+        """Along the last axis. `how` is as for a Ranking."""
+        ranking = Ranking(x, np.array(ranks, int), self.answers.indices.get(len(self.rankings)), **how)
+        if ranking.in_any_order and ranking.given is None:
+            ranking.ranks = self.choose(ranking.ranks, [np.roll(ranking.ranks, 1)])
+        self.rankings.append(ranking)
+        return Indices(ranking, np.arange(math.prod(ranking.shape)).reshape(ranking.shape))
 
-        def ranking() -> Ranking:
-            if step not in self.rankings:
-                self.rankings[step] = make(self.answers.indices.get(step))
-            return self.rankings[step]
+    def settle_indices(self, indices: Indices) -> Array:
+        self.has_too_many |= bool((indices.tied() > LONGEST_TIE).any())
+        exact, *others = indices.ways()
+        return self.choose(exact, others)
 
-        return Indices(step, ranking, arranged)
-
-    def settle(self, choices: Sequence[Bounded], is_mask: bool) -> Array:
-        """Integers or a mask, as numbers. With no other `choices`, their bounds give those."""
-        (exact, *others), (bound, *_) = screened(choices)
+    def settle(self, x: Bounded, is_mask: bool) -> Array:
+        """Computed integers or a mask, as numbers."""
+        (exact,), (bound,) = screened([x])
         if is_mask:
             return self.choose(exact, [np.where(bound > 0, answer, exact) for answer in (0, 1)])
         if not np.isfinite(exact).all():
@@ -95,7 +89,29 @@ class Decisions:
         if not (bound <= 1).all():
             self.has_too_many = True
             return exact
-        return self.choose(exact, others or [exact - bound, exact + bound])
+        return self.choose(exact, [exact - bound, exact + bound])
+
+    def number(self, x: Bounded) -> float:
+        (exact,), (bound,) = screened([x])
+        if not bound.any() or not np.isfinite(exact).all():
+            return float(exact.item())
+        if not np.isfinite(bound).all():
+            raise Undecided("a number that may have overflowed is taken out of its tensor")
+        if self.numbers == _MOST_NUMBERS:
+            return float(self.choose(exact, [exact - bound, exact + bound]).item())
+        self.numbers += 1
+        which, way = self.answers.moved or (0, 0)
+        return float((exact + way * bound if which == self.numbers else exact).item())
+
+    def mask(self, shape: Shape, keep: float) -> Array:
+        """Of the next dropout."""
+        if not 0 < keep < 1:
+            return np.full(shape, float(keep))
+        masks, number = self.answers.masks, len(self.dropouts)
+        self.dropouts.append(Dropout(shape, keep))
+        if masks is not None and (number >= len(masks) or masks[number].shape != shape):
+            raise OutsideDomain("the reference's dropouts depend on its earlier masks")
+        return np.ones(shape) if masks is None else masks[number]
 
     def constant(self, value: Array) -> Array:
         """Floating-point numbers that the function itself writes or holds."""
@@ -117,73 +133,7 @@ class Decisions:
         self.nonfinite.add(str(format.beyond))
         return _saturating(format) if self.answers.saturates or self.answers.is_finite else format
 
-    def number(self, x: Bounded) -> float:
-        (exact,), (bound,) = screened([x])
-        if not bound.any() or not np.isfinite(exact).all():
-            return float(exact.item())
-        if not np.isfinite(bound).all():
-            raise Undecided("a number that may have overflowed is taken out of its tensor")
-        self.numbers += 1
-        if self.numbers > _MOST_NUMBERS:
-            return float(self.choose(exact, [exact - bound, exact + bound]).item())
-        way = self.moved[1] if self.moved and self.moved[0] == self.numbers else 0
-        return float((exact + way * bound).item())
-
-    def others(self) -> tuple[list["Decisions"], list["Decisions"]]:
-        """Those that turn steps round, and those that move a number, in pairs."""
-        numbers = range(1, min(self.numbers, _MOST_NUMBERS) + 1)
-        return (
-            [Decisions(self.answers, turn=turn + 1) for turn in range(self.turns)],
-            [Decisions(self.answers, moved=(number, way)) for number in numbers for way in (-1, 1)],
-        )
-
 
 @cache
 def _saturating(format: Format) -> Format:
     return replace(format, name=f"{format.name}, saturating", beyond=format.largest)
-
-
-class Whichever:
-    """Makes one result from those of all the traces, of which the first `turns` turned a step round."""
-
-    def __init__(self, turns: int) -> None:
-        self._turns = turns
-        self._waiting: dict[Bounded, Sequence[Bounded]] = {}
-        self._changed: dict[Bounded, Array] = {}
-
-    def __call__(self, own: Bounded, *others: Bounded) -> Bounded:
-        if any(each.shape != own.shape for each in others):
-            raise Undecided(f"{TURNED}, and change a result's shape")
-        turned, moved = others[: self._turns], others[self._turns :]
-        for down, up in zip(moved[::2], moved[1::2], strict=True):
-            own = own.admitting(as_a_number_moves, down, up)
-        if not turned:
-            return own
-        self._waiting[key := Bounded(own.node)] = turned
-        return undefined(own, found_later(own, "turned", partial(self._where_changed, key)), TURNED)
-
-    def _where_changed(self, result: Bounded) -> Array:
-        """Found for all the results at once, since they share most of their steps."""
-        if result not in self._changed:
-            waiting = dict(self._waiting)
-            balls = zip(*screened([each for others in waiting.values() for each in others]), strict=True)
-            for (own, others), exact, bound in zip(waiting.items(), *screened(list(waiting)), strict=True):
-                self._changed[own] = _differing(own, exact, bound, [next(balls) for _ in others])
-                self._waiting.pop(own, None)
-        return self._changed[result]
-
-
-@allowance
-def as_a_number_moves(arithmetic: Arithmetic, own: Ball, down: Ball, up: Ball) -> Array:
-    return np.maximum(own.numbers.size(down.value - own.value), own.numbers.size(up.value - own.value))
-
-
-def _differing(own: Bounded, exact: Array, bound: Array, others: Sequence[tuple[Array, Array]]) -> Array:
-    """By more than the screen's own error. Other terms that come to the same value show in their bound."""
-    with np.errstate(all="ignore"):
-        noise = screen_for(own.arithmetic).doubt(own.arithmetic) * bound + FLOAT64.spacing(np.abs(exact))
-        same = [
-            ((value == exact) | (np.abs(value - exact) <= noise)) & ~(its_bound > _SAME_TERMS * bound)
-            for value, its_bound in others
-        ]
-    return asarray(~np.all(same, 0) * 1.0)

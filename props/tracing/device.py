@@ -21,13 +21,13 @@ class OnDevice(internals.DispatchMode):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
-        self._on_host: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
-        self._on_device: WeakValueDictionary[torch.UntypedStorage, torch.UntypedStorage] = (
-            WeakValueDictionary()
-        )
+        self._device, self.is_needed = device, device.type != "cpu"
+        self._on_host = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._on_device = WeakValueDictionary[torch.UntypedStorage, torch.UntypedStorage]()
 
     def shown(self, twin: torch.Tensor) -> torch.Tensor:
+        if not self.is_needed:
+            return twin
         with internals.without_modes():
             tensor = torch.empty(0, dtype=twin.dtype, device=self._device)
             self._follow(tensor, twin)
@@ -42,11 +42,8 @@ class OnDevice(internals.DispatchMode):
             known: torch.Tensor = getattr(tensor, _TWIN)
             return known
         with internals.without_modes():
-            return _placed(
-                torch.empty(0, dtype=tensor.dtype, device="cpu"),
-                self._on_host[tensor.untyped_storage()],
-                tensor,
-            )
+            twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            return _placed(twin, self._on_host[tensor.untyped_storage()], tensor)
 
     def _follow(self, tensor: torch.Tensor, twin: torch.Tensor) -> None:
         memory = twin.untyped_storage()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -14,13 +13,14 @@ from ulpcheck.oracles import functions
 from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula
 from ulpcheck.oracles.formats import FLOAT64
 from ulpcheck.oracles.functions import passed_on, with_gradient
-from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.operator import Operator
+from ulpcheck.props.process.internals import without_modes
 from ulpcheck.props.tracing.algorithms import any_of
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
-from ulpcheck.props.tracing.decisions import Answers, Decisions
-from ulpcheck.props.tracing.graphs import joined
+from ulpcheck.props.tracing.decisions import Answers
+from ulpcheck.props.tracing.graphs import Run, joined
 from ulpcheck.props.tracing.overloads import mapped, tensors_in
+from ulpcheck.props.tracing.tensors import Tensors
 from ulpcheck.props.tracing.trace import Trace, active
 
 _DTYPE_GETTER = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
@@ -34,35 +34,37 @@ def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
     """Calls a user's formula on Bounded arrays."""
     given = {name: value for name, value in arguments.items() if isinstance(value, Bounded)}
     inputs = {name: _gathering(each) for name, each in given.items()}
-    returned: list[Any] = []
 
-    def run(decisions: Decisions) -> dict[str, Bounded]:
-        trace = Trace(next(iter(given.values())).arithmetic, decisions, rounds=False)
-        trace.tensors.inputs += inputs.values()
+    def run(answers: Answers) -> Run:
+        tensors = Tensors(list(inputs.values()), answers, rounds=False)
         with torch.inference_mode(False), torch.enable_grad():
-            tensors = {name: _argument(trace, each) for name, each in inputs.items()}
-            with intercepted(trace), _WorkingPrecision(trace):
-                returned.append(result := function(**arguments | tensors))
-            named = result if isinstance(result, Mapping) else {"": result}
-            results = {name: trace.tensors.own(x) for name, x in named.items() if torch.is_tensor(x)}
-            return {name: trace.tensors.result(each) for name, each in results.items()}
+            real = mapped(partial(_tensor, tensors), inputs, Bounded)
+            with intercepted(Trace(tensors)), _WorkingPrecision(tensors):
+                returned = function(**arguments | real)
+            named = returned if isinstance(returned, Mapping) else {"": returned}
+            results = {name: tensors.result(x) for name, x in named.items() if torch.is_tensor(x)}
+        return Run(returned, results, tensors.decisions, tensors.inputs)
 
     try:
-        found = joined(run, list(inputs.values()), list(given.values()), Answers())
+        found = joined(first := run(Answers()), run, list(given.values()))
     except _CallFailed as failure:
         raise failure.args[0] from None
     except NeedsAutograd:
         raise UnsupportedFormula("a formula cannot run a backward pass; use a reference") from None
-    return {**returned[0], **found} if isinstance(returned[0], Mapping) else found.get("", returned[0])
+    return (
+        {**first.returned, **found} if isinstance(first.returned, Mapping) else found.get("", first.returned)
+    )
 
 
 class _WorkingPrecision(TorchFunctionMode):
     """Keeps every floating-point tensor in the working dtype, while its `dtype` reads as the storage's."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, tensors: Tensors) -> None:
         super().__init__()
-        self._working = _working_dtype(trace)
-        self._storage = getattr(torch, trace.tensors.arithmetic.storage.name)
+        self._working, self._storage = (
+            _working_dtype(tensors),
+            getattr(torch, tensors.arithmetic.storage.name),
+        )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == _DTYPE_GETTER:
@@ -74,15 +76,13 @@ class _WorkingPrecision(TorchFunctionMode):
             keywords["dtype"] = self._working
         name = getattr(function, "__name__", "a call")
         try:
-            written = args[:1] if _is_in_place(name) else ()
+            is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+            written = args[:1] if is_in_place else ()
             read, keywords = mapped(self._widened, (args[len(written) :], keywords))
             return mapped(self._result, function(*written, *read, **keywords))
-        except OutsideDomain:
-            raise
-        except MISUSE as error:
-            raise _CallFailed(error) from None
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
-            raise _CallFailed(_misfit(name, (args, keywords), error)) from None
+            is_clear = isinstance(error, MISUSE)
+            raise _CallFailed(error if is_clear else _misfit(name, (args, keywords), error)) from None
 
     def _casts_to_storage(self, function: Any, targets: Sequence[Any]) -> bool:
         return function in (torch.Tensor.to, torch.Tensor.type_as) and any(
@@ -102,42 +102,37 @@ class _WorkingPrecision(TorchFunctionMode):
         return self._widened(tensor)
 
 
-def _is_in_place(name: str) -> bool:
-    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-
-
 def either(formula: torch.Tensor, *alternatives: torch.Tensor) -> torch.Tensor:
     """One value spelt several ways. A kernel may compute it, and its gradient, as any of them."""
-    with (trace := _trace_for("either")).paused():
-        spellings = [_bounded(trace, each) for each in (formula, *alternatives)]
-        if len({each.shape for each in spellings}) > 1:
-            shapes = [each.shape for each in spellings]
-            raise UnsupportedFormula(f"either takes spellings of one value, but these have shapes {shapes}")
-        return _tensor(trace, any_of(trace, spellings))
+    trace, spellings = _trace_for("either"), [formula, *alternatives]
+    if len(set(shapes := [tuple(getattr(each, "shape", ())) for each in spellings])) > 1:
+        raise UnsupportedFormula(f"either takes spellings of one value, but these have shapes {shapes}")
+    return _tensor(trace.tensors, any_of(trace, spellings))
 
 
 def stored(x: torch.Tensor) -> torch.Tensor:
     """Admits a kernel that rounds `x` to the storage dtype, and the gradient that flows back through it."""
-    return _rounded(_trace_for("stored"), x, functions.stored)
+    return _rounded(x, functions.stored)
 
 
 def saved(x: torch.Tensor) -> torch.Tensor:
     """`stored`, for what a kernel keeps for its backward pass. The `strict` contract does not admit that."""
-    return _rounded(_trace_for("saved"), x, functions.saved)
+    return _rounded(x, functions.saved)
 
 
-def _rounded(trace: Trace, tensor: torch.Tensor, round: Callable[[Bounded], Bounded]) -> torch.Tensor:
-    with trace.paused():
-        x = _bounded(trace, tensor)
-        result = x if x.leaf else round(x)
-        if result is not x:
-            result.gathers_in = x.arithmetic.storage
-        return _tensor(trace, result)
+def _rounded(tensor: torch.Tensor, round: Callable[[Bounded], Bounded]) -> torch.Tensor:
+    tensors = _trace_for(round.__name__).tensors
+    if not torch.is_tensor(tensor):  # a number, which is stored as it is
+        return tensor
+    x = tensors.value_of(tensor)
+    if (result := x if x.leaf else round(x)) is not x:
+        result.gathers_in = x.arithmetic.storage
+    return _tensor(tensors, result)
 
 
 def call_built_in(operator: Operator, /, *arguments: Any, **keywords: Any) -> Any:
     """Under its own signature, which may ask for less than torch's."""
-    trace, signature = _trace_for(operator.name), signature_of(operator)
+    tensors, signature = _trace_for(operator.name).tensors, signature_of(operator)
     try:
         given = signature.bind(*arguments, **keywords)
     except TypeError as error:
@@ -147,14 +142,14 @@ def call_built_in(operator: Operator, /, *arguments: Any, **keywords: Any) -> An
     def checked(name: str, value: Any) -> Any:
         if name not in operator.tensors:
             return operator.checked_option(name, value)
-        return mapped(lambda each: _bounded(trace, trace.tensors.settled(trace.tensors.own(each))), value)
+        return mapped(lambda each: tensors.read(tensors.settled(tensors.own(each))), value)
 
-    with trace.paused():
-        try:
+    try:
+        with without_modes():
             found = operator.formula(**{name: checked(name, each) for name, each in given.arguments.items()})
-        except ValueError as error:
-            raise _misfit(operator.name, (arguments, keywords), error) from None
-        return _tensors(trace, found)
+    except ValueError as error:
+        raise _misfit(operator.name, (arguments, keywords), error) from None
+    return mapped(partial(_tensor, tensors), found, Bounded)
 
 
 @cache
@@ -186,32 +181,13 @@ def _gathering(given: Bounded) -> Bounded:
     return own
 
 
-def _working_dtype(trace: Trace) -> torch.dtype:
+def _working_dtype(tensors: Tensors) -> torch.dtype:
     """It decides only defaults, such as an epsilon. The contract says how each step rounds."""
-    return torch.float64 if trace.tensors.arithmetic.storage is FLOAT64 else torch.float32
+    return torch.float64 if tensors.arithmetic.storage is FLOAT64 else torch.float32
 
 
-def _argument(trace: Trace, given: Bounded) -> torch.Tensor:
-    assert given.leaf is not None
-    return _tensor(trace, given, {"b": torch.bool, "i": torch.int64}.get(given.leaf.dtype.kind))
-
-
-def _tensor(trace: Trace, value: Bounded, dtype: torch.dtype | None = None) -> torch.Tensor:
-    tensor = torch.zeros(value.shape, dtype=dtype or _working_dtype(trace), device="cpu")
-    trace.tensors.bind(tensor, value, varies=True)
-    return tensor
-
-
-def _tensors(trace: Trace, results: Any) -> Any:
-    if isinstance(results, Bounded):
-        return _tensor(trace, results)
-    if isinstance(results, Mapping):
-        return {name: _tensors(trace, each) for name, each in results.items()}
-    return tuple(_tensors(trace, each) for each in results)
-
-
-def _bounded(trace: Trace, value: object) -> Bounded:
-    if isinstance(value, torch.Tensor):
-        return trace.tensors.read(trace.tensors.own(value))
-    array = np.asarray(value, np.float64) if isinstance(value, int | float) else value
-    return Bounded.stored(dtypes.as_array("a constant", array), trace.tensors.arithmetic)
+@without_modes()
+def _tensor(tensors: Tensors, value: Bounded) -> torch.Tensor:
+    kind = value.leaf.dtype.kind if value.leaf else "f"
+    dtype = {"b": torch.bool, "i": torch.int64}.get(kind, _working_dtype(tensors))
+    return tensors.enter(torch.zeros(value.shape, dtype=dtype, device="cpu"), value)

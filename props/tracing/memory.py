@@ -5,17 +5,18 @@ write through one view shows in all the others.
 """
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ulpcheck.oracles.bounded import Bounded
+from ulpcheck.oracles.bounded import Bounded, UnsupportedFormula
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import concatenate
+from ulpcheck.props.tracing.ranking import Indices
+
+# With None, the storage's real numbers are its value, as for most integers. An error is raised if it is read.
+Content = Bounded | Indices | UnsupportedFormula | None
 
 
 class Geometry(NamedTuple):
@@ -33,32 +34,32 @@ class Geometry(NamedTuple):
         moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
         return sorted(moving, key=lambda axis: -self.strides[axis])
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it is expanded, or an axis starts again inside the others' reach, as `unfold`'s does."""
+        reaches = [(self.shape[axis] - 1) * self.strides[axis] for axis in self.axes]
+        overlaps = (self.strides[axis] <= sum(reaches[at + 1 :]) for at, axis in enumerate(self.axes))
+        return 0 in self.strides or any(overlaps)
+
     def places(self) -> Array:
         steps = [np.arange(size) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return np.asarray(sum(np.ix_(*steps), self.offset))
 
 
-# The indices that the exact values choose, and then those that rounding could put in their place.
-Choice = Callable[[], list[Bounded]]
-
-
-@dataclass(eq=False)
 class Memory:
-    """`base` fills the storage. With no `content`, its real numbers are its value, as for most integers."""
+    """Of one tensor's storage, which `base` fills."""
 
-    base: torch.Tensor
-    content: Bounded | Choice | None = None
-    varies: bool = False  # with the case's floating-point inputs
-    was_written: bool = False  # since it was bound
-    views: dict[Geometry, Bounded] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
+    def __init__(self, tensor: torch.Tensor, varies: bool) -> None:
+        own = Geometry.of(tensor)
+        is_packed = tensor.is_contiguous() or not own.may_repeat
+        fills = not tensor.numel() or (is_packed and tensor.nbytes == tensor.untyped_storage().nbytes())
+        self.base = tensor.as_strided(*own) if fills else whole_storage(tensor)
         self.geometry = Geometry.of(self.base)
-
-    @cached_property
-    def choices(self) -> list[Bounded]:
-        assert callable(self.content)
-        return self.content()
+        self.content: Content = None
+        self.views: dict[Geometry, Bounded] = {}
+        self.varies = varies  # with the case's floating-point inputs
+        self.is_users = False  # it is a copy of one that the code holds, and is not given
+        self.was_written = False
 
     def seen_as(self, value: Bounded, view: Geometry) -> Bounded:
         """`value` has the base's shape."""
@@ -99,11 +100,5 @@ def _permuted(x: Bounded, order: list[int]) -> Bounded:
     return x if order == sorted(order) else x.permute(*order)
 
 
-def fills_its_storage(tensor: torch.Tensor) -> bool:
-    geometry, step = Geometry.of(tensor), 1
-    for axis in reversed(geometry.axes):
-        if geometry.strides[axis] != step:
-            return False
-        step *= geometry.shape[axis]
-    room = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return not tensor.numel() or (not geometry.offset and step == room == tensor.numel())
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)

@@ -10,14 +10,15 @@ from ulpcheck.props.process import internals
 
 # Their schemas do not say that they return a view.
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "set_")
-_IMPLEMENTATIONS = {"_index_put_impl_": "index_put"}
 _FOREACH = "_foreach_"
-# Overloads that do something else than the others of their name.
-_APART = {"aten::where": "nonzero_by_axis"}
+# These take other arguments than the rule of their name does. torch turns them into calls that have a rule.
+_APART = ("where", "max.other", "min.other", "var", "var.dim", "std", "std.dim")
 
 
 class Overload(NamedTuple):
+    function: Any
     name: str  # without the overload's own, and for another library's with its namespace
+    defaults: tuple[Any, ...]  # of its positional arguments
     is_view: bool
     is_composite: bool
     is_random: bool
@@ -33,14 +34,16 @@ def described(function: Any) -> Overload:
     written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     is_view = function.is_view or torch.Tag.inplace_view in function.tags or name in _UNMARKED_VIEWS
     is_in_place = name.endswith("_") and not name.endswith("__") and bool(written) and not is_view
-    own = getattr(torch.ops, namespace)
+    own, is_apart = getattr(torch.ops, namespace), function.name().removeprefix("aten::") in _APART
     return Overload(
-        _APART.get(function.name(), name) if namespace == "aten" else schema.name,
+        function,
+        name if namespace == "aten" and not is_apart else schema.name,
+        tuple(each.default_value for each in schema.arguments if not each.kwarg_only),
         is_view,
         internals.is_composite(function),
         torch.Tag.nondeterministic_seeded in function.tags,
         tuple(each.name for each in written if each.kwarg_only),
-        getattr(own, _IMPLEMENTATIONS.get(name, name[:-1]), None) if is_in_place else None,
+        getattr(own, name[:-1], None) if is_in_place else None,
         getattr(own, name.removeprefix(_FOREACH), None) if name.startswith(_FOREACH) else None,
     )
 
@@ -53,10 +56,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(each)
 
 
-def mapped(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """ATen's arguments, with each tensor changed."""
-    if isinstance(value, torch.Tensor):
+def mapped(change: Callable[[Any], Any], value: Any, kind: type = torch.Tensor) -> Any:
+    """Arguments or results, with each tensor changed, or each thing of another `kind`."""
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        return {key: mapped(change, each) for key, each in value.items()}
-    return type(value)(mapped(change, each) for each in value) if type(value) in (list, tuple) else value
+        return {key: mapped(change, each, kind) for key, each in value.items()}
+    return type(value)(mapped(change, x, kind) for x in value) if type(value) in (list, tuple) else value

@@ -27,11 +27,6 @@ def held(x: Bounded, format: Format | None, sharp: bool = False) -> Bounded:
     return with_gradient(rounded(x, format, sharp=sharp), (x, passed_on))
 
 
-def converted(integers: Bounded, format: Format) -> Bounded:
-    """Even working precision does not hold them all."""
-    return rounded(integers, format, sharp=True)
-
-
 def with_held_gradient(x: Bounded, format: Format | None, times: int = 1) -> Bounded:
     """`x` as it is, with a gradient that is rounded so many `times` on its way back."""
     if format is None or not (times and is_narrow(format, x)):
@@ -41,15 +36,17 @@ def with_held_gradient(x: Bounded, format: Format | None, times: int = 1) -> Bou
 
 def in_partial_products(x: Bounded, format: Format | None, times: int) -> Bounded:
     """`x`, after so many roundings of some multiple of it, which has another place in its binade."""
-    if format is not None and is_narrow(format, x):
-        for _ in range(times):
-            x = rounded(x, format, scale=1)
+    for _ in range(times):
+        x = rounded(x, format, scale=1) if format and is_narrow(format, x) else x
     return x
 
 
-def gathering(x: Bounded, format: Format) -> Bounded:
-    """`x` as a tensor, whose gradients autograd adds up in `format`."""
-    return Bounded(views.Held(x.node, [(x.node, passed_on)], format))
+def gathering(x: Bounded, format: Format | None) -> Bounded:
+    """`x` as a tensor, whose gradients autograd adds up in `format`, or else in working precision."""
+    if format:
+        return Bounded(views.Held(x.node, [(x.node, passed_on)], format))
+    x.gathers_in = x.gathers_in or x.arithmetic.working
+    return x
 
 
 def before_last_rounding(x: Bounded, format: Format) -> Bounded:

@@ -1,6 +1,5 @@
 """Arithmetic, functions, comparisons and activations."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.tables import without_error
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
 from ulpcheck.oracles.functions import (
     arctan2,
     cos,
@@ -33,17 +32,8 @@ from ulpcheck.oracles.functions import (
 )
 from ulpcheck.oracles.rules import elementwise, selection
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings
-from ulpcheck.props.tracing.table import (
-    CALL,
-    also_by,
-    constant,
-    define,
-    held,
-    in_half_also_by,
-    is_narrow,
-    number,
-    operand,
-)
+from ulpcheck.props.tracing.aten.steps import also_by, held, in_half_also_by, is_narrow, number, operand
+from ulpcheck.props.tracing.table import CALL, define
 
 # A library's function is within 3 ulps, which is so many roundings. Spelt by others, it may come to fewer.
 _LIBRARY_ROUNDINGS = 6
@@ -56,6 +46,13 @@ def _library(value: Callable[..., Bounded]) -> Callable[..., Bounded]:
 
 def scaled(x: Operand, factor: float) -> Bounded:
     return operand(x) if factor == 1 else held(operand(x) * operand(factor))
+
+
+def _sum(join: Callable[[Bounded, Bounded], Bounded], a: Operand, b: Operand, alpha: float = 1) -> Bounded:
+    """A floor and an integer add up exactly, so the neighbours of `grid_sample`'s cell are certain."""
+    y = join(first := operand(a), scaled(b, alpha))
+    is_whole = type(b) is int and alpha == 1 and first.node.origin.primitive == elementwise.floor
+    return floor(y + 0.5) if is_whole else y
 
 
 # Comparisons and masks
@@ -83,7 +80,7 @@ def _of_masks(function: Callable[..., Bounded]) -> Callable[..., Any]:
     return lambda *x: function(*map(operand, x)) if CALL.get().dtype == "bool" else NotImplemented
 
 
-def _cast(x: Bounded, non_blocking: bool = False) -> Bounded:
+def _cast(x: Bounded) -> Bounded:
     dtype = CALL.get().dtype
     if "int" in dtype:
         is_odd = where(_is(np.isnan, x), 1, _is(np.isinf, x)).exact()
@@ -91,7 +88,7 @@ def _cast(x: Bounded, non_blocking: bool = False) -> Bounded:
     return _truth(x) if dtype == "bool" else x
 
 
-def _clamp(x: Bounded, min: "Operand | None" = None, max: "Operand | None" = None) -> Bounded:
+def _clamp(x: Bounded, min: "Operand | None", max: "Operand | None" = None) -> Bounded:
     above = x if min is None else maximum(x, operand(min))
     if min is None or not isinstance(max, Bounded):
         return above if max is None else minimum(above, operand(max))
@@ -100,10 +97,8 @@ def _clamp(x: Bounded, min: "Operand | None" = None, max: "Operand | None" = Non
     return with_gradient(sides[0], *((each, passed_on) for each in sides))
 
 
-def _nan_to_num(x: Bounded, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
-    if (format := CALL.get().format) is None and None in (posinf, neginf):
-        return NotImplemented
-    largest = format.largest if format else math.inf
+def _nan_to_num(x: Bounded, nan: Any, posinf: Any, neginf: Any) -> Bounded:
+    largest = FLOATS.get(CALL.get().dtype, FLOAT64).largest
     limit = where(x > 0, largest if posinf is None else posinf, -largest if neginf is None else neginf)
     return where(_is(np.isnan, x), operand(nan or 0), where(_is(np.isinf, x), limit, x))
 
@@ -156,13 +151,13 @@ def _power(base: Operand, exponent: Operand) -> Bounded:
     assert isinstance(base, Bounded)
     n = float(exponent)
     if not n:
-        return with_gradient(constant(1).expand(base.shape), (base, lambda g, _: g * 0))
+        return with_gradient(number(1).expand(base.shape), (base, lambda g, _: g * 0))
     if n in (1, 2) or (n % 1 == 0 and 0 < n <= _LONGEST_PRODUCT and not is_narrow()):
         return base**n
 
     def slope(g: Bounded, x: Bounded, y: Bounded) -> Bounded:
         # Python's n - 1 may be rounded, which only a narrow dtype hides.
-        lower = _any_power(x, constant(n) - 1) if 2 * n % 1 and not is_narrow() else raised(x, n - 1)
+        lower = _any_power(x, number(n) - 1) if 2 * n % 1 and not is_narrow() else raised(x, n - 1)
         return g * held(held(lower) * n)
 
     return also_by(partial(raised, n=n), slope)(base)
@@ -276,8 +271,8 @@ _elementwise = partial(define, is_elementwise=True)
 
 _elementwise(
     {
-        "add": lambda a, b, alpha=1: operand(a) + scaled(b, alpha),
-        "sub": lambda a, b, alpha=1: operand(a) - scaled(b, alpha),
+        "add": partial(_sum, operator.add),
+        "sub": partial(_sum, operator.sub),
         "rsub": lambda a, b, alpha=1: operand(b) - scaled(a, alpha),
     },
     steps=0,
@@ -312,8 +307,8 @@ _elementwise(
         "exp2": also_by(lambda x: exp(x * log(x.constant(2))), lambda g, x, y: g * y * log(x.constant(2))),
         "expm1": also_by(expm1, lambda g, x, y: g * (y + 1)),
         "log1p": log1p,
-        "log2": lambda x: log(x) / log(constant(2)),
-        "log10": lambda x: log(x) / log(constant(10)),
+        "log2": lambda x: log(x) / log(number(2)),
+        "log10": lambda x: log(x) / log(number(10)),
         "xlogy": partial(_xlog, log, 0),
         "special_xlog1py": partial(_xlog, log1p, -1),
         "logaddexp": in_half_also_by(
@@ -353,19 +348,18 @@ _elementwise(
         "relu": activations.relu,
         "maximum": lambda a, b: maximum(operand(a), operand(b)),
         "minimum": lambda a, b: minimum(operand(a), operand(b)),
-        "clamp": _clamp,
-        "clamp_min": _clamp,
+        "clamp clamp_min": _clamp,
         "clamp_max": lambda x, max: _clamp(x, None, max),
         "where": lambda mask, *x: where(mask, *map(operand, x)),
         "masked_fill": lambda x, mask, value: where(mask, operand(value), x),
-        "fill": lambda x, value: where(constant(1), operand(value), x),
+        "fill": lambda x, value: where(number(1), operand(value), x),
         "nan_to_num": _nan_to_num,
         "sign sgn": lambda x: where(x > 0, 1, where(x < 0, -1, 0)),
         "signbit": lambda x: x < 0,
-        **{
-            name: lambda a, b, name=name: getattr(operator, name)(operand(a), operand(b))
-            for name in ("gt", "ge", "lt", "le")
-        },
+        "gt": lambda a, b: a > operand(b),
+        "ge": lambda a, b: a >= operand(b),
+        "lt": lambda a, b: a < operand(b),
+        "le": lambda a, b: a <= operand(b),
         "eq": lambda a, b: equal(a, operand(b)),
         "ne": lambda a, b: _not(equal(a, operand(b))),
         "isnan": partial(_is, np.isnan),

@@ -1,5 +1,6 @@
 """Matrix products, and the calls that have a built-in oracle, which admits their usual algorithms."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from ulpcheck.oracles import activations, attention, convolution, losses, norms, pooling, softmax
 from ulpcheck.oracles.bounded import Bounded, dot
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Shape
 from ulpcheck.oracles.functions import either
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.moments import about_mean
@@ -16,41 +17,35 @@ from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
 from ulpcheck.oracles.scaled_products import scaled_mm
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import log_sigmoid, scaled
-from ulpcheck.props.tracing.aten.ordering import FIRST
-from ulpcheck.props.tracing.ranking import Indices, Ranking
-from ulpcheck.props.tracing.table import (
-    CALL,
-    Updating,
+from ulpcheck.props.tracing.aten.steps import (
     also_by,
-    constant,
-    define,
     held,
     in_half_also_by,
     is_narrow,
     is_upcast,
+    number,
     with_steps,
 )
+from ulpcheck.props.tracing.ranking import Indices
+from ulpcheck.props.tracing.table import CALL, define
 
 _REDUCTIONS = ("none", "mean", "sum")
-_RANKS = (1, 2, 3)
 
 
 def _matmul(first: Bounded, second: Bounded) -> Bounded:
-    a, b = (
-        first if first.ndim > 1 else first.unsqueeze(0),
-        second if second.ndim > 1 else second.unsqueeze(-1),
-    )
-    if min(a.ndim, b.ndim) > 2 and rounding.is_narrow(format := CALL.get().format, a):
-        # torch expands a batch, and stores its gradient before it sums that.
+    a = first if first.ndim > 1 else first.unsqueeze(0)
+    b = second if second.ndim > 1 else second.unsqueeze(-1)
+    if min(a.ndim, b.ndim) > 2 and is_narrow():
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = (
-            x
-            if x.shape[:-2] == batch
-            else rounding.with_held_gradient(x.expand(batch + x.shape[-2:]), format)
-            for x in (a, b)
-        )
+        a, b = _in_batch(a, batch), _in_batch(b, batch)
     product = a.matmul(b, blas=True)
     return product.squeeze([axis for axis, each in ((-2, first), (-1, second)) if each.ndim == 1])
+
+
+def _in_batch(x: Bounded, batch: Shape) -> Bounded:
+    """torch expands a batch, and stores its gradient before it sums that."""
+    spread = x.expand(batch + x.shape[-2:])
+    return x if spread is x else rounding.with_held_gradient(spread, CALL.get().format)
 
 
 def _added_product(start: Bounded, a: Bounded, b: Bounded, *, beta: float = 1, alpha: float = 1) -> Bounded:
@@ -75,19 +70,11 @@ def _added_outer(start: Bounded, a: Bounded, b: Bounded, *, beta: float = 1, alp
     return product + start if beta else product
 
 
-def _scaled_product(
-    a: Bounded,
-    b: Bounded,
-    scale_a: Bounded,
-    scale_b: Bounded,
-    bias: Bounded | None = None,
-    scale_result: Bounded | None = None,
-    out_dtype: Any = None,
-    use_fast_accum: bool = False,
-) -> Any:
+def _scaled_product(*arguments: Any) -> Any:
+    *operands, scale_result, _, use_fast_accum = arguments
     if scale_result is not None:  # whose meaning depends on the device
         return NotImplemented
-    return scaled_mm(a, b, scale_a, scale_b, bias, use_fast_accum=use_fast_accum)
+    return scaled_mm(*operands, use_fast_accum=use_fast_accum)
 
 
 def _einsum(equation: str, operands: Sequence[Bounded], path: Any = None) -> Any:
@@ -116,30 +103,27 @@ def _convolution(x: Bounded, weight: Bounded, bias: Bounded | None, *options: An
     return convolution.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-def _rms_norm(x: Bounded, shape: Shape, weight: Bounded | None = None, eps: float | None = None) -> Bounded:
+def _rms_norm(x: Bounded, shape: Shape, weight: Bounded | None, eps: float | None) -> Bounded:
     default = 2 * (FLOAT64 if CALL.get().dtype == "float64" else FLOAT32).unit
     return norms.rms_norm(x, shape, weight, default if eps is None else eps)
 
 
-def _statistics(rows: Bounded, axes: tuple[int, ...], eps: float, shape: Shape) -> list[Bounded]:
+def _statistics(rows: Bounded, axes: tuple[int, ...], eps: float) -> list[Bounded]:
     """The mean and rstd. The plain formulas give their gradients, which a norm's moments lack."""
     mean, moments = rows.mean(axes), about_mean(rows, axes, eps)
     rstd = (((rows - mean) ** 2).mean(axes) + moments.eps) ** -0.5
-    return [
-        either(plain, as_a_norm_does=own).reshape(shape)
-        for plain, own in [(mean, moments.mean), (rstd, moments.rstd)]
-    ]
+    return [either(mean, as_a_norm_does=moments.mean), either(rstd, as_a_norm_does=moments.rstd)]
 
 
 def _native_layer_norm(x: Bounded, shape: Shape, weight: Any, bias: Any, eps: float) -> list[Bounded]:
-    axes, kept = x.axes(range(-len(shape), 0)), x.shape[: -len(shape)] + (1,) * len(shape)
-    return [norms.layer_norm(x, shape, weight, bias, eps), *_statistics(x, axes, eps, kept)]
+    axes = x.axes(range(-len(shape), 0))
+    return [norms.layer_norm(x, shape, weight, bias, eps), *_statistics(x, axes, eps)]
 
 
 def _native_group_norm(x: Bounded, weight: Any, bias: Any, *options: Any) -> list[Bounded]:
     samples, channels, positions, groups, eps = options
     rows = x.reshape(samples, groups, channels // groups * positions)
-    return [norms.group_norm(x, groups, weight, bias, eps), *_statistics(rows, (2,), eps, (samples, groups))]
+    return [norms.group_norm(x, groups, weight, bias, eps), *_statistics(rows, (2,), eps)]
 
 
 def _by_channel(norm: Callable[..., Any], x: Bounded, weight: Any, bias: Any, *rest: Any) -> Any:
@@ -147,28 +131,28 @@ def _by_channel(norm: Callable[..., Any], x: Bounded, weight: Any, bias: Any, *r
     found = norm(x, mean, variance, weight, bias, training, momentum, eps)
     if isinstance(found, Bounded):
         return found
-    return Updating(found["output"], {3: found["running_mean"], 4: found["running_var"]} if training else {})
+    if training:
+        CALL.get().update(3, found["running_mean"])
+        CALL.get().update(4, found["running_var"])
+    return found["output"]
 
 
-def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any = None, *rest: Any) -> Any:
+def _loss(loss: Callable[..., Bounded], x: Bounded, target: Any, weight: Any, *rest: Any) -> Any:
     if isinstance(target, Bounded) and weight is not None:  # only then do class weights have a gradient
         return NotImplemented
-    reduction, ignored, *smoothing = rest + (1, -100)[len(rest) :]
+    reduction, ignored, *smoothing = rest
     return loss(x, x.constant(target), weight, ignored, _REDUCTIONS[reduction], *smoothing)
 
 
-def _reduced(each: Bounded, reduction: int) -> Bounded:
-    each = with_steps(held(each), 1) if reduction else each
-    return each.mean(keepdim=False) if reduction == 1 else each.sum(keepdim=False) if reduction else each
+def _cross_entropy(*arguments: Any) -> Any:
+    return _loss(partial(losses.cross_entropy, is_upcast=is_upcast()), *arguments)
 
 
-def _binary_cross_entropy_of_logits(
-    x: Bounded, target: Bounded, weight: Any = None, positive: Any = None, reduction: int = 1
-) -> Bounded:
-    """torch's gradient is sigmoid(x) - target, which cancels."""
+def _binary_cross_entropy(x: Bounded, target: Bounded, weight: Any, positive: Any, reduction: int) -> Bounded:
+    """Of logits. torch's gradient is sigmoid(x) - target, which cancels."""
 
     def gain(target: Bounded) -> Bounded:
-        return constant(1) if positive is None else held(1 + held(held(positive - 1) * target))
+        return number(1) if positive is None else held(1 + held(held(positive - 1) * target))
 
     def loss(x: Bounded, target: Bounded) -> Bounded:
         return held(held(1 - target) * x) - held(gain(target) * held(log_sigmoid(x)))
@@ -183,39 +167,33 @@ def _binary_cross_entropy_of_logits(
         return g * held(held(log_sigmoid(-x)) - held(positive * held(log_sigmoid(x))))
 
     each = also_by(loss, in_x, in_target)(x, target)
-    return _reduced(each if weight is None else with_steps(held(each), 1) * weight, reduction)
+    each = each if weight is None else with_steps(held(each), 1) * weight
+    each = with_steps(held(each), 1) if reduction else each
+    return each.mean() if reduction == 1 else each.sum() if reduction else each
 
 
-def _attention(query: Bounded, key: Bounded, value: Bounded, mask: Any = None, *rest: Any, **how: Any) -> Any:
-    if (rest and rest[0]) or query.ndim < 2:  # dropout, which is then refused by name
-        return NotImplemented
+def _attention(query: Bounded, key: Bounded, value: Bounded, mask: Any, *rest: Any, **how: Any) -> Bounded:
     mask = None if mask is None else query.constant(mask)
     return attention.scaled_dot_product_attention(query, key, value, mask, *rest, **how)
 
 
 def _flash_attention(query: Bounded, key: Bounded, value: Bounded, *rest: Any, **how: Any) -> Any:
-    found = _attention(query, key, value, how.pop("attn_mask", None), *rest, enable_gqa=True, **how)
-    return found if found is NotImplemented else (found, None)
+    return _attention(query, key, value, how.pop("attn_mask", None), *rest, enable_gqa=True, **how), None
 
 
 def _winners(x: Bounded, windows: Windows) -> Indices:
-    channels = x.shape[: -len(windows.inputs)]
-
-    def ranking(given: Array | None) -> Ranking:
-        return Ranking(windows.gather(x.reshape(*channels, -1), -np.inf), FIRST, given, labels=windows.table)
-
-    return CALL.get().decisions.rank(ranking, lambda each: each.reshape(channels + windows.outputs))
+    rows = x.reshape(*x.shape[: -len(windows.inputs)], math.prod(windows.inputs))
+    return CALL.get().tensors.decisions.rank(windows.gather(rows, -np.inf), labels=windows.table)
 
 
-def _max_pool(rank: int, x: Bounded, *options: Any) -> tuple[Bounded, Indices]:
+def _max_pool(x: Bounded, *options: Any, rank: int) -> tuple[Bounded, Indices]:
     windows = sliding(spatial_sizes(x.shape, rank), pooling.slides(rank, *options))
     return pooling.max_pool(x, *options, rank=rank), _winners(x, windows)
 
 
-def _adaptive_max_pool(rank: int, x: Bounded, size: Shape) -> tuple[Bounded, Indices]:
-    return pooling.adaptive_max_pool(x, size, rank=rank), _winners(
-        x, pooling.adaptive_windows(x.shape, size, rank)
-    )
+def _adaptive_max_pool(x: Bounded, size: Shape, rank: int) -> tuple[Bounded, Indices]:
+    windows = pooling.adaptive_windows(x.shape, size, rank)
+    return pooling.adaptive_max_pool(x, size, rank=rank), _winners(x, windows)
 
 
 def _back(forward: Callable[..., Any], g: Bounded, *inputs: Bounded) -> list[Bounded]:
@@ -236,7 +214,7 @@ def _softmax_backward(g: Bounded, y: Bounded, dim: int, dtype: Any) -> Bounded:
 
 
 def _convolution_backward(g: Bounded, x: Bounded, weight: Bounded, bias: Any, *options: Any) -> list[Bounded]:
-    zeros = constant(0).expand(g.shape[1:2])
+    zeros = number(0).expand(g.shape[1:2])
     return _back(lambda *tensors: _convolution(*tensors, *options), g, x, weight, zeros)
 
 
@@ -245,10 +223,15 @@ def _flash_attention_backward(g: Bounded, *tensors_and_options: Any, **how: Any)
     return _back(lambda *tensors: _flash_attention(*tensors, *rest, **how)[0], g, query, key, value)
 
 
-def _pool_backward(pool: Any, rank: int, g: Bounded, x: Bounded, *options: Any) -> Bounded:
+def _pool_backward(pool: Any, g: Bounded, x: Bounded, *options: Any, rank: int) -> Bounded:
     plain = [each for each in options if each is not None]
     adaptive = [] if plain else [g.shape[-rank:]]
     return _back(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]
+
+
+def _pool(names: str, rule: Callable[..., Any], **traits: Any) -> None:
+    """Defines it for each rank."""
+    define({names.format(rank): partial(rule, rank=rank) for rank in (1, 2, 3)}, **traits)
 
 
 define(
@@ -268,47 +251,24 @@ define(
         "native_group_norm": _native_group_norm,
         "rms_norm": _rms_norm,
         "group_norm": lambda x, *rest: norms.group_norm(x, *rest[:4]),
-        "batch_norm": partial(_by_channel, norms.batch_norm),
-        "instance_norm": partial(_by_channel, norms.instance_norm),
-        "cross_entropy_loss": lambda *given: _loss(
-            partial(losses.cross_entropy, is_upcast=is_upcast()), *given
-        ),
+        "cross_entropy_loss": _cross_entropy,
         "nll_loss_nd": partial(_loss, losses.nll_loss),
-        "binary_cross_entropy_with_logits": _binary_cross_entropy_of_logits,
+        "binary_cross_entropy_with_logits": _binary_cross_entropy,
         "scaled_dot_product_attention": _attention,
         "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
-        **{f"avg_pool{n}d": partial(pooling.avg_pool, rank=n) for n in _RANKS},
-        **{
-            f"adaptive_avg_pool{n}d _adaptive_avg_pool{n}d": partial(pooling.adaptive_avg_pool, rank=n)
-            for n in _RANKS
-        },
-    }
-)
-define(
-    {
-        **{f"max_pool{n}d": partial(pooling.max_pool, rank=n) for n in _RANKS},
-        **{f"max_pool{n}d_with_indices": partial(_max_pool, n) for n in _RANKS},
-        **{f"adaptive_max_pool{n}d": partial(_adaptive_max_pool, n) for n in _RANKS},
-    },
-    rounds=False,
-)
-define(
-    {
         "_softmax_backward_data": _softmax_backward,
         "_log_softmax_backward_data": lambda g, y, dim, dtype: softmax.log_softmax_backward(g, y, dim),
         "convolution_backward": _convolution_backward,
-        **{
-            name.format(n): partial(_pool_backward, pool, n)
-            for name, pool in [
-                ("avg_pool{}d_backward", pooling.avg_pool),
-                ("_adaptive_avg_pool{}d_backward", pooling.adaptive_avg_pool),
-            ]
-            for n in _RANKS[1:]
-        },
     }
 )
+define({"batch_norm": partial(_by_channel, norms.batch_norm)}, updated=(3, 4))
+define({"instance_norm": partial(_by_channel, norms.instance_norm)}, updated=(3, 4))
 define({"_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention_backward}, unread=(4, 5))
-define(
-    {f"max_pool{n}d_with_indices_backward": partial(_pool_backward, pooling.max_pool, n) for n in _RANKS[1:]},
-    unread=(7,),
-)
+_pool("avg_pool{}d", pooling.avg_pool)
+_pool("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", pooling.adaptive_avg_pool)
+_pool("max_pool{}d", pooling.max_pool, rounds=False)
+_pool("max_pool{}d_with_indices", _max_pool, rounds=False)
+_pool("adaptive_max_pool{}d", _adaptive_max_pool, rounds=False)
+_pool("avg_pool{}d_backward", partial(_pool_backward, pooling.avg_pool))
+_pool("_adaptive_avg_pool{}d_backward", partial(_pool_backward, pooling.adaptive_avg_pool))
+_pool("max_pool{}d_with_indices_backward", partial(_pool_backward, pooling.max_pool), unread=(7,))

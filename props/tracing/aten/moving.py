@@ -16,7 +16,13 @@ from ulpcheck.oracles.functions import concatenate, flip, scattered, with_gradie
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.process import internals
 from ulpcheck.props.tracing.aten.reductions import product
-from ulpcheck.props.tracing.table import CALL, constant, define, held, number, operand, with_steps
+from ulpcheck.props.tracing.aten.steps import (
+    held,
+    number,
+    operand,
+    with_steps,
+)
+from ulpcheck.props.tracing.table import CALL, define
 
 Indices = Sequence[Array | None]
 
@@ -29,11 +35,9 @@ def _positions(numbers: torch.Tensor) -> Array:
     return numbers.numpy().astype(np.intp)
 
 
-def _moved(*arguments: Any, **keywords: Any) -> Any:
+def _moved(*arguments: Any, **keywords: Any) -> Bounded:
     """The elements are numbered from 1, so that 0 is a zero that the call filled in."""
-    if keywords.get("reduce"):
-        return NotImplemented
-    function, sources = CALL.get().function, [constant(np.zeros(1))]
+    function, sources = CALL.get().op.function, [number(np.zeros(1))]
     parameters = internals.schema_of(function).arguments
 
     def numbered(value: Any, is_fill: bool = False) -> Any:
@@ -45,9 +49,7 @@ def _moved(*arguments: Any, **keywords: Any) -> Any:
             return _numbers(value.shape, start) if isinstance(value, Bounded) else start
         return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
-    given = [
-        numbered(each, str(at.type) == "number") for each, at in zip(arguments, parameters, strict=False)
-    ]
+    given = [numbered(x, str(at.type) == "number") for x, at in zip(arguments, parameters, strict=False)]
     found = _positions(function(*given, **keywords))
     if len(sources) == 2 and found.all():
         return sources[1].take(found - 1, 0)
@@ -61,43 +63,29 @@ def _unpool(x: Bounded, indices: Array, size: Shape, *rest: Any) -> Bounded:
     return with_gradient(y, (x, lambda g, _: g.reshape(-1).take(starts + indices, 0)))
 
 
-def _put(x: Bounded, index: Array, source: Bounded, accumulate: bool = False) -> Any:
-    return (
-        _combined(x, index % max(math.prod(x.shape), 1), source) if accumulate else _moved(x, index, source)
-    )
+def _put(x: Bounded, index: Array, source: Bounded, accumulate: bool) -> Bounded:
+    size = max(math.prod(x.shape), 1)
+    return _combined(x, index % size, source) if accumulate else _moved(x, index, source)
 
 
-def _cat(tensors: Sequence[Bounded | Array], dim: int = 0) -> Bounded:
+def _cat(tensors: Sequence[Bounded | Array], dim: int) -> Bounded:
     """torch leaves out an empty vector, whatever the others' rank."""
     parts = [number(each) for each in tensors]
-    return concatenate(
-        [each for each in parts if each.shape != (0,)] or parts[:1], dim if parts[0].ndim else 0
-    )
+    return concatenate([each for each in parts if each.shape != (0,)] or parts[:1], dim)
 
 
-def _select(x: Bounded, dim: int, index: Array) -> Bounded:
-    return x.take(index.reshape(-1), dim) if x.ndim else x
-
-
-def _triangle(keep: Any, x: Bounded, diagonal: int = 0) -> Bounded:
-    return where(keep(np.ones(x.shape[-2:], bool), diagonal), x, 0)
-
-
-def _embedding(
-    weight: Bounded, indices: Array, padding: int = -1, by_frequency: bool = False, sparse: bool = False
-) -> Bounded:
+def _embedding(weight: Bounded, indices: Array, padding: int, by_frequency: bool, *sparse: bool) -> Bounded:
     share = np.where(np.arange(weight.shape[0]) == padding, 0.0, 1.0)
     if by_frequency:
         share /= np.maximum(np.bincount(indices.ravel(), minlength=len(share)), 1)
     if padding >= 0 or by_frequency:
-        weight = with_gradient(
-            weight, (weight, lambda g, _: where(share[:, None] > 0, g * share[:, None], 0))
-        )
+        column = share[:, None]
+        weight = with_gradient(weight, (weight, lambda g, _: where(column > 0, g * column, 0)))
     return weight.take(indices, 0)
 
 
 def _embedding_backward(g: Bounded, indices: Array, rows: int, *options: Any) -> Bounded:
-    weight = constant(0).expand((rows, g.shape[-1])).detach()
+    weight = number(0).expand((rows, g.shape[-1])).detach()
     return gradients([(_embedding(weight, indices, *options), g)], [weight])[0]
 
 
@@ -142,39 +130,34 @@ def _index_add(x: Bounded, dim: int, index: Array, source: Bounded, *, alpha: fl
     return scattered(concatenate([x, source], axis), at, x.shape[axis], axis)
 
 
-def _index_put(x: Bounded, indices: Indices, values: Bounded, accumulate: bool = False) -> Any:
+def _index_put(x: Bounded, indices: Indices, values: Bounded, accumulate: bool, *unsafe: bool) -> Bounded:
     if not accumulate:
         return _moved(x, indices, number(values))
     keys = [None if each is None else torch.from_numpy(each) for each in indices]
     at = _positions(torch.ops.aten.index(_numbers(x.shape), keys))
-    spread = _positions(
-        _numbers(values.shape).reshape(values.shape[-at.ndim :] if at.ndim else ()).expand(at.shape)
-    )
-    return _combined(x, at, values.reshape(-1).take(spread, 0))
+    return _combined(x, at, values.reshape(values.shape[-at.ndim :] if at.ndim else ()).expand(at.shape))
 
 
 def _bags(weight: Bounded, indices: Array, offsets: Array, *rest: Any) -> tuple[Any, ...]:
-    defaults: list[Any] = [False, 0, False, None, False, -1]
-    by_frequency, mode, _, scales, has_last, padding = [*rest, *defaults[len(rest) :]]
+    by_frequency, mode, _, scales, has_last, padding = rest
     count, width = len(offsets) - has_last, weight.shape[1]
     bag = np.searchsorted(offsets, np.arange(len(indices)), side="right") - 1
     kept = np.flatnonzero((indices != padding) & (bag < count))
-    rows = _embedding(weight, indices[kept], by_frequency=by_frequency)
+    rows = _embedding(weight, indices[kept], -1, by_frequency)
     rows = rows if scales is None else held(rows * scales.take(kept, 0).unsqueeze(1))
-    at, empty = bag[kept, None] * width + np.arange(width), constant(0).expand((count, width))
+    at, empty = bag[kept, None] * width + np.arange(width), number(0).expand((count, width))
     return _combined(empty, at, rows, ("sum", "mean", "amax")[mode], include_self=False), None, None, None
 
 
 define(
     {
         "cat": _cat,
-        "flip": lambda x, dims: flip(x, dims),
-        "tril": lambda x, diagonal=0: _triangle(np.tril, x, diagonal),
-        "triu": lambda x, diagonal=0: _triangle(np.triu, x, diagonal),
+        "flip": flip,
+        "tril": lambda x, diagonal: where(np.tri(x.shape[-2], x.shape[-1], diagonal, bool), x, 0),
+        "triu": lambda x, diagonal: where(~np.tri(x.shape[-2], x.shape[-1], diagonal - 1, bool), x, 0),
         "constant_pad_nd roll diag_embed pixel_shuffle pixel_unshuffle channel_shuffle": _moved,
-        "index_copy index_fill slice_scatter select_scatter diagonal_scatter": _moved,
+        "index_copy index_fill slice_scatter select_scatter diagonal_scatter copy": _moved,
         "max_unpool2d max_unpool3d": _unpool,
-        "copy": _moved,
     },
     steps=0,
     rounds=False,
@@ -182,15 +165,11 @@ define(
 # These may take an element twice, so that its gradient is a sum.
 define(
     {
-        "index_select": _select,
+        "index_select": lambda x, dim, index: x.take(index.reshape(-1), dim) if x.ndim else x,
         "embedding": _embedding,
         "index _unsafe_index gather take masked_select masked_scatter repeat im2col": _moved,
-        **{f"{kind}_pad{rank}d": _moved for kind in ("reflection", "replication") for rank in (1, 2, 3)},
-        **{
-            f"{kind}{rank}d": _moved
-            for kind in ("upsample_nearest", "_upsample_nearest_exact")
-            for rank in (1, 2, 3)
-        },
+        **{f"reflection_pad{n}d replication_pad{n}d": _moved for n in (1, 2, 3)},
+        **{f"upsample_nearest{n}d _upsample_nearest_exact{n}d": _moved for n in (1, 2, 3)},
     },
     rounds=False,
 )
@@ -202,7 +181,7 @@ define(
         "index_add": _index_add,
         "embedding_dense_backward": _embedding_backward,
         "index_reduce": _index_reduce,
-        "index_put _unsafe_index_put": _index_put,
+        "index_put _unsafe_index_put _index_put_impl": _index_put,
         "_embedding_bag _embedding_bag_forward_only": _bags,
     }
 )

@@ -1,9 +1,8 @@
-"""Sums, products, extremes, norms and scans."""
+"""Sums, products, norms and scans. To torch, an empty list of axes is all of them."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,8 @@ from ulpcheck.oracles.rules import elementwise
 from ulpcheck.oracles.rules.allowances import more_roundings
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import logaddexp, raised
-from ulpcheck.props.tracing.table import (
-    CALL,
+from ulpcheck.props.tracing.aten.steps import (
     also_by,
-    constant,
-    define,
     held,
     in_half_also_by,
     is_narrow,
@@ -27,57 +23,28 @@ from ulpcheck.props.tracing.table import (
     number,
     with_steps,
 )
+from ulpcheck.props.tracing.table import CALL, define
 
 Join = Callable[[Bounded, Bounded], Bounded]
 _LOG_OF_ZERO = -1024  # its exponential is below every float64, and its bound is finite
 
 
-def _axes(dim: Dims) -> Dims:
-    """To torch, no axes are all of them."""
-    return None if dim in ([], ()) else dim
-
-
-def _variance(
-    x: Bounded, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Bounded:
-    axes, count = x.axes(_axes(dim)), x.count(_axes(dim))
+def _variance(x: Bounded, dim: Dims, *, correction: float | None = None, keepdim: bool = False) -> Bounded:
+    axes, count = x.axes(dim or None), x.count(dim or None)
     freedom = max(count - (1 if correction is None else correction), 0)
     centred = x - held(x.mean(axes))
     plain = (centred * centred).sum(axes) / freedom
-    result = either(plain, as_a_norm_does=about_mean(x, axes, 0).variance * count / freedom if axes else None)
-    return result if keepdim else result.squeeze(axes)
+    return either(plain, as_a_norm_does=about_mean(x, axes, 0).variance * count / freedom if axes else None)
 
 
-def _by_correction(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The older overloads take `unbiased` by position, and torch turns them into this one."""
-
-    def checked(x: Bounded, *arguments: Any, **keywords: Any) -> Any:
-        is_older = len(arguments) > 1 or any(isinstance(each, bool) for each in arguments)
-        return NotImplemented if is_older else rule(x, *arguments, **keywords)
-
-    return checked
-
-
-def _sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Bounded:
-    return number(x).sum(_axes(dim), keepdim)
-
-
-def _mean(x: Bounded, dim: Dims = None, keepdim: bool = False) -> Bounded:
-    return x.mean(_axes(dim), keepdim)
-
-
-def _norm(x: Bounded, order: float = 2, dim: Dims = None, keepdim: bool = False) -> Bounded:
-    axes = x.axes(_axes(dim))
+def _norm(x: Bounded, order: float, dim: Dims, keepdim: bool) -> Bounded:
+    axes = x.axes(dim or None)
     if order == 0:
-        result = (abs(x) > 0).sum(axes, same_terms=True)
-    elif order in (1, math.inf, -math.inf):
-        result = abs(x).sum(axes) if order == 1 else abs(x).max(axes) if order > 0 else -(-abs(x)).max(axes)
-    elif order == 2:
-        result = _root_of_powers(x, order, axes)
-    else:
-        value = partial(_root_of_powers, order=order, axes=axes)
-        result = in_half_also_by(value, partial(_from_the_saved_norm, order))(x)
-    return result if keepdim else result.squeeze(axes)
+        return (abs(x) > 0).sum(axes, same_terms=True)
+    if order in (1, math.inf, -math.inf):
+        return abs(x).sum(axes) if order == 1 else abs(x).max(axes) if order > 0 else -(-abs(x)).max(axes)
+    value = partial(_root_of_powers, order=order, axes=axes)
+    return value(x) if order == 2 else in_half_also_by(value, partial(_from_the_saved_norm, order))(x)
 
 
 def _root_of_powers(x: Bounded, order: float, axes: Dims) -> Bounded:
@@ -113,8 +80,7 @@ def product(x: Bounded, dim: int | None = None, keepdim: bool = False) -> Bounde
         pairs = _part(x, axis, 0, half) * _part(x, axis, half, 2 * half)
         pairs = rounding.in_partial_products(pairs, CALL.get().format, 1)
         x = concatenate([pairs, _part(x, axis, 2 * half, count)], axis) if count % 2 else pairs
-    x = x if count else x.sum(axis) + 1
-    return x if keepdim else x.squeeze(axis)
+    return x if count else x.sum(axis) + 1
 
 
 def scan(join: Join, x: Bounded, dim: int) -> Bounded:
@@ -138,10 +104,9 @@ def _cumprod(x: Bounded, dim: int) -> Bounded:
     return with_steps(scan(lambda a, b: held(a * b), factors, dim), 2)
 
 
-def _logsumexp(x: Operand, dim: Dims, keepdim: bool = False) -> Bounded:
-    value = partial(losses.logsumexp, dim=_axes(dim), keepdim=True, is_upcast=is_upcast())
-    y = in_half_also_by(value, lambda g, x, y: g * exp(held(x - y)))(number(x))
-    return y if keepdim else y.squeeze(_axes(dim))
+def _logsumexp(x: Operand, dim: Dims, keepdim: bool) -> Bounded:
+    value = partial(losses.logsumexp, dim=dim or None, keepdim=True, is_upcast=is_upcast())
+    return in_half_also_by(value, lambda g, x, y: g * exp(held(x - y)))(number(x))
 
 
 def _logcumsumexp(x: Bounded, dim: int) -> Bounded:
@@ -160,21 +125,21 @@ def _logcumsumexp(x: Bounded, dim: int) -> Bounded:
 def _running_logsumexp(x: Bounded, dim: int) -> Bounded:
     count = x.arithmetic.effective_depth(x.count(dim))
     y = scan(logaddexp, x, dim).admitting(more_roundings, times=count, by="joining one term at a time")
-    return y + log(constant(1).admitting(more_roundings, times=count, by="a running sum of exponentials"))
+    return y + log(number(1).admitting(more_roundings, times=count, by="a running sum of exponentials"))
 
 
 define(
     {
-        "sum": _sum,
+        "sum": lambda x, dim=(), keepdim=False: number(x).sum(dim or None),
         "cumsum": lambda x, dim: cumsum(number(x), dim),
     }
 )
 define(
     {
-        "mean": _mean,
-        "var": _by_correction(_variance),
+        "mean": lambda x, dim=(), keepdim=False: x.mean(dim or None),
+        "var": _variance,
         # Backward divides by the saved result, and goes on as the variance's.
-        "std": _by_correction(lambda *x, **how: with_steps(sqrt(_variance(*x, **how)), 2)),
+        "std": lambda *x, **how: with_steps(sqrt(_variance(*x, **how)), 2),
         "linalg_vector_norm": _norm,
         "prod": product,
         "cumprod": _cumprod,
@@ -182,11 +147,4 @@ define(
         "logcumsumexp": _logcumsumexp,
     },
     steps=3,
-)
-define(
-    {
-        "amax": lambda x, dim=None, keepdim=False: x.max(_axes(dim), keepdim),
-        "amin": lambda x, dim=None, keepdim=False: -(-x).max(_axes(dim), keepdim),
-    },
-    rounds=False,
 )

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ulpcheck.props.tracing.overloads import Overload
+
+# In these `_foreach` calls, the last argument is one that the call on one tensor takes only by name.
+_LAST_BY_NAME = {"_foreach_norm": "dtype", "_foreach_addcmul": "value", "_foreach_addcdiv": "value"}
 _VERY_UNLIKELY = -(2.0**15)  # a log-probability that stands for zero, and whose gradient is not NaN
 
 
@@ -21,15 +26,13 @@ def _trilinear(first: Tensor, second: Tensor, third: Tensor, *axes: Sequence[int
     return (factors[0] * factors[1] * factors[2]).sum(list(axes[3]))
 
 
-def _distances(first: Tensor, second: Tensor, p: float, compute_mode: Any = None) -> Tensor:
-    found: Tensor = torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, -1)
-    return found
+def _distances(first: Tensor, second: Tensor, p: float, compute_mode: Any) -> Any:
+    return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, -1)
 
 
-def _pair_distances(x: Tensor, p: float = 2) -> Tensor:
+def _pair_distances(x: Tensor, p: float) -> Any:
     first, second = torch.triu_indices(len(x), len(x), 1)
-    found: Tensor = torch.linalg.vector_norm(x[first] - x[second], p, -1)
-    return found
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 
 
 def _count_below(
@@ -53,9 +56,7 @@ def _renormed(weight: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
     return torch.where(is_used, _renorm(weight, p, 0, most), weight)
 
 
-def _in_groups(
-    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Any = None, dtype: Any = None
-) -> Tensor:
+def _in_groups(a: Tensor, b: Tensor, ends: Tensor | None, bias: Any, dtype: Any) -> Tensor:
     """A product for each expert. Rows or columns past the last of the `ends` are left undefined by torch."""
     if ends is None:
         return (a @ b).to(dtype or a.dtype)
@@ -68,7 +69,7 @@ def _in_groups(
     return pad(used, (0, 0, 0, len(a) - len(used)), value=math.nan).to(dtype or a.dtype)
 
 
-def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int = 0, *rest: Any) -> Any:
+def _ctc_loss(log_p: Tensor, targets: Tensor, frames: Any, lengths: Any, blank: int, *rest: Any) -> Any:
     """Its gradient, as torch's, is that in the logits of which `log_p` is the log-softmax."""
     frames, lengths = torch.as_tensor(frames), torch.as_tensor(lengths)
     labels = torch.split(targets, lengths.tolist()) if targets.ndim == 1 else targets
@@ -105,7 +106,7 @@ def _joined(log_p: Tensor, may_skip: Tensor) -> Tensor:
     return torch.stack(ways).logsumexp(0)
 
 
-def _huber_loss(x: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
+def _huber_loss(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     gap = (x - target).abs()
     edge = gap.new_full((), delta)  # torch rounds it to the dtype
     each = torch.where(gap < edge, 0.5 * gap * gap, edge * (gap - 0.5 * edge))
@@ -119,9 +120,8 @@ def _solve_triangular(
     if not left:
         return _solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
     if upper:
-        return _solve_triangular(a.flip(-1, -2), b.flip(-2), upper=False, unitriangular=unitriangular).flip(
-            -2
-        )
+        backwards = _solve_triangular(a.flip(-1, -2), b.flip(-2), upper=False, unitriangular=unitriangular)
+        return backwards.flip(-2)
     b = b.expand(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
     solved = b[..., :0, :]
     for at in range(a.shape[-1]):
@@ -131,9 +131,7 @@ def _solve_triangular(
     return solved
 
 
-def _triangular_solve(
-    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
-) -> tuple[Tensor, Tensor]:
+def _triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unitriangular: bool) -> Any:
     matrix = a.mT if transpose else a
     solved = _solve_triangular(matrix, b, upper=upper != transpose, unitriangular=unitriangular)
     return solved, a.expand(*solved.shape[:-2], *a.shape[-2:]).clone()
@@ -157,25 +155,31 @@ def _fake_quantised_channels(x: Tensor, scale: Tensor, zero: Tensor, axis: int, 
 
 def _and_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
     """Backward finds the two gradients apart, and adds them."""
-    return lambda x, dim=None, **how: (spread(x, dim, **how), x.mean(dim, how.get("keepdim", False)))
+    return lambda x, dim, **how: (spread(x, dim, **how), x.mean(dim, how.get("keepdim", False)))
 
 
 def _ignoring_nan(choose: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda a, b: choose(torch.where(a.isnan(), b, a), torch.where(b.isnan(), a, b))
 
 
-def for_the_cpu(name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Callable[[], Any] | None:
-    """Only a GPU's kernels take one dtype and give another. The same with a cast, if this is such a call."""
-    if name in ("_softmax", "_log_softmax") and arguments[2]:
-        return lambda: getattr(torch.ops.aten, name)(arguments[0].float(), arguments[1], False)
-    if (
-        name in ("_softmax_backward_data", "_log_softmax_backward_data")
-        and arguments[3] != arguments[0].dtype
-    ):
-        return lambda: getattr(torch.ops.aten, name)(*arguments[:3], arguments[0].dtype).to(arguments[3])
-    if name in ("mm", "bmm", "addmm", "baddbmm") and isinstance(dtype := arguments[-1], torch.dtype):
-        return lambda: getattr(torch, name)(*(each.to(dtype) for each in arguments[:-1]), **keywords)
-    return None
+def _for_each(op: Overload, *arguments: Any, **keywords: Any) -> Any:
+    call = torch.linalg.vector_norm if op.name == "_foreach_norm" else op.of_each
+    count = len(next(each for each in arguments if isinstance(each, list | tuple)))
+    columns = [each if isinstance(each, list | tuple) else [each] * count for each in arguments]
+    rows, last = zip(*columns, strict=True), _LAST_BY_NAME.get(op.name.rstrip("_"))
+    found = [call(*row[:-1], **{last: row[-1]}) if last else call(*row, **keywords) for row in rows]
+    return None if op.name.endswith("_") else found
+
+
+def by_other_calls(op: Overload, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+    """For a `_foreach` call, or one that takes one dtype and gives another, as only a GPU's kernels do."""
+    if op.name in ("_softmax", "_log_softmax") and arguments[2]:
+        return lambda x, dim, half_to_float: op.function(x.float(), dim, False)
+    if op.name.endswith("softmax_backward_data") and arguments[3] != arguments[0].dtype:
+        return lambda g, y, dim, dtype: op.function(g, y, dim, g.dtype).to(dtype)
+    if op.name in ("mm", "bmm", "addmm", "baddbmm") and isinstance(dtype := arguments[-1], torch.dtype):
+        return lambda *given, **how: getattr(torch, op.name)(*(x.to(dtype) for x in given[:-1]), **how)
+    return partial(_for_each, op) if op.of_each else None
 
 
 REWRITTEN: dict[str, Callable[..., Any]] = {

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import randn
 
-from tests.props.references.conftest import fails, passes
+import ulpcheck
+from tests.props.references.conftest import fails, passes, results_of
 
 TABLE = torch.polar(torch.ones(5, 4), torch.arange(20.0).reshape(5, 4))
 
@@ -55,3 +56,12 @@ def test_a_table_that_is_held_or_made(table):
 def test_the_rest_is_refused_with_a_remedy(reference, words):
     with pytest.raises(TypeError, match=words):
         passes(reference, reference, randn(5, 4))
+
+
+def test_a_copy_in_another_layout_keeps_its_gradient():
+    def reference(x):
+        return torch.view_as_real(torch.view_as_complex(x).T.contiguous())
+
+    inputs, outputs = results_of(reference, x=randn(5, 4, 2))
+    assert ulpcheck.judge(reference, inputs, outputs).excused == {}
+    assert ulpcheck.judge(reference, inputs, outputs | {"grad_x": torch.zeros(5, 4, 2)}).verdict == "fail"

@@ -137,3 +137,13 @@ def test_a_sum_in_half_precision_is_a_known_fault_and_a_negated_one_is_not():
     for got, is_known in [(in_half, True), (-in_half, False), (0 * in_half, False)]:
         judgement = judge(case, Outcome({"output": as_judged(got)}), STANDARD)
         assert [fault.explains(judgement, each) for each in judgement.problems] == [is_known]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_sample_has_certain_neighbours(mode):
+    def sampled(image, grid):
+        return F.grid_sample(image, grid, mode=mode, align_corners=False)
+
+    torch.manual_seed(0)
+    check(sampled, {"image": torch.randn(1, 2, 5, 6), "grid": 2 * torch.rand(1, 3, 4, 2) - 1})
