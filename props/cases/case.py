@@ -12,7 +12,6 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT, Contract
-from ulpcheck.oracles.engine.graph import Leaf
 from ulpcheck.oracles.engine.threads import THREADS, in_threads
 from ulpcheck.oracles.formats import FLOAT32, FLOATS, Array, Format, Shape, narrowest
 from ulpcheck.oracles.gradients import gradients
@@ -324,21 +323,17 @@ class Case:
     ) -> dict[str, Bounded]:
         """Every output and gradient, as a formula not yet evaluated. `reading` changes its arithmetic.
 
-        The `planned` graph serves again, unless a blank input decided its form.
+        The `planned` graph serves again, if it has the case's own numbers.
         """
         arithmetic = replace(self.arithmetic(contract), **reading)
-        if planned and planned.arithmetic == arithmetic and not planned.was_read_blank:
-            inputs, outputs = planned.filled(self.inputs)
-        else:
-            inputs, outputs = Graph.of(self, arithmetic)
-
+        if not (planned and planned.arrays and planned.arithmetic == arithmetic):
+            planned = Graph.of(self, arithmetic)
+        inputs, outputs = planned.inputs, planned.outputs
         seeds = []
         for name, array in self.upstream.items():
             if name not in outputs or array.shape != outputs[name].shape:
                 wanted = f"shape {outputs[name].shape}" if name in outputs else "no such output"
-                raise BadValue(
-                    f"{GRADIENT}{name} has shape {array.shape}, but {self.operator.name} gives {wanted}"
-                )
+                raise BadValue(f"{GRADIENT}{name} has shape {array.shape}, but the formula gives {wanted}")
             seeds.append((outputs[name], Bounded.stored(array, arithmetic, GRADIENT + name)))
         names = self.differentiated
         found = gradients(seeds, [inputs[name] for name in names])
@@ -363,32 +358,18 @@ class Graph(NamedTuple):
 
     inputs: dict[str, Bounded]
     outputs: dict[str, Bounded]
+    arithmetic: Arithmetic
+    arrays: dict[str, Array]  # of its inputs, unless those are blank
 
     @staticmethod
     def of(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> "Graph":
         inputs = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
-        for leaf in Graph(inputs, {}).leaves.values():
+        for leaf in filter(None, (each.leaf for each in inputs.values())):
             leaf.is_blank = are_blank
         tensors = dict.fromkeys(case.operator.tensors) | grouped(inputs)
         result = case.operator.formula(**tensors, **case.options, **case.formula_keywords)
-        return Graph(inputs, flattened(result if isinstance(result, Mapping) else {"output": result}))
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return next(iter(self.inputs.values())).arithmetic
-
-    @property
-    def leaves(self) -> dict[str, Leaf]:
-        return {name: each.leaf for name, each in self.inputs.items() if each.leaf}
-
-    @property
-    def was_read_blank(self) -> bool:
-        return any(leaf.was_read_blank for leaf in self.leaves.values())
-
-    def filled(self, arrays: Mapping[str, Array]) -> "Graph":
-        for name, leaf in self.leaves.items():
-            leaf.fill(arrays[name])
-        return self
+        outputs = flattened(result if isinstance(result, Mapping) else {"output": result})
+        return Graph(inputs, outputs, arithmetic, {} if are_blank else case.inputs)
 
 
 @dataclass(frozen=True)
@@ -409,8 +390,7 @@ def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
 
 def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
     """`planned` is the graph that gave the recipe its shapes. What was drawn for that is not drawn again."""
-    leaves = planned.leaves if planned else {}
-    return _built(operator, recipe, {name: leaf.array for name, leaf in leaves.items() if not leaf.is_blank})
+    return _built(operator, recipe, planned.arrays if planned else {})
 
 
 @keeping_subnormals()
@@ -511,9 +491,7 @@ def check_arguments(case: Case) -> dict[str, Bounded]:
     arguments = grouped(case.inputs)
     for name, spec in operator.tensors.items():
         if name not in arguments and spec.required:
-            raise BadValue(
-                f"{operator.name} needs {name}; its required arguments are {', '.join(operator.required)}"
-            )
+            raise BadValue(f"{operator.name} needs {name}; it requires {', '.join(operator.required)}")
         if name in arguments and isinstance(arguments[name], list) != spec.many:
             raise BadValue(f"{name} must be {'a list of tensors' if spec.many else 'one tensor'}")
     for name, array in case.tensors.items():

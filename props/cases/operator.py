@@ -70,15 +70,12 @@ class Tensor:
 
 def declared(formula: Callable[..., Any], *arguments: Tensor | Option) -> tuple[Tensor | Option, ...]:
     """The arguments, each with the default that the formula's signature gives it."""
-    parameters = inspect.signature(formula).parameters
-    return tuple(with_default(each, parameters[each.name]) for each in arguments)
-
-
-def with_default(argument: Tensor | Option, parameter: inspect.Parameter) -> Tensor | Option:
-    required = parameter.default is parameter.empty
-    if isinstance(argument, Tensor) or required:
-        return replace(argument, required=required)
-    return replace(argument, required=False, default=plain(parameter.default))
+    parameters, found = inspect.signature(formula).parameters, []
+    for each in arguments:
+        required = (default := parameters[each.name].default) is inspect.Parameter.empty
+        own = {} if required or isinstance(each, Tensor) else {"default": plain(default)}
+        found.append(replace(each, required=required, **own))
+    return tuple(found)
 
 
 @dataclass(frozen=True)
@@ -238,9 +235,8 @@ class Operator:
     def checked_option(self, name: str, value: Any) -> Any:
         option = self.options[name]
         value = option.accepts.spelt(plain(value))
-        if not (
-            (value is None and option.default is None and not option.required) or option.accepts.test(value)
-        ):
+        is_left_out = value is None and option.default is None and not option.required
+        if not (is_left_out or option.accepts.test(value)):
             raise BadValue(f"{self.name}'s {name} must be {option.accepts.description}, not {value!r}")
         return value
 

@@ -1,14 +1,14 @@
-"""The graph that gives a case its shapes is the one that judges it."""
+"""The graph that gives a case its shapes also judges it, if it was built on the case's own numbers."""
 
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
 from ulpcheck import formula
 from ulpcheck.oracles.contracts import LOOSE
-from ulpcheck.props import operators
+from ulpcheck.props import operators, references
 from ulpcheck.props.cases.case import build
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.runs.jobs import jobs
@@ -31,18 +31,18 @@ def assert_alike(first, second):
         np.testing.assert_array_equal(one.errors, other.errors)
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "layer_norm", "scaled_dot_product_attention"])
-def test_a_case_builds_its_graph_once(name, backward):
-    operator, calls = operators.find(name), []
-    counted = replace(operator, formula=lambda **arguments: calls.append(1) or operator.formula(**arguments))
-    space = space_of(counted, backward=backward, contract="loose")
-    for draw in islice(boundary_draws(space), 12):
+def test_a_reference_is_traced_once_for_each_case(backward):
+    calls = []
+    reference = references.find(lambda x: calls.append(1) or x.softmax(-1))
+    space = space_of(
+        reference, example=torch.linspace(-1, 1, 12).view(3, 4), backward=backward, contract="loose"
+    )
+    for draw in islice(boundary_draws(space), 6):
         planned = len(calls)
-        expected = draw.build(counted).expected(space.contract, *draw.graphs)
+        expected = draw.build(space.operator).expected(space.contract, *draw.graphs)
         assert len(calls) == planned > 0
-        assert_alike(expected, build(operator, draw.recipe).expected(space.contract))
+        assert_alike(expected, build(space.operator, draw.recipe).expected(space.contract))
 
 
 def test_a_graph_is_built_again_for_another_contract_or_if_the_numbers_decide_its_form():
