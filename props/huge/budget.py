@@ -47,20 +47,16 @@ def recipes(space: Space, kernel: Kernel, shape: Shape, seed: int) -> list[HugeR
     if given := [name for name in operator.tensors if space.fixed.get(name) is not None]:
         raise BadValue(f"huge cases build their own tensors, so {given[0]} can be fixed only as None")
     fixed = {name: value for name, value in space.fixed.items() if name in operator.options}
-    plain = HugeRecipe(
-        operator.name, shape, space.dtypes, upstream="own" if space.backward else "none", seed=seed
-    )
+    settled, upstream = operator.defaults | fixed, "own" if space.backward else "none"
     for variant in plan_of(operator).variants(shape):
-        extras = {name: x for name, x in variant.extras.items() if name in varied}
-        optional = tuple(
-            x for x in operator.tensors if x in varied and x in (*variant.optional, *kernel.always)
+        extras = {name: value for name, value in variant.extras.items() if name in varied}
+        options, wanted = {**extras, **fixed, **variant.options}, (*variant.optional, *kernel.always)
+        passed = tuple(name for name in operator.tensors if name in wanted and name in varied)
+        recipe = HugeRecipe(
+            operator.name, shape, space.dtypes, variant.layout, options, passed, upstream, seed
         )
-        recipe = replace(
-            plain, layout=variant.layout, options={**extras, **fixed, **variant.options}, optional=optional
-        )
-        settled = operator.defaults | fixed
         takes_options = all(name in varied or x == settled[name] for name, x in variant.options.items())
-        takes_tensors = variant.layout in space.layouts and set(variant.needs) <= set(optional)
+        takes_tensors = variant.layout in space.layouts and set(variant.needs) <= set(passed)
         if takes_options and takes_tensors and recipe not in found:
             found.append(recipe)
     return found

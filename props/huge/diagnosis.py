@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
@@ -11,12 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from ulpcheck.oracles.contracts import LOOSE, Contract
-from ulpcheck.oracles.formats import Array
+from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.case import HugeCase
 from ulpcheck.props.huge.periods import Line, Lines
-from ulpcheck.props.verdicts.scores import measure
+from ulpcheck.props.verdicts.scores import Tile, measured
 
 # An error of this many bounds is not the same rounding done in another order.
 GROSS = 8
@@ -26,13 +27,6 @@ class Diagnosis(NamedTuple):
     message: str
     kind: str  # as for a Result
     offset: int | None = None
-
-
-class _Measured(NamedTuple):
-    exact: Array
-    error: Array
-    bound: Array
-    ratio: Array
 
 
 class Output:
@@ -62,7 +56,8 @@ class Output:
         `is_wrong` if the user's contract rejects the output. If it does not, its bound may be much wider than
         this `contract`'s, and only a difference as large as the values themselves counts.
         """
-        exact, _, bound, _ = self._measured(self.worst, contract)
+        tile = self._measured(self.worst, contract)
+        exact, bound = tile.ball.numbers.lower(tile.ball.value), tile.bound
         size, onsets = np.fmax(np.abs(exact), np.nanmedian(np.abs(exact))), []
         slack = GROSS * bound if is_wrong else np.fmax(GROSS * bound, size / 4)
         # If a row's statistics are wrong then so is all of it, and only its own beginning shows what changes.
@@ -72,9 +67,8 @@ class Output:
                 continue
             # A mark has no twin to differ from, but it is often the first to go wrong.
             watched |= (self.counts == 1) & (np.abs(self.worst.astype(np.float64) - centre) > 2 * slack)
-            spans = sorted(
-                sweeps.strays(self.tensor, self.case.lines, centre - slack, centre + slack, watched)
-            )
+            low, high = centre - slack, centre + slack
+            spans = sorted(sweeps.strays(self.tensor, self.case.lines, low, high, watched))
             if 0 < (strays := sum(count for *_, count in spans)) < self.counts[watched].sum():
                 # A write that wraps also spoils the start, so it is the longest right stretch that counts.
                 reached = [-1, *itertools.accumulate((last for _, last, _ in spans), max)]
@@ -92,10 +86,8 @@ class Output:
             if ratio[live].max() > 4 * GROSS:
                 left = self._measured(self._first, contract, misread)
                 if left.ratio[live].max() <= 1 and np.isfinite(left.bound[live]).all():
-                    stride = self._stride(length)
-                    where = f"from offset {_spelt(position * stride, stride)} of {case.first} on"
-                    message = f"{self.name} is what it would be if {what}: {where}"
-                    return Diagnosis(message, "indexing", position * stride)
+                    what = f"{self.name} is what it would be if {what}"
+                    return self._indexing(what, [position], (length,))
         return None
 
     def otherwise(self, contract: Contract) -> Diagnosis:
@@ -104,45 +96,42 @@ class Output:
         wrong = np.argwhere(self._measured(self.worst, halved.replace(sum_depth="tree")).ratio > GROSS)
         if len(wrong) and (wrong >= np.array([line.period for line in self.lines])).any(1).all():
             index = self.index(wrong[0])
-            offset, stride = self._input_offset(index)
-            message = f"{self.name} is wrong only at the last position of an axis or at powers of two"
-            return Diagnosis(
-                f"{message}, first at {index}: offset {_spelt(offset, stride)}", "indexing", offset
-            )
+            what = f"{self.name} is wrong only at the last position of an axis or at powers of two, first at"
+            return self._indexing(f"{what} {index}", index, self.tensor.shape)
         if self._measured(self.worst, halved.replace(sum_depth="any")).ratio.max() <= 1:
             return Diagnosis("rounding in a long sum can explain it, and no lost position does", "accuracy")
         return Diagnosis("the same values pass in a small tensor, and no lost position explains it", "size")
 
     @np.errstate(all="ignore")
-    def _measured(self, got: Array, contract: Contract, case: HugeCase | None = None) -> _Measured:
+    def _measured(self, got: Array, contract: Contract, case: HugeCase | None = None) -> Tile:
         formula = (case or self.case).expected(contract)[self.name]
-        ball = formula.evaluate()
-        return _Measured(ball.numbers.lower(ball.value), *measure(got, ball, formula.arithmetic))
+        return measured(got, formula.evaluate(), formula.arithmetic)
 
-    def _from_onset(self, own_offset: int, strays: int) -> Diagnosis:
-        axes = zip(self.tensor.shape, self.tensor.stride(), strict=True)
-        index = [0] * self.tensor.ndim
-        for axis, (size, stride) in sorted(enumerate(axes), key=lambda each: -each[1][1]):
-            if size > 1 and stride:
-                index[axis], own_offset = divmod(own_offset, stride)
-        (offset, stride), elements = self._input_offset(index), math.prod(self.case.source.shape)
+    def _from_onset(self, offset: int, strays: int) -> Diagnosis:
+        """`offset` is in its own memory."""
+        index, strides = [0] * self.tensor.ndim, self.tensor.stride()
+        for axis in sorted(range(len(index)), key=lambda axis: -strides[axis]):
+            if self.tensor.shape[axis] > 1 and strides[axis]:
+                index[axis], offset = divmod(offset, strides[axis])
+        what = (
+            f"equal inputs give different results in {strays:,} elements: {self.name} goes wrong at {index}"
+        )
+        return self._indexing(what, index, self.tensor.shape)
+
+    def _indexing(self, what: str, index: list[int], shape: Shape) -> Diagnosis:
+        """Says where in the first tensor that element of a tensor of that `shape` comes from."""
+        own, strides = self.case.source.shape, self.case.strides(self.case.first)
+        if shape != own:
+            strides = tuple(dict(zip(own, strides, strict=True)).get(length, 0) for length in shape)
+        offset, elements = sum(map(operator.mul, index, strides)), math.prod(own)
+        stride = max((each for each, length in zip(strides, shape, strict=True) if length > 1), default=1)
+        where, power = f"offset {offset:,}", round(math.log2(max(offset, 1)))
+        # A row may straddle the power of two, and the next few may be right by chance or be ignored.
+        if abs(offset - 2**power) <= min(max(3 * stride, 16), 2**power / 8):
+            where += f" ({'' if offset == 2**power else 'about '}2^{power})"
         kept = [n for n in range(elements.bit_length()) if 0 <= offset - elements % 2**n < max(stride, 2)]
         note = f", which is {elements:,} kept in {kept[-1]} bits" if kept and 2 ** kept[-1] > offset else ""
-        where = f"at {index}, offset {_spelt(offset, stride)} of {self.case.first}{note}"
-        message = f"equal inputs give different results: {self.name} goes wrong {where}"
-        return Diagnosis(f"{message}; {strays:,} elements are astray", "indexing", offset)
-
-    def _input_offset(self, index: list[int]) -> tuple[int, int]:
-        """Where in the first tensor an element comes from, and the longest stride on the way there."""
-        case, shape = self.case, tuple(self.tensor.shape)
-        strides = case.strides(case.first) if shape == case.source.shape else map(self._stride, shape)
-        moved = [(each, stride) for each, stride, n in zip(index, strides, shape, strict=True) if n > 1]
-        return sum(each * stride for each, stride in moved), max((stride for _, stride in moved), default=1)
-
-    def _stride(self, length: int) -> int:
-        return dict(zip(self.case.source.shape, self.case.strides(self.case.first), strict=True)).get(
-            length, 0
-        )
+        return Diagnosis(f"{what}; that is {where} of {self.case.first}{note}", "indexing", offset)
 
 
 def _misreadings(case: HugeCase) -> Iterator[tuple[int, Line, str, int]]:
@@ -157,10 +146,3 @@ def _misreadings(case: HugeCase) -> Iterator[tuple[int, Line, str, int]]:
         for cut, what in sorted(cuts.items(), key=lambda each: "bits" not in each[1]):
             if cut > 1:
                 yield length, replace(line, length=cut), what, cut
-
-
-def _spelt(offset: int, stride: int) -> str:
-    """A row may straddle the power of two, and the next few may be right by chance or be ignored."""
-    power = round(math.log2(max(offset, 1)))
-    is_near = offset and abs(offset - 2**power) <= min(max(3 * stride, 16), 2**power / 8)
-    return f"{offset:,} ({'' if offset == 2**power else 'about '}2^{power})" if is_near else f"{offset:,}"

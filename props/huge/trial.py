@@ -83,15 +83,11 @@ class Trial:
         return result
 
     def _problems(self, direction: str, outputs: Mapping[str, Tensor]) -> Iterator[Problem | None]:
-        case = self.case
-        wanted = {
-            n: x for n, x in case.expected(self.conditions.contract).items() if case.direction(n) == direction
-        }
-        case.operator.check_names(outputs, "the result", wanted)
-        for name, formula in wanted.items():
-            yield misshapen(
-                name, tuple(outputs[name].shape) if name in outputs else None, case.full(formula.shape)
-            )
+        case, formulas = self.case, self.case.expected(self.conditions.contract)
+        shapes = {n: case.full(x.shape) for n, x in formulas.items() if case.direction(n) == direction}
+        case.operator.check_names(outputs, "the result", shapes)
+        for name, shape in shapes.items():
+            yield misshapen(name, tuple(outputs[name].shape) if name in outputs else None, shape)
             yield misfit(case, name, outputs[name], self._device)
         for name, tensor in self._tensors.items():  # a write that wraps may land in another tensor
             is_alias = name == UPSTREAM and case.source.upstream == "shared"
@@ -118,12 +114,10 @@ class Trial:
         except Unsupported as error:
             raise _Ended(direction, "skipped", str(error) or "unsupported") from None
         except Exception as error:
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-                x in str(error) for x in _EXHAUSTION
-            ):
-                raise _Ended(
-                    direction, "refused", f"memory ran out while {activity}; allow more", "memory"
-                ) from None
+            is_exhaustion = any(each in str(error) for each in _EXHAUSTION)
+            if is_exhaustion or isinstance(error, MemoryError | torch.OutOfMemoryError):
+                message = f"memory ran out while {activity}; allow more"
+                raise _Ended(direction, "refused", message, "memory") from None
             if is_kernel:
                 raise _Ended(direction, "fail", raised(direction, error).message, "exception") from None
             raise

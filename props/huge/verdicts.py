@@ -60,9 +60,7 @@ class Result:
     def settings(self) -> str:
         """What tells this case from the others of its shape."""
         layout, options = self.recipe.layout, self.recipe.options.items()
-        shown = [
-            x if isinstance(x, str) else f"{name}={x}" for name, x in options if isinstance(x, str | bool)
-        ]
+        shown = [x if type(x) is str else f"{name}={x}" for name, x in options if type(x) in (str, bool)]
         return ", ".join(shown if layout == "contiguous" else [layout, *shown])
 
     @property
@@ -134,14 +132,13 @@ class Assessor:
         if not confirmed.scores[name].failing:
             return result("pass", confirmed)
         if not found and self.control().scores.get(name, Score()).failing:
-            shape = case.tensors[case.first].shape
-            found = Diagnosis(
-                f"it also fails at shape {shape}; `ulpcheck run` finds a small case", "any size"
+            why = (
+                f"it also fails at shape {case.tensors[case.first].shape}; `ulpcheck run` finds a small case"
             )
+            found = Diagnosis(why, "any size")
         why, kind, offset = found or output.otherwise(own)
-        return result(
-            "fail", confirmed, f"{name} is wrong ({kind}): {why}\n{_worst(output, confirmed)}", kind, offset
-        )
+        message = f"{name} is wrong ({kind}): {why}\n{_worst(output, confirmed)}"
+        return result("fail", confirmed, message, kind, offset)
 
 
 def _worst(output: Output, judgement: Judgement) -> str:

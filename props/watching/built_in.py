@@ -61,10 +61,10 @@ _STATES = ("exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
 
 def case_of(
-    name: str, given: Mapping[str, Any], results: list[Any], after: Mapping[str, Any]
+    name: str, given: Mapping[str, Any], returned: Any, after: Mapping[str, Any]
 ) -> tuple[Case, dict[str, torch.Tensor]] | None:
     """With the results by name. `after` has the arguments that the call changed."""
-    kind, names = CALLS[name]
+    (kind, names), results = CALLS[name], returned if isinstance(returned, list | tuple) else [returned]
     outputs = {key: each for key, each in zip(names, results, strict=False) if each is not None}
     arguments = {_SYNONYMS.get(key, key): each for key, each in given.items()}
     if name == "_fused_adam_" and arguments["weight_decay"]:  # only without that is it AdamW

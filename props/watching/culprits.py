@@ -23,9 +23,9 @@ from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.verdict import PRECISION
 from ulpcheck.props.watching.calls import CallJudge, Checked
-from ulpcheck.props.watching.lossy import Loss
+from ulpcheck.props.watching.lossy import Loss, widened
 from ulpcheck.props.watching.places import Place
-from ulpcheck.props.watching.watcher import Watcher
+from ulpcheck.props.watching.watcher import Event, Watcher
 
 _MOST_CALLS = 2000  # a loop in Python, which would take seconds to follow further
 
@@ -39,7 +39,7 @@ class Calls:
     """What one call of a kernel showed."""
 
     wrong: list[tuple[Place, Checked]] = field(default_factory=list)
-    losses: list[tuple[Place, str, Loss]] = field(default_factory=list)
+    losses: list[tuple[Place, Loss]] = field(default_factory=list)
     first_narrowed: str = ""
     count: int = 0
 
@@ -48,25 +48,21 @@ class Calls:
         calls = Calls()
         if internals.WATCHING.loss:
             return calls
-        watcher = Watcher(None, judgement.contract, calls, CallJudge())
+        watcher = Watcher(judgement.contract, calls._hear, CallJudge())
         with suppress(_Enough), kernel.context():
             device = torch.device(conditions.device)
             perform(kernel, judgement.case, device, conditions.mutates, within=watcher)
         calls.first_narrowed = watcher.losses.first_narrowed
         return calls
 
-    def checked(self, place: Place, checked: Checked) -> None:
-        self.count += 1
-        if checked.is_wrong or checked.known:
-            self.wrong.append((place, checked))
-        if self.count > _MOST_CALLS:
-            raise _Enough
-
-    def lossy(self, place: Place, call: str, loss: Loss) -> None:
-        self.losses.append((place, call, loss))
-
-    def unjudged(self, place: Place, call: str, reason: str) -> None:
-        pass
+    def _hear(self, place: Place, event: Event) -> None:
+        if isinstance(event, Loss):
+            self.losses.append((place, event))
+        elif isinstance(event, Checked):
+            self.count += 1
+            self.wrong += [(place, event)] if event.is_wrong or event.known else []
+            if self.count > _MOST_CALLS:
+                raise _Enough
 
     @property
     def known(self) -> list[str]:
@@ -86,15 +82,13 @@ def culprit(
     is_of_rounding = _passes_in_float64(kernel, judgement, conditions)
     graded = [(place, each, harm.of(each.judgement).rank != PRECISION) for place, each in calls.wrong]
     for place, checked, is_gross_too in sorted(graded, key=lambda each: is_gross and not each[2]):
-        rounds = any(fault.within for fault in checked.known)
-        if (is_of_rounding and (is_gross_too or not (is_gross and calls.losses))) or (
-            is_gross_too and not rounds
-        ):
+        is_by_rounding = is_of_rounding and (is_gross_too or not (is_gross and calls.losses))
+        if is_by_rounding or (is_gross_too and not any(fault.within for fault in checked.known)):
             inherited = "".join(f"; it inherits torch's known fault {x}" for x in checked.known)
-            return f"first wrong call: {checked.name}{place.line}, in {place.direction}{inherited}"
+            return f"first wrong call: {place.site}, in {place.direction}{inherited}"
     if is_of_rounding and calls.losses:
-        place, call, loss = max(calls.losses, key=lambda each: each[2].bits)
-        return f"loses it at: {call}{place.line}, in {place.direction}, which {loss.what}; {loss.remedy}"
+        place, loss = max(calls.losses, key=lambda each: each[1].bits)
+        return f"loses it at: {place.site}, in {place.direction}, which {loss.what}; {loss.remedy}"
     if is_of_rounding and rounds_its_steps and calls.first_narrowed:
         return f"first rounds at: {calls.first_narrowed}"
     return None
@@ -102,24 +96,19 @@ def culprit(
 
 class _InFloat64(internals.Onlooker):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        keywords = {
-            k: torch.float64 if getattr(x, "is_floating_point", 0) is True else x
-            for k, x in (kwargs or {}).items()
-        }
+        narrow = [
+            key for key, x in (kwargs or {}).items() if isinstance(x, torch.dtype) and x.is_floating_point
+        ]
         if not described(function).is_view and not described(function).functional:
-            args = mapped(lambda each: each.double() if each.is_floating_point() else each, args)
-        return function(*args, **keywords)
+            args = mapped(widened, args)
+        return function(*args, **(kwargs or {}) | dict.fromkeys(narrow, torch.float64))
 
 
 def _passes_in_float64(kernel: Kernel, judgement: Judgement, conditions: Conditions) -> bool:
     case = judgement.case
     assert case.recipe is not None
-    wide = replace(
-        case,
-        tensors={n: x.astype(np.float64) if x.dtype.name in FLOATS else x for n, x in case.tensors.items()},
-        output_dtype="float64",
-        recipe=replace(case.recipe, outputs={}),
-    )
+    tensors = {n: x.astype(np.float64) if x.dtype.name in FLOATS else x for n, x in case.tensors.items()}
+    wide = replace(case, tensors=tensors, output_dtype="float64", recipe=replace(case.recipe, outputs={}))
     widening = _InFloat64()  # type: ignore[no-untyped-call]
     with suppress(*MISUSE), kernel.context():
         found = perform(kernel, wide, torch.device(conditions.device), conditions.mutates, within=widening)
@@ -127,8 +116,6 @@ def _passes_in_float64(kernel: Kernel, judgement: Judgement, conditions: Conditi
             name: FLOATS[case.dtype_of(name)].round(each).astype(dtypes.NUMPY[case.dtype_of(name)])
             for name, each in found.outputs.items()
         }
-        again = judge(
-            case, Outcome(outputs, found.problems, found.skipped), judgement.contract, confirm=False
-        )
-        return not (again.problems or found.skipped)
+        outcome = Outcome(outputs, found.problems, found.skipped)
+        return not (found.skipped or judge(case, outcome, judgement.contract, confirm=False).problems)
     return False

@@ -3,51 +3,34 @@
 import functools
 import inspect
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakSet
 
 import torch
 from torch.nn import Module
 
-from ulpcheck.props.verdicts.account import Account
 from ulpcheck.props.watching.module_calls import ModuleCall
 from ulpcheck.props.watching.places import FORWARD
-from ulpcheck.props.watching.sampling import Sampler
+from ulpcheck.props.watching.reading import is_judging
 from ulpcheck.props.watching.watcher import Watcher
 
-ELEMENTS, OPERATIONS = 2**18, 2**24  # of one result's sample
+References = Mapping[type[Module], Callable[..., Any]]
 
 
 class Kernels:
     """It wraps `forward` itself, since hooks would miss a call of that by name."""
 
-    def __init__(
-        self,
-        watcher: Watcher,
-        given: Mapping[type, Callable[..., Any]],
-        accounts: defaultdict[Module, Account],
-        undo: ExitStack,
-    ) -> None:
-        self._watcher, self._references, self._undo = watcher, given, undo
-        self._sampler = Sampler(ELEMENTS, OPERATIONS)
-        self._accounts = accounts  # of those that were called, in this step or an earlier one
-        self._open: list[Module] = []
-        self._has_ended = False
-        # Until its backward begins only autograd's graph holds a call, so that the two are freed together.
-        self._calls: WeakSet[ModuleCall] = WeakSet()
-        self._in_backward: dict[ModuleCall, None] = {}
-        kinds = {
-            each for key in given for each in _with_subclasses(key) if each is key or "forward" in vars(each)
-        }
+    def __init__(self, watcher: Watcher, references: References) -> None:
+        self._watcher, self._references, self._accounts = watcher, references, watcher.judge.accounts
+        self._has_ended = False  # a copy of a module may keep its wrapper
+        kinds = {x for key in references for x in _with_subclasses(key) if x is key or "forward" in vars(x)}
         forwards = {kind: inspect.getattr_static(kind, "forward") for kind in kinds}
         self._wrappers = {kind: self._wrapped(x) for kind, x in forwards.items() if inspect.isfunction(x)}
-        self._patches = undo.enter_context(ExitStack())
+        self._patches = watcher.undo.enter_context(ExitStack())
         self._patch()
-        undo.callback(self._give_up)
+        watcher.undo.callback(setattr, self, "_has_ended", True)
 
     def _patch(self) -> None:
         for kind, wrapper in self._wrappers.items():
@@ -70,17 +53,16 @@ class Kernels:
             return self._called(module, forward, arguments, keywords)
 
         if is_compiled := _is_compiled(module):
-            self._undo.enter_context(warnings.catch_warnings())
+            self._watcher.undo.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")  # they are ours
-        attributes, inner = vars(module), module._modules.get("_orig_mod")  # of what torch.compile returns
-        original = module if inner is None else inner
+        attributes, original = vars(module), _original(module)
         for name in ("forward", "_compiled_call_impl") if self._key(original) else ():
             if own := attributes.get(name):
                 # A deep copy of the module copies a partial's arguments, and would share a closure's.
                 attributes[name] = functools.partial(call, original, own)
-                self._undo.callback(attributes.__setitem__, name, own)
+                self._watcher.undo.callback(attributes.__setitem__, name, own)
 
-    def _key(self, module: Module) -> type | None:
+    def _key(self, module: Module) -> Any:
         return next((each for each in type(module).__mro__ if each in self._references), None)
 
     def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,40 +73,23 @@ class Kernels:
         return wrapper
 
     def _called(self, module: Module, forward: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or self._has_ended
-            or self._watcher.is_judging()
-            or module in self._open
-        ):
+        watcher, call = self._watcher, None
+        if torch.compiler.is_compiling() or self._has_ended or is_judging() or module in watcher.open_kernels:
             return forward(*arguments, **keywords)
-        watcher, name, key, call = self._watcher, type(module).__name__, self._key(module), None
-        assert key is not None
-        place = watcher.places.here()._replace(
-            module=watcher.places.paths.get(module, name), direction=FORWARD
-        )
-        account = self._accounts[module]
-        with watcher.noting(place, name, is_needed=True):
-            reference = functools.partial(self._references[key], module)
-            shared = watcher, self._sampler, self._in_backward
-            call = ModuleCall(*shared, account, place, reference, arguments, keywords)
-            self._calls.add(call)
-        self._open.append(module)
-        watcher.is_within_a_kernel = True
+        place = watcher.places.here(name := type(module).__name__)
+        place = place._replace(module=watcher.places.paths.get(module, name), direction=FORWARD)
+        with watcher.noting(place, is_needed=True):
+            reference = functools.partial(self._references[self._key(module)], module)
+            call = ModuleCall(watcher, place, reference, arguments, keywords)
+        watcher.open_kernels.append(module)
         try:
             returned = forward(*arguments, **keywords)
         finally:
-            self._open.pop()
-            watcher.is_within_a_kernel = bool(self._open)
+            watcher.open_kernels.pop()
         if call:
-            with watcher.noting(place, name, is_needed=True):
+            with watcher.noting(place, is_needed=True):
                 returned = call.end_forward(returned)
         return returned
-
-    def _give_up(self) -> None:
-        self._has_ended = True
-        for call in [*self._in_backward, *self._calls]:
-            call.close()
 
     def doubts(self) -> Iterator[str]:
         """Why the step is no pass, though nothing failed."""
@@ -158,10 +123,8 @@ class Kernels:
 
     def _compiled(self) -> set[Module]:
         """Those inside compiled code that was not judged as a whole."""
-        roots = [x._modules.get("_orig_mod", x) for x in self._watcher.places.paths if _is_compiled(x)]
-        return {
-            x for each in roots if each is not None and each not in self._accounts for x in each.modules()
-        }
+        roots = [_original(each) for each in self._watcher.places.paths if _is_compiled(each)]
+        return {each for root in roots if root not in self._accounts for each in root.modules()}
 
     def _label(self, module: Module) -> str:
         path = self._watcher.places.paths.get(module)
@@ -172,6 +135,12 @@ def _with_subclasses(kind: type[Module]) -> Iterator[type[Module]]:
     yield kind
     for each in kind.__subclasses__():
         yield from _with_subclasses(each)
+
+
+def _original(module: Module) -> Module:
+    """That which torch.compile was given, if this is what it returned."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
 
 
 def _is_compiled(module: Module) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import re
 import threading
 from collections import ChainMap
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch.optim import optimizer as steps
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
 from ulpcheck.props.tracing.overloads import tensors_in
-from ulpcheck.props.watching.reading import local
+from ulpcheck.props.watching.reading import dense, is_judging, local
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 _ENGINE = torch.autograd.graph.__file__
@@ -24,6 +25,11 @@ class Place(NamedTuple):
     module: str  # its path, or for the optimiser a parameter's
     direction: str
     line: str  # as " (at file.py:12)"
+    call: str
+
+    @property
+    def site(self) -> str:
+        return self.call + self.line
 
 
 def folded(path: str) -> str:
@@ -34,25 +40,25 @@ def folded(path: str) -> str:
 class Places:
     """Without a model, each outermost module is named by its class."""
 
-    def __init__(self, model: torch.nn.Module | None) -> None:
+    def __init__(self) -> None:
         self.paths: dict[torch.nn.Module, str] = {}
-        self.on_module: Any = lambda module: None
-        self._model, self._open = model, list[str]()
+        self.weights: dict[int, torch.Tensor] = {}  # the parameters, by storage
+        self._names: dict[int, str] = {}  # theirs, by storage; in a step, for their gradients and states too
+        self._open: list[str] = []
+        self._stepping: str | None = None
         # By the thread that made the node and its number there, since each thread counts for itself.
         self._by_node: ChainMap[tuple[int, int], Place] = ChainMap()
         self._thread = threading.get_ident()
-        self._parameters: dict[int, str] = {}  # by storage; in a step, their gradients and states too
-        self._stepping: str | None = None
-        self.weights: dict[int, torch.Tensor] = {}  # the parameters alone, by storage
 
-    def follow(self, undo: ExitStack, is_ours: Any) -> None:
-        """`is_ours()` tells the watched code from ulpcheck's own calls of the same modules."""
-
+    def follow(
+        self, model: torch.nn.Module | None, undo: ExitStack, on_module: Callable[[Any], None]
+    ) -> None:
         def guarded(hook: Any) -> Any:
-            return lambda *given: None if torch.compiler.is_compiling() or is_ours() else hook(*given)
+            return lambda *given: None if torch.compiler.is_compiling() or is_judging() else hook(*given)
 
-        if self._model is not None:
-            self._adopt(self._model, "")
+        self._on_module = on_module
+        if model is not None:
+            self._adopt(model, "")
         for handle in (
             hooks.register_module_forward_pre_hook(guarded(self._enter)),
             hooks.register_module_forward_hook(guarded(self._leave), always_call=True),
@@ -61,18 +67,16 @@ class Places:
         ):
             undo.callback(_with_a_steady_key(handle).remove)
 
-    def here(self, arguments: Any = ()) -> Place:
+    def here(self, call: str, arguments: Any = ()) -> Place:
         node = internals.running_node()
         line = users_place(itertools.takewhile(lambda frame: frame[0] != _ENGINE, stack()))
         if node is not None and not self._open:
-            made = self._maker_of(node)
-            return Place(
-                self.parameter([getattr(node, "variable", None)]) or made.module, BACKWARD, line or made.line
-            )
+            made, parameter = self._maker_of(node), self.parameter([getattr(node, "variable", None)])
+            return Place(parameter or made.module, BACKWARD, line or made.line, call)
         if self._stepping is not None and not self._open and not torch.is_grad_enabled():
             self._stepping = self.parameter(arguments) or self._stepping
-            return Place(self._stepping, OPTIMIZER, line)
-        place = Place(self._open[-1] if self._open else "", FORWARD, line)
+            return Place(self._stepping, OPTIMIZER, line, call)
+        place = Place(self._open[-1] if self._open else "", FORWARD, line, call)
         self._by_node.setdefault((threading.get_ident(), internals.next_node_number() - 1), place)
         return place
 
@@ -80,21 +84,20 @@ class Places:
         """A device's thread that calls backward itself, as checkpointing does, runs nodes of its own."""
         number, own = internals.number_of(node), threading.get_ident()
         is_own = (own, number) in self._by_node and any(file == _ENGINE for file, _ in stack())
-        return self._by_node.get((own if is_own else self._thread, number), Place("", "", ""))
+        return self._by_node.get((own if is_own else self._thread, number), Place("", "", "", ""))
 
     def parameter(self, arguments: Any) -> str:
-        keys = (internals.storage_key(each) for each in _plain(arguments))
-        return next((self._parameters[key] for key in keys if key in self._parameters), "")
+        return next((self._names[key] for key in _by_storage(arguments) if key in self._names), "")
 
     def _adopt(self, root: torch.nn.Module, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix):
             if module not in self.paths:
                 self.paths[module] = path
-                self.on_module(module)
+                self._on_module(module)
         for path, parameter in root.named_parameters(prefix=prefix):
-            for each in _plain(parameter):
-                self._parameters.setdefault(internals.storage_key(each), path)
-                self.weights[internals.storage_key(each)] = each
+            for key, each in _by_storage(parameter).items():
+                self._names.setdefault(key, path)
+                self.weights[key] = each
 
     def _enter(self, module: torch.nn.Module, _: Any) -> None:
         if module not in self.paths and not self._open:
@@ -105,14 +108,14 @@ class Places:
         del self._open[-1:]
 
     def _begin_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self._stepping, self._own = "", dict(self._parameters)
+        self._stepping, self._own = "", dict(self._names)
         for each in (x for group in optimizer.param_groups for x in group["params"]):
-            self.weights |= {internals.storage_key(x): x for x in _plain(each)}
-            companions = _plain([each.grad, optimizer.state.get(each, {})])
-            self._parameters |= dict.fromkeys(map(internals.storage_key, companions), self.parameter([each]))
+            self.weights |= _by_storage(each)
+            companions = _by_storage([each.grad, optimizer.state.get(each, {})])
+            self._names |= dict.fromkeys(companions, self.parameter(each))
 
     def _end_step(self, *_: Any) -> None:
-        self._stepping, self._parameters = None, self._own
+        self._stepping, self._names = None, self._own
         self._by_node = ChainMap({}, self._by_node.maps[0])  # a graph seldom outlives two steps
 
 
@@ -126,7 +129,7 @@ def _with_a_steady_key(handle: Any) -> Any:
     return handle
 
 
-def _plain(tensors: Any) -> list[torch.Tensor]:
+def _by_storage(tensors: Any) -> dict[int, torch.Tensor]:
     """Those that torch's calls see, which for a DTensor is its local part."""
-    found = map(local, tensors_in(tensors))
-    return [x for x in found if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided]
+    plain = [x for x in map(local, tensors_in(tensors)) if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    return {internals.storage_key(each): each for each in dense(plain)}

@@ -1,5 +1,6 @@
 """Reading a step's tensors without disturbing it: from a device, from other ranks, or where they lie."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,9 +8,17 @@ from typing import Any
 import torch
 
 from ulpcheck.errors import BadValue
+from ulpcheck.props.process.internals import without_modes
 from ulpcheck.props.references.modules import restored
+from ulpcheck.props.tracing.overloads import tensors_in
 
+THREAD = "ulpcheck-judge"
 CAPTURED = "it ran in the capture of a CUDA graph, where nothing can be read; watch a step without the graph"
+
+
+def is_judging() -> bool:
+    """Whether this is ulpcheck's own call, and not the watched code's."""
+    return threading.current_thread().name.startswith(THREAD)
 
 
 def is_capturing() -> bool:
@@ -19,6 +28,10 @@ def is_capturing() -> bool:
 def has_no_values(tensor: torch.Tensor) -> bool:
     """As when a DTensor or the compiler works out shapes."""
     return tensor.is_meta or hasattr(tensor, "fake_mode")
+
+
+def dense(tensors: Any) -> list[torch.Tensor]:
+    return [each for each in tensors_in(tensors) if each.layout is torch.strided]
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,20 +59,19 @@ def is_distributed(tensor: torch.Tensor) -> bool:
 
 def local(tensor: Any) -> Any:
     """This rank's part of a DTensor. Any other tensor as it is."""
-    with torch.no_grad():
-        return tensor.to_local() if is_distributed(tensor) else tensor
+    if not is_distributed(tensor):
+        return tensor
+    with torch.no_grad(), without_modes():  # a parameter's is a new view, which a fake mode would refuse
+        return tensor.to_local()
 
 
-def mesh_of(tensors: Iterable[Any]) -> Any:
-    """The largest one that any of them is spread over, or None."""
-    meshes = [each.device_mesh for each in tensors if is_distributed(each)]
-    return max(meshes, key=lambda each: each.size(), default=None)
-
-
-def require_one_call(mesh: Any, tensors: Iterable[torch.Tensor]) -> None:
-    """DTensors are judged whole, so the plain tensors beside them must be alike on all ranks."""
+def require_one_call(given: Iterable[Any], tensors: Iterable[torch.Tensor]) -> None:
+    """Any DTensors among the `given` are judged whole, so the plain `tensors` must be alike on all ranks."""
+    if not (meshes := [each.device_mesh for each in given if is_distributed(each)]):
+        return
     from torch.distributed.tensor import DTensor, Shard
 
+    mesh = max(meshes, key=lambda each: each.size())
     sums = [x.detach().double().nan_to_num().sum().cpu() for x in tensors if not is_distributed(x)]
     own = torch.stack([torch.zeros((), device="cpu"), *sums]).sum().reshape(1).to(mesh.device_type)
     if len(set(copied(DTensor.from_local(own, mesh, [Shard(0)] * mesh.ndim)).tolist())) > 1:

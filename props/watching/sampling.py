@@ -1,9 +1,8 @@
 """Judging a part of a call's results: a few boxes of each, from only what those depend on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,10 @@ _IN_A_PRODUCT = 1 / 64
 # is judged only in the first call of those shapes. A call's cheapest result always is.
 _COSTLY = 64
 _GOLDEN = 0.6180339887498949
-
+_BOXES = 3  # the first along every axis, the last, and one that moves from call to call
 
 Position = tuple[int, ...]
-_BOXES = 3  # the first along every axis, the last, and one that moves from call to call
+Suspects = Mapping[str, Position]  # by the name of their result
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +34,9 @@ class SampledCase(Case):
     """A case whose results are cut to their `boxes`, joined along the first axis. Others are left out."""
 
     boxes: dict[str, list[Region]] = field(default_factory=dict)
-    has_masks: bool = False
+    has_nonfinite: bool = False  # it has masks, which is known without a scan
     _formulas: dict[Any, dict[str, Bounded]] = field(default_factory=dict, init=False)
-
-    @cached_property
-    def has_nonfinite(self) -> bool:
-        return self.has_masks
-
-    @cached_property
-    def has_nonfinite_gradients(self) -> bool:
-        return False
-
-    @property
-    def has_reference(self) -> bool:
-        return False
+    has_nonfinite_gradients = has_reference = False
 
     def whole(self, contract: Contract, **reading: Any) -> dict[str, Bounded]:
         if (key := (contract, *reading.items())) not in self._formulas:
@@ -59,10 +47,11 @@ class SampledCase(Case):
         self, contract: Contract, planned: Graph | None = None, **reading: Any
     ) -> dict[str, Bounded]:
         formulas = self.whole(contract, **reading)
-        pieces = {
-            n: [formulas[n][tuple(slice(*span) for span in box)] for box in x] for n, x in self.boxes.items()
-        }
-        return {name: concatenate(each, 0) if each[1:] else each[0] for name, each in pieces.items()}
+        return {name: self.cut(name, formulas[name], concatenate) for name in self.boxes}
+
+    def cut(self, name: str, result: Any, join: Callable[..., Any]) -> Any:
+        pieces = [result[tuple(slice(*span) for span in box)] for box in self.boxes[name]]
+        return join(pieces, 0) if pieces[1:] else pieces[0]
 
 
 @dataclass
@@ -74,36 +63,25 @@ class Sampler:
     _extents: dict[Any, tuple[Shape, float]] = field(default_factory=dict)
 
     def part(
-        self,
-        case: Case,
-        outcome: Outcome,
-        contract: Contract,
-        number: int,
-        has_masks: bool,
-        suspects: Mapping[str, Position],
+        self, case: Case, outcome: Outcome, contract: Contract, number: int, masks: bool, suspects: Suspects
     ) -> tuple[SampledCase, Outcome]:
         """One box moves with `number`. A result's suspect element gets another, whatever that costs."""
-        fields = (case.tensors, case.options, case.output_dtype, case.placements)
-        part = SampledCase(case.operator.judged_with(invariants=None), *fields, has_masks=has_masks)
+        fields, outputs = (case.tensors, case.options, case.output_dtype, case.placements), outcome.outputs
+        part = SampledCase(case.operator.judged_with(invariants=None), *fields, has_nonfinite=masks)
         formulas, shapes = part.whole(contract), tuple(each.shape for each in case.tensors.values())
-        if misshapen := {
-            n: [whole(x.shape)] for n, x in formulas.items() if outcome.outputs.get(n, x).shape != x.shape
-        }:
-            part.boxes.update(misshapen)
-            return part, Outcome({name: outcome.outputs[name] for name in misshapen})
-        keys = {name: (case.operator.name, name, got.shape, shapes) for name, got in outcome.outputs.items()}
+        if misshapen := {n: x for n, x in outputs.items() if x.shape != formulas[n].shape}:
+            part.boxes.update({name: [whole(formulas[name].shape)] for name in misshapen})
+            return part, Outcome(misshapen)
+        keys = {name: (case.operator.name, name, got.shape, shapes) for name, got in outputs.items()}
         new = {key: self._extent(formulas[name]) for name, key in keys.items() if key not in self._extents}
         self._extents |= new
         affordable = max(_COSTLY * self.operations, min(self._extents[key][1] for key in keys.values()))
-        outputs = {}
         for name, key in keys.items():
-            (extent, cost), got = self._extents[key], outcome.outputs[name]
+            extent, cost = self._extents[key]
             if key in new or cost <= affordable or name in suspects:
-                boxes = part.boxes[name] = _placed(extent, got, number, suspects.get(name))
-                outputs[name] = (
-                    np.concatenate([cut(got, box) for box in boxes]) if boxes[1:] else cut(got, boxes[0])
-                )
-        return part, Outcome(outputs, device=outcome.device)
+                part.boxes[name] = _placed(extent, outputs[name], number, suspects.get(name))
+        taken = {name: np.asarray(part.cut(name, outputs[name], np.concatenate)) for name in part.boxes}
+        return part, Outcome(taken, device=outcome.device)
 
     def _extent(self, formula: Bounded) -> tuple[Shape, float]:
         """Of one box, with the cost of them all."""

@@ -80,8 +80,7 @@ def test_a_step_cannot_begin_inside_itself():
         pytest.fail("the step ran")
 
 
-def test_a_long_run_keeps_a_limited_record_and_counts_every_call(monkeypatch):
-    monkeypatch.setattr("ulpcheck.tools.watch_log._MOST_SAMPLES", 4)
+def test_a_long_run_keeps_a_limited_record_and_counts_every_call():
     watching = ulpcheck.watch(model := nn.Sequential(Norm(8)), {Norm: plain_norm})
     for _ in range(6):
         with watching as report:

@@ -33,9 +33,8 @@ def enter(run: Run, result: Result) -> None:
     ratio = math.inf if math.isnan(result.ratio) else result.ratio
     resolution = result.resolution if verdict == "pass" else math.inf
     figures = (ratio, resolution, elements, 0) if sees else (0.0, resolution, elements, elements)
-    run.samples.append(
-        Sample(direction, direction, run.cases, "huge", size, *figures, sees, verdict == "known")
-    )
+    is_excused = verdict == "known"
+    run.samples.append(Sample(direction, direction, run.cases, "huge", size, *figures, sees, is_excused))
 
 
 @dataclass(repr=False)

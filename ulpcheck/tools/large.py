@@ -102,34 +102,26 @@ def run(
 ) -> LargeReport:
     """Whatever is refused is said before anything runs. Ctrl-C keeps the results so far."""
     device, seed = torch.device(planned[0][0].conditions.device), planned[0][1].seed
-    room = min(
-        budget.free_memory(device), sys.maxsize if max_memory is None else budget.parse_size(max_memory)
-    )
+    limit = sys.maxsize if max_memory is None else budget.parse_size(max_memory)
     print(f"ulpcheck: large, seed {seed}", flush=True)
     runs = {(recipe.operator, job.dtype): replace(blank(job), directions=[]) for job, recipe in planned}
-    report, ready = LargeReport.of(seed, list(runs.values())), []
-
-    def keep(job: Job, result: Result) -> None:
-        report.results.append(result)
-        record(runs[result.recipe.operator, job.dtype], job, result)
+    report, room = LargeReport.of(seed, list(runs.values())), min(limit, budget.free_memory(device))
 
     def hear(job: Job, recipe: HugeRecipe, event: Phase | Result) -> None:
-        if isinstance(event, Result):
-            keep(job, event)
-            print(f"{event.label}: {event.verdict}", file=sys.stderr)
-        else:
-            shown.show(f"{Result(recipe, event.direction, '').label}: {event.activity}")
+        if isinstance(event, Phase):
+            return shown.show(f"{Result(recipe, event.direction, '').label}: {event.activity}")
+        report.results.append(event)
+        record(runs[recipe.operator, job.dtype], job, event)
+        reason = f": {event.message}" if event.verdict == "refused" else ""
+        print(f"{event.label}: {event.verdict}{reason}", file=sys.stderr)
 
+    ready = []
     for job, recipe in planned:
-        shares = may_share and not job.conditions.mutates
-        fitting, refusals = budget.fitted(
-            job.space.operator, recipe, room, bool(job.kernel.reference), shares
-        )
+        is_torchs, shares = bool(job.kernel.reference), may_share and not job.conditions.mutates
+        fitting, refusals = budget.fitted(job.space.operator, recipe, room, is_torchs, shares)
         ready += [(job, fitting)] if fitting else []
         for each in refusals:
-            keep(job, each)
-    for each in report.results if ready else []:  # with nothing to wait for, the report says it
-        print(f"refused: {each.label}: {each.message}", file=sys.stderr)
+            hear(job, recipe, each)
     try:
         with shared(), Progress(len(ready), "cases") as shown:
             for job, recipe in ready:
@@ -151,9 +143,8 @@ def _run_one(job: Job, recipe: HugeRecipe, room: int, tell: Callable[[Phase | Re
     """In a new worker, so that each case starts with all the memory, and a working device."""
     try:
         with Worker() as worker:
-            worker.call(
-                _tried, job, recipe, known(job), room, timeout=job.conditions.timeout, on_progress=tell
-            )
+            arguments = job, recipe, known(job), room
+            worker.call(_tried, *arguments, timeout=job.conditions.timeout, on_progress=tell)
     except Died as died:
         phase = died.progress if isinstance(died.progress, Phase) else Phase("forward", "building")
         # Only the system sends SIGKILL, and for want of memory, which is no verdict on the kernel.

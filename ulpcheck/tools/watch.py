@@ -1,7 +1,8 @@
 """`ulpcheck.watch`: judging every call of a training step, or of every Nth step of a run."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ContextDecorator, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,14 +11,12 @@ from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.contracts import Contract
 from ulpcheck.props.process.internals import WATCHING
 from ulpcheck.props.watching.calls import CallJudge
-from ulpcheck.props.watching.modules import Kernels
+from ulpcheck.props.watching.modules import Kernels, References
 from ulpcheck.props.watching.watcher import Watcher
 from ulpcheck.report.environment import environment
 from ulpcheck.report.model import Report
 from ulpcheck.report.results import STEP, Run, Shard
 from ulpcheck.tools.watch_log import Log
-
-References = Mapping[type[torch.nn.Module], Callable[..., Any]]
 
 
 def watch(
@@ -44,7 +43,12 @@ def watch(
     The report is filled in when the block ends. A wrong call is in its `failures`, and nothing is raised.
     Whatever could not be judged is named in an `UncheckedWarning`.
     """
-    _check(model, references := {} if references is None else references)
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise BadType(f"watch takes a torch.nn.Module or nothing, not a {type(model).__name__}")
+    references = {} if references is None else references
+    pairs: Any = references.items() if isinstance(references, Mapping) else [(None, None)]
+    if not all(isinstance(k, type) and issubclass(k, torch.nn.Module) and callable(v) for k, v in pairs):
+        raise BadType("references maps classes of modules to functions, as in {FusedNorm: plain_norm}")
     if type(every) is not int or every < 1:
         raise BadValue(f"every must be a whole number of steps, 1 or more; not {every!r}")
     return Watch(model, references, Contract.named(contract), every)
@@ -58,15 +62,15 @@ class Watch(ContextDecorator):
     ) -> None:
         self.step, self.report = 0, Report(0, [], {})
         self._model, self._references, self._contract, self._every = model, references, contract, every
-        self._log, self._judge, self._warned = Log(), CallJudge(), set[object]()
-        self._block: ExitStack | None = None
+        self._log = Log(Run(STEP, "watch", "", "cpu", contract.name, [], []))
+        self._judge, self._warned = CallJudge(), set[object]()
+        self._block: AbstractContextManager[None] | None = None
 
     def __enter__(self) -> Report:
         if self._block:
             raise BadValue("this watch is already inside a step; enter it once for each step")
-        block = ExitStack()
-        if not self.step % self._every:
-            block.enter_context(self._watched())
+        block = nullcontext() if self.step % self._every else self._watched()
+        block.__enter__()
         self._block = block
         return self.report
 
@@ -79,22 +83,22 @@ class Watch(ContextDecorator):
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        log, contract = self._log, self._contract
+        log = self._log
+        log.step = self.step
         if WATCHING.loss:  # the step still runs
-            self.report.runs = [Run(STEP, "watch", "", "cpu", contract.name, [], [], doubt=WATCHING.loss)]
+            self.report.runs = [replace(log.run, doubt=WATCHING.loss)]
             yield
             return
-        log.step, watcher, is_finished = self.step, Watcher(self._model, contract, log, self._judge), False
+        watcher = Watcher(self._contract, log.hear, self._judge)
+        kernels = Kernels(watcher, self._references)
         try:
-            with ExitStack() as undo:
-                kernels = Kernels(watcher, self._references, log.accounts, undo)
-                watcher.places.on_module = kernels.attach
-                with watcher.watching(undo):
-                    yield
-                    is_finished = True
+            with watcher.watching(self._model, kernels.attach):
+                yield
+        except BaseException:
+            log.run.doubt = "an exception ended the block"
+            raise
         finally:
-            log.doubt = log.doubt if is_finished else "an exception ended the block"
-            self._publish(log.written_up(contract.name, kernels, watcher, self._every > 1 or log.step > 0))
+            self._publish(log.written_up(kernels, watcher.origins, self._every > 1 or log.step > 0))
 
     def _publish(self, run: Run) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -110,11 +114,3 @@ class Watch(ContextDecorator):
         if not kinds <= self._warned:
             self._warned |= kinds
             warn("the step", [*filter(None, [run.doubt]), *run.warnings], 2)
-
-
-def _check(model: Any, references: Any) -> None:
-    if model is not None and not isinstance(model, torch.nn.Module):
-        raise BadType(f"watch takes a torch.nn.Module or nothing, not a {type(model).__name__}")
-    pairs = references.items() if isinstance(references, Mapping) else [(None, None)]
-    if not all(isinstance(k, type) and issubclass(k, torch.nn.Module) and callable(v) for k, v in pairs):
-        raise BadType("references maps classes of modules to functions, as in {FusedNorm: plain_norm}")
