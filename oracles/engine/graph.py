@@ -72,26 +72,13 @@ class Node:
 
 
 class Leaf(Node):
-    """An array that the formula is given.
-
-    A blank one holds zeros until it is filled, so that a graph can be built, and its shapes known, first.
-    """
+    """An array that the formula is given. A blank one holds zeros, in a graph that gives only shapes."""
 
     def __init__(
         self, primitive: Primitive, arithmetic: Arithmetic, array: Array, name: str = "", **params: Any
     ) -> None:
         super().__init__(primitive, (), array.shape, params, arithmetic=arithmetic)
-        self._array, self.dtype, self.name = array, array.dtype, name
-        self.is_blank = self.was_read_blank = False
-
-    @property
-    def array(self) -> Array:
-        self.was_read_blank |= self.is_blank
-        return self._array
-
-    def fill(self, array: Array) -> None:
-        assert (array.shape, array.dtype) == (self.shape, self.dtype)
-        self._array, self.is_blank = array, False
+        self.array, self.dtype, self.name, self.is_blank = array, array.dtype, name, False
 
     def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
         return reading.step(self, cut(self.array, region))

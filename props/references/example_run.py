@@ -12,7 +12,6 @@ import torch
 
 from ulpcheck.errors import BadValue, OutsideDomain
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
 from ulpcheck.oracles.formats import FLOATS, Array, narrowest
 from ulpcheck.props.cases import dtypes
@@ -29,7 +28,7 @@ from ulpcheck.props.references.modules import attributes_of, modules_of, owner_o
 from ulpcheck.props.references.observed import Observed
 from ulpcheck.props.references.probing import HostFirst
 from ulpcheck.props.references.scans import scan_axes
-from ulpcheck.props.references.traced import Traced
+from ulpcheck.props.references.traced import Traced, stored_in
 
 _STATISTICS = ("running_mean", "running_var")
 MASKING = -(2.0**13)  # beyond this a negative number is a mask, and says nothing of the others' size
@@ -71,7 +70,7 @@ class ExampleRun:
         """With some arguments in the place of the example's. Also its results, and the opaque ones."""
         given, observed = self.arrays | self.call.options | dict(changes), Observed()
         arithmetic = Arithmetic(STANDARD, narrowest(each.dtype.name for each in self.arrays.values()))
-        stored = {name: Bounded.stored(given[name], arithmetic, name) for name in self.arrays}
+        stored = stored_in(arithmetic, {name: given[name] for name in self.arrays})
         formula = replace(self.formula(), watch=observed.watch)
         results = formula(**stored, **{name: plain(given[name]) for name in self.call.options})
         observed.finish(formula.called.assigned)

@@ -77,9 +77,8 @@ class Modules:
         names |= _matched(others, call.parameters) if call.parameters and others else {}
         self._takes_parameters = bool(others) or owner in self._named
         tables = [module._parameters for root in self._modules for module in root.modules()]
-        self._parameters = [
-            (t, key, x, names[id(x)]) for t in tables for key, x in t.items() if id(x) in names
-        ]
+        slots = [(table, key, each) for table in tables for key, each in table.items() if id(each) in names]
+        self._parameters = [(table, key, each, names[id(each)]) for table, key, each in slots]
         self._buffers = [each for root in self._modules for each in _buffers(root, owner, call)]
         self._kept: ExitStack | None = None
         self.has_modules = bool(self._modules)
@@ -115,11 +114,8 @@ class Modules:
         device = next(each.device for each in given.values() if torch.is_tensor(each))
         for _, module, key, state, handed in self._buffers:
             own = module._buffers[key]
-            name = str(own.dtype).removeprefix("torch.")
-            dtype, source = (
-                getattr(torch, self._call.casts.get(name, name)),
-                own if handed is None else handed,
-            )
+            cast = self._call.casts.get(str(own.dtype).removeprefix("torch."))
+            source, dtype = own if handed is None else handed, getattr(torch, cast) if cast else own.dtype
             module._buffers[key] = given[state] if state else source.to(device, dtype, copy=True)
         yield
         for name, module, key, state, handed in self._buffers:

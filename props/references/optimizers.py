@@ -1,6 +1,5 @@
 """Two optimisers as the reference and the kernel: recognising them, and making an example for `Steps`."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +39,7 @@ def example_of_steps(reference: Any, kernel: Any, example: Any, may_crash: bool)
 def _parameters(example: Any) -> list[Tensor]:
     if isinstance(example, tuple) and len(example) == 1 and not torch.is_tensor(example[0]):
         example = example[0]
-    found = list(example) if isinstance(example, list | tuple | Iterator | torch.nn.ParameterList) else []
+    found = list(example) if isinstance(example, list | tuple | torch.nn.ParameterList) else []
     are_weights = all(torch.is_tensor(each) and each.is_floating_point() for each in found)
     are_arguments = isinstance(example, tuple) and not all(isinstance(x, torch.nn.Parameter) for x in found)
     return [each.detach() for each in found] if are_weights and not are_arguments else []

@@ -152,7 +152,7 @@ class Recogniser:
                 rows = {(n, at): self.arrays[n].shape[:at] for n, at in alike}
                 buffers = {n: (x.index(values.size), at) for (n, at), x in rows.items() if values.size in x}
                 kinds, least = self._kinds(name, "lengths", values), min(int(values.min()), 1)
-                found = Lengths(kinds, (tensor, axis), least, spare, buffers)
+                found = Lengths(kinds, (tensor, axis), least, spare, buffers, table="")
                 return self._with_unread_buffers(found, np.full_like(values, 2 - spare))
         return None
 
@@ -194,8 +194,8 @@ class Recogniser:
         may_share = not is_written and (len(np.unique(used)) < used.size or pages < entries.size)
         kinds = {name: "lengths", table: "a page table"} | self._kinds(name, "lengths", given)
         pinned = dict.fromkeys([*places, (table, self.arrays[table].ndim - 1)], "a page table indexes it")
-        of_lengths = kinds, places[1], min(int(given.min()), 1), spare, pools
-        found = structures.Pages(*of_lengths, table, pages, filler, may_share, pinned=pinned)
+        of_lengths = kinds, places[1], min(int(given.min()), 1), spare, pools, table
+        found = structures.Pages(*of_lengths, pages, filler, may_share, pinned=pinned)
         return self._with_unread_buffers(found, np.minimum(given, 1))
 
     def _indices(self, name: str) -> Structure | None:

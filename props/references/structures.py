@@ -100,6 +100,7 @@ class Lengths(Structure):
     least: int
     spare: int  # slots past its length that a sequence uses, as where the reference appends a token
     buffers: Mapping[str, tuple[int, int]]  # those whose other slots it never reads, with their two axes
+    table: str  # of each sequence's pages; with none, each row of a buffer is one
 
     def _drawn(self, shapes: Shapes, size: int, pattern: str, stream: Stream) -> dict[str, Array]:
         return self._spelt(self._lengths(shapes[self.first], size - self.spare, _BLOCKS, pattern, stream))
@@ -118,21 +119,17 @@ class Lengths(Structure):
 
     def unread(self, shapes: Shapes, drawn: Mapping[str, Array]) -> dict[str, Slots]:
         found, lengths = {}, drawn[self.first] + self.spare
+        table = drawn[self.table] if self.table else np.arange(lengths.size)[:, None]
         for name, axes in self.buffers.items():
-            is_read = read_slots(self._table(drawn), lengths, *(shapes[name][axis] for axis in axes))
+            is_read = read_slots(table, lengths, *(shapes[name][axis] for axis in axes))
             found[name] = tuple(axes), tuple(np.flatnonzero(~is_read).tolist())
         return found
-
-    def _table(self, drawn: Mapping[str, Array]) -> Array:
-        """Each row is a page of its own."""
-        return np.arange(drawn[self.first].size)[:, None]
 
 
 @dataclass(frozen=True)
 class Pages(Lengths):
     """A length for each sequence, and a table of its pages. The axis is that of the slots in a page."""
 
-    table: str
     pages: int
     filler: int | None  # of the table's unused entries
     may_share: bool  # two sequences may have one page
@@ -148,9 +145,6 @@ class Pages(Lengths):
         entries = np.argsort(stream.uniform(self.pages))[turns % self.pages].reshape(rows, width)
         entries = entries if self.filler is None else np.where(is_used, entries, self.filler)
         return self._spelt(lengths) | {self.table: entries}
-
-    def _table(self, drawn: Mapping[str, Array]) -> Array:
-        return drawn[self.table]
 
 
 @dataclass(frozen=True)

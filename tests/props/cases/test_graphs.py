@@ -39,9 +39,11 @@ def test_a_reference_is_traced_once_for_each_case(backward):
         reference, example=torch.linspace(-1, 1, 12).view(3, 4), backward=backward, contract="loose"
     )
     for draw in islice(boundary_draws(space), 6):
-        planned = len(calls)
-        expected = draw.build(space.operator).expected(space.contract, *draw.graphs)
-        assert len(calls) == planned > 0
+        planned, case = len(calls), draw.build(space.operator)
+        expected = case.expected(space.contract, *draw.graphs)
+        # The upstream gradients come later, and may not be well mixed as the inputs are.
+        is_alike = case.well_mixed == draw.graphs[0].arithmetic.well_mixed
+        assert len(calls) - planned == (0 if is_alike else 1)
         assert_alike(expected, build(space.operator, draw.recipe).expected(space.contract))
 
 
