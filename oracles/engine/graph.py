@@ -78,7 +78,12 @@ class Leaf(Node):
         self, primitive: Primitive, arithmetic: Arithmetic, array: Array, name: str = "", **params: Any
     ) -> None:
         super().__init__(primitive, (), array.shape, params, arithmetic=arithmetic)
-        self.array, self.dtype, self.name, self.is_blank = array, array.dtype, name, False
+        self._array, self.dtype, self.name, self.is_blank = array, array.dtype, name, False
+
+    @property
+    def array(self) -> Array:
+        """A subclass may find it only when it is read."""
+        return self._array
 
     def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
         return reading.step(self, cut(self.array, region))
