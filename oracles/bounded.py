@@ -275,11 +275,6 @@ def step(a: Operand, b: Operand) -> Bounded:
     return apply(selection.compare, a, b, tie=0.5)
 
 
-def widen(x: Bounded, extra: Callable[..., Array | float], *operands: Bounded) -> Bounded:
-    """`x`, with `extra(*balls of operands)` added to its bound. An algorithm's own error is an allowance."""
-    return x.admitting(allowances.widen, *operands, extra=extra)
-
-
 def _as_array(value: object) -> Array:
     if not isinstance(value, int | float | np.ndarray | np.generic | OnDevice):
         raise UnsupportedFormula(f"a formula cannot compute with a {type(value).__name__}")

@@ -11,7 +11,7 @@ knows its factors. For any other formula there are two estimates, and the smalle
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial, reduce
 
 import numpy as np
@@ -35,7 +35,7 @@ from ulpcheck.oracles.parts.rewriting import (
     with_operands,
 )
 from ulpcheck.oracles.rules import elementwise, selection, sums
-from ulpcheck.oracles.rules.allowances import allowance, range_error
+from ulpcheck.oracles.rules.allowances import allowance, range_error, wider
 
 # A leverage below this root of the largest number is not worth tracing: in float32 it admits 5e-29 at most.
 _NEGLIGIBLE_ROOT = 4
@@ -50,47 +50,34 @@ _OF_SIGNS = (elementwise.negate, elementwise.absolute)
 def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
     """`result` of the stored `arguments`, with that range error in its bound and in its gradients'."""
     floating = {each: leaf for each in arguments if (leaf := each.leaf) and leaf.dtype.name in FLOATS}
+    arithmetic = result.arithmetic
 
     @cache
     def largest_arguments() -> list[float]:
-        return [max(largest_finite(np.abs(leaf.array)), _LEAST_FACTOR) for leaf in floating.values()]
+        return [largest_finite(np.abs(leaf.array)) for leaf in floating.values()]
 
     @cache
-    def of_gradients(g: Bounded) -> list[Array]:
-        factors = [*largest_arguments(), max(largest_of([g]), _LEAST_FACTOR)]
-        return _losses(g.arithmetic, factors, len(floating), lambda: gradients([(result, g)], [*floating]))
-
-    def in_gradient(position: int, argument: Bounded, g: Bounded, _: Bounded) -> Bounded:
-        return _admitting(g.constant(0).expand(argument.shape), lambda: of_gradients(g)[position])
-
-    widened = _admitting(
-        result, lambda: _losses(result.arithmetic, largest_arguments(), 1, lambda: [result])[0]
-    )
-    sources = [(each, partial(in_gradient, position, each)) for position, each in enumerate(floating)]
-    return with_gradient(widened, (result, passed_on), *sources)
-
-
-def _losses(
-    arithmetic: Arithmetic, factors: Sequence[float], count: int, results: Callable[[], list[Bounded]]
-) -> list[Array]:
-    """What regrouping adds to the bound of each of `count` results. `factors` are the arguments' sizes."""
-    with np.errstate(all="ignore"):
+    @np.errstate(all="ignore")
+    def losses(g: Bounded | None) -> list[Array]:
+        """What regrouping adds to the result's bound; or given its gradient, to that of each argument's."""
+        sizes = largest_arguments() if g is None else [*largest_arguments(), largest_of([g])]
+        factors = [max(each, _LEAST_FACTOR) for each in sizes]
         by_arguments = range_error(arithmetic, [1, *factors], 1)
         if math.prod(factors) <= arithmetic.working.largest ** (1 / _NEGLIGIBLE_ROOT):
-            return [by_arguments] * count
-        plain = results()
+            return [by_arguments] * max(len(floating), 1)
+        plain = [result] if g is None else gradients([(result, g)], [*floating])
         bounds = bounds_of([*plain, *_regrouped(plain)])
-        pairs = zip(bounds[:count], bounds[count:], strict=True)
+        pairs = zip(bounds[: len(plain)], bounds[len(plain) :], strict=True)
         return [np.fmin(by_arguments, np.maximum(wide - own, 0)) for own, wide in pairs]
 
+    def with_loss(x: Bounded, g: Bounded | None, position: int) -> Bounded:
+        return x.admitting(wider, found_later(x, "regrouping", lambda: losses(g)[position]), by="regrouping")
 
-def _admitting(result: Bounded, loss: Callable[[], Array]) -> Bounded:
-    return result.admitting(any_grouping, found_later(result, "regrouping", loss))
+    def in_gradient(position: int, argument: Bounded, g: Bounded, _: Bounded) -> Bounded:
+        return with_loss(g.constant(0).expand(argument.shape), g, position)
 
-
-@allowance
-def any_grouping(arithmetic: Arithmetic, own: Ball, loss: Ball) -> Array:
-    return loss.size
+    sources = [(each, partial(in_gradient, position, each)) for position, each in enumerate(floating)]
+    return with_gradient(with_loss(result, None, 0), (result, passed_on), *sources)
 
 
 def _regrouped(results: Sequence[Bounded]) -> list[Bounded]:

@@ -18,14 +18,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ulpcheck.oracles.arithmetic import Arithmetic
-from ulpcheck.oracles.bounded import Bounded, widen
+from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Leaf, Node
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.parts import reordering
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, rewritten, screened
 from ulpcheck.oracles.rules import elementwise, rounding, selection
-from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.rules.allowances import allowance, wider
 
 # A kernel may round to storage the count of ties, its reciprocal, the gradient, and their product.
 SHARE_ROUNDINGS = 4
@@ -57,7 +57,7 @@ def tied_totals(
             table.reshape(3, -1)[:, tied.place[mine]] = sums[:, mine]
             if table.any():
                 got, exact, bound = (_exactly(each, formula.arithmetic) for each in table)
-                yield name, are_shares, got, widen(exact, lambda x: x.size, bound)
+                yield name, are_shares, got, exact.admitting(wider, bound, by="its terms' bounds")
 
 
 def _sharings(gradients: Sequence[Bounded]) -> list[Sharing]:

@@ -77,7 +77,6 @@ def factors_in_any_order(arithmetic: Arithmetic, own: Ball, *factors: Ball) -> A
 
 
 @allowance
-def widen(
-    arithmetic: Arithmetic, own: Ball, *operands: Ball, extra: Callable[..., Array | float]
-) -> Array | float:
-    return extra(*operands)
+def wider(arithmetic: Arithmetic, own: Ball, extra: Ball, *, by: str) -> Array:
+    """By an error that was found some other way."""
+    return extra.size

@@ -7,7 +7,7 @@ import numpy as np
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.numbers import MPMATH, Evaluator
 from ulpcheck.oracles.engine.plans import operations, planned
-from ulpcheck.oracles.engine.regions import cut, volume
+from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.verdicts.scores import Element, Score, measured, tiles
@@ -54,7 +54,7 @@ def _settled(score: Score, formula: Bounded, got: Array, confirm: bool) -> Score
 def _by_mpmath(elements: Sequence[Element], formula: Bounded, got: Array, most: int) -> Iterator[Element]:
     """Those elements again, from only what they depend on. None, if that takes over `most` operations."""
     requests = [(formula.node, each.region) for each in elements]
-    needs = planned(requests, lambda node, region: not volume(region))
+    needs = planned(requests)
     if not requests or sum(operations(*each) for each in needs) > most:
         return
     for each, ball in zip(elements, Evaluation(MPMATH, [formula.node]).balls(requests), strict=True):

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 import ulpcheck
 from tests.helpers import bounded, in_format, ratios
 from ulpcheck.oracles import functions
-from ulpcheck.oracles.bounded import apply, where, widen
+from ulpcheck.oracles.bounded import apply, where
 from ulpcheck.oracles.contracts import STANDARD, STRICT
 from ulpcheck.oracles.engine.numbers import MPMATH
 from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.oracles.rules import elementwise
+from ulpcheck.oracles.rules.allowances import wider
 from ulpcheck.props.cases import dtypes
 
 # Real arithmetic in a half format rounds every intermediate to it.
@@ -97,7 +98,8 @@ def test_an_operand_off_by_its_whole_error_is_within_the_bound_and_nears_it(prim
     ]
     errors = [np.abs(x.astype(float) - y.astype(float)) for x, y in zip(exact, off, strict=True)]
     operands = [
-        widen(bounded(x, NATIVE), lambda error=error: error) for x, error in zip(exact, errors, strict=True)
+        bounded(x, NATIVE).admitting(wider, error, by="the test")
+        for x, error in zip(exact, errors, strict=True)
     ]
     found = ratios(real(primitive, *off), PRIMITIVES[primitive][0](*operands), MPMATH)
     if primitive == "sqrt":  # the rule takes an argument as clamped at zero

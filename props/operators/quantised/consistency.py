@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from ulpcheck.oracles.bounded import Bounded, widen
+from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.formats import ELEMENTS
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, screened, values_of
 from ulpcheck.oracles.quantisers import Chosen, Conventions, Quantised
+from ulpcheck.oracles.rules.allowances import wider
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Invariant
 from ulpcheck.props.verdicts.stochastic import allowed_bias as allowed_bias  # the notebook shows it here
@@ -33,4 +34,5 @@ def invariants(
         (got, exact), (_, doubt) = screened([codes, own.quotient])
         words, mean, allowed, *_ = bias(got, exact, doubt, element)
         error, zero = (codes.constant(np.array([each])).exact() for each in (mean, 0.0))
-        yield Invariant("codes", f"mean error {words}, in steps,", error, widen(zero, lambda: allowed))
+        unbiased = zero.admitting(wider, allowed, by="chance")
+        yield Invariant("codes", f"mean error {words}, in steps,", error, unbiased)

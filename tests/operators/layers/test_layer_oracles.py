@@ -209,7 +209,7 @@ def test_an_activations_value_is_its_definition(name, options, exact):
         ("avg_pool2d", [(1, 4, 4)], {"kernel_size": 2, "divisor_override": 0}, "other than 0"),
         ("adaptive_avg_pool2d", [(1, 4, 4)], {"output_size": (2,)}, "one number or 2 of them"),
         ("adaptive_max_pool1d", [(1, 1, 0)], {"output_size": 1}, "nothing to pool"),
-        ("softplus", [(2,)], {"beta": 0}, "other than 0"),
+        ("softplus", [(2,)], {"beta": 0}, "must not be 0"),
     ],
 )
 def test_arguments_that_do_not_fit_are_named(name, shapes, options, complaint):

@@ -9,10 +9,10 @@ import ulpcheck
 from tests.helpers import bounded, onnx_cases, ratios
 from tests.operators.norms.norm_arrangements import sequential_welford
 from ulpcheck.oracles import moments, norms
-from ulpcheck.oracles.bounded import widen
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
 from ulpcheck.oracles.gradients import gradients
+from ulpcheck.oracles.rules.allowances import wider
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -181,7 +181,7 @@ def test_errors_already_in_the_input_are_carried(centre, pattern):
     signs = {"common": 1, "outward": away, "inward": -away, "random": np.sign(normal(6, 9, seed=2))}[pattern]
     moved = [torch.tensor(x + 0.999 * radius * np.float64(signs)), torch.tensor(w)]
     got = F.layer_norm(moved[0].requires_grad_(), (9,), moved[1].requires_grad_())
-    inputs = [widen(bounded(x), lambda: radius), bounded(w)]
+    inputs = [bounded(x).admitting(wider, radius, by="the test"), bounded(w)]
     y = norms.layer_norm(inputs[0], weight=inputs[1])
 
     results = [got.detach(), *torch.autograd.grad(got, moved, torch.tensor(dy))]
