@@ -1,5 +1,6 @@
 """nll_loss, cross_entropy and logsumexp."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from ulpcheck.oracles import losses as oracle
 from ulpcheck.oracles.formats import FLOAT16, FLOATS, Array
+from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case, RawTensor
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.cases.operator import FLAG, INTEGER, Option, Reference, Sampling, Tensor, one_of
@@ -179,7 +181,9 @@ def _facts(case: Case) -> dict[str, Any]:
     classes, is_soft = logits.shape[1], target.shape == case.tensors["input"].shape
     kept = np.zeros(0, np.int64) if is_soft else target[target != case.options["ignore_index"]]
     denominators = _of_each_row(lambda x: np.exp(x - x.max(1, keepdims=True)).sum(1), logits)
+    scales = [scanning.largest(case.tensors[x]) for x in ("weight", "grad_output") if x in case.tensors]
     return {
+        "weighted_gradient": math.prod(scales),
         "classes": classes,
         "denominator": float(np.fmax.reduce(denominators, None, initial=0)),
         "total_weight": float(case.tensors.get("weight", np.ones(classes))[kept].astype(np.float64).sum()),
