@@ -80,11 +80,9 @@ class Batch:
         return either(divided_last, divided_first=staged(losses(self._share), overflows).sum()).reshape(())
 
     def or_if_all_ignored(self, loss: Bounded, convention: str) -> Bounded:
-        if convention not in ("nan", "zero"):
-            raise BadValue(f"all_ignored must be 'nan' or 'zero', not {convention!r}")
         if self.reduction != "mean":
             return loss
-        return where(self.kept.max(keepdim=False) > 0, loss, math.nan if convention == "nan" else 0)
+        return where(self.kept.max(keepdim=False) > 0, loss, {"nan": math.nan, "zero": 0}[convention])
 
     def scales(self, dy: Bounded) -> tuple[Factors, Factors]:
         """The gradient of each row's loss; and for a mean, dy / total if a kernel may store that."""
