@@ -63,13 +63,13 @@ def sigmoid(input: Bounded) -> Bounded:
 
 
 def tanh(input: Bounded) -> Bounded:
-    y, (high, low) = _tanh(input), _logistic(2 * input)
+    y, (high, low) = functions.tanh(input).admitting(tanh_by_sigmoid), _logistic(2 * input)
     return _with_slope(y, input, either(1 - saved(y) ** 2, by_sigmoids=4 * high * low))
 
 
 def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Bounded:
     if not beta:
-        raise BadValue("softplus divides by beta, which must not be 0")
+        raise BadValue("softplus divides by beta, which must be a number other than 0")
     scale = input.scalar(beta)
     z = input * scale
     is_linear, growth = z > input.scalar(threshold), exp(z)
@@ -85,7 +85,7 @@ def gelu(input: Bounded, approximate: str = "none") -> Bounded:
     held, root = minimum(maximum(x, -SATURATED), SATURATED), sqrt(2 / pi(x))
     if approximate == "tanh":
         cubic = x.constant(0.044715)
-        odd = _tanh(root * (held + cubic * held**3))
+        odd = functions.tanh(root * (held + cubic * held**3)).admitting(tanh_by_sigmoid)
         density, factor = (1 - odd * odd) * root * (1 + 3 * cubic * x * x) * x, x**3
     else:
         gaussian = exp(-0.5 * held * held)
@@ -107,12 +107,6 @@ def _logistic(z: Bounded) -> tuple[Bounded, Bounded]:
     total, negative = 1 + small, z < 0
     low, high = (small / total).admitting(overflow_to_zero), 1 / total
     return where(negative, low, high), where(negative, high, low)
-
-
-def _tanh(z: Bounded) -> Bounded:
-    """A contract that lets log lose its small results lets tanh do so too."""
-    y = functions.tanh(z)
-    return y.admitting(tanh_by_sigmoid) if z.contract.log_absolute_ulps else y
 
 
 def _with_slope(y: Bounded, x: Bounded, slope: Bounded, factor: Bounded | float = 1) -> Bounded:
@@ -144,6 +138,8 @@ def overflow_to_zero(arithmetic: Arithmetic, own: Ball) -> float:
 def tanh_by_sigmoid(arithmetic: Arithmetic, own: Ball) -> float:
     """2 sigmoid(2z) - 1. A sigmoid is below 1, and passes on at most a quarter of its exp's error."""
     contract = arithmetic.contract
+    if not contract.log_absolute_ulps:  # tanh may lose its small results only where log may
+        return 0
     of_exp = arithmetic.function_error(contract.exp_ulps + contract.exp_ulps_per_unit)
     return 2 * (of_exp / 4 + arithmetic.unit + arithmetic.function_error(contract.divide_ulps))
 
