@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -84,13 +85,19 @@ def require_one_call(given: Iterable[Any], tensors: Iterable[torch.Tensor]) -> N
 @contextmanager
 def on_one_rank(root: torch.nn.Module, parameters: Mapping[torch.nn.Module, Any]) -> Iterator[None]:
     """For its reference: with the `parameters` that it was called with, and no hook that communicates."""
+    plain = cache(_plain_parameter)  # so that tied ones stay tied
     with restored(root):
         for module, own in parameters.items():
-            module._parameters.update(own)
+            module._parameters.update({name: plain(each) for name, each in own.items()})
             for name in ("_forward_pre_hooks", "_forward_hooks"):
                 hooks = vars(module)[name]
                 vars(module)[name] = {key: each for key, each in hooks.items() if not _communicates(each)}
         yield
+
+
+def _plain_parameter(own: Any) -> Any:
+    """A reference is handed each parameter whole, so only the shape of a sharded one must remain."""
+    return torch.nn.Parameter(local(own).new_empty(()).expand(own.shape)) if is_distributed(own) else own
 
 
 def _communicates(hook: Any) -> bool:
