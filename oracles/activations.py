@@ -69,7 +69,7 @@ def tanh(input: Bounded) -> Bounded:
 
 def softplus(input: Bounded, beta: float = 1.0, threshold: float = 20.0) -> Bounded:
     if not beta:
-        raise BadValue("softplus divides by beta, which must be a number other than 0")
+        raise BadValue("softplus divides by beta, which must not be 0")
     scale = input.scalar(beta)
     z = input * scale
     is_linear, growth = z > input.scalar(threshold), exp(z)
