@@ -26,8 +26,8 @@ from ulpcheck.props.cases.axes import AxisRule
 from ulpcheck.props.cases.description import Description, indices, mask, tensor
 from ulpcheck.props.cases.operator import Judging, Operator, Sampling
 from ulpcheck.props.tracing.formulas import call_built_in, either, over_bounded, saved, signature_of, stored
-from ulpcheck.props.tracing.invariants import conserved
 from ulpcheck.props.tracing.trace import active
+from ulpcheck.props.verdicts.invariants import conserved
 
 __all__ = [
     "UnsupportedFormula",

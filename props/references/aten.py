@@ -1,6 +1,5 @@
 """One ATen call as a reference, which is also its own kernel. A case file needs only its name."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -37,9 +36,6 @@ class AtenCall:
             for name, each in zip(self.names, self._schema, strict=True)
             if (each.alias_info and each.alias_info.is_write) or name.startswith("running_")
         ]
-        self.__signature__ = inspect.Signature(
-            [inspect.Parameter("arguments", inspect.Parameter.VAR_KEYWORD)]
-        )
 
     def by_name(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(zip(self.names, arguments, strict=False)) | dict(keywords)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,43 +79,37 @@ def _masked(case: Case) -> Masked:
     return partial(traced_of(case).with_masks, case.inputs, case.options)
 
 
-@dataclass
-class MaskFinder:
-    """`given` is the user's function, called as the kernel is."""
+def find_masks(given: Called | None, case: Case, outcome: Outcome, run: Run) -> Outcome:
+    """The kernel's `outcome` on the case, with its masks. `given` is the user's function for them."""
+    kept, dropouts = _masked(case)(None)
+    misshapen = {n: x for n, x in outcome.outputs.items() if n in kept and x.shape != kept[n].shape}
+    if outcome.problems or misshapen:  # the values say nothing without their masks
+        return replace(outcome, outputs=misshapen)
+    masks = _asked(given, case, dropouts, outcome.device) if given else _probed(case, dropouts, run)
+    if masks is None:
+        return Outcome(skipped="its dropout's mask could not be found")
+    outcome.masks = tuple(masks)
+    if case.state == USUAL and not why_not_ordinary(case) and (repeats := repeats_needed(dropouts)):
+        dropped = _masked(case)([np.zeros(each.shape) for each in dropouts])[0]
+        if any((each != dropped[name]).mean() > 1 / 4 for name, each in kept.items() if each.size):
+            outcome.is_repeated = run(replace(case, repeats=repeats)).is_repeated
+    return outcome
 
-    given: Called | None
 
-    def __call__(self, case: Case, outcome: Outcome, run: Run) -> Outcome:
-        """The kernel's `outcome` on the case, with its masks."""
-        kept, dropouts = _masked(case)(None)
-        misshapen = {n: x for n, x in outcome.outputs.items() if n in kept and x.shape != kept[n].shape}
-        if outcome.problems or misshapen:  # the values say nothing without their masks
-            return replace(outcome, outputs=misshapen)
-        masks = self._asked(case, outcome, dropouts) if self.given else _probed(case, dropouts, run)
-        if masks is None:
-            return Outcome(skipped="its dropout's mask could not be found")
-        outcome.masks = tuple(masks)
-        if case.state == USUAL and not why_not_ordinary(case) and (repeats := repeats_needed(dropouts)):
-            dropped = _masked(case)([np.zeros(each.shape) for each in dropouts])[0]
-            if any((each != dropped[name]).mean() > 1 / 4 for name, each in kept.items() if each.size):
-                outcome.is_repeated = run(replace(case, repeats=repeats)).is_repeated
-        return outcome
-
-    def _asked(self, case: Case, outcome: Outcome, dropouts: Sequence[Dropout]) -> list[Array]:
-        assert self.given is not None
-        assert case.recipe is not None
-        device = torch.device(outcome.device)
-        tensors = {n: Buffer(x, case.placement(n), device, False).tensor for n, x in case.inputs.items()}
-        with restoring_generators(device), torch.no_grad():
-            seed_all(case.recipe.seed)
-            given = self.given.results(tensors | case.options, {}).values()
-        found = [each for each in given if each.numel()]  # torch draws no mask for an empty tensor
-        if len(found) != len(dropouts):
-            raise BadValue(
-                f"masks gave {len(found)} tensor(s), but the reference has {len(dropouts)} dropout(s); "
-                "return one mask for each call, in their order"
-            )
-        return [_fitted(each, wanted.shape) for each, wanted in zip(found, dropouts, strict=True)]
+def _asked(given: Called, case: Case, dropouts: Sequence[Dropout], on: str) -> list[Array]:
+    assert case.recipe is not None
+    device = torch.device(on)
+    tensors = {n: Buffer(x, case.placement(n), device, False).tensor for n, x in case.inputs.items()}
+    with restoring_generators(device), torch.no_grad():
+        seed_all(case.recipe.seed)
+        masks = given.results(tensors | case.options, {}).values()
+    found = [each for each in masks if each.numel()]  # torch draws no mask for an empty tensor
+    if len(found) != len(dropouts):
+        raise BadValue(
+            f"masks gave {len(found)} tensor(s), but the reference has {len(dropouts)} dropout(s); "
+            "return one mask for each call, in their order"
+        )
+    return [_fitted(each, wanted.shape) for each, wanted in zip(found, dropouts, strict=True)]
 
 
 def _fitted(mask: Any, shape: Shape) -> Array:
@@ -155,9 +149,7 @@ def _probed(case: Case, dropouts: Sequence[Dropout], run: Run) -> list[Array] | 
 
 
 @np.errstate(all="ignore")
-def _read(
-    probe: Case, dropouts: Sequence[Dropout], at: int, name: str, results: Sequence[Array]
-) -> list[Array]:
+def _read(probe: Case, dropouts: Sequence[Dropout], at: int, name: str, got: list[Array]) -> list[Array]:
     """What is not clearly dropped counts as kept, so that a wrong value is reported as one."""
     kept, dropped = (_masked(probe)(each)[0][name] for each in (None, _dropping(dropouts, at)))
     gap, sizes = np.abs(kept - dropped), np.nan_to_num(np.maximum(np.abs(kept), np.abs(dropped)), posinf=0)
@@ -167,15 +159,12 @@ def _read(
     places = _spread(np.arange(math.prod(shape)).reshape(shape), kept.shape)
     if places is None:
         return [np.full(shape, UNKNOWN)]
-
-    def bits(got: Array) -> Array:
-        is_dropped = is_clear & (np.abs(got.astype(np.float64) - dropped) < gap / 4)
-        votes, against = (
-            np.bincount(places[each], minlength=math.prod(shape)) for each in (is_clear, is_dropped)
-        )
-        return np.where(votes, 2 * against <= votes, UNKNOWN).reshape(shape)
-
-    return list(map(bits, results))
+    count = partial(np.bincount, minlength=math.prod(shape))
+    votes, found = count(places[is_clear]), []
+    for result in got:
+        against = count(places[is_clear & (np.abs(result.astype(np.float64) - dropped) < gap / 4)])
+        found.append(np.where(votes, 2 * against <= votes, UNKNOWN).reshape(shape))
+    return found
 
 
 def _with_other_values(case: Case, attempt: int) -> Case:

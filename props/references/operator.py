@@ -16,13 +16,13 @@ from ulpcheck.props.cases.operator import Accepts, Judging, Operator, Option, Re
 from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest, strides_of
-from ulpcheck.props.references.masks import MaskFinder, tested, with_masks
+from ulpcheck.props.references.masks import find_masks, tested, with_masks
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.observed import holding_to
 from ulpcheck.props.references.traced import Traced
 from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
-from ulpcheck.props.tracing.invariants import conserved
 from ulpcheck.props.verdicts.account import WARNING
+from ulpcheck.props.verdicts.invariants import conserved
 
 OWN_KERNEL = "reference"
 _PLAIN = Accepts(
@@ -70,7 +70,7 @@ def operator_of(
     if call.dropouts:
         masks: Any = drawing and drawing.masks
         of_arguments = replace(call, results=None, parameters={}, buffers=[])
-        finder = MaskFinder(masks and Called(masks, of_arguments, objects))
+        finder = partial(find_masks, masks and Called(masks, of_arguments, objects))
         judging = replace(judging, find_masks=finder, with_masks=with_masks, mask_problems=tested)
     arrays = drawing.arrays if drawing else {}
     return OfReference(

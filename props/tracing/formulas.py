@@ -51,9 +51,8 @@ def over_bounded(function: Callable[..., Any], /, **arguments: Any) -> Any:
         raise failure.args[0] from None
     except NeedsAutograd:
         raise UnsupportedFormula("a formula cannot run a backward pass; use a reference") from None
-    return (
-        {**first.returned, **found} if isinstance(first.returned, Mapping) else found.get("", first.returned)
-    )
+    returned = first.returned
+    return {**returned, **found} if isinstance(returned, Mapping) else found.get("", returned)
 
 
 class _WorkingPrecision(TorchFunctionMode):
@@ -61,10 +60,8 @@ class _WorkingPrecision(TorchFunctionMode):
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
-        self._working, self._storage = (
-            _working_dtype(tensors),
-            getattr(torch, tensors.arithmetic.storage.name),
-        )
+        self._working = _working_dtype(tensors)
+        self._storage = getattr(torch, tensors.arithmetic.storage.name)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == _DTYPE_GETTER:

@@ -11,6 +11,7 @@ from ulpcheck.oracles.engine.numbers import Evaluator
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array, Format
+from ulpcheck.oracles.parts.ties import tied_totals
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes
@@ -32,6 +33,18 @@ def as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic)
 
     given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
     return given | {name: unrounded(array) for name, array in outputs.items()}
+
+
+def conserved(
+    case: Case, values: Mapping[str, Bounded], formulas: Mapping[str, Bounded]
+) -> Iterator[Invariant]:
+    """Of any traced formula: tied maxima share their gradient, and the shares add up to the whole."""
+    gradients = {name: each for name, each in formulas.items() if case.direction(name) == "backward"}
+    leaves = {name: Bounded(values[name].node.operands[0]).leaf for name in gradients}  # before last_rounding
+    given = {name: each.array for name, each in leaves.items() if each}
+    for name, are_shares, got, exact in tied_totals(gradients, given):
+        quantity = "sum of shares of the upstream gradient" if are_shares else "sum"
+        yield Invariant(name, f"{quantity} over the maxima tied at", got, exact)
 
 
 def broken(invariant: Invariant, of_output: Score, numbers: Evaluator, confirm: bool) -> Iterator[Problem]:

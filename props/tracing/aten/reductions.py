@@ -37,6 +37,10 @@ def _variance(x: Bounded, dim: Dims, *, correction: float | None = None, keepdim
     return either(plain, as_a_norm_does=about_mean(x, axes, 0).variance * count / freedom if axes else None)
 
 
+def _sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> Bounded:
+    return number(x).sum(dim or None)
+
+
 def _norm(x: Bounded, order: float, dim: Dims, keepdim: bool) -> Bounded:
     axes = x.axes(dim or None)
     if order == 0:
@@ -128,12 +132,7 @@ def _running_logsumexp(x: Bounded, dim: int) -> Bounded:
     return y + log(number(1).admitting(more_roundings, times=count, by="a running sum of exponentials"))
 
 
-define(
-    {
-        "sum": lambda x, dim=(), keepdim=False: number(x).sum(dim or None),
-        "cumsum": lambda x, dim: cumsum(number(x), dim),
-    }
-)
+define({"sum": _sum, "cumsum": lambda x, dim: cumsum(number(x), dim)})
 define(
     {
         "mean": lambda x, dim=(), keepdim=False: x.mean(dim or None),
