@@ -33,7 +33,7 @@ def grade(entry: Entry) -> tuple[str, list[str]]:
         lines = [each.strip() for each in str(failure).splitlines()]
     else:
         return "missed", []
-    hints = [each for each in lines if each.startswith(_HINTS) and "the case is left out" not in each]
+    hints = [each for each in lines if each.startswith(_HINTS)]
     if not hints:
         evidence = [each for each in lines if each.startswith("fails: ")]
         return "evidence alone" if evidence else "absent", evidence

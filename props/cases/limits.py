@@ -73,6 +73,5 @@ def among(candidates: Sequence[Any], limits: Limits, option: Option) -> list[Any
     usual = [each for each in candidates if type(each) in (int, float)]
     kind = int if usual and all(type(each) is int for each in [*usual, *filter(None, limits)]) else float
     edges = [kind(each) for each in (low, high, (low + high) / 2) if math.isfinite(each)]
-    return list(
-        dict.fromkeys(each for each in usual + edges if low <= each <= high and option.accepts.test(each))
-    )
+    inside = [each for each in dict.fromkeys(usual + edges) if low <= each <= high]
+    return [each for each in inside if option.accepts.test(each)]

@@ -25,6 +25,7 @@ from ulpcheck.props.cases.layouts import LAYOUTS, VARIANTS
 from ulpcheck.props.cases.limits import Limits
 from ulpcheck.props.cases.operator import Operator, Tensor, base_name
 from ulpcheck.props.cases.sizes import USUAL_BUDGET, Axes, Axis, Pin, Unfit
+from ulpcheck.props.cases.states import State
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges, special_values
 from ulpcheck.props.subnormals import keeping_subnormals
 
@@ -110,6 +111,16 @@ class Draw:
     def build(self, operator: Operator) -> Case:
         return build(operator, self.recipe, self.graphs[0] if self.graphs else None)
 
+    def changed(self, space: Space, changes: Mapping[str, Any]) -> "Draw | None":
+        """With other values for some of its choices, if those make a case. It keeps its state."""
+        if changes.items() <= self.values.items():
+            return self
+        found = redraw(space, {**self.values, **changes})
+        return found.in_state(self.recipe.state) if found else None
+
+    def in_state(self, state: State) -> "Draw":
+        return replace(self, recipe=replace(self.recipe, state=state))
+
     @property
     def values(self) -> dict[str, Any]:
         return {name: choice.value for name, choice in self.choices.items()}
@@ -119,14 +130,9 @@ class Draw:
         return {name: each.value for name, each in self.choices.items() if name.startswith("size ")}
 
     @property
-    def families(self) -> dict[str, str]:
-        """Of each argument's values."""
-        return {n.removeprefix("values "): x for n, x in self.values.items() if n.startswith("values ")}
-
-    @property
     def assortments(self) -> list[str]:
-        """The arguments whose rows are of several families."""
-        return [name for name, family in self.families.items() if FAMILIES[family].members]
+        """The choices of values that give a tensor's rows several families."""
+        return [n for n, x in self.values.items() if n.startswith("values ") and FAMILIES[x].members]
 
     @property
     def elements(self) -> int:
@@ -160,7 +166,7 @@ class Plan:
         self._choices: dict[str, Choice] = {}
         self._implied: dict[str, Any] = {}
         self._options = {name: space.fixed.get(name, x) for name, x in space.operator.defaults.items()}
-        self._tensors: dict[str, TensorRecipe] = {}
+        self.recipes: dict[str, TensorRecipe] = {}  # of the tensors so far
         self._slots: dict[str, int] = {}  # each argument's number, in the order that they were added
 
     def choose(self, name: str, candidates: Sequence[T], preferred: T | None = None) -> T:
@@ -196,10 +202,6 @@ class Plan:
         if self.scenario.width * self.scenario.rows != 1:  # a scalar has no room for those
             return self.choose("rank", [each for each in ranks if each])
         return self.choose("rank", ranks, 0 if self._covering else None)
-
-    def shape(self, tensor: str) -> Shape:
-        """Of one that has been added."""
-        return self._tensors[tensor].shape
 
     def varies(self, name: str) -> bool:
         return name in self.space.varied
@@ -244,7 +246,8 @@ class Plan:
         chosen = {}
         for axis in axes:
             allowed = pinned.get(axis, range(axis.least, max([axis.most, *axis.among]) + 1))
-            chosen[axis] = self.choose(name := f"size {axis.name}", allowed, _nearest(allowed, wished[axis]))
+            nearest = allowed[max(bisect.bisect(allowed, wished[axis]) - 1, 0)]
+            chosen[axis] = self.choose(name := f"size {axis.name}", allowed, nearest)
             self._choices[name] = self._choices[name]._replace(times=axis.times)
         return {name: sizes.shape_of(shape, chosen) for name, shape in tensors.items()}
 
@@ -274,7 +277,7 @@ class Plan:
         fits = all(each is None or size in each for each, size in zip(pin, shape, strict=False))
         self.require(fits and len(pin) == len(shape), f"{name} would have shape {shape}")
         if (given := space.fixed.get(name)) is not None:
-            self._tensors[name] = spelt_out(given)
+            self.recipes[name] = spelt_out(given)
             return
         along = [along] if isinstance(along, int) else along
         axes = tuple(sorted({axis % len(shape) for axis in along})) if shape else ()
@@ -290,21 +293,18 @@ class Plan:
         elif space.operator.call and dtype in _WIDE_RANGES:
             traits["moderate"] = True
         recipe = TensorRecipe(shape, dtype, axes, family, level, form, layout, variant, specials)
-        self._tensors[name] = replace(recipe, **traits)
-
-    def keep(self, name: str, recipe: TensorRecipe) -> None:
-        self._tensors[name] = recipe
+        self.recipes[name] = replace(recipe, **traits)
 
     @keeping_subnormals()
     def finish(self) -> Draw:
         operator, space = self.space.operator, self.space
         operator.sampling.plan(self)
-        output_dtype = space.dtypes.get("output", next(iter(self._tensors.values())).dtype)
+        output_dtype = space.dtypes.get("output", next(iter(self.recipes.values())).dtype)
         # Lists of tensors are joined before they are traced, which takes their numbers.
         has_lists = any(each.many for each in operator.tensors.values())
         recipe = Recipe(
             operator.name,
-            self._tensors,
+            self.recipes,
             self._options,
             output_dtype,
             tentative=self.is_tentative,
@@ -364,7 +364,7 @@ class Plan:
         return places[self.choose(f"{name} at", range(8)) % len(places)]
 
     def _family(self, spec: Tensor, families: Sequence[str] | None) -> tuple[str, int]:
-        scenario, is_first = self.scenario, not self._tensors
+        scenario, is_first = self.scenario, not self.recipes
         if families is None:
             # Most tensors stay ordinary, so that the odd one out is what a case tests.
             suited = [n for n, f in FAMILIES.items() if (spec.masks or not f.masks) and n != "masked_rows"]
@@ -394,14 +394,14 @@ class Plan:
     def _specials(self, name: str, shape: Shape, dtype: str) -> tuple[tuple[int, float], ...]:
         if self.scenario.specials is False or dtype not in FLOATS:
             return ()
-        values, is_wished = special_values(FLOATS[dtype]), self.scenario.specials and not self._tensors
+        values, is_wished = special_values(FLOATS[dtype]), self.scenario.specials and not self.recipes
         count = self.choose(f"specials {name}", (0, 0, 1, 2, 3), 2 if is_wished else None)
         choices = [f"special {name} {number}" for number in range(0 if 0 in shape else count)]
         return tuple((self._edge(each, shape), self.choose(each, values)) for each in choices)
 
     def _graph(self, recipe: Recipe) -> Graph:
         """On blank inputs where those will do. A reference's has values, which may decide its calls."""
-        operator, tensors = self.space.operator, self._tensors
+        operator, tensors = self.space.operator, self.recipes
         try:
             if not operator.call:
                 zeros = {n: np.broadcast_to(_ZEROS[x.dtype], x.shape) for n, x in tensors.items()}
@@ -415,7 +415,7 @@ class Plan:
             raise Unfit(str(error)) from error
 
     def _add_upstream(self, graph: Graph, dtype_of: Mapping[str, str], usual_dtype: str) -> None:
-        first = next(iter(self._tensors.values()))
+        first = next(iter(self.recipes.values()))
         for output, result in graph.outputs.items():
             has_gradient = not isinstance(result, Typed) or result.has_gradient
             if has_gradient and base_name(output) not in self.space.operator.tensors:
@@ -450,10 +450,6 @@ def _elements_wanted(scenario: Scenario, shape: Axes, floors: sizes.Sizes) -> in
     width = [each for each in shape if isinstance(each, int) or each.role == "width"]
     least_rows, least_width = (math.prod(sizes.shape_of(each, floors)) for each in (rows, width))
     return max(scenario.rows, least_rows) * max(scenario.width, least_width)
-
-
-def _nearest(allowed: Sequence[int], size: int) -> int:
-    return size if size in allowed else allowed[max(bisect.bisect(allowed, size) - 1, 0)]
 
 
 def spelt_out(array: Array) -> TensorRecipe:

@@ -66,9 +66,8 @@ def allowed_sizes(shapes: Mapping[str, Axes], pins: Mapping[str, Pin]) -> dict[A
             if axis.times == 1 and axis not in allowed and pin[0] >= axis.least:
                 allowed[axis] = pin
             else:
-                pool = allowed.get(
-                    axis, range(max(pin[0] // axis.times, axis.least), pin[-1] // axis.times + 1)
-                )
+                least, most = max(pin[0] // axis.times, axis.least), pin[-1] // axis.times
+                pool = allowed.get(axis, range(least, most + 1))
                 allowed[axis] = [size for size in pool if size * axis.times in pin]
             if not allowed[axis]:
                 raise Unfit(f"no size fits {name}'s {axis.name}")

@@ -121,7 +121,7 @@ def _plan(plan: Plan) -> None:
     _DESCRIBED.plan(plan)
     names = ("query", "key", "value")
     pinned = [pin[-1] for name, pin in plan.space.pins.items() if name in names and pin and pin[-1]]
-    large = {plan.shape(name)[-1] for name in names} & set(LARGE_HEADS)
+    large = {plan.recipes[name].shape[-1] for name in names} & set(LARGE_HEADS)
     plan.is_tentative = not all(any(size in each for each in pinned) for size in large)
 
 

@@ -284,7 +284,7 @@ def _keep(plan: Plan, name: str, array: Array, is_spelt: bool, **traits: Any) ->
         recipe = TensorRecipe(array.shape, array.dtype.name, (*range(array.ndim),), "constant", digest(array))
         traits["form"] = AS_IN_THE_EXAMPLE
     is_odd = array.dtype.name in FLOATS and not np.isfinite(array).all()
-    plan.keep(name, replace(recipe, kept=True, nonfinite=is_odd, **traits))
+    plan.recipes[name] = replace(recipe, kept=True, nonfinite=is_odd, **traits)
 
 
 def digest(array: Array) -> int:

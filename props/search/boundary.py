@@ -119,9 +119,14 @@ def boundary_draws(space: Space, is_brief: bool = False) -> Iterator[Draw]:
     """The same for every seed. Raises ValueError if the user's settings leave no case at all."""
     covering, seen, reason = Covering(0), set(), ""
     rows = Counter[str]()  # that each assortment has filled, so that the next case goes on from there
-    yield from filter(None, [example_draw(space)])
+    if example := space.operator.sampling.example:
+        with suppress(Unfit):  # the user's keywords may rule it out
+            yield new_draw(space, example, Covering(0))
+    takes_masks = any(each.masks for each in space.operator.tensors.values())
     rest = () if is_brief else _rest_of_assortments(rows)
     for scenario in chain(boundary_scenarios(space, is_brief), rest):
+        if FAMILIES[scenario.values].masks and not takes_masks:  # the case still tries its sizes
+            scenario = replace(scenario, values=ASSORTED)
         if members := FAMILIES[scenario.values].members:
             scenario = replace(scenario, level=rows[scenario.values] % len(members))
         try:
@@ -135,14 +140,6 @@ def boundary_draws(space: Space, is_brief: bool = False) -> Iterator[Draw]:
             yield found
     if not seen:
         raise BadValue(f"no case of {space.operator.name} fits the given shape and fixed arguments: {reason}")
-
-
-def example_draw(space: Space) -> Draw | None:
-    """The user's example with its own values, if the run has one that its keywords admit."""
-    if scenario := space.operator.sampling.example:
-        with suppress(Unfit):
-            return new_draw(space, scenario, Covering(0))
-    return None
 
 
 def essential_scenarios(space: Space) -> list[Scenario]:
@@ -159,14 +156,7 @@ def boundary_scenarios(space: Space, is_brief: bool = False) -> list[Scenario]:
         in_turn = zip_longest(chain(_BRIEF, _EDGES), _WIDTHS, own, nonfinite)
         has_range = any(each and len(each) > 1 for pin in space.pins.values() for each in pin)
         rest = [*filter(None, chain.from_iterable(in_turn)), *_LONG, *(_TOPMOST if has_range else [])]
-    return [_possible(space, each) for each in [*essential_scenarios(space), *rest]]
-
-
-def _possible(space: Space, scenario: Scenario) -> Scenario:
-    """Where the operator takes no mask, the case still tries its sizes."""
-    if FAMILIES[scenario.values].masks and not any(each.masks for each in space.operator.tensors.values()):
-        return replace(scenario, values=ASSORTED, level=None)
-    return scenario
+    return [*essential_scenarios(space), *rest]
 
 
 def _rest_of_assortments(rows: Counter[str]) -> Iterator[Scenario]:
@@ -182,10 +172,8 @@ def _nonfinite(space: Space) -> list[Scenario]:
     upstream = [GRADIENT + OUTPUT] if space.backward else []
     names = filter(space.draws_nonfinite, [*space.operator.tensors, *upstream])
     sizes = cycle([(5, 3), (67, 2), (1, 2), (1025, 2)])
-    kinds = [*NONFINITE, "nan"]
-    return [
-        Scenario(*next(sizes), prefer={f"nonfinite {name}": kind}) for name, kind in product(names, kinds)
-    ]
+    wishes = [{f"nonfinite {name}": kind} for name, kind in product(names, [*NONFINITE, "nan"])]
+    return [Scenario(*next(sizes), prefer=each) for each in wishes]
 
 
 def fitting_draw(space: Space, scenario: Scenario, covering: Covering, attempt: int = 1) -> Draw | None:

@@ -25,8 +25,7 @@ class Share(Enum):
 
     CASES = 1, 0, 0.6
     AFTER_A_FAILURE = 1 / 2, 1, 0.6  # the rest of the cases
-    COARSE_BANDS = 1 / 4, 1, 0.65
-    BLIND_BANDS = 1, 1, 0.65  # the run is inconclusive otherwise
+    BANDS = 5 / 4, 2, 0.65  # the run is inconclusive if one stays blind
     STATES = 1 / 4, 1, 0.75
     BLOCKS = 1, 1, 0.85  # sizes around those of an autotuner's configs
     WORSENING = 1 / 8, 0, 0.8
@@ -82,10 +81,6 @@ class Meter:
             self._most_work = -math.inf
 
     @property
-    def is_out_of_work(self) -> bool:
-        return self.work > self._most_work
-
-    @property
     def is_late(self) -> bool:
         return time.monotonic() > self._deadline
 
@@ -96,4 +91,4 @@ class Meter:
 
     @property
     def is_spent(self) -> bool:
-        return self.is_out_of_work or self.is_late or self.is_interrupted()
+        return self.work > self._most_work or self.is_late or self.is_interrupted()

@@ -7,8 +7,7 @@ runs on the first case that it can, and on sizes around its own blocks.
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from itertools import product, zip_longest
 
 from ulpcheck.props.cases.case import Case
@@ -28,31 +27,26 @@ _ANY_AXIS = 512
 # All axes pass a block at once only within this product of their sizes, and these elements.
 _MOST_PRODUCT, _MOST_ELEMENTS = 2**22, 2**17
 _MOST_NAMED = 3  # configs in a warning
+_PRUNED, _UNREACHED = "the tuner pruned them in every case", "no case that could be judged reached them"
 
 Sizes = tuple[tuple[str, int], ...]
-_Start = tuple[Draw, State]  # a case that launches a kernel, which some do only without gradients
 
 
-@dataclass
-class ConfigAccount:
-    judged: dict[str, bool] = field(default_factory=dict)  # of every config that was met
-    why_not: dict[str, str] = field(default_factory=dict)
+class ConfigAccount(dict[str, str]):
+    """Each config that was met, with the reason why it has not been judged, if it has not."""
 
-    def add(self, other: "ConfigAccount") -> None:
-        self.judged |= {name: x or self.judged.get(name, False) for name, x in other.judged.items()}
-        self.why_not |= other.why_not
+    def add(self, other: Mapping[str, str]) -> None:
+        """A later reason replaces a vaguer one."""
+        for name, why in other.items():
+            if not why or self.get(name, _PRUNED) == _PRUNED or (self[name] == _UNREACHED and why != _PRUNED):
+                self[name] = why
 
     def notes(self, has_failed: bool = False) -> Iterator[str]:
-        if not self.judged:
-            return
-        every = Counter(map(kernel_of, self.judged))
-        judged = Counter(kernel_of(name) for name, is_judged in self.judged.items() if is_judged)
-        counts = ", ".join(f"{judged[kernel]} of {count} in {kernel}" for kernel, count in every.items())
-        yield f"triton.autotune: configs judged: {counts}"
-        left = defaultdict[str, list[str]](list)
-        for name in [name for name, is_judged in self.judged.items() if not (is_judged or has_failed)]:
-            left[self.why_not.get(name, "the tuner pruned them in every case")].append(name)
-        for reason, names in left.items():
+        every, judged = Counter(map(kernel_of, self)), Counter(kernel_of(x) for x in self if not self[x])
+        if counts := ", ".join(f"{judged[kernel]} of {count} in {kernel}" for kernel, count in every.items()):
+            yield f"triton.autotune: configs judged: {counts}"
+        for reason in () if has_failed else dict.fromkeys(filter(None, self.values())):
+            names = [name for name in self if self[name] == reason]
             listed = ", ".join(names[:_MOST_NAMED]) + (", ..." if names[_MOST_NAMED:] else "")
             yield f"{WARNING}{len(names)} config(s) not judged, since {reason}: {listed}"
 
@@ -66,7 +60,7 @@ class Configs:
         self._blocks: dict[str, list[int]] = {}
         self._turns = Counter[str]()
         self._unfit: set[str] = set()
-        self._starts: dict[str, _Start] = {}  # by config, and by kernel
+        self._starts: dict[str, Draw] = {}  # by config and by kernel: a case that launches it, in its state
         self._longest = Counter[str]()  # by axis
         self._random = random.Random(0)
 
@@ -82,7 +76,7 @@ class Configs:
         """The case again, in each config that is due or has not been judged. All kernels change at once."""
         meter, tuning, waiting = self._examiner.meter, first.outcome.tuning, defaultdict[str, list[str]](list)
         for name in tuning.offered if _is_judged(first) else ():
-            is_new = not self.account.judged[name] and name not in self._unfit
+            is_new = self.account[name] and name not in self._unfit
             if (is_new or name in self.due) and name not in (*tuning.ran, *tuning.unfit):
                 waiting[kernel_of(name)].append(name)
         for names in zip_longest(*waiting.values()):
@@ -90,45 +84,42 @@ class Configs:
                 return
             case = first.case.with_configs([*filter(None, names), *tuning.ran])
             self.enter(judgement := self._examiner.reexamine(case, usual, expected), draw)
-            yield Examined(judgement, draw)
+            yield judgement, draw
 
     def enter(self, judgement: Judgement, draw: Draw | None) -> None:
-        case, tuning, account = judgement.case, judgement.outcome.tuning, self.account
+        case, tuning = judgement.case, judgement.outcome.tuning
+        judged = tuning.ran if _is_judged(judgement) else []
         self._blocks |= tuning.blocks
         self._turns.update([*tuning.ran, *tuning.unfit])
         self._unfit.update(tuning.unfit)
-        for name in tuning.blocks:
-            account.judged[name] = account.judged.get(name) or (name in tuning.ran and _is_judged(judgement))
-        for name in tuning.offered:
-            account.why_not.setdefault(name, "no case that could be judged reached them")
-        account.why_not |= {name: f"they cannot launch here ({why})" for name, why in tuning.unfit.items()}
-        if draw and case.is_drawn and tuning.ran and _is_judged(judgement):
+        unfit = {name: f"they cannot launch here ({why})" for name, why in tuning.unfit.items()}
+        self.account.add(dict.fromkeys(tuning.blocks, _PRUNED) | dict.fromkeys(tuning.offered, _UNREACHED))
+        self.account.add(unfit | dict.fromkeys(judged, ""))
+        if draw and case.is_drawn and judged:
             self._longest |= Counter(draw.sizes)
+            start = draw.in_state(State(case.state.mode, case.state.frozen))  # some kernels are for inference
             for name in [*tuning.offered, *map(kernel_of, tuning.offered)]:
-                self._starts.setdefault(name, (draw, State(case.state.mode, case.state.frozen)))
+                self._starts.setdefault(name, start)
 
-    def around_blocks(self, space: Space) -> Iterator[tuple[Draw, State]]:
+    def around_blocks(self, space: Space) -> Iterator[Draw]:
         """Cases of ordinary values. While each is visited, the configs that it is for are due."""
-        wanted: dict[tuple[int, Sizes], tuple[_Start, set[str]]] = {}
+        wanted: dict[tuple[int, Sizes], tuple[Draw, set[str]]] = {}
         for (whole, beyond), (name, blocks) in product(_AROUND, self._blocks.items()):
             start = self._starts.get(name) or self._starts.get(kernel_of(name))
-            if start and (self.account.judged[name] or name not in self._unfit):
+            if start and not (self.account[name] and name in self._unfit):
                 for block in blocks:
-                    for sizes in self._resized(start[0], whole * block + beyond, beyond > 0):
-                        wanted.setdefault((id(start[0]), sizes), (start, set()))[1].add(name)
-        for (_, sizes), ((first, state), self.due) in wanted.items():
-            draw = redraw(space, well_mixed(first) | dict(sizes))
+                    for sizes in self._resized(start, whole * block + beyond, beyond > 0):
+                        wanted.setdefault((id(start), sizes), (start, set()))[1].add(name)
+        for (_, sizes), (start, self.due) in wanted.items():
+            draw = redraw(space, well_mixed(start) | dict(sizes))
             if draw and (len(sizes) == 1 or draw.elements <= _MOST_ELEMENTS):
-                yield draw, state
+                yield draw.in_state(start.recipe.state)
 
     def _resized(self, draw: Draw, length: int, is_also_at_once: bool) -> Iterator[Sizes]:
         """Each axis that can have that length."""
         sizes = {axis: -(-length // draw.choices[axis].times) for axis in draw.sizes}
-        fitting = {
-            axis: size
-            for axis, size in sizes.items()
-            if size in draw.choices[axis].candidates and size <= max(_ANY_AXIS, 2 * self._longest[axis])
-        }
+        allowed = {axis: size for axis, size in sizes.items() if size in draw.choices[axis].candidates}
+        fitting = {axis: x for axis, x in allowed.items() if x <= max(_ANY_AXIS, 2 * self._longest[axis])}
         yield from ((each,) for each in fitting.items())
         if is_also_at_once and fitting and math.prod((draw.sizes | fitting).values()) <= _MOST_PRODUCT:
             yield tuple(fitting.items())

@@ -27,6 +27,7 @@ BAND = 8
 FINE = 2.0**-8
 _ATTEMPTS, _OTHER_SEEDS = 8, 6
 _CHEAP, _AFFORDABLE = 2**16, 2**22  # elements of one such case; and of one for a band that is blind
+_ONLY_TRIVIAL = "the kernel refused every case wider than 1; pass a shape= that it takes"
 _REMEDY = "pass a shape= without such sums, a wider dtype=, or a formula for fewer steps"
 
 
@@ -57,6 +58,11 @@ class _Band:
     best: Score | None = None
     blind: tuple[Judgement, str] | None = None  # the case of `best` and its output, while that is blind
     is_open: bool = False  # in an ordinary case, the formula had no value for any element
+
+    @property
+    def needs_mixed(self) -> bool:
+        is_coarse = not self.has_had_mixed and not (self.best and self.best.resolution < FINE)
+        return bool(self.draw and is_coarse and (self.blind or self.draw.elements <= _CHEAP))
 
     def enter(self, judgement: Judgement, name: str, draw: Draw | None) -> None:
         case, score = judgement.case, judgement.scores[name]
@@ -91,15 +97,11 @@ class Coverage:
                 place = new.output, math.ceil(math.log(max(score.depth, 2), BAND) - 1e-9)
                 self._bands.setdefault(place, new).enter(judgement, name, draw)
 
-    def draws_for_coarse_bands(self, space: Space) -> Iterator[Draw]:
-        """For each band that needs one, a case of well-mixed values. Enter each in turn."""
+    def further_draws(self, space: Space) -> Iterator[Draw]:
+        """Well-mixed values for each band that needs them, then plainer cases for blind ones. Enter each."""
         for band in list(self._bands.values()):
-            is_coarse = not band.has_had_mixed and not (band.best and band.best.resolution < FINE)
-            if band.draw and is_coarse and (band.blind or band.draw.elements <= _CHEAP):
+            if band.draw and band.needs_mixed:
                 yield from filter(None, [redraw(space, well_mixed(band.draw))])
-
-    def draws_for_blind_bands(self, space: Space) -> Iterator[Draw]:
-        """Plainer cases, since a drawn option or a size of 1 may be the cause. Enter each in turn."""
         for band, draw in [(each, each.draw) for each in self._bands.values() if each.draw]:
             most = max(draw.elements, _AFFORDABLE)
             for choices in _plainer(draw):
@@ -107,19 +109,16 @@ class Coverage:
                     yield found
 
     def drop_blind_bands(self) -> dict[object, str]:
-        """With no time for plainer cases, they count as not reached if others see the output. Gives notes."""
+        """With no time for further cases, they count as not reached if others see the output. Gives notes."""
         seen = {each.output for each in self._bands.values() if each.best and not each.blind}
-        dropped = {place: each for place, each in self._bands.items() if each.blind and each.output in seen}
-        self._bands = {place: each for place, each in self._bands.items() if place not in dropped}
+        unseen = [place for place, x in self._bands.items() if x.blind or (x.needs_mixed and not x.best)]
+        dropped = {place: self._bands.pop(place) for place in unseen if place[0] in seen}
         cut = f"{WARNING}the time ran out before the last size with long sums"
         return {place: f"{cut}, so {_unseen(x, x.most)}; allow more" for place, x in dropped.items()}
 
     @property
     def doubt(self) -> str | None:
-        is_trivial = self._widest <= 1 < self._widest_skipped
-        return (
-            "the kernel refused every case wider than 1; pass a shape= that it takes" if is_trivial else None
-        )
+        return _ONLY_TRIVIAL if self._widest <= 1 < self._widest_skipped else None
 
     def written_up(self) -> tuple[list[BandResolution], list[str]]:
         """The resolutions, and notes. A band has none if every ordinary element was zero or negligible."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles.contracts import STANDARD, Contract
-from ulpcheck.oracles.formats import FLOATS, TF32, Array
+from ulpcheck.oracles.formats import FLOATS, TF32
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
@@ -21,7 +21,6 @@ from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.process import worker
 from ulpcheck.props.search.budget import Spent
-from ulpcheck.props.search.evidence import Record, plain_error
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement, still_fails
@@ -33,7 +32,6 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 _AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
 _OTHER_CONFIGS = 3  # of each kernel, that are tried as a cure
 _TRIALS = "name what the kernel adds to in reset_to_zero=, and what it overwrites in restore_value="
-_LEFT_OUT = "the case is left out (if the kernel is not meant for it, pin shape= or raise Unsupported)"
 
 Cases = Sequence[Judgement]
 Change = Callable[[Case], Case]
@@ -47,31 +45,22 @@ class ContractHint(str):
     is_eager = False
 
 
-def passes_when(
-    examiner: Examiner,
-    cases: Cases,
-    relatives: Cases = (),
-    failing: Sequence[Record] = (),
-    every: Sequence[Record] = (),
-) -> list[str]:
+def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), usual_error: float = 1) -> list[str]:
     """Each hint cures all the `cases`, the worst of which is first. No wider contract fails the `relatives`.
 
-    `failing` stands for all the cases like them, and `every` for all of the run's.
+    `usual_error` is the kernel's relative error on plain values.
     """
     hints, both, smallest = list[str](), [*cases, *relatives], cases[-1]
     with suppress(Spent):
         if smallest.case.state != USUAL:
             return [*_cures(examiner, [smallest], _states(smallest.case))]
         if all(problem.cause == "value" for each in cases for problem in each.problems):
-            usual_error = plain_error(failing, every) if failing else 1
             hints += [*_by_measurement(examiner, both)] or _contracts(examiner, cases, relatives, usual_error)
         hints += [*_by_summing(examiner, smallest), *_stages(examiner, smallest.case)]
         hints += _cures(examiner, cases, _nonfinite(cases[0].case))
         hints += _built_in(examiner, both)
-        if failing and cases[0].outcome.exception and not hints:
+        if smallest.outcome.exception and not (hints or smallest.outcome.broke_device):
             hints += [*_overwrites(examiner, smallest), *_refused_options(examiner, cases)]
-            if not (hints or examiner.kernel.reference) and len(failing) < len(every):
-                return [_LEFT_OUT]
     return hints
 
 
@@ -153,25 +142,20 @@ def _configs(cases: Cases) -> Iterator[Changes]:
 
 def _nonfinite(case: Case) -> Changes:
     """Those that the user did not ask for: in a mask, in an operator's own cases, or in unwritten slots."""
-
-    def without(names: Collection[str], is_odd: Callable[[Array], Array], number: int, case: Case) -> Case:
-        plain = {
-            n: np.where(is_odd(x), np.full_like(x, number), x) for n, x in case.tensors.items() if n in names
-        }
-        return replace(case, tensors=case.tensors | plain)
-
     changes = Changes()
     if case.unwritten:
         words = f"the slots of {', '.join(case.unwritten)} that the reference never reads hold no NaN"
-        changes[f"{words} (0 times NaN is NaN)"] = partial(without, case.unwritten, np.isnan, 0)
+        changes[f"{words} (0 times NaN is NaN)"] = partial(_finite, case.unwritten)
     if case.operator.sampling.nonfinite and case.has_nonfinite:
-        words = (
-            "the input has no NaN or infinity (if the kernel is not meant for those, pass nonfinite=False)"
-        )
-        changes[words] = partial(without, case.tensors, lambda x: ~np.isfinite(x), 1)
-    for name in [name for name, each in case.inputs.items() if (each == -np.inf).any()]:
-        changes[f"{name} has no -inf"] = partial(without, [name], lambda x: x == -np.inf, 0)
-    return changes
+        remedy = "if the kernel is not meant for those, pass nonfinite=False"
+        changes[f"the input has no NaN or infinity ({remedy})"] = partial(_finite, case.tensors)
+    masked = [name for name, each in case.inputs.items() if (each == -np.inf).any() and (each < np.inf).all()]
+    return changes | {f"{name} has no -inf": partial(_finite, [name]) for name in masked}
+
+
+def _finite(names: Collection[str], case: Case) -> Case:
+    plain = {n: np.where(np.isfinite(x), x, np.ones_like(x)) for n, x in case.tensors.items() if n in names}
+    return replace(case, tensors=case.tensors | plain)
 
 
 def _by_summing(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
@@ -234,9 +218,8 @@ def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     if problems or kernel.reference or case.operator.call:
         return
     stated = {*kernel.arguments, *kernel.bound, *(() if is_coded else examiner.conditions.fixed)}
-    for name in [
-        name for name, each in case.operator.options.items() if each.explains and name not in stated
-    ]:
+    unstated = [name for name, each in case.operator.options.items() if each.explains and name not in stated]
+    for name in unstated:
         if values := _curing_values(examiner, cases, name, _drawn_values(case, name)):
             listed = " or ".join(map(repr, values[:3]))  # small cases may not tell them apart
             yield f"{name} is {listed} (if the kernel has that built in, say so with fixed=)"
@@ -294,10 +277,9 @@ def _contracts(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: 
         relaxed = contract.replace(name=contract.name, **changes)
         if relaxed == contract or usual_error < _OF_A_ROUNDING * noise:
             continue
-        is_explained = _explains(
-            examiner, relaxed, cases, is_coarse=bool(noise) or storage in changes.values()
-        )
-        if is_explained and not any(_under(examiner, relaxed, each).problems for each in relatives):
+        is_coarse = bool(noise) or storage in changes.values()
+        relatives_fail = (_under(examiner, relaxed, each).problems for each in relatives)
+        if _explains(examiner, relaxed, cases, is_coarse) and not any(relatives_fail):
             setting = ", ".join(f"{name}={value!r}" for name, value in changes.items())
             if storage in changes.values() and directions == {"backward"} and not examiner.kernel.reference:
                 meaning += ", as autograd does if an input is upcast more than once"

@@ -1,10 +1,10 @@
 """A kernel under examination: everything needed to turn a case into a judgement."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ulpcheck.props.cases.case import GRADIENT, Case, build
 from ulpcheck.props.cases.plan import Draw
@@ -19,7 +19,7 @@ from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process import internals
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.search.budget import Budget, Meter, Spent
-from ulpcheck.props.verdicts.account import CHANGES_RESULTS, REFERENCE_RAISES
+from ulpcheck.props.verdicts.account import CHANGES_RESULTS, REFERENCE_RAISES, WARNING
 from ulpcheck.props.verdicts.excuses import references_own
 from ulpcheck.props.verdicts.judge import Expected, Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
@@ -28,32 +28,25 @@ from ulpcheck.props.verdicts.known import KnownFault
 _CALL, _AN_ELEMENT = 100_000, 2
 _FRESH = 3  # tries for a fault near the limit of the typical-error test to show again
 
-
-class Examined(NamedTuple):
-    judgement: Judgement
-    draw: Draw | None  # a saved case has none
+Examined = tuple[Judgement, Draw | None]  # a saved case has no draw
 
 
+@dataclass(eq=False)
 class Examiner:
     """Use it in a `with` block, which ends whatever runs the kernel."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        conditions: Conditions,
-        known: Sequence[KnownFault] = (),
-        meter: Meter | None = None,
-    ) -> None:
-        self.meter = meter or Meter(Budget())
-        self.kernel, self.conditions, self.known = kernel, conditions, known
+    kernel: Kernel
+    conditions: Conditions
+    known: Sequence[KnownFault] = ()
+    meter: Meter = field(default_factory=lambda: Meter(Budget()))
+    compilations: Compilations = field(default_factory=Compilations)
+    caveats: list[str] = field(default_factory=list)  # what must be said beside any verdict
+    notes: dict[object, str] = field(default_factory=dict)  # for the run's report, one on each subject
+
+    def __post_init__(self) -> None:
+        kernel, conditions, here = self.kernel, self.conditions, Leader if self.kernel.shared else Caller
         self._isolated = Isolated(kernel, conditions, self._save) if conditions.isolate else None
-        self._runner = self._isolated or (Leader if kernel.shared else Caller)(
-            kernel, conditions.device, conditions.mutates
-        )
-        self.compilations = Compilations()
-        self.caveats: list[str] = []  # what must be said beside any verdict
-        self.notes: dict[object, str] = {}  # for the run's report, one on each subject
-        self._has_parameters = False
+        self._runner = self._isolated or here(kernel, conditions.device, conditions.mutates)
 
     def __enter__(self) -> "Examiner":
         self._runner.__enter__()
@@ -77,19 +70,15 @@ class Examiner:
             outcome = _unless_like_the_example(outcome.culprit or case, outcome)
         find_masks = case.operator.judging.find_masks
         if find_masks and not (outcome.skipped or outcome.culprit):
-            first, *others = (
-                find_masks(case, each, partial(self._again, each.ranks))
-                for each in (outcome, *outcome.others)
-            )
+            by_rank = [outcome, *outcome.others]
+            first, *others = (find_masks(case, each, partial(self._again, each.ranks)) for each in by_rank)
             outcome = replace(first, others=tuple(others))
         outcome.tuning = tuning
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
         remarks = [triton.NOTE if outcome.interpreted else None, outcome.warning, *internals.warnings()]
+        remarks += [parameters.warning(outcome.parameters)] if outcome.parameters else []
         self.caveats += [each for each in remarks if each and each not in self.caveats]
-        if outcome.parameters and not self._has_parameters:
-            self._has_parameters = True
-            self.caveats.append(parameters.warning(outcome.parameters))
         return outcome
 
     def judge(self, case: Case, outcome: Outcome | None = None, **how: Any) -> Judgement:
@@ -111,28 +100,28 @@ class Examiner:
 
     def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
         """The screen's judgements of `case` and its next steps, up to the first that fails."""
-        judgements = [last := self._judged(case, None, expected)]
-        step = case
-        while case.state == USUAL and not (last.problems or last.outcome.skipped):
-            following = case.operator.sampling.next_step(step, last.outcome.outputs)
-            if not following or not self._can_follow(case, following):
+        judgements = [self._judged(case, None, expected)]
+        while case.state == USUAL and not (judgements[-1].problems or judgements[-1].outcome.skipped):
+            step = case.operator.sampling.next_step(case, judgements[-1].outcome.outputs)
+            if not step or not self._can_follow(case, step):
                 break
-            judgements.append(last := self._judged(step := following))
+            judgements.append(self._judged(case := step, None, None))
         return judgements
 
     def reexamine(self, case: Case, usual: Digests, expected: Expected | None = None) -> Judgement:
         """A case in another layout or state. Results with the bits of the `usual` ones get no scores."""
-        if case.state.earlier or (case.state.order == "changed" and self.kernel.stateful):
-            own = references_own(case, self.conditions.device)
-            if raised := own.exception or own.skipped:
-                # A reference whose state has a batch's size takes no other.
-                reason = REFERENCE_RAISES if case.state.other else f"the reference's {raised[:120]}"
-                return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
-            alone = references_own(case, own.device, State(case.state.mode, case.state.frozen))
-            if alone.digests() != own.digests():  # the earlier calls rightly change the results
-                unjudged = Judgement(case, self.conditions.contract, Outcome(skipped=CHANGES_RESULTS))
-                return self._judged(case) if case.state.earlier else unjudged  # only a row is traced whole
-        return self._judged(case, usual, expected)
+        if not (case.state.earlier or (case.state.order == "changed" and self.kernel.stateful)):
+            return self._judged(case, usual, expected)
+        alone = State(case.state.mode, case.state.frozen)
+        own, reason = references_own(case, self.conditions.device), CHANGES_RESULTS
+        if raised := own.exception or own.skipped:
+            # A reference whose state has a batch's size takes no other.
+            reason = REFERENCE_RAISES if case.state.other else f"the reference's {raised[:120]}"
+        elif own.digests() == references_own(case, own.device, alone).digests():
+            return self._judged(case, usual, expected)
+        elif case.state.earlier:  # the earlier calls rightly change the results. Only a row is traced whole.
+            return self._judged(case, None, None)
+        return Judgement(case, self.conditions.contract, Outcome(skipped=reason))
 
     def rules_out(self, state: State) -> bool:
         """Whether `mutates` lets the kernel overwrite what a call in that state would need."""
@@ -146,9 +135,7 @@ class Examiner:
         free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
         return all(name in free or value == case.options[name] for name, value in next_step.options.items())
 
-    def _judged(
-        self, case: Case, usual: Digests | None = None, expected: Expected | None = None
-    ) -> Judgement:
+    def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
         outcome = self.run(case, self.compilations.may_compile(case))
         as_run = (outcome.culprit or case).with_configs(outcome.tuning.ran)
         is_plain = not (outcome.problems or outcome.skipped or outcome.others)
@@ -192,10 +179,9 @@ class Examiner:
         if not loud or (outcome.broke_device and not self._isolated):
             return outcome
         reason = loud.message.partition("\n")[0]
-        warning = f"warning: {in_words(case) or 'at an unusual size'}, {reason}"
-        return Outcome(
-            skipped=reason, warning=warning if loud.cause in FATAL else None, compilation=outcome.compilation
-        )
+        where = in_words(case) or "at an unusual size"
+        warning = f"{WARNING}{where}, {reason}" if loud.cause in FATAL else None
+        return Outcome(skipped=reason, warning=warning, compilation=outcome.compilation)
 
     def _may_have_corrupted(self, judgement: Judgement) -> bool:
         """The search goes on past known faults, and what they damage must not fail a later case.
@@ -225,11 +211,8 @@ def _unless_like_the_example(case: Case, outcome: Outcome) -> Outcome:
 
 def _is_settled(case: Case, outcome: Outcome, usual: Digests) -> bool:
     """A kernel may return more or fewer things without gradients. No user could miss that: it is a skip."""
-    wanted = {
-        name
-        for name in usual
-        if case.direction(name) == "forward" or name.removeprefix(GRADIENT) in case.differentiated
-    }
+    gradients = {GRADIENT + name for name in case.differentiated}
+    wanted = {name for name in usual if case.direction(name) == "forward" or name in gradients}
     found = outcome.digests()
     if case.state != USUAL and any(case.direction(name) == "forward" for name in wanted ^ found.keys()):
         outcome.skipped = f"the kernel returned {', '.join(found) or 'nothing'}"

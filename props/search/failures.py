@@ -8,14 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Draw, Space, redraw
+from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.kernel.outcome import FATAL, Problem
 from ulpcheck.props.search.budget import Share
 from ulpcheck.props.search.diagnosis import passes_when, trigger_of
-from ulpcheck.props.search.evidence import Record, record_of
+from ulpcheck.props.search.evidence import Record, plain_error, record_of
 from ulpcheck.props.search.examiner import Examiner, confirmed
 from ulpcheck.props.search.shrinker import Shrinker
-from ulpcheck.props.search.worsening import each_family_alone, more_harmful
+from ulpcheck.props.search.worsening import worse_than
 from ulpcheck.props.verdicts import harm
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.known import KnownFault
@@ -96,16 +96,13 @@ class Failures:
     examiner: Examiner
     failing_ranks: Sequence[str]  # the others are reported, and fail no test
     on_first: Callable[[Judgement], object] = lambda judgement: None
-    has_failed: bool = False
+    failed_at: int = 0  # the count of cases at the first failure
+    cases: int = 0  # in all the groups
     groups: dict[object, Group] = field(default_factory=dict)
     fatal: Group | None = None  # the one that ended the search
     recognised: dict[KnownFault, Group] = field(default_factory=dict)
     exposed: Counter[KnownFault] = field(default_factory=Counter)  # cases that met a fault's condition
     records: list[Record] = field(default_factory=list)  # of every case
-
-    @property
-    def cases(self) -> int:
-        return sum(len(each.records) for each in self.groups.values())
 
     def enter(self, judgement: Judgement, draw: Draw | None) -> tuple[Judgement, list[str]]:
         """Takes in any case. Gives the judgement that stands, and the outputs that a known fault explains."""
@@ -133,7 +130,7 @@ class Failures:
         key = cause, base_name(subject), failing.harm.rank, trigger, words
         group = self.groups.get(key) or Group(failing, failing, trigger=trigger)
         group.add(failing, problems, record_of(judgement, subject))
-        is_first = not self.has_failed and (bool(ending) or group.rank in self.failing_ranks)
+        is_first = not self.failed_at and (bool(ending) or group.rank in self.failing_ranks)
         if is_first:
             self.on_first(judgement)
         if ending:  # the search goes on if it does not stand
@@ -141,7 +138,10 @@ class Failures:
             if not self._settle(group):
                 return confirmed(judgement)
             self.fatal = group
-        self.groups[key], self.has_failed = group, self.has_failed or is_first
+        self.groups[key], self.cases = group, self.cases + 1
+        if is_first:
+            self.failed_at = len(self.records)
+            self.examiner.meter.begin(Share.AFTER_A_FAILURE)
         return judgement
 
     def _families(self) -> list[list[Group]]:
@@ -155,13 +155,10 @@ class Failures:
         return found
 
     def relatives(self) -> Iterator[Draw]:
-        """Cases that show which values the worst failures need, and how bad those get. Enter each."""
+        """Cases that show how bad the worst failures get. Enter each."""
         for first, *_ in self._families()[:2]:
-            if draw := first.smallest.draw:
-                yield from filter(None, (redraw(self.space, x) for x in each_family_alone(draw)))
-        for first, *_ in self._families()[:2]:
-            if first.rank in (EXTREME, PRECISION) and (draw := first.smallest.draw) and not first.trigger:
-                yield from filter(None, (redraw(self.space, x) for x in more_harmful(self.space, draw)))
+            if first.rank in (EXTREME, PRECISION) and first.smallest.draw and not first.trigger:
+                yield from worse_than(self.space, first.smallest.draw)
 
     def reported(self) -> list[Group]:
         """Each known fault, shrunk from its smallest case; then the failures, the worst first."""
@@ -180,10 +177,11 @@ class Failures:
         """
         leader, shown = family[0], list[Group]()
         leader.records = [record for each in family for record in each.records]
+        usual_error = plain_error(leader.records, self.records)
         for group in family[: 3 if leader.rank in (EXTREME, PRECISION) and leader.trigger != "layout" else 1]:
             relatives = [case for each in family if each is not group for case in each.cases[:3]]
             if not self.fatal:
-                group.hints = passes_when(self.examiner, group.cases, relatives, leader.records, self.records)
+                group.hints = passes_when(self.examiner, group.cases, relatives, usual_error)
             if not shown or (group.hints and all(group.hints != each.hints for each in shown)):
                 shown.append(group)
         return shown

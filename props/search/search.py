@@ -14,7 +14,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Draw, Space
-from ulpcheck.props.cases.states import USUAL, State
+from ulpcheck.props.cases.states import USUAL
 from ulpcheck.props.kernel.autotuning import substitutions
 from ulpcheck.props.search.boundary import boundary_draws, essential_scenarios
 from ulpcheck.props.search.budget import EXAMPLES, Share
@@ -22,9 +22,8 @@ from ulpcheck.props.search.configs import Configs
 from ulpcheck.props.search.coverage import Coverage
 from ulpcheck.props.search.examiner import Examined, Examiner
 from ulpcheck.props.search.failures import Failures
-from ulpcheck.props.search.growth import Growth
+from ulpcheck.props.search.fitting import Fitting
 from ulpcheck.props.search.layouts import Layouts
-from ulpcheck.props.search.refusals import Refusals
 from ulpcheck.props.search.states import States
 from ulpcheck.props.search.strategies import random_draws
 from ulpcheck.props.verdicts.account import WARNING, Account
@@ -74,7 +73,6 @@ class Search:
     account: Account = field(default_factory=Account)
     coverage: Coverage = field(default_factory=Coverage)
     doubt: str | None = None  # why the run is no pass
-    failed_at: int = 0  # the count of cases at the first failure
     had_gradient: bool = False
     first_excused: Judgement | None = None
 
@@ -82,7 +80,7 @@ class Search:
         space, examiner, self._meter = self.space, self.examiner, self.examiner.meter
         self.failures, self.configs = Failures(space, examiner, self.failing_ranks), Configs(examiner)
         self._states, self._layouts = States(space, examiner, self.configs), Layouts(self._meter)
-        self._growth, self._refusals = Growth(space, examiner), Refusals(space, examiner)
+        self._fitting = Fitting(space, examiner)
 
     def run(self, seed: int, saved: Iterable[Case] = ()) -> Iterator[Batch]:
         """Each case as it is judged: the saved ones, the boundary cases, and then drawn ones."""
@@ -96,19 +94,19 @@ class Search:
         self._note_if_cut("boundary case")
         yield from self._visit_drawn(seed)
 
-        if not self.failed_at:
-            meter.begin(Share.COARSE_BANDS)
-            yield from self._visit_each(self.coverage.draws_for_coarse_bands(space))
-            meter.begin(Share.BLIND_BANDS)
-            yield from self._visit_each(self.coverage.draws_for_blind_bands(space))
+        if not self.failures.failed_at:
+            meter.begin(Share.BANDS)
+            yield from self._visit_each(self.coverage.further_draws(space))
             self.examiner.notes |= self.coverage.drop_blind_bands() if meter.is_late else {}
         meter.begin(Share.STATES)
         self.try_states()
         self.doubt = self._states.doubt
         if self._states.waiting and not (meter.budget.is_endless and self.cases > _BETWEEN_STATES):
             self._note_if_cut("state of training")
-        if not self.failed_at:
-            yield from self._visit_around_blocks()
+        if self.configs.account and not self.failures.failed_at:
+            meter.begin(Share.BLOCKS)
+            yield from self._visit_each(self.configs.around_blocks(space))
+            self._note_if_cut("size around a config's blocks")
         meter.begin(Share.WORSENING)
         failing = [each.smallest.judgement.case for each in self.failures.groups.values()]
         self.configs.due = {name for case in failing for name in case.configs}
@@ -121,40 +119,27 @@ class Search:
             yield batch
             if budget.is_endless and not number % _BETWEEN_STATES:
                 self.try_states()
-        if self.failed_at:
+        if self.failures.failed_at:
             more = _MORE_DRAWS * min(budget.draws(), EXAMPLES)
             yield from self._visit_each(random_draws(self.space, more, seed + (1 << 63)))
         elif self._meter.is_late and not budget.is_endless:
             self._note_if_cut("drawn case", is_a_warning=False)
 
-    def _visit_around_blocks(self) -> Iterator[Batch]:
-        self._meter.begin(Share.BLOCKS)
-        for draw, state in self.configs.around_blocks(self.space):
-            if self._is_over():
-                self._note_if_cut("size around a config's blocks")
-                return
-            yield from self._visit_each([draw], state=state)
-
-    def _visit_each(
-        self, draws: Iterable[Draw], ignores_work: bool = False, state: State = USUAL
-    ) -> Iterator[Batch]:
+    def _visit_each(self, draws: Iterable[Draw], ignores_work: bool = False) -> Iterator[Batch]:
         """No draw is taken that will not be run, since making one traces the reference."""
-        taken = filter(None, map(self._refusals.fitted, draws))
-        within_limits = itertools.chain.from_iterable(map(self._growth.up_to, taken))
-        while not self._is_over(ignores_work) and (draw := next(within_limits, None)):
-            if draw := self._refusals.fitted(draw):
-                yield self.visit(draw.build(self.space.operator).in_state(state), draw, may_refit=True)
+        fitted = self._fitting.fitted(draws)
+        while not self._is_over(ignores_work) and (draw := next(fitted, None)):
+            yield self.visit(draw.build(self.space.operator), draw, may_refit=True)
 
     def visit(self, case: Case, draw: Draw | None = None, may_refit: bool = False) -> Batch:
         """The calls on one case's values. With `may_refit`, on the nearest case that the kernel takes."""
         expected, failing = self.examiner.expected(case, draw), self.failures.cases
         usual, *steps = self.examiner.examine(self.configs.in_turn(case), expected)
         outcome = usual.outcome
-        if draw and may_refit and outcome.is_refused and (other := self._refusals.explain(draw, outcome)):
+        if draw and may_refit and outcome.is_refused and (other := self._fitting.explain(draw, outcome)):
             return self.visit(other.build(self.space.operator), other)
         if draw and not outcome.skipped:
-            self._refusals.take(draw)
-            self._growth.enter(draw, outcome)
+            self._fitting.enter(draw, outcome)
         if not case.configs:  # a saved case that names its configs runs in those alone
             self.configs.enter(usual, draw)
         self.examiner.caveats += [WARNING + each for each in substitutions(case, usual.case)]
@@ -175,21 +160,22 @@ class Search:
             laid_out = case.laid_out_as(other.recipe).with_configs(case.configs)
             judgement = self.examiner.reexamine(laid_out, digests, expected)
             if judgement.outcome.is_refused:
-                self._refusals.enter_layout(judgement.outcome)
+                self._fitting.enter_layout(judgement.outcome)
             else:
                 self._states.schedule_image(laid_out, judgement, other)
-                yield Examined(judgement, other)
+                yield judgement, other
 
-    def try_states(self) -> Batch:
+    def try_states(self) -> None:
         """The cases so far. This comes late, so that what a state leaves behind cannot fail a usual call."""
-        return self._enter_others(self._states.calls(), self._is_over)
+        self._enter_others(self._states.calls(), self._is_over)
 
     def _enter_others(self, calls: Iterator[Examined], is_over: Callable[[], bool]) -> Batch:
         """A call beside the usual one counts only if it was wrong or skipped. Gives the wrong ones."""
         entered: Batch = []
         while not is_over() and (call := next(calls, None)):
-            if call.judgement.problems or call.judgement.outcome.skipped:
-                entered += self.enter([call.judgement], call.draw)
+            judgement, draw = call
+            if judgement.problems or judgement.outcome.skipped:
+                entered += self.enter([judgement], draw)
         return [each for each in entered if each.problems]
 
     def enter(self, judgements: Batch, draw: Draw | None = None) -> Batch:
@@ -212,19 +198,16 @@ class Search:
         self.cases += 1
         self.statistical += last.case.well_mixed and last.contract.statistical_sums
         self.typical += any(score.typical for score in first.scores.values())
-        if self.failures.has_failed and not self.failed_at:
-            self.failed_at = self.cases
-            self._meter.begin(Share.AFTER_A_FAILURE)
         for judgement in [*earlier, last]:
             self._sample(judgement, excused)
         return [*earlier, last]
 
     def _is_over(self, ignores_work: bool = False) -> bool:
-        meter = self._meter
-        if meter.is_interrupted() or (self.failed_at and self._has_seen_enough()):
+        meter, has_failed = self._meter, self.failures.failed_at
+        if meter.is_interrupted() or (has_failed and self._has_seen_enough()):
             return True
         has_begun = bool(self.cases or self.account.skipped)
-        return has_begun and (meter.is_late if ignores_work and not self.failed_at else meter.is_spent)
+        return has_begun and (meter.is_late if ignores_work and not has_failed else meter.is_spent)
 
     def _has_seen_enough(self) -> bool:
         """Of a kernel that has failed."""
@@ -232,16 +215,14 @@ class Search:
             return True
         gross = sum(len(each.records) for each in self.failures.groups.values() if each.rank != PRECISION)
         is_hopeless = gross >= max(_HOPELESS, 0.75 * self.cases)
-        has_had_many = self.cases - self.failed_at >= 2 * _MORE_DRAWS * EXAMPLES
+        has_had_many = self.cases - self.failures.failed_at >= 2 * _MORE_DRAWS * EXAMPLES
         return (is_hopeless or has_had_many) and self._meter.share is not Share.WORSENING
 
     def _note_if_cut(self, part: str, is_a_warning: bool = True) -> None:
-        if self._meter.is_late and not self.failed_at:
-            prefix = WARNING if is_a_warning else ""
-            self.examiner.notes[part] = f"{prefix}the time ran out before the last {part}; allow more"
-        elif self._meter.is_out_of_work and not self.failed_at:
-            note = f"each case is so much work that the last {part} was left out; check a smaller one too"
-            self.examiner.notes[part] = note
+        if self._meter.is_spent and not (self.failures.failed_at or self._meter.is_interrupted()):
+            late = f"{WARNING if is_a_warning else ''}the time ran out before the last {part}; allow more"
+            costly = f"each case is so much work that the last {part} was left out; check a smaller one too"
+            self.examiner.notes[part] = late if self._meter.is_late else costly
 
     def _spot_checked(self, judgement: Judgement) -> Judgement:
         is_due = self.spot_checks < self.most_spot_checks and self.cases >= self.spot_checks * _SPOT_INTERVAL
@@ -255,20 +236,8 @@ class Search:
         return exact
 
     def _sample(self, judgement: Judgement, excused: Sequence[str]) -> None:
-        case = judgement.case
-        self.samples += [
-            Sample(
-                base_name(name),
-                case.direction(name),
-                self.cases,
-                case.first_recipe.source,
-                math.prod(case.first_recipe.shape),
-                float(score.ratio),
-                float(score.resolution),
-                int(score.elements),
-                int(score.blind),
-                bool(score.sees),
-                bool(name in excused and score.is_wrong),
-            )
-            for name, score in judgement.scores.items()
-        ]
+        case, first = judgement.case, judgement.case.first_recipe
+        for name, x in judgement.scores.items():
+            place = base_name(name), case.direction(name), self.cases, first.source, math.prod(first.shape)
+            figures = float(x.ratio), float(x.resolution), int(x.elements), int(x.blind), bool(x.sees)
+            self.samples.append(Sample(*place, *figures, excused=bool(name in excused and x.is_wrong)))

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Draw, Space, redraw
-from ulpcheck.props.cases.states import State, fits
+from ulpcheck.props.cases.plan import EXAMPLE_CHOICE, Draw, Space
+from ulpcheck.props.cases.states import fits
 from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.kernel.autotuning import kernel_of
 from ulpcheck.props.search.budget import Spent
@@ -32,21 +32,22 @@ class Shrinker:
     _tried: set[str] = field(default_factory=set)
 
     def run(self) -> Judgement:
+        self.best = self.best.in_state(self.judgement.case.state)
         with suppress(Spent):
-            while any(self._fails(self.best, each) for each in self.judgement.case.state.simpler()):
+            while any(self._fails(self.best.in_state(each)) for each in self.best.recipe.state.simpler()):
                 pass
             while self._improve():
                 pass
         return self.judgement
 
-    def _fails(self, candidate: Draw, state: State) -> bool:
-        if (key := repr((candidate.recipe, state))) in self._tried:
+    def _fails(self, candidate: Draw) -> bool:
+        if (key := repr(candidate.recipe)) in self._tried:
             return False
         if self.attempts <= 0 or self.examiner.meter.is_spent:
             raise Spent
         self._tried.add(key)
         configs = self.judgement.case.configs
-        if not fits(case := candidate.build(self.space.operator).in_state(state).with_configs(configs)):
+        if not fits(case := candidate.build(self.space.operator).with_configs(configs)):
             return False
         judgement = self.examiner.examine(case, self.examiner.expected(case, candidate))[-1]
         self.attempts -= _CRASH if judgement.outcome.has_died else 1
@@ -59,15 +60,15 @@ class Shrinker:
     def _improve(self) -> bool:
         """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""
         before, first = self.best.recipe, ("size ", EXAMPLE_CHOICE)
-        assorted = [f"values {name}" for name in self.best.assortments]  # fewer rows would lose families
+        assorted = self.best.assortments  # fewer rows would lose families
         for name in sorted(self.best.choices, key=lambda x: (x not in assorted, not x.startswith(first))):
             if name == "seed" or name not in self.best.choices:
                 continue
             value, candidates, _ = self.best.choices[name]
             if name.startswith("size "):
                 self._lower(name)
-            elif name.startswith("values ") and (members := FAMILIES[value].members):
-                tensor = [name.removeprefix("values ")]
+            elif name in assorted:
+                tensor, members = [name.removeprefix("values ")], FAMILIES[value].members
                 any(self._accepts(filled(tensor, *each)) for each in [("normal", 0), *members])
             else:
                 simpler = list(dict.fromkeys(candidates[: candidates.index(value)]))
@@ -86,14 +87,14 @@ class Shrinker:
             low, high = (low, middle) if self._accepts({name: sizes[middle]}) else (middle, high)
 
     def _accepts(self, change: dict[str, Any]) -> bool:
-        best, values = self.best, self.best.values | change
-        for seed in [values["seed"], *range(_SEEDS)]:
-            if not (candidate := redraw(self.space, values | {"seed": seed})):
+        best = self.best
+        for seed in [best.recipe.seed, *range(_SEEDS)]:
+            if not (candidate := best.changed(self.space, change | {"seed": seed})):
                 return False
             # Dropping a part, such as a chain's slice, is progress even if a tensor grows for now.
             if candidate.elements > best.elements and len(candidate.choices) >= len(best.choices):
                 return False
-            if candidate.recipe != best.recipe and self._fails(candidate, self.judgement.case.state):
+            if candidate.recipe != best.recipe and self._fails(candidate):
                 return True
             if candidate.elements > _CHEAP or EXAMPLE_CHOICE in change:
                 break

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Case, Recipe, build
 from ulpcheck.props.cases.layouts import VARIANTS
 from ulpcheck.props.cases.operator import base_name
@@ -36,31 +37,17 @@ _LONG = 8  # earlier calls in a row, after which a short history has wrapped rou
 
 class Kind(NamedTuple):
     name: str
-    one_in: int  # cases get it by chance
+    variants: list[State]
+    one_in: int = 64  # cases get it by chance
     follows: tuple[str, ...] = ()  # the traits of which each new value gets it; "" stands for all
     is_tried_whole: bool = False  # a small case gets every variant
-
-
-# Without gradients a kernel often takes a path of its own, and such a call is cheap.
-NO_GRADIENT = Kind("no gradient", 16, ("",))
-MODE = Kind("mode", 64)
-SUBSET = Kind("subset", 32, ("width", "arguments"))
-TWO_CALLS = Kind("two calls", 64, ("width",))
-CHANGED = Kind("changed", 64, ("is strided",))
-AGAIN = Kind("second backward", 64, ("width",))
-TUNING = Kind("tuning", 64, ("width",))
-ROW = Kind("in a row", 64, is_tried_whole=True)
-RESIZED = Kind("in a row, at other sizes", 16, ("width", "rows"))
-OWN_STATE = Kind("own state", 1, is_tried_whole=True)  # few cases suit one
-# `vary` asks for these.
-OUT_BUFFER, OUT_ALIAS = Kind("out buffer", 1), Kind("out alias", 1, is_tried_whole=True)
 
 
 class _Waiting(NamedTuple):
     source: Case | Recipe  # a drawn case is built again, since a run's would not all fit in memory
     draw: Draw | None
     usual: Digests
-    states: list[tuple[Kind, State]]
+    states: list[tuple[str, State]]  # each with its kind
 
 
 class States:
@@ -71,10 +58,10 @@ class States:
         self.waiting: deque[_Waiting] = deque()
         unseen = f"no call with {OUT}= was judged; make it take one, or leave it out of vary"
         self.doubt = unseen if examiner.kernel.takes_out else None
-        self._met: defaultdict[Kind, set[Any]] = defaultdict(set)  # the kind itself, traits and variants
+        self._met: defaultdict[str, set[Any]] = defaultdict(set)  # by kind: its name, traits and variants
         self._earlier: deque[Recipe] = deque(maxlen=4)
         self._reasons: dict[object, str] = {}  # each kind's first, since an exception's text may hold sizes
-        self._abandoned: set[Kind] = set()
+        self._abandoned: set[str] = set()
 
     def schedule(self, case: Case, usual: Judgement, draw: Draw | None, digests: Digests) -> None:
         """For a case that has had its usual call."""
@@ -83,18 +70,19 @@ class States:
         stream, is_telling, traits = Stream(case.recipe.seed, "states"), _is_telling(usual), _traits(usual)
         other = max(self._earlier, key=partial(_unlike_sizes, case.recipe), default=None)
         is_brief, is_small, chosen = self._examiner.meter.budget.is_brief, case.elements <= _SMALL, []
-        for kind, variants in (_of_any_kernel(case, other) | self._of_some_kernels(case, other)).items():
-            is_lucky, start, met = not stream.index(kind.one_in), stream.index(2**16), self._met[kind]
-            if not variants or (case.is_vast and (kind in met or kind in (TWO_CALLS, CHANGED, AGAIN))):
+        kinds = [*_of_any_kernel(case, other), *self._of_some_kernels(case, other)]
+        for kind, variants, one_in, follows, is_tried_whole in kinds:
+            is_lucky, start, met = not stream.index(one_in), stream.index(2**16), self._met[kind]
+            if not variants or (case.is_vast and (kind in met or variants[0].order not in ("", IN_A_ROW))):
                 continue
             untried = [each for each in variants if is_telling and replace(each, other=None) not in met]
-            followed = {kind, *(each for each in traits if each[0] in kind.follows or "" in kind.follows)}
-            if is_lucky or ((untried or not followed <= met) and (kind is ROW or not is_brief)):
+            followed = {kind, *(each for each in traits if each[0] in follows or "" in follows)}
+            if is_lucky or ((untried or not followed <= met) and (kind == IN_A_ROW or not is_brief)):
                 pool = untried or variants
-                for state in variants if kind.is_tried_whole and is_small else [pool[start % len(pool)]]:
+                for state in variants if is_tried_whole and is_small else [pool[start % len(pool)]]:
                     met.update(followed, [replace(state, other=None)] if is_telling else [])
                     if state.mode == "inference_mode":  # what is first cached there is no use in training
-                        chosen.append((NO_GRADIENT, State("no_grad", tuple(case.differentiable))))
+                        chosen.append(("no gradient", State("no_grad", tuple(case.differentiable))))
                     chosen.append((kind, state))
         if is_telling and (is_small or not self._earlier):
             self._earlier.append(case.recipe)
@@ -106,14 +94,14 @@ class States:
 
         A batch of one does not stand for the others, since its strides may not tell its format.
         """
-        first, met = case.first_recipe, self._met[SUBSET]
+        first, met = case.first_recipe, self._met["subset"]
         is_an_image = first.layout == "channels_last" and len(first.shape) > 3 and min(first.shape[1:]) > 1
         if not (is_an_image and case.has_reference and case.differentiable[1:]):
             return
         if (trait := ("image", first.shape[0] == 1)) not in met and not judgement.problems:
             met.add(trait)
-            state = State(frozen=(next(iter(case.tensors)),))
-            self.waiting.append(_Waiting(draw.recipe, draw, judgement.outcome.digests(), [(SUBSET, state)]))
+            states = [("subset", State(frozen=(next(iter(case.tensors)),)))]
+            self.waiting.append(_Waiting(draw.recipe, draw, judgement.outcome.digests(), states))
 
     def calls(self) -> Iterator[Examined]:
         while self.waiting:
@@ -122,11 +110,11 @@ class States:
             for kind, state in states:
                 yield from self._tried(case.in_state(state), kind, usual, draw)
 
-    def _tried(self, case: Case, kind: Kind, usual: Digests, draw: Draw | None) -> Iterator[Examined]:
+    def _tried(self, case: Case, kind: str, usual: Digests, draw: Draw | None) -> Iterator[Examined]:
         examiner, configs = self._examiner, self._configs
         if kind in self._abandoned or examiner.rules_out(case.state):
             return
-        if kind is TUNING and examiner.meter.is_short_of_time and not all(configs.account.judged.values()):
+        if case.state.tuning and examiner.meter.is_short_of_time and any(configs.account.values()):
             return  # one call would launch them all, and the report names those that are not judged
         judgement = examiner.reexamine(configs.in_turn(case), usual)
         outcome = judgement.outcome
@@ -139,66 +127,59 @@ class States:
             outcome.skipped = self._reasons.setdefault(key, f"{in_words(case)}: {outcome.skipped}")
         elif case.state.has_out:
             self.doubt = None
-        yield Examined(judgement, draw)
+        yield judgement, draw
         if not (outcome.skipped or judgement.problems or set(judgement.case.configs) <= set(case.configs)):
             configs.enter(judgement, draw)  # as of a kernel that is only for inference
             yield from configs.rerun(judgement, usual, draw)
 
-    def _of_some_kernels(self, case: Case, other: Recipe | None) -> dict[Kind, list[State]]:
+    def _of_some_kernels(self, case: Case, other: Recipe | None) -> Iterator[Kind]:
         kernel, call, every = self._examiner.kernel, case.operator.call, tuple(case.differentiable)
-        variants = {TUNING: [State(tuning=True)] if case.configs and case.elements <= _MOST_TUNED else []}
+        if case.configs and case.elements <= _MOST_TUNED:
+            yield Kind("tuning", [State(tuning=True)], follows=("width",))
         # The masks of earlier calls' dropouts are not known.
-        if kernel.stateful and call and not call.dropouts and _has_ordinary_values(case):
-            variants[ROW] = _rows(case)
-            variants[RESIZED] = [State(order=IN_A_ROW, earlier=1, other=other)] if other else []
-        variants[OWN_STATE] = [
+        if kernel.stateful and case.recipe and call and not call.dropouts and _has_ordinary_values(case):
+            yield Kind(IN_A_ROW, _rows(case, case.recipe, call), is_tried_whole=True)
+            resized = [State(order=IN_A_ROW, earlier=1, other=other)] if other else []
+            yield Kind("at other sizes", resized, 16, follows=("width", "rows"))
+        own = [
             State(own_state=name)
             for name, each in case.operator.sampling.own_states.items()
-            if set(each.keywords) <= set(kernel.told)
-            and not set(each.varies) & set(self._space.fixed)
-            and each.suits(case)
+            if set(each.keywords) <= set(kernel.told) and self._space.fixed.keys().isdisjoint(each.varies)
         ]
+        yield Kind("own", [x for x in own if fits(case.in_state(x))], 1, is_tried_whole=True)  # few cases do
         if kernel.takes_out:
             layouts = [each for each in self._space.layouts if each != "broadcast"] or ["contiguous"]
-            variants[OUT_BUFFER] = [
-                State(frozen=every, out=layout, variant=variant)
-                for layout in layouts
-                for variant in range(1 if layout == "contiguous" else VARIANTS)
-            ]
+            buffers = [State(frozen=every, out=x, variant=n) for x in layouts for n in range(VARIANTS)]
+            yield Kind("out buffer", [x for x in buffers if x.out != "contiguous" or not x.variant], 1)
             aliases = [State(frozen=every, alias=name) for name in case.inputs]
-            variants[OUT_ALIAS] = [each for each in aliases if fits(case.in_state(each))]
-        return variants
+            yield Kind("out alias", [x for x in aliases if fits(case.in_state(x))], 1, is_tried_whole=True)
 
 
-def _of_any_kernel(case: Case, other: Recipe | None) -> dict[Kind, list[State]]:
+def _of_any_kernel(case: Case, other: Recipe | None) -> Iterator[Kind]:
     """`other` is an earlier case, whose shapes and options differ."""
     arguments, every = _arguments(case), tuple(case.differentiable)
+    # Without gradients a kernel often takes a path of its own, and such a call is cheap.
+    yield Kind("no gradient", [State("no_grad", every)], 16, follows=("",))
+    modes = [State("inference_mode", every), State("inference_mode"), State("no_grad"), State(frozen=every)]
+    yield Kind("mode", modes if every else modes[:1])
     counts = range(1, len(every)) if len(every) <= _EVERY_SUBSET_UP_TO else (1, len(every) - 1)
-    beside = [State(differing=arguments), State(differing=arguments[:1])]
-    beside += [State(other=other)] if other else []
-    # A kernel may cache always, only what needs no gradient, or only when none is recorded.
-    changed = [State(differing=arguments), State("no_grad", differing=arguments)]
-    changed += [State("inference_mode", every, differing=arguments)]  # whose tensors have no version
+    subsets = [State(frozen=each) for count in counts for each in itertools.combinations(every, count)]
+    yield Kind("subset", subsets, 32, follows=("width", "arguments"))
+    pairs = [State(order=order, differing=x) for order in OVERLAPPING for x in (arguments, arguments[:1])]
+    pairs += [State(order=order, other=other) for order in OVERLAPPING if other]
+    yield Kind("two calls", pairs, follows=("width",))
+    # A kernel may cache always, only when no gradient is recorded, or only what needs none.
+    changed = [State(mode, order="changed", differing=arguments) for mode in ("", "no_grad")]
+    changed.append(State("inference_mode", every, "changed", differing=arguments))  # which keeps no versions
     for argument in arguments:
-        changed.append(
-            State(frozen=tuple(x for x in every if base_name(x) == argument), differing=(argument,))
-        )
-    inference = [State("inference_mode", every), State("inference_mode")]
-    return {
-        NO_GRADIENT: [State("no_grad", every)],
-        MODE: inference + ([State("no_grad"), State(frozen=every)] if every else []),
-        SUBSET: [State(frozen=each) for count in counts for each in itertools.combinations(every, count)],
-        TWO_CALLS: [replace(each, order=order) for order in OVERLAPPING for each in beside],
-        CHANGED: [replace(each, order="changed") for each in changed],
-        AGAIN: [State(order="again")] if every else [],
-    }
+        frozen = tuple(name for name in every if base_name(name) == argument)
+        changed.append(State(order="changed", frozen=frozen, differing=(argument,)))
+    yield Kind("changed", changed, follows=("is strided",))
+    yield Kind("second backward", [State(order="again")] if every else [], follows=("width",))
 
 
-def _rows(case: Case) -> list[State]:
+def _rows(case: Case, recipe: Recipe, call: CallSpec) -> list[State]:
     """Calls of one module in a row, of which the last is judged. Trained parameters change in most."""
-    assert case.operator.call is not None
-    assert case.recipe is not None
-    call, recipe = case.operator.call, case.recipe
     constant = [*call.optional, *call.updated, *recipe.constants]
     trained = tuple(x for x in call.parameters if x not in constant and not recipe.tensors[x].kept)
     row = State(order=IN_A_ROW, differing=trained)

@@ -135,13 +135,12 @@ def _size(chooser: Random, bands: dict[tuple[int, ...], int]) -> int:
 
 
 def _share_up_to(bands: dict[tuple[int, ...], int], size: int) -> float:
-    def within(band: tuple[int, ...]) -> float:
-        listed = bisect.bisect(band, size) / len(band)
-        below = LADDER[LADDER.index(band[0]) - 1]
+    total = 0.0
+    for band, weight in bands.items():
+        listed, below = bisect.bisect(band, size) / len(band), LADDER[LADDER.index(band[0]) - 1]
         spanned = min(max(size - below, 0) / (band[-1] - below), 1)
-        return (1 - _ANY) * listed + _ANY * spanned
-
-    return sum(weight * within(band) for band, weight in bands.items()) / sum(bands.values())
+        total += weight * ((1 - _ANY) * listed + _ANY * spanned)
+    return total / sum(bands.values())
 
 
 def _affordable(width: int, rows: int) -> tuple[int, int]:

@@ -1,11 +1,10 @@
-"""A short search for harm: the choices of a failing case, with other values and larger."""
+"""A short search for harm: a failing case again, larger and with the values that make slight faults gross."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from ulpcheck.props.cases.plan import Draw, Space
-from ulpcheck.props.cases.values import FAMILIES
 
 _LONG, _MOST_ELEMENTS, _MOST_AXES, _MOST_TENSORS = 4096, 2**17, 4, 3
 # Sums stall on equal terms, a term that is dropped shows as a needle, and the others cancel or overflow.
@@ -18,15 +17,8 @@ def filled(names: list[str], family: str, level: int) -> dict[str, Any]:
     return {f"values {x}": family for x in names} | {f"level {x}": level for x in names}
 
 
-def each_family_alone(draw: Draw) -> Iterator[dict[str, Any]]:
-    """Of its first assortment."""
-    for name in draw.assortments[:1]:
-        yield from (draw.values | filled([name], *each) for each in FAMILIES[draw.families[name]].members)
-
-
-def more_harmful(space: Space, draw: Draw) -> Iterator[dict[str, Any]]:
-    """With the sizes and values that make slight faults gross."""
-    sizes, tensors = draw.sizes, list(draw.families)
+def worse_than(space: Space, draw: Draw) -> Iterator[Draw]:
+    sizes, tensors = draw.sizes, [x.removeprefix("values ") for x in draw.choices if x.startswith("values ")]
     axes = {name: x for name in sizes if len(x := draw.choices[name].candidates) > 1}
     roomy = {name: 4 for name in axes if sizes[name] < 4 and 4 in axes[name]}
     changes = [roomy | filled([name], *each) for name in tensors[:_MOST_TENSORS] for each in _EXTREMES]
@@ -37,4 +29,4 @@ def more_harmful(space: Space, draw: Draw) -> Iterator[dict[str, Any]]:
     for change in changes:
         growth = math.prod(change[name] / max(sizes[name], 1) for name in axes if name in change)
         if max(draw.elements, 1) * growth <= _MOST_ELEMENTS:
-            yield draw.values | change
+            yield from filter(None, [draw.changed(space, change)])

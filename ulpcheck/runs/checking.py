@@ -1,20 +1,23 @@
 """`case.check`: one kernel on one case, inside a test that Hypothesis may run a thousand times."""
 
 import atexit
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import hypothesis
+from hypothesis import control
+from hypothesis.errors import InvalidArgument
 
 from ulpcheck import settings
 from ulpcheck.errors import warn
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.process import worker
-from ulpcheck.props.records import tokens
-from ulpcheck.props.search import hosting
 from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.budget import Budget, Meter
 from ulpcheck.props.search.configs import ConfigAccount
@@ -25,6 +28,7 @@ from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.report.model import Failure, Inconclusive, Report
 from ulpcheck.runs import running
+from ulpcheck.runs.findings import token_of
 from ulpcheck.runs.jobs import Job
 
 # Hypothesis's draws are no thorough search: fewer cases may all be too small or too hostile by chance.
@@ -62,32 +66,44 @@ def check(job: Job, case: Case, suspects: set[str]) -> None:
     """`suspects` names the kernels that mpmath has found wrong, and that Hypothesis is now shrinking."""
     __tracebackhide__ = True
     name, test = job.kernel.name, settings.test
-    checked = _Checked(job)
-    if test:  # only its end shows what all its cases left unchecked
-        kept = test.conclusions.setdefault((job.space.operator, job.dtype, name), checked)
-        assert isinstance(kept, _Checked)
-        checked = kept
-    with hosting.untimed(), _searching(job, checked.account) as search:
+    conclusions = test.conclusions if test else {}  # only a test's end shows what its cases left unchecked
+    checked = conclusions.setdefault((job.space.operator, job.dtype, name), _Checked(job))
+    assert isinstance(checked, _Checked)
+    with _untimed(), _searching(job, checked.account) as search:
         batch = search.visit(case)
-        if not search.failures.has_failed:
+        if not search.failures.failed_at:
             search.try_states()  # the case's seed picks one of each kind, so they stay as it shrinks
         wrong = _failure(search, name in suspects)
     checked.has_failed |= bool(wrong)
     checked.caveats |= dict.fromkeys(search.examiner.caveats)
     checked.configs.add(search.configs.account)
-    if reason := batch[0].outcome.skipped:
-        hosting.count(f"ulpcheck skipped: {reason}")
-    elif not (wrong or batch[-1].problems):
-        hosting.steer(min(max(each.ratio for each in batch), 1.0), f"error/bound of {name}")
+    if not (wrong or batch[0].outcome.skipped or batch[-1].problems):
+        with suppress(InvalidArgument):  # there is no test, or this example has given that label a score
+            hypothesis.target(min(max(each.ratio for each in batch), 1.0), label=f"error/bound of {name}")
     if not (test or wrong):
         warn(job.space.operator.name, checked.warnings, 2)
-    if wrong and not hosting.is_reported(f"ulpcheck rejects {name}"):
+    if wrong and hypothesis.currently_in_test_context() and not control.current_build_context().is_final:
         suspects.add(name)
         raise _Unwritten(job, wrong)
     if wrong or (test and test.replay):
         suspects.discard(name)
         if (report := _written_up(job, wrong or batch[0])).failures:
             raise Failure(report)
+
+
+@contextmanager
+def _untimed() -> Iterator[None]:
+    """Keeps a block out of a Hypothesis test's deadline, which leaves out the time that draws take.
+
+    The health check of slow draws would count it, so it is taken back when the example ends. Should
+    Hypothesis stop keeping these times, a slow check meets the deadline, whose error names the remedy.
+    """
+    start = time.perf_counter()
+    yield
+    if hypothesis.currently_in_test_context():
+        times = getattr(control.current_build_context().data, "draw_times", {})
+        times[__name__] = times.get(__name__, 0) + time.perf_counter() - start
+        control.cleanup(lambda: times.pop(__name__, None))
 
 
 def _failure(search: Search, is_suspect: bool) -> Judgement | None:
@@ -104,9 +120,8 @@ def _failure(search: Search, is_suspect: bool) -> Judgement | None:
 def _written_up(job: Job, judgement: Judgement) -> Report:
     with _searching(job, Account()) as search:
         search.enter([judgement])
-        run = running.written_up(job, search, None)
-    _KEPT.release()
-    report = Report.of(settings.chosen_seed(), [run])
+        report = Report.of(settings.chosen_seed(), [running.written_up(job, search, None)])
+    _KEPT.close()
     if settings.test:
         settings.test.reports.append(report)
     return report
@@ -116,9 +131,8 @@ class _Unwritten(Failure):
     """A failure on the way to the smallest. It is diagnosed and saved only if its report is asked for."""
 
     def __init__(self, job: Job, judgement: Judgement) -> None:
-        assert judgement.case.recipe is not None
         self._job, self._wrong = job, judgement
-        self.token = tokens.encode(judgement.case.recipe, job.conditions)
+        self.token = token_of(job, judgement)
         self.args = (self.token,)
 
     @cached_property
@@ -145,31 +159,24 @@ def _searching(job: Job, account: Account) -> Iterator[Search]:
         yield Search(job.space, examiner, ranks, most_spot_checks=0, account=account, had_gradient=True)
 
 
-class _Kept:
+class _Kept(ExitStack):
     """The last isolated kernel's worker, which is too slow to start for each example."""
 
-    def __init__(self) -> None:
-        self._stack = ExitStack()
-        self._examiner: Examiner | None = None
-        self._serves: tuple[object, ...] = ()
-        atexit.register(self.release)
+    _serves: tuple[object, ...] = ()
 
     def examiner(self, job: Job) -> Examiner:
-        kept, wanted = self._examiner, (job.kernel.function, job.space.operator, job.conditions)
-        if not kept or self._serves != wanted:
-            self._serves = wanted
+        if (wanted := (job.kernel.function, job.space.operator, job.conditions)) != self._serves:
             with worker.shared():
-                self.release()
-                kept = self._examiner = self._stack.enter_context(Examiner(job.kernel, job.conditions))
+                self.close()
+                self._examiner = self.enter_context(Examiner(job.kernel, job.conditions))
+            self._serves = wanted
+            self.callback(setattr, self, "_serves", ())
             if settings.test:
-                settings.test.cleanup.callback(self.release)
-        kept.compilations = Compilations()  # an old count would leave cases out
-        kept.meter = Meter(Budget())
-        return kept
-
-    def release(self) -> None:
-        self._examiner = None
-        self._stack.close()
+                settings.test.cleanup.callback(self.close)
+        # Old counts would leave cases out.
+        self._examiner.compilations, self._examiner.meter = Compilations(), Meter(Budget())
+        return self._examiner
 
 
 _KEPT = _Kept()
+atexit.register(_KEPT.close)

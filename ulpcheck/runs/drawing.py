@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from ulpcheck import settings
 from ulpcheck.errors import BadType
-from ulpcheck.props.cases.case import Case, Recipe, TensorRecipe
+from ulpcheck.props.cases.case import Case, TensorRecipe
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Draw, Space
 from ulpcheck.props.kernel.signature import Kernel, bind
 from ulpcheck.props.references import Unbound
-from ulpcheck.props.search.boundary import boundary_draws, example_draw
+from ulpcheck.props.search.boundary import boundary_draws
 from ulpcheck.props.search.strategies import draws
 from ulpcheck.report import tensors
 from ulpcheck.report.model import Report
@@ -45,9 +45,9 @@ def strategy(operator: Operator | Unbound, keywords: Mapping[str, Any]) -> st.Se
                 assert case.recipe is not None
                 return DrawnCase(source, Draw(case.recipe, {}, {}), case)
         source = draw(st.sampled_from(sources))
-        # The example takes no further draw, so Hypothesis seldom repeats it.
-        if source.example and draw(st.booleans()):
-            return DrawnCase(source, source.example)
+        # The user's example takes no further draw, so Hypothesis seldom repeats it.
+        if source.first.recipe.first.kept and draw(st.booleans()):
+            return DrawnCase(source, source.first)
         return DrawnCase(source, draw(draws(source.job.space)))
 
     return cases()
@@ -68,17 +68,12 @@ class _Source:
     suspects: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._implied = next(boundary_draws(self.job.space)).implied  # raises if no case fits
-        self.example = example_draw(self.job.space)
-
-    def job_for(self, kernel: Callable[..., Any] | Reference | None) -> Job:
-        job = jobs(self.subject, kernel, **self.keywords)[self.number]
-        return replace(job, space=self.job.space)
+        self.first = next(boundary_draws(self.job.space))  # raises if no case fits
 
     def replayed(self) -> list[Case]:
         """The case given to --ulpcheck-replay, if it is one of these."""
         space, test = self.job.space, settings.test
-        wider = replace(space, varied=[*space.varied, *self._implied])
+        wider = replace(space, varied=[*space.varied, *self.first.implied])
         return corpus.fitting(wider, [test.replay]) if test and test.replay else []
 
 
@@ -88,13 +83,14 @@ class DrawnCase:
     def __init__(self, source: _Source, draw: Draw, saved: Case | None = None) -> None:
         self._source, self._draw, self._saved = source, draw, saved
         self._space = source.job.space
+        self._stated = {*self._space.varied, *self._space.fixed}
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """The tensors and options by name, as torch's function takes them. They are copies."""
         case, space = self._case([*self._draw.implied]), self._space
         values = tensors.arguments(case, self._source.job.conditions.device)
-        unstated = _conventions(space.operator) - _stated(space)
+        unstated = _conventions(space.operator) - self._stated
         names = [each.name for each in space.operator.arguments]
         return {name: values.get(name) for name in names if name not in unstated}
 
@@ -106,7 +102,8 @@ class DrawnCase:
             TypeError: it cannot take one of the case's arguments, or needs one that the case lacks.
         """
         __tracebackhide__ = True
-        job, test = self._source.job_for(kernel), settings.test
+        source, test = self._source, settings.test
+        job = replace(jobs(source.subject, kernel, **source.keywords)[source.number], space=self._space)
         if test and test.replay and not self._saved:
             test.reports.append(Report.of(0, []))  # so that pytest skips the test
             return
@@ -116,7 +113,7 @@ class DrawnCase:
                 f"{reason}; make the kernel's signature agree with vary= and fixed= in ulpcheck.cases, "
                 "which cannot see it"
             )
-        checking.check(job, case, self._source.suspects)
+        checking.check(job, case, source.suspects)
 
     def _case(self, spelt_out: list[str]) -> Case:
         draw, recipe = self._draw, self._draw.recipe
@@ -125,11 +122,13 @@ class DrawnCase:
         return self._saved or draw.build(self._space.operator)
 
     def __repr__(self) -> str:
-        return f"<{self._space.operator.name}: {_summary(self._draw.recipe, _stated(self._space))}>"
-
-
-def _stated(space: Space) -> set[str]:
-    return {*space.varied, *space.fixed}
+        recipe = self._draw.recipe
+        parts = [f"{name} {_traits(each)}" for name, each in recipe.tensors.items()]
+        if len(parts) > _MOST_SHOWN:
+            parts[_MOST_SHOWN:] = [f"{len(parts) - _MOST_SHOWN} more tensors"]
+        for name in [each for each in recipe.options if each in self._stated]:
+            parts.append(f"{name}={textwrap.shorten(repr(recipe.options[name]), _LONGEST_SHOWN)}")
+        return f"<{recipe.operator}: {'; '.join([recipe.first.dtype, *parts])}>"
 
 
 @cache
@@ -152,18 +151,6 @@ def _misfit(kernel: Kernel, case: Case, space: Space) -> str | None:
         if name in case.options and case.options[name] is None and name not in space.fixed:
             return f"the kernel needs {name}, which the case lacks"
     return kernel.cannot_take(case, [name for name in space.fixed if name in _conventions(case.operator)])
-
-
-def _summary(recipe: Recipe, stated: set[str]) -> str:
-    tensors = [f"{name} {_traits(each)}" for name, each in recipe.tensors.items()]
-    more = [f"{len(tensors) - _MOST_SHOWN} more tensors"] if len(tensors) > _MOST_SHOWN else []
-    options = [
-        f"{name}={textwrap.shorten(repr(value), _LONGEST_SHOWN)}"
-        for name, value in recipe.options.items()
-        if name in stated
-    ]
-    dtype = next(iter(recipe.tensors.values())).dtype
-    return "; ".join([dtype, *tensors[:_MOST_SHOWN], *more, *options])
 
 
 def _traits(tensor: TensorRecipe) -> str:

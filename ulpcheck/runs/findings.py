@@ -37,7 +37,7 @@ _MOST_FOLLOWED = 2**19  # elements of a case
 def finding(job: Job, search: Search, group: Group, seed: int | None) -> Finding:
     (judgement, its_harm, draw), fault, case = group.smallest, group.known, group.smallest.judgement.case
     # First, since the kernel may not survive another call.
-    token, path = _token(job, judgement), None if fault else saved_case(job, judgement)
+    token, path = token_of(job, judgement), None if fault else saved_case(job, judgement)
     selector = settings.test.selector if settings.test else None
     command, hint = _command(job, _short(path) if path else token, selector)
     subjects = [each.subject for each in judgement.problems if not fault or fault.explains(judgement, each)]
@@ -53,10 +53,10 @@ def finding(job: Job, search: Search, group: Group, seed: int | None) -> Finding
         found.is_tolerated = group.rank not in settings.current().fail_on
         first, why = _diagnosis(search, group)
         lines = [heading, *first, *results, _how_bad(group, found.is_tolerated), *why, *arguments]
-        lines += _remedies(job, search.examiner, group.smallest)
+        lines += _remedies(job, search, group)
         worst = group.worst
         if worst.harm.order < its_harm.order and worst.harm.problem.subject in worst.judgement.scores:
-            found.worst_token, file = _token(job, worst.judgement), saved_case(job, worst.judgement)
+            found.worst_token, file = token_of(job, worst.judgement), saved_case(job, worst.judgement)
             lines += [f"at worst: {_in_one_line(worst)}", f"  its file: {_short(file)}"]
     lines += [*search.examiner.caveats, f"replay: {command}{hint}"]
     if path:
@@ -81,14 +81,17 @@ def huge_finding(job: Job, result: Result) -> Finding:
     return Finding(message, [result.direction], token, command, result.path)
 
 
-def _remedies(job: Job, examiner: Examiner, failing: Failing) -> Iterator[str]:
-    """Of the user's own settings that nearly cover the case."""
-    operator, judgement = job.space.operator, failing.judgement
+def _remedies(job: Job, search: Search, group: Group) -> Iterator[str]:
+    """The settings that would leave the case out, or that nearly excuse it."""
+    operator, judgement = job.space.operator, group.smallest.judgement
+    is_partial = judgement.outcome.exception and len(group.records) < search.cases
+    if is_partial and not (group.hints or job.kernel.reference or judgement.outcome.broke_device):
+        yield "if the kernel is not meant for such a case, pin shape= or raise Unsupported"
     for name, value in judgement.case.options.items() if isinstance(operator, OfReference) else ():
         if value != (own := operator.defaults[name]) and name not in [*job.space.limits, *job.space.fixed]:
             yield f"the example's {name} is {own!r}; if the kernel takes no other, pass fixed={ {name: own} }"
-    for fault in [each for each in examiner.known if each not in operators.known_faults()]:
-        objection = next(fault.objections(judgement, failing.harm.problem), "it is more")
+    for fault in [each for each in search.examiner.known if each not in operators.known_faults()]:
+        objection = next(fault.objections(judgement, group.smallest.harm.problem), "it is more")
         yield f"not known fault {fault.id}: {objection}"
 
 
@@ -184,13 +187,13 @@ def _short(path: str) -> str:
     return Path(path).relative_to(start).as_posix() if Path(path).is_relative_to(start) else path
 
 
-def _token(job: Job, judgement: Judgement) -> str:
+def token_of(job: Job, judgement: Judgement) -> str:
     assert judgement.case.recipe is not None
     return tokens.encode(judgement.case.recipe, job.conditions)
 
 
 def saved_case(job: Job, judgement: Judgement) -> str:
-    case, machine, token = judgement.case, environment(job.conditions.device), _token(job, judgement)
+    case, machine, token = judgement.case, environment(job.conditions.device), token_of(job, judgement)
     recording = casefiles.Recording(case, job.conditions, judgement.outcome, job.kernel.name, machine)
     return _saved(job, token, case.storage.name, ".npz", lambda path: casefiles.save(path, recording))
 

@@ -80,16 +80,10 @@ def example_alone(job: Job, seed: int) -> Run:
 
 def known(job: Job) -> list[KnownFault]:
     """torch's faults excuse only torch's own kernels; the user's, the kernels that they name."""
-    own = settings.current()
-    faults = list(read(own.faults, own.source))
-    if job.kernel.reference:
-        faults += operators.known_faults()
+    own, operator, device = settings.current(), job.space.operator.name, job.conditions.device
+    faults = [*read(own.faults, own.source), *(operators.known_faults() if job.kernel.reference else ())]
     names = {job.kernel.name, job.source or job.kernel.name}
-    return [
-        fault
-        for fault in faults
-        if any(fault.applies(job.space.operator.name, name, job.conditions.device) for name in names)
-    ]
+    return [fault for fault in faults if any(fault.applies(operator, name, device) for name in names)]
 
 
 def blank(job: Job) -> Run:
@@ -132,7 +126,7 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
         bands=bands,
         of_updates=min(account.of_updates, 1.0),
     )
-    notes = [*notes_of(job), *_of_excuses(job, search.first_excused), *examiner.notes.values()]
+    notes = [*notes_of(job, search.first_excused), *examiner.notes.values()]
     notes += [*examiner.compilations.notes, *search.configs.account.notes(has_failed), *examiner.caveats]
     if not (has_failed or interrupted):
         result.unseen = {x.id: count for x, count in failures.exposed.items() if x not in failures.recognised}
@@ -142,19 +136,12 @@ def written_up(job: Job, search: Search, seed: int | None) -> Run:
     return result
 
 
-def _of_excuses(job: Job, excused: Judgement | None) -> Iterator[str]:
-    if excused:
-        names = Calls.of(bind(job.space.operator, None), excused, job.conditions).known
-        cause = f"torch's known fault {', '.join(names)}" if names else "a fault of torch's or of ulpcheck's"
-        yield f"{WARNING}the reference is outside its own bounds, by {cause}; see {saved_case(job, excused)}"
-
-
 def doubt_of(job: Job) -> str | None:
     return job.space.operator.doubt if isinstance(job.space.operator, OfReference) else None
 
 
-def notes_of(job: Job) -> Iterator[str]:
-    """Of its reference, if it has one."""
+def notes_of(job: Job, excused: Judgement | None = None) -> Iterator[str]:
+    """Of its reference, if it has one. In the `excused` case, that was wrong too."""
     if not isinstance(operator := job.space.operator, OfReference):
         return
     yield from operator.notes_so_far
@@ -162,3 +149,7 @@ def notes_of(job: Job) -> Iterator[str]:
         yield f"{WARNING}no kernel was given, so only the reference was checked, against its own bounds"
     elif isinstance(called := job.kernel.function, Called) and (names := called.replaced_buffers()):
         yield f"{WARNING}the kernel's own {', '.join(names)} differed from the reference's, and was not used"
+    if excused:
+        names = Calls.of(bind(operator, None), excused, job.conditions).known
+        cause = f"torch's known fault {', '.join(names)}" if names else "a fault of torch's or of ulpcheck's"
+        yield f"{WARNING}the reference is outside its own bounds, by {cause}; see {saved_case(job, excused)}"

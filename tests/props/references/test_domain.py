@@ -12,7 +12,7 @@ from tests.props.references.conftest import fails, passes, seen_by, with_gradien
 from ulpcheck.props.records import casefiles
 from ulpcheck.props.references import recorded
 from ulpcheck.props.search.budget import Budget
-from ulpcheck.props.search.refusals import Rule
+from ulpcheck.props.search.fitting import Rule
 
 WHOLE = Budget(examples=5)
 

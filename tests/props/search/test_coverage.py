@@ -155,7 +155,8 @@ def test_skips_that_leave_only_trivial_cases_are_no_pass():
 
 
 @pytest.mark.filterwarnings("ignore::ulpcheck.UncheckedWarning")
-def test_a_blind_size_with_no_time_for_plainer_cases_counts_as_not_reached(monkeypatch):
+@pytest.mark.parametrize("work", [0, 5e5], ids=["no further case", "a few"])
+def test_a_blind_size_with_no_time_for_plainer_cases_counts_as_not_reached(work, monkeypatch):
     @formula.operator(x="rows width")
     def lost(x):
         return (x + 1e5).sum(-1) - 1e5 * x.shape[-1]
@@ -163,8 +164,8 @@ def test_a_blind_size_with_no_time_for_plainer_cases_counts_as_not_reached(monke
     run = partial(verify, lost, lambda x: x.sum(-1), shape=(4, range(2, 5000)), backward=False, examples=0)
     with pytest.raises(ulpcheck.Inconclusive):
         run()
-    ended = []
-    monkeypatch.setattr(Meter, "begin", lambda meter, share: ended.append(share is Share.BLIND_BANDS))
-    monkeypatch.setattr(Meter, "is_late", property(lambda meter: any(ended)))
+    began = {}
+    monkeypatch.setattr(Meter, "begin", lambda meter, share: began.setdefault(share, meter.work))
+    monkeypatch.setattr(Meter, "is_late", property(lambda x: x.work >= began.get(Share.BANDS, 1e99) + work))
     warnings = "\n".join(run().warnings)
     assert re.search(r"time ran out .* gross error in output would not .* has [\d,]+.* terms", warnings)
