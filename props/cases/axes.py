@@ -18,7 +18,7 @@ Factors = tuple[str | int, ...]  # one dimension: a product of named axes and nu
 
 _FACTOR = re.compile(r"[1-9]\d*|[^\W\d]\w*")
 # While one of several long axes has its turn, the others take these.
-_MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
+MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
 # In a case with more elements than this, listed axes take their first size, which leaves the others room.
 _ROOMY = 600
 
@@ -221,7 +221,7 @@ class DrawnAxes:
             return plan.choose(f"size {name}", sizes, sizes[0] if is_large else None)
         is_width = name in self._described.widths
         sizes = rule.sizes or range(1 if is_width else 0, LADDER[-1] + 1)
-        among = [size for size in _MINOR_SIZES if size in sizes] or sizes[:1]
+        among = [size for size in MINOR_SIZES if size in sizes] or sizes[:1]
         role: Any = ("width" if name == self._lead else "free") if is_width else rule.role or "rows"
         return Axis(name, role, sizes[0], sizes[-1], among)
 

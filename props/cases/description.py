@@ -73,7 +73,7 @@ def mask(
         unless: an option that is not drawn together with the mask.
     """
     dtypes, hiding = (*FLOATS, "bool") if additive else ("bool",), _MASKING if empty_rows else _MASKING[:-1]
-    spec = Tensor("", differentiable=False, dtypes=dtypes, masks=True, forms={"a mask": _allowed})
+    spec = Tensor("", differentiable=False, dtypes=dtypes, masks=True, forms={"a mask": unmasked})
     return TensorRule(Pattern(axes, broadcast), spec, unless=unless, hiding=hiding)
 
 
@@ -81,7 +81,7 @@ def _positive(raw: RawTensor) -> Array:
     return np.asarray(np.maximum(np.abs(raw.values), FLOATS[raw.tensor.dtype].smallest_normal))
 
 
-def _allowed(raw: RawTensor) -> Array:
+def unmasked(raw: RawTensor) -> Array:
     return np.asarray(raw.values > -FLOATS["float32"].largest)
 
 

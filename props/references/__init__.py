@@ -111,7 +111,7 @@ def _name(function: Any) -> str:
         return _name(function.__wrapped__)
     if isinstance(function, torch.nn.Module) and "<locals>" in type(function).__qualname__:
         # A decorator's module around one function, as transformers makes.
-        held = list(_closure(type(function).forward))
+        held = [each for each in _closure(type(function).forward) if not inspect.ismodule(each)]
         if len(held) == 1 and inspect.isfunction(held[0]):
             return _name(held[0])
     return str(getattr(function, "__name__", type(function).__name__))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.errors import BadValue
+from ulpcheck.props.cases.axes import MINOR_SIZES
 from ulpcheck.props.cases.sizes import LADDER, Axis, Pin, Unfit
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.references.example_run import ExampleRun
@@ -22,7 +23,6 @@ from ulpcheck.props.references.values import can_be_drawn
 _MOST_CALLS = 600
 _MOST_DIVISORS, _MOST_UNTYINGS = 12, 64
 _LONGEST_SPELT = 1025  # of an axis of integers that tokens spell out
-_MINOR_SIZES = (2, 3, 4, 5, 8, 1, 17, 33)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Tie:
 
     def axis(self, role: Any) -> Axis:
         least, most = self.least // self.step, self.most // self.step
-        among = [each for each in _MINOR_SIZES if least <= each <= most] or [least]
+        among = [each for each in MINOR_SIZES if least <= each <= most] or [least]
         least = least if role == "rows" else max(least, 1)
         return Axis(self.name, role, least, max(most, self.size // self.step), among, self.step)
 

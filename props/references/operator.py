@@ -12,6 +12,7 @@ from ulpcheck.errors import BadValue, Undecided, Untraceable
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import RawTensor
+from ulpcheck.props.cases.description import unmasked
 from ulpcheck.props.cases.operator import Accepts, Judging, Operator, Option, Reference, Sampling, Tensor
 from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called
@@ -101,16 +102,12 @@ def _argument(name: str, call: CallSpec, example: Array | None) -> Tensor | Opti
         masks=name in call.masks,
         is_dense=name in call.parameters or name in call.buffers,
         forms={
-            MASK: _allowed,
+            MASK: unmasked,
             AS_IN_THE_EXAMPLE: partial(_as_given, name, example),
             ALL_DISTINCT: distinct,
             DISTINCT_IN_A_ROW: distinct,
         },
     )
-
-
-def _allowed(raw: RawTensor) -> Array:
-    return np.asarray(raw.values > -FLOATS["float32"].largest)
 
 
 def _as_given(name: str, array: Array | None, raw: RawTensor) -> Array:

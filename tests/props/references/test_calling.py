@@ -11,6 +11,7 @@ from torch import nn, randn
 import ulpcheck
 from tests.helpers import BRIEF, verify
 from tests.props.references.conftest import fails, passes, with_gradient_times
+from ulpcheck.props import references
 
 
 def rms_norm(x, weight, eps=1e-6):
@@ -158,6 +159,19 @@ def test_the_users_modules_tensors_and_random_state_are_left_as_they_were():
     before = state()
     fails(reference, kernel, x, dtype="float64")
     assert state() == before
+
+
+def test_a_decorators_module_that_imports_inside_is_named_after_its_function():
+    def decorated(function):
+        import torch as inner
+
+        class Func(nn.Module):
+            def forward(self, x, weight):
+                return function(inner.as_tensor(x), weight)
+
+        return Func()
+
+    assert references.find(decorated(fused)).name == "fused"
 
 
 def test_dropout_in_eval_mode_is_no_random_number():
