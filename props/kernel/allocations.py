@@ -55,8 +55,13 @@ class Allocations(TorchFunctionMode):
         if internals.can_look_inside(func):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-        target = args[0] if func in _RESIZES else kwargs.get("out")
-        result = func(*args, **kwargs) if target is None else _letting_grow(target, func, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            target = args[0] if func in _RESIZES else kwargs.get("out")
+            if not ("not resizable" in str(error) and _leave_bands(target)):
+                raise
+            result = func(*args, **kwargs)
         if type(result) is torch.Tensor:
             self.elements += result.numel()
         if func in _FACTORIES and _is_plain(result, kwargs):
@@ -97,36 +102,22 @@ class Allocations(TorchFunctionMode):
         return tensor.requires_grad_(made.requires_grad)
 
 
-def _letting_grow(target: Any, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """A kernel may keep a guarded workspace for a later call, and enlarge it. Then it leaves its bands."""
-    if not (_has_memory(target) and hasattr(storage := target.untyped_storage(), "is_between_bands")):
-        return func(*args, **kwargs)
-    layout = target.storage_offset(), target.shape, target.stride()
-    try:
-        return func(*args, **kwargs)
-    except RuntimeError as error:
-        if "not resizable" not in str(error):
-            raise
-    with torch.no_grad():
-        target.set_(storage.clone(), *layout)
-    return func(*args, **kwargs)
-
-
-def _has_memory(tensor: Any) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and not internals.is_transformed()
-        and tensor.device.type in ("cpu", "cuda", "xpu")
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-    )
+def _leave_bands(tensor: Any) -> bool:
+    """A kernel may keep a guarded workspace for a later call, and enlarge it. Whether this is one."""
+    if is_guarded := torch.is_tensor(tensor) and hasattr(tensor.untyped_storage(), "is_between_bands"):
+        with torch.no_grad():
+            tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), [0])
+    return is_guarded
 
 
 def _is_plain(made: Any, keywords: Mapping[str, Any]) -> bool:
     """Whether another tensor can stand in for it unnoticed."""
     return (
-        not internals.is_traced()
-        and _has_memory(made)
+        type(made) is torch.Tensor
+        and not internals.is_traced()
+        and made.device.type in ("cpu", "cuda", "xpu")
+        and made.layout is torch.strided
+        and not made.is_nested
         and made.numel() > 0
         and dtypes.name_of(made.dtype) in (*FLOATS, *dtypes.CODES, "int32", "int64")
         and keywords.get("out") is None

@@ -18,7 +18,7 @@ from ulpcheck.props.cases.states import USUAL, State
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.process.internals import COMPILING
 
-LEFT_OUT = "it needed one more compiled graph than the run allows"
+LEFT_OUT = "it needed too many compiled graphs; raise examples, or narrow shape, layouts and fixed"
 
 # A run of n cases may compile _FIRST_GRAPHS + sqrt(n) times. Graphs are released as the run goes on, or its
 # first few kinds of case would take them all. Shrinking gets some more, and so does each new trait.
@@ -100,7 +100,6 @@ class Compilations:
     cases: int = 0
     compiled: int = 0  # cases that ran as compiled code
     graphs: int = 0  # cases that needed compiling
-    left_out: int = 0  # counted among the skipped cases too
     traits: set[tuple[str, Any]] = field(default_factory=set)  # of the cases that were not left out
     eager: list[str] = field(default_factory=list)
     has_failed: bool = False
@@ -121,7 +120,6 @@ class Compilations:
                 self.states |= set() if self.has_failed else {_guarded(case.state)}
             return
         self.cases += 1
-        self.left_out += outcome.skipped == LEFT_OUT
         if outcome.compilation:
             self.graphs += outcome.compilation.is_new
             self.traits |= _traits(case)
@@ -137,8 +135,6 @@ class Compilations:
         notes = []
         if self.compiled:
             proof = f"compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
-            if self.left_out:
-                proof += "; to leave out fewer cases, raise examples, or narrow shape, layouts and fixed"
             notes.append(f"torch.compile: {proof}")
         if count := self.states_left_out:
             notes.append(f"warning: torch.compile: {count} call(s) in other states were left out")

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -47,14 +48,7 @@ class Caller:
         dynamo.forget(self._codes)
 
     def __call__(self, case: Case, may_compile: bool = True) -> Outcome:
-        def run(large: Collection[str] = (), guard: bool = True) -> Outcome:
-            with _ONE_AT_A_TIME, self._kernel.context():
-                hooked = [each.is_ready for each in internals.HOOKS]
-                outcome = self.attempt(case, large, guard and self._guards(case), may_compile)
-            # What the kernel imported came too late to be watched.
-            is_unwatched = hooked != [each.is_ready for each in internals.HOOKS]
-            return run(large, guard) if is_unwatched and not self._is_broken else outcome
-
+        run = partial(self._watched, case, may_compile)
         # The probe of a vast case comes first and leaves only digests, so that one result is held at a time.
         probed = run(guards.everywhere(case)).digests() if case.is_vast and self._is_due(case) else None
         outcome = run()
@@ -72,6 +66,17 @@ class Caller:
         self._cases += 1
         return outcome
 
+    def _watched(
+        self, case: Case, may_compile: bool, large: Collection[str] = (), guard: bool = True
+    ) -> Outcome:
+        """A call is made again if the kernel imports something that must be hooked."""
+        while True:
+            with _ONE_AT_A_TIME, self._kernel.context():
+                hooked = [each.is_ready for each in internals.HOOKS]
+                outcome = self.attempt(case, large, guard and self._guards(case), may_compile)
+            if self._is_broken or hooked == [each.is_ready for each in internals.HOOKS]:
+                return outcome
+
     def attempt(self, case: Case, large: Collection[str], guard: bool, may_compile: bool = True) -> Outcome:
         """One call. Guards and deterministic mode would change what torch.compile builds: it gets neither."""
         if self._is_broken:
@@ -80,15 +85,14 @@ class Caller:
         allocations = Allocations(is_large) if guard and not self._is_compiled else None
         # One that turns out to be compiled is begun again, unless that would leave other ranks waiting.
         watch = dynamo.Watch(self._is_compiled or bool(self._kernel.shared), may_compile)
+        is_native = not is_large and self._is_deterministic(case)
         start, checks = time.monotonic(), {"large": large, "allocations": allocations, "begin": self.tell}
         try:
             with (
                 autotuning.configured(case, self.tell) as tuning,
                 watch.watching(),
                 triton.launches() as launched,
-                native_poison(self._device)
-                if self._is_deterministic(case) and not is_large
-                else nullcontext(),
+                native_poison(self._device) if is_native else nullcontext(),
             ):
                 outcome = self._pass_isolate_true_to_survive_a_crash(case, checks)
         except dynamo.Interrupted:

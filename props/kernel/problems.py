@@ -82,7 +82,8 @@ def raised(direction: str, error: BaseException) -> Problem:
     place = users_place((each.filename, each.lineno) for each in frames)
     line = frames[0].line if frames else ""  # which is all that a bare assert says
     words = str(error).strip()[:500] or line
-    remedy = "; if the kernel has no gradient, pass backward=False" if _is_of_gradients(error) else ""
+    is_of_gradients = "requires grad" in str(error) and "in-place" not in str(error)
+    remedy = "; if the kernel has no gradient, pass backward=False" if is_of_gradients else ""
     message = f"{direction} raised {type(error).__name__}: {words}{place}{remedy}"
     return Problem("exception", direction, message)
 
@@ -95,7 +96,3 @@ def states_a_limit(error: BaseException) -> bool:
     while last and last.tb_next:
         last = last.tb_next
     return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-
-
-def _is_of_gradients(error: BaseException) -> bool:
-    return "requires grad" in str(error) and "in-place" not in str(error)

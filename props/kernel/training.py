@@ -76,19 +76,19 @@ def _in_order(own: Call, case: Case) -> Outcome:
     if case.repeats:
         return _repeated(own, case)
     order, others = case.state.order, other_calls(case, own.mutates)
-    calls = (own.beside(each.case, each.shared) for each in others)
     if order in OVERLAPPING:
-        return _overlapping(own, next(calls), is_first=order == "nested")
+        return _overlapping(own, own.beside(others[0].case, others[0].shared), is_first=order == "nested")
     with own.keeping_state():
-        for other, call in zip(others, calls, strict=True) if order != "again" else ():
-            own.refill(other.case, other.refilled)
+        for earlier, shared, refilled in [] if order == "again" else others:
+            own.refill(earlier, refilled)
+            call = own.beside(earlier, shared)
             call.forward()
             call.backward()
-            own.refill(case, other.refilled)
+            own.refill(case, refilled)
             torch.clear_autocast_cache()  # torch's own stale copy, if the whole run is under autocast
         own.forward()
         if order == "again":
-            own.backward(unseen=next(calls))
+            own.backward(unseen=own.beside(others[0].case, others[0].shared))
         own.backward()
     return own.finish()
 

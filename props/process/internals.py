@@ -165,14 +165,9 @@ def can_look_inside(function: Any) -> bool:
     return is_custom and hasattr(torch.overrides, "redispatch_function")
 
 
-def is_transformed() -> bool:
-    """By vmap, grad or another of torch.func's."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
-
-
 def is_traced() -> bool:
-    """By a dispatch mode or torch.jit.trace."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+    """By one of torch.func's transforms, a dispatch mode or torch.jit.trace."""
+    return any(is_on() for is_on in GUARDING.find(*GUARDING.names))
 
 
 # ATen calls

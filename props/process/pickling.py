@@ -4,6 +4,7 @@ import importlib
 import io
 import marshal
 import sys
+import traceback
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from types import CodeType, ModuleType
@@ -23,15 +24,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which messages need
             return marshal.loads, (marshal.dumps(value),)
-        if (recipe := internals.compilation(value)) and not _is_importable(value):
-            return recipe
-        return super().reducer_override(value)
-
-
-def _is_importable(function: Any) -> bool:
-    module = function.__module__
-    is_copied = module in ("__main__", *cloudpickle.list_registry_pickle_by_value())
-    return not is_copied and getattr(sys.modules.get(module), function.__qualname__, None) is function
+        reduced = super().reducer_override(value)  # NotImplemented for what a worker can import by name
+        return reduced if reduced is NotImplemented else internals.compilation(value) or reduced
 
 
 def dumps(value: Any, by_value: Collection[str] = ()) -> bytes:
@@ -50,8 +44,7 @@ def dumps(value: Any, by_value: Collection[str] = ()) -> bytes:
 
 def _being_imported() -> Iterable[str]:
     """A module that starts a worker as it is imported would start another if that worker imported it."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         name = frame.f_globals.get("__name__", "__main__")
         is_module = frame.f_code.co_name == "<module>" and name != "__main__"
         if is_module and getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals:

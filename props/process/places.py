@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,8 @@ def _name(file: str) -> str:
 
 def users_code_names(keyword: str) -> bool:
     """Whether the innermost function of the user's that is running passes that keyword to any call."""
-    frame: Any = sys._getframe()
-    while frame and not _is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    constants = frame.f_code.co_consts if frame else ()
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    constants = next((each.co_consts for each in codes if _is_users(each.co_filename)), ())
     return any(keyword in (each if type(each) is tuple else (each,)) for each in constants)
 
 
@@ -41,6 +40,4 @@ def _is_users(file: str) -> bool:
 
 
 def stack() -> Iterator[tuple[str, int]]:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        yield frame.f_code.co_filename, frame.f_lineno
+    return ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(1)))

@@ -105,6 +105,11 @@ def current(names: Iterable[str]) -> dict[str, Any]:
     return values
 
 
+def lines(values: Mapping[str, Any]) -> list[str]:
+    """That set them in a script."""
+    return [SWITCHES[name].line.format(repr(value)) for name, value in values.items()]
+
+
 def settable() -> dict[str, Any]:
     return current(_OWN)
 

@@ -8,9 +8,7 @@ import math
 import os
 import signal
 import tempfile
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
@@ -48,11 +46,11 @@ class Pool:
 
     def __init__(self, planner: Planner, planned: list[Job], budget: Budget, seed: int) -> None:
         self._planner, self._planned, self._budget, self._seed = planner, planned, budget, seed
-        self._deadline, self._lock = time.monotonic() + budget.seconds, threading.Lock()
+        self._deadline = time.monotonic() + budget.seconds
         self.errors: list[Exception] = []  # that ended a job, and must not cost the others
 
     def run(self, positions: Sequence[int], processes: int) -> list[Run]:
-        self._waiting, self._processes = deque(positions), min(processes, len(positions))
+        self._waiting, self._processes = enumerate(positions), min(processes, len(positions))
         self._runs = {at: replace(running.blank(self._planned[at]), interrupted=True) for at in positions}
         with (
             tempfile.TemporaryDirectory(prefix="ulpcheck-") as folder,
@@ -77,12 +75,11 @@ class Pool:
 
     def _serve(self, worker: Worker | None) -> None:
         """Runs waiting jobs until there are none. Each gets an even share of the time that is left."""
-        while not self._stop.exists():
-            with self._lock:
-                if not self._waiting:
-                    return
-                share = (self._deadline - time.monotonic()) / math.ceil(len(self._waiting) / self._processes)
-                position = self._waiting.popleft()
+        for begun, position in self._waiting:
+            if self._stop.exists():
+                return
+            turns = math.ceil((len(self._runs) - begun) / self._processes)
+            share = (self._deadline - time.monotonic()) / turns
             job = self._planned[position]
             self._progress.show(f"{job.space.operator.name}, {job.dtype}")
             unfinished = replace(running.blank(job), notes=["no time was left; allow more"])

@@ -2,25 +2,22 @@
 
 import sys
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ulpcheck.oracles.contracts import STANDARD, STRICT
+from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.states import in_words
-from ulpcheck.props.kernel import autotuning, devices
-from ulpcheck.props.kernel.outcome import Conditions, Outcome
-from ulpcheck.props.kernel.signature import Kernel
-from ulpcheck.props.process.torch_state import SWITCHES
+from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.subnormals import keeping_subnormals
-from ulpcheck.props.verdicts.judge import Judgement, judge
+from ulpcheck.props.verdicts.judge import judge
 from ulpcheck.props.verdicts.message import headline
 from ulpcheck.props.verdicts.typical import Figure
 from ulpcheck.report.tensors import exact_and_bound
@@ -82,8 +79,7 @@ def check_typical(name, got, exact, slope=inf, norm=inf, against=None):
     return bool(error.norm() <= norm and along.abs() <= slope)
 ''',
 }
-_GUARDS = """
-for memory, outside in guards:
+_GUARDS = """for memory, outside in guards:
     if memory.is_floating_point() and not memory.cpu()[outside].isnan().all():
         print("the kernel wrote outside a tensor")
         passed.append(False)"""
@@ -91,60 +87,55 @@ for memory, outside in guards:
 
 def script(recording: Recording, function: Any, source: str | None, device: str | None) -> str:
     """`source` imports the user's kernel, or else the reference."""
-    kernel, is_of_a_reference = replay.kernel_for(recording, function), bool(recording.case.operator.call)
-    recording = replace(recording, conditions=replay.moved(recording.conditions, device))
-    remark = f"{recording.case.operator.name}, {kernel.name}"
-    if not recording.outcome and replay.is_here(recording.conditions.device):
+    kernel, conditions = replay.kernel_for(recording, function), replay.moved(recording.conditions, device)
+    case, outcome = recording.case, recording.outcome or Outcome()
+    remark = f"{case.operator.name}, {kernel.name}"
+    if not recording.outcome and replay.is_here(conditions.device):
         # A token says neither which call of a sequence fails, nor how.
-        judgement = replay.replayed(recording, function, None)
-        recording = replace(recording, case=judgement.case, outcome=judgement.outcome)
+        judgement = replay.replayed(replace(recording, conditions=conditions), function, None)
+        case, outcome = judgement.case, judgement.outcome
         remark += f", on torch {torch.__version__}: {headline(judgement)}"
-    if kernel.reference and not recording.conditions.reference:
-        which = "the reference" if is_of_a_reference else "torch's kernel"
+    if kernel.reference and not conditions.reference:
+        which = "the reference" if case.operator.call else "torch's kernel"
         print(f"ulpcheck: the script calls {which}; for the one that failed, pass --kernel", file=sys.stderr)
-    return _script(
-        recording, replace(kernel, reference=None) if is_of_a_reference else kernel, source, remark
-    )
-
-
-@keeping_subnormals()
-def _script(recording: Recording, kernel: Kernel, source: str | None, remark: str) -> str:
-    case, conditions = recording.case, recording.conditions
-    problems = recording.outcome.problems if recording.outcome else []
-    changed = [each.subject for each in problems if each.cause == "input changed"]
-    causes = {each.cause for each in problems}
-    copies_outputs = bool(conditions.mutates) and "output changed" not in causes
-    stage = Stage(
-        kernel, source, conditions.mutates, bool({"stray read", "stray write"} & causes), copies_outputs
-    )
-    calls = [[f"device = {conditions.device!r}", *_device_flags(conditions)], *stage.sections(case)]
-    has_guards = any("placed(" in line for section in calls for line in section)
-    has_configs = case.configs and not (case.state.tuning or kernel.reference)
-    sections = [
-        [autotuning.script_for(case.configs)] if has_configs else [],
-        *calls,
-        [
-            "passed = [",
-            *_checks(recording, changed),
-            "]" + _GUARDS if has_guards else "]",
-        ],
-        ["sys.exit(0 if all(passed) else 1)"],
-    ]
-    body = "\n\n".join(filter(None, map("\n".join, sections)))
+    if case.operator.call:  # a reference is imported, as a user's kernel is
+        kernel = replace(kernel, reference=None)
+    stage = Stage(kernel, source, conditions, {each.cause for each in outcome.problems})
+    with keeping_subnormals():
+        sections = [*stage.sections(case), ["passed = [", *_checks(case, outcome, conditions.contract), "]"]]
+    body = "\n\n".join("\n".join(each) for each in sections if each)
+    body += f"\n{_GUARDS}" if "placed(" in body else ""
     remark += f"; called {state}" if (state := in_words(case)) else ""
     printable = "".join(each if each.isprintable() else " " for each in remark)
     head = ["# A case found by ulpcheck. Exit status: 0 if the result is right, 1 if it is wrong.", "#"]
     head += textwrap.wrap(printable, 110, initial_indent="# ", subsequent_indent="# ")
     head += ["import base64, sys, zlib" if "unpack(" in body else "import sys", "from math import inf, nan"]
     helpers = [text for use, text in _HELPERS.items() if use in body]
-    return "\n".join([*head, "\nimport torch\n", *helpers, "", body, ""])
+    return "\n".join([*head, "\nimport torch\n", *helpers, "", body, "\nsys.exit(0 if all(passed) else 1)\n"])
 
 
-def _device_flags(conditions: Conditions) -> Iterator[str]:
-    """CUDA's defaults have changed between releases, so a script states its flags either way."""
-    usual = STANDARD if conditions.device.startswith("cuda") else STRICT
-    for name, value in devices.switches_behind(conditions.contract, conditions.device, usual).items():
-        yield SWITCHES[name].line.format(repr(value))
+def _checks(case: Case, outcome: Outcome, contract: Contract) -> Iterator[str]:
+    found = judge(case, outcome, contract, confirm=False)
+    atypical = {name: x.typical.evidence for name, x in found.scores.items() if x.typical and x.typical.fails}
+    blank = {
+        name: np.zeros(each.shape, dtypes.NUMPY[_dtype_of(case, outcome, name)])
+        for name, each in found.formulas().items()
+        if name not in found.unset
+    }
+    # The script is for any kernel, so whatever this one gave or was excused is left out.
+    of_any_kernel = replace(found, outcome=Outcome(blank), excused={})
+    for name in blank:
+        exact, bound = exact_and_bound(of_any_kernel, name)
+        with np.errstate(all="ignore"):  # writing the exact result as a float64 is one more rounding
+            bound = np.where(np.isfinite(exact), bound + FLOAT64.spacing(np.abs(exact)), bound)
+        if figure := atypical.get(name):
+            yield _typical_check(case, name, exact, figure)
+        else:
+            yield _check(name, _output(case, name), blank[name].dtype.name, exact, bound)
+    for cause, name, _ in outcome.problems:
+        if cause == "input changed" and name in case.tensors:
+            before, label = case.tensors[name].astype(np.float64), f"{name}, which should not change"
+            yield _check(label, f"{variable(name)}.double()", "float64", before, np.zeros(before.shape))
 
 
 def _output(case: Case, name: str) -> str:
@@ -155,57 +146,29 @@ def _output(case: Case, name: str) -> str:
     return member(name)
 
 
-def _dtype_of(recording: Recording, output: str) -> str:
+def _dtype_of(case: Case, outcome: Outcome, name: str) -> str:
     """Where that is the kernel's choice, it is the one that the kernel chose."""
-    case, outputs = recording.case, recording.outcome.outputs if recording.outcome else {}
     if not case.operator.judging.decode:
-        return case.dtype_of(output)
-    return outputs[output].dtype.name if output in outputs else "bfloat16"
+        return case.dtype_of(name)
+    return outcome.outputs[name].dtype.name if name in outcome.outputs else "bfloat16"
 
 
-def _checks(recording: Recording, changed: Collection[str]) -> Iterator[str]:
-    case = recording.case
-    found = judge(case, recording.outcome or Outcome(), recording.conditions.contract, confirm=False)
-    atypical = {name: x.typical.evidence for name, x in found.scores.items() if x.typical and x.typical.fails}
-    checks = {name: (_output(case, name), *each) for name, each in _exact(recording, found).items()}
-    for name in [name for name in changed if name in case.tensors]:
-        before = case.tensors[name].astype(np.float64)
-        checks[f"{name}, which should not change"] = variable(name), before, np.zeros(before.shape)
-    for name, (got, exact, bound) in checks.items():
-        if figure := atypical.get(name):
-            yield _typical_check(case, name, got, exact, figure)
-            continue
-        yield f"    check(\n        {name!r}, {got}, torch.{_dtype_of(recording, name.partition(',')[0])},"
-        yield f"        exact={values(exact)},\n        bound={values(_short(bound))},\n    ),"
+def _check(label: str, got: str, dtype: str, exact: Array, bound: Array) -> str:
+    return _call(
+        "check", f"{label!r}, {got}, torch.{dtype}", f"exact={values(exact)}", f"bound={values(bound)}"
+    )
 
 
-def _typical_check(case: Case, name: str, got: str, exact: Array, figure: Figure) -> str:
+def _typical_check(case: Case, name: str, exact: Array, figure: Figure) -> str:
     part, limit = "", f"slope={figure.limit:.6g}"
     if figure.kind in ("update", "term"):
         given = case.inputs[figure.subscript].astype(np.float64)
         limit += f", against={values(exact - given if figure.kind == 'update' else given)}"
     elif figure.kind != "slope":
         part, limit = figure.subscript, f"norm={figure.limit * figure.unit:.6g}"
-    words = [f"{name + part!r}, {got}{part},", f"exact={values(exact)}{part},", f"{limit},"]
-    return "\n        ".join(["    check_typical(", *words]) + "\n    ),"
+    got = f"{name + part!r}, {_output(case, name)}{part}"
+    return _call("check_typical", got, f"exact={values(exact)}{part}", limit)
 
 
-def _short(bound: Array) -> Array:
-    """Rounded up to 12 bits, so that it packs well."""
-    fraction, exponent = np.frexp(bound)
-    with np.errstate(over="ignore"):
-        return np.asarray(np.ldexp(np.ceil(fraction * 2**12), exponent - 12))
-
-
-def _exact(recording: Recording, judgement: Judgement) -> dict[str, tuple[Array, Array]]:
-    """For any kernel, so whatever this one gave or was excused is left out."""
-    shapes = {name: each.shape for name, each in judgement.formulas().items() if name not in judgement.unset}
-    blank = {
-        name: np.zeros(shape, dtypes.NUMPY[_dtype_of(recording, name)]) for name, shape in shapes.items()
-    }
-    found = {}
-    for name in blank:
-        exact, bound = exact_and_bound(replace(judgement, outcome=Outcome(blank), excused={}), name)
-        with np.errstate(all="ignore"):  # writing the exact result as a float64 is one more rounding
-            found[name] = exact, np.where(np.isfinite(exact), bound + FLOAT64.spacing(np.abs(exact)), bound)
-    return found
+def _call(function: str, *lines: str) -> str:
+    return "\n".join([f"    {function}(", *(f"        {each}," for each in lines), "    ),"])

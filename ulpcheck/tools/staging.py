@@ -3,19 +3,22 @@
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import ModuleType
 
 from ulpcheck.errors import BadValue
+from ulpcheck.oracles.contracts import STANDARD, STRICT
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.operator import base_name, grouped
 from ulpcheck.props.cases.states import OUT, OVERLAPPING
+from ulpcheck.props.kernel import autotuning, devices
 from ulpcheck.props.kernel.call import out_buffer
+from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 from ulpcheck.props.kernel.training import Other, other_calls
+from ulpcheck.props.process import torch_state
 from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.runs.importing import parts
@@ -32,18 +35,25 @@ class Stage:
 
     kernel: Kernel
     source: str | None
-    mutates: Collection[str]
-    guards_all: bool  # contiguous tensors too
-    copies_outputs: bool  # before backward, which may overwrite them
+    conditions: Conditions
+    causes: set[str]  # of the problems that the script should show
 
     def sections(self, case: Case) -> Iterator[list[str]]:
-        order, others = case.state.order, other_calls(case, self.mutates)
+        order, others = case.state.order, other_calls(case, self.conditions.mutates)
+        if case.configs and not (case.state.tuning or self.kernel.reference):
+            yield [autotuning.script_for(case.configs)]
+        # CUDA's defaults have changed between releases, so a script states its flags either way.
+        contract, device = self.conditions.contract, self.conditions.device
+        flags = devices.switches_behind(contract, device, STANDARD if device.startswith("cuda") else STRICT)
+        yield [f"device = {device!r}", *torch_state.lines(flags)]
         yield self._tensors(case, case.tensors)
         if not self.kernel.reference:
             yield self._import(case)
         forward = self._forward(case)
-        if self.copies_outputs and case.differentiated:
-            forward.append("outputs = {n: each.clone() for n, each in outputs.items()}")
+        if self.conditions.mutates and case.differentiated and "output changed" not in self.causes:
+            forward.append(
+                "outputs = {n: each.clone() for n, each in outputs.items()}  # backward may overwrite them"
+            )
         keeps_state = self.kernel.stateful and not self.kernel.reference and order not in OVERLAPPING
         yield ["kept = kernel.keeping_state()"] if keeps_state else []
         if order in OVERLAPPING:
@@ -84,18 +94,18 @@ class Stage:
         return lines
 
     def _made(self, array: Array, placement: Placement) -> str:
-        if placement == place("contiguous", array.shape) and not self.guards_all:
+        if placement == place("contiguous", array.shape) and not {"stray read", "stray write"} & self.causes:
             return f"{values(array)}.to(device)"
         return f"placed({values(array)}, {placement.strides}, {placement.offset})"
 
     def _import(self, case: Case) -> list[str]:
         operator, lines = case.operator, ["torch.manual_seed(0)", *_importing("kernel", str(self.source))]
         if operator.judging.decode:
-            lines.append(_standing_alone(inspect.getmodule(operator.judging.decode)))
-        adapter = inspect.getmodule(getattr(operator.adapt, "func", operator.adapt))
-        if adapter is None or type(self.kernel.function).__module__ != adapter.__name__:
+            lines.append(_standing_alone(operator.judging.decode.__module__, set()))
+        adapter = getattr(operator.adapt, "func", operator.adapt).__module__
+        if type(self.kernel.function).__module__ != adapter:
             return lines
-        lines.insert(0, _standing_alone(adapter))
+        lines.insert(0, _standing_alone(adapter, set()))
         if not isinstance(operator, OfReference):
             return [*lines, f"kernel = {operator.adapt.__name__}(kernel)"]
         in_closure = bool(operator.call and operator.call.in_closure)
@@ -128,7 +138,7 @@ class Stage:
             lines += ["import numpy, random"]
             lines += [f"torch.manual_seed({seed}), random.seed({seed}), numpy.random.seed({seed})"]
         # No one may write to a leaf.
-        copied = [name for name in case.tracked if base_name(name) in self.mutates]
+        copied = [name for name in case.tracked if base_name(name) in self.conditions.mutates]
         tensors = {
             name: prefix + variable(name) + (".clone()" if name in copied else "") for name in case.inputs
         }
@@ -139,22 +149,16 @@ class Stage:
         return [*lines, *_within(state.mode, f"result = kernel({words})"), f"{prefix}outputs = {result}"]
 
 
-def _standing_alone(module: ModuleType | None) -> str:
+def _standing_alone(module: str, seen: set[str]) -> str:
     """Its source, with that of ulpcheck's modules in place of their imports. Errors become Exception."""
-    assert module is not None
-    seen = set()
 
     def inlined(match: re.Match[str]) -> str:
         if match[1] in (BadValue.__module__, Unsupported.__module__):
             return f"{match[2]} = Exception"
-        is_new = match[1] not in seen
-        seen.add(match[1])
-        return source(sys.modules[match[1]]) if is_new else ""
+        return "" if match[1] in seen else _standing_alone(match[1], seen)
 
-    def source(module: ModuleType) -> str:
-        return _OWN_IMPORT.sub(inlined, inspect.getsource(module))
-
-    return source(module)
+    seen.add(module)
+    return _OWN_IMPORT.sub(inlined, inspect.getsource(sys.modules[module]))
 
 
 def _importing(target: str, source: str) -> list[str]:

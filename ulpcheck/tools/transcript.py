@@ -15,7 +15,7 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import flattened, grouped
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 from ulpcheck.props.process.internals import NATIVE_NN
-from ulpcheck.props.process.torch_state import PICKING_KERNELS, SWITCHES, current
+from ulpcheck.props.process.torch_state import PICKING_KERNELS, current, lines
 from ulpcheck.tools.spelling import listed, variable
 
 _HOMES = ("torch.nn.functional", "torch", NATIVE_NN, "torch.Tensor")
@@ -35,7 +35,7 @@ def transcribed(case: Case, kernel: Kernel) -> list[str]:
             raise
     named = result if isinstance(result, Mapping) or result is None else {"output": result}
     body = [f"    {line}" for line in [*transcript.lines, f"return {transcript.source(named)}"]]
-    switches = [SWITCHES[name].line.format(x) for name, x in transcript.switches.items() if x is not True]
+    switches = lines({name: each for name, each in transcript.switches.items() if each is not True})
     decorator = "@torch.compile(fullgraph=True, dynamic=False)" if "compile" in kernel.name else ""
     return [*switches, "", decorator, f"def kernel({listed(tensors)}):", *body, "\n"]
 
