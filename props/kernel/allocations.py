@@ -104,9 +104,10 @@ class Allocations(TorchFunctionMode):
 
 def _leave_bands(tensor: Any) -> bool:
     """A kernel may keep a guarded workspace for a later call, and enlarge it. Whether this is one."""
-    if is_guarded := torch.is_tensor(tensor) and hasattr(tensor.untyped_storage(), "is_between_bands"):
+    storage: Any = tensor.untyped_storage() if torch.is_tensor(tensor) else None
+    if is_guarded := hasattr(storage, "is_between_bands"):
         with torch.no_grad():
-            tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), [0])
+            tensor.set_(storage.clone(), tensor.storage_offset(), [0], [1])
     return is_guarded
 
 

@@ -237,11 +237,6 @@ def decomposition(function: Any) -> Callable[..., Any] | None:
     return found
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows whenever one of torch's calls writes to the tensor."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
-
-
 def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

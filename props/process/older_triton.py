@@ -13,12 +13,9 @@ _RELEASES = ("3.2.", "3.3.", "3.4.", "3.5.")
 
 
 def defer_the_driver() -> None:
-    if os.environ.get("TRITON_INTERPRET") == "1":
-        _deferred()
-
-
-@functools.cache
-def _deferred() -> None:
+    """A second call does no harm."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
     if not any(x.version.startswith(_RELEASES) for x in importlib.metadata.distributions(name="triton")):
         return
     from triton.runtime import Autotuner, Config, driver, interpreter

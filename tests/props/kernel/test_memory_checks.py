@@ -177,12 +177,20 @@ def test_guards_raise_no_false_alarm(habit, direction):
     assert judgement_of(softmax_with(**{direction: habit})).verdict == "pass"
 
 
-def test_a_workspace_kept_between_calls_can_grow():
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda workspace, result: workspace.resize_(result.shape).copy_(result),
+        lambda workspace, result: torch.mul(result, 1, out=workspace.resize_(0)),
+    ],
+    ids=["resize_", "out"],
+)
+def test_a_workspace_kept_between_calls_can_grow(fill):
     kept = []
 
     def through_workspace(given, result):
         kept.append(kept.pop() if kept else torch.empty(result.shape))
-        return kept[0].resize_(result.shape).copy_(result).clone()
+        return fill(kept[0], result).clone()
 
     kernel = softmax_with(through_workspace)
     assert [judgement_of(kernel, shape=(2, width)).verdict for width in (2, 50)] == ["pass", "pass"]
