@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 import ulpcheck
-from ulpcheck.api import verify_jobs
+from ulpcheck.api import concluded, searched
 from ulpcheck.props import references
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.runs.jobs import jobs
@@ -37,7 +37,7 @@ def verify_within(
     budget: Budget, operator: Any, kernel: Callable[..., Any] | None = None, seed: int = 0, **keywords: Any
 ) -> ulpcheck.Report:
     with contextlib.redirect_stdout(io.StringIO()):
-        return verify_jobs(jobs(references.find(operator), kernel, **keywords), budget, seed)
+        return concluded(searched(jobs(references.find(operator), kernel, **keywords), budget, seed))
 
 
 @contextlib.contextmanager

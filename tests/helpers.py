@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ulpcheck.api import verify_jobs
+from ulpcheck.api import concluded, searched
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD
@@ -35,7 +35,7 @@ OWN_ORDER = STANDARD.replace(reorders=False)
 def verify(operator, kernel=None, budget=BRIEF, seed=0, examples=None, **keywords):
     """`ulpcheck.verify` within a budget."""
     budget = budget if examples is None else replace(budget, examples=examples)
-    return verify_jobs(jobs(references.find(operator), kernel, **keywords), budget, seed)
+    return concluded(searched(jobs(references.find(operator), kernel, **keywords), budget, seed))
 
 
 @contextmanager

@@ -20,7 +20,6 @@ from ulpcheck.props.process import worker
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.tracing.algorithms import Either
 from ulpcheck.report.model import Failure, Inconclusive, Judgement, Report
-from ulpcheck.report.results import Run
 from ulpcheck.runs import corpus, drawing, progress, running
 from ulpcheck.runs.drawing import DrawnCase
 from ulpcheck.runs.jobs import Job, jobs, keywords_among
@@ -103,47 +102,41 @@ def verify(
     count, end = settings.chosen_examples(examples), monotonic() + settings.chosen_time(time)
 
     def run(planned: Sequence[Job], seed: int) -> Report:
-        return _report(planned, Budget(count, seconds=end - monotonic()), seed)
+        return searched(planned, Budget(count, seconds=end - monotonic()), seed)
 
-    return _concluded(together.verified(group, plan, run, seed, examples))
-
-
-def verify_jobs(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
-    __tracebackhide__ = True
-    return _concluded(_report(planned, budget, seed), 3)
+    return concluded(together.verified(group, plan, run, seed, examples))
 
 
-def _report(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
+def searched(planned: Sequence[Job], budget: Budget, seed: int) -> Report:
     """Each job has the budget, but they share its time."""
-    end = monotonic() + budget.seconds
-    runs = []
+    end, test, runs = monotonic() + budget.seconds, settings.test, []
+    if test and test.replay:
+        return _replayed(planned, test.replay, seed)
     with progress.of_verify(planned, budget, seed) as shown, worker.shared():
         for done, job in enumerate(planned):
             shown.title = f"{job.space.operator.name}, {job.dtype}"
             share = replace(budget, seconds=(end - monotonic()) / (len(planned) - done))
-            runs += _runs(job, share, seed, shown.advance, shown.on_failure)
+            first = corpus.still_fitting(job.space, test.saved if test else [])
+            runs.append(running.run(job, share, seed, first, shown.advance, shown.on_failure))
     return Report.of(seed, runs)
 
 
-def _concluded(report: Report, depth: int = 2) -> Report:
-    """`depth` is how many calls lie between the user's and this."""
+def _replayed(planned: Sequence[Job], case: str, seed: int) -> Report:
+    """Under --ulpcheck-replay. A job that the case is not of has no run."""
+    runs = [running.rerun(job, each, seed) for job in planned for each in corpus.fitting(job.space, [case])]
+    return Report.of(seed, runs)
+
+
+def concluded(report: Report) -> Report:
+    """Raises unless it passes, and warns at the line that called the caller."""
     __tracebackhide__ = True
     if settings.test:
         settings.test.reports.append(report)
     if report.runs and report.verdict != "pass":
         raise Failure(report) if report.failures else Inconclusive(report)
     for run in report.runs[:1]:
-        warn(run.operator, report.warnings, depth)
+        warn(run.operator, report.warnings, 2)
     return report
-
-
-def _runs(job: Job, budget: Budget, seed: int, *listeners: Any) -> list[Run]:
-    """One; or under --ulpcheck-replay none, for a job that the case is not of."""
-    test = settings.test
-    if test and test.replay:
-        return [running.rerun(job, case, seed) for case in corpus.fitting(job.space, [test.replay])]
-    first = corpus.still_fitting(job.space, test.saved if test else [])
-    return [running.run(job, budget, seed, first, *listeners)]
 
 
 def check(
@@ -178,10 +171,10 @@ def check(
 
     def run(planned: Sequence[Job], seed: int) -> Report:
         if settings.test and settings.test.replay:
-            return Report.of(seed, [each for job in planned for each in _runs(job, Budget(), seed)])
+            return _replayed(planned, settings.test.replay, seed)
         return Report.of(seed, [running.example_alone(job, seed) for job in planned])
 
-    return _concluded(together.verified(group, plan, run, seed))
+    return concluded(together.verified(group, plan, run, seed))
 
 
 def either(reference: Callable[..., Any], *algorithms: Callable[..., Any]) -> Callable[..., Any]:

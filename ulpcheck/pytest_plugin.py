@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shlex
-import sys
 from collections.abc import Generator
 from contextlib import suppress
 from functools import partial
@@ -34,11 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("ulpcheck").addoption
     add("--ulpcheck-seed", metavar="N|random", help="The seed of every verify() that names none.")
     add("--ulpcheck-profile", metavar="NAME", help="quick, thorough, soak, or one in your settings.")
-    add(
-        "--ulpcheck-replay",
-        metavar="TOKEN_OR_FILE",
-        help="Run this case alone, in each test that it fits.",
-    )
+    add("--ulpcheck-replay", metavar="TOKEN_OR_FILE", help="Run only this case, in each test that it fits.")
     add("--ulpcheck-large", action="store_true", help="Run the tests marked ulpcheck_large.")
 
 
@@ -81,7 +76,7 @@ class _Plugin:
             corpus.operator_of(self.replay)  # a damaged one is refused before any test runs
         self.index = self.settings.folder / "failed.json"
         self.saved: dict[str, list[str]] = sent["saved"] if sent else _read_index(self.index)
-        self.failures: list[tuple[str, dict[str, Any]]] = []
+        self.failures: list[dict[str, Any]] = []
         self.counts: dict[str, dict[str, Any]] = {}  # by test
 
     @pytest.hookimpl(optionalhook=True)
@@ -124,76 +119,65 @@ class _Plugin:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         made, test = (yield), settings.test
-        causes = _reports_in(call.excinfo.value) if call.excinfo else []
-        if call.excinfo and not any(causes) and not made.excinfo:
-            made.get_result().sections += _verdicts_held(call.excinfo)
-        if test and test.reports and call.when == "call" and not made.excinfo:
-            findings = [each for report in test.reports for run in report.runs for each in run.findings]
-            counts = {
-                "known": sorted({each.known for each in findings if each.known}),
-                "tolerated": sum(each.is_tolerated for each in findings),
-                "inconclusive": sum(bool(x.runs) and x.verdict == "inconclusive" for x in test.reports),
-            }
-            failures = [
-                {"token": each.token, "command": each.command, "seed": str(cause.seed), "path": each.path}
-                | {"headline": each.message.partition("\n")[0], "test": test.selector}
-                | {"file": _packed(each.path) if self.is_worker else None}
-                for cause in causes
-                if any(cause is own for own in test.reports)
-                for each in cause.failures
-            ]
-            made.get_result().ulpcheck = {
-                "failures": failures,
-                "ran": any(r.runs for r in test.reports),
-            } | counts
+        if not (test and test.reports and call.when == "call") or made.excinfo:
+            return
+        report, causes = made.get_result(), _reports_in(call.excinfo.value) if call.excinfo else []
+        failures = [
+            {"token": each.token, "command": each.command, "seed": str(own.seed), "path": each.path}
+            | {"headline": each.message.partition("\n")[0], "test": test.selector, "id": report.nodeid}
+            | {"file": _packed(each.path) if self.is_worker else None}
+            for own in test.reports
+            if any(own is cause for cause in causes)
+            for each in own.failures
+        ]
+        report.ulpcheck = {
+            "failures": failures,
+            "has_run": any(each.runs for each in test.reports),
+            "known": [finding.known for each in test.reports for finding in each.known],
+            "tolerated": sum(len(each.tolerated) for each in test.reports),
+            "inconclusive": sum(each.verdict == "inconclusive" for each in test.reports if each.runs),
+        }
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self.is_worker or not (found := getattr(report, "ulpcheck", None)):
             return
         self.counts[report.nodeid] = found
-        has_failed_before = any(test == report.nodeid for test, _ in self.failures)  # in a subtest
-        failures = found["failures"] if report.failed else []
-        self.failures += [(report.nodeid, self._received(each)) for each in failures]
-        if not self.replay and (
-            failures or (report.passed and report.nodeid in self.saved and not has_failed_before)
-        ):
-            self._remember(report.nodeid, [x["token"] for test, x in self.failures if test == report.nodeid])
+        self.failures += map(self._received, found["failures"] if report.failed else [])
+        tokens = [each["token"] for each in self.failures if each["id"] == report.nodeid]  # its subtests' too
+        if not self.replay and (tokens or (report.passed and report.nodeid in self.saved)):
+            self._remember(report.nodeid, tokens)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._replayed_nothing() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        write = terminalreporter.write_line
+        write, tests = terminalreporter.write_line, self.counts.values()
         counts = {
-            "known fault(s) seen": len({name for each in self.counts.values() for name in each["known"]}),
-            "inconclusive run(s)": sum(each["inconclusive"] for each in self.counts.values()),
-            "failure(s) of a rank that fail_on leaves out": sum(x["tolerated"] for x in self.counts.values()),
+            "known fault(s) seen": len({name for each in tests for name in each["known"]}),
+            "inconclusive run(s)": sum(each["inconclusive"] for each in tests),
+            "failure(s) of a rank that fail_on leaves out": sum(each["tolerated"] for each in tests),
         }
         if self.failures or self._replayed_nothing():
             terminalreporter.section("ulpcheck")
         if any(counts.values()):
             write("ulpcheck: " + ", ".join(f"{count} {what}" for what, count in counts.items() if count))
         if self._replayed_nothing():
-            write(
-                "The case fits no verify() in these tests; check its operator and dtype with `ulpcheck show`."
-            )
+            write("The case fits no verify() in these tests; `ulpcheck show` gives its operator and dtype.")
         profile = [f"--ulpcheck-profile={self.options['profile']}"] if self.options["profile"] else []
-        for test, failure in self.failures:
+        # A log in CI outlives its case files, and a case that is being replayed is being passed on.
+        is_read_elsewhere = self.replay or os.environ.get("CI") or os.environ.get("BUILD_NUMBER")
+        for failure in self.failures:
             rerun = ["pytest", failure["test"], f"--ulpcheck-seed={failure['seed']}", *profile]
-            write(f"{test}: {failure['headline']}")
+            write(f"{failure['id']}: {failure['headline']}")
             write(f"  replay: {failure['command']}")
             write(f"  rerun:  {shlex.join(rerun)}")
             write(f"  saved:  {failure['path']}")
-            if self._is_read_elsewhere() and len(failure["token"]) <= _LONGEST_TOKEN:
+            if is_read_elsewhere and len(failure["token"]) <= _LONGEST_TOKEN:
                 write(f"  without the file: {_with_case(failure['command'], failure['token'])}")
 
-    def _is_read_elsewhere(self) -> bool:
-        """A log in CI outlives its case files, and a case that is being replayed is being passed on."""
-        return bool(self.replay or os.environ.get("CI") or os.environ.get("BUILD_NUMBER"))
-
     def _replayed_nothing(self) -> bool:
-        has_run = any(each["ran"] for each in self.counts.values())
+        has_run = any(each["has_run"] for each in self.counts.values())
         return bool(self.replay) and not (has_run or self.is_worker or self.config.option.collectonly)
 
     def _say_seed(self) -> None:
@@ -217,10 +201,9 @@ class _Plugin:
     def _remember(self, test: str, tokens: list[str]) -> None:
         """At once, since the session may crash; and on top of what another session has written since."""
         self.saved = {name: each for name, each in (_read_index(self.index) | {test: tokens}).items() if each}
+        text = json.dumps({"format": FORMAT_VERSION, "tests": self.saved}, indent=1)
         with suppress(OSError):
-            files.write_text(
-                self.index, json.dumps({"format": FORMAT_VERSION, "tests": self.saved}, indent=1)
-            )
+            files.write_text(self.index, text)
 
 
 def _with_case(command: str, case: str) -> str:
@@ -237,17 +220,6 @@ def _reports_in(error: BaseException) -> list[Any]:
     if isinstance(error, BaseExceptionGroup):
         return [report for each in error.exceptions for report in _reports_in(each)]
     return [getattr(error, "report", None)]
-
-
-def _verdicts_held(excinfo: pytest.ExceptionInfo[BaseException]) -> list[tuple[str, str]]:
-    """pytest shows one line of the report in `assert report, report`."""
-    model = sys.modules.get("ulpcheck.report.model")
-    held = excinfo.traceback[-1].locals.items() if model and excinfo.errisinstance(AssertionError) else ()
-    return [
-        (f"ulpcheck: {name}", str(each))
-        for name, each in held
-        if model and name.isidentifier() and isinstance(each, model.Report | model.Judgement) and not each
-    ]
 
 
 def _selector(item: pytest.Item) -> str:

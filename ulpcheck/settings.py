@@ -4,9 +4,9 @@ import math
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from numbers import Integral
 from pathlib import Path
@@ -27,9 +27,9 @@ _KEYS = ("format", *_PROFILE_KEYS, "folder", "corpus", "fail_on", "profile", "fa
 class Settings:
     """A seed or a number of examples that is None is left to the caller's default."""
 
+    folder: Path
     seed: int | None = None
     examples: int | None = None
-    folder: Path = Path(".ulpcheck")
     corpus: Path | None = None
     faults: Any = field(default_factory=list)  # the [[fault]] tables, which known_faults.read checks
     source: str = ""
@@ -37,12 +37,19 @@ class Settings:
     time: float = math.inf  # seconds for one call of `verify`
 
 
-# What pytest's options say, for as long as its session lasts. The keywords of `load`.
+# For as long as pytest's session lasts: the "seed" and "profile" of its options, and its "root" folder.
 overrides: dict[str, Any] = {}
 
 
 def current() -> Settings:
-    return load(**overrides)
+    """Raises ValueError, naming the file and the key."""
+    path, profile = _file(), overrides.get("profile") or os.environ.get("ULPCHECK_PROFILE")
+    chosen = _read(_table(path) if path else {}, path or Path("ulpcheck.toml"), profile)
+    for where, seed in (("ULPCHECK_SEED", os.getenv("ULPCHECK_SEED")), ("the seed", overrides.get("seed"))):
+        if seed not in (None, ""):
+            chosen["seed"] = read_seed(seed, where)
+    chosen["folder"] = Path(os.environ.get("ULPCHECK_DIR") or chosen.get("folder", ".ulpcheck")).absolute()
+    return Settings(**chosen)
 
 
 def chosen_examples(given: object) -> int | None:
@@ -70,16 +77,6 @@ def _count(value: Any, name: str) -> int:
     return int(value)
 
 
-def load(*, seed: object = None, profile: str | None = None, root: Path | None = None) -> Settings:
-    """Raises ValueError, naming the file and the key. `root` is searched after the current folder."""
-    path, data = next(_tables(root), (Path("ulpcheck.toml"), {}))
-    found = _read(data, path, profile or os.environ.get("ULPCHECK_PROFILE"))
-    for source, value in (("ULPCHECK_SEED", os.environ.get("ULPCHECK_SEED")), ("the seed", seed)):
-        if value not in (None, ""):
-            found = replace(found, seed=read_seed(value, source))
-    return replace(found, folder=Path(os.environ.get("ULPCHECK_DIR") or found.folder).absolute())
-
-
 def read_seed(value: object, where: str) -> int:
     text = str(value).strip()
     if text == "random":
@@ -95,35 +92,36 @@ def _random_seed() -> int:
     return secrets.randbelow(10**9)
 
 
-def _tables(root: Path | None) -> Iterator[tuple[Path, dict[str, Any]]]:
+def _file() -> Path | None:
+    """The nearest, up to the repository's root: from the current folder, and then from pytest's."""
     if named := os.environ.get("ULPCHECK_SETTINGS"):
-        data = files.read_toml(Path(named))
-        yield Path(named), _tool_table(data, Path(named)) if Path(named).name == "pyproject.toml" else data
-    for start in filter(None, [Path.cwd(), root]):
+        return Path(named)
+    for start in filter(None, [Path.cwd(), overrides.get("root")]):
         for folder in [start, *start.parents]:
-            own, project = folder / "ulpcheck.toml", folder / "pyproject.toml"
+            own, project = Path(folder, "ulpcheck.toml"), Path(folder, "pyproject.toml")
             if os.path.isfile(own):
-                yield own, files.read_toml(own)
+                return own
             # Another tool's broken pyproject.toml is not ours to complain of.
-            if os.path.isfile(project) and _OURS.search(files.read_text(project)):
-                data = files.read_toml(project)
-                if "ulpcheck" in data.get("tool", {}):
-                    yield project, _tool_table(data, project)
+            may_be_ours = os.path.isfile(project) and _OURS.search(files.read_text(project))
+            if may_be_ours and "ulpcheck" in files.read_toml(project).get("tool", {}):
+                return project
             if os.path.exists(folder / ".git"):
                 break
+    return None
 
 
-def _tool_table(data: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    if not isinstance(table := data.get("tool", {}).get("ulpcheck", {}), dict):
+def _table(path: Path) -> dict[str, Any]:
+    data = files.read_toml(path)
+    table = data.get("tool", {}).get("ulpcheck", {}) if path.name == "pyproject.toml" else data
+    if not isinstance(table, dict):
         raise BadValue(f"{path}: the settings are one table; write [tool.ulpcheck], in single brackets")
     return table
 
 
-def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
-    if str(data.get("format", 1)) not in map(str, range(1, FORMAT_VERSION + 1)):
-        raise BadValue(
-            f"{path} has format {data['format']!r}, and this ulpcheck reads {FORMAT_VERSION}; upgrade it"
-        )
+def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> dict[str, Any]:
+    """The fields of `Settings` that the file and the profile give."""
+    if str(version := data.get("format", 1)) not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise BadValue(f"{path} has format {version!r}, and this ulpcheck reads {FORMAT_VERSION}; upgrade it")
     files.check_keys(data, _KEYS, str(path))
     own = data.get("profile", {})
     if not isinstance(own, dict) or not all(isinstance(each, dict) for each in own.values()):
@@ -131,35 +129,34 @@ def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> Settings:
     profiles = {name: {"examples": examples} for name, examples in PROFILES.items()}
     for name, table in own.items():
         files.check_keys(table, _PROFILE_KEYS, f"{path}, profile {name}")
-        profiles[name] = _numbers(table, f"{path}, profile {name}")
+        profiles[name] = _values(table, f"{path}, profile {name}")
     files.check_keys([profile] if profile else [], profiles, "ulpcheck", "profile")
 
-    paths = {key: _path(data[key], key, path) for key in ("folder", "corpus") if key in data}
-    if "corpus" in paths and not paths["corpus"].is_dir():
-        raise BadValue(f"{path}: the corpus {paths['corpus']} is not a folder; make it, or mend the name")
-    chosen: dict[str, Any] = _numbers(data, str(path)) | profiles.get(profile or "", {}) | paths
-    if "fail_on" in data:
-        chosen["fail_on"] = _ranks(data["fail_on"], path)
-    return Settings(faults=data.get("fault", []), source=str(path), **chosen)
+    chosen = _values(data, str(path)) | profiles.get(profile or "", {})
+    chosen |= {key: path.absolute().parent / chosen[key] for key in ("folder", "corpus") if key in chosen}
+    if "corpus" in chosen and not chosen["corpus"].is_dir():
+        raise BadValue(f"{path}: the corpus {chosen['corpus']} is not a folder; make it, or mend the name")
+    return chosen | {"faults": data.get("fault", []), "source": str(path)}
 
 
-def _ranks(value: object, path: Path) -> tuple[str, ...]:
-    names = [value] if isinstance(value, str) else value
-    if not isinstance(names, list) or not names:
-        raise BadValue(f"{path}: fail_on must list some of {', '.join(RANKS)}, or no test could fail")
-    files.check_keys(names, RANKS, f"{path}, fail_on", "rank")
-    return tuple(names)
-
-
-def _numbers(table: Mapping[str, Any], where: str) -> dict[str, Any]:
-    readers = {"seed": read_seed, "examples": _count, "time": _seconds}
+def _values(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+    readers: dict[str, Any] = {"seed": read_seed, "examples": _count, "time": _seconds}
+    readers |= {"folder": _path, "corpus": _path, "fail_on": _ranks}
     return {key: read(table[key], f"{where}: {key}") for key, read in readers.items() if key in table}
 
 
-def _path(value: object, key: str, beside: Path) -> Path:
+def _ranks(value: object, name: str) -> tuple[str, ...]:
+    ranks = [value] if isinstance(value, str) else value
+    if not isinstance(ranks, list) or not ranks:
+        raise BadValue(f"{name} must list some of {', '.join(RANKS)}, or no test could fail")
+    files.check_keys(ranks, RANKS, name, "rank")
+    return tuple(ranks)
+
+
+def _path(value: object, name: str) -> Path:
     if not isinstance(value, str) or not value:
-        raise BadValue(f"{beside}: {key} must be a folder's name in quotes, not {value!r}")
-    return beside.absolute().parent / Path(value.replace("\\", "/")).expanduser()
+        raise BadValue(f"{name} must be a folder's name in quotes, not {value!r}")
+    return Path(value.replace("\\", "/")).expanduser()
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def description(judgement: Judgement, setting: str) -> tuple[str, list[str], lis
     scores = [_score(name, score, outputs[name].shape) for name, score in shown.items() if score.worst]
     asides = {} if judgement.problems else {name: score.aside for name, score in shown.items() if score.aside}
     lines = _at_most(scores) + [
-        f"the typical-error test stepped aside for {_listed([n for n in asides if asides[n] == why])}: {why}"
+        f"the typical-error test stepped aside for {listed([n for n in asides if asides[n] == why])}: {why}"
         for why in dict.fromkeys(asides.values())
     ]
     lines += [] if judgement.problems else Account.of(judgement).notes
@@ -111,11 +112,13 @@ def literal(array: Array) -> str:
 
 
 def _they(names: list[str], one: str, several: str) -> str:
-    return f"{_listed(names)} {several if len(names) > 1 else one}" if names else ""
+    return f"{listed(names)} {several if len(names) > 1 else one}" if names else ""
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """Each once, as far as they fit."""
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _at_most(lines: list[str]) -> list[str]:

@@ -230,8 +230,7 @@ def test_a_long_report_keeps_every_command_but_not_every_picture(plots, monkeypa
     page = Page(pages.page(report))
     assert len(page.commands) == 100
     assert len(page.all("img")) == 12 * len({each.output for each in run.findings[0].maps})
-    assert [each["text"] for each in page.all("a")][::100] == ["op0", "fine"]
-    assert [each["href"] for each in page.all("a")] == [f"#{e['id']}" for e in page.elements if "id" in e]
+    assert page.text.index("fail op99") < page.text.index(f"{passing.verdict} fine")
 
 
 def test_the_users_words_stay_text_in_the_page(plots):

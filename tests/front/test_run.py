@@ -22,7 +22,7 @@ from tests.front.conftest import KERNELS, cli, refused
 from ulpcheck.cli import output
 from ulpcheck.props.search import budget
 from ulpcheck.props.search.budget import Budget
-from ulpcheck.report.text import as_text
+from ulpcheck.report.outline import as_text
 from ulpcheck.runs import audit, pool, running, shards
 
 SMALL = ("--shape", "2,2..6", "--layouts", "contiguous", "--examples", 3)

@@ -20,7 +20,7 @@ pytest.importorskip("importlinter")
         ("props/cases/values.py", "import ulpcheck.settings"),
         ("props/kernel/call.py", "def hidden():\n    from ulpcheck.props.verdicts import judge"),
         ("oracles/engine/graph.py", "from ulpcheck.oracles.rules import sums"),
-        ("ulpcheck/report/text.py", "import ulpcheck"),
+        ("ulpcheck/report/outline.py", "import ulpcheck"),
         ("props/in_no_layer.py", ""),
     ],
 )

@@ -27,10 +27,11 @@ app = typer.Typer(
 
 def _register(command: Callable[..., int]) -> None:
     """`command` gives its exit status. A parameter that is a dataclass stands for its fields' options."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        n: x.annotation for n, x in own.items() if dataclasses.is_dataclass(x.annotation)
-    }
+    groups, options = dict[str, Any](), list[inspect.Parameter]()
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+        options += inspect.signature(groups[name]).parameters.values() if name in groups else [parameter]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -49,15 +50,7 @@ def _register(command: Callable[..., int]) -> None:
             status = BUG
         raise typer.Exit(status)
 
-    vars(run)["__signature__"] = inspect.Signature(
-        [
-            each.replace(kind=each.KEYWORD_ONLY)
-            for name in own
-            for each in (
-                inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]]
-            )
-        ]
-    )
+    vars(run)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in options])
     app.command()(run)
 
 
@@ -65,19 +58,13 @@ for _command in sorted([*huge.COMMANDS, *searches.COMMANDS, *stored.COMMANDS], k
     _register(_command)
 
 
-def _say_version(is_asked: bool) -> None:
-    if is_asked:
+@app.callback(invoke_without_command=True)
+def _before_any(
+    version: Annotated[bool, typer.Option("--version", help="Print it, and exit.")] = False,
+) -> None:
+    if version:
         print(f"ulpcheck {__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def _before_any(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_say_version, help="Print it, and exit.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main() -> None:

@@ -48,12 +48,14 @@ class Outputs:
 
     def publish(self, report: "Report") -> None:
         """Whichever of the terminal and the files fails, the others have the report."""
-        from ulpcheck.report import html, text
+        from ulpcheck.report import html, outline
 
         with ExitStack() as afterwards:
             if page := self.html_file:  # last, since its plots take seconds
                 afterwards.callback(lambda: write(page, html.page(report)))
-            afterwards.callback(lambda: say(text.as_text(report, self.long, self.verbose, for_stdout=True)))
+            afterwards.callback(
+                lambda: say(outline.as_text(report, self.long, self.verbose, for_stdout=True))
+            )
             if self.json_file:
                 write(self.json_file, json.dumps(report.to_json()))
 

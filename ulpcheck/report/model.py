@@ -12,8 +12,8 @@ from ulpcheck.props.verdicts import judge
 from ulpcheck.report import storing, tensors
 from ulpcheck.report.environment import environment
 from ulpcheck.report.html import of_judgement, of_report
+from ulpcheck.report.outline import as_text
 from ulpcheck.report.results import Results, Run
-from ulpcheck.report.text import as_text
 
 
 class Judgement(judge.Judgement):

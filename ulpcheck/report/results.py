@@ -2,15 +2,19 @@
 
 import math
 import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ulpcheck.props.search.coverage import BandResolution
 from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts import judge
-from ulpcheck.props.verdicts.verdict import RANKS, overall
+from ulpcheck.props.verdicts.verdict import RANKS, gravest, overall
 from ulpcheck.report.axes import Axis
 from ulpcheck.report.error_maps import ErrorMap
+
+T = TypeVar("T")
+K = TypeVar("K")
 
 STEP = "step"  # in place of an operator
 
@@ -122,10 +126,8 @@ class Run:
     errors: list[Errors] = field(default_factory=list, repr=False)
 
     @property
-    def blind_spots(self) -> list[BandResolution]:
-        """Where a gross error could not have been seen, unless the chosen contract admits one just there."""
-        seen = {each.output for each in self.bands if not each.is_blind}
-        return [each for each in self.bands if each.is_blind and not (each.sharper and each.output in seen)]
+    def verdict(self) -> str:
+        return gravest(row.verdict for row in self.rows)
 
     @property
     def rows(self) -> list[Row]:
@@ -133,16 +135,17 @@ class Run:
 
     def _row(self, direction: str) -> Row:
         samples = [each for each in self.samples if each.direction == direction and each.elements]
-        outputs = [
-            [each for each in samples if each.output == name] for name in {each.output for each in samples}
-        ]
+        outputs = grouped(samples, lambda each: each.output).values()
         # Without an ordinary case, as in a replay or a report of version 1, the median case stands for all.
         seen = [[each.resolution for each in output if each.resolution < 1] for output in outputs]
-        resolutions = [each.resolution for each in self.bands if each.direction == direction]
-        if resolutions and direction == "forward":
+        bands = [each for each in self.bands if each.direction == direction]
+        resolutions = [each.resolution for each in bands] or [statistics.median(x) for x in seen if x]
+        if bands and direction == "forward":
             resolutions.append(self.of_updates)
+        # A band may be blind where the chosen contract admits a gross error, if another band is not.
+        sighted = {each.output for each in bands if not each.is_blind}
         sees = bool(outputs) and all(any(each.sees for each in output) for output in outputs)
-        sees &= not any(each.direction == direction for each in self.blind_spots)
+        sees &= not any(each.is_blind and not (each.sharper and each.output in sighted) for each in bands)
         mine = [finding for finding in self.findings if direction in finding.directions]
         if any(finding.fails for finding in self.findings):
             verdict = "fail" if any(finding.fails for finding in mine) else "stopped"
@@ -158,9 +161,7 @@ class Run:
             cases=sum(each.calls for each in self.errors if each.direction == direction)
             or len({each.case for each in self.samples if each.direction == direction}),
             ratio=max((each.ratio for each in samples if not each.excused), default=0.0),
-            resolution=max(
-                resolutions or [statistics.median(each) for each in seen if each], default=math.inf
-            ),
+            resolution=max(resolutions, default=math.inf),
             blind=statistics.fmean(each.blind / each.elements for each in samples) if samples else 1.0,
             verdict=verdict,
         )
@@ -221,6 +222,10 @@ class Results:
         return sorted(found, key=lambda finding: RANKS.index(finding.rank or RANKS[0]))
 
     @property
+    def tolerated(self) -> list[Finding]:
+        return [finding for run in self.runs for finding in run.findings if finding.is_tolerated]
+
+    @property
     def lossy(self) -> list[Lossy]:
         """Of a step that was watched: the places that lose the most bits first."""
         return sorted((each for run in self.runs for each in run.lossy), key=lambda each: -each.bits)
@@ -242,3 +247,10 @@ class Results:
     def warnings(self) -> list[str]:
         """Of what was not checked."""
         return list(dict.fromkeys(each for run in self.runs for each in run.warnings))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from ulpcheck.props.verdicts import message
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.watching.places import folded
-from ulpcheck.report.results import Errors, Lossy, Results
-from ulpcheck.report.tables import Table, grouped
+from ulpcheck.report.results import Errors, Finding, Lossy, Results, grouped
+from ulpcheck.report.tables import Table
 
 MOST_LOSSY, MOST_UNJUDGED, MOST_MODULES = 5, 8, 40
 LEGEND = (
@@ -16,8 +17,7 @@ LEGEND = (
 
 def listed(paths: Iterable[str], most: int = 8) -> str:
     """Each path whole, as far as they fit."""
-    names = [each or "the top level" for each in dict.fromkeys(paths)]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return message.listed((each or "the top level" for each in paths), most)
 
 
 def in_brief(paths: Iterable[str]) -> str:
@@ -35,25 +35,22 @@ def lossy_line(place: Lossy) -> str:
     return f"{cost}: {step}{place.modules}, {place.direction}: {place.message}{calls}"
 
 
-def summary(report: Results) -> Iterator[str]:
-    known = {each.known for each in report.known}
-    counts = (
-        f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's, {len(report.lossy)} lossy"
-    )
-    yield f"{report.verdict}: {counts}"
-    yield from _coverage(report)
-    yield from dict.fromkeys(
-        f"Note: {x}." for run in report.runs for x in filter(None, [run.doubt, *run.notes])
-    )
-
-
-def lists(report: Results, long: bool) -> dict[str, list[str]]:
+def parts(report: Results, long: bool) -> Iterator[str | Finding | Table]:
     known = {each.known: each.message.replace("\n  ", "; ") for each in report.known}
-    lossy = list(dict.fromkeys(map(lossy_line, report.lossy)))
-    if not long and len(lossy) > MOST_LOSSY:
-        lossy[MOST_LOSSY:] = [f"and {len(lossy) - MOST_LOSSY} more"]
-    found = {"Lossy places, by what they lose:": lossy, "Known faults of torch's:": list(known.values())}
-    return {title: lines for title, lines in found.items() if lines}
+    wrong = f"{len(report.failures)} wrong, {len(known)} known fault(s) of torch's"
+    yield f"{report.verdict}: {wrong}, {len(report.lossy)} lossy"
+    yield from _coverage(report)
+    notes = [each for run in report.runs for each in (run.doubt, *run.notes) if each]
+    yield from (f"Note: {each}." for each in dict.fromkeys(notes))
+    yield from report.failures
+    if lossy := list(dict.fromkeys(map(lossy_line, report.lossy))):
+        if not long and len(lossy) > MOST_LOSSY:
+            lossy[MOST_LOSSY:] = [f"and {len(lossy) - MOST_LOSSY} more"]
+        yield "\n  ".join(["\nLossy places, by what they lose:", *lossy])
+    if known:
+        yield "\n  ".join(["\nKnown faults of torch's:", *known.values()])
+    if (table := by_module(report, None if long else MOST_MODULES)).rows:
+        yield from ["", table, LEGEND]
 
 
 def _coverage(report: Results) -> Iterator[str]:
@@ -91,4 +88,4 @@ def by_module(report: Results, most: int | None) -> Table:
         for name, own in groups.items()
         if name in by_error[:most]
     ]
-    return Table(["module", "calls", *directions], rows, ["calls", *directions])
+    return Table(["module", "calls", *directions], rows, ["calls", *directions], caption="Error by module")

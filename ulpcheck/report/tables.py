@@ -1,8 +1,8 @@
 """A report's tables, for the terminal and for HTML alike."""
 
 import io
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import rich.table
 from rich import box
@@ -13,12 +13,8 @@ from rich.theme import Theme
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.verdicts.verdict import gravest
-from ulpcheck.report.results import Results, Row, Run
+from ulpcheck.report.results import Results, Run, grouped
 
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
-
-GRID_LEGEND = "Each figure is the worst error/bound, forward and backward, leaving out known faults (*)."
 _FIGURES = ["error/bound", "resolution", "blind"]
 _COLOURS = Theme(
     {"fail": "bold red", "stopped": "dim", "inconclusive": "magenta", "known": "yellow", "pass": "green"}
@@ -32,6 +28,7 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str | Text]]
     numeric: Collection[str] = ()  # the headings of the columns that are aligned to the right
     padding: int = 1
+    caption: str = ""  # in HTML
 
     def text(self, for_stdout: bool = False) -> str:
         """For a terminal, in its width and colours."""
@@ -54,27 +51,20 @@ class Table(NamedTuple):
 
 def of_rows(kernels: dict[str, list[Run]]) -> Table:
     """A row for each kernel, dtype and direction."""
-    rows: list[Sequence[str | Text]] = [
-        (name, x.dtype, x.direction, str(x.cases), *_figures(x.ratio, x.resolution, x.blind), _verdict([x]))
-        for name, runs in kernels.items()
-        for x in rows_of(runs)
-    ]
-    return Table(
-        ["operator", "dtype", "direction", "cases", *_FIGURES, "verdict"], rows, ["cases", *_FIGURES]
-    )
+    rows: list[Sequence[str | Text]] = []
+    for name, runs in kernels.items():
+        for row in (row for run in runs for row in run.rows):
+            figures = [str(row.cases), *_figures(row.ratio, row.resolution, row.blind)]
+            rows.append([name, row.dtype, row.direction, *figures, Text(row.verdict, row.verdict)])
+    numeric = ["cases", *_FIGURES]
+    return Table(["operator", "dtype", "direction", *numeric, "verdict"], rows, numeric)
 
 
 def of_scores(judgement: Judgement) -> Table:
-    numeric = ["elements", "failing", *_FIGURES]
-    rows = [
-        [
-            name,
-            str(x.elements),
-            str(x.failing),
-            *_figures(x.ratio, x.resolution, x.blind / max(x.elements, 1)),
-        ]
-        for name, x in judgement.scores.items()
-    ]
+    numeric, rows = ["elements", "failing", *_FIGURES], []
+    for name, score in judgement.scores.items():
+        figures = _figures(score.ratio, score.resolution, score.blind / max(score.elements, 1))
+        rows.append([name, str(score.elements), str(score.failing), *figures])
     return Table(["output", *numeric], rows, numeric)
 
 
@@ -83,8 +73,9 @@ def grid(groups: dict[str, list[Run]]) -> Table:
     dtypes = list(dict.fromkeys(run.dtype for runs in groups.values() for run in runs))
     rows: list[Sequence[str | Text]] = []
     for name, runs in groups.items():
-        cells = [_worst(rows_of([run for run in runs if run.dtype == dtype])) for dtype in dtypes]
-        rows.append([name, str(sum(run.cases for run in runs)), *cells, _verdict(rows_of(runs))])
+        cells = [_worst([run for run in runs if run.dtype == dtype]) for dtype in dtypes]
+        verdict = gravest(run.verdict for run in runs)
+        rows.append([name, str(sum(run.cases for run in runs)), *cells, Text(verdict, verdict)])
     numeric = ["cases", *(each.replace("float", "f") for each in dtypes)]
     return Table(["operator", *numeric, "verdict"], rows, numeric, padding=0)
 
@@ -93,14 +84,10 @@ def _figures(ratio: float, resolution: float, blind: float) -> list[str]:
     return [f"{ratio:.3g}", f"{resolution:.1e}", percent(blind)]
 
 
-def _verdict(rows: list[Row]) -> Text:
-    return Text(verdict_of(rows), verdict_of(rows))
-
-
-def _worst(rows: list[Row]) -> Text:
-    if not rows:
+def _worst(runs: list[Run]) -> Text:
+    if not (rows := [row for run in runs for row in run.rows]):
         return Text()
-    verdict, ratio = verdict_of(rows), f"{max(row.ratio for row in rows):.2f}"
+    verdict, ratio = gravest(row.verdict for row in rows), f"{max(row.ratio for row in rows):.2f}"
     return Text({"fail": "FAIL ", "known": f"{ratio}*", "pass": f"{ratio} "}.get(verdict, "? "), verdict)
 
 
@@ -115,18 +102,3 @@ def by_kernel(report: Results) -> dict[str, list[Run]]:
         return f"{run.operator} ({', '.join(details)})" if details else run.operator
 
     return grouped(report.runs, label)
-
-
-def rows_of(runs: list[Run]) -> list[Row]:
-    return [row for run in runs for row in run.rows]
-
-
-def verdict_of(rows: list[Row]) -> str:
-    return gravest(row.verdict for row in rows)
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups

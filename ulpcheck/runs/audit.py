@@ -31,13 +31,33 @@ def plan(
     """
     settings["example"] = example_named(example)
     function = None if kernel is None else imported(kernel)  # first, since its module may define the operator
-    chosen = [operator_named(name) for name in dict.fromkeys(names)] or list(operators.built_in().values())
-    if kernel is None:
-        return _torchs(chosen, bool(names), list(dtypes), settings)
-    if devices.is_fragile(str(settings.get("device"))):
+    device, planned = devices.available(settings.get("device", "cpu")), []
+    if kernel and devices.is_fragile(device.type):
         settings["isolate"] = True
-    (operator,) = chosen
-    return jobs(operator, function, source=kernel, dtype=dtypes or _usual(operator, settings), **settings)
+    for operator in map(operator_named, dict.fromkeys(names)) if names else operators.built_in().values():
+        usual = _usual_dtypes(operator, bool(kernel), settings["example"] is not None)
+        # MPS has no float64.
+        chosen = dtypes or [each for each in usual if each != "float64" or devices.has_dtype(device, each)]
+        if kernel or isinstance(operator, Unbound):  # a reference is its own kernel
+            planned += jobs(operator, function, source=kernel, dtype=chosen, **settings)
+            continue
+        references = [each for each in operator.references if device.type in (each.devices or [device.type])]
+        if not names:
+            references = [x for x in references if not x.slow and (worker.IS_AVAILABLE or not x.isolate)]
+        elif not references:
+            raise BadValue(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
+        for reference in references:
+            found = jobs(operator, reference, dtype=chosen, **settings)
+            planned += [job for job in found if (device.type, job.space.dtypes[""]) not in reference.lacks]
+    if not planned:
+        raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
+    return planned
+
+
+def _usual_dtypes(operator: Operator | Unbound, has_kernel: bool, has_example: bool) -> Sequence[Any]:
+    if isinstance(operator, Unbound):
+        return [None] if has_example else [*FORMATS]  # an example has dtypes of its own
+    return operator.sampling.dtypes if has_kernel else every_dtype(operator)
 
 
 def every_dtype(operator: Operator) -> list[Any]:
@@ -45,43 +65,3 @@ def every_dtype(operator: Operator) -> list[Any]:
     parameters = {name: "float32" for name, tensor in operator.tensors.items() if tensor.parameter}
     mixed = [{operator.required[0]: half, **parameters} for half in ("float16", "bfloat16") if parameters]
     return [*operator.sampling.dtypes, *mixed]
-
-
-def _on_device(dtypes: list[Any], settings: Mapping[str, Any]) -> list[Any]:
-    """MPS has no float64."""
-    device = devices.available(settings.get("device", "cpu"))
-    return [each for each in dtypes if each != "float64" or devices.has_dtype(device, each)]
-
-
-def _usual(operator: Operator | Unbound, settings: Mapping[str, Any]) -> Sequence[str | None]:
-    """An example has dtypes of its own."""
-    if isinstance(operator, Unbound):
-        return _on_device([*FORMATS], settings) if settings["example"] is None else [None]
-    return _on_device([*operator.sampling.dtypes], settings)
-
-
-def _torchs(
-    chosen: Sequence[Operator | Unbound], is_named: bool, dtypes: list[Any], settings: Mapping[str, Any]
-) -> list[Job]:
-    device = devices.available(settings.get("device", "cpu")).type
-    planned = []
-    for operator in chosen:
-        if isinstance(operator, Unbound):  # it is its own kernel
-            planned += jobs(operator, dtype=dtypes or _usual(operator, settings), **settings)
-            continue
-        references = [
-            each
-            for each in operator.references
-            if (is_named or (not each.slow and (worker.IS_AVAILABLE or not each.isolate)))
-            and device in (each.devices or [device])
-        ]
-        if is_named and not references:
-            raise BadValue(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
-        for reference in references:
-            found = jobs(
-                operator, reference, dtype=dtypes or _on_device(every_dtype(operator), settings), **settings
-            )
-            planned += [job for job in found if (device, job.space.dtypes[""]) not in reference.lacks]
-    if not planned:
-        raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
-    return planned

@@ -11,15 +11,14 @@ import numpy as np
 
 from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue
-from ulpcheck.oracles.formats import FLOATS
+from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes, limits
-from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.case import Case, TensorRecipe
 from ulpcheck.props.cases.operator import Operator, base_name
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.cases.states import OUT
 from ulpcheck.props.huge.records import is_huge
-from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.references import Unbound
@@ -53,7 +52,9 @@ def fitting(space: Space, tokens_or_paths: Iterable[str]) -> list[Case]:
     """Those of the cases that lie in `space`."""
     mine = [each for each in tokens_or_paths if operator_of(each) == space.operator.name]
     recordings = [opened(each, space.operator) for each in mine]
-    return [_narrowed(space, each.case) for each in recordings if admits(space, each)]
+    free = {*space.fixed, *space.varied}
+    cases = [_narrowed(space, each.case) for each in recordings if set(each.conditions.fixed) <= free]
+    return [case for case in cases if _admits(space, case)]
 
 
 def still_fitting(space: Space, failures: Iterable[str]) -> list[Case]:
@@ -70,50 +71,33 @@ def corpus(space: Space) -> list[Case]:
     return fitting(space, map(str, sorted(folder.rglob("*.npz")))) if folder else []
 
 
-def admits(space: Space, recording: Recording) -> bool:
+def _admits(space: Space, case: Case) -> bool:
     """A kernel must never fail on a case that its settings and its signature rule out."""
-    case, operator = recording.case, space.operator
-    if case.recipe is None or not set(recording.conditions.fixed) <= {*space.fixed, *space.varied}:
+    operator, state, present = space.operator, case.state, set(map(base_name, case.inputs))
+    if case.recipe is None or case.operator is not operator:
         return False
-    if case.operator is not operator or not _admits_state(space, case):
-        return False
-    values = {**case.options, **{name: each[np.isfinite(each)] for name, each in case.inputs.items()}}
-    if any(
-        base_name(n) in space.limits and not limits.holds(space.limits[base_name(n)], x)
-        for n, x in values.items()
-    ):
-        return False
-    if not space.nonfinite and any(each.nonfinite and not each.kept for each in case.recipe.tensors.values()):
-        return False
-    present = set(map(base_name, case.inputs))
+    recipes = case.recipe.tensors
+    takes_out = OUT in space.varied and state.out in ["", "contiguous", *space.layouts]
     needed = [name for name in space.always if name not in space.fixed]
+    needed += [name for name, value in space.fixed.items() if name in operator.tensors and value is not None]
     return (
-        case.output_dtype == space.dtypes.get("output", next(iter(case.tensors.values())).dtype.name)
-        and all(
-            name in space.varied or value == space.fixed.get(name, operator.options[name].default)
-            for name, value in case.options.items()
-        )
+        (takes_out or not state.has_out)
+        and case.output_dtype == space.dtypes.get("output", next(iter(case.tensors.values())).dtype.name)
         and all(name in present or case.options.get(name) is not None for name in needed)
-        and all(
-            value is None or name in present
-            for name, value in space.fixed.items()
-            if name in operator.tensors
-        )
-        and all(_admits_tensor(space, case, name) for name in _narrowed(space, case).tensors)
+        and all(_admits_option(space, name, value) for name, value in case.options.items())
+        and all(_admits_tensor(space, name, x, recipes.get(name)) for name, x in case.tensors.items())
+        and (not state.other or _admits(space, _narrowed(space, case.other())))
     )
 
 
-def _admits_state(space: Space, case: Case) -> bool:
-    state = case.state
-    other = Recording(case.other(), Conditions(), None, "", {}) if state.other else None
-    takes_out = OUT in space.varied and state.out in ["", "contiguous", *space.layouts]
-    return (takes_out or not state.has_out) and (other is None or admits(space, other))
+def _admits_option(space: Space, name: str, value: object) -> bool:
+    if name not in space.varied:
+        return bool(value == space.fixed.get(name, space.operator.options[name].default))
+    return name not in space.limits or limits.holds(space.limits[name], value)
 
 
-def _admits_tensor(space: Space, case: Case, name: str) -> bool:
-    assert case.recipe is not None
-    array, base = case.tensors[name], base_name(name)
-    spec, recipe = space.operator.tensors.get(base), case.recipe.tensors.get(name)
+def _admits_tensor(space: Space, name: str, array: Array, recipe: TensorRecipe | None) -> bool:
+    base, spec = base_name(name), space.operator.tensors.get(base_name(name))
     if base in space.fixed:
         fixed = space.fixed[base]
         return fixed is not None and np.array_equal(dtypes.bits(fixed), dtypes.bits(array))
@@ -122,6 +106,8 @@ def _admits_tensor(space: Space, case: Case, name: str) -> bool:
     return (
         (spec is None or spec.required or base in space.varied)
         and (spec is None or array.dtype.name not in FLOATS or array.dtype.name == space.dtype(name))
+        and (base not in space.limits or limits.holds(space.limits[base], array[np.isfinite(array)]))
+        and (space.nonfinite or not (recipe and recipe.nonfinite and not recipe.kept))
         and len(pin) == array.ndim
         and all(sizes is None or size in sizes for sizes, size in zip(pin, array.shape, strict=True))
         and layout in space.layouts

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-from rich import progress
+from rich import markup, progress
 from rich.console import Console
 
 from ulpcheck.props.search.boundary import boundary_scenarios
@@ -33,17 +33,7 @@ class Progress(AbstractContextManager["Progress"]):
         self.title, self._done, self._total, self._unit = "", 0, total, unit
         self._shows_at, self._drawn_at = time.monotonic() + patience, time.monotonic()
         console = Console(stderr=True, force_jupyter=False)
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeElapsedColumn(),
-            progress.TimeRemainingColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=console,
-            transient=True,
-            speed_estimate_period=3600,
-            disable=not console.is_terminal,
-        )
+        self._bar = progress.Progress(console=console, transient=True, speed_estimate_period=3600)
         self._task = self._bar.add_task("")
 
     def __exit__(self, *exception: object) -> None:
@@ -56,22 +46,16 @@ class Progress(AbstractContextManager["Progress"]):
         self.show(self.title)
 
     def show(self, title: str) -> None:
-        self.title, now = title, time.monotonic()
-        self._bar.update(self._task, description=title, completed=self._done, total=self._total)
-        if self._bar.disable and now - self._drawn_at > _BETWEEN_LINES:
-            print(f"ulpcheck: {title}: {self._done} {self._unit} so far", file=sys.stderr, flush=True)
-            self._drawn_at = now
-        if now >= self._shows_at:
+        self.title, now, line = title, time.monotonic(), f"{title}: {self._done} {self._unit} so far"
+        self._bar.update(self._task, description=markup.escape(line), completed=self._done, total=self._total)
+        if self._bar.console.is_terminal and now >= self._shows_at:
             self._bar.start()
-
-    def begin(self, heading: str, is_isolated: bool) -> None:
-        """The seed and the advice to isolate show at once, since a crash leaves no other chance."""
-        self.say(heading)
-        if not is_isolated:
-            _mention_isolation()
+        elif now - self._drawn_at > _BETWEEN_LINES:
+            print(f"ulpcheck: {line}", file=sys.stderr, flush=True)
+            self._drawn_at = now
 
     def say(self, line: str) -> None:
-        print(f"ulpcheck: {line}", flush=True)
+        _say(line)
 
     def on_failure(self, judgement: Judgement) -> None:
         """At once, since the search for its smallest case may be long, or may end the process."""
@@ -83,17 +67,18 @@ class Progress(AbstractContextManager["Progress"]):
 class _InJupyter(Progress):
     """One output of plain HTML, which needs no widget. It is emptied at the end, and so outlives a crash."""
 
+    def __init__(self, total: float, heading: str, remark: str) -> None:
+        super().__init__(total, "cases")
+        self._output = importlib.import_module("IPython.display").display({}, raw=True, display_id=True)
+        self._heading = heading
+        self.say(remark)
+
     def __exit__(self, *exception: object) -> None:
         self._output.update({}, raw=True)
 
     def show(self, title: str) -> None:
         if time.monotonic() - self._drawn_at > _BETWEEN_FRAMES:
             self.say(self._remark)
-
-    def begin(self, heading: str, is_isolated: bool) -> None:
-        self._output = importlib.import_module("IPython.display").display({}, raw=True, display_id=True)
-        self._heading = heading
-        self.say("" if is_isolated else _ISOLATION)
 
     def say(self, line: str) -> None:
         bar = tag("progress", value=str(self._done), max=str(self._total))
@@ -103,13 +88,18 @@ class _InJupyter(Progress):
 
 
 def of_verify(planned: Sequence[Job], budget: Budget, seed: int) -> Progress:
-    """Of its cases, in all its dtypes."""
-    first, kind = planned[0], _InJupyter if Console().is_jupyter else Progress
+    """The seed and the advice to isolate show at once, since a crash leaves no other chance."""
+    first = planned[0]
     drawn = budget.draws(first.space.operator.sampling.breadth)
-    shown = kind(sum(len(boundary_scenarios(job.space)) + drawn for job in planned), "cases", _PATIENCE)
-    is_isolated = first.conditions.isolate or bool(first.kernel.shared)  # or cannot be
-    shown.begin(f"{first.space.operator.name}, seed {seed}", is_isolated)
-    return shown
+    total = sum(len(boundary_scenarios(job.space)) + drawn for job in planned)
+    heading = f"{first.space.operator.name}, seed {seed}"
+    could_isolate = not (first.conditions.isolate or first.kernel.shared)
+    if Console().is_jupyter:
+        return _InJupyter(total, heading, _ISOLATION if could_isolate else "")
+    _say(heading)
+    if could_isolate:
+        _say_once(_ISOLATION)
+    return Progress(total, "cases", _PATIENCE)
 
 
 def tracked(items: Sequence[T], title: str, unit: str) -> Iterator[T]:
@@ -120,7 +110,8 @@ def tracked(items: Sequence[T], title: str, unit: str) -> Iterator[T]:
             shown.advance()
 
 
-@functools.cache
-def _mention_isolation() -> None:
-    """Once in a process."""
-    print(f"ulpcheck: {_ISOLATION}", flush=True)
+def _say(line: str) -> None:
+    print(f"ulpcheck: {line}", flush=True)
+
+
+_say_once = functools.cache(_say)

@@ -17,7 +17,7 @@ from ulpcheck.runs.jobs import Job
 
 def positions(jobs: int, number: int, count: int) -> list[int]:
     """Dealt like cards, each round starting one shard further on, so that none gets one dtype alone."""
-    return [position for position in range(jobs) if _owner(position, count) == number]
+    return [position for position in range(jobs) if (position + position // count) % count + 1 == number]
 
 
 def digest(planned: Sequence[Job], *settings: object) -> str:
@@ -41,38 +41,29 @@ def read(path: Path) -> Report:
 
 def merged(reports: Sequence[Report]) -> Report:
     """The report of the whole audit. Raises ValueError unless these are all of its shards, once each."""
-    first, by_number = reports[0], dict[int, Report]()
-    for report in reports:
-        if not report.shard or not first.shard:
-            raise BadValue("only the reports of `ulpcheck run --shard` can be merged")
-        if report.seed != first.seed or replace(report.shard, number=first.shard.number) != first.shard:
-            raise BadValue("these shards are of different audits; give each the same arguments and seed")
-        if by_number.setdefault(report.shard.number, report) is not report:
-            raise BadValue(f"shard {report.shard.number}/{report.shard.count} is there twice; leave one out")
-    assert first.shard is not None
-    count = first.shard.count
+    by_number = {report.shard.number: report for report in reports if report.shard}
+    audits = {(each.seed, each.shard.count, each.shard.plan) for each in reports if each.shard}
+    if not all(each.shard for each in reports):
+        raise BadValue("only the reports of `ulpcheck run --shard` can be merged")
+    if len(audits) > 1:
+        raise BadValue("these shards are of different audits; give each the same arguments and seed")
+    if len(by_number) < len(reports):
+        raise BadValue("a shard is there twice; leave one out")
+    seed, count, _ = audits.pop()
     if (missing := next(n for n in itertools.count(1) if n not in by_number)) <= count:
         raise BadValue(f"shard {missing}/{count} is missing; without it the audit is not whole")
 
-    total, environment = sum(len(report.runs) for report in reports), by_number[1].environment
-    runs: dict[int, Run] = {}
+    total, first, runs = sum(len(each.runs) for each in reports), by_number[1], dict[int, Run]()
     for number, report in by_number.items():
-        note = _differences(report, by_number[1])
         if len(places := positions(total, number, count)) != len(report.runs):
             raise BadValue(f"shard {number}/{count} has the wrong number of runs; write it again")
-        for position, run in zip(places, report.runs, strict=True):
-            runs[position] = replace(run, notes=[*run.notes, f"ran with {note}"]) if note else run
-    return Report(first.seed, [runs[position] for position in range(total)], environment)
+        differences = [each for each in _facts(report) if each not in _facts(first)]
+        notes = [f"ran with {', '.join(differences)}"] if differences else []
+        runs |= {
+            at: replace(run, notes=run.notes + notes) for at, run in zip(places, report.runs, strict=True)
+        }
+    return Report(seed, [runs[position] for position in range(total)], first.environment)
 
 
-def _owner(position: int, count: int) -> int:
-    return (position + position // count) % count + 1
-
-
-def _differences(report: Report, first: Report) -> str:
-    return ", ".join(
-        f"{key} {value}"
-        for group, details in report.environment.items()
-        for key, value in details.items()
-        if first.environment.get(group, {}).get(key) != value
-    )
+def _facts(report: Report) -> list[str]:
+    return [f"{key} {value}" for group in report.environment.values() for key, value in group.items()]

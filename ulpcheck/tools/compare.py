@@ -1,8 +1,7 @@
 """Two kernels, or two devices, on the same cases, with the oracle saying which is wrong."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
@@ -15,7 +14,6 @@ from ulpcheck.errors import BadType, BadValue, warn
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import Recipe
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Space
 from ulpcheck.props.process import worker
@@ -117,11 +115,9 @@ def compare(
     reports = [Report(seed, [], environment(side[0].conditions.device)) for side in sides]
     comparison = Comparison(reports[0], reports[1])
     with worker.shared():
-        for pair in zip(*sides, strict=True):
-            space = _shared(pair[0].space, pair[1].space)
-            _contest([replace(job, space=space) for job in pair], budget, seed, comparison)
-    unchecked = dict.fromkeys([*comparison.first.warnings, *comparison.second.warnings])
-    warn(found.name, [*unchecked], 1)
+        for one, other in zip(*sides, strict=True):
+            _contest(one, other, budget, seed, comparison)
+    warn(found.name, list(dict.fromkeys(reports[0].warnings + reports[1].warnings)), 1)
     return comparison
 
 
@@ -140,20 +136,18 @@ def _shared(first: Space, second: Space) -> Space:
     return replace(first, fixed=fixed, varied=varied, always=always)
 
 
-def _contest(pair: Sequence[Job], budget: Budget, seed: int, comparison: Comparison) -> None:
+def _contest(first: Job, second: Job, budget: Budget, seed: int, comparison: Comparison) -> None:
     """Each side has a search of its own, and they go in step. The cases that both of them ran are counted."""
-    with ExitStack() as stack:
-        searches = [stack.enter_context(running.searching(job, budget)) for job in pair]
-        for firsts, seconds in zip_longest(*(each.run(seed) for each in searches)):
-            if firsts and seconds and _inputs(firsts[0]) == _inputs(seconds[0]):
+    space = _shared(first.space, second.space)
+    first, second = replace(first, space=space), replace(second, space=space)
+    with running.searching(first, budget) as one, running.searching(second, budget) as other:
+        for firsts, seconds in zip_longest(one.run(seed), other.run(seed)):
+            # An autotuner's configs are each side's own.
+            recipes = [each[0].case.with_configs(()).recipe for each in (firsts, seconds) if each]
+            if firsts and seconds and recipes[0] == recipes[1]:
                 _count(comparison, firsts, seconds)
-        for report, job, search in zip((comparison.first, comparison.second), pair, searches, strict=True):
-            report.runs.append(running.written_up(job, search, seed))
-
-
-def _inputs(judgement: Judgement) -> Recipe | None:
-    """An autotuner's configs are each side's own."""
-    return judgement.case.with_configs(()).recipe
+        comparison.first.runs.append(running.written_up(first, one, seed))
+        comparison.second.runs.append(running.written_up(second, other, seed))
 
 
 def _count(comparison: Comparison, firsts: list[Judgement], seconds: list[Judgement]) -> None:

@@ -42,33 +42,24 @@ def of_case(recording: Recording, kernel: Any, device: str | None, repeats: int,
 
 def of_seeds(planned: Sequence[Job], budget: Budget, seeds: range, repeats: int, say: Say) -> str:
     """Makes a whole run for each seed, then repeats one case, and gives the verdict of the runs."""
-    verdicts, failing = Counter[str](), list[Report]()
+    verdicts, failing, job = Counter[str](), list[Report](), planned[0]
     with worker.shared():
         with suppress(KeyboardInterrupt):
-            for seed in tracked(seeds, planned[0].space.operator.name, "seeds"):
-                report = Report.of(seed, [running.run(job, budget, seed) for job in planned])
+            for seed in tracked(seeds, job.space.operator.name, "seeds"):
+                report = Report.of(seed, [running.run(each, budget, seed) for each in planned])
                 verdicts[report.verdict] += 1
-                if report.failures:
-                    failing.append(report)
-        if failing:
-            say(failing[0].failures[0].message)
-            say(f"failing seeds: {', '.join(str(each.seed) for each in failing)}")
+                failing += [report] if report.failures else []
+        if failing and (judgement := (first := failing[0].failures[0]).judgement) is not None:
+            say(f"{first.message}\nfailing seeds: {', '.join(str(each.seed) for each in failing)}")
+            job = next(x for x, run in zip(planned, failing[0].runs, strict=True) if first in run.findings)
+            case = judgement.case
+        else:  # threads most likely race in a large case
+            case = max(boundary_draws(job.space), key=lambda each: each.elements).build(job.space.operator)
         say(_rate(verdicts, "seeds"))
-        job, case = _typical_case(planned, failing)
         with Examiner(job.kernel, job.conditions) as examiner:
             *_, determinism = _repeated(examiner, case, repeats)
     say(f"on {'the first failing' if failing else 'the largest boundary'} case, {determinism}")
     return overall(each for each in verdicts if each != "inconclusive")
-
-
-def _typical_case(planned: Sequence[Job], failing: Sequence[Report]) -> tuple[Job, Case]:
-    """The first that failed; or else the largest boundary case, where threads most likely race."""
-    for job, run in zip(planned, failing[0].runs if failing else [], strict=False):
-        for finding in run.findings:
-            if finding.judgement is not None and finding.fails:
-                return job, finding.judgement.case
-    largest = max(boundary_draws(planned[0].space), key=lambda each: each.elements)
-    return planned[0], largest.build(planned[0].space.operator)
 
 
 def _repeated(examiner: Examiner, case: Case, count: int) -> tuple[Counter[str], Judgement | None, str]:

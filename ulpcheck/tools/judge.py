@@ -35,7 +35,8 @@ def judged(
     contract: Contract,
     screen: bool,
 ) -> Judgement:
-    _check_both_are_dicts(inputs, outputs)
+    if not all(isinstance(each, Mapping) for each in (inputs, outputs)):
+        raise BadType('inputs and outputs are dicts by name, as in {"input": x}, {"output": y}')
     with screening_on(device := _device_of(outputs)):
         if isinstance(operator, Unbound):
             operator, inputs, outputs = for_judging(operator, inputs, outputs)
@@ -67,13 +68,6 @@ def unchecked(judgement: Judgement) -> Iterator[str]:
                 yield f"{name} is judged as {outputs[name].dtype.name}, though the reference gives {dtype}"
 
 
-def _check_both_are_dicts(inputs: Any, outputs: Any) -> None:
-    if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping):
-        raise BadType(
-            'inputs and outputs are dicts by name, as in judge("softmax", {"input": x}, {"output": y})'
-        )
-
-
 def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[Case, Outcome]:
     known = [each.name for each in operator.arguments]
     upstream = [name for name in inputs if str(name).startswith(GRADIENT) and name not in known]
@@ -84,10 +78,8 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
     )
     results = _arrays(_decoded(Case(operator, tensors, options, "float32"), outputs), {})
     absent = [name for name, value in outputs.items() if value is None]
-    if not results and absent:
-        raise _is_none(absent[0])
     if not results:
-        raise BadValue('outputs is empty, so nothing would be judged; pass the result, as in {"output": y}')
+        raise _is_none(absent[0]) if absent else BadValue('nothing would be judged; pass {"output": y} too')
     for name, array in results.items():
         if array.dtype.name not in FLOATS:
             raise BadValue(f"{name} is {array.dtype.name}; it must be {' or '.join(FLOATS)}")
@@ -101,18 +93,12 @@ def given(operator: Operator, inputs: Mapping[str, Any], outputs: Mapping[str, A
         shapes = ", ".join(f"{name} {array.shape}" for name, array in tensors.items())
         raise BadValue(f"these do not fit together as {operator.name}'s arguments: {shapes}") from error
     # None is right for what does not exist, such as the gradient of a bias that was not given.
-    owed = set(map(base_name, expected))
-    if not upstream:
-        floating = {base_name(name) for name, array in tensors.items() if array.dtype.name in FLOATS}
-        owed |= {GRADIENT + name for name in floating if operator.tensors[name].differentiable}
-    if lost := [name for name in absent if name in owed]:
+    floating = {base_name(name) for name, array in tensors.items() if array.dtype.name in FLOATS}
+    gradients = {GRADIENT + x for x in floating if not upstream and operator.tensors[x].differentiable}
+    if lost := [name for name in absent if name in {*map(base_name, expected), *gradients}]:
         raise _is_none(lost[0])
     for name, array in results.items():
-        if (
-            name not in expected
-            and not upstream
-            and base_name(name).removeprefix(GRADIENT) in operator.tensors
-        ):
+        if name not in expected and base_name(name) in gradients:
             raise BadValue(f'to judge {name}, add "grad_output" to the inputs')
         operator.check_names([name], "outputs", expected)
         if array.shape != expected[name].shape:
