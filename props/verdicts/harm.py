@@ -10,6 +10,7 @@ from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Problem
+from ulpcheck.props.verdicts.facts import per_judgement
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.scores import Score
 from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION, RANKS
@@ -64,7 +65,7 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
         return Harm(GROSS_ERROR, problem, share, True, pattern)
     is_backward = judgement.case.direction(problem.subject) == "backward"
     may_have_cancelled = share > 1 / _GROSS or (is_ordinary and is_backward)
-    least = max(_NEGLIGIBLE * is_ordinary, _residue(judgement.case, is_backward) if may_have_cancelled else 0)
+    least = max(_NEGLIGIBLE * is_ordinary, _residue(judgement, is_backward) if may_have_cancelled else 0)
     if share >= _GROSS and error >= least:
         return Harm(GROSS_ERROR if is_ordinary else EXTREME, problem, share, is_ordinary)
     ratio = max(score.ratio, score.grossest.ratio if score.grossest else 1, 1)
@@ -105,11 +106,12 @@ def _region(box: Region, failing: int, shape: Shape) -> str:
     return f"{_ONLY_IN} [{', '.join(spans)}]" if narrowed else ""
 
 
-def _residue(case: Case, is_backward: bool) -> float:
+@per_judgement
+def _residue(judgement: Judgement, is_backward: bool) -> float:
     """What a few roundings can leave of a result that cancels, such as softmax's gradient of a sum."""
-    terms = case.upstream if is_backward else case.tensors
+    terms = judgement.case.upstream if is_backward else judgement.case.tensors
     sizes = [scanning.largest(each) for each in terms.values() if each.dtype.name in FLOATS]
-    return _ROUNDINGS * case.storage.unit * min(filter(None, sizes), default=0)
+    return _ROUNDINGS * judgement.case.storage.unit * min(filter(None, sizes), default=0)
 
 
 def _share(score: Score) -> tuple[float, float]:

@@ -5,6 +5,7 @@ import json
 import math
 import tracemalloc
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from tests.helpers import bounded, onnx_cases
 from tests.operators.adamw.adamw_kernels import KERNELS, in_three_stages, is_admitted, lerp_from_the_far_end
 from ulpcheck.oracles.adamw import adamw
 from ulpcheck.oracles.contracts import STANDARD, STRICT
+from ulpcheck.props.cases import scanning
+from ulpcheck.props.verdicts import harm
 
 LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs")
 DEFAULTS = {"step": 1, "lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -239,6 +242,14 @@ def test_a_list_is_judged_as_its_tensors_are_alone(oracle):
     wrong = ulpcheck.judge("adamw", lists, outputs, oracle=oracle)
     assert [problem.subject for problem in wrong.problems] == ["exp_avgs[3]"]
     assert wrong.scores["exp_avgs[3]"].worst.position == (4, 1)
+
+
+def test_ranking_a_long_list_of_wrong_tensors_reads_each_of_them_once(monkeypatch):
+    lists = state(*[(3,)] * 20)
+    wrong = ulpcheck.judge("adamw", lists, {"exp_avgs": [each + 100 for each in lists["exp_avgs"]]})
+    monkeypatch.setattr(scanning, "largest", reads := Mock(wraps=scanning.largest))
+    assert harm.of(wrong).rank == "gross"
+    assert 80 <= reads.call_count <= 2 * 80
 
 
 @pytest.mark.parametrize("chunks", [48, pytest.param(321, marks=pytest.mark.thorough)])
