@@ -13,9 +13,15 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.tiling import AT_ONCE
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import with_gradient
-from ulpcheck.oracles.parts.windows import Sizes, Slide, Windows, sliding, spatial_sizes
-from ulpcheck.oracles.parts.windows import adaptive_windows as adaptive_windows
-from ulpcheck.oracles.parts.windows import slides as slides
+from ulpcheck.oracles.parts.windows import (
+    Sizes,
+    Slide,
+    Windows,
+    adaptive_windows,
+    slides,
+    sliding,
+    spatial_sizes,
+)
 from ulpcheck.oracles.rules.allowances import allowance
 
 

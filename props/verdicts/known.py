@@ -75,9 +75,6 @@ class KnownFault:
     def explains(self, judgement: Judgement, problem: Problem) -> bool:
         return not self.objection(judgement, problem)
 
-    def objections(self, judgement: Judgement, problem: Problem) -> Iterator[str]:
-        return filter(None, [self.objection(judgement, problem)])
-
     @keeping_subnormals()
     @np.errstate(all="ignore")
     def objection(self, judgement: Judgement, problem: Problem) -> str | None:
@@ -155,7 +152,8 @@ def _read(entry: Mapping[str, Any], where: str) -> KnownFault:
     for key, value in values.items():
         if type(value) is not _KEYS[key] or (type(value) is list and any(type(x) is not str for x in value)):
             raise BadValue(f"{where}: {key} must be {_IN_WORDS[_KEYS[key]]}, not {value!r}")
-    fault = KnownFault(**values | {"when": dict(_tests(values.get("when", {}), where))})
+    values["when"] = dict(_tests(values.get("when", {}), where))
+    fault = KnownFault(**values)
     try:
         SpecifierSet(fault.torch)
         STANDARD.replace(**fault.within or {})

@@ -91,7 +91,7 @@ def _remedies(job: Job, search: Search, group: Group) -> Iterator[str]:
         if value != (own := operator.defaults[name]) and name not in [*job.space.limits, *job.space.fixed]:
             yield f"the example's {name} is {own!r}; if the kernel takes no other, pass fixed={ {name: own} }"
     for fault in [each for each in search.examiner.known if each not in operators.known_faults()]:
-        objection = next(fault.objections(judgement, group.smallest.harm.problem), "it is more")
+        objection = fault.objection(judgement, group.smallest.harm.problem) or "it is more"
         yield f"not known fault {fault.id}: {objection}"
 
 

@@ -13,7 +13,7 @@ from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Shape
 from ulpcheck.oracles.functions import either
 from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.moments import about_mean
-from ulpcheck.oracles.parts.windows import Windows, sliding, spatial_sizes
+from ulpcheck.oracles.parts.windows import Windows, adaptive_windows, slides
 from ulpcheck.oracles.scaled_products import scaled_mm
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import log_sigmoid, scaled
@@ -187,12 +187,12 @@ def _winners(x: Bounded, windows: Windows) -> Indices:
 
 
 def _max_pool(x: Bounded, *options: Any, rank: int) -> tuple[Bounded, Indices]:
-    windows = sliding(spatial_sizes(x.shape, rank), pooling.slides(rank, *options))
+    windows = pooling.sliding_windows(x.shape, slides(rank, *options))
     return pooling.max_pool(x, *options, rank=rank), _winners(x, windows)
 
 
 def _adaptive_max_pool(x: Bounded, size: Shape, rank: int) -> tuple[Bounded, Indices]:
-    windows = pooling.adaptive_windows(x.shape, size, rank)
+    windows = adaptive_windows(x.shape, size, rank)
     return pooling.adaptive_max_pool(x, size, rank=rank), _winners(x, windows)
 
 
