@@ -211,9 +211,8 @@ class Case:
         same = [name for name in self.held if name not in state.differing]
         same += [n for n, x in tensors.items() if x == own.tensors.get(n) and (x.kept or x.is_spelt)]
         scaled = {n: replace(x, scale=x.scale + power) for n, x in tensors.items() if x.dtype in FLOATS}
-        return self._beside(
-            replace(state.other or own, tensors=tensors | scaled, seed=own.seed + distance), same
-        )
+        recipe = replace(state.other or own, tensors=tensors | scaled, seed=own.seed + distance)
+        return self._beside(recipe, same)
 
     @property
     def refilled(self) -> list[str]:

@@ -1,22 +1,11 @@
 """A kernel's own parameters, which no case draws, so that the report can say that they went unchecked."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 
-from ulpcheck.oracles.engine.graph import in_order
 from ulpcheck.props.cases.states import listed
-
-
-def leaves_behind(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that backward would reach."""
-
-    def earlier(node: Any) -> list[Any]:
-        return [each for each, _ in node.next_functions if each is not None]
-
-    nodes: list[Any] = in_order([each.grad_fn for each in outputs if each.grad_fn is not None], earlier)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+from ulpcheck.props.kernel.introspection import leaves_behind
 
 
 def behind(outputs: Iterable[torch.Tensor], kernel: object) -> tuple[str, ...]:

@@ -1,26 +1,21 @@
 """Reading a kernel's signature, which states what it supports."""
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, Protocol, runtime_checkable
 
-import torch
-
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, Reference, base_name, plain
 from ulpcheck.props.cases.states import OUT, in_words
+from ulpcheck.props.kernel.introspection import signature_of
 from ulpcheck.props.process.ranks import Ranks
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-# Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
-_UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
 
 
 class Unsupported(Exception):
@@ -37,8 +32,6 @@ class Stateful(Protocol):
     def keeping_state(self) -> ExitStack: ...
 
     def holding(self, given: Mapping[str, Any]) -> AbstractContextManager[Any]: ...
-
-    def restoring(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)
@@ -122,16 +115,16 @@ def bind(
         reference = None  # such as torch.sigmoid, which takes one itself
     function: Any = reference.function if reference else operator.adapt(kernel)
 
-    parameters = _parameters(function)
+    parameters = list(signature_of(function).parameters.values())
     optional = [*operator.optional, OUT] if takes_out else [*operator.optional]
     positional, keywords = _routes(operator, parameters, bound, optional)
     for name in [name for name in vary if name not in [*positional, *keywords.values()]]:
-        if parameters is not None and not any(each.kind is Parameter.VAR_KEYWORD for each in parameters):
+        if not any(each.kind is Parameter.VAR_KEYWORD for each in parameters):
             raise BadType(
                 f"vary names {name!r}, but the kernel takes no such keyword; add it to the signature"
             )
         keywords[name] = name
-    needy = [each.name for each in parameters or [] if each.default is not None]
+    needy = [each.name for each in parameters if each.default is not None]
     always = tuple(name for name in needy if name in operator.optional)
     state_keywords = {name for each in operator.sampling.own_states.values() for name in each.keywords}
     return Kernel(
@@ -144,7 +137,7 @@ def bind(
         reference,
         takes_out,
         takes_out and OUT in needy,
-        tuple(each.name for each in parameters or [] if each.name in state_keywords),
+        tuple(each.name for each in parameters if each.name in state_keywords),
     )
 
 
@@ -158,21 +151,11 @@ def _reference(operator: Operator, kernel: object) -> Reference | None:
     )
 
 
-def _parameters(function: Callable[..., Any]) -> list[Parameter] | None:
-    try:
-        signature = inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function, **_UNEVALUATED
-        )
-    except (TypeError, ValueError):
-        return None
-    return list(signature.parameters.values())
-
-
 def _routes(
-    operator: Operator, parameters: list[Parameter] | None, bound: Mapping[str, Any], optional: Sequence[str]
+    operator: Operator, parameters: list[Parameter], bound: Mapping[str, Any], optional: Sequence[str]
 ) -> tuple[tuple[str, ...], dict[str, str]]:
     """Required arguments fill the leading parameters, whatever those are called. The rest go by name."""
-    named = [each for each in parameters or [] if each.kind not in _VARIADIC]
+    named = [each for each in parameters if each.kind not in _VARIADIC]
     by_keyword = {each.name for each in named if each.kind is Parameter.KEYWORD_ONLY} | set(bound)
     waiting = [name for name in operator.required if name not in by_keyword]
     positional: list[str] = []
@@ -199,7 +182,7 @@ def _routes(
             positional.append(argument)
         else:
             keywords[each.name] = argument
-    if parameters is None or any(each.kind is Parameter.VAR_POSITIONAL for each in parameters):
+    if any(each.kind is Parameter.VAR_POSITIONAL for each in parameters):
         return (*positional, *waiting), keywords
     # A required option that the kernel has built in must be fixed; the caller checks that.
     if missing := [name for name in waiting if name in operator.tensors]:

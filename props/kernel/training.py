@@ -62,8 +62,7 @@ def perform(
     with training_on(device), subnormals.flushing(subnormals.are_flushed()), generators:
         own = Call(kernel, case, device, mutates, **checks)
         try:
-            with kernel.stateful.restoring() if kernel.stateful else nullcontext():
-                return _in_order(own, case)
+            return _in_order(own, case)
         except KernelRaised as blamed:
             return own.refusal(*blamed.args)
         except BadType as misuse:

@@ -15,7 +15,8 @@ import torch
 
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.call_spec import OF_A_MODULE, CallSpec
-from ulpcheck.props.references.modules import FREEZING, Modules, attributes_of, signature_of, version_of
+from ulpcheck.props.kernel.introspection import leaves_behind, signature_of
+from ulpcheck.props.references.modules import FREEZING, Modules, attributes_of, version_of
 from ulpcheck.props.references.steps import START, Steps
 from ulpcheck.props.references.trees import flat_results, opaque_results, tensors_held
 
@@ -52,7 +53,7 @@ class Called(Modules):
         device = next(each.device for each in given.values() if torch.is_tensor(each))
         arguments, named = (self._filled(each, given, device) for each in (call.positional, call.named))
         entries = partial(tensors_held, "new", {"arguments": arguments, **named})
-        with nullcontext(self._kept) if self._kept else self.keeping_state(with_values=True) as kept:
+        with nullcontext(self._kept) if self._kept else self.keeping_state() as kept:
             for name in call.integers:
                 kept.callback(_widen, given[name], given[name].clone(), wide[name])
             self.holding(given)
@@ -60,8 +61,8 @@ class Called(Modules):
             with autocasting(device.type, getattr(torch, call.autocast)) if call.autocast else nullcontext():
                 returned = self.function(*arguments, **named, **keywords)
             state = self._state(before, entries(), given)
-        returned = keywords.get("out") if returned is None else returned
-        return self._named_results(returned, given, device) | state
+            returned = keywords.get("out") if returned is None else returned
+            return self._named_results(returned, given, device) | state
 
     def _state(self, before: Tensors, after: Tensors, given: Tensors) -> Tensors:
         """Copies of the attributes and the arguments' entries that are judged, by their names as results."""
@@ -75,10 +76,19 @@ class Called(Modules):
     def _named_results(self, returned: Any, given: Tensors, device: torch.device) -> Tensors:
         call, self.opaque = self._call, opaque_results(returned)
         found = flat_results(returned, call.names)
-        for name in [name for name, each in found.items() if not torch.is_tensor(each)]:
-            found[name] = torch.as_tensor(found[name], dtype=torch.float64, device=device)
-        if self._is_blind:
-            _check_reach(list(found.values()), [given[name] for name in call.parameters])
+        for name, each in found.items():
+            if not torch.is_tensor(each):
+                found[name] = torch.as_tensor(each, dtype=torch.float64, device=device)
+            elif id(each) in self._versions:  # an attribute, which is about to get its old values back
+                found[name] = each.view_as(each)
+        # A function that names no module may still call the reference's, but not one with weights of its own.
+        if self._is_blind and all(given[name].requires_grad for name in call.parameters):
+            reached = set(map(id, leaves_behind(found.values())))
+            if reached and not any(id(given[name]) in reached for name in call.parameters):
+                raise BadType(
+                    "the reference's parameters cannot be given to this kernel; pass a module, or a function "
+                    f"that takes them after its other arguments. {FREEZING}"
+                )
         if call.results and set(found) != set(call.results):
             raise BadType(
                 f"the kernel returns {', '.join(found) or repr(returned)[:60]}, but the reference returns "
@@ -158,21 +168,3 @@ def autocasting(device: str, dtype: torch.dtype | None) -> Iterator[None]:
         yield
     finally:
         switch(*before)
-
-
-def _check_reach(results: Sequence[torch.Tensor], parameters: Sequence[torch.Tensor]) -> None:
-    """A function that names no module may still call the reference's, but not one with weights of its own."""
-    wanted, seen = {id(each) for each in parameters if each.requires_grad}, set()
-    nodes = [each.grad_fn for each in results if each.grad_fn is not None]
-    if len(wanted) < len(parameters) or not nodes:
-        return
-    while nodes:
-        node: Any = nodes.pop()
-        if id(getattr(node, "variable", None)) in wanted:
-            return
-        seen.add(node)
-        nodes += [each for each, _ in node.next_functions if each is not None and each not in seen]
-    raise BadType(
-        "the reference's parameters cannot be given to this kernel; pass a module, or a function that takes "
-        f"them after its other arguments. {FREEZING}"
-    )

@@ -12,7 +12,8 @@ from ulpcheck.errors import BadType
 from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
-from ulpcheck.props.references.modules import owner_of, signature_of, tensors_of
+from ulpcheck.props.kernel.introspection import signature_of
+from ulpcheck.props.references.modules import owner_of, tensors_of
 from ulpcheck.props.references.trees import tensors_held, unclaimed
 
 Named = Mapping[str, Any]

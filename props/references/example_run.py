@@ -18,7 +18,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.operator import plain
 from ulpcheck.props.cases.request import Request
 from ulpcheck.props.cases.states import WORKSPACE
-from ulpcheck.props.kernel.parameters import leaves_behind
+from ulpcheck.props.kernel.introspection import leaves_behind
 from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.references.calling import Called

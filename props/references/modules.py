@@ -18,8 +18,6 @@ _COMPILED = "_orig_mod."
 _OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 _DEEPEST, _MOST_ENTRIES = 3, 256  # of the containers in which state is looked for
 FREEZING = "A module that the reference calls from a closure is left out once it has requires_grad_(False)"
-# Since Python 3.14 annotations are evaluated here, and one may name what only a type checker imports.
-_UNEVALUATED: dict[str, Any] = {"annotation_format": 4} if sys.version_info >= (3, 14) else {}
 
 
 def owner_of(reference: Any, in_closure: bool = False) -> torch.nn.Module | None:
@@ -48,16 +46,6 @@ def tensors_of(module: torch.nn.Module | None) -> dict[str, torch.Tensor]:
     return {} if module is None else dict([*module.named_parameters(), *module.named_buffers()])
 
 
-def signature_of(function: Any) -> inspect.Signature:
-    """One that has none, as torch's own functions do, takes anything."""
-    function = inspect.unwrap(function, stop=lambda each: isinstance(each, torch.nn.Module))
-    function = function.forward if isinstance(function, torch.nn.Module) else function
-    try:
-        return inspect.signature(function, **_UNEVALUATED)
-    except (TypeError, ValueError):
-        return inspect.signature(lambda *arguments, **keywords: None)
-
-
 class _Buffer(NamedTuple):
     name: str
     module: Any
@@ -83,7 +71,7 @@ class Modules:
         self._kept: ExitStack | None = None
         self.has_modules = bool(self._modules)
 
-    def keeping_state(self, with_values: bool = False) -> ExitStack:
+    def keeping_state(self, with_values: bool = True) -> ExitStack:
         """Until it is closed, each pass finds them as the last one left them. Then they are `restored`."""
         self._kept, self._has_buffers = ExitStack(), False
         self._kept.callback(setattr, self, "_kept", None)
@@ -92,15 +80,9 @@ class Modules:
         self._versions = {id(tensor): version_of(tensor) for _, tensor in attributes_of(self._modules)}
         return self._kept
 
-    def restoring(self) -> ExitStack:
-        stack = ExitStack()
-        for module in self._modules:
-            stack.enter_context(restored(module, with_values=True))
-        return stack
-
     def holding(self, given: Mapping[str, Any]) -> ExitStack:
         """Until it is closed they have that call's tensors, as a backward pass that recomputes needs."""
-        kept = self._kept or self.keeping_state(with_values=True)
+        kept = self._kept or self.keeping_state()
         for table, key, own, name in self._parameters:
             table[key] = _like_parameter(own, given[name])
         if not self._has_buffers:

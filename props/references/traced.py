@@ -102,7 +102,8 @@ class Traced:
         if not (answers.turn or answers.moved or EARLIER in arguments):
             self.watch(trace, real)
         try:
-            with intercepted(trace), self.called.keeping_state():
+            # A trace writes only to its own copies of the modules' tensors.
+            with intercepted(trace), self.called.keeping_state(with_values=False):
                 if EARLIER in arguments:
                     self._call_earlier(tensors, arguments[EARLIER], shown)
                 found = self.called.results({**arguments, **shown}, {})

@@ -174,6 +174,15 @@ def test_a_decorators_module_that_imports_inside_is_named_after_its_function():
     assert references.find(decorated(fused)).name == "fused"
 
 
+def test_a_decorated_method_is_called_without_self():
+    class Model:
+        @torch.no_grad()
+        def double(self, x):
+            return x * 2
+
+    assert ulpcheck.check(Model().double, lambda x: x + x, example=randn(4)).varied == ["x"]
+
+
 def test_dropout_in_eval_mode_is_no_random_number():
     passes(nn.Dropout(0.5).eval(), lambda x: x * 1, randn(3))
 

@@ -89,3 +89,25 @@ def test_an_attribute_that_a_kernel_fills_in_place_is_put_back():
 
     passes(lambda x: x * 2, kernel := Kernel(), torch.randn(4), shape="example")
     assert not kernel.last.any()
+
+
+@pytest.mark.parametrize("through", [lambda out: out, lambda out: out.data], ids=["torch", "Triton"])
+def test_a_kernel_may_return_an_attribute_that_it_fills(through):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, module):
+            through(module.out).copy_(x * 2)
+            return module.out
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2, None
+
+    class Kernel(torch.nn.Module):
+        def forward(self, x):
+            return Doubled.apply(x, self)
+
+    kernel = Kernel()
+    kernel.out = torch.zeros(4)
+    assert ulpcheck.check(lambda x: x * 2, kernel, example=torch.randn(4))
+    assert not kernel.out.any()
