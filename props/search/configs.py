@@ -59,7 +59,6 @@ class Configs:
         self.due: set[str] = set()  # every case runs in each of these, while they are set
         self._blocks: dict[str, list[int]] = {}
         self._turns = Counter[str]()
-        self._unfit: set[str] = set()
         self._starts: dict[str, Draw] = {}  # by config and by kernel: a case that launches it, in its state
         self._longest = Counter[str]()  # by axis
         self._random = random.Random(0)
@@ -76,7 +75,7 @@ class Configs:
         """The case again, in each config that is due or has not been judged. All kernels change at once."""
         meter, tuning, waiting = self._examiner.meter, first.outcome.tuning, defaultdict[str, list[str]](list)
         for name in tuning.offered if _is_judged(first) else ():
-            is_new = self.account[name] and name not in self._unfit
+            is_new = self.account[name] in (_PRUNED, _UNREACHED)
             if (is_new or name in self.due) and name not in (*tuning.ran, *tuning.unfit):
                 waiting[kernel_of(name)].append(name)
         for names in zip_longest(*waiting.values()):
@@ -91,7 +90,6 @@ class Configs:
         judged = tuning.ran if _is_judged(judgement) else []
         self._blocks |= tuning.blocks
         self._turns.update([*tuning.ran, *tuning.unfit])
-        self._unfit.update(tuning.unfit)
         unfit = {name: f"they cannot launch here ({why})" for name, why in tuning.unfit.items()}
         self.account.add(dict.fromkeys(tuning.blocks, _PRUNED) | dict.fromkeys(tuning.offered, _UNREACHED))
         self.account.add(unfit | dict.fromkeys(judged, ""))
@@ -106,7 +104,7 @@ class Configs:
         wanted: dict[tuple[int, Sizes], tuple[Draw, set[str]]] = {}
         for (whole, beyond), (name, blocks) in product(_AROUND, self._blocks.items()):
             start = self._starts.get(name) or self._starts.get(kernel_of(name))
-            if start and not (self.account[name] and name in self._unfit):
+            if start and self.account[name] in ("", _PRUNED, _UNREACHED):
                 for block in blocks:
                     for sizes in self._resized(start, whole * block + beyond, beyond > 0):
                         wanted.setdefault((id(start), sizes), (start, set()))[1].add(name)

@@ -98,7 +98,7 @@ class Fitting:
     def explain(self, draw: Draw, refusal: Outcome) -> Draw | None:
         """Learns why the kernel refused it. Gives the nearest case that it should take, if it finds why."""
         for name, size in draw.sizes.items():
-            if size != self._usual.get(name, size) and self._takes(self._probe(name, size)) is False:
+            if size != self._usual.get(name, size) and self._takes_size(name, size) is False:
                 self._learn(name, size, draw.choices[name].times)
                 rules = "; ".join(f"{n.removeprefix('size ')} is {rule}" for n, rule in self._rules.items())
                 note = f"left out: sizes that the kernel refuses ({refusal.skipped}), so {rules}"
@@ -106,7 +106,7 @@ class Fitting:
         if (fitted := self._by_the_rules(draw)) is not draw:
             return fitted
         dense = {name: "contiguous" for name in draw.choices if name.startswith("layout ")}
-        if (fitted := draw.changed(self._space, dense)) is draw or not self._takes(fitted):
+        if (fitted := draw.changed(self._space, dense)) is draw or not (fitted and self._takes(fitted)):
             return None
         self.enter_layout(refusal)
         return fitted
@@ -122,7 +122,7 @@ class Fitting:
     def _learn(self, name: str, refused: int, times: int) -> None:
         def probe(sizes: Iterable[int]) -> None:
             for size in sorted(set(sizes) - rule.taken - rule.refused - {0}):
-                if (is_taken := self._takes(self._probe(name, size))) is not None:
+                if (is_taken := self._takes_size(name, size)) is not None:
                     (rule.taken if is_taken else rule.refused).add(size)
 
         usual, is_new = self._usual[name], name not in self._rules
@@ -132,13 +132,13 @@ class Fitting:
         if rule.nearest(refused) == max(rule.taken):  # its limit may lie between the two
             probe(2**power for power in range(9, refused.bit_length()))
 
-    def _probe(self, name: str, size: int) -> Draw | None:
-        """A plain case, of the usual sizes but for that one."""
-        draw = redraw(self._space, sizes := self._usual | {name: size})
-        return draw if draw and draw.sizes == sizes else None
+    def _takes(self, draw: Draw) -> bool:
+        return not self._examiner.run(draw.build(self._space.operator)).is_refused
 
-    def _takes(self, draw: Draw | None) -> bool | None:
-        return not self._examiner.run(draw.build(self._space.operator)).is_refused if draw else None
+    def _takes_size(self, name: str, size: int) -> bool | None:
+        """In a plain case, of the usual sizes but for that one. None if there is no such case."""
+        draw = redraw(self._space, sizes := self._usual | {name: size})
+        return self._takes(draw) if draw and draw.sizes == sizes else None
 
     def _growing_to(self, draw: Draw) -> Iterator[Draw]:
         tried = list[Sizes]()
