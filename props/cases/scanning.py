@@ -25,6 +25,7 @@ def is_finite(array: Array) -> bool:
     return all(np.isfinite(each).all() for each in runs(array))
 
 
+@np.errstate(invalid="ignore")  # widening a signalling NaN would warn
 def has_nan(array: Array) -> bool:
     return any(np.isnan(each).any() for each in runs(array))
 

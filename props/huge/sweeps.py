@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
+from ulpcheck.props.cases.device_arrays import copied
 from ulpcheck.props.huge.periods import Lines
 
 # In elements. A CPU's chunk stays in its cache; elsewhere a chunk has to repay a launch.
@@ -24,7 +25,7 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def written(table: Array, lines: Lines, shape: Shape, strides: Shape, device: torch.device) -> Tensor:
-    source = _on(device, table)
+    source = copied(table, device)
     tensor = torch.empty_strided(shape, strides, dtype=source.dtype, device=device)
     for chunk, values in _chunks(tensor, lines, source):
         chunk.copy_(values)
@@ -50,8 +51,8 @@ def extremes(tensor: Tensor, lines: Lines) -> tuple[Array, Array]:
 
 def strays(tensor: Tensor, lines: Lines, low: Array, high: Array, watched: Array) -> Iterator[list[int]]:
     """For each chunk with `watched` elements outside the limits: the first and last offset, and how many."""
-    limits = [_on(tensor.device, each).to(tensor.dtype) for each in (low, high)]
-    for chunk, least, most, asked in _chunks(tensor, lines, *limits, _on(tensor.device, watched)):
+    limits = [copied(each, tensor.device).to(tensor.dtype) for each in (low, high)]
+    for chunk, least, most, asked in _chunks(tensor, lines, *limits, copied(watched, tensor.device)):
         is_stray = ~((chunk >= least) & (chunk <= most)) & asked
         if len(found := is_stray.flatten().nonzero()):
             ends = np.unravel_index([int(found[0]), int(found[-1])], chunk.shape)
@@ -108,7 +109,3 @@ def _chunks(tensor: Tensor, lines: Lines, *tables: Tensor) -> Iterator[list[Tens
         for first in range(0, piece.shape[axis], step):
             length = min(step, piece.shape[axis] - first)
             waiting.append([x.narrow(axis, first, length) if x.shape[axis] > 1 else x for x in views])
-
-
-def _on(device: torch.device, table: Array) -> Tensor:
-    return dtypes.to_torch(np.array(table, order="C")).to(device)

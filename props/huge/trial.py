@@ -58,10 +58,10 @@ class Trial:
 
     def _both_directions(self) -> None:
         case, tensors = self.case, self._tensors
-        passes = Passes(case, self.conditions.mutates, partial(self._phase, activity="running"))
+        passes = Passes(self.kernel, case, self.conditions.mutates, partial(self._phase, activity="running"))
         with self._phase("forward", "building"):
             tensors |= {name: case.written(name, self._device) for name in case.inputs}
-        outputs = passes.forward(self.kernel, tensors, case.arguments)
+        outputs = passes.forward(tensors, case.arguments)
         outputs |= {n: each for n, each in tensors.items() if case.operator.updates(n) and n not in outputs}
         if self._checked("forward", outputs).verdict == "fail" or not case.upstream:
             return
@@ -70,8 +70,8 @@ class Trial:
         # A view's node keeps the graph, even a custom function's, and lets the output's memory go.
         edge: Any = get_gradient_edge(outputs.pop("output")[...])
         with self._phase("backward", "building"):
-            is_shared = case.source.upstream == "shared"
-            tensors[UPSTREAM] = tensors[case.first] if is_shared else case.written(UPSTREAM, self._device)
+            first, is_shared = tensors[case.first].detach(), case.source.upstream == "shared"
+            tensors[UPSTREAM] = first if is_shared else case.written(UPSTREAM, self._device)
         self._checked("backward", passes.backward([edge], [tensors[UPSTREAM]]))
 
     def _checked(self, direction: str, outputs: Mapping[str, Tensor]) -> Result:

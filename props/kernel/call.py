@@ -47,7 +47,7 @@ class Call:
         self._buffers = {name: self.shared.get(name) or self._buffer(name) for name in self.case.tensors}
         # No method of this call, since that cycle would keep its tensors until Python's next collection.
         running = partial(_running, self.case.state.mode, self.allocations, self.begin, self.within)
-        self._passes = Passes(self.case, self.mutates, running)
+        self._passes = Passes(self.kernel, self.case, self.mutates, running)
         self._outcome = Outcome(device=str(self.device))
         self._results: dict[str, torch.Tensor] = {}
 
@@ -87,7 +87,7 @@ class Call:
             options[OUT] = self._buffers[case.state.alias or OUT].tensor
         if case.recipe and case.recipe.is_seeded and not case.repeats:
             seed_all(case.recipe.seed)
-        returned = self._passes.forward(self.kernel, self._tensors, options, as_given=True)
+        returned = self._passes.forward(self._tensors, options)
         with _blamed("forward"):
             try:
                 self._collect(case.decoded(returned))

@@ -109,11 +109,6 @@ _TRIALS = (False, False, True, False, True, True, True, False, True, False, Fals
 _MOST_SUSPECTS = 8
 
 
-def has_nan(outputs: Outputs) -> bool:
-    with np.errstate(invalid="ignore"):
-        return any(map(scanning.has_nan, outputs.values()))
-
-
 def misreads(case: Case, usual: Outputs, run: Run) -> list[Problem]:
     """`usual` is what `run` gave with NaN everywhere."""
     swayed = _differences(usual, run(everywhere(case)))

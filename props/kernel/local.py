@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.scanning import has_nan
 from ulpcheck.props.cases.states import USUAL
 from ulpcheck.props.kernel import autotuning, devices, dynamo, guards, triton
 from ulpcheck.props.kernel.allocations import Allocations, native_poison
@@ -127,7 +128,7 @@ class Caller:
     def _should_probe(self, case: Case, outcome: Outcome) -> bool:
         if self._kernel.reference or not outcome.outputs or outcome.exception:
             return False
-        return self._is_due(case) or self._has_misread or guards.has_nan(outcome.outputs)
+        return self._is_due(case) or self._has_misread or any(map(has_nan, outcome.outputs.values()))
 
     def _is_due(self, case: Case) -> bool:
         is_its_turn = self._cases < _FIRST_PROBES or not self._cases % _PROBE_INTERVAL

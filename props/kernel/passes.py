@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,45 +23,36 @@ def recording_gradients() -> Iterator[None]:
         yield
 
 
+@dataclass
 class Passes:
     """One forward pass and its backward pass. No element is copied.
 
     `around(direction)` is entered for the kernel's own work, and for nothing else.
     """
 
-    def __init__(
-        self, case: Case, mutates: Sequence[str], around: Callable[[str], AbstractContextManager[Any]]
-    ) -> None:
-        self._case, self._mutates, self._around = case, mutates, around
-        self._leaves: dict[str, Tensor] = {}
-        self.absent: tuple[str, ...] = ()  # the gradients that the last backward pass did not give
+    kernel: Kernel
+    case: Case
+    mutates: Sequence[str]
+    around: Callable[[str], AbstractContextManager[Any]]
+    absent: tuple[str, ...] = ()  # the gradients that the last backward pass did not give
+    _leaves: dict[str, Tensor] = field(default_factory=dict)
 
-    def forward(
-        self,
-        kernel: Kernel,
-        tensors: Mapping[str, Tensor],
-        options: Mapping[str, Any],
-        as_given: bool = False,
-    ) -> dict[str, Tensor]:
-        """What the kernel returned, by name. `as_given` hands over the very objects, which it may know."""
-        inputs = {
-            name: tensors[name]
-            if as_given and base_name(name) not in self._mutates
-            else tensors[name].detach()
-            for name in self._case.inputs
-        }
-        for name in self._case.tracked:
+    def forward(self, tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> dict[str, Tensor]:
+        """What the kernel returned, by name. It gets the very objects, unless it may overwrite them."""
+        inputs = {name: tensors[name] for name in self.case.inputs}
+        inputs |= {name: each.detach() for name, each in inputs.items() if base_name(name) in self.mutates}
+        for name in self.case.tracked:
             tensor = inputs[name]
-            if base_name(name) in self._mutates:  # autograd lets no one write to a leaf
+            if base_name(name) in self.mutates:  # autograd lets no one write to a leaf
                 self._leaves[name] = tensor.new_zeros(()).expand_as(tensor).requires_grad_()
                 inputs[name] = _StandIn.apply(self._leaves[name], [tensor])  # type: ignore[no-untyped-call]
             else:
                 self._leaves[name] = tensor.requires_grad_()
         arguments = {**grouped(inputs), **options}
-        with self._around("forward"):
-            returned = _gathered(kernel(arguments))
-        is_written = self._case.state.has_out or (OUT in options and not isinstance(returned, Tensor))
-        return _named(self._case, options[OUT] if is_written and kernel.takes_out else returned)
+        with self.around("forward"):
+            returned = _gathered(self.kernel(arguments))
+        is_written = self.case.state.has_out or (OUT in options and not isinstance(returned, Tensor))
+        return _named(self.case, options[OUT] if is_written and self.kernel.takes_out else returned)
 
     def backward(
         self, outputs: Sequence[Tensor | GradientEdge], upstream: Sequence[Tensor], retain: bool = False
@@ -71,7 +63,7 @@ class Passes:
             # Given tensors, `grad` would itself go through any TorchFunctionMode, and so run with it off.
             ends = [get_gradient_edge(each) if isinstance(each, Tensor) else each for each in outputs]
             leaves = [get_gradient_edge(each) for each in self._leaves.values()]
-            with self._around("backward"):
+            with self.around("backward"):
                 found = _gathered(torch.autograd.grad(ends, leaves, upstream, retain, allow_unused=True))
         self.absent = tuple(GRADIENT + n for n, each in zip(self._leaves, found, strict=True) if each is None)
         return {

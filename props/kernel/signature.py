@@ -58,11 +58,8 @@ class Kernel:
             return f"the case has {OUT}, which the kernel does not take"
         if not set(case.state_keywords) <= set(self.told):
             return f"the case is a call {in_words(case)}, which the kernel cannot be told"
-        given = {
-            name: value
-            for name, value in case.options.items()
-            if value != case.operator.options[name].default
-        }
+        defaults = case.operator.defaults
+        given = {name: value for name, value in case.options.items() if value != defaults[name]}
         present = set(map(base_name, case.inputs))
         for name in [*present, *given]:
             if name not in self.arguments and name not in built_in:

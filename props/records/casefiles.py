@@ -134,14 +134,11 @@ def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator:
         is_valid = all(map(schema.is_count, [*strides, offset])) and len(strides) == tensors[name].ndim
         is_near = is_valid and placements[name].span(tensors[name].shape) <= MOST_BYTES // 8
         schema.check(is_near, f"{name}'s strides are not valid")
-    output_dtype, well_mixed, position = (
-        header["output_dtype"],
-        bool(header["well_mixed"]),
-        header["position"],
-    )
+    output_dtype, position = header["output_dtype"], header["position"]
     schema.check(output_dtype in FLOATS and schema.is_count(position), "its header is not valid")
     recipe = schema.read_recipe(header["recipe"], operator) if header["recipe"] else None
     options = schema.read_options(header["options"], operator)
+    well_mixed = bool(header["well_mixed"])
     case = Case(operator, tensors, options, output_dtype, placements, recipe, well_mixed, position)
     schema.check_case(case)
 

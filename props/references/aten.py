@@ -52,9 +52,7 @@ class AtenCall:
         return found[0] if len(found) == 1 else found
 
 
-@cache
-def call_of(overload: Any) -> AtenCall:
-    return AtenCall(overload)
+call_of = cache(AtenCall)
 
 
 def has_oracle(overload: Any) -> bool:

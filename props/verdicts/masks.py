@@ -27,7 +27,7 @@ def mask_problems(dropouts: Sequence[Dropout], outcome: Outcome) -> Iterator[Pro
     for at, ((_, keep), mask) in enumerate(zip(dropouts, masks, strict=True)):
         name = f"dropout {at + 1}" if masks[1:] else "dropout"
         others = {f"that of dropout {n + 1}": x for n, x in enumerate(masks[:at]) if x.shape == mask.shape}
-        if words := _of_the_share(mask, keep) or _of_copies(mask, keep, others):
+        if words := wrong_share(mask, keep) or _of_copies(mask, keep, others):
             yield Problem("mask", "forward", f"{name} {words}")
 
 
@@ -42,7 +42,8 @@ def repeats_needed(dropouts: Sequence[Dropout]) -> int:
     return calls if calls * sum(-count * math.log(chance) for count, chance in alike) >= _SURPRISE else 0
 
 
-def _of_the_share(mask: Array, keep: float) -> str:
+def wrong_share(mask: Array, keep: float) -> str:
+    """In words, unless chance explains how many elements it keeps."""
     kept, dropped = int((mask == 1).sum()), int((mask == 0).sum())
     if _is_too_many(kept, kept + dropped, keep) or _is_too_many(dropped, kept + dropped, 1 - keep):
         return f"keeps {kept / (kept + dropped):.1%} of {kept + dropped:,} elements, not {keep:.1%}"

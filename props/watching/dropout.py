@@ -16,6 +16,7 @@ from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator, Tensor
 from ulpcheck.props.process import internals
 from ulpcheck.props.references import aten
+from ulpcheck.props.verdicts.masks import wrong_share
 
 NAME = "attention_with_dropout"
 # The backward calls' names for what forward is given or returns.
@@ -25,7 +26,6 @@ _IN_BACKWARD = {
     "rng_state": "philox_seed",
     "unused": "philox_offset",
 }
-_SPREAD = 6  # standard deviations
 
 
 @cache
@@ -63,15 +63,9 @@ def kept_weights(function: aten.AtenCall, given: Mapping[str, Any], returned: An
         gradient = backward.overload(**{each: probe[each] for each in backward.names if each in probe})[2]
         rows.append((last_group(gradient, key) != 0).mT.cpu())
     kept = torch.cat(rows, 2)[:, :, :queries]
-    _check_rate(kept, known["dropout_p"], probe["is_causal"])
+    # Only where a causal mask from either corner hides nothing.
+    is_shown = torch.ones_like(kept[0, 0]).tril(min(kept.shape[3] - queries, 0))
+    seen = kept[:, :, is_shown] if probe["is_causal"] else kept
+    if words := wrong_share(seen.numpy(), 1 - known["dropout_p"]):
+        raise BadValue(f"the mask that its backward call shows {words}")
     return kept
-
-
-def _check_rate(kept: torch.Tensor, p: float, is_causal: bool) -> None:
-    """Only where a causal mask from either corner hides nothing."""
-    queries, keys = kept.shape[2:]
-    seen = kept[:, :, torch.ones_like(kept[0, 0]).tril(min(keys - queries, 0))] if is_causal else kept
-    count, dropped = seen.numel(), int((~seen).sum())
-    # A kernel may compare random bytes with the rate, and so round that to 8 bits.
-    if abs(dropped - p * count) > _SPREAD * (p * (1 - p) * count) ** 0.5 + count / 256 + 1:
-        raise BadValue(f"its backward call seems to drop {dropped / count:.0%} of the weights, not {p:.0%}")

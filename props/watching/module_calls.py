@@ -228,10 +228,8 @@ class ModuleCall:
 
     def _judged(self, case: Case, outcome: Outcome) -> Judgement:
         """A sample that shows anything wrong is followed by all of it, beside the reference's own results."""
-        contract, sampler = (
-            self._watcher.contract_on(torch.device(self._device)),
-            self._watcher.module_sampler,
-        )
+        contract = self._watcher.contract_on(torch.device(self._device))
+        sampler = self._watcher.module_sampler
         if outcome.problems:
             return Judgement(case, contract, outcome)
         if max(x.size for x in [*outcome.outputs.values(), *case.tensors.values()]) > sampler.elements:

@@ -129,10 +129,8 @@ class Watcher(internals.Onlooker):
         if any(each.layout is not torch.strided for each in tensors_in([call.real, call.made])):
             raise BadValue("sparse tensors are not supported")
         operands = self.origins.of(call.real)
-        is_finite, has_masks = (
-            all(x.most < math.inf for x in operands),
-            any(x.least == -math.inf for x in operands),
-        )
+        is_finite = all(x.most < math.inf for x in operands)
+        has_masks = any(x.least == -math.inf for x in operands)
         is_update = (
             place.direction == OPTIMIZER and internals.storage_key(call.made[0]) in self.places.weights
         )

@@ -206,11 +206,11 @@ def _saved(job: Job, token: str, label: str, suffix: str, save: Callable[[Path],
     """The path to which `save` wrote. The same kernel and case always get the same name."""
     code = getattr(job.kernel.function, "__code__", None) if "<" in job.kernel.name else None  # as a lambda's
     where = f" {code.co_firstlineno} {code.co_code.hex()} {code.co_names}" if code else ""
-    digest = hashlib.sha256(f"{job.kernel.name}{where} {token}".encode(errors="replace")).hexdigest()
-    return saved(f"{job.space.operator.name}-{label}", digest, suffix, save)
+    return saved(f"{job.space.operator.name}-{label}", f"{job.kernel.name}{where} {token}", suffix, save)
 
 
-def saved(name: str, digest: str, suffix: str, save: Callable[[Path], None]) -> str:
+def saved(name: str, identity: str, suffix: str, save: Callable[[Path], None]) -> str:
+    digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
     stem = "".join(each if each.isalnum() or each == "-" else "_" for each in name)
     path = settings.current().folder / f"{stem}-{digest[:10]}{suffix}"
     try:

@@ -101,15 +101,9 @@ def as_text(rows: Sequence[Timing]) -> str:
 
 
 def _blank(job: Job, verdict: str) -> list[Timing]:
-    space = job.space
-    labels = (
-        space.operator.name,
-        job.kernel.name,
-        job.dtype,
-        space.layouts[0],
-        space.fixed.get("reduction", ""),
-    )
-    return [Timing(*labels, each, verdict) for each in running.blank(job).directions]
+    run, reduction = running.blank(job), job.space.fixed.get("reduction", "")
+    labels = run.operator, run.kernel, run.dtype, job.space.layouts[0], reduction
+    return [Timing(*labels, each, verdict) for each in run.directions]
 
 
 def _timings(job: Job, repeats: int, examples: int, seed: int) -> list[Timing]:

@@ -40,14 +40,11 @@ def medians(
         for name in case.tensors:
             if name not in tensors or may_overwrite(case, name, conditions.mutates):
                 tensors[name] = _fresh(case, name, device)
-        passes = Passes(case, conditions.mutates, partial(timed, index))
+        passes = Passes(kernels[index], case, conditions.mutates, partial(timed, index))
+        upstream = [tensors[GRADIENT + name] for name in case.upstream]
         with kernels[index].context(), training_on(device):
-            results = passes.forward(
-                kernels[index], tensors, case.arguments if isinstance(case, HugeCase) else case.options
-            )
-            passes.backward(
-                [results[x] for x in case.upstream], [tensors[GRADIENT + x] for x in case.upstream]
-            )
+            results = passes.forward(tensors, case.arguments if isinstance(case, HugeCase) else case.options)
+            passes.backward([results[name] for name in case.upstream], upstream)
 
     for turn in range(WARM_UP + repeats):
         for index in range(len(kernels))[:: -1 if turn % 2 else 1]:

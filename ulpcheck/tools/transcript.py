@@ -5,13 +5,12 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from ulpcheck.errors import BadValue
-from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
+from ulpcheck.props.cases.device_arrays import copied
 from ulpcheck.props.cases.operator import flattened, grouped
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 from ulpcheck.props.process.internals import NATIVE_NN
@@ -23,7 +22,7 @@ _HOMES = ("torch.nn.functional", "torch", NATIVE_NN, "torch.Tensor")
 
 def transcribed(case: Case, kernel: Kernel) -> list[str]:
     """Lines that define `kernel`. It is watched on contiguous CPU tensors, so that no fault strikes here."""
-    tensors = {name: dtypes.to_torch(np.array(array, order="C")) for name, array in case.inputs.items()}
+    tensors = {name: copied(array, "cpu") for name, array in case.inputs.items()}
     transcript, result = _Transcript(tensors), None
     try:
         with kernel.context(), torch.compiler.set_stance("force_eager"), transcript:

@@ -1,6 +1,5 @@
 """What `watch` is told of each call, gathered into a run."""
 
-import hashlib
 import math
 import shlex
 from collections import Counter
@@ -147,9 +146,8 @@ def _failure(place: Place, checked: Checked) -> Finding:
         conditions = Conditions(judgement.contract, device)
         recording = casefiles.Recording(case, conditions, checked.outcome, place.call, environment(device))
         bits = b"".join(each.flat[:256].tobytes() for each in checked.outcome.outputs.values())
-        digest = hashlib.sha256(repr(place).encode(errors="replace") + bits).hexdigest()
         name = f"{place.call}-{place.direction}"
-        path = saved(name, digest, ".npz", lambda to: casefiles.save(to, recording))
+        path = saved(name, repr([place, bits]), ".npz", lambda to: casefiles.save(to, recording))
         command = shlex.join(["ulpcheck", "replay", path])
         if case.has_reference:
             command = f"ulpcheck.replay({path!r}, module, operator=functools.partial(reference, module))"
