@@ -34,6 +34,16 @@ def cut(array: Array, region: Region) -> Array:
     return asarray(array[tuple(slice(*span) for span in region)])
 
 
+def subscript(region: Region, shape: Shape) -> str:
+    """As Python would index it, such as `[3, :, 16:32]`."""
+
+    def spelt(span: tuple[int, int], size: int) -> str:
+        start, stop = span
+        return str(start) if stop - start == 1 else ":" if stop - start == size else f"{start}:{stop}"
+
+    return f"[{', '.join(map(spelt, region, shape))}]"
+
+
 def with_span(region: Region, axis: int, span: tuple[int, int]) -> Region:
     return (*region[:axis], span, *region[axis + 1 :])
 

@@ -132,9 +132,8 @@ class Account:
             if result.update:
                 resolution, base = result.update
                 note = f"{name} is {base} with a small update, of which the resolution is {resolution:.2g}"
-                yield (
-                    note if resolution < GROSS else f"{WARNING}{note}; a gross error in that could be missed"
-                )
+                is_coarse = not resolution < GROSS
+                yield f"{WARNING}{note}; a gross error in that could be missed" if is_coarse else note
         yield from self._of_another_order()
         if self._stochastic is not None and self._stochastic < _SHOW_A_BIAS:
             few = f"only {self._stochastic} elements of one result lay clearly between two codes"

@@ -77,6 +77,5 @@ def _terms_of_a_gate(case: Case, results: Formulas, elements: int, steps: int) -
     """Its gradient is found as a running sum of differences, whose terms are like output * upstream."""
     for name, upstream in case.upstream.items():
         products = results[name] * Bounded.stored(upstream, results[name].arithmetic)
-        yield rms(products, products.axes(None), math.sqrt(steps * upstream.size / max(elements, 1))).reshape(
-            ()
-        )
+        times = math.sqrt(steps * upstream.size / max(elements, 1))
+        yield rms(products, products.axes(None), times).reshape(())

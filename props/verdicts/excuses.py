@@ -48,12 +48,15 @@ def beside_the_reference(
     theirs = {name: each for name, each in own.outputs.items() if name in judgement.scores}
 
     failing = {name: formulas[name] for name in theirs if judgement.scores[name].failing}
-    mine, excused = dict(outcome.outputs), dict[str, int]()
+    mine, masks = dict(outcome.outputs), dict[str, Array]()
     for name, (exact, is_wrong, is_excused) in _compared(failing, mine, theirs).items():
         theirs[name] = _mended(theirs[name], exact, is_wrong)
         if is_excused.any():
-            mine[name], excused[name] = _mended(mine[name], exact, is_excused), int(is_excused.sum())
-    found = judged(replace(outcome, outputs=mine)) if excused else judgement
+            mine[name], masks[name] = _mended(mine[name], exact, is_excused), is_excused
+    found = judged(replace(outcome, outputs=mine)) if masks else judgement
+    for name, mask in masks.items():
+        found.scores[name].excused = mask
+    excused = {name: int(mask.sum()) for name, mask in masks.items()}
 
     pooled = [name for name in theirs if found.scores[name].is_atypical]
     conserved = [each for each in found.mismatches if each.cause == "invariant"]
@@ -71,13 +74,6 @@ def beside_the_reference(
     found.outcome, found.excused = outcome, excused
     found.operations, found.work = judgement.operations, 2 * judgement.work  # the bounds were found twice
     return found
-
-
-def excused_elements(judgement: Judgement, formulas: dict[str, Bounded]) -> dict[str, Array]:
-    """Found again, as a mask for each of those results that had any."""
-    excused = {name: each for name, each in formulas.items() if name in judgement.excused}
-    theirs = references_own(judgement.case, judgement.outcome.device).outputs if excused else {}
-    return {name: each[2] for name, each in _compared(excused, judgement.outcome.outputs, theirs).items()}
 
 
 def references_own(case: Case, device: str, state: State | None = None) -> Outcome:

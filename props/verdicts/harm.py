@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.engine.regions import Region, volume
+from ulpcheck.oracles.engine.regions import Region, subscript, volume, whole, with_span
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
@@ -55,9 +55,8 @@ def of(judgement: Judgement, problems: list[Problem] | None = None) -> Harm:
 
 def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
     if problem.cause not in _OF_VALUES:
-        return Harm(
-            GROSS_ERROR if problem.cause in _OF_THE_INTERFACE else CRASH, problem, math.inf, is_ordinary
-        )
+        rank = GROSS_ERROR if problem.cause in _OF_THE_INTERFACE else CRASH
+        return Harm(rank, problem, math.inf, is_ordinary)
     score = judgement.scores[problem.subject]
     share, error = _share(score)
     # Hostile values can make one too, as when they all underflow.
@@ -95,15 +94,14 @@ def _region(box: Region, failing: int, shape: Shape) -> str:
     """Where most of a small part fails, and nothing else."""
     if failing < _FILLED or 2 * failing < volume(box) or 2 * volume(box) > math.prod(shape):
         return ""
-    narrowed = [axis for axis, (start, stop) in enumerate(box) if 2 * (stop - start) <= shape[axis]]
-    if (
-        len(shape) == 2
-        and len(narrowed) == 1
-        and box[narrowed[0]] == (shape[narrowed[0]] - 1, shape[narrowed[0]])
-    ):
-        return f"{_ONLY_IN} the last {('row', 'column')[narrowed[0]]}"
-    spans = (f"{start}:{stop}" if axis in narrowed else ":" for axis, (start, stop) in enumerate(box))
-    return f"{_ONLY_IN} [{', '.join(spans)}]" if narrowed else ""
+    # An axis that more than half fails is not what sets the part apart.
+    spans = tuple(x if 2 * (x[1] - x[0]) <= size else (0, size) for x, size in zip(box, shape, strict=True))
+    if spans == whole(shape):
+        return ""
+    for axis, name in enumerate(["row", "column"] if len(shape) == 2 else []):
+        if spans == with_span(whole(shape), axis, (shape[axis] - 1, shape[axis])):
+            return f"{_ONLY_IN} the last {name}"
+    return f"{_ONLY_IN} {subscript(spans, shape)}"
 
 
 @per_judgement
@@ -135,9 +133,6 @@ def _is_ordinary(array: Array) -> bool:
         masks.update([low.min(), low.max()] if low.size else [])
         if len(masks) > 1 or not ((sizes <= _LARGEST) & (sizes >= _LEAST)).all():
             return False
-        masked, counted, small = (
-            masked + low.size,
-            counted + sizes.size,
-            small + (sizes < _LEAST_MEDIAN).sum(),
-        )
+        masked, counted = masked + low.size, counted + sizes.size
+        small += (sizes < _LEAST_MEDIAN).sum()
     return 2 * small <= counted and not 0 < masked == array.size

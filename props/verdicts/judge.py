@@ -1,9 +1,9 @@
 """Judging a kernel's outputs on one case: by their bounds, and then by their typical error."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,26 +54,19 @@ class Expected:
     contract: Contract
     planned: Graph | None = None
     balls: dict[Node, Ball] = field(default_factory=dict)
-    in_own_order: "Expected | None" = None  # if these bounds admit other orders of operations
+    neighbours: dict[str, Array] | None = None  # what each bound gained, if any order is admitted
     shows_resolution: bool = True  # a given case is held to those too, to show the resolution that is left
 
     @functools.cached_property
     def formulas(self) -> dict[str, Bounded]:
-        if self.in_own_order and self.neighbours is not None:
-            return another_order.admitting(self.in_own_order.formulas, self.neighbours)
         return self.case.expected(self.contract, self.planned)
 
     @functools.cached_property
-    def neighbours(self) -> dict[str, Array] | None:
-        own = self.in_own_order
-        return another_order.allowances(self.case, own.formulas) if own else None
-
-    @functools.cached_property
     def in_any_order(self) -> "Expected":
-        # A copy, since a cycle would keep the arrays until Python's next collection.
-        own = Expected(self.case, self.contract)
-        own.formulas = self.formulas
-        return Expected(self.case, self.contract, in_own_order=own)
+        neighbours = another_order.allowances(self.case, self.formulas)
+        found = Expected(self.case, self.contract, neighbours=neighbours)
+        found.formulas = another_order.admitting(self.formulas, neighbours)
+        return found
 
 
 @dataclass(eq=False)
@@ -148,15 +141,21 @@ class Judgement:
     @property
     def resolution(self) -> float:
         """The least relative error that would have shown in whichever output it was made."""
-        return max(
-            (score.of_update for score in self.scores.values() if score.elements), default=float("inf")
-        )
+        return max((score.of_update for score in self.scores.values() if score.elements), default=np.inf)
 
     def __str__(self) -> str:
         return describe(self)
 
     def __repr__(self) -> str:
         return f"<Judgement of {self.case.operator.name}: {self.verdict}, error/bound {self.ratio:.3g}>"
+
+
+class _How(NamedTuple):
+    """The switches of `judge`."""
+
+    screen: bool
+    confirm: bool
+    partial: bool
 
 
 @keeping_subnormals()
@@ -178,12 +177,15 @@ def judge(
     if outcome.masks is not None:
         case, expected = case.operator.judging.with_masks(case, outcome.masks), None
     expected = expected or Expected(case, contract)
-    how = functools.partial(_judged, case, expected, screen=screen, confirm=confirm, partial=partial)
+
+    def judged(outcome: Outcome, partial: bool = partial) -> Judgement:
+        return _judged(case, expected, outcome, _How(screen, confirm, partial))
+
     try:
         with screening_on(outcome.device):
-            judgement = how(outcome)
+            judgement = judged(outcome)
             if case.has_reference and judgement.problems:
-                judgement = beside_the_reference(judgement, _held_to(judgement, expected).formulas, how)
+                judgement = beside_the_reference(judgement, _held_to(judgement, expected).formulas, judged)
             if judgement.scores and not judgement.problems:
                 _by_chance(judgement, expected)
         return judgement
@@ -219,22 +221,19 @@ def _held_to(judgement: Judgement, expected: Expected) -> Expected:
     return expected if judgement.neighbours is None else expected.in_any_order
 
 
-def _judged(
-    case: Case, expected: Expected, outcome: Outcome, *, screen: bool, confirm: bool, partial: bool
-) -> Judgement:
+def _judged(case: Case, expected: Expected, outcome: Outcome, how: _How) -> Judgement:
     """Most results are within the bounds of the reference's own order, which cost less to find."""
     if case.has_reference and _is_a_mean_of_nothing(case, outcome):
         outcome = Outcome(skipped="a mean of no elements is undefined")
     if outcome.skipped:
         return Judgement(case, expected.contract, outcome)
-    how = functools.partial(_in_one_order, case, outcome, screen=screen, partial=partial)
     if not (case.has_reference and expected.contract.reorders):
-        return how(expected, confirm=confirm)
+        return _by_typical_error(_by_best_bounds(case, expected, outcome, how))
     is_measured = expected.shows_resolution and not case.is_drawn and case.elements <= _MEASURED
-    own = how(expected, confirm=False, has_typical=lambda x: not (is_measured or _is_off(x)))
-    if not is_measured and not _is_off(own):
+    own = _by_best_bounds(case, expected, outcome, how._replace(confirm=False))
+    if not (is_measured or _is_off(own) or _is_off(_by_typical_error(own))):
         return own
-    found = how(expected.in_any_order, confirm=confirm)
+    found = _by_typical_error(_by_best_bounds(case, expected.in_any_order, outcome, how))
     found.work += 3 * own.work  # the neighbours take two more readings
     found.reordered = {name: x.failing or x.elements for name, x in own.scores.items() if x.is_wrong}
     return found
@@ -251,31 +250,15 @@ def _is_a_mean_of_nothing(case: Case, outcome: Outcome) -> bool:
     return is_empty and loss is not None and not loss.ndim and bool(np.isnan(loss))
 
 
-def _in_one_order(
-    case: Case,
-    outcome: Outcome,
-    expected: Expected,
-    *,
-    screen: bool,
-    confirm: bool,
-    partial: bool,
-    has_typical: Callable[[Judgement], bool] = lambda judgement: True,
-) -> Judgement:
-    contract = expected.contract
-    judgement = Judgement(case, contract, outcome)
-    how = functools.partial(_by_bounds, screen=screen, confirm=confirm, partial=partial)
-    how(judgement, expected)
-    scores = judgement.scores.values()
-    if not judgement.problems and any(x.open if case.storage is FLOAT16 else x.undefined for x in scores):
-        for group in case.operator.judging.variants(case, contract, outcome.outputs):
-            if (judgement := _best_variant(judgement, group, how)).problems:
+def _by_best_bounds(case: Case, expected: Expected, outcome: Outcome, how: _How) -> Judgement:
+    """Where a tie leaves elements open, the kernel must match one way to settle it, in each group of ways."""
+    best = _by_bounds(Judgement(case, expected.contract, outcome), expected, how)
+    is_open = any(x.open if case.storage is FLOAT16 else x.undefined for x in best.scores.values())
+    if is_open and not best.problems:
+        for group in case.operator.judging.variants(case, expected.contract, outcome.outputs):
+            if (best := _best_variant(best, group, how)).problems:
                 break
-    if judgement.scores and has_typical(judgement):
-        _by_typical_error(judgement, case.arithmetic(contract))
-    for name, score in judgement.scores.items():
-        if score.unbounded and case.direction(name) == "backward" and _is_zero(score, case):
-            score.unbounded, score.relative_bounds = 0, []
-    return judgement
+    return best
 
 
 def _is_zero(score: Score, case: Case) -> bool:
@@ -287,15 +270,13 @@ def _is_zero(score: Score, case: Case) -> bool:
     return score.squared_value <= score.elements * residue**2
 
 
-def _best_variant(
-    first: Judgement, group: Iterable[Case], by_bounds: Callable[[Judgement, Expected], None]
-) -> Judgement:
+def _best_variant(first: Judgement, group: Iterable[Case], how: _How) -> Judgement:
     """The first that the kernel passes, or else the one that it is nearest to."""
     failed = []
     for variant in group:
         judgement = Judgement(first.case, first.contract, first.outcome, variant=variant)
         try:
-            by_bounds(judgement, _held_to(first, Expected(variant, first.contract)))
+            _by_bounds(judgement, _held_to(first, Expected(variant, first.contract)), how)
         except OutsideDomain:  # it may be the kernel's, so the elements stay open
             return first
         judgement.work += first.work
@@ -305,46 +286,45 @@ def _best_variant(
     return min(failed, key=lambda each: sum(x.failing for x in each.scores.values()))
 
 
-def _by_bounds(
-    judgement: Judgement, expected: Expected, *, screen: bool, confirm: bool, partial: bool
-) -> None:
+def _by_bounds(judgement: Judgement, expected: Expected, how: _How) -> Judgement:
     """The first test, of each element and of each invariant."""
     case, outputs = judgement.case, judgement.outcome.outputs
-    if not (formulas := _comparable(judgement, expected.formulas, partial)):
-        return
+    if not (formulas := _comparable(judgement, expected.formulas, how.partial)):
+        return judgement
     judgement.neighbours, arithmetic = expected.neighbours, next(iter(formulas.values())).arithmetic
-    numbers = screen_for(arithmetic) if screen else MPMATH
+    numbers = screen_for(arithmetic) if how.screen else MPMATH
     evaluation = Evaluation(numbers, [each.node for each in formulas.values()], known=expected.balls)
-    judgement.scores = scored(formulas, outputs, evaluation, confirm)
+    scores = judgement.scores = scored(formulas, outputs, evaluation, how.confirm)
     judgement.operations, judgement.work = evaluation.operations, evaluation.work
-    for name, score in judgement.scores.items():
+    for name, score in scores.items():
         score.why_undefined = _why_undefined(formulas[name]) if score.undefined else ""
         score.update = update_in(case, name, formulas[name], outputs[name])
     if case.operator.judging.invariants:
         values = as_bounded(case, {name: outputs[name] for name in formulas}, arithmetic)
         for invariant in case.operator.judging.invariants(case, values, formulas):
-            judgement.mismatches += broken(invariant, judgement.scores[invariant.output], numbers, confirm)
+            judgement.mismatches += broken(invariant, scores[invariant.output], numbers, how.confirm)
+    return judgement
 
 
 def _why_undefined(formula: Bounded) -> str:
     marks = [node for node in nodes_of([formula]) if node.primitive == selection.undefined]
-    return ", or ".join(
-        dict.fromkeys([*(node.params["because"] for node in marks), "it has no finite value"])
-    )
+    reasons = [*(node.params["because"] for node in marks), "it has no finite value"]
+    return ", or ".join(dict.fromkeys(reasons))
 
 
-def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
+def _by_typical_error(judgement: Judgement) -> Judgement:
     """The second test, of the outputs that passed the first and in which it could see more."""
     case, scores, outputs = judgement.case, judgement.scores, judgement.outcome.outputs
-    hostile, wanted = why_not_ordinary(case), []
+    arithmetic, hostile, wanted = case.arithmetic(judgement.contract), why_not_ordinary(case), []
     for name, score in scores.items():
         score.is_ordinary = not hostile
-        if score.failing or not score.relative_bounds or _is_sharp(score, outputs[name], arithmetic):
-            continue
-        score.aside = hostile or _why_unsuited(score, case, arithmetic)
-        wanted += [] if score.aside else [name]
+        if score.relative_bounds and not (score.failing or _is_sharp(score, outputs[name], arithmetic)):
+            score.aside = hostile or _why_unsuited(score, case, arithmetic)
+            wanted += [] if score.aside else [name]
+        if score.unbounded and case.direction(name) == "backward" and _is_zero(score, case):
+            score.unbounded, score.relative_bounds = 0, []
     if not wanted:
-        return
+        return judgement
     formulas, updates = judgement.formulas(simulated=True), {n: scores[n].update for n in wanted}
     how = bool(judgement.problems), judgement.neighbours is not None
 
@@ -361,6 +341,7 @@ def _by_typical_error(judgement: Judgement, arithmetic: Arithmetic) -> None:
     for name in wanted:
         scores[name].typical = found.get(name)
         scores[name].aside = "" if name in found else "it was still in doubt when the case failed"
+    return judgement
 
 
 @np.errstate(all="ignore")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulpcheck.oracles.engine.regions import volume
+from ulpcheck.oracles.engine.regions import subscript, volume
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
@@ -37,19 +37,17 @@ def description(judgement: Judgement, setting: str) -> tuple[str, list[str], lis
     """The first line, the lines on the results, and those on the arguments."""
     case = judgement.case
     floating = {name: each.dtype.name for name, each in case.tensors.items() if each.dtype.name in FLOATS}
-    context = ", ".join(
-        filter(None, [dtypes.label(floating), setting, f"contract {judgement.contract.name}"])
-    )
+    context = [dtypes.label(floating), setting, f"contract {judgement.contract.name}"]
     failing = {x.subject: judgement.scores[x.subject] for x in judgement.problems if x.cause == "value"}
     shown = failing if judgement.problems else judgement.scores
     outputs = judgement.outcome.outputs
     scores = [_score(name, score, outputs[name].shape) for name, score in shown.items() if score.worst]
-    asides = {} if judgement.problems else {name: score.aside for name, score in shown.items() if score.aside}
-    lines = _at_most(scores) + [
-        f"the typical-error test stepped aside for {listed([n for n in asides if asides[n] == why])}: {why}"
-        for why in dict.fromkeys(asides.values())
-    ]
-    lines += [] if judgement.problems else Account.of(judgement).notes
+    lines = _at_most(scores)
+    if not judgement.problems:
+        for why in dict.fromkeys(score.aside for score in shown.values() if score.aside):
+            names = listed(name for name, score in shown.items() if score.aside == why)
+            lines.append(f"the typical-error test stepped aside for {names}: {why}")
+        lines += Account.of(judgement).notes
     lines += [
         f"every number of {name} is one of {narrow}; if it was computed in that and saved wider, cast it back"
         for name in failing
@@ -58,7 +56,8 @@ def description(judgement: Judgement, setting: str) -> tuple[str, list[str], lis
     lines += [f"called {state}"] if (state := in_words(case)) else []
     lines += [f"config: {name}" for name in case.configs]
     where = f"on {named_ranks(ranks)}, " if (ranks := judgement.outcome.ranks) else ""
-    return f"{case.operator.name}: {where}{headline(judgement)}      {context}", lines, _arguments(case)
+    heading = f"{case.operator.name}: {where}{headline(judgement)}      {', '.join(filter(None, context))}"
+    return heading, lines, _arguments(case)
 
 
 def _narrower(array: Array) -> str | None:
@@ -72,18 +71,12 @@ def headline(judgement: Judgement) -> str:
         return f"the case was skipped: {judgement.outcome.skipped}"
     others = list(dict.fromkeys(each.message for each in judgement.problems if each.cause != "value"))
     wrong = [each.subject for each in judgement.problems if each.cause == "value"]
-    blind = [
-        name
-        for name, score in judgement.scores.items()
-        if score.elements and not score.sees and name not in wrong
-    ]
-    right = [
-        name for name, score in judgement.scores.items() if score.sees and name not in wrong and not others
-    ]
+    rest = {name: x for name, x in judgement.scores.items() if x.elements and not (others or name in wrong)}
+    blind, right = [n for n in rest if not rest[n].sees], [n for n in rest if rest[n].sees]
     parts = [
         *others[:3],
         _they(wrong, "is wrong", "are wrong"),
-        _they([] if others else blind, "has a bound too wide to tell", "have bounds too wide to tell"),
+        _they(blind, "has a bound too wide to tell", "have bounds too wide to tell"),
         _they(right, "is within its bound", "are within their bounds"),
     ]
     return "; ".join(filter(None, parts)) or "there was no element to judge"
@@ -122,11 +115,8 @@ def listed(names: Iterable[str], most: int = 4) -> str:
 
 
 def _at_most(lines: list[str]) -> list[str]:
-    return (
-        lines
-        if len(lines) <= _MOST_LINES
-        else [*lines[:_MOST_LINES], f"... and {len(lines) - _MOST_LINES} more"]
-    )
+    more = len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"... and {more} more"] if more > 0 else lines
 
 
 def _arguments(case: Case) -> list[str]:
@@ -149,23 +139,17 @@ def span(array: Array, digits: int) -> str:
 def _tensor(case: Case, name: str) -> str:
     array, placement = case.tensors[name], case.placement(name)
     recipe = case.recipe.tensors.get(name) if case.recipe else None
+    values, dtype = f"<{array.dtype.name}>", f", dtype=torch.{array.dtype.name}"
     if 0 < array.size <= _MOST_ELEMENTS:
-        dtype = (
-            "" if array.dtype.name in ("float32", "int64", "bool") else f", dtype=torch.{array.dtype.name}"
-        )
-        values = f"torch.tensor({literal(array)}{dtype})"
+        is_inferred = array.dtype.name in ("float32", "int64", "bool")
+        values = f"torch.tensor({literal(array)}{'' if is_inferred else dtype})"
     elif array.size and recipe:
-        family = f"{recipe.source} values"
-        if recipe.form and not recipe.kept:
-            family += f" as {recipe.form}"
-        values = f"<{family}, {span(array, 4)}>"
-    else:
-        values = f"<{array.dtype.name}>"
+        form = f" as {recipe.form}" if recipe.form and not recipe.kept else ""
+        values = f"<{recipe.source} values{form}, {span(array, 4)}>"
     details = f"shape {array.shape}" + (", with NaN where it is never read" if name in case.unwritten else "")
     if placement != place("contiguous", array.shape):
-        details += f", strides {placement.strides}" + (
-            f", offset {placement.offset}" if placement.offset else ""
-        )
+        offset = f", offset {placement.offset}" if placement.offset else ""
+        details += f", strides {placement.strides}{offset}"
     return f"{values}      {details}"
 
 
@@ -181,31 +165,24 @@ def _score(name: str, score: Score, shape: Shape) -> str:
         return f"{name} is within its bound, but fails the typical-error test: {_atypical(name, typical)}"
     found = f"{score.failing} of {score.elements} elements fail"
     if score.failing > 1 and score.failing_box and volume(score.failing_box) < score.elements:
-        found += f", all in {name}[{', '.join(map(_slice, score.failing_box, shape))}]"
+        found += f", all in {name}{subscript(score.failing_box, shape)}"
     if not score.failing:
         by = " by typical error" if score.by_typical_error == score.resolution < math.inf else ""
         found = f"resolution {score.resolution:.2g}{by}, {percent(score.blind / score.elements)} unjudged"
     return f"worst {name}{list(worst.position) or ''}: {comparison(worst)}; {found}"
 
 
-def _slice(span: tuple[int, int], size: int) -> str:
-    start, stop = span
-    if stop - start == 1:
-        return str(start)
-    return ":" if stop - start == size else f"{start}:{stop}"
-
-
 def _atypical(name: str, typical: Typical) -> str:
-    kind, subscript, found, limit, *_ = typical.evidence
+    kind, part, found, limit, *_ = typical.evidence
     if kind == "slope":
         return f"it is {1 + found:.6g} times the exact value, where rounding explains 1 +- {limit:.2g}"
     if kind == "update":
-        change = f"its change from {subscript} is {1 + found:.6g} times the exact one"
+        change = f"its change from {part} is {1 + found:.6g} times the exact one"
         return f"{change}, where rounding explains 1 +- {limit:.2g}"
     if kind == "term":
-        return f"it is off by {found:.3g} times {subscript}, where rounding explains {limit:.2g} times"
-    where = f"in the {kind} {name}{subscript}, " if subscript else ""
-    overall = f" ({typical.whole.found:.2g} times over all of it)" if subscript else ""
+        return f"it is off by {found:.3g} times {part}, where rounding explains {limit:.2g} times"
+    where = f"in the {kind} {name}{part}, " if part else ""
+    overall = f" ({typical.whole.found:.2g} times over all of it)" if part else ""
     if math.isinf(found):
         return f"{where}it is NaN or infinite, as no simulated correct kernel is"
     beside = f"{found:.3g} times that of a simulated correct kernel{overall}"

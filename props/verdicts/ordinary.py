@@ -60,10 +60,8 @@ def looks_well_mixed(tensors: Iterable[tuple[str, Array]]) -> bool:
 
 
 def _is_plain(tensor: TensorRecipe, at_any_scale: bool = False) -> bool:
-    is_normal = (
-        tensor.family in (WELL_MIXED, "normal") and not tensor.specials and (at_any_scale or not tensor.level)
-    )
-    return is_normal or tensor.kept or tensor.dtype not in FLOATS
+    is_normal = tensor.family in (WELL_MIXED, "normal") and not tensor.specials
+    return (is_normal and (at_any_scale or not tensor.level)) or tensor.kept or tensor.dtype not in FLOATS
 
 
 def _extreme(name: str, array: Array) -> str | None:

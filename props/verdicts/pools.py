@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
-from ulpcheck.oracles.engine.regions import Region
+from ulpcheck.oracles.engine.regions import Region, subscript
 from ulpcheck.oracles.formats import Array, Shape
 
 # A smaller part has too few errors to pool.
@@ -26,13 +26,10 @@ class Partition(NamedTuple):
     def cells(self) -> Shape:
         return tuple(-(-size // side) for size, side in zip(self.shape, self.box, strict=True))
 
-    def folded(self, values: Array) -> Array:
-        """Summed along the axes that a box spans whole, which is the same work wherever the values lie."""
-        axes = tuple(axis for axis, side in enumerate(self.box) if side >= self.shape[axis])
-        return asarray(values.sum(axes, keepdims=True) if axes else values)
-
     def add(self, totals: Array, values: Array, region: Region) -> None:
-        """Adds the `folded` values in a region of the output to the `totals` of their cells."""
+        """Adds the values in a region of the output to the `totals` of their cells."""
+        if spanned := tuple(axis for axis, side in enumerate(self.box) if side >= self.shape[axis]):
+            values = asarray(values.sum(spanned, keepdims=True))
         for axis, ((start, stop), side) in enumerate(zip(region, self.box, strict=True)):
             if side == 1 or values.shape[axis] == 1:
                 continue
@@ -40,22 +37,16 @@ class Partition(NamedTuple):
                 edges = np.arange(start // side * side, stop, side)
                 values = np.add.reduceat(values, np.maximum(edges - start, 0), axis)
             else:  # several times as fast
-                values = values.reshape(*values.shape[:axis], -1, side, *values.shape[axis + 1 :]).sum(
-                    axis + 1
-                )
+                blocks = (*values.shape[:axis], -1, side, *values.shape[axis + 1 :])
+                values = values.reshape(*blocks).sum(axis + 1)
         spans = zip(region, self.box, strict=True)
         totals[tuple(slice(start // side, -(-stop // side)) for (start, stop), side in spans)] += values
 
     def subscript(self, cell: int) -> str:
         """Of one cell, as in `[3, :]`. Nothing for the whole."""
-
-        def span(index: int, side: int, size: int) -> str:
-            if side == 1:
-                return str(index)
-            return ":" if side >= size else f"{index * side}:{min((index + 1) * side, size)}"
-
-        spans = map(span, map(int, np.unravel_index(cell, self.cells)), self.box, self.shape)
-        return f"[{', '.join(spans)}]" if self.box != self.shape else ""
+        sides = zip(map(int, np.unravel_index(cell, self.cells)), self.box, self.shape, strict=True)
+        region = tuple((index * side, min((index + 1) * side, size)) for index, side, size in sides)
+        return subscript(region, self.shape) if self.box != self.shape else ""
 
 
 @lru_cache(256)
@@ -83,12 +74,9 @@ class Pool:
         self.partitions = partitions(shape)
         self.totals = [np.zeros(each.cells) for each in self.partitions]
 
-    def folded(self, values: Array) -> list[Array]:
-        return [partition.folded(values) for partition in self.partitions]
-
-    def add(self, folded: list[Array], region: Region) -> None:
-        for index, (partition, values) in enumerate(zip(self.partitions, folded, strict=True)):
-            self.totals[index] = np.asarray(self.totals[index], like=values)  # on their device
+    def add(self, values: Array, region: Region) -> None:
+        for index, partition in enumerate(self.partitions):
+            self.totals[index] = np.asarray(self.totals[index], like=asarray(values))  # on their device
             partition.add(self.totals[index], values, region)
 
     @property

@@ -72,6 +72,7 @@ class Score:
     failing_box: Region | None = None  # the least that holds them all
     multiple: float | None = None  # if it fails, and nearly every element is so many times the exact one
     update: Update | None = None  # if it is an input with a small change
+    excused: Array | None = None  # the elements on which the reference is as far off, if any
 
     @property
     def is_atypical(self) -> bool:
@@ -140,6 +141,7 @@ class Score:
         if self.worst is None or element.ratio > self.worst.ratio:
             self.worst = element
 
+    @np.errstate(all="ignore")
     def add(self, tile: "Tile", region: Region, doubt: float) -> None:
         """Takes in the part of an output that lies in `region`. `doubt` is the evaluator's."""
         got, ball, error, bound, ratio, seen = tile
@@ -156,22 +158,21 @@ class Score:
             figures = map(float, (got[index], value[index], error[index], bound[index]))
             return Element(float(ratio[index]), position, *figures, numbers.name)  # type: ignore[call-arg,arg-type]
 
-        with np.errstate(all="ignore"):
-            worst = element(int(ratio.argmax()))
-            if worst.ratio > 1 - doubt:
-                # A sum's bound can be less than a rounding of its value, which the screen still rounds.
-                scale = np.fmax(ball.error, output.unit * np.nan_to_num(ball.size, posinf=0))
-                is_close = np.abs(error - bound) < doubt * scale
-                close = np.flatnonzero(is_close)
-                self.close_calls += map(element, close[np.argsort(-ratio.flat[close])[:_CLOSE_CALLS]])
-                self.close_calls = sorted(self.close_calls, reverse=True)[:_CLOSE_CALLS]
-                decided = np.where(is_close, np.minimum(ratio, 1), ratio)
-                self.failing += int((decided > 1).sum())
-                worst = element(int(decided.argmax()))._replace(ratio=float(decided.max()))
-                if worst.ratio > 1:
-                    if not self.failing_box:
-                        self.multiple = _multiple(got, numbers.lower(value), bound)
-                    self._add_failures(decided > 1, error - bound, ball.size, region, element)
+        worst = element(int(ratio.argmax()))
+        if worst.ratio > 1 - doubt:
+            # A sum's bound can be less than a rounding of its value, which the screen still rounds.
+            scale = np.fmax(ball.error, output.unit * np.nan_to_num(ball.size, posinf=0))
+            is_close = np.abs(error - bound) < doubt * scale
+            close = np.flatnonzero(is_close)
+            self.close_calls += map(element, close[np.argsort(-ratio.flat[close])[:_CLOSE_CALLS]])
+            self.close_calls = sorted(self.close_calls, reverse=True)[:_CLOSE_CALLS]
+            decided = np.where(is_close, np.minimum(ratio, 1), ratio)
+            self.failing += int((decided > 1).sum())
+            worst = element(int(decided.argmax()))._replace(ratio=float(decided.max()))
+            if worst.ratio > 1:
+                if not self.failing_box:
+                    self.multiple = _multiple(got, numbers.lower(value), bound)
+                self._add_failures(decided > 1, error - bound, ball.size, region, element)
         self.consider(worst)
 
     def _add_failures(
@@ -241,9 +242,8 @@ def tiles(
     names, arithmetics = list(formulas), [each.arithmetic for each in formulas.values()]
     if not names:
         return
-    evaluation = evaluation or Evaluation(
-        screen_for(arithmetics[0]), [each.node for each in formulas.values()]
-    )
+    nodes = [each.node for each in formulas.values()]
+    evaluation = evaluation or Evaluation(screen_for(arithmetics[0]), nodes)
     for position, region, tile in evaluation.digests(
         lambda position, ball, got: measured(got, ball, arithmetics[position]), [outputs[x] for x in names]
     ):
@@ -252,9 +252,7 @@ def tiles(
 
 def _multiple(got: Array, exact: Array, bound: Array) -> float | None:
     places = spread_over(got.size, _SAMPLE)
-    got, exact, bound = (
-        np.asarray(np.broadcast_to(each, got.shape).flat[places]) for each in (got, exact, bound)
-    )
+    got, exact, bound = (np.asarray(np.broadcast_to(x, got.shape).flat[places]) for x in (got, exact, bound))
     is_telling = (bound < np.abs(exact) * GROSS) & np.isfinite(exact)
     if len(np.unique(np.abs(exact[is_telling]))) < _TELLING:
         return None
@@ -276,11 +274,8 @@ def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Arra
     if np.isfinite(ratio.max()) and np.isfinite(bound.max()):
         return error, bound, ratio
 
-    given, exact, special = (
-        asarray(got, np.float64),
-        numbers.lower(ball.value),
-        ~numbers.is_finite(ball.value),
-    )
+    given, exact = asarray(got, np.float64), numbers.lower(ball.value)
+    special = ~numbers.is_finite(ball.value)
     # An infinity is as far from a number as that number is from overflowing.
     threshold = output.overflow if output.precision < 53 else output.largest
     error = np.where(np.isinf(given), np.maximum(threshold - np.sign(given) * exact, 0), error)

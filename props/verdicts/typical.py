@@ -127,18 +127,12 @@ def typical_errors(
 
     # A large output may pass whatever the runs would show. They then only say how much the test could see,
     # and a sample will do for that.
-    large = {
-        name: errors(name) for name, each in formulas.items() if _can_be_sampled(each) and not updates[name]
-    }
+    large = {name: errors(name) for name, x in formulas.items() if _can_be_sampled(x) and not updates[name]}
     work = pooled(formulas, large, Values) if large else 0
     boxes = {name: _middle(each.got.shape) for name, each in large.items() if _passes_without_runs(each)}
     runs = Runs(case, {name: formulas[name][box] for name, box in boxes.items()})
-    found = _by_runs(runs, {name: errors(name, box) for name, box in boxes.items()}, has_failed)
-    found = {
-        name: each
-        for name, each in found.items()
-        if each.resolution < FINE_ENOUGH and not (each.fails or each.left_out)
-    }
+    sampled = _by_runs(runs, {name: errors(name, box) for name, box in boxes.items()}, has_failed)
+    found = {n: x for n, x in sampled.items() if x.resolution < FINE_ENOUGH and not (x.fails or x.left_out)}
     rest = Runs(case, formulas)
     found |= _by_runs(rest, {name: errors(name) for name in formulas if name not in found}, has_failed)
     return found, work + runs.work + rest.work
@@ -233,14 +227,8 @@ def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: f
     least = np.nan_to_num(limit * np.sqrt(typical / exact), nan=np.inf, posinf=np.inf)[exact > 0]
     resolution = float(np.median(least)) * _caution(runs) if least.size else np.inf
     cell = int(np.nan_to_num(found / limit).argmax())
-    return Figure(
-        partition.name,
-        partition.subscript(cell),
-        float(found.flat[cell]),
-        float(limit.flat[cell]),
-        resolution,
-        math.sqrt(typical.flat[cell]),
-    )
+    figure, most, square = (float(each.flat[cell]) for each in (found, limit, typical))
+    return Figure(partition.name, partition.subscript(cell), figure, most, resolution, math.sqrt(square))
 
 
 def _explained(errors: PooledErrors, direction: Direction) -> float:

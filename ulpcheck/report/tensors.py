@@ -15,10 +15,9 @@ from ulpcheck.props.cases.operator import grouped
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.subnormals import keeping_subnormals
-from ulpcheck.props.verdicts.excuses import excused_elements
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.message import headline
-from ulpcheck.props.verdicts.scores import Tile, tiles
+from ulpcheck.props.verdicts.scores import Score, Tile, tiles
 
 
 class Compared(NamedTuple):
@@ -32,11 +31,9 @@ class Compared(NamedTuple):
 def pieces(judgement: Judgement, names: Sequence[str]) -> Iterator[tuple[str, Region, Tile]]:
     """A judgement keeps only scores, so those results are measured again. Excused elements get no bound."""
     every = judgement.formulas()
-    formulas = {name: every[name] for name in names}
-    excused = excused_elements(judgement, formulas)
-    for name, region, tile in tiles(formulas, judgement.outcome.outputs):
-        if name in excused:
-            tile = tile._replace(bound=np.where(cut(excused[name], region), np.inf, tile.bound))
+    for name, region, tile in tiles({name: every[name] for name in names}, judgement.outcome.outputs):
+        if (excused := judgement.scores.get(name, Score()).excused) is not None:
+            tile = tile._replace(bound=np.where(cut(excused, region), np.inf, tile.bound))
         yield name, region, tile
 
 

@@ -185,7 +185,7 @@ def test_pools_do_not_depend_on_the_tiles_that_fill_them():
     pool = Pool(values.shape)
     for rows in [(0, 7), (7, 40)]:
         for columns in [(0, 33), (33, 50)]:
-            pool.add(pool.folded(values[:, slice(*rows), slice(*columns)]), ((0, 3), rows, columns))
+            pool.add(values[:, slice(*rows), slice(*columns)], ((0, 3), rows, columns))
     assert [each.name for each in pool.partitions] == ["whole", "row", "column", "tile", "channel"]
     for partition, totals in zip(pool.partitions, pool.totals, strict=True):
         cells = [
