@@ -15,7 +15,7 @@ from ulpcheck.report import html
 
 ROOT = Path(__file__).parent.parent.absolute()
 PICTURE = ROOT / "docs" / "report.png"
-WIDTH, HEIGHT = 1000, 972
+WIDTH, HEIGHT = 1000, 1034
 # The page is our own and loads nothing. Chromium's sandbox does not start as root.
 CHROMIUM = ["chromium", "--headless", "--no-sandbox", "--disable-background-networking", "--hide-scrollbars"]
 

@@ -132,7 +132,7 @@ def _read(data: Mapping[str, Any], path: Path, profile: str | None) -> dict[str,
         profiles[name] = _values(table, f"{path}, profile {name}")
     files.check_keys([profile] if profile else [], profiles, "ulpcheck", "profile")
 
-    chosen = _values(data, str(path)) | profiles.get(profile or "", {})
+    chosen: dict[str, Any] = _values(data, str(path)) | profiles.get(profile or "", {})
     chosen |= {key: path.absolute().parent / chosen[key] for key in ("folder", "corpus") if key in chosen}
     if "corpus" in chosen and not chosen["corpus"].is_dir():
         raise BadValue(f"{path}: the corpus {chosen['corpus']} is not a folder; make it, or mend the name")

@@ -31,12 +31,17 @@ if not current(["mkldnn.matmul.fp32_precision"]):  # before torch 2.9, only this
     _FOLLOWED["cpu"] = [(_MATMUL, "matmul_precision", {False: "highest", "bfloat16": "medium"})]
 
 
-def available(name: str | torch.device) -> torch.device:
-    """The device, or a ValueError that says why it cannot be used."""
+def named(name: str | torch.device) -> torch.device:
+    """A device that need not be on this machine."""
     try:
-        device = torch.device(name)
+        return torch.device(name)
     except (RuntimeError, TypeError):
         raise BadValue(f"unknown device {name!r}; use a torch device such as cpu, cuda or cuda:1") from None
+
+
+def available(name: str | torch.device) -> torch.device:
+    """The device, or a ValueError that says why it cannot be used."""
+    device = named(name)
     try:
         probe = torch.zeros(1, device=device)
         probe.cpu()

@@ -54,7 +54,9 @@ def _register(command: Callable[..., int]) -> None:
     app.command()(run)
 
 
-for _command in sorted([*huge.COMMANDS, *searches.COMMANDS, *stored.COMMANDS], key=lambda x: x.__name__):
+_COMMANDS: list[Any] = [searches.run, searches.merge, searches.compare, searches.flaky]
+_COMMANDS += [stored.replay, stored.show, stored.repro, stored.judge, huge.large, huge.bench]
+for _command in sorted(_COMMANDS, key=lambda each: each.__name__):
     _register(_command)
 
 

@@ -1,7 +1,7 @@
 """`ulpcheck large` and `bench`, which run each case in a worker."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -94,6 +94,3 @@ def bench(
         body = {**environment(device), "rows": rows}
         write(json_file, json.dumps(document(_BENCH_FORMAT, verdict, chosen, body, lambda _: None)))
     return INTERRUPTED if is_cut_short else EXIT_STATUS[verdict]
-
-
-COMMANDS: list[Any] = [large, bench]

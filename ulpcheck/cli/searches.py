@@ -53,9 +53,8 @@ class Outputs:
         with ExitStack() as afterwards:
             if page := self.html_file:  # last, since its plots take seconds
                 afterwards.callback(lambda: write(page, html.page(report)))
-            afterwards.callback(
-                lambda: say(outline.as_text(report, self.long, self.verbose, for_stdout=True))
-            )
+            text = functools.partial(outline.as_text, report, self.long, self.verbose, for_stdout=True)
+            afterwards.callback(lambda: say(text()))
             if self.json_file:
                 write(self.json_file, json.dumps(report.to_json()))
 
@@ -212,6 +211,3 @@ def _seeds(text: str) -> range:
         if (span := options.span(text)) and span.start >= 0 and span.stop < 2**63:
             return span
     raise BadValue(f"--seeds takes the first and the last, such as 0..19; not {text!r}")
-
-
-COMMANDS: list[Any] = [run, merge, compare, flaky]

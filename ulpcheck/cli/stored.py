@@ -108,15 +108,10 @@ def judge(
     chosen = options.contract_from(contract or "standard")
     if inputs is None:
         if more or not (subject.endswith(".npz") or Path(subject[:255]).is_file()):
-            raise BadValue(
-                "give a case file alone, or an operator and a dump: ulpcheck judge softmax dump.npz"
-            )
+            raise BadValue("give a case file alone, or an operator and a dump, as in softmax dump.npz")
         return _concluded(replay.rejudged(opened(subject, operator)[0], chosen if contract else None))
     found = operator_named(subject)
     given, results = dumps.read(found, inputs, outputs)
     given |= options.assignments(more, "--set")
-    resolved = devices.resolved(chosen, replay.named_device(device))
+    resolved = devices.resolved(chosen, devices.named(device))
     return _concluded(api.judge(found, given, results, contract=resolved))
-
-
-COMMANDS: list[Any] = [replay, show, repro, judge]

@@ -54,8 +54,10 @@ def _in_full(report: Results, long: bool) -> Iterator[Part]:
     if long or len(report.rows) <= _MOST_ROWS:
         yield tables.of_rows(kernels)
     else:
-        yield from [tables.grid(kernels), _LEGEND, "--long gives each dtype and direction a row."]
-    yield from [*report.failures, *report.tolerated, "", *_notes(runs)]
+        yield tables.grid(kernels)
+        yield f"{_LEGEND}\n--long gives each dtype and direction a row."
+    yield from report.failures + report.tolerated
+    yield from ["", *_notes(runs)]
     for fault, count in sum((Counter(run.unseen) for run in runs), Counter()).items():
         if fault not in faults:
             yield f"Known fault {fault} did not reproduce, in {count} case(s) that met its condition."
@@ -73,7 +75,8 @@ def _in_full(report: Results, long: bool) -> Iterator[Part]:
 
 def _overview(report: Results) -> Iterator[Part]:
     """Of many operators: a line for each, and what to do next."""
-    yield from [tables.grid(grouped(report.runs, lambda run: run.operator)), _LEGEND]
+    yield tables.grid(grouped(report.runs, lambda run: run.operator))
+    yield _LEGEND
     if faults := list(_known_faults(report).values()):
         yield f"\nThe worst of the {len(faults)} known fault(s) that showed; --verbose has a case of each:"
         for each in faults[:_MOST_FAULTS]:

@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -53,8 +54,9 @@ def ratios(runs: Sequence[Run]) -> bytes | None:
     if not worst:
         return None
     sizes = list(dict.fromkeys(name for name, _, _ in worst if name != _FAMILY))[:MOST_AXES]
+    mosaic: Any = [sizes, [_FAMILY] * len(sizes)] if sizes else [[_FAMILY]]
     with _figure(5) as figure:
-        panels = figure.subplot_mosaic([sizes, [_FAMILY] * len(sizes)] if sizes else [[_FAMILY]], sharey=True)
+        panels = figure.subplot_mosaic(mosaic, sharey=True)
         for (name, kind, direction), series in [each for each in worst.items() if each[0][0] in panels]:
             marker = "^" if direction == "backward" else "o"
             colour = _COLOURS.get(kind, "#999933" if "bfloat16" in kind else "#555555")  # of mixed dtypes

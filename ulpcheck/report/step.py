@@ -50,7 +50,9 @@ def parts(report: Results, long: bool) -> Iterator[str | Finding | Table]:
     if known:
         yield "\n  ".join(["\nKnown faults of torch's:", *known.values()])
     if (table := by_module(report, None if long else MOST_MODULES)).rows:
-        yield from ["", table, LEGEND]
+        yield ""
+        yield table
+        yield LEGEND
 
 
 def _coverage(report: Results) -> Iterator[str]:

@@ -93,12 +93,8 @@ def _worst(runs: list[Run]) -> Text:
 
 def by_kernel(report: Results) -> dict[str, list[Run]]:
     is_mixed = len({run.kernel for run in report.runs}) > 1
-    devices = len({run.device for run in report.runs}) > 1
 
     def label(run: Run) -> str:
-        details = [run.kernel] if is_mixed and run.kernel != "torch" else []
-        if devices:
-            details.append(run.device)
-        return f"{run.operator} ({', '.join(details)})" if details else run.operator
+        return f"{run.operator} ({run.kernel})" if is_mixed and run.kernel != "torch" else run.operator
 
     return grouped(report.runs, label)

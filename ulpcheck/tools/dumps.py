@@ -15,12 +15,12 @@ import torch
 from ulpcheck.errors import BadValue
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT
-from ulpcheck.props.cases.operator import Operator, flattened
+from ulpcheck.props.cases.operator import Operator, base_name, flattened, grouped
 from ulpcheck.props.records import casefiles, schema
 from ulpcheck.props.references import Unbound
 
 _GROUPS = ("inputs", "outputs")
-_MEMBER = re.compile(r"(.+)\[(\d{1,6})\]")
+_MEMBER = re.compile(r"[^[]+\[(\d{1,6})\]")
 
 
 def read(
@@ -31,11 +31,13 @@ def read(
     first = _load(path, known[0])
     found = (first, _load(outputs, "output")) if outputs else _split(operator.name, known, first, path)
     inputs, results = map(_listed, found)
-    if isinstance(operator, Unbound):  # an .npz holds a number as an array with no axes
-        options = [name for name, x in inputs.items() if isinstance(x, np.ndarray) and not x.ndim]
-    else:
-        options = [name for name in inputs if name in operator.options]
-    return inputs | {name: _option(inputs[name]) for name in options}, results
+    for name, value in inputs.items():
+        if isinstance(operator, Unbound):  # an .npz holds a number as an array with no axes
+            is_option = isinstance(value, np.ndarray) and not value.ndim
+        else:
+            is_option = name in operator.options and isinstance(value, np.ndarray | torch.Tensor)
+        inputs[name] = value.tolist() if is_option else value
+    return inputs, results
 
 
 def _load(path: Path, lone_name: str) -> dict[str, Any]:
@@ -90,7 +92,7 @@ def _split(
     for name, value in data.items():
         group, _, rest = name.partition(".")
         if group not in groups or not rest:
-            base = name.partition("[")[0]
+            base = base_name(name)
             is_upstream = base.startswith(GRADIENT) and base.removeprefix(GRADIENT) not in known
             group, rest = "inputs" if is_upstream or base in known else "outputs", name
         groups[group][rest] = value
@@ -101,15 +103,8 @@ def _split(
 
 def _listed(data: Mapping[str, Any]) -> dict[str, Any]:
     """An .npz has no lists, so their members are called name[0], name[1], ..."""
-    members: dict[str, dict[int, Any]] = {}
-    for name, value in data.items():
-        if match := _MEMBER.fullmatch(name):
-            members.setdefault(match[1], {})[int(match[2])] = value
-    for name, found in members.items():
-        schema.check(max(found) < len(found), f"{name} has a gap; number its members from 0")
-    lists = {name: [found[index] for index in range(len(found))] for name, found in members.items()}
-    return {name: value for name, value in data.items() if not _MEMBER.fullmatch(name)} | lists
-
-
-def _option(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
+    members = {name: int(match[1]) for name in data if (match := _MEMBER.fullmatch(name))}
+    lists = grouped({name: data[name] for name in sorted(members, key=members.__getitem__)})
+    for name, index in members.items():
+        schema.check(index < len(lists[base_name(name)]), f"there is a gap before {name}; number them from 0")
+    return {name: value for name, value in data.items() if name not in members} | lists

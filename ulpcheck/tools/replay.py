@@ -45,16 +45,12 @@ def examiner(
 ) -> Iterator[Examiner]:
     """With torch's precision flags as the case had them."""
     bound, conditions = kernel_for(recording, kernel), moved(recording.conditions, device)
-    try:
-        devices.available(conditions.device)
-    except ValueError as error:
-        if device is not None:
-            raise
+    if device is None and not is_here(conditions.device):
         raise BadValue(
-            f"the case was found on {conditions.device}, and here {str(error).rpartition('; ')[0]}. "
-            'Pass --device cpu (device="cpu") to run it on the CPU, or give its case file to '
-            "`ulpcheck judge`, which judges the saved output"
-        ) from None
+            f"the case was found on {conditions.device}, which is not available here. Pass --device cpu "
+            '(device="cpu"), or give its case file to `ulpcheck judge`, which judges the saved output'
+        )
+    devices.available(conditions.device)
     isolate = conditions.isolate or must_isolate(bound, conditions.device)
     with (
         devices.flags_of(conditions.contract, conditions.device),
@@ -76,22 +72,16 @@ def kernel_for(recording: Recording, kernel: Callable[..., Any] | None) -> Kerne
 def examined(examiner: Examiner, case: Case) -> list[Judgement]:
     judgements = examiner.examine(case)
     if not judgements[-1].outcome.has_gradient:
-        raise BadType(
-            "this kernel cannot replay the case: the case has a backward pass, and the output no gradient"
-        )
+        raise BadType("this kernel cannot replay the case's backward pass: its output has no gradient")
     return judgements
 
 
 def moved(conditions: Conditions, device: str | torch.device | None) -> Conditions:
     if device is None:
         return conditions
-    place = named_device(device)
-    is_same_kind = place.type == conditions.device.partition(":")[0]
-    contract = (
-        conditions.contract
-        if is_same_kind
-        else devices.resolved(devices.unresolved(conditions.contract), place)
-    )
+    place, contract = devices.named(device), conditions.contract
+    if place.type != conditions.device.partition(":")[0]:
+        contract = devices.resolved(devices.unresolved(contract), place)
     return replace(conditions, device=str(place), contract=contract)
 
 
@@ -101,14 +91,6 @@ def _bound(recording: Recording, kernel: Callable[..., Any]) -> Kernel:
         return bind(recording.case.operator, kernel, recording.conditions.vary)
     except TypeError:
         return bind(recording.case.operator, kernel)
-
-
-def named_device(name: str | torch.device) -> torch.device:
-    """A device that need not be on this machine."""
-    try:
-        return torch.device(name)
-    except (RuntimeError, TypeError):
-        return devices.available(name)  # which says what is wrong with the name
 
 
 def is_here(device: str) -> bool:
@@ -123,10 +105,8 @@ def rejudged(recording: Recording, contract: Contract | None = None) -> Judgemen
     """A case file's saved output, judged with no kernel and no device."""
     if recording.outcome is None:
         raise BadValue("this holds no output to judge, only the inputs; use `ulpcheck replay`")
-    conditions = recording.conditions
-    if contract:  # what the device decided then, it still decides
-        switches = {
-            name: getattr(conditions.contract, name) for name, v in vars(contract).items() if v is None
-        }
-        contract = contract.replace(name=contract.name, **switches)
-    return judge(recording.case, recording.outcome, contract or conditions.contract)
+    own = recording.conditions.contract
+    contract = contract or own
+    # What the device decided then, it still decides.
+    switches = {name: getattr(own, name) for name, value in vars(contract).items() if value is None}
+    return judge(recording.case, recording.outcome, contract.replace(name=contract.name, **switches))
