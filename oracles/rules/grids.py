@@ -53,23 +53,19 @@ def on_a_grid(a: Ball, *, down: Monotone, up: Monotone) -> Ends:
     return down(low), up(high)
 
 
-def _of_a_cast(m: Machine, code: Ball, a: Ball) -> tuple[Array, Array, Array]:
-    """Where the cast is in doubt between finite codes; and the least and the greatest of those."""
-    low, high = map(m.arithmetic.working.round, _ends(a))
-    return (code.error > 0) & np.isfinite(code.error + low + high), low, high
-
-
-def _middle_code(m: Machine, code: Ball, a: Ball) -> Array:
-    if code.is_exact:
-        return code.value
-    is_in_doubt, low, high = _of_a_cast(m, code, a)
-    return np.where(is_in_doubt, m.numbers.lift(low / 2 + high / 2), code.value)
+def _middle_code(m: Machine, a: Ball) -> Array:
+    cast = m.arithmetic.working.round
+    low, high = map(cast, _ends(a))
+    is_finite = np.isfinite(a.error + low + high)
+    return m.numbers.lift(np.where(is_finite, low / 2 + high / 2, cast(m.numbers.lower(a.value))))
 
 
 @primitive(_middle_code)
-def admissible_codes(m: Machine, y: Ball, code: Ball, a: Ball) -> Array:
-    """Of `a`, whose nearest is `code`. That one's own bound would also admit its other neighbour."""
-    if code.is_exact:
+def quantise(m: Machine, y: Ball, a: Ball) -> Array:
+    """A cast to the node's format, as part of the meaning. It errs only where `a` may reach another code."""
+    if a.is_exact:
         return NO_ERROR
-    is_in_doubt, low, high = _of_a_cast(m, code, a)
-    return np.where(is_in_doubt, (high - low) * (_ROOM / 2), code.error)
+    low, high = map(m.arithmetic.working.round, _ends(a))
+    is_certain = (low == high) | (np.isnan(low) & np.isnan(high) & np.isnan(y.size))
+    half = np.where(is_certain, 0, (high - low) * (_ROOM / 2))
+    return np.where(np.isnan(half) | np.isinf(a.error), np.inf, half)

@@ -59,24 +59,6 @@ def stochastic(m: Machine, y: Ball, a: Ball, *, to: Format) -> Array:
     return widened(a, beyond_nearest(m.arithmetic, to, a.reach))
 
 
-def _nearest_code(m: Machine, a: Ball) -> Array:
-    """A number that float64 takes for a tie may lie to one side of it."""
-    near = m.numbers.lower(a.value)
-    side = np.nan_to_num(np.sign(m.numbers.lower(a.value - m.numbers.lift(near))))
-    return m.numbers.lift(m.arithmetic.working.round(near + side * FLOAT64.spacing(np.abs(near))))
-
-
-@primitive(_nearest_code)
-def quantise(m: Machine, y: Ball, a: Ball) -> Array:
-    """To the node's format, as part of the meaning. It errs only where `a` may reach another code."""
-    if a.is_exact:
-        return NO_ERROR
-    near, code = m.numbers.lower(a.value), m.numbers.lower(y.value)
-    ends = [m.arithmetic.working.round(near + way * a.error) for way in (-1, 1)]
-    gaps = [np.where((end == code) | (np.isnan(end) & np.isnan(code)), 0, np.abs(end - code)) for end in ends]
-    return np.where(np.isinf(a.error), np.inf, np.nan_to_num(np.maximum(*gaps), nan=np.inf, posinf=np.inf))
-
-
 def widened(ball: Ball, extra: Array | float) -> Array:
     """The bound of `ball` with more error. A NaN or infinity that the kernel must produce stays as it is."""
     error = asarray(ball.error + extra)

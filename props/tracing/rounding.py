@@ -22,8 +22,7 @@ def held(x: Bounded, format: Format | None, sharp: bool = False) -> Bounded:
         return x
     if format.quantises and not x.contract.is_stochastic:
         # torch's cast of a float64 goes by way of float32.
-        code = apply(rounding.quantise, before := held(x, FLOAT32, True), format=format)
-        return with_gradient(apply(grids.admissible_codes, code, before, format=format), (x, passed_on))
+        return with_gradient(apply(grids.quantise, held(x, FLOAT32, True), format=format), (x, passed_on))
     return with_gradient(rounded(x, format, sharp=sharp), (x, passed_on))
 
 
