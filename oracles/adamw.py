@@ -13,7 +13,6 @@ decayed weight in its own tensor, and read it again.
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOATS, Array
-from ulpcheck.oracles.functions import maximum, rounded, sqrt
+from ulpcheck.oracles.functions import maximum, saved, sqrt
 from ulpcheck.oracles.parts import adamw_scalars as scalars
 from ulpcheck.oracles.parts.tensor_lists import elementwise, stored_array
 from ulpcheck.oracles.rules.allowances import allowance, range_error
@@ -75,25 +74,20 @@ def adamw(
         if not weight_decay:
             moved = w - descent
         else:
-            moved = _written(w - descent, w) * kept if mode else _written(w * kept, w) - descent
+            own = FLOATS[stored_array(w).dtype.name]
+            moved = saved(w - descent, own) * kept if mode else saved(w * kept, own) - descent
         sizes = {"c1": float(c1.exact), "c2": float(c2.exact), "growth": max(1, lr) * max(1, weight_decay)}
         return new | {"params": moved.admitting(in_any_order, w, m, v, denominator, **sizes)}
 
     return elementwise(update, list(islice(cycle(missed_steps or [0]), len(params))), lists)
 
 
-def _written(x: Bounded, tensor: Bounded, **how: Any) -> Bounded:
-    """`x`, which a kernel in several stages writes to `tensor` and reads again."""
-    format = FLOATS[stored_array(tensor).dtype.name]
-    return rounded(x, format, **how) if x.arithmetic.rounds_between_stages(format) else x
-
-
 def _reread(x: Bounded, tensor: Bounded) -> Bounded:
-    """Likewise, but with no underflow, which only `loose` admits.
+    """`x`, which a kernel may write to `tensor` and read again. Only `loose` admits an underflow there.
 
     In float16 a first gradient of 1e-3 would leave v = 0, and make the step 100,000 times too long.
     """
-    return _written(x, tensor, scale=1, in_range=True)
+    return saved(x, FLOATS[stored_array(tensor).dtype.name], scale=1, in_range=True)
 
 
 @allowance
@@ -101,12 +95,7 @@ def in_any_order(
     arithmetic: Arithmetic, own: Ball, *operands: Ball, c1: float, c2: float, growth: float
 ) -> Array:
     """A weight is not judged if m/c1, m/denominator, v/c2 or weight_decay*w could overflow on the way."""
-
-    def overflow(w: Array, m: Array, v: Array, denominator: Array) -> Array:
-        direction = m / c1 / np.minimum(denominator, 1)
-        largest = np.maximum(growth * np.maximum(w, direction), v / c2)
-        return range_error(arithmetic, [largest], 0, headroom=2)  # for the sum of two of them
-
     w, m, v, denominator = (each.size for each in operands)
-    at_worst = overflow(w.max(), m.max(), v.max(), denominator.min())
-    return overflow(w, m, v, denominator) if at_worst else at_worst
+    direction = m / c1 / np.minimum(denominator, 1)
+    largest = np.maximum(growth * np.maximum(w, direction), v / c2)
+    return range_error(arithmetic, [largest], 0, headroom=2)  # for the sum of two of them

@@ -85,14 +85,6 @@ class Bounded:
         return self.node.origin if isinstance(self.node.origin, Leaf) else None
 
     @property
-    def gathers_in(self) -> Format | None:
-        return self.node.gathers_in
-
-    @gathers_in.setter
-    def gathers_in(self, format: Format | None) -> None:
-        self.node.gathers_in = format
-
-    @property
     def contract(self) -> Contract:
         return self.arithmetic.contract
 

@@ -11,7 +11,7 @@ from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.oracles.functions import passed_on, with_gradient
+from ulpcheck.oracles.functions import fitted, passed_on, with_gradient
 from ulpcheck.oracles.parts.windows import Sizes, Windows, per_axis, slides, sliding, spatial_sizes
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
@@ -22,9 +22,8 @@ def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Boun
         raise BadValue(
             f"input has shape {input.shape} and weight {weight.shape}; they must be (..., in) and (out, in)"
         )
-    _check_bias(bias, weight.shape[:-1])
     rows, outputs, width = math.prod(input.shape[:-1]), math.prod(weight.shape[:-1]), weight.shape[-1]
-    start = None if bias is None else bias.reshape(1, outputs, 1)
+    (start,) = fitted(weight.shape[:-1], (1, outputs, 1), bias=bias)
     x, w = input.reshape(rows, 1, width), weight.reshape(1, outputs, width)
     return _product(x, w, start, (2,), blas=True).reshape(input.shape[:-1] + weight.shape[:-1])
 
@@ -85,7 +84,6 @@ def _layer(input: Bounded, filters: Bounded, bias: Bounded | None, windows: Wind
     *batch, channels = input.shape[: -len(windows.inputs)]
     if channels != groups * inputs:
         raise BadValue(f"input has {channels} channels, but weight and groups need {groups * inputs}")
-    _check_bias(bias, (groups * outputs,))
     x = input.reshape(math.prod(batch), groups, inputs, math.prod(windows.inputs))
     return _correlate(x, filters, bias, windows).reshape(*batch, groups * outputs, *windows.outputs)
 
@@ -99,7 +97,7 @@ def _correlate(x: Bounded, filters: Bounded, bias: Bounded | None, windows: Wind
     (batch, groups, inputs, _), (positions, taps) = x.shape, windows.table.shape
     outputs, has_holes = filters.shape[1], not windows.inside.all()
     columns = windows.gather(x.detach(), 0).reshape(batch, groups, 1, inputs, positions, taps)
-    start = None if bias is None else bias.reshape(1, groups, outputs, 1, 1, 1)
+    (start,) = fitted((groups * outputs,), (1, groups, outputs, 1, 1, 1), bias=bias)
     weights = filters.reshape(1, groups, outputs, inputs, 1, taps)
     if has_holes:
         weights = with_gradient(weights, (weights, lambda g, _: g.admitting(holes_skipped)))
@@ -154,8 +152,7 @@ def _rounding_of_the_product(step: Step, y: Ball, bias: Ball) -> Array:
 @derived_bound
 def holes_skipped(arithmetic: Arithmetic, own: Ball) -> Array:
     """A kernel may skip the padding, or multiply its zeros by an infinity. So an exact NaN is not judged."""
-    is_open = np.isnan(own.size)
-    return np.where(is_open, np.inf, own.error) if is_open.any() else own.error
+    return np.where(np.isnan(own.size), np.inf, own.error)
 
 
 def _or_cropped_multiplied(gradient: Bounded, input: Bounded, rank: int) -> Bounded:
@@ -171,8 +168,3 @@ def _or_cropped_multiplied(gradient: Bounded, input: Bounded, rank: int) -> Boun
 def cropped_times_zero(arithmetic: Arithmetic, own: Ball, largest: Ball) -> Array:
     format = arithmetic.cut_to(convolution=True) or arithmetic.storage
     return np.where(largest.size >= format.overflow, np.inf, 0)
-
-
-def _check_bias(bias: Bounded | None, shape: Shape) -> None:
-    if bias is not None and bias.shape != shape:
-        raise BadValue(f"bias has shape {bias.shape}, but weight gives {shape}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -82,9 +82,10 @@ class Format:
             rounded = way(values / step) * step
         return np.where(np.abs(rounded) > self.largest, np.copysign(self.beyond, values), rounded)
 
-    def saturate(self, values: Array, way: Callable[[Array], Array] = np.rint) -> Array:
-        """Likewise, but whatever lies past the largest number becomes that."""
-        return self.round(np.clip(values, -self.largest, self.largest), way)
+    @cached_property
+    def saturating(self) -> "Format":
+        """The same numbers, but whatever lies past the largest becomes that."""
+        return replace(self, name=f"{self.name}, saturating", beyond=self.largest)
 
 
 FLOAT64 = Format("float64", 53, 1023)

@@ -9,10 +9,10 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, Dims, Operand, Pullback, apply, where
 from ulpcheck.oracles.engine import views
-from ulpcheck.oracles.engine.graph import Leaf, Positions, Reduction, Scan
+from ulpcheck.oracles.engine.graph import Leaf, Reduction, Scan
 from ulpcheck.oracles.engine.numbers import MP
 from ulpcheck.oracles.formats import Array, Format, Shape
-from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
+from ulpcheck.oracles.rules import elementwise, rounding, selection, sums
 
 _MOST_PADDING = 8
 
@@ -27,7 +27,11 @@ sin = partial(apply, elementwise.sin)
 cos = partial(apply, elementwise.cos)
 floor = partial(apply, elementwise.floor)
 arctan2 = partial(apply, elementwise.arctan2)
+power = partial(apply, elementwise.power)
 maximum = partial(apply, selection.maximum)
+isnan = partial(apply, selection.is_special, test=np.isnan)
+isinf = partial(apply, selection.is_special, test=np.isinf)
+isfinite = partial(apply, selection.is_special, test=np.isfinite)
 
 
 def cumsum(x: Bounded, dim: int) -> Bounded:
@@ -97,15 +101,12 @@ def concatenate(parts: Sequence[Bounded], dim: int) -> Bounded:
     return Bounded(views.Concatenate([part.node for part in parts], axis))
 
 
-def pick(x: Bounded, index: Bounded, axis: int) -> Bounded:
-    """The element of each row that `index` names, or else zero. `index` has `axis` at size 1."""
-    columns = Positions(x.arithmetic, x.shape, axis)
-    return Bounded(Reduction(indexing.pick, [x.node, columns, index.node], (axis,)))
-
-
-def put(values: Bounded, index: Bounded, axis: int, shape: Shape) -> Bounded:
-    """Zeros, with each row's value where `index` says: the transpose of `pick`. It has no gradient."""
-    return apply(indexing.put, values, Bounded(Positions(values.arithmetic, shape, axis)), index)
+def fitted(shape: Shape, aligned: Sequence[int], **tensors: Bounded | None) -> list[Bounded | None]:
+    """Optional tensors that must have `shape`, viewed so that they broadcast against the input."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.shape != shape:
+            raise BadValue(f"{name} has shape {tensor.shape}, but these arguments need {shape}")
+    return [None if tensor is None else tensor.reshape(aligned) for tensor in tensors.values()]
 
 
 def either(formula: Bounded, *alternatives: Bounded, **named: Bounded | None) -> Bounded:
@@ -130,9 +131,10 @@ def stored(x: Bounded) -> Bounded:
     return x if storage.holds(x.arithmetic.working) else rounded(x, storage)
 
 
-def saved(x: Bounded) -> Bounded:
-    """A result that forward keeps for backward: `stored`, if the contract admits that."""
-    return stored(x) if x.arithmetic.rounds_between_stages() else x
+def saved(x: Bounded, format: Format | None = None, **how: Any) -> Bounded:
+    """`x` as a kernel keeps it for backward or a later stage: rounded, if the contract admits that."""
+    format = format or x.arithmetic.storage
+    return rounded(x, format, **how) if x.arithmetic.rounds_between_stages(format) else x
 
 
 def with_gradient(result: Bounded, *sources: tuple[Bounded, Pullback]) -> Bounded:

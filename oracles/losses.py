@@ -37,9 +37,9 @@ from ulpcheck.oracles.bounded import Bounded, Dims, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import either, exp, rounded, with_gradient
+from ulpcheck.oracles.functions import either, exp, saved, with_gradient
 from ulpcheck.oracles.parts.loss_rows import Batch, Factors, product, staged
-from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged
+from ulpcheck.oracles.rules.allowances import allowance, more_roundings, unjudged, wider
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.oracles.softmax import SHIFT_ROUNDINGS, Softmax, base_two, shift, through_shift
 
@@ -177,8 +177,7 @@ class _CrossEntropy:
         if not dx.arithmetic.rounds_between_stages():
             return dx
         if self.is_upcast:  # a stored scale still costs only one more rounding of the result
-            dx = rounded(dx, dx.arithmetic.storage, scale=1, in_range=True)
-            return _stored_before_scaling(dx, batch.by_row(dy))
+            return _stored_before_scaling(saved(dx, scale=1, in_range=True), batch.by_row(dy))
         in_stages = self._from_probabilities(_recomputed(p, self.softmax), stored_scale or scale, staged)
         return either(_stored_before_scaling(dx, batch.by_row(dy)), in_stages=in_stages)
 
@@ -241,9 +240,5 @@ def _roundings_of_both(step: Step, p: Ball, y: Ball, logsumexp: Ball) -> Array:
 
 def _stored_before_scaling(dx: Bounded, dy: Bounded) -> Bounded:
     """A fused forward stores the gradient before it knows `dy`."""
-    return rounded(dx, dx.arithmetic.storage, scale=1, in_range=True).admitting(underflow_before_scaling, dy)
-
-
-@allowance
-def underflow_before_scaling(arithmetic: Arithmetic, dx: Ball, dy: Ball) -> Array:
-    return asarray(dy.size * (arithmetic.storage.smallest / 2))
+    lost = dx.arithmetic.storage.smallest / 2
+    return saved(dx, scale=1, in_range=True).admitting(wider, dy, times=lost, by="underflow before scaling")

@@ -19,7 +19,7 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
-from ulpcheck.oracles.functions import either, rounded, saved, sqrt, total
+from ulpcheck.oracles.functions import either, saved, sqrt, total
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 Axes = tuple[int, ...]
@@ -49,7 +49,7 @@ class Moments(NamedTuple):
         """The mean and rstd in backward, which may read those, the variance or the normalised row."""
         if not self.rstd.arithmetic.rounds_between_stages():
             return self.mean, self.rstd
-        in_the_row = rounded(self.rstd, self.rstd.arithmetic.storage, scale=1, in_range=True)
+        in_the_row = saved(self.rstd, scale=1, in_range=True)
         anew = 1 / sqrt(saved(self.variance) + self.eps)
         rstd = either(saved(self.rstd), saved_in_the_normalised_row=in_the_row, from_saved_variance=anew)
         return None if self.mean is None else saved(self.mean), rstd
@@ -152,7 +152,5 @@ class _Row:
 def two_pass_or_welford(arithmetic: Arithmetic, own: Ball, *balls: Ball, count: int, error: _Rule) -> Array:
     row = _Row(arithmetic, max(count, 1), *balls)
     found = error(row)
-    if np.isfinite(found).all():
-        return found
     is_required = ~own.numbers.is_finite(own.value) & np.isfinite(row.noise)
     return np.where(is_required, 0, np.where(np.isnan(found), np.inf, found))

@@ -26,8 +26,8 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Shape
-from ulpcheck.oracles.functions import either, saved, total, with_gradient
+from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array
+from ulpcheck.oracles.functions import either, fitted, saved, total, with_gradient
 from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings, range_error, unjudged
 
@@ -80,7 +80,7 @@ def group_norm(
         raise BadValue(f"num_groups={num_groups} must divide the {channels} channels of shape {input.shape}")
     groups = (num_groups, channels // num_groups)
     x, axes = input.reshape(input.shape[0], *groups, math.prod(input.shape[2:])), (2, 3)
-    affine = _fitted((channels,), (1, *groups, 1), weight=weight, bias=bias)
+    affine = fitted((channels,), (1, *groups, 1), weight=weight, bias=bias)
     return _normalised(x, axes, about_mean(x, axes, eps), affine).reshape(input.shape)
 
 
@@ -98,8 +98,8 @@ def batch_norm(
     """With running statistics, a dict of the output and their new values."""
     x, shape, space = input, (_channels(input),), tuple(range(2, input.ndim))
     axes, aligned = space if by_instance else (0, *space), (1, *shape, *[1] * len(space))
-    mean, variance = _fitted(shape, aligned, running_mean=running_mean, running_var=running_var)
-    affine = _fitted(shape, aligned, weight=weight, bias=bias)
+    mean, variance = fitted(shape, aligned, running_mean=running_mean, running_var=running_var)
+    affine = fitted(shape, aligned, weight=weight, bias=bias)
     if mean is None and variance is None and training:
         return _normalised(x, axes, about_mean(x, axes, eps), affine)
     if mean is None or variance is None:
@@ -267,21 +267,13 @@ def _trailing(x: Bounded, sizes: int | Sequence[int] | None, **affine: Bounded |
     if not shape or x.shape[-len(shape) :] != shape:
         raise BadValue(f"normalized_shape={shape} must be one or more last sizes of input's shape {x.shape}")
     first = x.ndim - len(shape)
-    return tuple(range(first, x.ndim)), _fitted(shape, (1,) * first + shape, **affine)
+    return tuple(range(first, x.ndim)), fitted(shape, (1,) * first + shape, **affine)
 
 
 def _channels(x: Bounded) -> int:
     if x.ndim < 2:
         raise BadValue(f"input must have shape (batch, channels, ...), not {x.shape}")
     return x.shape[1]
-
-
-def _fitted(shape: Shape, aligned: Shape, **tensors: Bounded | None) -> list[Bounded | None]:
-    """Tensors that must have `shape`, viewed so that they broadcast against the input."""
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.shape != shape:
-            raise BadValue(f"{name} has shape {tensor.shape}, but these arguments need {shape}")
-    return [None if tensor is None else tensor.reshape(aligned) for tensor in tensors.values()]
 
 
 def _shared_axes(parameter: Bounded, x: Bounded) -> Axes:

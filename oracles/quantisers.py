@@ -17,9 +17,9 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import E8M0, ELEMENTS, Array, Format
-from ulpcheck.oracles.functions import maximum, undefined
+from ulpcheck.oracles.functions import isfinite, isnan, maximum, undefined
 from ulpcheck.oracles.parts.blocks import Block, Blocks
-from ulpcheck.oracles.rules import grids, selection
+from ulpcheck.oracles.rules import grids
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
 MODES = ("floor", "rceil", "even", "ceil")
@@ -48,7 +48,7 @@ class Quantised(NamedTuple):
 
     def codes(self, how: Conventions) -> Bounded:
         ways = (np.floor, np.ceil) if how.stochastic else (np.rint, np.rint)
-        down, up = (partial(ELEMENTS[how.format].saturate, way=each) for each in ways)
+        down, up = (partial(ELEMENTS[how.format].saturating.round, way=each) for each in ways)
         return apply(grids.on_a_grid, self.quotient, down=down, up=up)
 
 
@@ -58,7 +58,7 @@ def results(
     """A NaN must stay one. Kernels agree on nothing else in its block, or in that of an infinity."""
     found = quantiser(input, scale, how := Conventions(**options), {})
     codes = _if_finite(found.codes(how), found.top)
-    return found.scales | {"codes": where(_is(np.isnan, input), np.nan, codes)}
+    return found.scales | {"codes": where(isnan(input.exact()), np.nan, codes)}
 
 
 def quantize(input: Bounded, scale: Bounded | None, how: Conventions, chosen: Chosen) -> Quantised:
@@ -152,7 +152,7 @@ def _power_of_two(how: Conventions, least: float, size: Array) -> Array:
 
 
 def _e4m3_scale(least: float, wanted: Array) -> Array:
-    return E4M3.saturate(np.maximum(wanted, least))
+    return E4M3.saturating.round(np.maximum(wanted, least))
 
 
 def _may_vanish(size: Bounded, divisor: float) -> Bounded:
@@ -163,6 +163,10 @@ def _or_any(scales: Bounded, condition: Bounded) -> Bounded:
     """Every finite scale gives a block of zeros its value."""
     largest = scales.constant(E8M0.largest).exact()
     return where(condition, _between(-largest, largest), scales)
+
+
+def _if_finite(x: Bounded, amax: Bounded) -> Bounded:
+    return undefined(x, where(isfinite(amax.exact()), 0, 1), "its block has a NaN or an infinity")
 
 
 def _before_storing(scales: Bounded) -> Bounded:
@@ -211,15 +215,3 @@ def exact_by_a_power_of_two(arithmetic: Arithmetic, own: Ball, x: Ball, scale: B
 
 def _is_power_of_two(size: Array, format: Format) -> Array:
     return asarray((np.frexp(size)[0] == 0.5) & (size >= format.smallest_normal))
-
-
-# NaN and infinity
-
-
-def _is(test: Any, x: Bounded) -> Bounded:
-    return apply(selection.is_special, x.exact(), test=test)
-
-
-def _if_finite(x: Bounded, amax: Bounded) -> Bounded:
-    is_nonfinite = maximum(_is(np.isnan, amax), _is(np.isinf, amax))
-    return undefined(x, is_nonfinite, "its block has a NaN or an infinity")

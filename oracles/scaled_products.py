@@ -17,12 +17,11 @@ from ulpcheck.oracles.contracts import HOPPER, Contract
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
-from ulpcheck.oracles.engine.tables import PULLBACKS, primitive, unchanged, without_error
+from ulpcheck.oracles.engine.tables import primitive, without_error
 from ulpcheck.oracles.formats import ELEMENTS, FLOAT8, FLOAT32, FLOATS, Array, Format, Shape
 from ulpcheck.oracles.functions import concatenate, maximum
 from ulpcheck.oracles.parts.blocks import Blocks
 from ulpcheck.oracles.rules.allowances import allowance
-from ulpcheck.oracles.rules.rounding import widened
 from ulpcheck.oracles.rules.sums import Axes, contract
 
 # The fewest products in one step: Ada's. Hopper's 32 cut the running sum half as often.
@@ -188,7 +187,7 @@ def _on_a_tensor_core(total: Bounded, first: _Operand, second: _Operand, every: 
     powers = (0, 1, 2) if total.arithmetic.simulated else (0, 1)
     sums = [Bounded(Reduction(sum_of_powers, [x, y], (1,), power=power)) for power in powers]
     run = min(terms, every) if isinstance(every, int) else terms
-    return apply(cut_off, total, *sums, bits=bits, run=run, terms=terms)
+    return total.admitting(cut_off, *sums, bits=bits, run=run, terms=terms)
 
 
 @without_error
@@ -199,9 +198,9 @@ def sum_of_powers(m: Machine, a: Ball, b: Ball, axes: Axes, power: int) -> Array
     return m.numbers.lift(contract(first, second, axes))
 
 
-@primitive(unchanged)
+@allowance
 def cut_off(
-    m: Machine, y: Ball, own: Ball, count: Ball, mass: Ball, *_: Ball, bits: int, run: int, terms: int
+    arithmetic: Arithmetic, own: Ball, count: Ball, mass: Ball, *_: Ball, bits: int, run: int, terms: int
 ) -> Array:
     """Each cut loses less than 2^-bits of its run's mass: one for each term, and two for each step.
 
@@ -210,10 +209,7 @@ def cut_off(
     products = np.minimum(count.size, run)
     steps = np.minimum(count.size, math.ceil(run / LEAST_STEP))
     share = (products + steps) * 2.0**-bits + steps * max(2.0**-bits, 2 * FLOAT32.unit)
-    return widened(own, np.minimum(share, 1) * mass.size)
-
-
-PULLBACKS[cut_off] = (lambda g, *_, **__: g,)
+    return asarray(np.minimum(share, 1) * mass.size)
 
 
 @noise_of(cut_off)

@@ -31,13 +31,18 @@ class Chance(NamedTuple):
     def sign(self) -> float:
         return 1.0 if self.coin < 0.5 else -1.0
 
-    def rounding(self, value: Array, most: Array | float) -> Array:
+    def rounding(self, value: Array, most: Array | float, phase: float = 0) -> Array:
         """That of rounding to nearest, on a random grid whose half step is about `most`."""
-        return self._to_grid(value, most, 0.0)
+        step = FLOAT64.spacing(asarray(most)) * ((1 + _STRETCH * self.stretch) / FLOAT64.unit)
+        steps = value / step + phase
+        error = asarray((np.rint(steps) - steps) * step, dtype=np.float64)
+        if np.isfinite(error.sum()):
+            return error
+        return np.where(np.less(most, FLOAT64.smallest_normal), 0, error)
 
     def scattered(self, value: Array, most: Array | float) -> Array:
         """Likewise, but as large for a value of zero as for any other."""
-        return self._to_grid(value, most, self.phase)
+        return self.rounding(value, most, self.phase)
 
     def by_position(self, size: Array) -> Array:
         """Up to `size`, and different even for equal numbers, as where a sum's order follows its place."""
@@ -48,11 +53,3 @@ class Chance(NamedTuple):
         """The same way in every element: up or down, or else towards zero or away from it."""
         signed = np.multiply(size, self.sign)
         return asarray(signed if self.pattern < 0.5 else signed * np.copysign(1.0, value))
-
-    def _to_grid(self, value: Array, most: Array | float, phase: float) -> Array:
-        step = FLOAT64.spacing(asarray(most)) * ((1 + _STRETCH * self.stretch) / FLOAT64.unit)
-        steps = value / step + phase
-        error = asarray((np.rint(steps) - steps) * step, dtype=np.float64)
-        return (
-            error if np.isfinite(error.sum()) else np.where(np.less(most, FLOAT64.smallest_normal), 0, error)
-        )

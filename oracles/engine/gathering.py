@@ -20,27 +20,20 @@ class Gathering(Node):
         self._tallies: dict[Region, Tally] = {}
         self._ball: Ball
 
-    def request(self, terms: Region) -> tuple[Node, Region]:
-        """Results whose terms are all in one of several tiles are finished there, for others to share."""
-        is_finished = terms != self.terms and terms == self.reduction.spanned(terms)
-        return (self.reduction, self.reduction.result_of(terms)) if is_finished else (self, terms)
-
     def read(self, reading: Values, region: Region, *operands: Ball) -> Any:
         folded = self.reduction.folded
         return reading.fold(self.reduction, *operands[:folded]), operands[folded:]
 
     @np.errstate(all="ignore")
     def add(self, reading: Values, terms: Region, found: Any) -> None:
-        """`found` is what the request for those terms gave."""
-        node, region = self.reduction, self.reduction.result_of(terms)
-        if isinstance(found, Ball):
-            return self._place(region, found)
-        tally, start = found
+        """`found` is what was read of those terms."""
+        node, region, (tally, start) = self.reduction, self.reduction.result_of(terms), found
         if region in self._tallies:
             tally = reading.join(node, self._tallies.pop(region), tally)
         if all(terms[axis][1] == node.space[axis] for axis in node.axes):  # they are the last
-            return self._place(region, reading.finish(node, tally, *start))
-        self._tallies[region] = tally
+            self._place(region, reading.finish(node, tally, *start))
+        else:
+            self._tallies[region] = tally
 
     def result(self) -> Ball:
         return self._ball if self._ball.error.any() else self._ball.exact()

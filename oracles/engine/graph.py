@@ -11,8 +11,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.regions import (
@@ -72,13 +70,13 @@ class Node:
 
 
 class Leaf(Node):
-    """An array that the formula is given. A blank one holds zeros, in a graph that gives only shapes."""
+    """An array that the formula is given."""
 
     def __init__(
         self, primitive: Primitive, arithmetic: Arithmetic, array: Array, name: str = "", **params: Any
     ) -> None:
         super().__init__(primitive, (), array.shape, params, arithmetic=arithmetic)
-        self._array, self.dtype, self.name, self.is_blank = array, array.dtype, name, False
+        self._array, self.dtype, self.name = array, array.dtype, name
 
     @property
     def array(self) -> Array:
@@ -87,18 +85,6 @@ class Leaf(Node):
 
     def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
         return reading.step(self, cut(self.array, region))
-
-
-class Positions(Node):
-    """0, 1, 2, ... along one axis, made a region at a time. They stay in float64 under every evaluator."""
-
-    def __init__(self, arithmetic: Arithmetic, shape: Shape, axis: int) -> None:
-        shape = tuple(size if each == axis else 1 for each, size in enumerate(shape))
-        super().__init__(Primitive("positions"), (), shape, {"axis": axis}, arithmetic=arithmetic)
-
-    def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:
-        positions = np.arange(*region[self.params["axis"]], dtype=np.float64)
-        return Ball(reading.numbers, positions.reshape(extent(region)))
 
 
 class Pointwise(Node):

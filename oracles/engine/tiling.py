@@ -60,14 +60,11 @@ class Evaluation:
         self._kept: Given = {}  # it is replaced and never changed, so threads need no lock
         self._owner = threading.get_ident()
 
-    def pieces(self) -> Iterator[tuple[int, Region, Ball]]:
-        """Every element of every node once: the node's position, a region of it, and the ball there."""
-        return self.digests(lambda position, ball: ball)
-
     def digests(self, digest: Callable[..., T], *beside: Sequence[Array]) -> Iterator[tuple[int, Region, T]]:
-        """As `pieces`, with `digest(position, ball, *arrays)` in place of each ball.
+        """Every element of every node once: the node's position, a region of it, and the digest there.
 
-        It gets that region of each of the node's arrays `beside`, and may run in any thread.
+        That is `digest(position, ball, *arrays)`, with that region of each of the node's arrays `beside`. It
+        may run in any thread.
         """
         positions: dict[Node, list[int]] = {}
         for position, node in enumerate(self.nodes):
@@ -152,11 +149,10 @@ class Evaluation:
         return dict(zip(shared, self.balls(shared), strict=True))
 
     def _tile(self, steady: Given, size: int, digested: Any, tile: list[Request]) -> list[Any]:
-        requests = [node.request(box) if isinstance(node, Gathering) else (node, box) for node, box in tile]
         with _computing():
             return [
                 (node, box, found if isinstance(node, Gathering) else list(digested(node, box, found)))
-                for (node, box), found in zip(tile, self.balls(requests, steady, size), strict=True)
+                for (node, box), found in zip(tile, self.balls(tile, steady, size), strict=True)
             ]
 
     def _is_long(self, node: Node, region: Region, size: int = 0) -> bool:

@@ -21,7 +21,7 @@ from ulpcheck.oracles.engine.regions import (
     with_span,
 )
 from ulpcheck.oracles.engine.tables import Primitive
-from ulpcheck.oracles.formats import Array, Format, Shape
+from ulpcheck.oracles.formats import Array, Shape
 
 WITH_GRADIENT, EXPAND, PIECE = Primitive("with_gradient"), Primitive("expand"), Primitive("piece")
 PERMUTE, TAKE = Primitive("permute"), Primitive("take")
@@ -49,11 +49,7 @@ class WithGradient(View):
 
 
 class Held(WithGradient):
-    """A tensor of torch's. Each part of its gradient is in `format`, and each sum of them is rounded."""
-
-    def __init__(self, operand: Node, sources: Sequence[tuple[Node, Any]], format: Format) -> None:
-        super().__init__(operand, sources)
-        self.gathers_in = format
+    """A tensor of torch's. Each part of its gradient is in `gathers_in`, and each sum of them is rounded."""
 
 
 class Expand(View):

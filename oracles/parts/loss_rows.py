@@ -4,9 +4,12 @@ import math
 import operator
 from functools import partial, reduce
 
+import numpy as np
+
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, apply, where
-from ulpcheck.oracles.functions import either, pick, put, rounded
+from ulpcheck.oracles.engine.graph import Reduction
+from ulpcheck.oracles.functions import either, fitted, saved
 from ulpcheck.oracles.rules import indexing
 from ulpcheck.oracles.rules.allowances import factors_in_any_order
 from ulpcheck.oracles.rules.elementwise import multiply
@@ -26,9 +29,7 @@ def staged(x: Bounded, overflows: bool = True) -> Bounded:
 
     A total that merely grows with the sizes must not overflow there, so it gets `overflows=False`.
     """
-    if not x.arithmetic.rounds_between_stages():
-        return x
-    return rounded(x, x.arithmetic.storage, sharp=True, in_range=not overflows)
+    return saved(x, sharp=True, in_range=not overflows)
 
 
 class Batch:
@@ -38,26 +39,28 @@ class Batch:
         self, x: Bounded, target: Bounded, weight: Bounded | None, ignore_index: int, reduction: str
     ) -> None:
         self.x, self.reduction, self.axis = x, reduction, min(x.ndim - 1, 1)
-        self._check(target, weight, ignore_index)
-        self.index: Bounded | None = None
-        if target.shape == x.shape:
+        self.index = self._checked_index(target, ignore_index)
+        if self.index is None:
             self.kept = x.constant(1).expand((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
         else:
-            self.index = apply(indexing.kept_index, target.unsqueeze(self.axis), ignored=float(ignore_index))
             self.kept = (self.index >= 0).exact()
         along_classes = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
-        self.class_weight: Factors = [] if weight is None else [weight.reshape(along_classes)]
+        self._classes = x.constant(np.arange(x.shape[self.axis], dtype=np.int32).reshape(along_classes))
+        (weight,) = fitted((x.shape[self.axis],), along_classes, weight=weight)
+        self.class_weight: Factors = [] if weight is None else [weight]
         self.row_weight: Factors = [] if self.index is None else list(map(self.pick, self.class_weight))
         total = (self.row_weight[0] if self.row_weight else self.kept).sum(same_terms=True)
         self._share, self._stored_total = where(self.kept, 1 / total, 0), staged(total, overflows=False)
 
     def pick(self, x: Bounded) -> Bounded:
+        """Each row's element at its target, or else zero."""
         assert self.index is not None
-        return pick(x, self.index, self.axis)
+        return Bounded(Reduction(indexing.pick, [x.node, self._classes.node, self.index.node], (self.axis,)))
 
     def put(self, values: Bounded) -> Bounded:
+        """The transpose of `pick`. It has no gradient."""
         assert self.index is not None
-        return put(values, self.index, self.axis, self.x.shape)
+        return apply(indexing.put, values, self._classes, self.index)
 
     def by_row(self, dy: Bounded) -> Bounded:
         """The upstream gradient of each row, before a mean divides it."""
@@ -91,30 +94,28 @@ class Batch:
         stored = where(self.kept, staged(dy / self._stored_total), 0)
         return [self._share, dy], [stored] if dy.arithmetic.rounds_between_stages() else []
 
-    def _check(self, target: Bounded, weight: Bounded | None, ignore_index: int) -> None:
+    def _checked_index(self, target: Bounded, ignore_index: int) -> Bounded | None:
+        """An ignored row's is -1, which names no class."""
         shape, axis = self.x.shape, self.axis
         if not shape or not shape[axis]:
             raise BadValue(f"input has shape {shape}; it must be (C,) or (N, C, ...) with C at least 1")
         if self.reduction not in ("none", "sum", "mean"):
             raise BadValue(f"reduction must be 'none', 'sum' or 'mean', not {self.reduction!r}")
         rows, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
-        if weight is not None and weight.shape != (classes,):
-            raise BadValue(f"weight has shape {weight.shape}; input's classes need ({classes},)")
-
-        leaf = target.leaf
-        is_index = target.shape != shape if leaf is None else leaf.dtype.kind in "iu"
-        if target.shape != (rows if is_index else shape):
+        leaf = target.leaf if target.leaf and target.leaf.dtype.kind in "iu" else None
+        if target.shape != (rows if leaf else shape):
             raise BadValue(
-                f"target holds {'integers' if is_index else 'floats'} of shape {target.shape}; it must be "
+                f"target holds {'integers' if leaf else 'floats'} of shape {target.shape}; it must be "
                 f"integers of shape {rows}, or for cross_entropy probabilities of input's shape {shape}"
             )
-        if not is_index and ignore_index >= 0:
-            raise BadValue("a target of probabilities has no class to ignore; leave out ignore_index")
-        if is_index and leaf and not leaf.is_blank:
-            given = leaf.array
-            outside = given[((given < 0) | (given >= classes)) & (given != ignore_index)]
-            if outside.size:
-                raise BadValue(
-                    f"target {outside[0]} is neither a class from 0 to {classes - 1} nor "
-                    f"ignore_index={ignore_index}; if it marks padding, pass it as ignore_index"
-                )
+        if not leaf:
+            if ignore_index >= 0:
+                raise BadValue("a target of probabilities has no class to ignore; leave out ignore_index")
+            return None
+        given = leaf.array.astype(np.int64)
+        if (outside := given[((given < 0) | (given >= classes)) & (given != ignore_index)]).size:
+            raise BadValue(
+                f"target {outside[0]} is neither a class from 0 to {classes - 1} nor "
+                f"ignore_index={ignore_index}; if it marks padding, pass it as ignore_index"
+            )
+        return self.x.constant(np.where(given == ignore_index, -1, given)).unsqueeze(axis)

@@ -16,7 +16,6 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, apply
 from ulpcheck.oracles.engine.ball import Ball, Machine
 from ulpcheck.oracles.engine.graph import Node, Reduction
@@ -28,14 +27,13 @@ from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.parts.rewriting import (
     bounds_of,
     found_later,
-    largest_finite,
     largest_of,
     nodes_of,
     rewritten,
     with_operands,
 )
 from ulpcheck.oracles.rules import elementwise, selection, sums
-from ulpcheck.oracles.rules.allowances import allowance, range_error, wider
+from ulpcheck.oracles.rules.allowances import factors_in_any_order, range_error, wider
 
 # A leverage below this root of the largest number is not worth tracing: in float32 it admits 5e-29 at most.
 _NEGLIGIBLE_ROOT = 4
@@ -49,12 +47,12 @@ _OF_SIGNS = (elementwise.negate, elementwise.absolute)
 
 def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
     """`result` of the stored `arguments`, with that range error in its bound and in its gradients'."""
-    floating = {each: leaf for each in arguments if (leaf := each.leaf) and leaf.dtype.name in FLOATS}
+    floating = [each for each in arguments if each.leaf and each.leaf.dtype.name in FLOATS]
     arithmetic = result.arithmetic
 
     @cache
     def largest_arguments() -> list[float]:
-        return [largest_finite(np.abs(leaf.array)) for leaf in floating.values()]
+        return [largest_of([each]) for each in floating]
 
     @cache
     @np.errstate(all="ignore")
@@ -65,7 +63,7 @@ def in_any_grouping(result: Bounded, arguments: Sequence[Bounded]) -> Bounded:
         by_arguments = range_error(arithmetic, [1, *factors], 1)
         if math.prod(factors) <= arithmetic.working.largest ** (1 / _NEGLIGIBLE_ROOT):
             return [by_arguments] * max(len(floating), 1)
-        plain = [result] if g is None else gradients([(result, g)], [*floating])
+        plain = [result] if g is None else gradients([(result, g)], floating)
         bounds = bounds_of([*plain, *_regrouped(plain)])
         pairs = zip(bounds[: len(plain)], bounds[len(plain) :], strict=True)
         return [np.fmin(by_arguments, np.maximum(wide - own, 0)) for own, wide in pairs]
@@ -90,15 +88,9 @@ def _regrouped(results: Sequence[Bounded]) -> list[Bounded]:
         leverages[node] = _leverage(node, [leverages[each] for each in node.operands])
         if node.primitive not in _REGROUPED:
             return twin
-        return Bounded(twin).admitting(partial_products, leverages[node], terms=terms).node
+        return Bounded(twin).admitting(factors_in_any_order, leverages[node], terms=terms).node
 
     return rewritten(results, change)
-
-
-@allowance
-def partial_products(arithmetic: Arithmetic, own: Ball, its_leverage: Ball, *, terms: int) -> Array:
-    """A factor may move into a sum or out of it, so each of `terms` may underflow, or all add up first."""
-    return range_error(arithmetic, [its_leverage.size], terms, headroom=terms)
 
 
 def _leverage(node: Node, operands: list[Bounded]) -> Bounded:

@@ -27,7 +27,7 @@ from ulpcheck.oracles.engine.tables import JOINS, define, without_error
 from ulpcheck.oracles.engine.views import View
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
 from ulpcheck.oracles.functions import rounded
-from ulpcheck.oracles.parts.rewriting import computing, nodes_of, rewritten, with_operands
+from ulpcheck.oracles.parts.rewriting import computing, finite, nodes_of, rewritten, with_operands
 from ulpcheck.oracles.rules import elementwise, rounding, sums
 from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 
@@ -174,16 +174,11 @@ def neighbours(x: Bounded, axes: Sequence[int]) -> Bounded:
     return apply(larger_size, x, rms(x, pooled), times=max(ENOUGH / max(count, 1), 1))
 
 
-def _finite_sizes(ball: Ball) -> Array:
-    sizes = ball.size
-    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)
-
-
 @without_error
 def larger_size(m: Machine, a: Ball, b: Ball, times: float) -> Array:
     # An underflow costs a rounding of the least normal number. This size admits REPEATS of them.
     least = m.arithmetic.storage.smallest_normal * REPEATS / ROUNDINGS
-    return m.numbers.lift(np.maximum(np.maximum(_finite_sizes(a), b.size) * times, least))
+    return m.numbers.lift(np.maximum(np.maximum(finite(a.size), b.size) * times, least))
 
 
 def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:
@@ -195,7 +190,7 @@ def rms(x: Bounded, axes: tuple[int, ...], times: float = 1) -> Bounded:
 @without_error
 def scaled_norm(m: Machine, a: Ball, axes: tuple[int, ...], times: float) -> Array:
     """Of numbers whose squares could leave the range. It is for rules to read; no kernel computes it."""
-    sizes = _finite_sizes(a)
+    sizes = finite(a.size)
     top = sizes.max(axes, keepdims=True, initial=FLOAT64.smallest_normal)
     return m.numbers.lift(top * (times * np.sqrt(((sizes / top) ** 2).sum(axes, keepdims=True))))
 

@@ -51,7 +51,7 @@ def rewritten(results: Sequence[Bounded], change: Callable[[Node, Node], Node]) 
 def _pieces(results: Sequence[Bounded], reading: type[Values]) -> Iterator[tuple[int, Any, Ball]]:
     """Each with its result's position, and its index in that. What the results share is computed once."""
     evaluation = Evaluation(screen_for(results[0].arithmetic), [each.node for each in results], reading)
-    for position, region, ball in evaluation.pieces():
+    for position, region, ball in evaluation.digests(lambda position, ball: ball):
         yield position, tuple(slice(*span) for span in region), ball
 
 
@@ -82,12 +82,12 @@ def bounds_of(results: Sequence[Bounded]) -> list[Array]:
 @np.errstate(all="ignore")
 def largest_of(results: Sequence[Bounded]) -> float:
     """The largest finite magnitude in any of them, or 0."""
-    return max((largest_finite(ball.size) for _, _, ball in _pieces(results, Values)), default=0)
+    return float(max((finite(x.size).max(initial=0) for _, _, x in _pieces(results, Values)), default=0))
 
 
-def largest_finite(sizes: Array) -> float:
-    top = sizes.max(initial=0)
-    return float(top if np.isfinite(top) else sizes.max(initial=0, where=np.isfinite(sizes)))
+def finite(sizes: Array) -> Array:
+    """With zero in place of each that is not."""
+    return sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0)
 
 
 def values_of(results: Sequence[Bounded]) -> list[Array]:

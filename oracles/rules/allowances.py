@@ -72,11 +72,17 @@ def range_error(
 
 
 @allowance
-def factors_in_any_order(arithmetic: Arithmetic, own: Ball, *factors: Ball) -> Array:
-    return range_error(arithmetic, [each.reach for each in factors], len(factors))
+def factors_in_any_order(arithmetic: Arithmetic, own: Ball, *factors: Ball, terms: int = 0) -> Array:
+    """A factor may move into a sum of `terms` or out of it, so each may underflow, or all add up first."""
+    return range_error(arithmetic, [each.reach for each in factors], terms or len(factors), terms or 1)
 
 
 @allowance
-def wider(arithmetic: Arithmetic, own: Ball, extra: Ball, *, by: str) -> Array:
+def wider(arithmetic: Arithmetic, own: Ball, extra: Ball, *, by: str, times: float = 1) -> Array:
     """By an error that was found some other way."""
-    return extra.size
+    return asarray(times * extra.size)
+
+
+@derived_bound
+def at_least(arithmetic: Arithmetic, own: Ball, *sizes: Ball, by: str, times: float = 1) -> Array:
+    return reduce(np.maximum, [times * each.size for each in sizes], own.error)

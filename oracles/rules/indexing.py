@@ -1,18 +1,19 @@
 """Reading and writing one element of each row, with no rounding and no one-hot array.
 
-An index has the array's rank, with the axis at size 1. An entry outside the axis names no element.
+`columns` numbers the elements along the axis. An index has the array's rank, with that axis at size 1. An
+entry outside the axis names no element.
 """
 
 import numpy as np
 
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import primitive, without_error
+from ulpcheck.oracles.engine.tables import primitive
 from ulpcheck.oracles.formats import Array
 
 
 def _taken(m: Machine, rows: Array, columns: Ball, index: Ball, axis: int) -> Array:
-    here, wanted = columns.value.ravel(), m.numbers.lower(index.value)
+    here, wanted = columns.size.ravel(), m.numbers.lower(index.value)
     place = np.minimum(np.searchsorted(here, wanted), here.size - 1)
     return np.where(here[place] == wanted, np.take_along_axis(rows, place, axis), 0)
 
@@ -28,17 +29,10 @@ def pick(m: Machine, y: Ball, rows: Ball, columns: Ball, index: Ball, axes: tupl
 
 
 def _is_named(m: Machine, columns: Ball, index: Ball) -> Array:
-    return asarray(columns.value == m.numbers.lower(index.value))
+    return asarray(columns.size == m.numbers.lower(index.value))
 
 
 @primitive(lambda m, each, *place: np.where(_is_named(m, *place), each.value, m.numbers.lift(np.zeros(()))))
 def put(m: Machine, y: Ball, each: Ball, columns: Ball, index: Ball) -> Array:
     """A value that may have overflowed spoils its row, if the kernel multiplies it by a one-hot one."""
     return np.where(_is_named(m, columns, index), each.error, np.where(np.isinf(each.error), np.inf, 0))
-
-
-@without_error
-def kept_index(m: Machine, index: Ball, ignored: float) -> Array:
-    """The index, or where that is ignored -1, which names no element. No format rounds an integer."""
-    given = m.numbers.lower(index.value)
-    return m.numbers.lift(np.where(given == ignored, -1, given))

@@ -7,7 +7,7 @@ import numpy as np
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
-from ulpcheck.oracles.engine.tables import primitive, unchanged
+from ulpcheck.oracles.engine.tables import define, primitive, unchanged
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array, Format
 
 
@@ -71,18 +71,28 @@ def _lifted(m: Machine, array: Array, **params: Any) -> Array:
     return m.numbers.lift(array)
 
 
-@primitive(_lifted)
-def load(m: Machine, y: Ball, array: Array, source: Format | None) -> Array:
+def _loading_error(m: Machine, y: Ball, array: Array, source: Format | None) -> Array:
     """A stored number, read into the working format. With no `source` it is an index or a mask, and exact."""
     if source is None:
         return NO_ERROR
-    return _loading_error(m.arithmetic, y, source)
+    arithmetic = m.arithmetic
+    error = NO_ERROR if arithmetic.working.holds(source) else _conversion_error(y.size, arithmetic.working)
+    normal = arithmetic.registers.smallest_normal * arithmetic.contract.flush_to_zero
+    normal = max(normal, arithmetic.flushed_in_storage(source))
+    if source.smallest < normal and not y.size.min(initial=np.inf) >= normal:
+        subnormal = y.size < normal
+        if (subnormal & (y.size > 0)).any():
+            return np.where(subnormal, y.size, error)
+    return error
+
+
+load = define("load", _lifted, _loading_error)
 
 
 @primitive(_lifted)
 def scalar(m: Machine, y: Ball, array: Array) -> Array:
     """A scalar argument, which a kernel may declare as `float` whatever its tensors' format."""
-    error = _loading_error(m.arithmetic, y, FLOAT64)
+    error = _loading_error(m, y, array, FLOAT64)
     if m.arithmetic.contract.float32_scalars and m.arithmetic.working is not FLOAT32:
         return asarray(error + _conversion_error(y.size, FLOAT32))
     return error
@@ -92,17 +102,6 @@ def scalar(m: Machine, y: Ball, array: Array) -> Array:
 def number(m: Machine, y: Ball, nearest: Array, exact: Any, error: float) -> Array:
     """One of mpmath's numbers, such as pi, with the error of the kernel's own."""
     return asarray(error)
-
-
-def _loading_error(arithmetic: Arithmetic, y: Ball, source: Format) -> Array:
-    error = NO_ERROR if arithmetic.working.holds(source) else _conversion_error(y.size, arithmetic.working)
-    normal = arithmetic.registers.smallest_normal * arithmetic.contract.flush_to_zero
-    normal = max(normal, arithmetic.flushed_in_storage(source))
-    if source.smallest < normal and not y.size.min(initial=np.inf) >= normal:
-        subnormal = y.size < normal
-        if (subnormal & (y.size > 0)).any():
-            return np.where(subnormal, y.size, error)
-    return error
 
 
 def _conversion_error(size: Array, target: Format) -> Array:

@@ -34,7 +34,7 @@ def select(m: Machine, y: Ball, condition: Ball, a: Ball, b: Ball) -> Array:
 
 @primitive(lambda m, a, test: m.numbers.lift(test(np.where(m.numbers.is_finite(a.value), 0, a.size))))
 def is_special(m: Machine, y: Ball, a: Ball, test: Callable[[Array], Array]) -> Array:
-    """`test` is numpy's isnan or isinf. Only a number that may have overflowed is in doubt."""
+    """`test` is numpy's isnan, isinf or isfinite. Only a number that may have overflowed is in doubt."""
     return np.isinf(a.error) * 1.0 if np.isinf(a.error).any() else NO_ERROR
 
 

@@ -13,7 +13,7 @@ With S the sum of the terms' magnitudes, the rounding error of a sum is the leas
 
 import math
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.engine.ball import NO_ERROR, Ball, Machine
 from ulpcheck.oracles.engine.regions import broadcast_shapes
 from ulpcheck.oracles.engine.tables import SUM_BOUNDS, Summing, added, define, primitive, without_error
-from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format, Shape
+from ulpcheck.oracles.formats import FLOAT16, FLOAT32, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error, widened
 
 Axes = tuple[int, ...]
@@ -247,26 +247,19 @@ def equal_pairs(terms: Array, axes: Axes) -> Array:
 
 def contract(a: Array, b: Array, axes: Axes) -> Array:
     """(a * b).sum(axes, keepdims=True), as one batched matrix product."""
-    return _contraction(a.shape, b.shape, axes)(a, b)
-
-
-@lru_cache(1024)
-def _contraction(first: Shape, second: Shape, axes: Axes) -> Callable[[Array, Array], Array]:
-    space = np.broadcast_shapes(first, second)
+    space = broadcast_shapes(a.shape, b.shape)
     kept = [axis for axis in range(len(space)) if axis not in axes]
-    batch = [axis for axis in kept if first[axis] == second[axis]]
-    rows = [axis for axis in kept if axis not in batch and second[axis] == 1]
+    batch = [axis for axis in kept if a.shape[axis] == b.shape[axis]]
+    rows = [axis for axis in kept if axis not in batch and b.shape[axis] == 1]
     columns = [axis for axis in kept if axis not in batch and axis not in rows]
 
-    def as_matrices(shape: Shape, own: list[int], absent: list[int]) -> Callable[[Array], Array]:
+    def as_matrices(x: Array, own: list[int], absent: list[int]) -> Array:
         spread = tuple(1 if axis in absent else size for axis, size in enumerate(space))
-        order = (*batch, *own, *absent, *axes)
-        sizes = [math.prod(space[axis] for axis in group) for group in (batch, own, axes)]
-        return lambda x: (
-            (x if shape == spread else np.broadcast_to(x, spread)).transpose(order).reshape(sizes)
-        )
+        sizes = [math.prod([space[axis] for axis in group]) for group in (batch, own, axes)]
+        x = x if x.shape == spread else np.broadcast_to(x, spread)
+        return x.transpose((*batch, *own, *absent, *axes)).reshape(sizes)
 
-    left, right = as_matrices(first, rows, columns), as_matrices(second, columns, rows)
+    product = as_matrices(a, rows, columns) @ as_matrices(b, columns, rows).swapaxes(1, 2)
     order = [*batch, *rows, *columns, *axes]
-    sizes, back = [1 if axis in axes else space[axis] for axis in order], np.argsort(order).tolist()
-    return lambda a, b: asarray((left(a) @ right(b).swapaxes(1, 2)).reshape(sizes).transpose(back))
+    sizes = [1 if axis in axes else space[axis] for axis in order]
+    return asarray(product.reshape(sizes).transpose([order.index(axis) for axis in range(len(order))]))

@@ -363,8 +363,6 @@ class Graph(NamedTuple):
     @staticmethod
     def of(case: Case, arithmetic: Arithmetic, are_blank: bool = False) -> "Graph":
         inputs = {name: Bounded.stored(array, arithmetic, name) for name, array in case.inputs.items()}
-        for leaf in filter(None, (each.leaf for each in inputs.values())):
-            leaf.is_blank = are_blank
         tensors = dict.fromkeys(case.operator.tensors) | grouped(inputs)
         result = case.operator.formula(**tensors, **case.options, **case.formula_keywords)
         outputs = flattened(result if isinstance(result, Mapping) else {"output": result})

@@ -132,6 +132,7 @@ class Sampling:
     # The next case to judge, made from the last one and the kernel's own outputs: an optimiser's next step.
     next_step: Callable[[Case, Mapping[str, Array]], Case | None] = lambda case, outputs: None
     own_states: Mapping[str, OwnState] = field(default_factory=dict)  # stored tokens hold the names
+    huge: object = None  # its HugePlan, if it has huge cases too
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case, Graph
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import Diagnosing, Operator, Sampling, base_name, flattened
+from ulpcheck.props.cases.operator import Diagnosing, Operator, base_name, flattened
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.counting import counted
@@ -119,15 +119,8 @@ class HugePlan:
     reference: str = ""  # which of torch's kernels, if not the first
 
 
-@dataclass(frozen=True, kw_only=True)
-class HugeSampling(Sampling):
-    """That of an operator which has huge cases too."""
-
-    huge: HugePlan
-
-
 def plan_of(operator: Operator) -> HugePlan:
-    if not isinstance(operator.sampling, HugeSampling):
+    if not isinstance(operator.sampling.huge, HugePlan):
         raise BadValue(f"{operator.name} has no huge cases")
     return operator.sampling.huge
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import Operator
-from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.verdicts.known import KnownFault
 
 # Before the name of a user's operator that a built-in one has too, so that no token can mean both.
@@ -62,7 +61,7 @@ def find(operator: str | Operator) -> Operator:
 
 
 def with_huge_cases() -> list[str]:
-    return [name for name, each in built_in().items() if isinstance(each.sampling, HugeSampling)]
+    return [name for name, each in built_in().items() if each.sampling.huge]
 
 
 def find_huge(name: str) -> Operator:

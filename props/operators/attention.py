@@ -1,6 +1,5 @@
 """scaled_dot_product_attention, described as a user describes an operator."""
 
-import warnings
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -16,8 +15,7 @@ from ulpcheck.props.cases.description import Description, mask
 from ulpcheck.props.cases.operator import Reference, Sampling
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.values import WELL_MIXED
-from ulpcheck.props.kernel.signature import Unsupported
-from ulpcheck.props.operators.shared import operator_for, signed
+from ulpcheck.props.operators.shared import operator_for, refusing, signed
 
 # Mostly multiples of 8, which every CUDA backend takes.
 HEAD_SIZES = (8, 8, 8, 16, 16, 32, 64, 40, 128, 3, 4, 1, 20, 72)
@@ -49,14 +47,8 @@ _REFUSALS = ("No available kernel", "No viable backend", "No execution plans sup
 
 
 def _refusing(*arguments: Any, **keywords: Any) -> torch.Tensor:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # a refusal comes with one for each backend
-        try:
-            return F.scaled_dot_product_attention(*arguments, **keywords)
-        except RuntimeError as error:
-            if any(words in str(error) for words in _REFUSALS):
-                raise Unsupported("the backend lacks these dtypes, shapes, strides or masks") from error
-            raise
+    with refusing("the backend lacks these dtypes, shapes, strides or masks", *_REFUSALS):
+        return F.scaled_dot_product_attention(*arguments, **keywords)
 
 
 def _only(backend: str) -> AbstractContextManager[Any]:

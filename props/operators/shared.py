@@ -1,7 +1,9 @@
 """What the descriptions of several operators use."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from ulpcheck.props.cases.operator import (
     declared,
 )
 from ulpcheck.props.cases.plan import Plan
+from ulpcheck.props.kernel.signature import Unsupported
 
 NOT_NEGATIVE = Accepts("a finite number, 0 or more", lambda value: NUMBER.test(value) and value >= 0)
 FRACTION = Accepts("a number from 0 to 1", lambda value: NUMBER.test(value) and 0 <= value <= 1)
@@ -44,6 +47,19 @@ def signed(function: Callable[..., Any], like: Callable[..., Any], *without: str
     parameters = [each for each in inspect.signature(like).parameters.values() if each.name not in without]
     kernel.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return kernel
+
+
+@contextmanager
+def refusing(reason: str, *signs: str) -> Iterator[None]:
+    """An error of torch's with any of the `signs` in it is a refusal. Its warnings say only what it tried."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        try:
+            yield
+        except RuntimeError as error:
+            if any(each in str(error) for each in signs):
+                raise Unsupported(reason) from error
+            raise
 
 
 def operator_for(

@@ -197,7 +197,7 @@ def _numbers(run: Run) -> dict[str, Array]:
 
 
 def _as_input(stored: Bounded, array: Array) -> Bounded:
-    format, stored.gathers_in = FLOATS[array.dtype.name], stored.arithmetic.working
+    format, stored.node.gathers_in = FLOATS[array.dtype.name], stored.arithmetic.working
     return with_gradient(stored, (stored, lambda g, _: before_last_rounding(g, format)))
 
 

@@ -7,8 +7,7 @@ that is taken out by `item()` is moved to each end of its bound, and what that c
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,9 +130,4 @@ class Decisions:
             return format
         self.may_saturate = True
         self.nonfinite.add(str(format.beyond))
-        return _saturating(format) if self.answers.saturates or self.answers.is_finite else format
-
-
-@cache
-def _saturating(format: Format) -> Format:
-    return replace(format, name=f"{format.name}, saturating", beyond=format.largest)
+        return format.saturating if self.answers.saturates or self.answers.is_finite else format

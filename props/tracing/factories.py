@@ -12,7 +12,7 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import undefined
-from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.rules.allowances import allowance, wider
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.decisions import UNKNOWN
 from ulpcheck.props.tracing.overloads import Overload, mapped, tensors_in
@@ -51,13 +51,8 @@ def _exact_value(array: Array, arithmetic: Arithmetic) -> Bounded:
 
 
 def of_mask(tensors: Tensors, mask: Array) -> Bounded:
-    factor = Bounded.stored(mask.astype(np.float64), tensors.arithmetic)
-    return factor.admitting(kept_or_dropped) if (mask == UNKNOWN).any() else factor
-
-
-@allowance
-def kept_or_dropped(arithmetic: Arithmetic, own: Ball) -> Array:
-    return np.where(own.size == UNKNOWN, UNKNOWN, 0)
+    factor, doubt = Bounded.stored(mask.astype(np.float64), tensors.arithmetic), (mask == UNKNOWN) * UNKNOWN
+    return factor.admitting(wider, doubt, by="a mask's unknown bits") if doubt.any() else factor
 
 
 @allowance

@@ -123,7 +123,7 @@ def _rounded(tensor: torch.Tensor, round: Callable[[Bounded], Bounded]) -> torch
         return tensor
     x = tensors.value_of(tensor)
     if (result := x if x.leaf else round(x)) is not x:
-        result.gathers_in = x.arithmetic.storage
+        result.node.gathers_in = x.arithmetic.storage
     return _tensor(tensors, result)
 
 
@@ -174,7 +174,7 @@ def _misfit(name: str, arguments: Any, error: Exception) -> Exception:
 def _gathering(given: Bounded) -> Bounded:
     """Autograd adds the gradients of a leaf's uses in the leaf's dtype."""
     own = with_gradient(given, (given, passed_on))
-    own.gathers_in, given.gathers_in = given.arithmetic.storage, given.arithmetic.working
+    own.node.gathers_in, given.node.gathers_in = given.arithmetic.storage, given.arithmetic.working
     return own
 
 

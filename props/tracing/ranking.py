@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
-from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import passed_on, undefined, with_gradient
 from ulpcheck.oracles.parts.rewriting import found_later, screened
-from ulpcheck.oracles.rules.allowances import derived_bound
+from ulpcheck.oracles.rules.allowances import at_least
 
 TURNED = "rounding or a tie could turn a discrete step round"
 # Each other order of a tie takes one more trace. A longer tie whose indices are used leaves everything open.
@@ -83,8 +81,9 @@ class Ranking:
         y = x.reshape(-1).take(rows + self._at_rank(chosen.rank), 0)
         if self.given is not None:
             y = with_gradient(y, (x.reshape(-1).take(rows + chosen.element, 0), passed_on))
+        # The number of a given rank moves no further than some number of its tie does.
         others = _at(np.where(found.length > 1, found.widest, 0), chosen.rank)
-        return y.admitting(as_its_neighbours, found_later(y, "ties", lambda: others)) if others.any() else y
+        return y.admitting(at_least, found_later(y, "ties", others.view), by="a tie") if others.any() else y
 
     def ties(self, most: int) -> list[list[Array]]:
         """For some exact ties that have few answers, all of those."""
@@ -176,9 +175,3 @@ class Indices(NamedTuple):
 
 def _at(array: Array, index: Array) -> Array:
     return np.take_along_axis(array, index, -1)
-
-
-@derived_bound
-def as_its_neighbours(arithmetic: Arithmetic, own: Ball, widest: Ball) -> Array:
-    """The number of a given rank moves no further than some number of its tie does."""
-    return asarray(np.maximum(own.error, widest.size))

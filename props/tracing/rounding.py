@@ -43,8 +43,8 @@ def in_partial_products(x: Bounded, format: Format | None, times: int) -> Bounde
 def gathering(x: Bounded, format: Format | None) -> Bounded:
     """`x` as a tensor, whose gradients autograd adds up in `format`, or else in working precision."""
     if format:
-        return Bounded(views.Held(x.node, [(x.node, passed_on)], format))
-    x.gathers_in = x.gathers_in or x.arithmetic.working
+        x = Bounded(views.Held(x.node, [(x.node, passed_on)]))
+    x.node.gathers_in = format or x.node.gathers_in or x.arithmetic.working
     return x
 
 

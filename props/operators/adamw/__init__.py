@@ -11,10 +11,9 @@ from ulpcheck.oracles.adamw import adamw
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case, RawTensor
-from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Option, Tensor, base_name, one_of
+from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Option, Sampling, Tensor, base_name, one_of
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import BUDGET, Axis
-from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.operators.adamw.huge import ADAMW
 from ulpcheck.props.operators.adamw.kernels import REFERENCES
 from ulpcheck.props.operators.adamw.optimizers import as_function
@@ -201,5 +200,5 @@ _ARGUMENTS: tuple[Tensor | Option, ...] = (
     Option("grad_scale", Accepts("a positive number or None", lambda v: NUMBER.test(v) and v > 0)),
     Option("found_inf", FLAG),
 )
-_SAMPLING = HugeSampling(_plan, _corners(), breadth=3, next_step=following, own_states=OWN_STATES, huge=ADAMW)
+_SAMPLING = Sampling(_plan, _corners(), breadth=3, next_step=following, own_states=OWN_STATES, huge=ADAMW)
 OPERATORS = (replace(operator_for(adamw, _ARGUMENTS, _SAMPLING, _facts, REFERENCES), adapt=as_function),)

@@ -11,7 +11,7 @@ from ulpcheck.oracles.adamw import adamw
 from ulpcheck.props.cases.operator import Reference
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.adamw.optimizers import own_steps
-from ulpcheck.props.operators.shared import signed
+from ulpcheck.props.operators.shared import refusing, signed
 
 _SCALING = ("grad_scale", "found_inf")  # which only the fused kernel takes
 
@@ -29,13 +29,9 @@ def _adamw(path: str, *given: list[torch.Tensor], step: int, **settings: Any) ->
     device = first.device if path == "fused" else "cpu"
     steps = list(torch.tensor([each - 1 for each in own if each], dtype=torch.float32, device=device))
     params, grads, means, squares, peaks = (list(compress(each, own)) for each in lists)
-    try:
-        with torch.no_grad():
-            functional_adamw(params, grads, means, squares, peaks, steps, **settings)
-    except RuntimeError as error:
-        if path == "fused" and "same dtype, device, and layout" in str(error):
-            raise Unsupported("on this device the fused kernel refuses layouts that differ") from error
-        raise
+    signs = ["same dtype, device, and layout"] if path == "fused" else []
+    with refusing("on this device the fused kernel refuses layouts that differ", *signs), torch.no_grad():
+        functional_adamw(params, grads, means, squares, peaks, steps, **settings)
 
 
 def _reference(path: str, *without: str, **how: Any) -> Reference:

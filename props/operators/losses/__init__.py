@@ -16,7 +16,6 @@ from ulpcheck.props.cases.operator import FLAG, INTEGER, Option, Reference, Samp
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, WELL_MIXED, edges
-from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.operators.losses.huge import CROSS_ENTROPY, NLL_LOSS
 from ulpcheck.props.operators.shared import FRACTION, is_stated, one_or_more, operator_for, signed
 from ulpcheck.props.operators.softmax import LOGITS, probabilities, rows_along_dim
@@ -207,7 +206,7 @@ _COMMON = (
     Option("all_ignored", one_of("nan", "zero")),
 )
 _NLL = operator_for(
-    oracle.nll_loss, (LOGITS, _TARGET, *_COMMON), HugeSampling(_plan_loss, _CORNERS, huge=NLL_LOSS), _facts
+    oracle.nll_loss, (LOGITS, _TARGET, *_COMMON), Sampling(_plan_loss, _CORNERS, huge=NLL_LOSS), _facts
 )
 _CROSS_ENTROPY = operator_for(
     oracle.cross_entropy,
@@ -218,7 +217,7 @@ _CROSS_ENTROPY = operator_for(
         Option("label_smoothing", FRACTION),
         Option("target_kind", one_of("auto", "probabilities", "detached")),
     ),
-    HugeSampling(_plan_loss, _CORNERS + _OF_CROSS_ENTROPY, huge=CROSS_ENTROPY),
+    Sampling(_plan_loss, _CORNERS + _OF_CROSS_ENTROPY, huge=CROSS_ENTROPY),
     _facts,
     (Reference(signed(_cross_entropy, oracle.cross_entropy, "all_ignored"), aliases=(F.cross_entropy,)),),
 )

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,10 +17,9 @@ from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Operator, Optio
 from ulpcheck.props.cases.plan import UPSTREAM, Plan, Scenario
 from ulpcheck.props.cases.sizes import Axes, Axis
 from ulpcheck.props.cases.values import SMALL, WELL_MIXED, edges
-from ulpcheck.props.huge.case import HugePlan, HugeSampling
-from ulpcheck.props.kernel.signature import Unsupported
+from ulpcheck.props.huge.case import HugePlan
 from ulpcheck.props.operators.norms.huge import BATCH_NORM, LAYER_NORM, RUNNING
-from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, one_or_more, operator_for, signed
+from ulpcheck.props.operators.shared import COUNT, NOT_NEGATIVE, one_or_more, operator_for, refusing, signed
 
 PLATEAU = "plateau"
 
@@ -142,15 +140,9 @@ def _torch(name: str, input: torch.Tensor, *rest: Any, **keywords: Any) -> Any:
     """Which dtypes torch lets a norm mix depends on the operator, the device and the version."""
     if not isinstance(sizes := keywords.get("normalized_shape", ()), tuple):
         keywords["normalized_shape"] = input.shape[-1:] if sizes is None else (sizes,)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Mismatch dtype")  # it says only that a slower path is taken
-            return getattr(F, name)(input, *rest, **keywords)
-    except RuntimeError as error:
-        dtypes = {each.dtype for each in (input, *keywords.values()) if isinstance(each, torch.Tensor)}
-        if len(dtypes) > 1 and "type" in str(error):
-            raise Unsupported("torch refuses this mix of dtypes") from error
-        raise
+    dtypes = {each.dtype for each in (input, *keywords.values()) if isinstance(each, torch.Tensor)}
+    with refusing("torch refuses this mix of dtypes", *["type"] if len(dtypes) > 1 else []):
+        return getattr(F, name)(input, *rest, **keywords)
 
 
 def _has_one_channels_last_gradient(case: Case) -> bool:
@@ -227,9 +219,7 @@ def _norm(formula: Callable[..., Any], plan: Callable[..., None], huge: HugePlan
     name = formula.__name__
     arguments = [each for each in _ARGUMENTS if each.name in inspect.signature(formula).parameters]
     corners, breadth = (_CORNERS, 1) if plan is _plan_trailing else (_CORNERS + _OF_IMAGES, 2)
-    sampling = Sampling(plan, corners, breadth=breadth)
-    if huge:
-        sampling = HugeSampling(plan, corners, breadth=breadth, huge=huge)
+    sampling = Sampling(plan, corners, breadth=breadth, huge=huge)
     kernel = signed(partial(_torch, name), formula)
     reference = Reference(kernel, aliases=(getattr(F, name),), isolate=name == "group_norm")
     return operator_for(formula, arguments, sampling, _facts, (reference,))

@@ -26,9 +26,9 @@ def invariants(
     if "tensor_scale" in formulas:
         yield Invariant("scales", quantity, values["scales"].exact(), own.scales["scales"])
     yield Invariant("codes", quantity, codes, own.codes(how))
-    element = ELEMENTS[how.format]
-    if holds_somewhere([codes], lambda x: (element.saturate(x.size) != x.size) & np.isfinite(x.size)):
-        nearest = element.saturate(values_of([codes])[0])  # they came as floats
+    element = ELEMENTS[how.format].saturating
+    if holds_somewhere([codes], lambda x: (element.round(x.size) != x.size) & np.isfinite(x.size)):
+        nearest = element.round(values_of([codes])[0])  # they came as floats
         yield Invariant("codes", "number at", codes, codes.constant(nearest).exact())
     elif how.stochastic:
         (got, exact), (_, doubt) = screened([codes, own.quotient])

@@ -20,7 +20,7 @@ from ulpcheck.props.operators.quantised import decoding
 from ulpcheck.props.operators.shared import operator_for
 from ulpcheck.props.process import internals
 
-_E2M1 = ELEMENTS["e2m1"]
+_E2M1 = ELEMENTS["e2m1"].saturating
 _SCALES = ("scale_a", "scale_b")
 # Tensor cores take K and N in multiples of this, so a kernel may refuse others.
 _TILE = 16
@@ -32,7 +32,7 @@ def _codes(raw: RawTensor) -> Array:
     """As they are, or for fp4 with a second number beside each."""
     if raw.tensor.dtype not in PACKED:
         return raw.values
-    pair = _E2M1.saturate(2 * np.stack([raw.values, np.roll(raw.values, raw.values.shape[1] // 2 + 1, 1)]))
+    pair = _E2M1.round(2 * np.stack([raw.values, np.roll(raw.values, raw.values.shape[1] // 2 + 1, 1)]))
     low, high = np.searchsorted([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.abs(pair)) + 8 * np.signbit(pair)
     return np.asarray(low + 16 * high)
 

@@ -16,7 +16,6 @@ from ulpcheck.props.cases.operator import INTEGER, Operator, Option, Reference, 
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Axis
 from ulpcheck.props.cases.values import FAMILIES, portable_exp, portable_log
-from ulpcheck.props.huge.case import HugeSampling
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.shared import is_stated, operator_for
 from ulpcheck.props.operators.softmax.huge import SOFTMAX
@@ -72,7 +71,7 @@ def _facts(case: Case) -> dict[str, Any]:
 
 
 def _forward(formula: Callable[..., Bounded], *conventions: Option) -> Operator:
-    sampling = HugeSampling(_plan_forward, (Scenario(5, 4, "masked_rows"),), huge=SOFTMAX)
+    sampling = Sampling(_plan_forward, (Scenario(5, 4, "masked_rows"),), huge=SOFTMAX)
     return operator_for(formula, (LOGITS, DIM, *conventions), sampling, _facts)
 
 

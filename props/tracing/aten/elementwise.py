@@ -30,7 +30,7 @@ from ulpcheck.oracles.functions import (
     undefined,
     with_gradient,
 )
-from ulpcheck.oracles.rules import elementwise, selection
+from ulpcheck.oracles.rules import elementwise
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings
 from ulpcheck.props.tracing.aten.steps import also_by, held, in_half_also_by, is_narrow, number, operand
 from ulpcheck.props.tracing.table import CALL, define
@@ -60,16 +60,12 @@ def _sum(join: Callable[[Bounded, Bounded], Bounded], a: Operand, b: Operand, al
 
 def equal(a: Bounded, b: Operand) -> Bounded:
     if isinstance(b, Bounded) and a.node.origin is b.node.origin:
-        return _not(_is(np.isnan, a))
+        return _not(functions.isnan(a))
     return where(a >= b, a <= b, 0)
 
 
 def _not(mask: Operand) -> Bounded:
     return where(mask, 0, 1)
-
-
-def _is(test: Callable[..., Any], x: Bounded) -> Bounded:
-    return apply(selection.is_special, x, test=test)
 
 
 def _truth(x: Operand) -> Bounded:
@@ -83,7 +79,7 @@ def _of_masks(function: Callable[..., Bounded]) -> Callable[..., Any]:
 def _cast(x: Bounded) -> Bounded:
     dtype = CALL.get().dtype
     if "int" in dtype:
-        is_odd = where(_is(np.isnan, x), 1, _is(np.isinf, x)).exact()
+        is_odd = _not(functions.isfinite(x)).exact()
         return undefined(_truncated(x), is_odd, "an integer is made of a NaN or an infinity")
     return _truth(x) if dtype == "bool" else x
 
@@ -100,7 +96,7 @@ def _clamp(x: Bounded, min: "Operand | None", max: "Operand | None" = None) -> B
 def _nan_to_num(x: Bounded, nan: Any, posinf: Any, neginf: Any) -> Bounded:
     largest = FLOATS.get(CALL.get().dtype, FLOAT64).largest
     limit = where(x > 0, largest if posinf is None else posinf, -largest if neginf is None else neginf)
-    return where(_is(np.isnan, x), operand(nan or 0), where(_is(np.isinf, x), limit, x))
+    return where(functions.isnan(x), operand(nan or 0), where(functions.isinf(x), limit, x))
 
 
 # Staircases
@@ -183,7 +179,7 @@ def _in_its_exponent(g: Bounded, base: Bounded, exponent: Bounded, y: Bounded) -
 def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
     """A negative base has only whole powers."""
     is_negative, whole = base < 0, exponent.exact()
-    size = apply(elementwise.power, where(is_negative, -base, base), exponent)
+    size = functions.power(where(is_negative, -base, base), exponent)
     sign = where(apply(has_remainder, whole, by=1), np.nan, where(apply(has_remainder, whole, by=2), -1, 1))
     # The exponent of a negative base has no gradient. As in torch, that is NaN.
     unit = with_gradient(where(is_negative, sign, 1), (exponent.expand(size.shape), _nan_where(is_negative)))
@@ -204,7 +200,7 @@ def _xlog(logarithm: Callable[[Bounded], Bounded], pole: float, x: Operand, y: O
 
 def logaddexp(a: Bounded, b: Bounded) -> Bounded:
     top = maximum(a, b).exact()
-    shift = where(_is(np.isinf, top), 0, top)
+    shift = where(functions.isinf(top), 0, top)
     return shift + log(exp(a - shift) + exp(b - shift))
 
 
@@ -362,9 +358,9 @@ _elementwise(
         "le": lambda a, b: a <= operand(b),
         "eq": lambda a, b: equal(a, operand(b)),
         "ne": lambda a, b: _not(equal(a, operand(b))),
-        "isnan": partial(_is, np.isnan),
-        "isinf": partial(_is, np.isinf),
-        "isfinite": lambda x: _not(where(_is(np.isnan, x), 1, _is(np.isinf, x))),
+        "isnan": functions.isnan,
+        "isinf": functions.isinf,
+        "isfinite": functions.isfinite,
         "logical_not": lambda x: equal(x, 0),
         "logical_and": lambda a, b: where(_truth(a), _truth(b), 0),
         "logical_or": lambda a, b: where(_truth(a), 1, _truth(b)),

@@ -11,14 +11,14 @@ from ulpcheck.oracles import activations, attention, convolution, losses, norms,
 from ulpcheck.oracles.bounded import Bounded, dot
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Shape
 from ulpcheck.oracles.functions import either
-from ulpcheck.oracles.gradients import gradients
 from ulpcheck.oracles.moments import about_mean
-from ulpcheck.oracles.parts.windows import Windows, adaptive_windows, slides
+from ulpcheck.oracles.parts.windows import adaptive_windows, slides
 from ulpcheck.oracles.scaled_products import scaled_mm
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import log_sigmoid, scaled
 from ulpcheck.props.tracing.aten.steps import (
     also_by,
+    backward_of,
     held,
     in_half_also_by,
     is_narrow,
@@ -78,7 +78,7 @@ def _scaled_product(*arguments: Any) -> Any:
 
 
 def _einsum(equation: str, operands: Sequence[Bounded], path: Any = None) -> Any:
-    """One product of two tensors. torch takes the others apart."""
+    """One product of two tensors, even an outer one, so that it may go to a tensor core."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms, letters = given.split(","), list(dict.fromkeys(result + given.replace(",", "")))
     is_plain = arrow and "." not in equation and all(len(set(each)) == len(each) for each in terms)
@@ -181,25 +181,13 @@ def _flash_attention(query: Bounded, key: Bounded, value: Bounded, *rest: Any, *
     return _attention(query, key, value, how.pop("attn_mask", None), *rest, enable_gqa=True, **how), None
 
 
-def _winners(x: Bounded, windows: Windows) -> Indices:
-    rows = x.reshape(*x.shape[: -len(windows.inputs)], math.prod(windows.inputs))
-    return CALL.get().tensors.decisions.rank(windows.gather(rows, -np.inf), labels=windows.table)
-
-
-def _max_pool(x: Bounded, *options: Any, rank: int) -> tuple[Bounded, Indices]:
-    windows = pooling.sliding_windows(x.shape, slides(rank, *options))
-    return pooling.max_pool(x, *options, rank=rank), _winners(x, windows)
-
-
-def _adaptive_max_pool(x: Bounded, size: Shape, rank: int) -> tuple[Bounded, Indices]:
-    windows = adaptive_windows(x.shape, size, rank)
-    return pooling.adaptive_max_pool(x, size, rank=rank), _winners(x, windows)
-
-
-def _back(forward: Callable[..., Any], g: Bounded, *inputs: Bounded) -> list[Bounded]:
-    """A backward call is the gradient of its forward oracle."""
-    cuts = [each.detach() for each in inputs]
-    return gradients([(forward(*cuts), g)], cuts)
+def _with_indices(pool: Any, x: Bounded, *options: Any, rank: int) -> tuple[Bounded, Indices]:
+    if pool is pooling.max_pool:
+        windows = pooling.sliding_windows(x.shape, slides(rank, *options))
+    else:
+        windows = adaptive_windows(x.shape, options[0], rank)
+    taps = windows.gather(x.reshape(*x.shape[:-rank], math.prod(windows.inputs)), -np.inf)
+    return pool(x, *options, rank=rank), CALL.get().tensors.decisions.rank(taps, labels=windows.table)
 
 
 def _softmax_backward(g: Bounded, y: Bounded, dim: int, dtype: Any) -> Bounded:
@@ -215,18 +203,18 @@ def _softmax_backward(g: Bounded, y: Bounded, dim: int, dtype: Any) -> Bounded:
 
 def _convolution_backward(g: Bounded, x: Bounded, weight: Bounded, bias: Any, *options: Any) -> list[Bounded]:
     zeros = number(0).expand(g.shape[1:2])
-    return _back(lambda *tensors: _convolution(*tensors, *options), g, x, weight, zeros)
+    return backward_of(lambda *tensors: _convolution(*tensors, *options), g, x, weight, zeros)
 
 
 def _flash_attention_backward(g: Bounded, *tensors_and_options: Any, **how: Any) -> list[Bounded]:
     query, key, value, _, _, *rest = tensors_and_options
-    return _back(lambda *tensors: _flash_attention(*tensors, *rest, **how)[0], g, query, key, value)
+    return backward_of(lambda *tensors: _flash_attention(*tensors, *rest, **how)[0], g, query, key, value)
 
 
 def _pool_backward(pool: Any, g: Bounded, x: Bounded, *options: Any, rank: int) -> Bounded:
     plain = [each for each in options if each is not None]
     adaptive = [] if plain else [g.shape[-rank:]]
-    return _back(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]
+    return backward_of(lambda cut: pool(cut, *plain, *adaptive, rank=rank), g, x)[0]
 
 
 def _pool(names: str, rule: Callable[..., Any], **traits: Any) -> None:
@@ -267,8 +255,8 @@ define({"_scaled_dot_product_flash_attention_for_cpu_backward": _flash_attention
 _pool("avg_pool{}d", pooling.avg_pool)
 _pool("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", pooling.adaptive_avg_pool)
 _pool("max_pool{}d", pooling.max_pool, rounds=False)
-_pool("max_pool{}d_with_indices", _max_pool, rounds=False)
-_pool("adaptive_max_pool{}d", _adaptive_max_pool, rounds=False)
+_pool("max_pool{}d_with_indices", partial(_with_indices, pooling.max_pool), rounds=False)
+_pool("adaptive_max_pool{}d", partial(_with_indices, pooling.adaptive_max_pool), rounds=False)
 _pool("avg_pool{}d_backward", partial(_pool_backward, pooling.avg_pool))
 _pool("_adaptive_avg_pool{}d_backward", partial(_pool_backward, pooling.adaptive_avg_pool))
 _pool("max_pool{}d_with_indices_backward", partial(_pool_backward, pooling.max_pool), unread=(7,))

@@ -13,15 +13,9 @@ import torch
 from ulpcheck.oracles.bounded import Bounded, where
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import concatenate, flip, scattered, with_gradient
-from ulpcheck.oracles.gradients import gradients
 from ulpcheck.props.process import internals
 from ulpcheck.props.tracing.aten.reductions import product
-from ulpcheck.props.tracing.aten.steps import (
-    held,
-    number,
-    operand,
-    with_steps,
-)
+from ulpcheck.props.tracing.aten.steps import backward_of, held, number, operand, with_steps
 from ulpcheck.props.tracing.table import CALL, define
 
 Indices = Sequence[Array | None]
@@ -85,8 +79,8 @@ def _embedding(weight: Bounded, indices: Array, padding: int, by_frequency: bool
 
 
 def _embedding_backward(g: Bounded, indices: Array, rows: int, *options: Any) -> Bounded:
-    weight = number(0).expand((rows, g.shape[-1])).detach()
-    return gradients([(_embedding(weight, indices, *options), g)], [weight])[0]
+    weight = number(0).expand((rows, g.shape[-1]))
+    return backward_of(lambda cut: _embedding(cut, indices, *options), g, weight)[0]
 
 
 def _combined(x: Bounded, at: Array, values: Bounded, how: str = "sum", include_self: bool = True) -> Bounded:

@@ -7,10 +7,9 @@ from functools import partial
 import numpy as np
 
 from ulpcheck.oracles import losses
-from ulpcheck.oracles.bounded import Bounded, Dims, Operand, apply, where
-from ulpcheck.oracles.functions import concatenate, cumsum, either, exp, flip, log, sqrt, with_gradient
+from ulpcheck.oracles.bounded import Bounded, Dims, Operand, where
+from ulpcheck.oracles.functions import concatenate, cumsum, either, exp, flip, log, power, sqrt, with_gradient
 from ulpcheck.oracles.moments import about_mean
-from ulpcheck.oracles.rules import elementwise
 from ulpcheck.oracles.rules.allowances import more_roundings
 from ulpcheck.props.tracing import rounding
 from ulpcheck.props.tracing.aten.elementwise import logaddexp, raised
@@ -53,21 +52,17 @@ def _norm(x: Bounded, order: float, dim: Dims, keepdim: bool) -> Bounded:
 
 def _root_of_powers(x: Bounded, order: float, axes: Dims) -> Bounded:
     is_zero = abs(x).max(axes) <= 0  # there torch takes the gradient to be zero
-    total = where(is_zero, 1, (x * x if order == 2 else _raised(abs(x), order)).sum(axes))
-    return where(is_zero, 0, sqrt(total) if order == 2 else _raised(total, 1 / order))
+    total = where(is_zero, 1, (x * x if order == 2 else power(abs(x), order)).sum(axes))
+    return where(is_zero, 0, sqrt(total) if order == 2 else power(total, 1 / order))
 
 
 def _from_the_saved_norm(order: float, g: Bounded, x: Bounded, norm: Bounded) -> Bounded:
-    power = held(raised(abs(x), order - 1))
+    lower = held(raised(abs(x), order - 1))
     if order < 1:
-        size = held(power * g) * held(raised(norm, 1 - order))
+        size = held(lower * g) * held(raised(norm, 1 - order))
     else:
-        size = power * held(g / held(raised(norm, order - 1)))
+        size = lower * held(g / held(raised(norm, order - 1)))
     return where(x > 0, size, where(x < 0, -size, 0))
-
-
-def _raised(size: Bounded, power: float) -> Bounded:
-    return apply(elementwise.power, size, power)
 
 
 def _part(x: Bounded, axis: int, start: int, stop: int) -> Bounded:

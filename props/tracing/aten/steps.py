@@ -50,6 +50,12 @@ def with_steps(x: Bounded, steps: int) -> Bounded:
     return with_gradient(x, (x, lambda g, _: rounding.in_partial_products(g, format, steps)))
 
 
+def backward_of(forward: Function, g: Bounded, *inputs: Bounded) -> list[Bounded]:
+    """A backward call is the gradient of its forward rule."""
+    cuts = [each.detach() for each in inputs]
+    return gradients([(forward(*cuts), g)], cuts)
+
+
 def also_by(value: Function, *slopes: Function) -> Function:
     """A function whose gradients may also be torch's: a `slope(g, *x, saved y)` for each operand."""
 

@@ -15,9 +15,8 @@ from ulpcheck.oracles import losses
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STRICT
 from ulpcheck.oracles.engine.numbers import MP, MPMATH
-from ulpcheck.oracles.functions import pick, put
 from ulpcheck.oracles.gradients import gradients
-from ulpcheck.oracles.parts.loss_rows import product, staged
+from ulpcheck.oracles.parts.loss_rows import Batch, product, staged
 
 INF = math.inf
 
@@ -233,11 +232,12 @@ def test_arguments_that_do_not_fit(operator, changes, message):
 def test_pick_and_put_move_values_and_errors_unchanged(numbers):
     x = bounded(normal(2, 4, 3)) / 3
     index = np.array([[[3, 0, -1]], [[1, 1, 2]]])
-    whole, picked = x.evaluate(numbers), pick(x, x.constant(index), 1)
+    batch = Batch(x, x.constant(index[:, 0]), None, -1, "none")
+    whole, picked = x.evaluate(numbers), batch.pick(x)
     hit = np.arange(4)[:, None] == index
     for ball, keep in [
         (picked, lambda a: a.sum(1, keepdims=True)),
-        (put(picked, x.constant(index), 1, x.shape), np.asarray),
+        (batch.put(picked), np.asarray),
     ]:
         found = ball.evaluate(numbers)
         assert (found.value == keep(whole.value * hit)).all()
@@ -247,7 +247,7 @@ def test_pick_and_put_move_values_and_errors_unchanged(numbers):
 def test_pick_streams_rows_that_are_too_long_for_one_tile():
     values = np.arange(2 * 600_001, dtype=np.float32).reshape(2, -1)
     x = bounded(values)
-    ball = pick(x, x.constant(np.array([[600_000], [0]])), 1).evaluate()
+    ball = Batch(x, x.constant(np.array([600_000, 0])), None, -1, "none").pick(x).evaluate()
     assert ball.value.ravel().tolist() == [600_000, 600_001]
     assert ball.is_exact
 
