@@ -52,8 +52,11 @@ class Bounded:
 
     __array_ufunc__ = None  # so that `ndarray * Bounded` is answered here
 
-    def __init__(self, node: Node) -> None:
-        self.node, self.shape, self.ndim, self.arithmetic = node, node.shape, len(node.shape), node.arithmetic
+    def __init__(self, node: Node, sources: Sequence[tuple["Bounded", Pullback]] = ()) -> None:
+        """With `sources`, those get the gradient in place of the node's operands."""
+        pullbacks = [(x.node, pullback) for x, pullback in sources]
+        self.node: Node = views.WithGradient(node, pullbacks) if sources else node
+        self.shape, self.ndim = node.shape, len(node.shape)
 
     @staticmethod
     def stored(array: Array, arithmetic: Arithmetic, name: str = "") -> "Bounded":
@@ -83,6 +86,10 @@ class Bounded:
     def leaf(self) -> Leaf | None:
         """The given array that this is, if it is not computed."""
         return self.node.origin if isinstance(self.node.origin, Leaf) else None
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.node.arithmetic
 
     @property
     def contract(self) -> Contract:

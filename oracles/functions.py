@@ -11,21 +11,27 @@ from ulpcheck.oracles.bounded import Bounded, Dims, Operand, Pullback, apply, wh
 from ulpcheck.oracles.engine import views
 from ulpcheck.oracles.engine.graph import Leaf, Reduction, Scan
 from ulpcheck.oracles.engine.numbers import MP
+from ulpcheck.oracles.engine.tables import Primitive
 from ulpcheck.oracles.formats import Array, Format, Shape
 from ulpcheck.oracles.rules import elementwise, rounding, selection, sums
 
 _MOST_PADDING = 8
 
-exp = partial(apply, elementwise.exp)
-expm1 = partial(apply, elementwise.expm1)
-log = partial(apply, elementwise.log)
-log1p = partial(apply, elementwise.log1p)
-sqrt = partial(apply, elementwise.sqrt)
-tanh = partial(apply, elementwise.tanh)
-erf = partial(apply, elementwise.erf)
-sin = partial(apply, elementwise.sin)
-cos = partial(apply, elementwise.cos)
-floor = partial(apply, elementwise.floor)
+
+def _function(primitive: Primitive) -> Callable[[Bounded], Bounded]:
+    return lambda x: apply(primitive, x)
+
+
+exp = _function(elementwise.exp)
+expm1 = _function(elementwise.expm1)
+log = _function(elementwise.log)
+log1p = _function(elementwise.log1p)
+sqrt = _function(elementwise.sqrt)
+tanh = _function(elementwise.tanh)
+erf = _function(elementwise.erf)
+sin = _function(elementwise.sin)
+cos = _function(elementwise.cos)
+floor = _function(elementwise.floor)
 arctan2 = partial(apply, elementwise.arctan2)
 power = partial(apply, elementwise.power)
 maximum = partial(apply, selection.maximum)
@@ -139,7 +145,7 @@ def saved(x: Bounded, format: Format | None = None, **how: Any) -> Bounded:
 
 def with_gradient(result: Bounded, *sources: tuple[Bounded, Pullback]) -> Bounded:
     """`result`, with an analytic gradient for each source in place of the derived one."""
-    return Bounded(views.WithGradient(result.node, [(x.node, pullback) for x, pullback in sources]))
+    return Bounded(result.node, sources) if sources else result.detach()
 
 
 def passed_on(gradient: Bounded, *others: Bounded, **params: Any) -> Bounded:
