@@ -60,11 +60,14 @@ class Evaluation:
         self._kept: Given = {}  # it is replaced and never changed, so threads need no lock
         self._owner = threading.get_ident()
 
-    def digests(self, digest: Callable[..., T], *beside: Sequence[Array]) -> Iterator[tuple[int, Region, T]]:
-        """Every element of every node once: the node's position, a region of it, and the digest there.
+    def pieces(self) -> Iterator[tuple[int, Region, Ball]]:
+        """Every element of every node once: the node's position, a region of it, and the ball there."""
+        return self.digests(lambda position, ball: ball)
 
-        That is `digest(position, ball, *arrays)`, with that region of each of the node's arrays `beside`. It
-        may run in any thread.
+    def digests(self, digest: Callable[..., T], *beside: Sequence[Array]) -> Iterator[tuple[int, Region, T]]:
+        """As `pieces`, with `digest(position, ball, *arrays)` in place of each ball.
+
+        It gets that region of each of the node's arrays `beside`, and may run in any thread.
         """
         positions: dict[Node, list[int]] = {}
         for position, node in enumerate(self.nodes):

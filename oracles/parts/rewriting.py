@@ -51,7 +51,7 @@ def rewritten(results: Sequence[Bounded], change: Callable[[Node, Node], Node]) 
 def _pieces(results: Sequence[Bounded], reading: type[Values]) -> Iterator[tuple[int, Any, Ball]]:
     """Each with its result's position, and its index in that. What the results share is computed once."""
     evaluation = Evaluation(screen_for(results[0].arithmetic), [each.node for each in results], reading)
-    for position, region, ball in evaluation.digests(lambda position, ball: ball):
+    for position, region, ball in evaluation.pieces():
         yield position, tuple(slice(*span) for span in region), ball
 
 

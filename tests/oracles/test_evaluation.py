@@ -86,7 +86,7 @@ def test_tiles_cover_the_whole_once(drawn):
     with pytest.MonkeyPatch.context() as patch:
         for name, elements in {"AT_ONCE": 4, "TILE": 4, "LONGEST_ROW": 6, "KEPT": 1000}.items():
             patch.setattr(tiling, name, elements)
-        for _, region, ball in Evaluation(DOUBLE, [x.node]).digests(lambda position, ball: ball):
+        for _, region, ball in Evaluation(DOUBLE, [x.node]).pieces():
             assert np.isnan(cut(values, region)).all()
             cut(values, region)[...], cut(errors, region)[...] = ball.value, ball.error
     np.testing.assert_allclose(values, array, rtol=1e-9, atol=1e-9)
