@@ -12,7 +12,6 @@ it may also do these three things.
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -159,12 +158,6 @@ def other_steps(
     if stepwise is not None:
         extra = np.fmax(extra, np.fmin(stepwise.error - own.error, most * stored_in.unit))
     return asarray(extra)
-
-
-@derived_bound
-def along_a_scan(arithmetic: Arithmetic, own: Ball, *sizes: Ball, share: float) -> Array:
-    """At least that share of the largest of the sizes."""
-    return reduce(np.maximum, [share * each.size for each in sizes], own.error)
 
 
 def neighbours(x: Bounded, axes: Sequence[int]) -> Bounded:

@@ -8,6 +8,7 @@ from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.oracles.parts import reordering
 from ulpcheck.oracles.parts.reordering import ALONG_A_SCAN, neighbours, rms
 from ulpcheck.oracles.parts.rewriting import bounds_of, found_later, largest_of
+from ulpcheck.oracles.rules.allowances import at_least
 from ulpcheck.props.cases.case import GRADIENT, Case
 
 Formulas = Mapping[str, Bounded]
@@ -53,7 +54,7 @@ def _along_scans(
             sizes += _terms_by_element(case, results, tensor)
         if tensor != name and tensor not in scans:
             sizes += _terms_by_norm(case, results, math.prod(x.shape))
-        found[name] = extra[name].admitting(reordering.along_a_scan, *sizes, share=share)
+        found[name] = extra[name].admitting(at_least, *sizes, times=share, by="neighbours along a scan")
     return found
 
 
