@@ -60,6 +60,8 @@ class Shrinker:
     def _improve(self) -> bool:
         """One pass over the choices. Sizes come early, since they make every later attempt cheaper."""
         before, first = self.best.recipe, ("size ", EXAMPLE_CHOICE)
+        for name in [name for name, each in self.best.choices.items() if each.candidates[0] == ""]:
+            self._accepts({name: ""})  # whole parts go before smaller sizes come to need them
         assorted = self.best.assortments  # fewer rows would lose families
         for name in sorted(self.best.choices, key=lambda x: (x not in assorted, not x.startswith(first))):
             if name == "seed" or name not in self.best.choices:
