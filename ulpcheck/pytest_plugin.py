@@ -12,7 +12,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Generator
+import sys
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -119,6 +120,8 @@ class _Plugin:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         made, test = (yield), settings.test
+        if call.excinfo and call.excinfo.type is AssertionError and not made.excinfo:
+            made.get_result().sections += _verdicts_held(call.excinfo.traceback[-1].locals)
         if not (test and test.reports and call.when == "call") or made.excinfo:
             return
         report, causes = made.get_result(), _reports_in(call.excinfo.value) if call.excinfo else []
@@ -220,6 +223,14 @@ def _reports_in(error: BaseException) -> list[Any]:
     if isinstance(error, BaseExceptionGroup):
         return [report for each in error.exceptions for report in _reports_in(each)]
     return [getattr(error, "report", None)]
+
+
+def _verdicts_held(variables: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """pytest shows one line of the report in `assert report, report`."""
+    if model := sys.modules.get("ulpcheck.report.model"):
+        for name, each in variables.items():
+            if name.isidentifier() and isinstance(each, model.Report | model.Judgement) and not each:
+                yield f"ulpcheck: {name}", str(each)
 
 
 def _selector(item: pytest.Item) -> str:

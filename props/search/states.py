@@ -164,7 +164,8 @@ def _of_any_kernel(case: Case, other: Recipe | None) -> Iterator[Kind]:
     yield Kind("mode", modes if every else modes[:1])
     counts = range(1, len(every)) if len(every) <= _EVERY_SUBSET_UP_TO else (1, len(every) - 1)
     subsets = [State(frozen=each) for count in counts for each in itertools.combinations(every, count)]
-    yield Kind("subset", subsets, 32, follows=("width", "arguments"))
+    is_assorted = case.first_recipe.family == ASSORTED  # so that each backward path meets zeros and ties
+    yield Kind("subset", subsets, 32, ("width", "arguments", "is assorted"), is_tried_whole=is_assorted)
     pairs = [State(order=order, differing=x) for order in OVERLAPPING for x in (arguments, arguments[:1])]
     pairs += [State(order=order, other=other) for order in OVERLAPPING if other]
     yield Kind("two calls", pairs, follows=("width",))
@@ -211,6 +212,7 @@ def _traits(judgement: Judgement) -> set[Any]:
     return {
         ("is strided", bool(case.strided)),
         ("arguments", _arguments(case)),
+        ("is assorted", first.family == ASSORTED),
         ("is simulated", any(x.typical for x in judgement.scores.values())),  # only that sees a slight error
         ("width", first.width.bit_length() // _BAND),
         ("rows", first.rows.bit_length() // _BAND),

@@ -263,3 +263,18 @@ def test_the_summary_counts_known_faults_and_inconclusive_runs_even_when_quiet(p
     )
     result = pytester.runpytest_subprocess("-q")
     result.stdout.fnmatch_lines(["ulpcheck: 1 known fault(s) seen, 1 inconclusive run(s)"])
+
+
+def test_a_failed_assert_on_a_verdict_shows_all_of_it(project):
+    project.makepyfile(
+        test_held="""
+        import torch, ulpcheck
+
+        def test_held():
+            verdict = ulpcheck.judge("relu", {"input": torch.ones(3)}, {"output": torch.zeros(3)})
+            assert verdict, verdict
+        """
+    )
+    project.runpytest("test_held.py").stdout.fnmatch_lines(
+        ["*- ulpcheck: verdict -*", "*", "  worst output*"]
+    )

@@ -7,7 +7,6 @@ from benchmarks.caveats.scoring import outcome
 
 # Whether these are wrong depends on what the kernel's author promises, so the user is told and must decide.
 WARNED = {
-    "idle_expert_shifts_the_segments": "kept as in the example: offsets",
     "combine_loses_repeated_tokens": "token was drawn without repeats",
     "causal_mask_ignores_the_prefix": "scores[1] = scores[2] were only tried equal",
     "output_comes_from_a_pool": "a call overwrote the output of the one before",
