@@ -53,7 +53,6 @@ def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), usual_e
             return [*_cures(examiner, [smallest], _states(smallest.case))]
         if all(problem.cause == "value" for each in cases for problem in each.problems):
             hints += [*_by_measurement(examiner, both)] or _contracts(examiner, cases, relatives, usual_error)
-        hints += _stages(examiner, smallest.case)
         hints += _cures(examiner, cases, _nonfinite(cases[0].case))
         hints += _built_in(examiner, both)
         if smallest.outcome.exception and not (hints or smallest.outcome.broke_device):
@@ -81,13 +80,14 @@ def _cures(examiner: Examiner, cases: Cases, others: Changes) -> Iterator[str]:
 
 
 def _is_cured(examiner: Examiner, cases: Cases, change: Change) -> bool:
-    """The kernel gets each changed case right, and one at least is a pass."""
-    verdicts = set()
+    """The kernel gets each changed case right, and in one at least its error would still have shown."""
+    is_seen = False
     for each in cases:
-        verdicts.add(examiner.screen(change(each.case)).verdict)
-        if "fail" in verdicts:
+        if (other := examiner.screen(change(each.case))).problems:
             return False
-    return "pass" in verdicts
+        were_wrong = [other.scores[x.subject] for x in each.problems if x.subject in other.scores]
+        is_seen |= other.verdict == "pass" or any(score.sees for score in were_wrong)
+    return is_seen
 
 
 def _states(case: Case) -> Changes:
@@ -141,10 +141,11 @@ def _finite(names: Collection[str], case: Case) -> Case:
     return replace(case, tensors=case.tensors | plain)
 
 
-def _stages(examiner: Examiner, case: Case) -> Iterator[str]:
+def by_stages(examiner: Examiner, case: Case) -> Iterator[str]:
+    """For the case that is shown, since shrinking renumbers the stages."""
     beginnings = list(case.operator.diagnosing.beginnings(case))
     for number, (name, beginning) in enumerate(beginnings, 1):
-        if number == len(beginnings) or examiner.screen(beginning).problems:
+        if number == len(beginnings) or examiner.judge(beginning).problems:
             yield f"it stops before stage {number}, {name}, the first that breaks"
             return
 

@@ -131,7 +131,8 @@ def _diagnosis(search: Search, group: Group) -> tuple[list[str], list[str]]:
     """The lines that come first, which say that eager explains the failure; and the others."""
     examiner, judgement, problem = search.examiner, group.smallest.judgement, group.smallest.harm.problem
     contracts = [each for each in group.hints if isinstance(each, diagnosis.ContractHint)]
-    hints = [f"passes when: {'; or '.join(group.hints)}"] if group.hints else []
+    cures = [*group.hints, *diagnosis.by_stages(examiner, judgement.case)]
+    hints = [f"passes when: {'; or '.join(cures)}"] if cures else []
     if problem.cause not in FATAL and not all(_fails_again(examiner, judgement) for _ in range(_REPEATS)):
         # Whatever else was changed would seem to be the cure.
         hints, lines = [], ["flaky: an identical call passed; `ulpcheck flaky` measures how often it fails"]

@@ -138,6 +138,6 @@ def test_torchs_muon_passes_against_a_plain_one():
 
 @needs_muon
 @pytest.mark.thorough
-def test_torchs_muon_without_nesterov_fails_from_the_second_step():
-    with pytest.raises(ulpcheck.Failure, match=r"step2\.params\.0.* wrong"):
+def test_torchs_muon_without_nesterov_fails_after_the_first_step():
+    with pytest.raises(ulpcheck.Failure, match=r"step[23]\.params\.0.* wrong.*step1.params.0 is within"):
         ulpcheck.verify(PlainMuon, partial(torch.optim.Muon, nesterov=False), example=weights((16, 32)))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import rand, randn
 
 import ulpcheck
+from tests.helpers import OWN_ORDER
 from tests.props.references.conftest import fails, passes
 
 
@@ -146,6 +147,7 @@ def test_gated_linear_attention_that_reads_its_state_transposed():
 
 
 @pytest.mark.thorough
-def test_the_chunked_scan_is_not_admitted_unless_it_is_named():
+def test_the_chunked_scan_is_admitted_only_as_another_order():
     example = *(randn(1, 12, 4) for _ in "qkv"), -rand(1, 12, 4)
-    fails(recurrence, in_chunks, *example, values={"g": (None, 0)}, shape="example", examples=100)
+    passes(recurrence, in_chunks, *example, shape="example")
+    fails(recurrence, in_chunks, *example, shape="example", contract=OWN_ORDER)
