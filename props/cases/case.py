@@ -191,7 +191,7 @@ class Case:
     def _beside(self, recipe: Recipe, same: Iterable[str]) -> "Case":
         """Another call in this one's mode, which has the `same` tensors."""
         alone = replace(recipe, state=State(self.state.mode, self.state.frozen))
-        return _built(self.operator, alone, {name: self.tensors[name] for name in same})
+        return build(self.operator, alone, {name: self.tensors[name] for name in same})
 
     @property
     def held(self) -> list[str]:
@@ -385,13 +385,9 @@ def is_well_mixed(tensors: Iterable[TensorRecipe]) -> bool:
     return all(each.family == WELL_MIXED and not each.specials for each in drawn)
 
 
-def build(operator: Operator, recipe: Recipe, planned: Graph | None = None) -> Case:
-    """`planned` is the graph that gave the recipe its shapes. What was drawn for that is not drawn again."""
-    return _built(operator, recipe, planned.arrays if planned else {})
-
-
 @keeping_subnormals()
-def _built(operator: Operator, recipe: Recipe, given: Mapping[str, Array]) -> Case:
+def build(operator: Operator, recipe: Recipe, given: Mapping[str, Array] = {}) -> Case:
+    """The `given` tensors are not drawn again."""
     tensors: dict[str, Array] = {}
     for name, placement in (placements := _placements(recipe)).items():
         array = given[name] if name in given else _filled(operator, recipe, name, tensors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -153,26 +153,13 @@ class Judging:
     # For an operator with dropout. The first adds to an outcome the kernel's masks, given a way to call it
     # again. The others make a case follow those masks, and test them.
     find_masks: Callable[..., Any] | None = None
-    with_masks: Callable[[Case, Sequence[Array]], Case] = lambda case, masks: case
+    with_masks: Callable[..., Case] = lambda case, masks: case
     mask_problems: Callable[[Case, Any], Iterable[Any]] = lambda case, outcome: ()
     # Measures from the outputs a liberty that the options leave the kernel: its size, and a warning of it.
     liberty: Callable[[Case, Mapping[str, Array]], tuple[float, str] | None] = lambda case, outputs: None
     # For results that are codes, or whose dtype is the kernel's choice. From what the kernel returned, its
     # inputs' shapes and the options, it gives floating tensors by name. A script gets a copy of its module.
     decode: Callable[[Any, Mapping[str, Shape], Mapping[str, Any]], dict[str, Any]] | None = None
-
-
-@dataclass(frozen=True)
-class Diagnosing:
-    """What helps to explain one of an operator's failures."""
-
-    # More for known faults' conditions to test, beside what facts.py finds in any case.
-    facts: Callable[[Case], Mapping[str, Any]] = lambda case: {}
-    # The first stage of a composition, then the first two, and so on, each with its last stage's name.
-    beginnings: Callable[[Case], Iterable[tuple[str, Case]]] = lambda case: ()
-    # Measures the arithmetic of a kernel that failed a case under a contract, given a way to get its outputs.
-    # It yields each finding in words, with the changes to the contract that would admit it.
-    experiment: Callable[[Case, Contract, Outputs], Iterable[tuple[str, dict[str, Any]]]] = lambda *_: ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +174,13 @@ class Operator:
     arguments: tuple[Tensor | Option, ...]
     sampling: Sampling
     references: tuple[Reference, ...] = ()
-    diagnosing: Diagnosing = Diagnosing()
+    # More for known faults' conditions to test, beside what facts.py finds in any case.
+    facts: Callable[[Case], Mapping[str, Any]] = lambda case: {}
+    # The first stage of a composition, then the first two, and so on, each with its last stage's name.
+    beginnings: Callable[[Case], Iterable[tuple[str, Case]]] = lambda case: ()
+    # Measures the arithmetic of a kernel that failed a case under a contract, given a way to get its outputs.
+    # It yields each finding in words, with the changes to the contract that would admit it.
+    experiment: Callable[[Case, Contract, Outputs], Iterable[tuple[str, dict[str, Any]]]] = lambda *_: ()
     judging: Judging = Judging()
     # Makes a function of whatever else a user may pass as a kernel, such as an optimiser class.
     adapt: Callable[[Any], Any] = lambda kernel: kernel

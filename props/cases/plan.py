@@ -109,7 +109,7 @@ class Draw:
     graphs: list[Graph] = field(default_factory=list, compare=False, repr=False)  # until it is judged
 
     def build(self, operator: Operator) -> Case:
-        return build(operator, self.recipe, self.graphs[0] if self.graphs else None)
+        return build(operator, self.recipe, self.graphs[0].arrays if self.graphs else {})
 
     def changed(self, space: Space, changes: Mapping[str, Any]) -> "Draw | None":
         """With other values for some of its choices, if those make a case. It keeps its state."""

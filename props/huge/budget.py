@@ -23,7 +23,6 @@ from ulpcheck.props.kernel.signature import Kernel
 from ulpcheck.props.process import machine
 
 MOST_ELEMENTS = 2**40
-LAYOUTS = ("contiguous", "permuted", "channels_last")  # those with no gaps
 # Beside a case's tensors: a worker that has loaded torch, and the 256 MiB that checking may take.
 OVERHEAD = 512 * 2**20
 

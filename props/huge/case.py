@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,9 @@ from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import FORMATS, Array, Shape
 from ulpcheck.props.cases import dtypes
-from ulpcheck.props.cases.case import GRADIENT, Case, Graph
+from ulpcheck.props.cases.case import GRADIENT, Case, Count, Graph
 from ulpcheck.props.cases.layouts import place
-from ulpcheck.props.cases.operator import Diagnosing, Operator, base_name, flattened
+from ulpcheck.props.cases.operator import Operator, base_name, flattened
 from ulpcheck.props.cases.values import Stream
 from ulpcheck.props.huge import sweeps
 from ulpcheck.props.huge.counting import counted
@@ -29,6 +29,7 @@ from ulpcheck.props.huge.periods import Line, Lines, lines_for
 UPSTREAM = GRADIENT + "output"
 # Past this many terms, a sum in any order may be off by 2**-8, and only needles keep its bound narrow.
 LONG_SUM = 2**16
+LAYOUTS = ("contiguous", "permuted", "channels_last")  # those with no gaps
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,13 @@ class HugeRecipe:
 
     operator: str
     shape: Shape  # the first tensor's
-    dtypes: Mapping[str, str]  # by argument; "" is that of the rest
-    layout: str = "contiguous"
+    dtypes: Mapping[str, Annotated[str, FORMATS]]  # by argument; "" is that of the rest
+    layout: Annotated[str, LAYOUTS] = "contiguous"
     options: Mapping[str, Any] = field(default_factory=dict)
     optional: tuple[str, ...] = ()  # the optional tensors that are passed
-    upstream: str = "none"  # "own"; or "shared", where one buffer is both the input and the upstream gradient
-    seed: int = 0
+    # It is "shared" where one buffer is both the input and the upstream gradient.
+    upstream: Annotated[str, ("none", "own", "shared")] = "none"
+    seed: Count = 0
 
 
 @dataclass(frozen=True)
@@ -197,12 +199,12 @@ def build(operator: Operator, recipe: HugeRecipe) -> HugeCase:
         tables[UPSTREAM] = stored(plan.upstream(raw.beside(UPSTREAM, shape)), case.output_dtype)
     if recipe.upstream == "shared":
         tables[case.first] = tables[UPSTREAM]
-    return replace(case, operator=replace(operator, diagnosing=Diagnosing(lambda _: _true_sizes(case))))
+    return replace(case, operator=replace(operator, facts=lambda _: _true_sizes(case)))
 
 
 def _true_sizes(case: HugeCase) -> dict[str, Any]:
     """Known faults name sizes, so the facts that they read must be those of the huge tensors."""
-    width, own = plan_of(case.operator).width(case.source.shape, case.options), case.operator.diagnosing.facts
+    width, own = plan_of(case.operator).width(case.source.shape, case.options), case.operator.facts
     facts = {key: case.full((x,))[0] if type(x) is int else x for key, x in own(case).items()}
     for name, table in reversed(case.tensors.items()):
         shape = case.full(table.shape)

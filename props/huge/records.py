@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import files
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.huge import budget
@@ -72,13 +71,7 @@ def _read_case(data: Mapping[str, Any], operator: Operator) -> HugeCase:
     budget.check_shape(recipe.shape)
     plan.variants(recipe.shape)  # refuses a rank that it has no tables for
     operator.check_names(recipe.optional, "it", operator.tensors)
-    is_valid = (
-        all(each in FORMATS for each in recipe.dtypes.values())
-        and recipe.layout in budget.LAYOUTS
-        and recipe.upstream in ("none", "own", "shared")[: 2 + plan.shares(recipe)]
-        and schema.is_count(recipe.seed)
-    )
-    schema.check(is_valid, "its dtypes, layout, gradient or seed are not valid")
+    schema.check(recipe.upstream != "shared" or plan.shares(recipe), "its input cannot be its gradient")
     case = build(operator, recipe)
     case.expected(Conditions().contract)
     return case

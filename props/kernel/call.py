@@ -15,12 +15,11 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.states import OUT, OUTPUT, USUAL
-from ulpcheck.props.kernel import handed, parameters
+from ulpcheck.props.kernel import devices, handed, problems
 from ulpcheck.props.kernel.allocations import Allocations
 from ulpcheck.props.kernel.guards import FRESH, LARGE, Buffer
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.passes import Passes, may_overwrite
-from ulpcheck.props.kernel.problems import misfit, overwritten, overwritten_output, raised, states_a_limit
 from ulpcheck.props.kernel.seeding import seed_all
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 
@@ -105,7 +104,7 @@ class Call:
         # In another state a cut graph is no misuse: the gradient is then zero, and is judged.
         outcome.has_gradient = bool(connected) or case.state != USUAL
         outcome.cut = tuple(name for name in case.upstream if name not in connected and connected)
-        outcome.parameters = parameters.behind(results.values(), self.kernel.function)
+        outcome.warning = problems.own_parameters(results.values(), self.kernel.function)
         upstream = [(unseen or self)._buffers[GRADIENT + name].tensor for name in connected]
         gradients = self._passes.backward([results[name] for name in connected], upstream, bool(unseen))
         if not unseen:
@@ -123,7 +122,7 @@ class Call:
         if self.device.type == "cuda":  # a device reports its errors when it is next waited for
             torch.cuda.synchronize(self.device)
         for name, tensor in results.items():
-            if problem := misfit(self.case, name, tensor, self.device):
+            if problem := problems.misfit(self.case, name, tensor, self.device):
                 self._outcome.problems.append(problem)
             else:  # a copy, since a later pass may reuse its memory
                 dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
@@ -143,23 +142,23 @@ class Call:
         return any(handed.share_memory(a, b) for a in self._results.values() for b in other._results.values())
 
     def refusal(self, direction: str, error: BaseException) -> Outcome:
-        case, outcome, problem = self.case, self._outcome, raised(direction, error)
-        if not _responds(self.device):
+        case, outcome, problem = self.case, self._outcome, problems.raised(direction, error)
+        if not devices.is_usable(self.device):
             outcome.broke_device = True
             remark = "; that left the device unusable, so only isolate=True can shrink the case"
             problem = problem._replace(message=problem.message + remark)
         elif isinstance(error, Unsupported) or _may_be_refused(case):
             return Outcome(skipped=str(error).strip().partition("\n")[0] or "unsupported")
         outcome.problems.append(problem)
-        outcome.is_refused = states_a_limit(error) and not outcome.broke_device
+        outcome.is_refused = problems.states_a_limit(error) and not outcome.broke_device
         return outcome
 
     def finish(self) -> Outcome:
         """With whatever the kernel did to memory."""
-        case, problems = self.case, self._outcome.problems
+        case, found = self.case, self._outcome.problems
         if case.differentiated and OUTPUT not in self.mutates:
-            changed = self.changed_results("forward")
-            problems += [overwritten_output(name) for name in changed if not self._lies_in_an_input(name)]
+            changed = [name for name in self.changed_results("forward") if not self._lies_in_an_input(name)]
+            found += map(problems.overwritten_output, changed)
         for name, buffer in self._buffers.items():
             array, count = buffer.read()
             if case.operator.updates(name):
@@ -169,10 +168,10 @@ class Call:
                 )
             is_out = name not in case.tensors or name == case.state.alias
             if count and not (is_out or may_overwrite(case, name, self.mutates)):
-                problems.append(overwritten(name, f"{count} of {array.size} elements"))
-            problems += buffer.stray_writes(name, name)
+                found.append(problems.overwritten(name, f"{count} of {array.size} elements"))
+            found += buffer.stray_writes(name, name)
         if self.allocations:
-            problems += self.allocations.stray_writes(self._results)
+            found += self.allocations.stray_writes(self._results)
         return self._outcome
 
     def _lies_in_an_input(self, output: str) -> bool:
@@ -207,15 +206,6 @@ def _running(
 
 def _mode(name: str) -> AbstractContextManager[Any]:
     return getattr(torch, name)() if name else nullcontext()
-
-
-def _responds(device: torch.device) -> bool:
-    """After an illegal address or a failed assertion, a CUDA context raises for ever."""
-    try:
-        torch.ones(1, device=device).cpu()
-    except Exception:
-        return False
-    return True
 
 
 @contextmanager

@@ -102,10 +102,11 @@ def is_fragile(device: str) -> bool:
     return device.startswith("cuda") and worker.IS_AVAILABLE
 
 
-def has_dtype(device: torch.device, dtype: str) -> bool:
+def is_usable(device: str | torch.device, dtype: str = "float32") -> bool:
+    """After an illegal address or a failed assertion, a CUDA context never is again."""
     try:
-        torch.zeros(1, dtype=getattr(torch, dtype), device=device)
-    except (TypeError, RuntimeError):
+        torch.zeros(1, dtype=getattr(torch, dtype), device=device).cpu()
+    except Exception:  # each backend has its own way to say no
         return False
     return True
 
@@ -113,7 +114,7 @@ def has_dtype(device: torch.device, dtype: str) -> bool:
 def check_dtype(device: torch.device, dtype: str) -> None:
     if not hasattr(torch, dtype):
         raise BadValue(f"torch {torch.__version__} has no {dtype}; upgrade it, or pass another dtype")
-    if not has_dtype(device, dtype):
+    if not is_usable(device, dtype):
         raise BadValue(f"the device {device} has no {dtype}; pass another dtype")
 
 

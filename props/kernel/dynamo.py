@@ -157,6 +157,6 @@ def _guarded(state: State) -> State:
 
 def _traits(case: Case) -> set[tuple[str, Any]]:
     """What a run must not leave out altogether: each layout, and each value of a flag or a word."""
-    named = {**case.options, **case.operator.diagnosing.facts(case)}
+    named = {**case.options, **case.operator.facts(case)}
     layouts = {("layout", each.layout) for each in case.recipe.tensors.values()} if case.recipe else set()
     return layouts | {(name, value) for name, value in named.items() if isinstance(value, bool | str)}

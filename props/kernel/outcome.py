@@ -40,7 +40,6 @@ class Outcome:
     absent: tuple[str, ...] = ()  # gradients that it did not give, whose outputs are zeros
     is_repeated: bool = False  # all the case's `repeats` gave the same results
     masks: tuple[Array, ...] | None = None  # that its dropouts kept
-    parameters: tuple[str, ...] = ()  # the kernel's own, which get a gradient that nothing judges
     device: str = "cpu"
     broke_device: bool = False  # nothing more can run on it in that process
     compilation: Compilation | None = None  # if the kernel went through torch.compile

@@ -1,7 +1,7 @@
 """The one way to run a kernel forward and backward, whether to judge it or to time it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +14,6 @@ from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name, flattened, grouped
 from ulpcheck.props.cases.states import OUT
 from ulpcheck.props.kernel.signature import Kernel
-
-
-@contextmanager
-def recording_gradients() -> Iterator[None]:
-    """Whatever mode the caller is in. Tensors for a kernel must be made within it too."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import dis
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -10,7 +10,9 @@ from ulpcheck.oracles.formats import FLOAT64, FLOATS, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.states import OUTPUT, USUAL, WORKSPACE
+from ulpcheck.props.cases.states import OUTPUT, USUAL, WORKSPACE, listed
+from ulpcheck.props.kernel.introspection import leaves_behind
+from ulpcheck.props.kernel.modules import owner_of, tensors_of
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process.places import users_place
 
@@ -73,6 +75,19 @@ def overwritten(name: str, how_much: str) -> Problem:
 def overwritten_output(name: str) -> Problem:
     remedy = f"if that is meant, pass mutates=[{OUTPUT!r}]"
     return Problem("output changed", "backward", f"backward overwrote the forward's {name}; {remedy}")
+
+
+def own_parameters(outputs: Iterable[torch.Tensor], kernel: object) -> str | None:
+    """A warning of those that no case draws. Autograd's graph has them even if the kernel wraps a module."""
+    if not (reached := [each for each in leaves_behind(outputs) if isinstance(each, torch.nn.Parameter)]):
+        return None
+    paths = {id(each): path for path, each in tensors_of(owner_of(kernel)).items()}
+    names = sorted(paths.get(id(each), f"one of shape {tuple(each.shape)}") for each in reached)
+    return (
+        f"warning: the kernel's own parameters ({listed(names)}) were not checked: "
+        "they kept their values, and their gradients were not judged; to check them, make each an argument "
+        "of the kernel, as with torch.func.functional_call"
+    )
 
 
 def raised(direction: str, error: BaseException) -> Problem:

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import Operator, Reference, base_name, plain
 from ulpcheck.props.cases.states import OUT, in_words
 from ulpcheck.props.kernel.introspection import signature_of
+from ulpcheck.props.kernel.modules import Modules
 from ulpcheck.props.process.ranks import Ranks
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -20,18 +21,6 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 class Unsupported(Exception):
     """Raised by a kernel for a case that it does not claim to handle. The case is skipped, and counted."""
-
-
-@runtime_checkable
-class Stateful(Protocol):
-    """A kernel's function that can keep its modules' state from call to call, and put it back."""
-
-    @property
-    def has_modules(self) -> bool: ...
-
-    def keeping_state(self) -> ExitStack: ...
-
-    def holding(self, given: Mapping[str, Any]) -> AbstractContextManager[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -79,9 +68,9 @@ class Kernel:
         return self.reference.context() if self.reference else nullcontext()
 
     @functools.cached_property
-    def stateful(self) -> Stateful | None:
+    def stateful(self) -> Modules | None:
         """Its function, if that or the reference has modules."""
-        return self.function if isinstance(self.function, Stateful) and self.function.has_modules else None
+        return self.function if isinstance(self.function, Modules) and self.function.has_modules else None
 
     def routed(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments as the function takes them: by position, and by keyword."""

@@ -15,7 +15,7 @@ from ulpcheck.props.cases.states import OVERLAPPING, USUAL
 from ulpcheck.props.kernel.call import Call, KernelRaised
 from ulpcheck.props.kernel.devices import current_device
 from ulpcheck.props.kernel.outcome import Outcome
-from ulpcheck.props.kernel.passes import may_overwrite, recording_gradients
+from ulpcheck.props.kernel.passes import may_overwrite
 from ulpcheck.props.kernel.problems import REUSED, REUSED_GRADIENT, REUSED_OUTPUT
 from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.kernel.signature import Kernel
@@ -23,10 +23,12 @@ from ulpcheck.props.kernel.signature import Kernel
 
 @contextmanager
 def training_on(device: torch.device) -> Iterator[None]:
-    """Leaving inference mode turns autograd's threads back on, which `watch` may have turned off."""
+    """Records gradients, whatever mode the caller is in. Tensors for a kernel must be made within it too."""
+    # Leaving inference mode turns autograd's threads back on, which `watch` may have turned off.
     has_threads = torch.autograd.is_multithreading_enabled()
     with (
-        recording_gradients(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
         torch.autograd.set_multithreading_enabled(has_threads),
         current_device(device),
     ):

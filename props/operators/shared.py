@@ -14,7 +14,6 @@ from ulpcheck.props.cases.operator import (
     INTEGER,
     NUMBER,
     Accepts,
-    Diagnosing,
     Operator,
     Option,
     Reference,
@@ -73,7 +72,7 @@ def operator_for(
     name = formula.__name__
     aliases = [getattr(each, name) for each in (F, torch, torch.special, torch.Tensor) if hasattr(each, name)]
     references = references or (Reference(signed(aliases[0], formula, *CONVENTIONS), aliases=tuple(aliases)),)
-    return Operator(name, formula, declared(formula, *arguments), sampling, references, Diagnosing(facts))
+    return Operator(name, formula, declared(formula, *arguments), sampling, references, facts)
 
 
 def is_stated(plan: Plan, option: str) -> bool:

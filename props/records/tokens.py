@@ -90,7 +90,3 @@ def decode(token: str, find: Callable[..., Operator]) -> tuple[Case, Conditions]
         return case, conditions
     except schema.MALFORMED as error:
         raise BadValue(f"the token holds no valid case: {error}") from None
-
-
-def operator_name(token: str) -> str:
-    return ORDINARY.unpack(token)[0]

@@ -21,9 +21,9 @@ from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.cases.request import Request
 from ulpcheck.props.kernel.introspection import signature_of
+from ulpcheck.props.kernel.modules import owner_of, tensors_of
 from ulpcheck.props.kernel.optimizers import is_optimizer_class
 from ulpcheck.props.references import aten
-from ulpcheck.props.references.modules import owner_of, tensors_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 
 # Those of this process, by name and fingerprint, so that a token finds its own.

@@ -15,12 +15,12 @@ from ulpcheck.props.cases.case import GRADIENT
 from ulpcheck.props.cases.request import EXAMPLE, Request
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.kernel.introspection import signature_of
+from ulpcheck.props.kernel.modules import owner_of, tensors_of
 from ulpcheck.props.references import Unbound, remember
 from ulpcheck.props.references.drawing import Drawing
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.masks import REMEDY
-from ulpcheck.props.references.modules import owner_of, tensors_of
 from ulpcheck.props.references.operator import OfReference, operator_of
 from ulpcheck.props.references.optimizers import example_of_steps
 from ulpcheck.props.references.strategy import examples_of

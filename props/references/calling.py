@@ -16,7 +16,7 @@ import torch
 from ulpcheck.errors import BadType
 from ulpcheck.props.cases.call_spec import OF_A_MODULE, CallSpec
 from ulpcheck.props.kernel.introspection import leaves_behind, signature_of
-from ulpcheck.props.references.modules import FREEZING, Modules, attributes_of, version_of
+from ulpcheck.props.kernel.modules import FREEZING, Modules, attributes_of, version_of
 from ulpcheck.props.references.steps import START, Steps
 from ulpcheck.props.references.trees import flat_results, opaque_results, tensors_held
 

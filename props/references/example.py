@@ -13,7 +13,7 @@ from ulpcheck.oracles.formats import Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.kernel.introspection import signature_of
-from ulpcheck.props.references.modules import owner_of, tensors_of
+from ulpcheck.props.kernel.modules import owner_of, tensors_of
 from ulpcheck.props.references.trees import tensors_held, unclaimed
 
 Named = Mapping[str, Any]

@@ -19,12 +19,12 @@ from ulpcheck.props.cases.operator import plain
 from ulpcheck.props.cases.request import Request
 from ulpcheck.props.cases.states import WORKSPACE
 from ulpcheck.props.kernel.introspection import leaves_behind
+from ulpcheck.props.kernel.modules import attributes_of, modules_of, owner_of
 from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.process.internals import storage_key
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.masks import deciding_results
-from ulpcheck.props.references.modules import attributes_of, modules_of, owner_of
 from ulpcheck.props.references.observed import Observed
 from ulpcheck.props.references.probing import HostFirst
 from ulpcheck.props.references.scans import scan_axes

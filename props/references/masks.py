@@ -19,7 +19,7 @@ from ulpcheck.props.kernel.guards import Buffer
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.seeding import restoring_generators, seed_all
 from ulpcheck.props.references.calling import Called
-from ulpcheck.props.references.traced import answered, traced_of
+from ulpcheck.props.references.traced import traced_of
 from ulpcheck.props.tracing.decisions import UNKNOWN, Dropout
 from ulpcheck.props.verdicts.masks import mask_problems, repeats_needed
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary
@@ -65,10 +65,6 @@ def _spread(mask: Array, shape: Shape) -> Array | None:
         return mask.reshape(shape)
     fits = mask.ndim == len(shape) and all(a in (1, b) for a, b in zip(mask.shape, shape, strict=True))
     return np.broadcast_to(mask, shape) if fits else None
-
-
-def with_masks(case: Case, masks: Sequence[Array]) -> Case:
-    return answered(case, masks=masks)
 
 
 def tested(case: Case, outcome: Outcome) -> Iterator[Problem]:

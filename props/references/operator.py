@@ -14,13 +14,13 @@ from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import RawTensor
 from ulpcheck.props.cases.description import unmasked
 from ulpcheck.props.cases.operator import Accepts, Judging, Operator, Option, Reference, Sampling, Tensor
+from ulpcheck.props.kernel.modules import owner_of
 from ulpcheck.props.references.admissible import variants, within_the_domain
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.drawing import AS_IN_THE_EXAMPLE, MASK, Drawing, digest, strides_of
-from ulpcheck.props.references.masks import find_masks, tested, with_masks
-from ulpcheck.props.references.modules import owner_of
+from ulpcheck.props.references.masks import find_masks, tested
 from ulpcheck.props.references.observed import holding_to
-from ulpcheck.props.references.traced import Traced
+from ulpcheck.props.references.traced import Traced, answered
 from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.invariants import conserved
@@ -72,7 +72,7 @@ def operator_of(
         masks: Any = drawing and drawing.masks
         of_arguments = replace(call, results=None, parameters={}, buffers=[])
         finder = partial(find_masks, masks and Called(masks, of_arguments, objects))
-        judging = replace(judging, find_masks=finder, with_masks=with_masks, mask_problems=tested)
+        judging = replace(judging, find_masks=finder, with_masks=answered, mask_problems=tested)
     arrays = drawing.arrays if drawing else {}
     return OfReference(
         name,

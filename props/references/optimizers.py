@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ulpcheck.errors import BadType
 from ulpcheck.props.kernel.optimizers import is_optimizer_class, take_step
-from ulpcheck.props.kernel.passes import recording_gradients
+from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.references.steps import OWN_WEIGHTS, SAME_WEIGHTS, START
 
 _DRAWN_STEPS = 3
@@ -58,7 +58,7 @@ def _makes_an_optimizer(function: Any, params: list[Tensor]) -> bool:
 
 def _ignores_new_weights(make: Any, params: list[Tensor], grads: list[Tensor]) -> bool:
     """As one does that keeps master weights. One that raises does so again in the run, which reports it."""
-    with suppress(Exception), recording_gradients():
+    with suppress(Exception), training_on(params[0].device):
         weights = _spare(params)
         optimizer = make(weights)
         take_step(optimizer, weights, [each.clone() for each in grads])

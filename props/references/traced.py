@@ -22,8 +22,8 @@ from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import Case, Typed
 from ulpcheck.props.cases.states import EARLIER
 from ulpcheck.props.kernel import devices
-from ulpcheck.props.kernel.passes import recording_gradients
 from ulpcheck.props.kernel.problems import raised
+from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.process.internals import without_modes
 from ulpcheck.props.process.torch_state import switched
 from ulpcheck.props.references.calling import Called, autocasting
@@ -162,11 +162,10 @@ def stored_in(arithmetic: Arithmetic, arrays: Mapping[str, Array]) -> dict[str, 
 
 @contextmanager
 def _plainly(device: torch.device) -> Iterator[None]:
-    with recording_gradients(), autocasting("cpu", None), warnings.catch_warnings(), ExitStack() as more:
+    with training_on(device), autocasting("cpu", None), warnings.catch_warnings(), ExitStack() as more:
         warnings.simplefilter("ignore")  # of odd cases, which are not the user's doing
         if device.type != "cpu":
             more.enter_context(autocasting(device.type, None))
-            more.enter_context(devices.current_device(device))
             # For code that runs a backward pass: on this thread, and by calls that the CPU has too.
             more.enter_context(torch.autograd.set_multithreading_enabled(False))
             more.enter_context(sdpa_kernel(SDPBackend.MATH))

@@ -143,7 +143,7 @@ def _finite(names: Collection[str], case: Case) -> Case:
 
 def by_stages(examiner: Examiner, case: Case) -> Iterator[str]:
     """For the case that is shown, since shrinking renumbers the stages."""
-    beginnings = list(case.operator.diagnosing.beginnings(case))
+    beginnings = list(case.operator.beginnings(case))
     for number, (name, beginning) in enumerate(beginnings, 1):
         if number == len(beginnings) or examiner.judge(beginning).problems:
             yield f"it stops before stage {number}, {name}, the first that breaks"
@@ -211,7 +211,7 @@ def _curing_values(examiner: Examiner, cases: Cases, option: str, values: Sequen
 def _by_measurement(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """What the operator's own experiment finds of the kernel's arithmetic, if that explains every case."""
     deepest = max(cases, key=lambda each: max(score.depth for score in each.scores.values()))
-    experiment, contract = deepest.case.operator.diagnosing.experiment, deepest.contract
+    experiment, contract = deepest.case.operator.experiment, deepest.contract
     for words, changes in experiment(deepest.case, contract, lambda each: examiner.run(each).outputs):
         if not any(_under(examiner, contract.replace(**changes), each).problems for each in cases):
             yield words

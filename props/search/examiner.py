@@ -9,7 +9,7 @@ from typing import Any
 from ulpcheck.props.cases.case import GRADIENT, Case, build
 from ulpcheck.props.cases.plan import Draw
 from ulpcheck.props.cases.states import OVERLAPPING, USUAL, WORKSPACE, State, in_words
-from ulpcheck.props.kernel import parameters, triton
+from ulpcheck.props.kernel import triton
 from ulpcheck.props.kernel.dynamo import Compilations
 from ulpcheck.props.kernel.isolated import Isolated
 from ulpcheck.props.kernel.local import Caller
@@ -77,7 +77,6 @@ class Examiner:
         if outcome.interpreted:
             triton.refuse_bfloat16(case)
         remarks = [triton.NOTE if outcome.interpreted else None, outcome.warning, *internals.warnings()]
-        remarks += [parameters.warning(outcome.parameters)] if outcome.parameters else []
         self.caveats += [each for each in remarks if each and each not in self.caveats]
         return outcome
 

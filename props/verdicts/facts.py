@@ -57,7 +57,7 @@ def _of_case(judgement: Judgement) -> tuple[list[str], dict[str, Any]]:
     found |= {"dtype": next(iter(case.tensors.values())).dtype.name, **case.options}
     not_finite = {base_name(name) for name, array in outputs.items() if not scanning.is_finite(array)}
     found |= {f"{base}.finite": base not in not_finite for base in map(base_name, outputs)}
-    found |= case.operator.diagnosing.facts(case)
+    found |= case.operator.facts(case)
     return list(dict.fromkeys([*case.operator.tensors, *map(base_name, case.tensors)])), found
 
 

@@ -175,7 +175,7 @@ def judge(
         one = functools.partial(judge, screen=screen, confirm=confirm, partial=partial, expected=expected)
         return _worst_rank([one(case, x, contract) for x in (replace(outcome, others=()), *outcome.others)])
     if outcome.masks is not None:
-        case, expected = case.operator.judging.with_masks(case, outcome.masks), None
+        case, expected = case.operator.judging.with_masks(case, masks=outcome.masks), None
     expected = expected or Expected(case, contract)
 
     def judged(outcome: Outcome, partial: bool = partial) -> Judgement:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ulpcheck.errors import BadValue
+from ulpcheck.props.kernel.modules import restored
 from ulpcheck.props.process.internals import without_modes
-from ulpcheck.props.references.modules import restored
 from ulpcheck.props.tracing.overloads import tensors_in
 
 THREAD = "ulpcheck-judge"

@@ -37,7 +37,7 @@ def plan(
     for operator in map(operator_named, dict.fromkeys(names)) if names else operators.built_in().values():
         usual = _usual_dtypes(operator, bool(kernel), settings["example"] is not None)
         # MPS has no float64.
-        chosen = dtypes or [each for each in usual if each != "float64" or devices.has_dtype(device, each)]
+        chosen = dtypes or [each for each in usual if each != "float64" or devices.is_usable(device, each)]
         if kernel or isinstance(operator, Unbound):  # a reference is its own kernel
             planned += jobs(operator, function, source=kernel, dtype=chosen, **settings)
             continue

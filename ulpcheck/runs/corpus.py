@@ -44,7 +44,7 @@ def opened(token_or_path: str | os.PathLike[str], operator: Operator | Unbound |
 def operator_of(token_or_path: str) -> str:
     """The name alone, without building the case."""
     if is_token(token_or_path):
-        return tokens.operator_name(token_or_path)
+        return tokens.ORDINARY.unpack(token_or_path)[0]
     return casefiles.operator_name(Path(token_or_path))
 
 

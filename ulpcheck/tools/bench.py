@@ -160,7 +160,7 @@ def _plain_case(job: Job, seed: int) -> Case:
 
 
 def _from_tables(job: Job, shape: Shape, seed: int) -> HugeCase | None:
-    if math.prod(shape) >= TABLES_FROM and (layout := job.space.layouts[0]) in budget.LAYOUTS:
+    if math.prod(shape) >= TABLES_FROM and (layout := job.space.layouts[0]) in huge.LAYOUTS:
         with suppress(ValueError):  # the operator has no tables, or none of this rank
             for recipe in budget.recipes(replace(job.space, layouts=["contiguous"]), job.kernel, shape, seed):
                 return huge.build(job.space.operator, replace(recipe, layout=layout))

@@ -45,7 +45,7 @@ def examiner(
 ) -> Iterator[Examiner]:
     """With torch's precision flags as the case had them."""
     bound, conditions = kernel_for(recording, kernel), moved(recording.conditions, device)
-    if device is None and not is_here(conditions.device):
+    if device is None and not devices.is_usable(conditions.device):
         raise BadValue(
             f"the case was found on {conditions.device}, which is not available here. Pass --device cpu "
             '(device="cpu"), or give its case file to `ulpcheck judge`, which judges the saved output'
@@ -91,14 +91,6 @@ def _bound(recording: Recording, kernel: Callable[..., Any]) -> Kernel:
         return bind(recording.case.operator, kernel, recording.conditions.vary)
     except TypeError:
         return bind(recording.case.operator, kernel)
-
-
-def is_here(device: str) -> bool:
-    try:
-        devices.available(device)
-    except ValueError:
-        return False
-    return True
 
 
 def rejudged(recording: Recording, contract: Contract | None = None) -> Judgement:

@@ -14,6 +14,7 @@ from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.states import in_words
+from ulpcheck.props.kernel.devices import is_usable
 from ulpcheck.props.kernel.outcome import Outcome
 from ulpcheck.props.records.casefiles import Recording
 from ulpcheck.props.subnormals import keeping_subnormals
@@ -90,7 +91,7 @@ def script(recording: Recording, function: Any, source: str | None, device: str 
     kernel, conditions = replay.kernel_for(recording, function), replay.moved(recording.conditions, device)
     case, outcome = recording.case, recording.outcome or Outcome()
     remark = f"{case.operator.name}, {kernel.name}"
-    if not recording.outcome and replay.is_here(conditions.device):
+    if not recording.outcome and is_usable(conditions.device):
         # A token says neither which call of a sequence fails, nor how.
         judgement = replay.replayed(replace(recording, conditions=conditions), function, None)
         case, outcome = judgement.case, judgement.outcome

@@ -15,11 +15,11 @@ from ulpcheck.props.cases.operator import base_name, grouped
 from ulpcheck.props.cases.states import OUT, OVERLAPPING
 from ulpcheck.props.kernel import autotuning, devices
 from ulpcheck.props.kernel.call import out_buffer
+from ulpcheck.props.kernel.modules import owner_of
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import Kernel, Unsupported
 from ulpcheck.props.kernel.training import Other, other_calls
 from ulpcheck.props.process import torch_state
-from ulpcheck.props.references.modules import owner_of
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.runs.importing import parts
 from ulpcheck.tools.spelling import listed, member, values, variable

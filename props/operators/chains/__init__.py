@@ -20,7 +20,7 @@ from ulpcheck.oracles.chains import Stage
 from ulpcheck.oracles.formats import FLOATS, Shape
 from ulpcheck.oracles.parts import windows
 from ulpcheck.props.cases.case import GRADIENT, Case
-from ulpcheck.props.cases.operator import Accepts, Diagnosing, Option, Reference, Sampling, Tensor
+from ulpcheck.props.cases.operator import Accepts, Option, Reference, Sampling, Tensor
 from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.chains import plan
 from ulpcheck.props.operators.layers import onednn
@@ -165,4 +165,4 @@ _SAMPLE = plan.corner(_SAMPLE_SHAPE, "", "avg_pool", **_SAMPLE_OPTIONS)
 _SAMPLING = Sampling(plan.plan_chain, (_SAMPLE, *plan.permuted_gradients(), *plan.patterns()), breadth=5)
 _CHAIN = operator_for(oracle.chain, _ARGUMENTS, _SAMPLING, references=tuple(_references()))
 
-OPERATORS = (replace(_CHAIN, diagnosing=Diagnosing(_facts, _beginnings)),)
+OPERATORS = (replace(_CHAIN, facts=_facts, beginnings=_beginnings),)

@@ -12,7 +12,7 @@ from ulpcheck.oracles.contracts import HOPPER, Contract
 from ulpcheck.oracles.formats import ELEMENTS, FLOATS, FORMATS, Array
 from ulpcheck.oracles.scaled_products import FP8, PACKED, SCALE_DTYPES, SCALINGS, kept_bits, scaled_mm
 from ulpcheck.props.cases.case import Case, RawTensor, TensorRecipe, build
-from ulpcheck.props.cases.operator import FLAG, Diagnosing, Option, Reference, Sampling, Tensor, one_of
+from ulpcheck.props.cases.operator import FLAG, Option, Reference, Sampling, Tensor, one_of
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -183,5 +183,5 @@ _ARGUMENTS: tuple[Tensor | Option, ...] = (
 )
 _SAMPLING = Sampling(_plan, _CORNERS, _ESSENTIAL, breadth=3, dtypes=FP8[:1], settle_dtypes=_settle_dtypes)
 _PRODUCT = operator_for(scaled_mm, _ARGUMENTS, _SAMPLING, references=(Reference(torchs, devices=("cpu",)),))
-_PRODUCT = replace(_PRODUCT, diagnosing=Diagnosing(experiment=_promotion))
+_PRODUCT = replace(_PRODUCT, experiment=_promotion)
 OPERATORS = (_PRODUCT.judged_with(decode=decoding.product),)

@@ -71,7 +71,7 @@ def test_the_boundary_has_each_pattern_with_six_layers():
     (job,) = jobs(CHAIN, backward=False)
     covering = Covering(0)
     cases = [fitting_draw(job.space, each, covering).build(CHAIN) for each in plan.patterns()]
-    assert [CHAIN.diagnosing.facts(case)["pattern"] for case in cases] == [*plan.PATTERNS] * 6
+    assert [CHAIN.facts(case)["pattern"] for case in cases] == [*plan.PATTERNS] * 6
 
 
 def test_no_stage_exceeds_the_budget_whatever_the_theme():

@@ -15,7 +15,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.layouts import place
 from ulpcheck.props.huge import budget, sweeps
-from ulpcheck.props.huge.case import HugeRecipe, build, plan_of
+from ulpcheck.props.huge.case import LAYOUTS, HugeRecipe, build, plan_of
 from ulpcheck.props.huge.periods import lines_for
 from ulpcheck.props.process import machine
 
@@ -54,7 +54,7 @@ def spread(table, lines):
 def tensors(draw):
     shape = tuple(draw(st.lists(st.sampled_from([1, 3, 129, 200, 517]), min_size=1, max_size=2)))
     shape = draw(st.sampled_from([shape, (2, *shape), (draw(st.integers(129, 200_000)),)]))
-    strides = place(draw(st.sampled_from(budget.LAYOUTS)), shape).strides
+    strides = place(draw(st.sampled_from(LAYOUTS)), shape).strides
     lines, dtype = lines_for(shape, strides), draw(st.sampled_from(["float32", "bfloat16", "float64"]))
     table = np.random.default_rng(0).normal(size=lines.table_shape(shape)).astype(dtypes.NUMPY[dtype])
     return table, lines, sweeps.written(table, lines, shape, strides, CPU)

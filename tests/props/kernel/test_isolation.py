@@ -14,7 +14,7 @@ from tests.helpers import verify
 from tests.props.kernel.test_memory_checks import softmax_with
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Recipe, TensorRecipe, build
-from ulpcheck.props.kernel import call, local
+from ulpcheck.props.kernel import devices, local
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
 from ulpcheck.props.records import casefiles
@@ -193,8 +193,8 @@ def test_real_damage_to_the_heap_shows_in_its_own_case():
 
 def breaks_the_device(x):
     """A sticky error, as far as a CPU can have one."""
-    if not call._responds(x.device) or x.shape[-1] == 7:
-        call._responds = lambda device: False
+    if not devices.is_usable(x.device) or x.shape[-1] == 7:
+        devices.is_usable = lambda *arguments: False
         raise RuntimeError("an illegal memory access was encountered")
     return x.softmax(-1)
 
@@ -204,7 +204,7 @@ def test_a_broken_device_gets_a_new_worker():
 
 
 def test_a_broken_device_ends_a_run_in_this_process_with_its_failure(monkeypatch):
-    monkeypatch.setattr(call, "_responds", call._responds)
+    monkeypatch.setattr(devices, "is_usable", devices.is_usable)
     with pytest.raises(ulpcheck.Failure, match=r"illegal memory access.*isolate=True"):
         ulpcheck.verify("softmax", breaks_the_device, shape=(2, 7))
 
