@@ -30,9 +30,8 @@ class Lost(RuntimeError):
     """The rank at the other end died, or did not answer in time."""
 
     def __init__(self, rank: int, is_late: bool) -> None:
-        super().__init__(
-            f"rank {rank} {'did not answer within the timeout' if is_late else 'died or gave up'}"
-        )
+        fate = "did not answer within the timeout" if is_late else "died or gave up"
+        super().__init__(f"rank {rank} {fate}")
         self.rank, self.is_late = rank, is_late
 
 

@@ -96,8 +96,8 @@ PICKING_KERNELS = ["threads", "mkldnn", "cudnn", "nnpack", *_ATTENTION]
 ON_CUDA = ["tf32_matmul", "tf32_convolution", *_REDUCTIONS, "fp16_accumulation", "cudnn", "cudnn_benchmark"]
 
 
-def current(names: Iterable[str]) -> dict[str, Any]:
-    """The values of those that can be read."""
+def current(names: Iterable[str] = _OWN) -> dict[str, Any]:
+    """The values of those that can be read; by default, of all that hold their own."""
     values = {}
     for name in names:
         with suppress(AttributeError, RuntimeError):  # not in this release, or set through a newer flag
@@ -108,10 +108,6 @@ def current(names: Iterable[str]) -> dict[str, Any]:
 def lines(values: Mapping[str, Any]) -> list[str]:
     """That set them in a script."""
     return [SWITCHES[name].line.format(repr(value)) for name, value in values.items()]
-
-
-def settable() -> dict[str, Any]:
-    return current(_OWN)
 
 
 def write(values: Mapping[str, Any]) -> None:
@@ -125,7 +121,7 @@ def write(values: Mapping[str, Any]) -> None:
 @contextmanager
 def switched(**values: Any) -> Iterator[None]:
     """Every switch is put back, since setting one may set others."""
-    before = settable() if values else {}
+    before = current() if values else {}
     try:
         write(values)
         yield

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Pipe
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 from ulpcheck.errors import BadValue
 from ulpcheck.props.process import pickling, places, supervisor, torch_state
@@ -31,12 +31,9 @@ _LONGEST_WAIT = 10**6  # seconds that `poll` can count
 class Died(Exception):
     """The worker is gone. `cause` is "crash" or "hang", and `progress` is the last that it reported."""
 
-    def __init__(self, description: str, cause: str, progress: Any) -> None:
-        super().__init__(description, cause, progress)
+    def __init__(self, description: str, cause: str = "crash", progress: Any = None) -> None:
+        super().__init__(description)
         self.cause, self.progress = cause, progress
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 def progress(message: Any) -> None:
@@ -97,7 +94,7 @@ class Worker:
         self.pid: int | None = None
         self._block, self._files = ExitStack(), ExitStack()
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> Self:
         self._block.enter_context(shared())
         return self
 
@@ -145,7 +142,7 @@ class Worker:
         with suppress(OSError, EOFError):
             with far_lifeline, far_channel:
                 _SUPERVISOR.fork([far_lifeline, far_channel, *self._logs])
-            self._channel.send((_adopt, (sys.path, os.getcwd(), dict(os.environ), torch_state.settable())))
+            self._channel.send((_adopt, (sys.path, os.getcwd(), dict(os.environ), torch_state.current())))
             kind, pid = self._channel.recv()
             if kind == "returned":
                 return int(pid)

@@ -49,12 +49,12 @@ def test_convolution_has_a_flag_of_its_own():
 
 
 def test_each_way_to_run_a_case_again_has_its_flags():
-    before, kernel = torch_state.settable(), f"{__name__}:wrong_when_cut"
+    before, kernel = torch_state.current(), f"{__name__}:wrong_when_cut"
     with switched(matmul_precision="medium"):
         token = failure("relu", wrong_when_cut, **SMALL).token
     assert ulpcheck.replay(token, wrong_when_cut).verdict == "fail"
     assert cli("flaky", token, "--kernel", kernel, "--repeats", 2).status == 1
-    assert torch_state.settable() == before
+    assert torch_state.current() == before
     with switched(matmul_precision="highest"), pytest.raises(SystemExit, match="1"):
         exec(cli("repro", token, "--kernel", kernel).out, {})
 
@@ -73,15 +73,15 @@ def test_an_intel_gpu_follows_onednns_flag(monkeypatch):
 
 
 def test_a_replay_on_cuda_has_the_flags_of_its_contract():
-    before, cuda = torch_state.settable(), torch.device("cuda")
+    before, cuda = torch_state.current(), torch.device("cuda")
     usual = devices.resolved(STANDARD, cuda)
     fields = ("tf32_matmul", "tf32_convolution", "reduced_precision_sums")
     flipped = usual.replace(name="standard", **{name: not getattr(usual, name) for name in fields})
     with devices.flags_of(flipped, "cuda"):
         assert devices.resolved(STANDARD, cuda) == flipped
-    assert torch_state.settable() == before
+    assert torch_state.current() == before
     with devices.flags_of(STRICT, "cuda"):  # it follows no flag, and a flag may be why the kernel failed it
-        assert torch_state.settable() == before
+        assert torch_state.current() == before
 
 
 def test_a_worker_has_every_flag_of_its_parent():
@@ -89,5 +89,5 @@ def test_a_worker_has_every_flag_of_its_parent():
     wanted |= {"bf16_reduced_precision_reduction": False, "bf16_split_k": False}
     wanted = {name: wanted[name] for name in current(wanted)}
     with switched(**wanted), Worker() as worker:
-        assert wanted.items() <= torch_state.settable().items()
-        assert worker.call(torch_state.settable, timeout=120) == torch_state.settable()
+        assert wanted.items() <= torch_state.current().items()
+        assert worker.call(torch_state.current, timeout=120) == torch_state.current()
