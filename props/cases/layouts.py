@@ -20,10 +20,8 @@ class Placement(NamedTuple):
 
     def is_dense_in(self, shape: Shape, layout: str) -> bool:
         """Whether torch would take this for `layout`: it ignores the stride of an axis of size 1."""
-        wanted = place(layout, shape).strides
-        return 0 in shape or all(
-            n == 1 or a == b for n, a, b in zip(shape, self.strides, wanted, strict=True)
-        )
+        axes = zip(shape, self.strides, place(layout, shape).strides, strict=True)
+        return 0 in shape or all(size == 1 or own == wanted for size, own, wanted in axes)
 
 
 def _packed(shape: Sequence[int], outermost_first: Sequence[int] | None = None) -> Shape:

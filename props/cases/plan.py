@@ -58,8 +58,7 @@ class Space:
     mutates: Sequence[str] = ()
     contract: Contract = STANDARD  # that the cases will be judged by
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
-    nonfinite: bool = False
-    only_nonfinite: Sequence[str] = ()  # the tensors that `nonfinite` is for, if not all
+    nonfinite: bool | list[str] = False  # a list names the only tensors that it is for
     constants: tuple[str, ...] = ()  # inputs that get no gradient, though the others do
     is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
@@ -67,7 +66,7 @@ class Space:
         return self.dtypes.get(base_name(name), self.dtypes[""])
 
     def draws_nonfinite(self, name: str) -> bool:
-        return self.nonfinite and (name in self.only_nonfinite or not self.only_nonfinite)
+        return name in self.nonfinite if isinstance(self.nonfinite, list) else bool(self.nonfinite)
 
 
 @dataclass(frozen=True)

@@ -66,14 +66,9 @@ def save(path: Path, recording: Recording) -> None:
 def load(path: Path, find: Callable[..., Operator]) -> Recording:
     """`find` gives the operator of a name. Raises ValueError for anything but a sound file."""
     with reading(path):
-        header = _header(path)
+        header = read_header(path)
         operator = schema.operator_of(header["recipe"] or header, str(header["operator"]), find)
         return _recording(header, read_arrays(path), operator)
-
-
-def operator_name(path: Path) -> str:
-    with reading(path):
-        return str(_header(path)["operator"])
 
 
 @contextmanager
@@ -103,7 +98,7 @@ def check_size(archive: zipfile.ZipFile) -> None:
     schema.check(size <= MOST_BYTES, f"it unpacks to over {MOST_BYTES >> 30} GiB")
 
 
-def _header(path: Path) -> dict[str, Any]:
+def read_header(path: Path) -> dict[str, Any]:
     arrays = read_arrays(path, "header")
     schema.check("header" in arrays, "it is not a case file; for a dump, use `ulpcheck judge OP FILE`")
     header: dict[str, Any] = json.loads(arrays["header"].tobytes())

@@ -85,6 +85,5 @@ def _record(kind: Any, data: Mapping[str, Any], is_lenient: bool) -> Any:
 
 @cache
 def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(
-        kind, localns={"Recipe": Recipe}, include_extras=True
-    )  # which a State can only name
+    """A State can only name the Recipe that it holds."""
+    return get_type_hints(kind, localns={"Recipe": Recipe}, include_extras=True)

@@ -90,13 +90,9 @@ def _ties(case: Case, decisions: Decisions, known: Way) -> list[list[Way]]:
 
 def _sharing_gradients(case: Case, formulas: Formulas, ways: Sequence[Case]) -> Formulas:
     """Tied elements may share their gradient evenly, as those of `amax` do."""
-    each_way = [_whole(each, formulas) for each in ways]
-    return {
-        name: sum((each[name] for each in each_way[1:]), own) / len(each_way)
-        if case.direction(name) == "backward"
-        else own
-        for name, own in each_way[0].items()
-    }
+    first, *others = (_whole(each, formulas) for each in ways)
+    gradients = [name for name in first if case.direction(name) == "backward"]
+    return first | {name: sum((each[name] for each in others), first[name]) / len(ways) for name in gradients}
 
 
 def _holding_nonfinite(case: Case, formulas: Formulas, holds_nan: bool) -> Formulas:

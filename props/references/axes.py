@@ -60,10 +60,8 @@ class Explorer:
         self._pins = {(name, axis): each for name, pin in pins.items() for axis, each in enumerate(pin)}
         self._largest = [run.arrays[x].max(initial=0) for x in kept if run.call.discrete.get(x) == "int64"]
         self._held = {place: reason for each in structures for place, reason in each.pinned.items()}
-        for names, reason in (
-            (kept, "a kept tensor's"),
-            ([*run.call.parameters, *run.call.buffers], "the module's"),
-        ):
+        own = [*run.call.parameters, *run.call.buffers]
+        for names, reason in [(kept, "a kept tensor's"), (own, "the module's")]:
             self._held |= {(name, axis): reason for name in names for axis in range(run.arrays[name].ndim)}
 
     def ties(self) -> list[Tie]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from hypothesis.errors import HypothesisException
 from hypothesis.strategies import SearchStrategy
 
 from ulpcheck.errors import BadType, BadValue
@@ -23,11 +24,12 @@ from ulpcheck.props.references.example_run import ExampleRun
 from ulpcheck.props.references.masks import REMEDY
 from ulpcheck.props.references.operator import OfReference, operator_of
 from ulpcheck.props.references.optimizers import example_of_steps
-from ulpcheck.props.references.strategy import examples_of
 from ulpcheck.props.references.trees import flat
+from ulpcheck.props.search.strategies import generated
 from ulpcheck.props.verdicts.account import WARNING
 
 Bound = tuple[OfReference, Request]  # with the keywords as they would be for a built-in operator
+_OF_A_STRATEGY = 120  # examples, about one for each case of a default run
 
 
 def bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone: bool) -> Bound:
@@ -74,9 +76,30 @@ def _examples(reference: Unbound, asked: Request, more: Mapping[str, Any], seed:
     named = [x for x in parameters if x.default is not x.empty and x.name in [*asked.values, *asked.fixed]]
     defaults = {each.name: asked.fixed.get(each.name, each.default) for each in named}
     taken_apart = partial(Example.of, reference.function, more=more, defaults=defaults)
-    if isinstance(asked.example, SearchStrategy):
-        return examples_of(asked.example, taken_apart, seed)
-    return [taken_apart(_from_shapes(reference, asked.shape) if asked.example is None else asked.example)]
+    if not isinstance(asked.example, SearchStrategy):
+        return [taken_apart(_from_shapes(reference, asked.shape) if asked.example is None else asked.example)]
+    try:
+        examples = [taken_apart(each) for each in generated(asked.example, _OF_A_STRATEGY, seed)]
+    except HypothesisException as error:
+        raise BadValue(f"the example's strategy gave no examples: {error}") from error
+    kinds = list(map(_kind, examples))
+    if other := next((each for each in kinds if each != kinds[0]), None):
+        raise BadValue(
+            f"the strategy's examples differ in kind: one has {kinds[0][0]}, and another {other[0]}. They "
+            "need the same arguments, dtypes and ranks; check each kind in a call of its own"
+        )
+    return sorted(examples, key=_complexity)  # so that lowering a case's choice among them shrinks it
+
+
+def _kind(example: Example) -> tuple[str, str]:
+    tensors = [f"{name} ({dtypes.name_of(x.dtype)}, {x.ndim} axes)" for name, x in example.tensors.items()]
+    options = [f"{name} ({type(each).__name__})" for name, each in example.options.items()]
+    return ", ".join([*tensors, *options]), repr([example.call.positional, example.call.named])
+
+
+def _complexity(example: Example) -> tuple[int, int]:
+    integers = [each for each in example.tensors.values() if not each.is_floating_point()]
+    return sum(x.numel() for x in example.tensors.values()), sum(int(x.long().abs().sum()) for x in integers)
 
 
 def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:

@@ -21,15 +21,16 @@ from ulpcheck.props.cases.states import WORKSPACE
 from ulpcheck.props.kernel.introspection import leaves_behind
 from ulpcheck.props.kernel.modules import attributes_of, modules_of, owner_of
 from ulpcheck.props.kernel.training import training_on
-from ulpcheck.props.process.internals import storage_key
+from ulpcheck.props.process.internals import DispatchMode, storage_key
 from ulpcheck.props.references.calling import Called
 from ulpcheck.props.references.example import Example
 from ulpcheck.props.references.masks import deciding_results
 from ulpcheck.props.references.observed import Observed
-from ulpcheck.props.references.probing import HostFirst
 from ulpcheck.props.references.scans import scan_axes
 from ulpcheck.props.references.traced import Traced, stored_in
+from ulpcheck.props.tracing.overloads import described, mapped, tensors_in
 
+_CHECKING_VALUES = ("binary_cross_entropy", "multinomial", "_assert_async")
 _STATISTICS = ("running_mean", "running_var")
 MASKING = -(2.0**13)  # beyond this a negative number is a mask, and says nothing of the others' size
 
@@ -84,7 +85,7 @@ class ExampleRun:
             for name, array in (self.arrays | dict(changes)).items():
                 leaf = dtypes.to_torch(np.array(array, order="C")).to(device).requires_grad_(name in tracked)
                 given[name] = leaf.clone() if name in self.observed.written else leaf
-            with HostFirst() if is_risky else nullcontext():  # type: ignore[no-untyped-call]
+            with _HostFirst() if is_risky else nullcontext():  # type: ignore[no-untyped-call]
                 return given | self.formula().called.results(given | self.call.options, {})
         return None
 
@@ -171,6 +172,22 @@ class ExampleRun:
                     f"the reference writes to a tensor of shape {tuple(each.shape)} that is no argument "
                     f"or buffer, so is not judged; make it one, or for scratch pass mutates=[{WORKSPACE!r}]"
                 )
+
+
+class _HostFirst(DispatchMode):  # type: ignore[no-untyped-call]
+    """A call that checks its indices or values is first made on the CPU.
+
+    There a bad one raises. On CUDA it fails an assertion, after which the process cannot use the device.
+    """
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = described(function), kwargs or {}
+        has_indices = any(each.dtype in (torch.int32, torch.int64) for each in tensors_in([args, kwargs]))
+        if op.name in _CHECKING_VALUES or (has_indices and not op.is_view and "device" not in kwargs):
+            arguments, keywords = mapped(lambda each: each.detach().to("cpu", copy=True), (args, kwargs))
+            with suppress(NotImplementedError):
+                function(*arguments, **keywords)
+        return function(*args, **kwargs)
 
 
 def is_masking(array: Array) -> bool:

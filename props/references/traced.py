@@ -63,12 +63,9 @@ class Traced:
             if all(each.size for each in arrays.values()):
                 self.dropped[type(error), str(error).partition("\n")[0]] = None
             raise
-        return {
-            name: Typed(each, dtypes.name_of(first.returned[name].dtype), name in self.call.differentiable)
-            if first.returned[name].is_floating_point()
-            else Typed(each, "float64", False)
-            for name, each in results.items()
-        }
+        floats = {n: dtypes.name_of(x.dtype) for n, x in first.returned.items() if x.is_floating_point()}
+        carrying = floats.keys() & self.call.differentiable
+        return {name: Typed(x, floats.get(name, "float64"), name in carrying) for name, x in results.items()}
 
     def with_masks(
         self, arrays: Mapping[str, Array], options: Mapping[str, Any], masks: Sequence[Array] | None

@@ -35,7 +35,10 @@ def plan(
     if kernel and devices.is_fragile(device.type):
         settings["isolate"] = True
     for operator in map(operator_named, dict.fromkeys(names)) if names else operators.built_in().values():
-        usual = _usual_dtypes(operator, bool(kernel), settings["example"] is not None)
+        if isinstance(operator, Unbound):  # an example has dtypes of its own
+            usual: Sequence[Any] = [*FORMATS] if settings["example"] is None else [None]
+        else:
+            usual = operator.sampling.dtypes if kernel else every_dtype(operator)
         # MPS has no float64.
         chosen = dtypes or [each for each in usual if each != "float64" or devices.is_usable(device, each)]
         if kernel or isinstance(operator, Unbound):  # a reference is its own kernel
@@ -52,12 +55,6 @@ def plan(
     if not planned:
         raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
     return planned
-
-
-def _usual_dtypes(operator: Operator | Unbound, has_kernel: bool, has_example: bool) -> Sequence[Any]:
-    if isinstance(operator, Unbound):
-        return [None] if has_example else [*FORMATS]  # an example has dtypes of its own
-    return operator.sampling.dtypes if has_kernel else every_dtype(operator)
 
 
 def every_dtype(operator: Operator) -> list[Any]:

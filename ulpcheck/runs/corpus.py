@@ -45,7 +45,8 @@ def operator_of(token_or_path: str) -> str:
     """The name alone, without building the case."""
     if is_token(token_or_path):
         return tokens.ORDINARY.unpack(token_or_path)[0]
-    return casefiles.operator_name(Path(token_or_path))
+    with casefiles.reading(path := Path(token_or_path)):
+        return str(casefiles.read_header(path)["operator"])
 
 
 def fitting(space: Space, tokens_or_paths: Iterable[str]) -> list[Case]:
@@ -107,7 +108,7 @@ def _admits_tensor(space: Space, name: str, array: Array, recipe: TensorRecipe |
         (spec is None or spec.required or base in space.varied)
         and (spec is None or array.dtype.name not in FLOATS or array.dtype.name == space.dtype(name))
         and (base not in space.limits or limits.holds(space.limits[base], array[np.isfinite(array)]))
-        and (space.nonfinite or not (recipe and recipe.nonfinite and not recipe.kept))
+        and (bool(space.nonfinite) or not (recipe and recipe.nonfinite and not recipe.kept))
         and len(pin) == array.ndim
         and all(sizes is None or size in sizes for sizes, size in zip(pin, array.shape, strict=True))
         and layout in space.layouts

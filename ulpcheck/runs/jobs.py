@@ -102,8 +102,7 @@ def _job(operator: Operator, asked: Request, function: Any, source: str | None, 
         mutates=asked.mutates,
         contract=devices.resolved(Contract.named(asked.contract), device),
         limits={name: plain(span) for name, span in asked.values.items()},
-        nonfinite=operator.sampling.nonfinite if asked.nonfinite is None else bool(asked.nonfinite),
-        only_nonfinite=asked.nonfinite if isinstance(asked.nonfinite, list) else (),
+        nonfinite=operator.sampling.nonfinite if asked.nonfinite is None else asked.nonfinite,
     )
     for dtype in set(space.dtypes.values()):
         devices.check_dtype(device, dtype)
@@ -125,9 +124,8 @@ def _job(operator: Operator, asked: Request, function: Any, source: str | None, 
     )
     if kernel.reference:
         return Job(space, kernel, conditions)
-    return Job(
-        space, replace(kernel, name=source or kernel.name), conditions, source or import_name(function)
-    )
+    named = replace(kernel, name=source or kernel.name)
+    return Job(space, named, conditions, source or import_name(function))
 
 
 def _check_that_it_applies(asked: Request, operator: Operator) -> None:
