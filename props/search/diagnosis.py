@@ -16,7 +16,10 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
 from ulpcheck.props.cases.states import IN_A_ROW, OVERLAPPING, USUAL
 from ulpcheck.props.kernel.autotuning import kernel_of
+from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
+from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.process import worker
 from ulpcheck.props.search.budget import Spent
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
@@ -53,10 +56,11 @@ def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), usual_e
             return [*_cures(examiner, [smallest], _states(smallest.case))]
         if all(problem.cause == "value" for each in cases for problem in each.problems):
             hints += [*_by_measurement(examiner, both)] or _contracts(examiner, cases, relatives, usual_error)
+        hints += _by_summing(examiner, smallest)
         hints += _cures(examiner, cases, _nonfinite(cases[0].case))
         hints += _built_in(examiner, both)
         if smallest.outcome.exception and not (hints or smallest.outcome.broke_device):
-            hints += _refused_options(examiner, cases)
+            hints += [*_overwrites(examiner, smallest), *_refused_options(examiner, cases)]
     return hints
 
 
@@ -68,6 +72,20 @@ def trigger_of(examiner: Examiner, judgement: Judgement) -> str:
     plain = examiner.judge(_contiguous(judgement.case))
     is_milder = not plain.problems or harm.of(plain).rank == PRECISION != harm.of(judgement).rank
     return "layout" if is_milder else ""
+
+
+def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
+    """How torch's own kernel does on the case, if there is one that takes it."""
+    case, conditions, references = judgement.case, examiner.conditions, judgement.case.operator.references
+    if examiner.kernel.reference or case.operator.call or not references:
+        return None
+    kernel, is_stuck = bind(case.operator, None), judgement.outcome.broke_device and not conditions.isolate
+    can_crash = conditions.device.startswith("cuda") or any(each.isolate for each in references)
+    if kernel.cannot_take(case) or is_stuck or (can_crash and not worker.IS_AVAILABLE):
+        return None
+    isolate, timeout = conditions.isolate or can_crash, max(conditions.timeout, Conditions.timeout)
+    with Examiner(kernel, replace(conditions, isolate=isolate, timeout=timeout)) as torchs:
+        return {"pass": "passes", "fail": "fails too"}.get(torchs.judge(case).verdict)
 
 
 def _cures(examiner: Examiner, cases: Cases, others: Changes) -> Iterator[str]:
@@ -141,6 +159,25 @@ def _finite(names: Collection[str], case: Case) -> Case:
     return replace(case, tensors=case.tensors | plain)
 
 
+def _by_summing(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
+    """Each rank may hold only its own part of a gradient."""
+    case, wrong = judgement.case, [each.subject for each in judgement.problems if each.cause == "value"]
+    if not (examiner.kernel.shared and wrong and all(case.direction(x) == "backward" for x in wrong)):
+        return
+    first = examiner.run(case)
+    ranks, outputs = [first, *first.others], dict(first.outputs)
+    if not first.others or not all(set(wrong) <= each.outputs.keys() for each in ranks):
+        return
+    for name in wrong:
+        total = sum(len(each.ranks) * each.outputs[name].astype(np.float64) for each in ranks)
+        outputs[name] = np.asarray(total, outputs[name].dtype)
+    if examiner.screen(case, replace(first, outputs=outputs, others=())).verdict == "pass":
+        yield (
+            f"{', '.join(wrong)} is summed over the ranks (every rank must give the whole gradient; if the "
+            "kernel takes a slice of an input, take it with DTensor.from_local(x, mesh).redistribute(...))"
+        )
+
+
 def by_stages(examiner: Examiner, case: Case) -> Iterator[str]:
     """For the case that is shown, since shrinking renumbers the stages."""
     beginnings = list(case.operator.beginnings(case))
@@ -148,6 +185,17 @@ def by_stages(examiner: Examiner, case: Case) -> Iterator[str]:
         if number == len(beginnings) or examiner.judge(beginning).problems:
             yield f"it stops before stage {number}, {name}, the first that breaks"
             return
+
+
+def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
+    """autograd refuses a write to an input before the write can be seen."""
+    if not any("in-place operation" in each.message for each in judgement.problems):
+        return
+    for name in list(dict.fromkeys(map(base_name, judgement.case.tracked)))[:4]:
+        conditions = replace(examiner.conditions, mutates=(*examiner.conditions.mutates, name))
+        with Examiner(examiner.kernel, conditions, meter=examiner.meter) as allowing:
+            if allowing.screen(judgement.case).verdict == "pass":
+                yield f"it may overwrite {name} (pass mutates={list(conditions.mutates)!r})"
 
 
 def _refused_options(examiner: Examiner, cases: Cases) -> Iterator[str]:

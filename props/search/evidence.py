@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.formats import Shape
 from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.values import WELL_MIXED
@@ -12,6 +13,7 @@ from ulpcheck.props.verdicts.judge import Judgement
 
 # A trait is named if all the failing cases would have it by chance less often than this.
 _BY_CHANCE = 1e-6
+_PLACED_BY_CHANCE = 1e-4  # fewer positions are tried than traits
 _BLOCKS = [2**power for power in range(16, 0, -1)]
 _MOST_TRAITS, _MOST_FAMILIES = 2, 3
 _MOST_SHAPES = 8  # an optimiser may have hundreds
@@ -23,9 +25,11 @@ class Record(NamedTuple):
 
     traits: dict[str, Any]  # each completes "... is" with a size or with words
     shapes: dict[str, Shape]  # of its first inputs
-    family: str  # of its first tensor
-    form: str
-    error: float  # of the output that was wrong: its rms error, over its rms
+    family: str = ""  # of its first tensor
+    form: str = ""
+    shape: Shape = ()  # of the output that was wrong
+    box: Region | None = None  # that holds its failing elements
+    error: float = 1  # its rms error, over its rms
 
 
 def record_of(judgement: Judgement, output: str = "") -> Record:
@@ -43,13 +47,18 @@ def record_of(judgement: Judgement, output: str = "") -> Record:
         if value != default and not (isinstance(value, tuple) and set(value) == {default}):  # for each axis
             traits[f"the value of {option}"] = "not its default"
     traits |= dict.fromkeys(map(base_name, case.inputs), "given")
-    score = judgement.scores.get(output)
-    error = math.sqrt(score.squared_error / score.squared_value) if score and score.squared_value else 1
-    return Record(traits, shapes, first.source, first.form, error)
+    if not (score := judgement.scores.get(output)):
+        return Record(traits, shapes, first.source, first.form)
+    shape = judgement.outcome.outputs[output].shape
+    error = math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 1
+    return Record(traits, shapes, first.source, first.form, shape, score.failing_box, error)
 
 
-def in_common(failing: Sequence[Record], every: Sequence[Record]) -> str:
-    """Such as "when the width is 1 past a multiple of 1,024", with the counts."""
+def in_common(failing: Sequence[Record], every: Sequence[Record], shown: Record) -> str:
+    """Such as "only the last element along axis -1, when the width is 1 past a multiple of 1,024".
+
+    A position must also hold of the shrunk case that is `shown` beside it.
+    """
     chosen, left = list[str](), [each.traits for each in every]
     while len(chosen) < _MOST_TRAITS and len(left) > len(failing):
         rests = [
@@ -63,7 +72,8 @@ def in_common(failing: Sequence[Record], every: Sequence[Record]) -> str:
         chosen.append(words)
         left = rest
     counts = f"{len(failing)} of {len(left)} such cases, and none of the other {len(every) - len(left)}"
-    return f"when {' and '.join(chosen)} ({counts})" if chosen else ""
+    when = f"when {' and '.join(chosen)} ({counts})" if chosen else ""
+    return ", ".join(filter(None, [_position([*failing, shown] if shown.box else failing), when]))
 
 
 def _descriptions(name: str, values: set[Any]) -> Iterator[tuple[Container[Any], str]]:
@@ -84,6 +94,26 @@ def _descriptions(name: str, values: set[Any]) -> Iterator[tuple[Container[Any],
             yield range(min(least, block + past), _ENDLESS, block), words
         yield range(least, _ENDLESS), f"{least:,} or more"
         yield range(most + 1), f"at most {most:,}"
+
+
+def _position(failing: Sequence[Record]) -> str:
+    boxes = [(each.shape, each.box) for each in failing if each.box is not None]
+    if len(boxes) < len(failing):
+        return ""
+    for axis in range(-1, -1 - min(len(shape) for shape, _ in boxes), -1):
+        spans = [(*box[axis], shape[axis]) for shape, box in boxes if shape[axis] > 1]
+        if math.prod(1 / size for *_, size in spans) > _PLACED_BY_CHANCE or len(spans) < 2:
+            continue
+        along = "element" if axis == -1 else f"index of axis {axis}"
+        if all(start == size - 1 for start, _, size in spans):
+            return f"only the last {along}"
+        if all(stop == 1 for _, stop, _ in spans):
+            return f"only the first {along}"
+        for block in _BLOCKS[::-1]:
+            is_in_tail = all(start >= size // block * block > 0 for start, _, size in spans)
+            if is_in_tail and math.prod(1 - start / size for start, _, size in spans) < _PLACED_BY_CHANCE:
+                return f"only past the last whole block of {block:,} along axis {axis}"
+    return ""
 
 
 def plain_error(failing: Sequence[Record], every: Sequence[Record]) -> float:

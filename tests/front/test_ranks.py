@@ -26,7 +26,7 @@ QUICK = {
 SLOW = {
     "smoothing": ("Failure", "on rank 0 and rank 1, output, grad_logits are wrong"),
     "mended smoothing": ("pass", ""),
-    "partial gradients": ("Failure", "every rank must give the whole gradient"),
+    "partial gradients": ("Failure", "passes when: grad_x is summed over the ranks"),
     "nan": ("Failure", "on rank 1, output is wrong"),
     "dtensor": ("pass", ""),
     "wrong dtensor": ("Failure", "output, grad_input are wrong"),

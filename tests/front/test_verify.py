@@ -48,7 +48,7 @@ def test_a_failure_is_shrunk_saved_and_explained():
     assert isinstance(found, AssertionError)
     assert found.path.is_file()
     assert found.report.failures[0].judgement.case.tensors["input"].size <= 4
-    for words in ("is wrong", "(mpmath)", "passes when: input is contiguous"):
+    for words in ("is wrong", "(mpmath)", "passes when: input is contiguous", "torch's own kernel: passes"):
         assert words in str(found)
     assert f"replay {found.path.relative_to(Path.cwd())} " in str(found)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ulpcheck import settings
 from ulpcheck.props import operators
-from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.huge import records
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import autotuning
@@ -16,7 +15,7 @@ from ulpcheck.props.kernel.outcome import FATAL
 from ulpcheck.props.records import casefiles, tokens
 from ulpcheck.props.references.operator import OfReference
 from ulpcheck.props.search import diagnosis
-from ulpcheck.props.search.evidence import in_common
+from ulpcheck.props.search.evidence import in_common, record_of
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.search.failures import Failing, Group
 from ulpcheck.props.search.search import Search
@@ -88,12 +87,6 @@ def _remedies(job: Job, search: Search, group: Group) -> Iterator[str]:
     is_partial = judgement.outcome.exception and len(group.records) < search.cases
     if is_partial and not (group.hints or job.kernel.reference or judgement.outcome.broke_device):
         yield "if the kernel is not meant for such a case, pin shape= or raise Unsupported"
-    if "in-place operation" in judgement.outcome.exception:  # autograd refuses the write before it is seen
-        names = list(dict.fromkeys([*job.conditions.mutates, *map(base_name, judgement.case.tracked)]))
-        yield f"if it may overwrite its inputs, pass mutates={names}, or only those that it does overwrite"
-    if job.kernel.shared and all(judgement.case.direction(each) == "backward" for each in group.subjects):
-        slicing = "if the kernel slices an input, use DTensor.from_local(x, mesh).redistribute(...)"
-        yield f"every rank must give the whole gradient, and not its own part; {slicing}"
     for name, value in judgement.case.options.items() if isinstance(operator, OfReference) else ():
         if value != (own := operator.defaults[name]) and name not in [*job.space.limits, *job.space.fixed]:
             yield f"the example's {name} is {own!r}; if the kernel takes no other, pass fixed={ {name: own} }"
@@ -139,10 +132,13 @@ def _diagnosis(search: Search, group: Group) -> tuple[list[str], list[str]]:
     else:
         lines = list(_culprit(examiner, group, any(each.rounds_its_steps for each in contracts)))
         if not (hints or group.trigger):
-            evidence = in_common(group.records, search.failures.records)
+            shown = record_of(judgement, problem.subject)
+            evidence = in_common(group.records, search.failures.records, shown)
             lines += [f"fails: {evidence}"] if evidence else []
         elif not hints and group.trigger == "layout":
             lines.append("fails: only where a tensor is not contiguous")
+    if verdict := diagnosis.torchs_verdict(examiner, judgement):
+        lines.append(f"torch's own kernel: {verdict}")
     return (hints, lines) if any(each.is_eager for each in contracts) else ([], hints + lines)
 
 

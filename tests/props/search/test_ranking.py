@@ -11,6 +11,7 @@ import ulpcheck
 from benchmarks.zoo import FAULTY
 from tests.compatibility.helpers import cli
 from tests.helpers import UNEXPLAINED, quick_first, verify
+from ulpcheck.props.search.evidence import Record, in_common
 
 ATTENTION = "scaled_dot_product_attention"
 ROWS = {"shape": (None, None), "layouts": "contiguous"}
@@ -138,8 +139,7 @@ def test_without_a_hint_the_evidence_is_given():
         return y
 
     message = leading("softmax", kernel, backward=False, **ROWS).message
-    assert "fails: when the width is 1 past a multiple of 64" in message
-    assert "worst output[0, 64]" in message
+    assert "fails: only the last element, when the width is 1 past a multiple of 64" in message
 
 
 @pytest.mark.thorough
@@ -154,6 +154,12 @@ def test_rows_that_fail_for_their_values_are_not_called_a_region():
     with pytest.raises(ulpcheck.Failure) as raised:
         ulpcheck.verify(reference, kernel, example=(torch.randn(4, 64), torch.randn(64)), seed=1)
     assert "only in" not in str(raised.value)
+
+
+def test_a_position_is_named_only_if_the_case_that_is_shown_has_it():
+    first, second = (Record({}, {}, shape=(1000,), box=((at, at + 1),)) for at in (0, 1))
+    assert in_common([first] * 3, [first] * 3, first) == "only the first element"
+    assert in_common([first] * 3, [first] * 3, second) == ""
 
 
 def test_a_nan_does_not_hide_a_tensors_range():
