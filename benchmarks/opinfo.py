@@ -195,7 +195,7 @@ def faults_behind(sample: Sample, judgement: ulpcheck.Judgement) -> list[str]:
     They are those that a run would name, from judging each call. Some calls cannot be judged alone, so
     failing that, a fault that is recorded under the name of a call will do, and is marked.
     """
-    calls = Calls.of(bind(judgement.case.operator, None), judgement, Conditions())
+    calls = Calls(bind(judgement.case.operator, None), judgement, Conditions())
     shown = [fault for _, checked in calls.wrong for fault in checked.known]
     if _account_for(shown, judgement):
         return calls.known

@@ -66,11 +66,8 @@ def fitted(
 ) -> tuple[HugeRecipe | None, list[Result]]:
     """As much of a case as fits, if any does, and a refusal for each direction that does not."""
     needed, refusals = needs(build(operator, recipe), is_torchs), []
-    if (
-        needed["forward"] <= budget < needed.get("backward", 0)
-        and may_share
-        and plan_of(operator).shares(recipe)
-    ):
+    lacks_backward = needed["forward"] <= budget < needed.get("backward", 0)
+    if lacks_backward and may_share and plan_of(operator).shares(recipe):
         return fitted(operator, replace(recipe, upstream="shared"), budget, is_torchs, may_share=False)
     for direction in [each for each in needed if needed[each] > budget]:
         message = f"it needs {size_text(needed[direction])}, and may use {size_text(budget)}"

@@ -113,10 +113,8 @@ class Output:
         for axis in sorted(range(len(index)), key=lambda axis: -strides[axis]):
             if self.tensor.shape[axis] > 1 and strides[axis]:
                 index[axis], offset = divmod(offset, strides[axis])
-        what = (
-            f"equal inputs give different results in {strays:,} elements: {self.name} goes wrong at {index}"
-        )
-        return self._indexing(what, index, self.tensor.shape)
+        what = f"equal inputs give different results in {strays:,} elements"
+        return self._indexing(f"{what}: {self.name} goes wrong at {index}", index, self.tensor.shape)
 
     def _indexing(self, what: str, index: list[int], shape: Shape) -> Diagnosis:
         """Says where in the first tensor that element of a tensor of that `shape` comes from."""

@@ -15,13 +15,12 @@ from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.device_arrays import copied
 from ulpcheck.props.huge.periods import Lines
+from ulpcheck.props.kernel.guards import BITS
 
 # In elements. A CPU's chunk stays in its cache; elsewhere a chunk has to repay a launch.
 CPU_CHUNK = 2**20
 DEVICE_CHUNK = 2**24
 NARROWEST = 2**12  # torch reduces narrower rows several times more slowly
-
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def written(table: Array, lines: Lines, shape: Shape, strides: Shape, device: torch.device) -> Tensor:
@@ -43,7 +42,7 @@ def firsts(tensor: Tensor, lines: Lines) -> Tensor:
 def extremes(tensor: Tensor, lines: Lines) -> tuple[Array, Array]:
     """Two tables, between which lie all the elements of each class. One is NaN if any element is."""
     # Integers compare four times faster than half-precision floats, and in their order if the signs agree.
-    low, high = _extremes(tensor.detach().view(_BITS[tensor.element_size()]), lines)
+    low, high = _extremes(tensor.detach().view(BITS[tensor.element_size()]), lines)
     if tensor.is_floating_point() and bool(((low < 0) & (high >= 0)).any()):
         low, high = _extremes(tensor.detach(), lines)
     return dtypes.to_numpy(low.view(tensor.dtype)), dtypes.to_numpy(high.view(tensor.dtype))

@@ -132,9 +132,8 @@ class Assessor:
         if not confirmed.scores[name].failing:
             return result("pass", confirmed)
         if not found and self.control().scores.get(name, Score()).failing:
-            why = (
-                f"it also fails at shape {case.tensors[case.first].shape}; `ulpcheck run` finds a small case"
-            )
+            shape = case.tensors[case.first].shape
+            why = f"it also fails at shape {shape}; `ulpcheck run` finds a small case"
             found = Diagnosis(why, "any size")
         why, kind, offset = found or output.otherwise(own)
         message = f"{name} is wrong ({kind}): {why}\n{_worst(output, confirmed)}"

@@ -17,20 +17,15 @@ from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
 
-_EMPTY = frozenset(
-    [
-        *(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted),
-        *(torch.Tensor.new_empty, torch.Tensor.new_empty_strided),
-    ]
-)
-_FILLED = frozenset(
-    [
-        *(torch.zeros, torch.zeros_like, torch.ones, torch.ones_like, torch.full, torch.full_like),
-        *(torch.Tensor.new_zeros, torch.Tensor.new_ones, torch.Tensor.new_full),
-    ]
-)
-_FACTORIES = _EMPTY | _FILLED
-_RESIZES = frozenset([torch.Tensor.resize_, torch.Tensor.resize_as_])
+_EMPTY = {
+    *(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted),
+    *(torch.Tensor.new_empty, torch.Tensor.new_empty_strided),
+}
+_FACTORIES = _EMPTY | {
+    *(torch.zeros, torch.zeros_like, torch.ones, torch.ones_like, torch.full, torch.full_like),
+    *(torch.Tensor.new_zeros, torch.Tensor.new_ones, torch.Tensor.new_full),
+}
+_RESIZES = {torch.Tensor.resize_, torch.Tensor.resize_as_}
 # Guarded tensors are kept until the call is over, so a loop that allocates gets guards for its first ones.
 _MOST_TENSORS, _MOST_BYTES = 64, 2**28
 

@@ -44,6 +44,7 @@ class Call:
 
     def __post_init__(self) -> None:
         self._buffers = {name: self.shared.get(name) or self._buffer(name) for name in self.case.tensors}
+        self._tensors = {name: buffer.tensor for name, buffer in self._buffers.items()}
         # No method of this call, since that cycle would keep its tensors until Python's next collection.
         running = partial(_running, self.case.state.mode, self.allocations, self.begin, self.within)
         self._passes = Passes(self.kernel, self.case, self.mutates, running)
@@ -55,10 +56,6 @@ class Call:
         case = self.case
         with torch.inference_mode(case.state.mode == "inference_mode" and name not in case.tracked):
             return Buffer(case.tensors[name], case.placement(name), self.device, name in self.large)
-
-    @property
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {name: buffer.tensor for name, buffer in self._buffers.items()}
 
     def beside(self, case: Case, shared: Iterable[str]) -> "Call":
         """Another call, which has some of the same tensors, as two uses of a layer have its weights."""
@@ -105,7 +102,7 @@ class Call:
         outcome.has_gradient = bool(connected) or case.state != USUAL
         outcome.cut = tuple(name for name in case.upstream if name not in connected and connected)
         outcome.warning = problems.own_parameters(results.values(), self.kernel.function)
-        upstream = [(unseen or self)._buffers[GRADIENT + name].tensor for name in connected]
+        upstream = [(unseen or self)._tensors[GRADIENT + name] for name in connected]
         gradients = self._passes.backward([results[name] for name in connected], upstream, bool(unseen))
         if not unseen:
             outcome.absent = self._passes.absent
@@ -119,8 +116,7 @@ class Call:
 
     def _collect(self, results: Mapping[str, torch.Tensor]) -> None:
         self._results |= results
-        if self.device.type == "cuda":  # a device reports its errors when it is next waited for
-            torch.cuda.synchronize(self.device)
+        devices.synchronize(self.device)  # a device reports its errors when it is next waited for
         for name, tensor in results.items():
             if problem := problems.misfit(self.case, name, tensor, self.device):
                 self._outcome.problems.append(problem)
@@ -143,11 +139,12 @@ class Call:
 
     def refusal(self, direction: str, error: BaseException) -> Outcome:
         case, outcome, problem = self.case, self._outcome, problems.raised(direction, error)
+        is_empty = case.recipe and not case.first_recipe.width  # a maximum or a mean is then undefined
         if not devices.is_usable(self.device):
             outcome.broke_device = True
             remark = "; that left the device unusable, so only isolate=True can shrink the case"
             problem = problem._replace(message=problem.message + remark)
-        elif isinstance(error, Unsupported) or _may_be_refused(case):
+        elif isinstance(error, Unsupported) or is_empty or case.operator.judging.may_refuse(case):
             return Outcome(skipped=str(error).strip().partition("\n")[0] or "unsupported")
         outcome.problems.append(problem)
         outcome.is_refused = problems.states_a_limit(error) and not outcome.broke_device
@@ -163,9 +160,8 @@ class Call:
             array, count = buffer.read()
             if case.operator.updates(name):
                 # Integers and masks are judged in float64, as those that it returns are.
-                self._outcome.outputs.setdefault(
-                    name, array.astype(array.dtype if array.dtype.name in FLOATS else float)
-                )
+                dtype = array.dtype if array.dtype.name in FLOATS else float
+                self._outcome.outputs.setdefault(name, array.astype(dtype))
             is_out = name not in case.tensors or name == case.state.alias
             if count and not (is_out or may_overwrite(case, name, self.mutates)):
                 found.append(problems.overwritten(name, f"{count} of {array.size} elements"))
@@ -178,11 +174,9 @@ class Call:
         """Then `mutates` decides by that input's name. So too for the dense copy of one that it names."""
         result = self._results[output]
         for name in self.case.inputs:
-            tensor = self._buffers[name].tensor
+            tensor, is_named = self._tensors[name], may_overwrite(self.case, name, self.mutates)
             is_copied = tensor.shape == result.shape and not tensor.is_contiguous()
-            if handed.share_memory(tensor, result) or (
-                is_copied and may_overwrite(self.case, name, self.mutates)
-            ):
+            if handed.share_memory(tensor, result) or (is_copied and is_named):
                 return True
         return False
 
@@ -216,8 +210,3 @@ def _blamed(direction: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise KernelRaised(direction, error) from error
-
-
-def _may_be_refused(case: Case) -> bool:
-    """A maximum or a mean of no elements is undefined, so a kernel is free to refuse one."""
-    return bool(case.recipe and not case.first_recipe.width) or case.operator.judging.may_refuse(case)

@@ -131,14 +131,11 @@ class Compilations:
                 self.compiled += 1
 
     @property
-    def notes(self) -> list[str]:
-        notes = []
-        if self.compiled:
-            proof = f"compiled code ran in {self.compiled} case(s), from {self.graphs} compilation(s)"
-            notes.append(f"torch.compile: {proof}")
+    def notes(self) -> Iterator[str]:
+        if count := self.compiled:
+            yield f"torch.compile: compiled code ran in {count} case(s), from {self.graphs} compilation(s)"
         if count := self.states_left_out:
-            notes.append(f"warning: torch.compile: {count} call(s) in other states were left out")
-        return notes
+            yield f"warning: torch.compile: {count} call(s) in other states were left out"
 
     @property
     def doubt(self) -> str | None:

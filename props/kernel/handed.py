@@ -9,11 +9,8 @@ from ulpcheck.props.cases.layouts import Placement
 
 def has_changed(tensor: torch.Tensor, copy: Array) -> bool:
     """Not if it was freed or resized, which no reader could miss."""
-    if (
-        not address(tensor)
-        or tensor.shape != copy.shape
-        or dtypes.name_of(tensor.dtype) != dtypes.name_of(copy.dtype)
-    ):
+    has_its_dtype = dtypes.name_of(tensor.dtype) == dtypes.name_of(copy.dtype)
+    if not (address(tensor) and tensor.shape == copy.shape and has_its_dtype):
         return False
     span = Placement(tensor.stride(), int(tensor.storage_offset())).span(copy.shape)
     if span * tensor.element_size() > tensor.untyped_storage().nbytes():

@@ -35,32 +35,30 @@ _PATIENCE, _PATIENCE_AFTER_HANG, _STEADY_PATIENCE = 4, 0.5, 5
 _STIRRING, _RETURNED = "stirring the heap", "the case has run to its end"
 
 
-class Isolated:
+class Isolated(worker.Worker):
     """Runs cases in turn in a worker. `save` writes a case's file, which is there during its call."""
 
     def __init__(self, kernel: Kernel, conditions: Conditions, save: Callable[[Path, Case], None]) -> None:
+        super().__init__()
         self._kernel, self._conditions, self._save = kernel, conditions, save
-        self._worker, self._timeout = worker.Worker(), conditions.timeout
-        self._history: deque[Case] = deque()  # what this worker has survived
+        self.survived: deque[Case] = deque()  # the latest cases that this process has returned from
         # torch's own kernels do not stop to tune themselves, so a hang need not cost the whole timeout.
         is_steady = kernel.reference and "compile" not in kernel.name
-        self._slowest, self._least_patience = 0.0, _STEADY_PATIENCE if is_steady else self._timeout
+        self._slowest, self._least_patience = 0.0, _STEADY_PATIENCE if is_steady else conditions.timeout
         folder = Path(os.environ.get("ULPCHECK_DIR", ".ulpcheck")).absolute()
         self._pending, self._had_folder = folder / f"running-{uuid.uuid4().hex[:10]}.npz", folder.exists()
 
-    def __enter__(self) -> "Isolated":
-        self._worker.__enter__()
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        self._worker.__exit__()
+        super().__exit__()
         with suppress(OSError):
             self._pending.unlink(missing_ok=True)
             if not self._had_folder:
                 self._pending.parent.rmdir()
 
     def __call__(self, case: Case, may_compile: bool = True, patient: bool = False) -> Outcome:
-        earlier = list(self._history)
+        if patient:  # a hang gets its second try in a fresh worker
+            self.close()
+        earlier = list(self.survived)
         outcome, error = self._attempt(case, may_compile, patient)
         if not (error or (earlier and outcome.has_died)):
             return outcome
@@ -72,24 +70,19 @@ class Isolated:
             return alone
         deadline = time.monotonic() + _BLAMING_SECONDS
         for suspect in reversed(earlier):
-            self.retire()
+            self.close()
             if time.monotonic() < deadline and (guilty := self._attempt(suspect)[0]).has_died:
                 return replace(guilty, culprit=suspect)
-        self.retire()
+        self.close()
         if outcome.retry:  # it was only given little time
             return alone
         doubt = "; it did not recur in a fresh worker, so it is by chance, or earlier calls corrupted memory"
         return replace(outcome, problems=[x._replace(message=x.message + doubt) for x in outcome.problems])
 
-    @property
-    def survived(self) -> int:
-        """How many calls this worker is known to have returned from."""
-        return len(self._history)
-
-    def retire(self) -> None:
+    def close(self) -> int | None:
         """The next case gets a fresh worker."""
-        self._worker.close()
-        self._history.clear()
+        self.survived.clear()
+        return super().close()
 
     def _attempt(self, case: Case, may_compile: bool = True, patient: bool = False) -> tuple[Outcome, Any]:
         """With any exception that escaped before the case had run to its end. The outcome is then a crash.
@@ -98,45 +91,35 @@ class Isolated:
         """
         with suppress(OSError):  # a read-only folder must not stop the run
             self._save(self._pending, case)
-        if not self._history:
+        if not self.survived:
             try:
-                self._worker.call(
-                    _load, self._kernel, self._conditions, case.operator, timeout=_LOADING_SECONDS
-                )
+                self.call(_load, self._kernel, self._conditions, case.operator, timeout=_LOADING_SECONDS)
             except worker.Died as death:
                 raise BadValue(f"loading the kernel {death}; check that its module can be imported") from None
-        patience = max(self._least_patience, _PATIENCE * self._slowest)
-        timeout = self._timeout if patient else min(self._timeout, patience)
+        whole, patience = self._conditions.timeout, max(self._least_patience, _PATIENCE * self._slowest)
+        timeout = whole if patient else min(whole, patience)
         started, steps = time.monotonic(), list[Any]()
         try:
-            arguments = bare(case), may_compile, not self._history
-            outcome = self._worker.call(_call, *arguments, timeout=timeout, on_progress=steps.append)
+            arguments = bare(case), may_compile, not self.survived
+            outcome = self.call(_call, *arguments, timeout=timeout, on_progress=steps.append)
         except worker.Died as death:
-            self.retire()
             outcome = _ended(steps, death.cause, str(death))
             if death.cause == "hang":
                 self._least_patience = _PATIENCE_AFTER_HANG
-                outcome.retry = partial(self._patiently, case) if timeout < self._timeout else None
+                outcome.retry = partial(self, case, patient=True) if timeout < whole else None
             return outcome, None
         except Exception as error:
-            self.retire()
+            self.close()
             outcome = _ended(steps, "crash", f"left the worker broken ({type(error).__name__}: {error})")
             return outcome, None if _RETURNED in steps else error
         self._slowest = max(self._slowest, time.monotonic() - started)
-        self._remember(case)
+        self.survived.append(case)
+        held = sum(array.nbytes for each in self.survived for array in each.tensors.values())
+        while held > _HISTORY_BYTES and len(self.survived) > 1:
+            held -= sum(array.nbytes for array in self.survived.popleft().tensors.values())
         if outcome.broke_device:
-            self.retire()
+            self.close()
         return outcome, None
-
-    def _patiently(self, case: Case) -> Outcome:
-        self.retire()
-        return self(case, patient=True)
-
-    def _remember(self, case: Case) -> None:
-        self._history.append(case)
-        held = sum(array.nbytes for each in self._history for array in each.tensors.values())
-        while held > _HISTORY_BYTES and len(self._history) > 1:
-            held -= sum(array.nbytes for array in self._history.popleft().tensors.values())
 
 
 def _ended(steps: list[Any], cause: str, words: str) -> Outcome:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -30,7 +30,7 @@ _DETERMINISTIC_INTERVAL = 4
 _ONE_AT_A_TIME = threading.RLock()
 
 
-class Caller:
+class Caller(AbstractContextManager["Caller"]):
     """Use it in a `with` block, which drops the graphs that it made torch.compile keep."""
 
     def __init__(self, kernel: Kernel, device: str, mutates: Sequence[str]) -> None:
@@ -41,9 +41,6 @@ class Caller:
         self._codes: set[CodeType] = set()
         # It is told of each pass before it runs, and likewise of the configs that the autotuners have taken.
         self.tell: Callable[[str | list[str]], None] = lambda step: None
-
-    def __enter__(self) -> "Caller":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         dynamo.forget(self._codes)
@@ -86,7 +83,8 @@ class Caller:
         allocations = Allocations(is_large) if guard and not self._is_compiled else None
         # One that turns out to be compiled is begun again, unless that would leave other ranks waiting.
         watch = dynamo.Watch(self._is_compiled or bool(self._kernel.shared), may_compile)
-        is_native = not is_large and self._is_deterministic(case)
+        is_chosen = case.recipe is not None and case.recipe.seed % _DETERMINISTIC_INTERVAL == 1
+        is_native = not (is_large or self._is_compiled) and (self._device.type == "cpu" or is_chosen)
         start, checks = time.monotonic(), {"large": large, "allocations": allocations, "begin": self.tell}
         try:
             with (
@@ -120,10 +118,6 @@ class Caller:
     def _guards(self, case: Case) -> bool:
         is_affordable = self._has_misread or case.elements < self._guards_below
         return is_affordable and not self._is_compiled and not internals.GUARDING.loss
-
-    def _is_deterministic(self, case: Case) -> bool:
-        is_chosen = case.recipe is not None and case.recipe.seed % _DETERMINISTIC_INTERVAL == 1
-        return not self._is_compiled and (self._device.type == "cpu" or is_chosen)
 
     def _should_probe(self, case: Case, outcome: Outcome) -> bool:
         if self._kernel.reference or not outcome.outputs or outcome.exception:

@@ -62,9 +62,6 @@ class Outcome:
     def has_died(self) -> bool:
         return any(each.cause in FATAL for each in self.problems)
 
-    def of_rank(self, rank: int) -> "Outcome":
-        return next((each for each in self.others if rank in each.ranks), self)
-
     def digests(self) -> Digests:
         return {name: (each.shape, scanning.checksum(each)) for name, each in self.outputs.items()}
 

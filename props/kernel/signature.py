@@ -132,9 +132,8 @@ def _reference(operator: Operator, kernel: object) -> Reference | None:
         raise BadType(f"torch has no kernel for {operator.name}; pass yours")
     if kernel is None or isinstance(kernel, Reference):
         return kernel or operator.references[0]
-    return next(
-        (each for each in operator.references if any(kernel is alias for alias in each.aliases)), None
-    )
+    same = (each for each in operator.references if any(kernel is alias for alias in each.aliases))
+    return next(same, None)
 
 
 def _routes(

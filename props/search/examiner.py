@@ -144,8 +144,8 @@ class Examiner:
             judgement = self.judge(as_run, outcome, expected=None if outcome.culprit else expected)
         self.meter.first_case = self.meter.first_case or judgement.work
         if self._isolated and self.conditions.device == "cpu" and self._may_have_corrupted(judgement):
-            was_used = self._isolated.survived > 1
-            self._isolated.retire()
+            was_used = len(self._isolated.survived) > 1
+            self._isolated.close()
             if was_used and judgement.problems:  # the damage may be an earlier call's, which was right itself
                 return self._judged(case, usual, expected)
         self._unless_by_chance(judgement)
@@ -170,7 +170,7 @@ class Examiner:
         """The work is that of the traces which read its result, too."""
         self.meter.work += 4 * (_CALL + _AN_ELEMENT * case.elements)
         outcome = self._runner(case, True)
-        return outcome.of_rank(ranks[0]) if ranks else outcome
+        return next((each for each in outcome.others if ranks and ranks[0] in each.ranks), outcome)
 
     def _excused(self, case: Case, outcome: Outcome) -> Outcome:
         """What no user could miss is a skip, unless it leaves this process unable to go on."""

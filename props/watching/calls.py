@@ -64,6 +64,7 @@ class Taken:
 
     def __init__(self, function: AtenCall, given: Mapping[str, Any], member: int | None) -> None:
         self.function, self.name, self._member, self._whole = function, function.__name__, member, given
+        self.plain_name = self.name.removeprefix("_foreach_").strip("_")
         # Attention's saved logsumexp is the kernel's own affair: it is padded, and holds infinities.
         self._is_attention = self.name.removesuffix("_backward").endswith(_ATTENTIONS)
         self.real = given = {n: x for n, x in given.items() if not (self._is_attention and n == "logsumexp")}

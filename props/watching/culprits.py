@@ -5,7 +5,7 @@ every call computes in float64.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,34 +34,27 @@ class _Enough(BaseException):
     pass
 
 
-@dataclass
 class Calls:
-    """What one call of a kernel showed."""
+    """Calls a kernel once, and holds what that showed."""
 
-    wrong: list[tuple[Place, Checked]] = field(default_factory=list)
-    losses: list[tuple[Place, Loss]] = field(default_factory=list)
-    first_narrowed: str = ""
-    count: int = 0
-
-    @staticmethod
-    def of(kernel: Kernel, judgement: Judgement, conditions: Conditions) -> "Calls":
-        calls = Calls()
-        if internals.WATCHING.loss:
-            return calls
-        watcher = Watcher(judgement.contract, calls._hear, CallJudge())
-        with suppress(_Enough), kernel.context():
-            device = torch.device(conditions.device)
-            perform(kernel, judgement.case, device, conditions.mutates, within=watcher)
-        calls.first_narrowed = watcher.losses.first_narrowed
-        return calls
+    def __init__(self, kernel: Kernel, judgement: Judgement, conditions: Conditions) -> None:
+        self.wrong: list[tuple[Place, Checked]] = []
+        self.losses: list[tuple[Place, Loss]] = []
+        self.first_narrowed, self._count = "", 0
+        if not internals.WATCHING.loss:
+            watcher = Watcher(judgement.contract, self._hear, CallJudge())
+            with suppress(_Enough), kernel.context():
+                device = torch.device(conditions.device)
+                perform(kernel, judgement.case, device, conditions.mutates, within=watcher)
+            self.first_narrowed = watcher.losses.first_narrowed
 
     def _hear(self, place: Place, event: Event) -> None:
         if isinstance(event, Loss):
             self.losses.append((place, event))
         elif isinstance(event, Checked):
-            self.count += 1
+            self._count += 1
             self.wrong += [(place, event)] if event.is_wrong or event.known else []
-            if self.count > _MOST_CALLS:
+            if self._count > _MOST_CALLS:
                 raise _Enough
 
     @property
@@ -72,7 +65,7 @@ class Calls:
 def culprit(
     kernel: Kernel, judgement: Judgement, conditions: Conditions, rounds_its_steps: bool
 ) -> str | None:
-    calls = Calls.of(kernel, judgement, conditions)
+    calls = Calls(kernel, judgement, conditions)
     is_gross = harm.of(judgement).rank != PRECISION
     if any(judgement.case.direction(name) == "forward" for name, x in judgement.scores.items() if x.is_wrong):
         calls.wrong = [(place, each) for place, each in calls.wrong if place.direction == "forward"]
@@ -96,12 +89,11 @@ def culprit(
 
 class _InFloat64(internals.Onlooker):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        narrow = [
-            key for key, x in (kwargs or {}).items() if isinstance(x, torch.dtype) and x.is_floating_point
-        ]
+        kwargs = kwargs or {}
+        narrow = [key for key, x in kwargs.items() if isinstance(x, torch.dtype) and x.is_floating_point]
         if not described(function).is_view and not described(function).functional:
             args = mapped(widened, args)
-        return function(*args, **(kwargs or {}) | dict.fromkeys(narrow, torch.float64))
+        return function(*args, **kwargs | dict.fromkeys(narrow, torch.float64))
 
 
 def _passes_in_float64(kernel: Kernel, judgement: Judgement, conditions: Conditions) -> bool:

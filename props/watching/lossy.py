@@ -65,7 +65,7 @@ class Losses:
 
     def of_the_values(self, call: Taken, is_update: bool) -> Loss | None:
         """Of a call on finite numbers, before it is entered."""
-        name, format = _plain_name(call), _format(call.made[0])
+        name, format = call.plain_name, _format(call.made[0])
         if not (format and call.is_pointwise and call.results[0].numel()):
             return None
         if is_update and not format.holds(FLOAT32):
@@ -75,7 +75,7 @@ class Losses:
         return _of_integers(_source(call), call.results[0]) if name in _CASTS else None
 
     def enter(self, call: Taken, place: Place) -> None:
-        name = _plain_name(call)
+        name = call.plain_name
         rule = RULES.get(name) or RULES.get(f"_{name}")
         tags = [self._tag(each) for each in tensors_in(call.real["src"] if name == "copy" else call.real)]
         narrowed = [x.last for x in tags if x.last and not x.last.format.holds(FLOAT32)]
@@ -111,10 +111,8 @@ class Losses:
             if bits >= LEAST_LOST and rounding.format.precision - bits <= MOST_LEFT:
                 how = "takes an angle" if is_of_an_angle else "cancels a number"
                 what = f"{how} rounded to {rounding.format.name}, and magnifies that {2**bits:,.0f}-fold"
-                is_wide = rounding.format.holds(FLOAT32)
-                remedy = (
-                    "use a form that does not cancel" if is_wide else f"keep {rounding.source} in float32"
-                )
+                is_wide, source = rounding.format.holds(FLOAT32), rounding.source
+                remedy = "use a form that does not cancel" if is_wide else f"keep {source} in float32"
                 return Loss("angle" if is_of_an_angle else "cancellation", bits, what, remedy)
         return None
 
@@ -162,10 +160,6 @@ def _of_an_update(call: Taken, format: Format) -> Loss | None:
         return None
     what = f"loses {share:.0%} of an update as it rounds a {format.name} weight"
     return Loss("update", format.precision + math.log2(share), what, "keep the weights in float32")
-
-
-def _plain_name(call: Taken) -> str:
-    return call.name.removeprefix("_foreach_").strip("_")
 
 
 def _source(cast: Taken) -> torch.Tensor:

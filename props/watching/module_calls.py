@@ -99,7 +99,7 @@ class ModuleCall:
         made = {name: each for name, each in inner.items() if each.grad_fn is not None}
         returned = self._followed(made, returned) if self._edges else returned
         connected = [name for name in ends if name not in inner or (name in made and self.waiting)]
-        problems = [*_of_dtypes(example_run, results), *self._of_the_graph(example_run, connected)]
+        problems = list(self._problems(example_run, results, connected))
         now = real | dict(self._module.named_buffers())  # it may have put others in its buffers' place
         changed = {name: now[name] for name in call.updated if not isinstance(now[name], Parameter)}
         self._judge(self._place, case, results | changed, problems)
@@ -129,8 +129,12 @@ class ModuleCall:
         dtype = next(iter(arrays.values())).dtype.name
         return example_run, Case(operator, arrays, self._example.options, dtype, placements)
 
-    def _of_the_graph(self, example_run: ExampleRun, connected: list[str]) -> Iterator[Problem]:
-        """The reference says which results have a gradient, given the inputs that need one in this call."""
+    def _problems(self, example_run: ExampleRun, results: Any, connected: list[str]) -> Iterator[Problem]:
+        for name, each in results.items():
+            dtype, wanted = dtypes.name_of(each.dtype), example_run.dtypes_of_results[name]
+            if (dtype if each.is_floating_point() else "float64") != wanted:
+                yield Problem("dtype", name, f"{name} is {dtype}, not {wanted}")
+        # The reference says which results have a gradient, given the inputs that need one in this call.
         cut = [name for name in example_run.call.differentiable if name not in connected]
         tracked = [x for names in self._edges.values() for x in names if x in example_run.call.gradients]
         if cut and tracked:
@@ -143,13 +147,11 @@ class ModuleCall:
         edges, seen = [get_gradient_edge(each)[:2] for each in ends if each.grad_fn is not None], set[Any]()
         while edges:
             node = (edge := edges.pop())[0]
-            if node not in seen and self._is_inner(edge):
+            is_new = node is not None and node not in seen and edge not in self._edges
+            if is_new and internals.number_of(node) in self._nodes:
                 seen.add(node)
                 edges += (onward := [_behind_a_cast(each, self._edges) for each in node.next_functions])
                 yield node, onward
-
-    def _is_inner(self, edge: Edge) -> bool:
-        return edge[0] is not None and edge not in self._edges and internals.number_of(edge[0]) in self._nodes
 
     def _followed(self, ends: dict[str, torch.Tensor], returned: Any) -> Any:
         """Hooks every edge by which a gradient enters the module or leaves it."""
@@ -238,13 +240,6 @@ class ModuleCall:
             if not (judgement := judge(*part, contract, confirm=False, partial=True)).problems:
                 return judgement
         return judge(case, outcome, contract, partial=True)
-
-
-def _of_dtypes(example_run: ExampleRun, results: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
-    for name, each in results.items():
-        own = dtypes.name_of(each.dtype) if each.is_floating_point() else "float64"
-        if own != (wanted := example_run.dtypes_of_results[name]):
-            yield Problem("dtype", name, f"{name} is {dtypes.name_of(each.dtype)}, not {wanted}")
 
 
 def _suspects(case: Case, outcome: Outcome) -> dict[str, Position]:

@@ -74,9 +74,8 @@ class Origins:
             if is_new and not self._has_overflowed:
                 self._has_overflowed, dtype = True, dtypes.name_of(tensor.dtype)
                 remedy = "compute it in float32" if tensor.element_size() < 4 else "look at its operands"
-                self._tell(
-                    place, Loss("overflow", math.inf, f"makes the first inf or NaN, in {dtype}", remedy)
-                )
+                what = f"makes the first inf or NaN, in {dtype}"
+                self._tell(place, Loss("overflow", math.inf, what, remedy))
             if origin and storage_key(tensor) in self._weights:
                 self._harms.setdefault(origin, "a weight")
 

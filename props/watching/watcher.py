@@ -131,9 +131,8 @@ class Watcher(internals.Onlooker):
         operands = self.origins.of(call.real)
         is_finite = all(x.most < math.inf for x in operands)
         has_masks = any(x.least == -math.inf for x in operands)
-        is_update = (
-            place.direction == OPTIMIZER and internals.storage_key(call.made[0]) in self.places.weights
-        )
+        is_weight = internals.storage_key(call.made[0]) in self.places.weights
+        is_update = is_weight and place.direction == OPTIMIZER
         if is_finite and not has_masks and (loss := self.losses.of_the_values(call, is_update)):
             self.tell(place, loss)
         self.losses.enter(call, place)
@@ -145,9 +144,8 @@ class Watcher(internals.Onlooker):
         for number, result in enumerate(call.made):
             if any(each.is_spoiled for each in self.origins.of(result)):
                 call.look_at(number, first_nonfinite(result))
-        checked = self.judge.in_its_thread(
-            self.judge.check, call, self.contract_on(call.made[0].device), has_masks
-        )
+        contract = self.contract_on(call.made[0].device)
+        checked = self.judge.in_its_thread(self.judge.check, call, contract, has_masks)
         self.tell(place, checked)
         if not (checked.is_wrong or checked.known):
             for loss in lossy.of_the_errors(checked, place.direction):

@@ -15,7 +15,7 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.huge.case import HugeCase, HugeRecipe, build
 from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.signature import bind
-from ulpcheck.tools import stopwatch
+from ulpcheck.tools import bench as timing
 
 QUICK = ["--dtype", "float32", "--repeats", "1", "--examples", "0", "--layouts", "contiguous"]
 
@@ -64,7 +64,7 @@ def test_a_crash_costs_only_its_rows(tmp_path):
 
 
 def test_the_clock_covers_one_synchronised_call_and_skips_the_warm_up(monkeypatch):
-    now, log, costs = [0.0], [], iter([900] * stopwatch.WARM_UP + [1, 50, 3])
+    now, log, costs = [0.0], [], iter([900] * timing.WARM_UP + [1, 50, 3])
     case = build(operators.find("softmax"), HugeRecipe("softmax", (3, 4), {"": "float32"}, upstream="own"))
 
     def kernel(input):
@@ -79,8 +79,8 @@ def test_the_clock_covers_one_synchronised_call_and_skips_the_warm_up(monkeypatc
         return write(case, name, device)
 
     monkeypatch.setattr(HugeCase, "written", written)
-    monkeypatch.setattr(stopwatch, "perf_counter", lambda: log.append("clock") or now[0])
-    monkeypatch.setattr(stopwatch, "synchronize", lambda device: log.append("wait"))
+    monkeypatch.setattr(timing, "perf_counter", lambda: log.append("clock") or now[0])
+    monkeypatch.setattr(timing, "synchronize", lambda device: log.append("wait"))
     kernels, conditions = [bind(operators.find("softmax"), kernel)], Conditions(mutates=("input",))
-    assert stopwatch.medians(kernels, case, conditions, 3) == [{"forward": 3, "backward": 7}]
+    assert timing.medians(kernels, case, conditions, 3) == [{"forward": 3, "backward": 7}]
     assert log[:5] == ["wait", "clock", "call", "wait", "clock"]

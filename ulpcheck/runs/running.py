@@ -150,6 +150,6 @@ def notes_of(job: Job, excused: Judgement | None = None) -> Iterator[str]:
     elif isinstance(called := job.kernel.function, Called) and (names := called.replaced_buffers()):
         yield f"{WARNING}the kernel's own {', '.join(names)} differed from the reference's, and was not used"
     if excused:
-        names = Calls.of(bind(operator, None), excused, job.conditions).known
+        names = Calls(bind(operator, None), excused, job.conditions).known
         cause = f"torch's known fault {', '.join(names)}" if names else "a fault of torch's or of ulpcheck's"
         yield f"{WARNING}the reference is outside its own bounds, by {cause}; see {saved_case(job, excused)}"

@@ -2,17 +2,20 @@
 
 import itertools
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.formats import Shape
-from ulpcheck.props.cases.case import Case, build
+from ulpcheck.props.cases.case import GRADIENT, Case, build
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import Unfit
@@ -22,7 +25,12 @@ from ulpcheck.props.huge import case as huge
 from ulpcheck.props.huge.case import HugeCase
 from ulpcheck.props.huge.trial import Trial
 from ulpcheck.props.huge.verdicts import Result
-from ulpcheck.props.kernel.signature import bind
+from ulpcheck.props.kernel.devices import synchronize
+from ulpcheck.props.kernel.guards import Buffer
+from ulpcheck.props.kernel.outcome import Conditions
+from ulpcheck.props.kernel.passes import Passes, may_overwrite
+from ulpcheck.props.kernel.signature import Kernel, bind
+from ulpcheck.props.kernel.training import training_on
 from ulpcheck.props.process.worker import Died, Worker, progress
 from ulpcheck.props.search.budget import Budget
 from ulpcheck.props.verdicts.verdict import gravest
@@ -31,10 +39,11 @@ from ulpcheck.report.tables import Table
 from ulpcheck.runs import audit, running
 from ulpcheck.runs.jobs import Job
 from ulpcheck.runs.progress import tracked
-from ulpcheck.tools import large, stopwatch
+from ulpcheck.tools import large
 
 REDUCTIONS = ("none", "sum", "mean")
 TABLES_FROM = 2**22  # elements; a larger case is built from tables, where its operator has them
+WARM_UP = 3  # calls that are not timed: they compile, tune and fill caches
 _ATTEMPTS = 40
 _LABELS = ("operator", "kernel", "shape", "dtype", "layout", "reduction", "direction")
 
@@ -121,7 +130,7 @@ def _timings(job: Job, repeats: int, examples: int, seed: int) -> list[Timing]:
     kernels = [job.kernel, bind(operator, None)] if _torch_has(job) else [job.kernel]
     progress(None)
     try:
-        own, *torchs = stopwatch.medians(kernels, case, job.conditions, repeats)
+        own, *torchs = medians(kernels, case, job.conditions, repeats)
     except Exception as error:  # the verdict says whether that is a fault
         reason = ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
         rows[0].notes.append(f"{operator.name}, {job.dtype}: not timed: {reason}")
@@ -129,6 +138,43 @@ def _timings(job: Job, repeats: int, examples: int, seed: int) -> list[Timing]:
     for row in rows:
         row.seconds, row.torch_seconds = own[row.direction], torchs[0][row.direction] if torchs else math.nan
     return rows
+
+
+def medians(
+    kernels: Sequence[Kernel], case: Case, conditions: Conditions, repeats: int
+) -> list[dict[str, float]]:
+    """Seconds for each direction. The kernels take turns at going first, so that drift favours none."""
+    device, tensors = torch.device(conditions.device), dict[str, torch.Tensor]()
+    times = [defaultdict[str, list[float]](list) for _ in kernels]
+
+    @contextmanager
+    def timed(index: int, direction: str) -> Iterator[None]:
+        synchronize(device)
+        start = perf_counter()
+        yield
+        synchronize(device)
+        times[index][direction].append(perf_counter() - start)
+
+    def call(index: int) -> None:
+        for name in case.tensors:
+            if name not in tensors or may_overwrite(case, name, conditions.mutates):
+                tensors[name] = _fresh(case, name, device)
+        passes = Passes(kernels[index], case, conditions.mutates, partial(timed, index))
+        upstream = [tensors[GRADIENT + name] for name in case.upstream]
+        with kernels[index].context(), training_on(device):
+            results = passes.forward(tensors, case.arguments if isinstance(case, HugeCase) else case.options)
+            passes.backward([results[name] for name in case.upstream], upstream)
+
+    for turn in range(WARM_UP + repeats):
+        for index in range(len(kernels))[:: -1 if turn % 2 else 1]:
+            call(index)
+    return [{name: statistics.median(x[WARM_UP:]) for name, x in each.items()} for each in times]
+
+
+def _fresh(case: Case, name: str, device: torch.device) -> torch.Tensor:
+    if isinstance(case, HugeCase):
+        return case.written(name, device)
+    return Buffer(case.tensors[name], case.placement(name), device).tensor
 
 
 def _whole_shape(job: Job) -> Shape:

@@ -66,11 +66,8 @@ class Stage:
             yield _unseen_backward(case, "", ", retain_graph=True")
         else:
             for other in others:
-                yield [
-                    "# An earlier call, on other numbers",
-                    *_refills(other.case, other),
-                    *self._beside(other),
-                ]
+                refills = _refills(other.case, other)
+                yield ["# An earlier call, on other numbers", *refills, *self._beside(other)]
                 yield [*_unseen_backward(other.case, _OTHER), *_refills(case, other)]
             yield forward
         if case.differentiated:
@@ -108,14 +105,11 @@ class Stage:
         lines.insert(0, _standing_alone(adapter, set()))
         if not isinstance(operator, OfReference):
             return [*lines, f"kernel = {operator.adapt.__name__}(kernel)"]
-        in_closure = bool(operator.call and operator.call.in_closure)
+        in_closure, arguments = bool(operator.call and operator.call.in_closure), f"kernel, {operator.call!r}"
         if operator.import_name and owner_of(operator.reference_function, in_closure) is not None:
             lines += _importing("reference", operator.import_name)
-            return [
-                *lines,
-                f"kernel = Called(kernel, {operator.call!r}, (), owner_of(reference, {in_closure}))",
-            ]
-        return [*lines, f"kernel = Called(kernel, {operator.call!r})"]
+            arguments += f", (), owner_of(reference, {in_closure})"
+        return [*lines, f"kernel = Called({arguments})"]
 
     def _forward(self, case: Case, prefix: str = "") -> list[str]:
         state, lines = case.state, list[str]()
@@ -129,19 +123,17 @@ class Stage:
             result = f"{decode.__name__}(result, {shapes}, {case.options})"
         if state.has_out or self.kernel.needs_out:
             arguments[OUT] = OUT
-            lines += [
-                f"out = {prefix + variable(state.alias) if state.alias else self._made(*out_buffer(case))}"
-            ]
+            buffer = prefix + variable(state.alias) if state.alias else self._made(*out_buffer(case))
+            lines.append(f"out = {buffer}")
             result = '{"output": out}' if state.has_out else '{"output": out if result is None else result}'
         if case.recipe and case.recipe.is_seeded:
             seed = case.recipe.seed
             lines += ["import numpy, random"]
             lines += [f"torch.manual_seed({seed}), random.seed({seed}), numpy.random.seed({seed})"]
-        # No one may write to a leaf.
-        copied = [name for name in case.tracked if base_name(name) in self.conditions.mutates]
-        tensors = {
-            name: prefix + variable(name) + (".clone()" if name in copied else "") for name in case.inputs
-        }
+        tensors = {name: prefix + variable(name) for name in case.inputs}
+        for name in case.tracked:
+            if base_name(name) in self.conditions.mutates:
+                tensors[name] += ".clone()"  # no one may write to a leaf
         for name, each in grouped(tensors).items():
             arguments[name] = f"[{', '.join(each)}]" if isinstance(each, list) else each
         positional, keywords = self.kernel.routed(arguments)

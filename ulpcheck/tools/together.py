@@ -94,20 +94,17 @@ def _followed(ranks: Ranks, jobs: Sequence[Job], seed: int) -> model.Report:
         return model.Judgement.of(judge(case, call.outcome, job.conditions.contract, confirm=False))
 
     last = follow(ranks, [(x.space.operator, x.kernel, x.conditions.device) for x in jobs])
-    if isinstance(last, LastCall):
-        return _without_rank_0(jobs[last.job], judged(last), seed)
+    if isinstance(last, LastCall):  # rank 0 is lost, and its report with it
+        assert last.case.recipe is not None
+        job, judgement = jobs[last.job], judged(last)
+        token, run = tokens.encode(last.case.recipe, job.conditions), running.blank(job)
+        message = f"{describe(judgement, job.conditions.device)}\n  the token of its last case: {token}"
+        run.findings = [Finding(message, ["forward"], token, "", judgement=judgement, rank=CRASH)]
+        return model.Report.of(seed, [run])
     report: model.Report = last[0]
-    for finding, call in zip((x for run in report.runs for x in run.findings), last[1], strict=True):
+    for finding, call in zip((x for each in report.runs for x in each.findings), last[1], strict=True):
         finding.judgement = call and judged(call)
     return report
-
-
-def _without_rank_0(job: Job, judgement: model.Judgement, seed: int) -> model.Report:
-    assert judgement.case.recipe is not None
-    token, run = tokens.encode(judgement.case.recipe, job.conditions), running.blank(job)
-    message = f"{describe(judgement, job.conditions.device)}\n  the token of its last case: {token}"
-    run.findings = [Finding(message, ["forward"], token, "", judgement=judgement, rank=CRASH)]
-    return model.Report.of(seed, [run])
 
 
 def _comparable(job: Job, keywords: Mapping[str, Any]) -> dict[str, Any]:
