@@ -132,6 +132,8 @@ def _clamped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 _OWN: dict[str, Callable[..., Any]] = {
     **{name: _clamped(getattr(MP, name)) for name in ("exp", "expm1", "tanh", "sin", "cos")},
     "divide": lambda a, b: a / b,
+    "rint": MP.nint,
+    "trunc": lambda x: MP.sign(x) * MP.floor(abs(x)),
     "maximum": _maximum,
     "power": _power,
     "arctan2": _angle,

@@ -157,14 +157,20 @@ def power(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     return _rounded(m, y, carried, (a, b), contract.exp_ulps, singular=lambda: is_pole)
 
 
-@primitive(lambda m, a: m.numbers.apply("floor", a.value))
-def floor(m: Machine, y: Ball, a: Ball) -> Array:
-    """It does not round, but an error in `a` can carry it over a step."""
-    if a.is_exact:
-        return NO_ERROR
-    fraction = m.numbers.lower(a.value - y.value)
-    steps = np.maximum(np.floor(fraction + a.error), -np.floor(fraction - a.error))
-    return np.where(np.isnan(steps), a.error, steps)
+def _staircase(name: str) -> Primitive:
+    """numpy's function of that name. It does not round, but an error in `a` can carry it over a step."""
+
+    def bound(m: Machine, y: Ball, a: Ball) -> Array:
+        if a.is_exact:
+            return NO_ERROR
+        ends = (m.numbers.apply(name, a.value + way * a.error) for way in (-1, 1))
+        steps = np.maximum(*(m.numbers.size(end - y.value) for end in ends))
+        return np.where(np.isnan(steps), a.error, steps)
+
+    return define(name, lambda m, a: m.numbers.apply(name, a.value), bound)
+
+
+floor, trunc, rint = map(_staircase, ("floor", "trunc", "rint"))
 
 
 def _exp_error(m: Machine, a: Ball, shift: Array, exact: Array) -> Array:

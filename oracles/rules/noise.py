@@ -79,7 +79,7 @@ def noisiest(step: Step, *algorithms: Ball, **params: Any) -> Array:
     )
 
 
-@noise_of(elementwise.floor, grids.quantise)
+@noise_of(elementwise.floor, elementwise.trunc, elementwise.rint, grids.quantise)
 def over_a_step(step: Step, a: Ball) -> Array:
     """As a comparison is turned round."""
     if a.is_exact:

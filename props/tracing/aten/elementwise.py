@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from ulpcheck.oracles import activations, functions
-from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.bounded import Bounded, Operand, apply, where
-from ulpcheck.oracles.engine.ball import Ball, Machine
-from ulpcheck.oracles.engine.tables import without_error
-from ulpcheck.oracles.formats import FLOAT64, FLOATS, Array
+from ulpcheck.oracles.formats import FLOAT64, FLOATS
 from ulpcheck.oracles.functions import (
     arctan2,
     cos,
@@ -31,7 +28,7 @@ from ulpcheck.oracles.functions import (
     with_gradient,
 )
 from ulpcheck.oracles.rules import elementwise
-from ulpcheck.oracles.rules.allowances import allowance, more_roundings
+from ulpcheck.oracles.rules.allowances import more_roundings
 from ulpcheck.props.tracing.aten.steps import also_by, held, in_half_also_by, is_narrow, number, operand
 from ulpcheck.props.tracing.table import CALL, define
 
@@ -102,29 +99,11 @@ def _nan_to_num(x: Bounded, nan: Any, posinf: Any, neginf: Any) -> Bounded:
 # Staircases
 
 
-@without_error
-def has_remainder(m: Machine, x: Ball, by: int) -> Array:
-    return m.numbers.lift(np.where(np.isfinite(x.size), x.size, 0) % by > 0)
-
-
-def _truncated(x: Bounded) -> Bounded:
-    return where(x.exact() < 0, -floor(-x), floor(x))
+_truncated = partial(apply, elementwise.trunc)
 
 
 def _nearest(x: Bounded, *, decimals: int = 0) -> Bounded:
-    """Ties go to the even neighbour."""
-    if decimals:
-        return _nearest(held(x * 10.0**decimals)) / 10.0**decimals
-    low = floor(x.exact())
-    middle = (low + 0.5).exact()
-    is_up = where(apply(has_remainder, low, by=2), x >= middle, x > middle)
-    return where(is_up, (low + 1).exact(), low).admitting(as_far_again, x)
-
-
-@allowance
-def as_far_again(arithmetic: Arithmetic, own: Ball, x: Ball) -> Array:
-    """An error of half a step or more can reach past the two neighbours."""
-    return np.where(x.error < 0.5, 0, x.error + 1)
+    return _nearest(held(x * 10.0**decimals)) / 10.0**decimals if decimals else apply(elementwise.rint, x)
 
 
 def _quotient(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Bounded:
@@ -178,9 +157,8 @@ def _in_its_exponent(g: Bounded, base: Bounded, exponent: Bounded, y: Bounded) -
 
 def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
     """A negative base has only whole powers."""
-    is_negative, whole = base < 0, exponent.exact()
+    is_negative, sign = base < 0, functions.power(-1, exponent).exact()
     size = functions.power(where(is_negative, -base, base), exponent)
-    sign = where(apply(has_remainder, whole, by=1), np.nan, where(apply(has_remainder, whole, by=2), -1, 1))
     # The exponent of a negative base has no gradient. As in torch, that is NaN.
     unit = with_gradient(where(is_negative, sign, 1), (exponent.expand(size.shape), _nan_where(is_negative)))
     return size * unit
