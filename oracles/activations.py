@@ -141,13 +141,13 @@ def tanh_by_sigmoid(arithmetic: Arithmetic, own: Ball) -> float:
     if not contract.log_absolute_ulps:  # tanh may lose its small results only where log may
         return 0
     of_exp = arithmetic.function_error(contract.exp_ulps + contract.exp_ulps_per_unit)
-    return 2 * (of_exp / 4 + arithmetic.unit + arithmetic.function_error(contract.divide_ulps))
+    return 2 * (of_exp / 4 + arithmetic.unit + arithmetic.division)
 
 
 @allowance
 def erf_by_polynomial(arithmetic: Arithmetic, own: Ball, gaussian: Ball) -> Array:
     """Only 1 + erf is used, so erf may be 1 - P(t) exp(-z^2) with t = 1 / (1 + pz), which cancels near 0."""
-    of_t = arithmetic.function_error(arithmetic.contract.divide_ulps) + arithmetic.unit
+    of_t = arithmetic.division + arithmetic.unit
     of_polynomial = POLYNOMIAL_SLOPE * of_t + POLYNOMIAL_ROUNDINGS * arithmetic.unit
     of_method = arithmetic.function_error(arithmetic.contract.special_ulps)
     return asarray(of_method + gaussian.error + of_polynomial * gaussian.size)

@@ -53,6 +53,11 @@ class Arithmetic:
         """The absolute error of one operation whose result underflows."""
         return self.underflow(self.working)
 
+    @cached_property
+    def division(self) -> float:
+        """The relative error of one quotient."""
+        return self.function_error(self.contract.divide_ulps)
+
     @property
     def floor_of_sums(self) -> float:
         return max(self.underflow(self.accumulator), self.floor)

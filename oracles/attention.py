@@ -20,9 +20,8 @@ from ulpcheck.oracles.bounded import Bounded, dot, where
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.simulation import Step, moved, noise_of
 from ulpcheck.oracles.formats import Array, Shape
-from ulpcheck.oracles.functions import either, passed_on, rounded, undefined, with_gradient
-from ulpcheck.oracles.parts.inexact_logits import with_errors_of
-from ulpcheck.oracles.rules.allowances import allowance
+from ulpcheck.oracles.functions import either, passed_on, rounded, total, undefined, with_gradient
+from ulpcheck.oracles.rules.allowances import allowance, derived_bound
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.oracles.softmax import Softmax, rescale_error, term_error, through_shift, without_masked_rows
 
@@ -91,9 +90,9 @@ def _masked(scores: Bounded, mask: Bounded) -> Bounded:
         raise BadValue(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}")
     if mask.leaf and mask.leaf.dtype == bool:
         return scores + where(mask, 0, -np.inf).exact()
-    total = scores + mask
-    stored = _handed_on(total)
-    return total if stored.node.format is total.node.format else with_gradient(stored, (total, passed_on))
+    summed = scores + mask
+    stored = _handed_on(summed)
+    return summed if stored.node.format is summed.node.format else with_gradient(stored, (summed, passed_on))
 
 
 def _causal_bias(queries: int, keys: int, ends_with_the_keys: bool) -> Array:
@@ -136,6 +135,51 @@ def _probabilities(scores: Bounded) -> tuple[Bounded, Bounded]:
     return with_errors_of(scores, softmax.top, p, again)
 
 
+def with_errors_of(logits: Bounded, top: Bounded, p: Bounded, recomputed: Bounded) -> tuple[Bounded, Bounded]:
+    """Forward's softmax `p` along the last axis, and backward's. Both come with only their own roundings."""
+    row, count = (logits, top, total(p, -1, _up, logits, top)), p.count(-1)
+    forward = p.admitting(inexact_logits, *row, count=count, recomputed=False)
+    return forward, recomputed.admitting(inexact_logits, *row, count=count, recomputed=True)
+
+
+def _up(p: Ball, logits: Ball, top: Ball) -> Array:
+    """Infinite where nothing is known of the logit, and zero where the whole row must be NaN."""
+    if logits.error.max(initial=0) < 1:
+        up = p.size * np.expm1(logits.error)
+    else:  # a probability that float64 has lost may count again
+        below = logits.numbers.lower(top.value - logits.value)
+        up = np.exp(logits.error + np.where(p.size > 0, np.log(p.size), -below)) * -np.expm1(-logits.error)
+    return np.where(np.isinf(logits.error), np.inf, np.fmax(up, 0))
+
+
+@derived_bound
+def inexact_logits(
+    arithmetic: Arithmetic, own: Ball, logits: Ball, top: Ball, row: Ball, *, count: int, recomputed: bool
+) -> Array:
+    """How far a softmax moves when its logits' own errors are not small.
+
+    A logit's error moves the numerator and the denominator the same way, so it partly cancels. Bounding one
+    operation at a time would miss that.
+
+    Let a logit be off by e. Its weight p then grows by at most up = p (exp(e) - 1). Let U be the row's sum of
+    up. After normalising, the weight is off by at most (up (1 - p) + p (U - up)) (1 + U), which vanishes
+    where one logit dominates. Backward may recompute the weight from a logsumexp, with logits that were
+    rounded another way. Nothing cancels then, and it is off by up + (p + up) U.
+    """
+    p, up, all_up = own.size, _up(own, logits, top), row.size
+    if recomputed:
+        shift = up + (p + up) * all_up
+    else:
+        absorbed = 2.0**-50 * all_up  # what the two differences can lose in float64
+        shift = np.minimum((up * (1 - p) + p * (all_up - up) + absorbed) * (1 + all_up), 1)
+    # The kernel sums the weights as moved. That sum can lose more than the exact one, up to all they moved.
+    lost = np.minimum(all_up, arithmetic.depth(count) * arithmetic.accumulator.unit)
+    error = own.error + shift * (1 + own.error / (p + arithmetic.floor)) + (p + shift) * lost
+    is_masked = logits.numbers.lower(logits.value) == -np.inf
+    error = np.where(np.isnan(p), own.error, np.where(is_masked, 0, np.where(np.isnan(error), np.inf, error)))
+    return np.where(np.isinf(all_up), np.inf, error)
+
+
 @allowance
 def rescaled_with_the_output(arithmetic: Arithmetic, p: Ball, *, keys: int) -> Array:
     """Flash rescales the output so far at each new maximum, as it does the denominator.
@@ -154,7 +198,7 @@ def merged_by_blocks(
     Later merges shrink each error along with its block's share. The final shares add up to 1, so the error
     does not grow with the number of blocks.
     """
-    lerp = LERP_ROUNDINGS * arithmetic.unit + arithmetic.function_error(arithmetic.contract.divide_ulps)
+    lerp = LERP_ROUNDINGS * arithmetic.unit + arithmetic.division
     merges = arithmetic.contract.online and keys > 1
     error = np.where(merges & (top_score.value != -np.inf), lerp * top_value.size, 0)
     # Until the last division, every weight may be 1.

@@ -230,9 +230,6 @@ class Bounded:
     def __bool__(self) -> NoReturn:
         raise UnsupportedFormula("a formula cannot branch on a tensor's values; use where(condition, a, b)")
 
-    def __repr__(self) -> str:
-        return f"Bounded(shape={self.shape})"
-
 
 def apply(primitive: Primitive, *operands: Operand, format: Format | None = None, **params: Any) -> Bounded:
     """An elementwise primitive on the broadcast operands. By default it rounds as the contract's steps do."""
@@ -284,6 +281,5 @@ def _aligned(operands: Sequence[Operand], rank: int = 0) -> list[Bounded]:
     first = next(each for each in operands if isinstance(each, Bounded))
     given = [each if isinstance(each, Bounded) else _as_array(each) for each in operands]
     rank = max(rank, *(each.ndim for each in given))
-    return [
-        first.constant(x if x.ndim == rank else x.reshape((1,) * (rank - x.ndim) + x.shape)) for x in given
-    ]
+    ranked = [x if x.ndim == rank else x.reshape((1,) * (rank - x.ndim) + x.shape) for x in given]
+    return list(map(first.constant, ranked))

@@ -92,9 +92,8 @@ def _expected(field: "dataclasses.Field[Any]", value: object) -> str | None:
     if field.name == "fp8_sum_bits":
         return None if value is None or (is_count and value in range(53)) else "None or from 1 to 52"
     if field.name.startswith("tf32_"):
-        return (
-            None if isinstance(value, bool | None) or value == "bfloat16" else 'True or False, or "bfloat16"'
-        )
+        is_switch = isinstance(value, bool | None)
+        return None if is_switch or value == "bfloat16" else 'True or False, or "bfloat16"'
     if field.type is float:
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
         return None if is_number and 0 <= value < math.ldexp(1, 53) else "a number from 0 to 2**53"  # type: ignore[operator]

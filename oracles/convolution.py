@@ -19,9 +19,8 @@ from ulpcheck.oracles.rules.rounding import rounding_error
 
 def linear(input: Bounded, weight: Bounded, bias: Bounded | None = None) -> Bounded:
     if not input.ndim or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
-        raise BadValue(
-            f"input has shape {input.shape} and weight {weight.shape}; they must be (..., in) and (out, in)"
-        )
+        shapes = f"input has shape {input.shape} and weight {weight.shape}"
+        raise BadValue(f"{shapes}; they must be (..., in) and (out, in)")
     rows, outputs, width = math.prod(input.shape[:-1]), math.prod(weight.shape[:-1]), weight.shape[-1]
     (start,) = fitted(weight.shape[:-1], (1, outputs, 1), bias=bias)
     x, w = input.reshape(rows, 1, width), weight.reshape(1, outputs, width)

@@ -44,9 +44,7 @@ def gradients(seeds: Sequence[tuple[Bounded, Bounded]], inputs: Sequence[Bounded
         for source, pullback in sources[node]:
             if source in wanted:
                 parts[source].append(pullback(found[node], Bounded(node)))
-    return [
-        found[each.node] if each.node in found else each.constant(0).expand(each.shape) for each in inputs
-    ]
+    return [found[x.node] if x.node in found else x.constant(0).expand(x.shape) for x in inputs]
 
 
 def _gathered(parts: list[Bounded], node: Node) -> Bounded:
@@ -61,9 +59,8 @@ def _gathered(parts: list[Bounded], node: Node) -> Bounded:
         else:
             parts = [stored(part) for part in parts]
             roundings += (len(parts) - 2) * format.unit  # the last sum's rounding is the array's own
-    return reduce(operator.add, parts).admitting(
-        parts_in_any_order, *parts, roundings=roundings, held_in=format, each=each or None
-    )
+    total: Bounded = reduce(operator.add, parts)
+    return total.admitting(parts_in_any_order, *parts, roundings=roundings, held_in=format, each=each or None)
 
 
 @allowance
@@ -100,9 +97,8 @@ def with_gradients_of(
         return combine(*(found[position] for found in of_each_spelling(upstream)))
 
     reached = _sources(spellings)
-    return with_gradient(
-        result, *[(each, partial(pullback, at)) for at, each in enumerate(inputs) if each.node in reached]
-    )
+    sources = [(each, partial(pullback, at)) for at, each in enumerate(inputs) if each.node in reached]
+    return with_gradient(result, *sources)
 
 
 def depends_on(result: Bounded, inputs: Sequence[Bounded]) -> bool:

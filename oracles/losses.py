@@ -214,7 +214,7 @@ def target_from_the_others(arithmetic: Arithmetic, dx: Ball, factor: Ball, p: Ba
     # row's rescalings.
     rescales = min(depth, (count - 1) / 2) if contract.online else 0
     of_sums = 2 * (depth + rescales) * arithmetic.accumulator.unit
-    of_rest = arithmetic.function_error(contract.divide_ulps) + SMOOTHING_ROUNDINGS * arithmetic.unit
+    of_rest = arithmetic.division + SMOOTHING_ROUNDINGS * arithmetic.unit
     # fmax drops a NaN, where the gradient is NaN too.
     return asarray(np.fmax((of_sums + of_rest) * factor.size * (1 - p.size), 0))
 

@@ -114,8 +114,7 @@ class _Row:
         self.merges = math.ceil(math.log2(count)) * merge if self.online else 0.0
         self.steps = arithmetic.effective_depth(count) * unit
         self.underflow = count * arithmetic.floor
-        quotient = arithmetic.function_error(arithmetic.contract.divide_ulps)
-        first_order = self.steps + self.merges + SQUARE_ROUNDINGS * arithmetic.unit + quotient
+        first_order = self.steps + self.merges + SQUARE_ROUNDINGS * arithmetic.unit + arithmetic.division
         self.gamma = first_order * (1 + first_order)
         self.overflows = _merge_overflows(arithmetic, count, self.rms**2)
 

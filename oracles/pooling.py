@@ -100,7 +100,7 @@ def shared_among_ties(
     arithmetic: Arithmetic, g: Ball, padded: Ball, *, rank: int, overlap: int, taps: int
 ) -> Array:
     """A share is divided out once for each axis at most, and then added to those of the other windows."""
-    relative = rank * _division(arithmetic) + overlap * arithmetic.accumulator.unit
+    relative = rank * arithmetic.division + overlap * arithmetic.accumulator.unit
     return asarray(g.reach * (relative + padded.size) + taps * 2 * arithmetic.floor)
 
 
@@ -137,8 +137,4 @@ def _average(input: Bounded, windows: Windows, divisors: Array) -> Bounded:
 def divided_early(arithmetic: Arithmetic, term: Ball, *, summed: int, rank: int, divisor: float) -> Array:
     """A kernel may divide before it adds or after, and at once or along one axis after another."""
     fits = term.reach * summed < arithmetic.accumulator.overflow
-    return np.where(fits, term.reach * (rank * _division(arithmetic)) + divisor * arithmetic.floor, np.inf)
-
-
-def _division(arithmetic: Arithmetic) -> float:
-    return arithmetic.function_error(arithmetic.contract.divide_ulps)
+    return np.where(fits, term.reach * (rank * arithmetic.division) + divisor * arithmetic.floor, np.inf)

@@ -29,7 +29,7 @@ from ulpcheck.oracles.functions import (
     sqrt,
     undefined,
 )
-from ulpcheck.oracles.rules import elementwise, indexing, rounding, selection, sums
+from ulpcheck.oracles.rules import elementwise, rounding, selection, sums
 
 
 def sources(node: Node) -> Sequence[tuple[Node, Pullback]]:
@@ -118,7 +118,7 @@ PULLBACKS.update(
             lambda g, y, a, b, *_, **params: _of_factor(g, b, a, **params),
             passed_on,
         ),
-        indexing.pick: (lambda g, y, x, columns, index, axes: apply(indexing.put, g, columns, index),),
+        selection.pick: (lambda g, y, x, columns, index, axes: apply(selection.put, g, columns, index),),
         views.EXPAND: (passed_on,),
         views.RESHAPE: (lambda g, y, x: g.reshape(x.shape),),
         views.PERMUTE: (lambda g, y, x, order: g.permute(*np.argsort(order).tolist()),),

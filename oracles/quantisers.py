@@ -180,7 +180,7 @@ def _between(a: Operand, b: Operand) -> Bounded:
 
 @allowance
 def another_division(arithmetic: Arithmetic, own: Ball) -> Array:
-    return own.reach * arithmetic.function_error(arithmetic.contract.divide_ulps) + arithmetic.floor
+    return own.reach * arithmetic.division + arithmetic.floor
 
 
 @derived_bound

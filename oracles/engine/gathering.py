@@ -7,7 +7,7 @@ import numpy as np
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node, Reduction
 from ulpcheck.oracles.engine.readings import Tally, Values
-from ulpcheck.oracles.engine.regions import Region, cut, extent, within
+from ulpcheck.oracles.engine.regions import Region, cut, extent
 
 
 class Gathering(Node):
@@ -42,5 +42,5 @@ class Gathering(Node):
         if not hasattr(self, "_ball"):
             values = np.zeros(extent(self.region), ball.value.dtype, like=ball.value)
             self._ball = Ball(ball.numbers, values, np.zeros(values.shape, like=values))
-        part = within(region, self.region)
+        part = tuple((a - low, b - low) for (a, b), (low, _) in zip(region, self.region, strict=True))
         cut(self._ball.value, part)[...], cut(self._ball.error, part)[...] = ball.value, ball.error

@@ -40,9 +40,7 @@ class Evaluator:
         return np.asarray(array)
 
     def lift(self, array: Array) -> Array:
-        array = self.placed(array)
-        exact_in_float64 = _by_long_rows(array) if _is_thin(array) else asarray(array, np.float64, "C")
-        return exact_in_float64.astype(self.dtype, copy=False)
+        return _in_float64(self.placed(array)).astype(self.dtype, copy=False)
 
     def number(self, exact: Any) -> Array:
         """One of mpmath's, to this evaluator's whole precision."""
@@ -97,13 +95,11 @@ def _erf_table(numbers: Evaluator) -> Array:
     return np.array([numbers.number(MP.erf(at / _ERF_STEPS)) for at in range(_ERF_END * _ERF_STEPS + 1)])
 
 
-def _is_thin(array: Array) -> bool:
-    """numpy pays for each row that it starts, which for rows this short is far more than their arithmetic."""
-    return array.size >= 1024 and next(size for size in reversed(array.shape) if size > 1) <= 8
-
-
-def _by_long_rows(array: Array) -> Array:
-    """In float64, with its longest axis innermost in memory. numpy's results keep that order."""
+def _in_float64(array: Array) -> Array:
+    if array.size < 1024 or next(size for size in reversed(array.shape) if size > 1) > 8:
+        return asarray(array, np.float64, "C")
+    # numpy pays for each row that it starts, which for rows this short is far more than their arithmetic. So
+    # the longest axis goes innermost in memory, and numpy's results keep that order.
     order = np.argsort(array.shape, kind="stable")
     return asarray(array.transpose(order), np.float64, "C").transpose(np.argsort(order))
 

@@ -53,11 +53,6 @@ def broadcast_from(region: Region, shape: Shape) -> Region:
     return tuple((0, 1) if size == 1 else span for span, size in zip(region, shape, strict=True))
 
 
-def within(region: Region, outer: Region) -> Region:
-    """Counted from the corner of `outer`."""
-    return tuple((start - low, stop - low) for (start, stop), (low, _) in zip(region, outer, strict=True))
-
-
 def flat_positions(region: Region, shape: Shape) -> Array:
     """The row-major positions of a region's elements."""
     positions: Array = np.zeros(1, dtype=np.intp)

@@ -131,9 +131,8 @@ class Reshape(View):
         source = self.operands[0]
         if extent(region) == self.shape:
             return [(source, whole(source.shape))]
-        boxes = [
-            _cover(region[mine], self.shape[mine], source.shape[theirs]) for mine, theirs in self._groups()
-        ]
+        groups = self._groups()
+        boxes = [_cover(region[mine], self.shape[mine], source.shape[theirs]) for mine, theirs in groups]
         return [(source, sum(boxes, ()))]
 
     def read(self, reading: Values, region: Region, *operands: Ball) -> Ball:

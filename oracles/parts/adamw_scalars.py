@@ -48,7 +48,7 @@ def correction(beta: float, step: int, arithmetic: Arithmetic) -> Correction:
 
 def step_size(like: Bounded, lr: float, c1: Correction, c2: Correction) -> Bounded:
     arithmetic = like.arithmetic
-    more = MORE_DIVISIONS * arithmetic.function_error(like.contract.divide_ulps)
+    more = MORE_DIVISIONS * arithmetic.division
     off = _narrowing(lr, arithmetic) + c1.off + _of_root(c2, arithmetic) + more
     underflow = arithmetic.floor / float(c1.exact)
     return _scalar(like, lr * MP.sqrt(c2.exact) / c1.exact, off + MORE_ROUNDINGS * arithmetic.unit, underflow)
@@ -68,8 +68,8 @@ def kept(like: Bounded, lr: float, weight_decay: float) -> Bounded:
 
 
 def reciprocal(like: Bounded, scale: float) -> Bounded:
-    division = like.arithmetic.function_error(like.contract.divide_ulps)
-    return _scalar(like, 1 / MP.mpf(scale), _inverse(_narrowing(scale, like.arithmetic)) + division)
+    off = _inverse(_narrowing(scale, like.arithmetic)) + like.arithmetic.division
+    return _scalar(like, 1 / MP.mpf(scale), off)
 
 
 def _averaged(m: Machine, old: Ball, new: Ball, beta: float) -> Array:

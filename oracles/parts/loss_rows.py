@@ -10,7 +10,7 @@ from ulpcheck.errors import BadValue
 from ulpcheck.oracles.bounded import Bounded, apply, where
 from ulpcheck.oracles.engine.graph import Reduction
 from ulpcheck.oracles.functions import either, fitted, saved
-from ulpcheck.oracles.rules import indexing
+from ulpcheck.oracles.rules import selection
 from ulpcheck.oracles.rules.allowances import factors_in_any_order
 from ulpcheck.oracles.rules.elementwise import multiply
 
@@ -55,12 +55,12 @@ class Batch:
     def pick(self, x: Bounded) -> Bounded:
         """Each row's element at its target, or else zero."""
         assert self.index is not None
-        return Bounded(Reduction(indexing.pick, [x.node, self._classes.node, self.index.node], (self.axis,)))
+        return Bounded(Reduction(selection.pick, [x.node, self._classes.node, self.index.node], (self.axis,)))
 
     def put(self, values: Bounded) -> Bounded:
         """The transpose of `pick`. It has no gradient."""
         assert self.index is not None
-        return apply(indexing.put, values, self._classes, self.index)
+        return apply(selection.put, values, self._classes, self.index)
 
     def by_row(self, dy: Bounded) -> Bounded:
         """The upstream gradient of each row, before a mean divides it."""

@@ -109,9 +109,7 @@ def _lost_by_scalars(results: Sequence[Bounded]) -> float:
     """
     nodes = [node for node in nodes_of(results) if isinstance(node, Leaf) and _is_scalar(node)]
     sizes = {abs(float(node.array.item())) for node in nodes}
-    differences = [
-        x for x in sizes if 0 < x < 1 / 2 and 1 - (1 - x) == x and FLOAT32.round(np.asarray(x)) != x
-    ]
+    differences = [x for x in sizes if 0 < x < 1 / 2 and 1 - (1 - x) == x and FLOAT32.round(x) != x]
     return results[0].arithmetic.unit / min(differences) if differences else 0.0
 
 

@@ -111,7 +111,7 @@ def _under(sharing: Sharing, gradients: Sequence[Bounded]) -> list[Bounded]:
 def shared_out(arithmetic: Arithmetic, own: Ball, whole: Ball, contested: Ball) -> Array:
     """Both a share and its part of the `whole` gradient may also underflow in storage."""
     storage = arithmetic.storage
-    relative = SHARE_ROUNDINGS * storage.unit + arithmetic.function_error(arithmetic.contract.divide_ulps)
+    relative = SHARE_ROUNDINGS * storage.unit + arithmetic.division
     lost = own.reach * relative + (1 + whole.reach) * arithmetic.underflow(storage)
     return np.where(contested.size > 0, lost, 0)
 

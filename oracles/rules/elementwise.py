@@ -55,9 +55,8 @@ def divide(m: Machine, y: Ball, a: Ball, b: Ball) -> Array:
     """Also admits a * (1/b), where the reciprocal can underflow or overflow."""
     least = np.maximum(b.size - b.error, 0)
     # A reciprocal that underflows is off by `floor`, or by all of itself.
-    lost = np.where(
-        least * m.arithmetic.floor > m.arithmetic.unit**2, np.fmin(m.arithmetic.floor * least, 1), 0
-    )
+    share = least * m.arithmetic.floor
+    lost = np.where(share > m.arithmetic.unit**2, np.fmin(share, 1), 0)
     slope = np.where(least * m.arithmetic.working.largest > 1, b.error / least + lost, np.inf)
     carried = y.size * slope if a.is_exact else y.size * slope + a.error / least
     if not b.size.all():  # the sign of x/0 is that of a zero, which mpmath does not keep

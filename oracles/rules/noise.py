@@ -67,16 +67,14 @@ def loaded(step: Step, array: Array, **params: Any) -> Array:
 def in_a_tensor(step: Step, array: Array) -> Array:
     """The bound of a long formula cannot tell a scalar from its nearest in storage, so nor may this."""
     in_storage = np.abs(step.m.arithmetic.storage.round(array) - array)
-    return asarray(
-        step.chance.sign * np.fmax(step.own_bound(), np.where(np.isinf(in_storage), 0, in_storage))
-    )
+    size = np.fmax(step.own_bound(), np.where(np.isinf(in_storage), 0, in_storage))
+    return asarray(step.chance.sign * size)
 
 
 @noise_of(selection.either)
 def noisiest(step: Step, *algorithms: Ball, **params: Any) -> Array:
-    return reduce(
-        lambda a, b: np.where((np.abs(a) >= np.abs(b)) | np.isnan(a), a, b), (x.error for x in algorithms)
-    )
+    errors = [each.error for each in algorithms]
+    return reduce(lambda a, b: np.where((np.abs(a) >= np.abs(b)) | np.isnan(a), a, b), errors)
 
 
 @noise_of(elementwise.floor, elementwise.trunc, elementwise.rint, grids.quantise)

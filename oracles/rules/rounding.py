@@ -28,9 +28,8 @@ def rounding_error(
         error, limit = format.unit * size, format.overflow / max(scale, 1)
         if not in_range:
             error = error + np.minimum(size, arithmetic.underflow(format) / min(scale, 1))
-    return asarray(
-        error if in_range or size.max(initial=0) < limit else np.where(size < limit, error, np.inf)
-    )
+    fits = in_range or size.max(initial=0) < limit
+    return asarray(error if fits else np.where(size < limit, error, np.inf))
 
 
 @primitive(unchanged)

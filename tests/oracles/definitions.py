@@ -2,11 +2,11 @@
 
 import math
 
+from ulpcheck.oracles.attention import with_errors_of
 from ulpcheck.oracles.bounded import Bounded, Dims, dot, where
 from ulpcheck.oracles.formats import Array
 from ulpcheck.oracles.functions import erf, exp, log, log1p, maximum, passed_on, pi, sqrt, tanh, with_gradient
 from ulpcheck.oracles.moments import Axes
-from ulpcheck.oracles.parts.inexact_logits import with_errors_of
 from ulpcheck.oracles.parts.loss_rows import Batch
 from ulpcheck.oracles.parts.windows import Windows
 
