@@ -70,13 +70,6 @@ def find_huge(name: str) -> Operator:
     return built_in()[name]
 
 
-def recorded(name: str, given: Operator | None) -> Operator:
-    """The operator that a token or a case file names, which must be the `given` one if there is one."""
-    if given is not None and given.name.removeprefix(OWN) != name.removeprefix(OWN):
-        raise BadValue(f"the case is one of {name}, not of {given.name}; name that operator")
-    return given or find(name)
-
-
 @cache
 def known_faults() -> tuple[KnownFault, ...]:
     """torch's own faults, from faults/<device>/<family>.toml."""

@@ -29,8 +29,7 @@ def every_binade(raw: RawTensor) -> Array:
     exponent, fraction = np.divmod(np.arange(count) // 2 * (2 * exponents / count), 1)
     sizes = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1).astype(int) - format.max_exponent)
     signs = 1 - np.arange(count) % 2 * 2
-    values: Array = (np.fmin(sizes, format.largest) * signs).reshape(raw.values.shape)
-    return values
+    return np.reshape(np.fmin(sizes, format.largest) * signs, raw.values.shape)
 
 
 def transitions(raw: RawTensor) -> Array:

@@ -79,7 +79,9 @@ def recorded(name: str, call: CallSpec | None = None, *, given: Operator | Unbou
     if call is None:
         if isinstance(given, Unbound):
             raise BadValue(f"the case is one of the operator {name}, not of a reference; leave operator out")
-        return operators.recorded(name, given)
+        if given and given.name.removeprefix(operators.OWN) != name.removeprefix(operators.OWN):
+            raise BadValue(f"the case is one of {name}, not of {given.name}; name that operator")
+        return given or operators.find(name)
     if call.aten:
         return operator_of(name, aten.named(call.aten), call, ())
     if isinstance(given, Unbound):

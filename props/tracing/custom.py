@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.functions import with_gradient
 from ulpcheck.props.process import internals
+from ulpcheck.props.tracing.overloads import is_floating
 from ulpcheck.props.tracing.tensors import refusal
 from ulpcheck.props.tracing.trace import ACTIVE, Trace, active
 
@@ -77,8 +78,8 @@ def _applying(cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if cls is CheckpointFunction:
         return arguments[0](*arguments[2:])
     context: Any = _Context()
-    context.needs_input_grad = tuple(map(_is_floating, arguments))
-    given = [trace.tensors.value_of(each) for each in filter(_is_floating, arguments)]
+    context.needs_input_grad = tuple(map(is_floating, arguments))
+    given = [trace.tensors.value_of(each) for each in filter(is_floating, arguments)]
     with torch.no_grad():
         if not internals.has_setup_context(cls):
             returned = cls.forward(context, *arguments, **keywords)
@@ -99,12 +100,12 @@ def _applying(cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
             fitted = [
                 torch.zeros_like(x) if gradient is None else gradient.sum_to_size(x.shape).to(x.dtype)
                 for x, gradient in zip(arguments, found, strict=False)
-                if _is_floating(x)
+                if is_floating(x)
             ]
         return list(map(trace.tensors.value_of, fitted))
 
     for position, y in enumerate(outputs):
-        if _is_floating(y) and not any(y is each for each in context.non_differentiable):
+        if is_floating(y) and not any(y is each for each in context.non_differentiable):
             of_its_own = cache(partial(backward, position))
             sources = [(x, lambda g, _, at=at, back=of_its_own: back(g)[at]) for at, x in enumerate(given)]
             value = with_gradient(trace.tensors.value_of(y), *sources)
@@ -114,7 +115,3 @@ def _applying(cls: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 def _as_list(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple) else [returned]
-
-
-def _is_floating(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -1,7 +1,7 @@
 """Tracing a formula. It is torch code, as a reference is, but one formula serves every dtype."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from ulpcheck.props.tracing.algorithms import any_of
 from ulpcheck.props.tracing.custom import NeedsAutograd, intercepted
 from ulpcheck.props.tracing.decisions import Answers
 from ulpcheck.props.tracing.graphs import Run, joined
-from ulpcheck.props.tracing.overloads import mapped, tensors_in
+from ulpcheck.props.tracing.overloads import is_floating, mapped, tensors_in
 from ulpcheck.props.tracing.tensors import Tensors
 from ulpcheck.props.tracing.trace import Trace, active
 
@@ -67,7 +67,8 @@ class _WorkingPrecision(TorchFunctionMode):
         if function == _DTYPE_GETTER:
             return self._storage if args[0].is_floating_point() else args[0].dtype
         keywords = dict(kwargs or {})
-        if self._casts_to_storage(function, [*args[1:], *keywords.values()]):
+        is_cast = function in (torch.Tensor.to, torch.Tensor.type_as)
+        if is_cast and any(x is self._storage or is_floating(x) for x in (*args[1:], *keywords.values())):
             return stored(args[0].to(self._working))
         if keywords.get("dtype") is self._storage:
             keywords["dtype"] = self._working
@@ -81,11 +82,6 @@ class _WorkingPrecision(TorchFunctionMode):
             is_clear = isinstance(error, MISUSE)
             raise _CallFailed(error if is_clear else _misfit(name, (args, keywords), error)) from None
 
-    def _casts_to_storage(self, function: Any, targets: Sequence[Any]) -> bool:
-        return function in (torch.Tensor.to, torch.Tensor.type_as) and any(
-            each is self._storage or (torch.is_tensor(each) and each.is_floating_point()) for each in targets
-        )
-
     def _widened(self, tensor: torch.Tensor) -> torch.Tensor:
         """A formula's trace rounds at no cast, so even a float64 constant keeps its value."""
         is_other = tensor.is_floating_point() and tensor.dtype is not self._working
@@ -93,9 +89,8 @@ class _WorkingPrecision(TorchFunctionMode):
 
     def _result(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_floating_point() and tensor.element_size() < 4:
-            raise UnsupportedFormula(
-                f"a cast to {tensor.dtype} is not supported: a formula serves every dtype; use stored(x)"
-            )
+            remedy = "a formula serves every dtype; use stored(x)"
+            raise UnsupportedFormula(f"a cast to {tensor.dtype} is not supported: {remedy}")
         return self._widened(tensor)
 
 

@@ -15,8 +15,7 @@ from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.process import internals
 from ulpcheck.props.tracing import factories
-from ulpcheck.props.tracing.aten.complex import BY_PARTS
-from ulpcheck.props.tracing.aten.rewritten import REWRITTEN, by_other_calls
+from ulpcheck.props.tracing.aten.rewritten import BY_PARTS, REWRITTEN, by_other_calls
 from ulpcheck.props.tracing.overloads import Overload, described, mapped, tensors_in
 from ulpcheck.props.tracing.table import RULES, Call, Rule
 from ulpcheck.props.tracing.tensors import Tensors, refusal

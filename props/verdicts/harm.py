@@ -12,7 +12,6 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.facts import per_judgement
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.scores import Score
 from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION, RANKS
 
 _OF_VALUES = ("value", "invariant")
@@ -58,7 +57,11 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
         rank = GROSS_ERROR if problem.cause in _OF_THE_INTERFACE else CRASH
         return Harm(rank, problem, math.inf, is_ordinary)
     score = judgement.scores[problem.subject]
-    share, error = _share(score)
+    if score.grossest:
+        share, error = score.gross_share, score.grossest.error
+    else:
+        share = math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 0.0
+        error = math.sqrt(score.squared_error / max(score.elements, 1))
     # Hostile values can make one too, as when they all underflow.
     if score.is_ordinary and (pattern := _pattern(judgement, problem.subject)):
         return Harm(GROSS_ERROR, problem, share, True, pattern)
@@ -110,14 +113,6 @@ def _residue(judgement: Judgement, is_backward: bool) -> float:
     terms = judgement.case.upstream if is_backward else judgement.case.tensors
     sizes = [scanning.largest(each) for each in terms.values() if each.dtype.name in FLOATS]
     return _ROUNDINGS * judgement.case.storage.unit * min(filter(None, sizes), default=0)
-
-
-def _share(score: Score) -> tuple[float, float]:
-    """And the error itself."""
-    if score.grossest:
-        return score.gross_share, score.grossest.error
-    rms = math.sqrt(score.squared_error / max(score.elements, 1))
-    return math.sqrt(score.squared_error / score.squared_value) if score.squared_value else 0.0, rms
 
 
 def has_ordinary_values(case: Case) -> bool:

@@ -25,14 +25,10 @@ from ulpcheck.props.verdicts.typical import GROSS
 
 def as_bounded(case: Case, outputs: Mapping[str, Array], arithmetic: Arithmetic) -> dict[str, Bounded]:
     """An output stands for the kernel's number before its last rounding, so that rounding is its bound."""
-
-    def unrounded(array: Array) -> Bounded:
-        return Bounded.stored(array, arithmetic).admitting(
-            last_rounding, to=FLOATS[dtypes.name_of(array.dtype)]
-        )
-
-    given = {name: Bounded.stored(array, arithmetic) for name, array in case.tensors.items()}
-    return given | {name: unrounded(array) for name, array in outputs.items()}
+    found = {name: Bounded.stored(array, arithmetic) for name, array in {**case.tensors, **outputs}.items()}
+    for name, array in outputs.items():
+        found[name] = found[name].admitting(last_rounding, to=FLOATS[dtypes.name_of(array.dtype)])
+    return found
 
 
 def conserved(

@@ -393,14 +393,10 @@ def _comparable(judgement: Judgement, formulas: Mapping[str, Bounded], partial: 
     if case.has_nonfinite_gradients:
         masked = judgement.formulas(selects=False)
         for name in [name for name in comparable if case.direction(name) == "backward"]:
-            comparable[name] = _or_masked(comparable[name], masked[name], outcome.outputs[name])
+            # A kernel that multiplies by a mask has NaN where one that selects has a number.
+            if (is_nan := np.isnan(outcome.outputs[name]) & np.isnan(values_of([masked[name]])[0])).any():
+                comparable[name] = where(is_nan, np.nan, comparable[name])
     return comparable
-
-
-def _or_masked(selected: Bounded, masked: Bounded, got: Array) -> Bounded:
-    """A kernel that multiplies by a mask has NaN where one that selects has a number."""
-    is_nan = np.isnan(got) & np.isnan(values_of([masked])[0])
-    return where(is_nan, np.nan, selected) if is_nan.any() else selected
 
 
 @keeping_subnormals()

@@ -88,8 +88,6 @@ def rounding_problems(
         may_be_nearest = is_any_stochastic or case.direction(name) == "backward"
         if abs(each.mean) > each.allowed and not (each.is_nearest and may_be_nearest):
             how = "is rounded to nearest, not stochastically" if each.is_nearest else "has a biased rounding"
-            words = (
-                f"its mean error {each.direction} is {each.mean:.3g} steps, not 0 within {each.allowed:.2g}"
-            )
-            problems.append(Problem("invariant", name, f"{name} {how}: {words}"))
+            mean = f"{each.direction} is {each.mean:.3g} steps, not 0 within {each.allowed:.2g}"
+            problems.append(Problem("invariant", name, f"{name} {how}: its mean error {mean}"))
     return problems, max((each.elements for each in biases.values()), default=0)

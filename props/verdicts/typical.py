@@ -126,8 +126,9 @@ def typical_errors(
         return PooledErrors(outputs[name][box], arithmetic, shared, directions, quietest)
 
     # A large output may pass whatever the runs would show. They then only say how much the test could see,
-    # and a sample will do for that.
-    large = {name: errors(name) for name, x in formulas.items() if _can_be_sampled(x) and not updates[name]}
+    # and a sample will do for that. A part of a small one, such as a weight's gradient, costs as much as all.
+    names = [n for n, x in formulas.items() if math.prod(x.shape) > max(SAMPLED_FROM, x.node.largest // 4)]
+    large = {name: errors(name) for name in names if not updates[name]}
     work = pooled(formulas, large, Values) if large else 0
     boxes = {name: _middle(each.got.shape) for name, each in large.items() if _passes_without_runs(each)}
     runs = Runs(case, {name: formulas[name][box] for name, box in boxes.items()})
@@ -136,11 +137,6 @@ def typical_errors(
     rest = Runs(case, formulas)
     found |= _by_runs(rest, {name: errors(name) for name in formulas if name not in found}, has_failed)
     return found, work + runs.work + rest.work
-
-
-def _can_be_sampled(formula: Bounded) -> bool:
-    """A part of a small result, such as a weight's gradient, costs as much as all of it."""
-    return math.prod(formula.shape) > max(SAMPLED_FROM, formula.node.largest // 4)
 
 
 def _middle(shape: Shape) -> tuple[slice, ...]:

@@ -127,14 +127,11 @@ class _Unseen:
             # Hostile values cancel or underflow to nothing in earnest, and a stalled sum is nearly nothing.
             if factor == 0 and (_is_patterned(self.judgement) or self.got[is_near].all()):
                 is_near &= (self.got == 0) & self.is_uncancelled
-            if _count_of_sizes(self.exact[is_near]) >= _TELLING or (is_near & self.is_uncancelled).any():
+            # Values within a fifth of each other are one: any error that they share is near one multiple.
+            sizes = np.copysign(np.exp2(np.floor(4 * np.log2(np.abs(self.exact)))), self.exact)
+            if len(np.unique(sizes[is_near])) >= _TELLING or (is_near & self.is_uncancelled).any():
                 return name
         return None
-
-
-def _count_of_sizes(values: Array) -> int:
-    """Values within a fifth of each other are one, since any error that they share is near one multiple."""
-    return len(np.unique(np.copysign(np.exp2(np.floor(4 * np.log2(np.abs(values)))), values)))
 
 
 @per_judgement

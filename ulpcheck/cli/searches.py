@@ -194,9 +194,8 @@ def flaky(
 
     if seeds is not None:
         span, budget = _seeds(seeds), Budget(settings.chosen_examples(search.examples))
-        planned = audit.plan(
-            [subject], kernel, search.dtypes() or [None], device=device or "cpu", **search.keywords()
-        )
+        dtypes: list[Any] = search.dtypes() or [None]
+        planned = audit.plan([subject], kernel, dtypes, device=device or "cpu", **search.keywords())
         return EXIT_STATUS[flaky.of_seeds(planned, budget, span, repeats or _REPEATS_AFTER_SEEDS, say)]
     if subject in operators.built_in():
         raise BadValue(f"for an operator, name the seeds, as in: ulpcheck flaky {subject} --seeds 0..19")

@@ -14,8 +14,6 @@ from ulpcheck.report.model import Report
 from ulpcheck.report.results import Run
 from ulpcheck.report.tables import Table
 
-_TIGHTENED_NOTE = "* By a bound for sums of limited depth, since the contract's own is too wide here."
-
 
 def enter(run: Run, result: Result) -> None:
     """A direction has a row only once a case of it has been judged."""
@@ -61,7 +59,7 @@ class LargeReport(Report):
 
     def _remarks(self) -> Iterator[str]:
         if any(each.is_tightened for each in self.results):
-            yield _TIGHTENED_NOTE
+            yield "* By a bound for sums of limited depth, since the contract's own is too wide here."
         known = [each for each in self.results if each.verdict == "known"]
         for line, count in Counter(line for each in known for line in each.message.splitlines()).items():
             yield f"{line} ({count} row(s))"

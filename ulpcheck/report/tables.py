@@ -32,9 +32,8 @@ class Table(NamedTuple):
 
     def text(self, for_stdout: bool = False) -> str:
         """For a terminal, in its width and colours."""
-        table = rich.table.Table(
-            box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, self.padding)
-        )
+        padding = 0, self.padding
+        table = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=padding)
         for heading in self.headings:
             table.add_column(heading, justify="right" if heading in self.numeric else "left", overflow="fold")
         for row in self.rows:

@@ -71,15 +71,10 @@ def _context(name: str) -> AbstractContextManager[None]:
     return switched(threads=1, nnpack=False)
 
 
-def _can_compile() -> bool:
-    """Inductor needs a C++ compiler and Python's headers."""
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-    return bool(shutil.which(compiler)) and Path(sysconfig.get_path("include"), "Python.h").exists()
-
-
 def _references() -> Iterator[Reference]:
     kinds: dict[str, dict[str, Any]] = {"torch": {"isolate": True}}
-    if _can_compile():
+    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists():  # for Inductor
         others = tuple(("cpu", dtype) for dtype in FLOATS if dtype != "float32")
         kinds["compiled"] = {"isolate": True, "slow": True}
         kinds["compiled-sample"] = {"devices": ("cpu",), "lacks": others}

@@ -71,10 +71,8 @@ def _logits(raw: RawTable, targets: Array) -> Array:
 
 
 def _tables(fill: Callable[[RawTable, Array], Array], raw: RawTable) -> dict[str, Array]:
-    targets, weight = (
-        _targets(raw.beside("target", raw.shape[:1])),
-        raw.beside("weight", raw.shape[1:]).noise(),
-    )
+    targets = _targets(raw.beside("target", raw.shape[:1]))
+    weight = raw.beside("weight", raw.shape[1:]).noise()
     return {"input": fill(raw, np.maximum(targets, 0)[:, None]), "target": targets, "weight": 1 + weight / 8}
 
 

@@ -85,9 +85,8 @@ def _plan_trailing(plan: Plan) -> None:
     plan.require(rank >= max(least, 1), f"input's rank is {rank}, which is too low")
     if not widths:
         # With a pinned shape, a second normalised axis would multiply the width that the user meant.
-        counts = (
-            [least] if least else [1] * (12 if "input" in pins else 4) + [min(n, rank) for n in (2, 2, 3)]
-        )
+        ones = [1] * (12 if "input" in pins else 4)
+        counts = [least] if least else ones + [min(n, rank) for n in (2, 2, 3)]
         count = plan.choose("normalized axes", counts) if plan.varies("normalized_shape") else 1
         widths = [Axis(f"width {axis}", "width") for axis in range(count)]
     rows = [Axis(f"rows {axis}", "rows") for axis in range(rank - len(widths))]

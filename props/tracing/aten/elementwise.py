@@ -160,12 +160,8 @@ def _any_power(base: Bounded, exponent: Bounded) -> Bounded:
     is_negative, sign = base < 0, functions.power(-1, exponent).exact()
     size = functions.power(where(is_negative, -base, base), exponent)
     # The exponent of a negative base has no gradient. As in torch, that is NaN.
-    unit = with_gradient(where(is_negative, sign, 1), (exponent.expand(size.shape), _nan_where(is_negative)))
-    return size * unit
-
-
-def _nan_where(mask: Bounded) -> Callable[[Bounded, Bounded], Bounded]:
-    return lambda g, y: where(mask, np.nan, 0).expand(g.shape)
+    source = exponent.expand(size.shape), lambda g, _: where(is_negative, np.nan, 0).expand(g.shape)
+    return size * with_gradient(where(is_negative, sign, 1), source)
 
 
 # Functions that are spelt by others
@@ -186,9 +182,8 @@ def _share(a: Bounded, b: Bounded) -> Bounded:
     """1 / (1 + exp(b - a)), which is 0 where the exponential overflows the call's dtype."""
     share, format = activations.sigmoid(held(a - b)), CALL.get().format
     assert format is not None
-    return where(
-        share.exact() < 2 / format.largest, apply(activations.overflow_to_zero, share, format=format), share
-    )
+    or_zero = apply(activations.overflow_to_zero, share, format=format)
+    return where(share.exact() < 2 / format.largest, or_zero, share)
 
 
 def _sinh(x: Bounded) -> Bounded:

@@ -24,7 +24,6 @@ from ulpcheck.props.tracing.aten.steps import (
 )
 from ulpcheck.props.tracing.table import CALL, define
 
-Join = Callable[[Bounded, Bounded], Bounded]
 _LOG_OF_ZERO = -1024  # its exponential is below every float64, and its bound is finite
 
 
@@ -82,7 +81,7 @@ def product(x: Bounded, dim: int | None = None, keepdim: bool = False) -> Bounde
     return x if count else x.sum(axis) + 1
 
 
-def scan(join: Join, x: Bounded, dim: int) -> Bounded:
+def scan(join: Callable[[Bounded, Bounded], Bounded], x: Bounded, dim: int) -> Bounded:
     """In log2(n) passes, each of which joins every element to one twice as far back."""
     for axis in x.axes(dim):
         count, reach = x.shape[axis], 1

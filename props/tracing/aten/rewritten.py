@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, view_as_complex, view_as_real
 from torch.nn.functional import pad
 
 from ulpcheck.props.tracing.overloads import Overload
@@ -206,4 +206,46 @@ REWRITTEN: dict[str, Callable[..., Any]] = {
     "_ctc_loss": _ctc_loss,
     "linalg_solve_triangular": _solve_triangular,
     "triangular_solve": _triangular_solve,
+}
+
+
+# The complex arithmetic of rotary embeddings, written with real and imaginary parts
+
+
+def _parts(z: Any) -> tuple[Any, Any]:
+    if not torch.is_tensor(z):
+        return z.real, z.imag
+    return (z.real, z.imag) if z.is_complex() else (z, 0)
+
+
+def _complex(real: Tensor, imaginary: Tensor) -> Tensor:
+    return view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))  # type: ignore[no-untyped-call]
+
+
+def _complex_sum(z: Any, w: Any, alpha: float = 1) -> Tensor:
+    (a, b), (c, d) = _parts(z), _parts(w)
+    return _complex(a + alpha * c, b + alpha * d)
+
+
+def _complex_product(z: Any, w: Any) -> Tensor:
+    (a, b), (c, d) = _parts(z), _parts(w)
+    return _complex(a * c - b * d, a * d + b * c)
+
+
+def _complex_copy(z: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    wanted = dtype or z.dtype
+    copy = view_as_real(z).to(wanted.to_real(), copy=True)
+    return view_as_complex(copy) if wanted.is_complex else copy[..., 0]
+
+
+BY_PARTS: dict[str, Callable[..., Tensor]] = {
+    "complex": _complex,
+    "polar": lambda size, angle: _complex(size * angle.cos(), size * angle.sin()),
+    "_conj": lambda z: _complex(z.real, -z.imag),
+    "add": _complex_sum,
+    "sub": lambda z, w, alpha=1: _complex_sum(z, w, -alpha),
+    "mul": _complex_product,
+    "clone": _complex_copy,
+    "_to_copy": _complex_copy,
+    "index": lambda z, indices: view_as_complex(torch.ops.aten.index(view_as_real(z), indices)),
 }

@@ -11,7 +11,7 @@ from benchmarks.depth import kernels
 from benchmarks.depth.problems import PROBLEMS, TRAINING
 from benchmarks.depth.uneven import UNEVEN
 from tests.helpers import OWN_ORDER
-from ulpcheck.props.verdicts.pools import Pool
+from ulpcheck.props.verdicts.runs import Pool
 from ulpcheck.props.verdicts.typical import student
 
 ATTENTION, LINEAR = PROBLEMS["attention"], PROBLEMS["linear"]
