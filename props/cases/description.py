@@ -46,9 +46,8 @@ def tensor(
         broadcast: any axis may have size 1, and leading ones may be left out.
     """
     forms = {"positive numbers": _positive} if positive else {}
-    return TensorRule(
-        Pattern(axes, broadcast), Tensor("", differentiable=gradient, masks=masked, forms=forms)
-    )
+    spec = Tensor("", differentiable=gradient, masks=masked, forms=forms)
+    return TensorRule(Pattern(axes, broadcast), spec)
 
 
 def indices(axes: str, *, below: str, ignored: str | None = None) -> TensorRule:

@@ -47,7 +47,6 @@ class Axis:
 
 Axes = Sequence[Axis | int]
 Sizes = dict[Axis, int]
-Pick = Callable[[Sequence[int]], int]
 
 
 def shape_of(axes: Axes, sizes: Sizes) -> tuple[int, ...]:
@@ -74,7 +73,7 @@ def allowed_sizes(shapes: Mapping[str, Axes], pins: Mapping[str, Pin]) -> dict[A
     return allowed
 
 
-def spread(total: int, axes: Sequence[Axis], pick: Pick) -> Sizes:
+def spread(total: int, axes: Sequence[Axis], pick: Callable[[Sequence[int]], int]) -> Sizes:
     """Sizes whose product is about `total`: one axis carries it, and the others stay small."""
     lead = pick(range(len(axes)))
     first, *others = [*axes[lead:], *axes[:lead]]

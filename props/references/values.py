@@ -126,9 +126,8 @@ def _first_domains(
     found = {}
     for name, scale in scales.items():
         *others, last = (each for each in among if limits.holds(each, run.arrays[name]))
-        found[name] = next(
-            (x for x in others if suits({name: _normal(name, run.arrays[name], scale, x)})), last
-        )
+        suiting = (each for each in others if suits({name: _normal(name, run.arrays[name], scale, each)}))
+        found[name] = next(suiting, last)
     return {name: domain for name, domain in found.items() if domain != _ANY}
 
 

@@ -72,9 +72,8 @@ def _free(draw: Draw) -> dict[str, list[str]]:
     for name, tensor in draw.recipe.tensors.items():
         choice = draw.choices.get(key := layout_choice(name))
         allowed = dict.fromkeys(choice.candidates if choice and choice.value == "contiguous" else ())
-        changing = [
-            each for each in allowed if each != "broadcast" and _variants(each, _outline(tensor.shape))
-        ]
+        outline = _outline(tensor.shape)
+        changing = [each for each in allowed if each != "broadcast" and _variants(each, outline)]
         free[key] = [each for each in changing for _ in range(_WEIGHTS.get(each, 1))]
     return {key: layouts for key, layouts in free.items() if layouts}
 

@@ -64,12 +64,10 @@ def draws(space: Space) -> st.SearchStrategy[Draw]:
 
 def random_draws(space: Space, count: float, seed: int) -> Iterator[Draw]:
     """Up to `count`, which may be infinite, and whose options cover pairs. It ends early if none fits."""
-    covering = Covering(seed)
+    covering, strategy = Covering(seed), _CHOOSERS.map(_scenario)
     for round in itertools.count():
         wanted, has_fitted = int(min(count - round * _AT_A_TIME, _AT_A_TIME)), False
-        scenarios = (
-            generated(_CHOOSERS.map(_scenario), wanted + 1, seed + (round << 64)) if wanted > 0 else []
-        )
+        scenarios = generated(strategy, wanted + 1, seed + (round << 64)) if wanted > 0 else []
         for scenario in scenarios[1:]:
             with suppress(Unfit):
                 yield from filter(None, [fitting_draw(space, scenario, covering)])

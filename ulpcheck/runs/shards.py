@@ -59,9 +59,8 @@ def merged(reports: Sequence[Report]) -> Report:
             raise BadValue(f"shard {number}/{count} has the wrong number of runs; write it again")
         differences = [each for each in _facts(report) if each not in _facts(first)]
         notes = [f"ran with {', '.join(differences)}"] if differences else []
-        runs |= {
-            at: replace(run, notes=run.notes + notes) for at, run in zip(places, report.runs, strict=True)
-        }
+        for position, run in zip(places, report.runs, strict=True):
+            runs[position] = replace(run, notes=run.notes + notes)
     return Report(seed, [runs[position] for position in range(total)], first.environment)
 
 
