@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpcheck.errors import BadValue, Undecided, Untraceable
+from ulpcheck.errors import BadValue, Untraceable
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props.cases.call_spec import CallSpec
 from ulpcheck.props.cases.case import RawTensor
@@ -22,7 +22,6 @@ from ulpcheck.props.references.masks import find_masks, tested
 from ulpcheck.props.references.observed import holding_to
 from ulpcheck.props.references.traced import Traced, answered
 from ulpcheck.props.references.values import ALL_DISTINCT, DISTINCT_IN_A_ROW, distinct
-from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.invariants import conserved
 
 OWN_KERNEL = "reference"
@@ -47,14 +46,9 @@ class OfReference(Operator):
     def doubt(self) -> str | None:
         """Why no run of it can be a pass."""
         failed = "ulpcheck failed on a case that the reference takes, so please report this: "
-        return next(iter([*self.doubts, *(failed + each for each in self._dropped(Untraceable))]), None)
+        return next(iter([*self.doubts, *(failed + each for each in self.dropped(Untraceable))]), None)
 
-    @property
-    def notes_so_far(self) -> list[str]:
-        dropped = [f"{WARNING}some cases were not run, since {each}" for each in self._dropped(Undecided)]
-        return [*self.notes, *dropped]
-
-    def _dropped(self, error: type) -> list[str]:
+    def dropped(self, error: type) -> list[str]:
         assert isinstance(self.formula, Traced)
         return [reason for kind, reason in self.formula.dropped if kind is error]
 

@@ -100,9 +100,11 @@ class Examiner:
     def examine(self, case: Case, expected: Expected | None = None) -> list[Judgement]:
         """The screen's judgements of `case` and its next steps, up to the first that fails."""
         judgements = [self._judged(case, None, expected)]
+        free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
         while case.state == USUAL and not (judgements[-1].problems or judgements[-1].outcome.skipped):
             step = case.operator.sampling.next_step(case, judgements[-1].outcome.outputs)
-            if not step or not self._can_follow(case, step):
+            # It may change only options that the kernel takes and the user has not fixed.
+            if not step or any(x != case.options[n] for n, x in step.options.items() if n not in free):
                 break
             judgements.append(self._judged(case := step, None, None))
         return judgements
@@ -128,11 +130,6 @@ class Examiner:
         if state.order == "again":  # forward may have saved any of these; each backward gets its own upstream
             return any(not name.startswith(GRADIENT) for name in mutates)
         return state.order in OVERLAPPING and WORKSPACE in mutates
-
-    def _can_follow(self, case: Case, next_step: Case) -> bool:
-        """A next step may change only options that the kernel takes and the user has not fixed."""
-        free = set(self.kernel.arguments) - set(self.conditions.fixed) - set(self.kernel.bound)
-        return all(name in free or value == case.options[name] for name, value in next_step.options.items())
 
     def _judged(self, case: Case, usual: Digests | None, expected: Expected | None) -> Judgement:
         outcome = self.run(case, self.compilations.may_compile(case))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ulpcheck import settings
 from ulpcheck.errors import BadType, BadValue
 from ulpcheck.oracles.formats import FLOATS, Array
 from ulpcheck.props import references
@@ -65,11 +64,6 @@ def still_fitting(space: Space, failures: Iterable[str]) -> list[Case]:
         with suppress(ValueError):
             cases += fitting(space, [token])
     return cases
-
-
-def corpus(space: Space) -> list[Case]:
-    folder = settings.current().corpus
-    return fitting(space, map(str, sorted(folder.rglob("*.npz")))) if folder else []
 
 
 def _admits(space: Space, case: Case) -> bool:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ulpcheck import settings
+from ulpcheck.errors import Undecided
 from ulpcheck.props import operators
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.covering import Covering
@@ -48,8 +49,10 @@ def run(
 ) -> Run:
     """`first` and the corpus come before the boundary cases."""
     with searching(job, budget, is_interrupted) as search:
+        folder = settings.current().corpus
+        saved = corpus.fitting(job.space, map(str, sorted(folder.rglob("*.npz")))) if folder else []
         search.failures.on_first = on_failure
-        for _ in search.run(seed, [*first, *corpus.corpus(job.space)]):
+        for _ in search.run(seed, [*first, *saved]):
             on_case()
         return written_up(job, search, seed)
 
@@ -144,7 +147,8 @@ def notes_of(job: Job, excused: Judgement | None = None) -> Iterator[str]:
     """Of its reference, if it has one. In the `excused` case, that was wrong too."""
     if not isinstance(operator := job.space.operator, OfReference):
         return
-    yield from operator.notes_so_far
+    yield from operator.notes
+    yield from (f"{WARNING}some cases were not run, since {each}" for each in operator.dropped(Undecided))
     if job.kernel.reference:
         yield f"{WARNING}no kernel was given, so only the reference was checked, against its own bounds"
     elif isinstance(called := job.kernel.function, Called) and (names := called.replaced_buffers()):
