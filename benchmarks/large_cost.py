@@ -75,7 +75,7 @@ def main(sizes: list[int]) -> None:
                 )
                 previous = check.seconds
     headings = ["operator", "dtype", "shape", "kernel s", "check s", "check/kernel", "growth", "extra MiB"]
-    print(Table(headings, rows))
+    print(Table(headings, rows).text())
 
 
 if __name__ == "__main__":

@@ -115,6 +115,11 @@ def fitted(shape: Shape, aligned: Sequence[int], **tensors: Bounded | None) -> l
     return [None if tensor is None else tensor.reshape(aligned) for tensor in tensors.values()]
 
 
+def repeated_axes(shape: Shape, wider: Shape) -> tuple[int, ...]:
+    """Those along which it is broadcast, and so its gradient is summed."""
+    return tuple(axis for axis, size in enumerate(shape) if size != wider[axis])
+
+
 def either(formula: Bounded, *alternatives: Bounded, **named: Bounded | None) -> Bounded:
     """Admits several algorithms for one exact value. The gradient is that of the first.
 

@@ -27,7 +27,7 @@ from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array
-from ulpcheck.oracles.functions import either, fitted, saved, total, with_gradient
+from ulpcheck.oracles.functions import either, fitted, repeated_axes, saved, total, with_gradient
 from ulpcheck.oracles.moments import Axes, Moments, about_mean, about_zero
 from ulpcheck.oracles.rules.allowances import allowance, more_roundings, range_error, unjudged
 
@@ -151,7 +151,7 @@ def _normalised(x: Bounded, axes: Axes, moments: Moments, affine: Affine, frozen
     if weight is not None:
         sources.append((weight, backward.weight))
     if bias is not None:
-        sources.append((bias, lambda dy, _: dy.sum(_shared_axes(bias, x), same_terms=True)))
+        sources.append((bias, lambda dy, _: dy.sum(repeated_axes(bias.shape, x.shape), same_terms=True)))
     return with_gradient(y, *sources)
 
 
@@ -186,7 +186,7 @@ class _Backward:
 
     def weight(self, dy: Bounded, _: Bounded) -> Bounded:
         assert self.gain is not None
-        axes = _shared_axes(self.gain, self.x)
+        axes = repeated_axes(self.gain.shape, self.x.shape)
         products = self.handed_on(dy * self.handed_on(self.z))
         terms = _in_any_order(products, self.x, self.mean, self.rstd, dy, self.x.count(axes))
         return terms.sum(axes) if self.count or self.frozen else _of_no_values(terms.sum(axes))
@@ -274,7 +274,3 @@ def _channels(x: Bounded) -> int:
     if x.ndim < 2:
         raise BadValue(f"input must have shape (batch, channels, ...), not {x.shape}")
     return x.shape[1]
-
-
-def _shared_axes(parameter: Bounded, x: Bounded) -> Axes:
-    return tuple(axis for axis, size in enumerate(parameter.shape) if size != x.shape[axis])

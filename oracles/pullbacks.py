@@ -23,6 +23,7 @@ from ulpcheck.oracles.functions import (
     log,
     passed_on,
     pi,
+    repeated_axes,
     rounded,
     scattered,
     sin,
@@ -43,12 +44,8 @@ def sources(node: Node) -> Sequence[tuple[Node, Pullback]]:
 
 def _applied(rule: Callable[..., Bounded], node: Node, operand: Node, g: Bounded, y: Bounded) -> Bounded:
     gradient = rule(g, y, *map(Bounded, node.operands), **node.params)
-    repeated = _differing(operand.shape, gradient.shape)
+    repeated = repeated_axes(operand.shape, gradient.shape)
     return gradient.sum(repeated, same_terms=True) if repeated else gradient
-
-
-def _differing(shape: Sequence[int], wider: Sequence[int]) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size != wider[axis]]
 
 
 def _of_largest(g: Bounded, top: Bounded, x: Bounded, axes: tuple[int, ...]) -> Bounded:
@@ -60,7 +57,7 @@ def _of_largest(g: Bounded, top: Bounded, x: Bounded, axes: tuple[int, ...]) -> 
 
 
 def _of_factor(g: Bounded, own: Bounded, other: Bounded, axes: object, count: int, **kind: Any) -> Bounded:
-    repeated = _differing(own.shape, np.broadcast_shapes(own.shape, other.shape))
+    repeated = repeated_axes(own.shape, np.broadcast_shapes(own.shape, other.shape))
     return dot(g, other, repeated, **kind).expand(own.shape)
 
 

@@ -66,7 +66,6 @@ class Typical(NamedTuple):
     parts: list[Figure]  # the worst of each partition
     is_of_scale: bool  # the slope accounts for nearly all of the kernel's error
     left_out: int  # elements that the simulation knows nothing of
-    runs: int
     directions: list[Figure]  # of an update: the slope against it, and then against other inputs
 
     @property
@@ -203,7 +202,7 @@ def _figures(errors: PooledErrors, look: int) -> Typical:
     slope = _slope(errors, exact, student(look, chance), whole.found)
     directions = [_slope(errors, each, student(look, chance / len(others)), whole.found) for each in others]
     is_of_scale = _explained(errors, exact) > 0.9
-    return Typical(slope, whole, parts, is_of_scale, errors.count_left_out, errors.runs, directions)
+    return Typical(slope, whole, parts, is_of_scale, errors.count_left_out, directions)
 
 
 def _spread(errors: PooledErrors, index: int, look: int, chance: float, level: float) -> Figure:

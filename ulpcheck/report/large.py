@@ -54,7 +54,7 @@ class LargeReport(Report):
     def __str__(self) -> str:
         headings = ("operator", "shape", "dtype", "case", "direction", "error/bound", "resolution", "verdict")
         rows = [_cells(each) for each in self.results if each.verdict not in UNJUDGED]
-        table = [str(Table(headings, rows))] if rows else []
+        table = [Table(headings, rows).text()] if rows else []
         return "\n".join([*table, *self._remarks()])
 
     def _remarks(self) -> Iterator[str]:

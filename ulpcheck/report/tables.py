@@ -44,9 +44,6 @@ class Table(NamedTuple):
             console.print(table)
         return "\n".join(map(str.rstrip, captured.get().splitlines()))
 
-    def __str__(self) -> str:
-        return self.text()
-
 
 def of_rows(kernels: dict[str, list[Run]]) -> Table:
     """A row for each kernel, dtype and direction."""

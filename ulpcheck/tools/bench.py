@@ -106,7 +106,7 @@ def as_text(rows: Sequence[Timing]) -> str:
     columns["verdict"] = [row.verdict for row in rows]
     shown = {name: cells for name, cells in columns.items() if any(cells)}
     notes = dict.fromkeys(f"\n{note}" for row in rows for note in row.notes)
-    return "\n".join([str(Table(list(shown), list(zip(*shown.values(), strict=True)))), *notes])
+    return "\n".join([Table(list(shown), list(zip(*shown.values(), strict=True))).text(), *notes])
 
 
 def _blank(job: Job, verdict: str) -> list[Timing]:
