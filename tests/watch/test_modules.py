@@ -14,6 +14,7 @@ from torch import nn
 import ulpcheck
 from benchmarks.planted import FAULTS, REFERENCES, Fused, blamed, planted
 from tests.compatibility.helpers import cli
+from tests.helpers import OWN_ORDER
 from tests.watch.models import Language, tokens
 
 NORMS = [f"blocks.{at}.{name}_norm" for at in range(2) for name in ("first", "second")]
@@ -24,6 +25,13 @@ IN_CI = [
     "weight's gradient 1% large",
     "backward product 1% large",
 ]
+# In bfloat16 and at this size they cost only the few roundings that another order of operations may.
+SLIGHT = [
+    "output truncated",
+    "input's gradient truncated",
+    "weight's gradient 1% large",
+    "weight's last gradient dropped",  # which happens to be small
+]
 
 
 @pytest.mark.sampled(8)
@@ -33,7 +41,9 @@ IN_CI = [
 )
 def test_a_planted_fault_is_blamed_on_its_own_module_and_no_other(fault, dtype):
     model = Language(width=64).to(dtype)
-    with planted(model, fault, NORMS, PRODUCTS) as path, ulpcheck.watch(model, REFERENCES) as report:
+    contract = OWN_ORDER if dtype == torch.bfloat16 and fault in SLIGHT else "standard"
+    watching = ulpcheck.watch(model, REFERENCES, contract=contract)
+    with planted(model, fault, NORMS, PRODUCTS) as path, watching as report:
         model(tokens()).backward()
     assert blamed(report) == {path}, str(report)
 
