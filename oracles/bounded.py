@@ -177,7 +177,8 @@ class Bounded:
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
     def permute(self, *dims: int) -> "Bounded":
-        return Bounded(views.Permute(self.node, tuple(self.axes(dim)[0] for dim in dims)))
+        order = tuple(self.axes(dim)[0] for dim in dims)
+        return self if order == tuple(range(self.ndim)) else Bounded(views.Permute(self.node, order))
 
     def transpose(self, first: int, second: int) -> "Bounded":
         order, (first,), (second,) = list(range(self.ndim)), self.axes(first), self.axes(second)

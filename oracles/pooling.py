@@ -8,9 +8,8 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
-from ulpcheck.oracles.bounded import Bounded, where
+from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.tiling import AT_ONCE
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.oracles.functions import with_gradient
 from ulpcheck.oracles.parts.windows import (
@@ -72,49 +71,6 @@ def sliding_windows(shape: Shape, axes: Sequence[Slide]) -> Windows:
         if axis.before > axis.taps // 2:
             raise BadValue(f"a padding of {axis.before} must be at most half of kernel_size, {axis.taps}")
     return sliding(spatial_sizes(shape, len(axes)), axes)
-
-
-def tied_totals(
-    input: Array, grad_output: Bounded, grad_input: Bounded, windows: Windows
-) -> tuple[Bounded, Bounded] | None:
-    """In each channel, the gradient that tied maxima received and that which they were owed, if any are tied.
-
-    Leaving out the other elements keeps their rounding errors from hiding one wrong tie in a large image.
-    """
-    arithmetic, channels = grad_output.arithmetic, input.shape[: -len(windows.inputs)]
-    x = input.reshape(math.prod(channels), math.prod(windows.inputs))
-    step = max(AT_ONCE // max(windows.table.size, 1), 1)
-    found = [_ties(x[start : start + step], windows, arithmetic) for start in range(0, len(x), step)]
-    if not any(tied.any() for tied, _, _ in found):
-        return None
-    tied, paying, padded = (np.concatenate(each).reshape(*channels, -1) for each in zip(*found, strict=True))
-
-    sizes = {"rank": len(windows.inputs), "overlap": windows.overlap, "taps": windows.table.shape[1]}
-    shared = grad_output.reshape(paying.shape).admitting(shared_among_ties, padded, **sizes)
-    received = where(tied, grad_input.reshape(tied.shape), 0)
-    return received.sum(-1, keepdim=False), where(paying, shared, 0).sum(-1, keepdim=False)
-
-
-@allowance
-def shared_among_ties(
-    arithmetic: Arithmetic, g: Ball, padded: Ball, *, rank: int, overlap: int, taps: int
-) -> Array:
-    """A share is divided out once for each axis at most, and then added to those of the other windows."""
-    relative = rank * arithmetic.division + overlap * arithmetic.accumulator.unit
-    return asarray(g.reach * (relative + padded.size) + taps * 2 * arithmetic.floor)
-
-
-def _ties(x: Array, windows: Windows, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:
-    """The elements tied in some window, the windows that pay any of those, and those tied with padding."""
-    x, inside = arithmetic.working.round(x), windows.inside
-    if arithmetic.contract.flush_to_zero:
-        x = np.where(np.abs(x) < arithmetic.registers.smallest_normal, 0, x)
-    values = np.where(inside, x[:, windows.table], -np.inf)
-    wins = ~(values < values.max(2, keepdims=True))
-    channels, outputs, taps = np.nonzero(wins & inside & (wins.sum(2, keepdims=True) > 1))
-    tied = np.zeros(x.shape, dtype=bool)
-    tied[channels, windows.table[outputs, taps]] = True
-    return tied, (wins & inside & tied[:, windows.table]).any(2), (wins & ~inside).any(2)
 
 
 def _largest(input: Bounded, windows: Windows) -> Bounded:

@@ -1,7 +1,8 @@
 """Writing files whole, and reading TOML as people save it. Nothing here loads torch."""
 
-import codecs
 import difflib
+import json
+import math
 import os
 import re
 import tempfile
@@ -10,7 +11,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
+
 from ulpcheck.errors import BadValue
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
@@ -33,19 +38,22 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_text(path: Path) -> str:
+    """In UTF-8, or as Windows editors and shells write it. Every line ends in a newline."""
     try:
-        return decoded(path.read_bytes())
+        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf).best()
     except OSError as error:
         raise BadValue(f"cannot read {path}: {error.strerror}") from None
+    if text is None:
+        raise BadValue(f"cannot read {path}: it is not text; save it as UTF-8")
+    return re.sub("\r\n?", "\n", str(text))
 
 
-def decoded(data: bytes) -> str:
-    """UTF-8, or what Windows editors and shells write: a BOM, UTF-16, code page 1252, other line ends."""
+def read_json(path: Path) -> Any:
+    text = read_text(path)
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise BadValue(f"cannot read {path}: it is not JSON, or is cut short; copy it again") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""Misuse, and the one warning.
+"""Misuse, the one warning, and how a message lists things.
 
 numpy and torch raise ValueError and TypeError too, and from them those mean a bug.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _MOST_LINES = 12
 
@@ -41,6 +41,16 @@ class UncheckedWarning(UserWarning):
 def warn(subject: str, lines: Sequence[str], depth: int) -> None:
     """One warning for them all, at the line `depth` calls above the caller."""
     if lines:
-        more = [f"and {len(lines) - _MOST_LINES} more, which the report has"] if lines[_MOST_LINES:] else []
-        text = "\n  ".join([f"ulpcheck did not check all of {subject}:", *lines[:_MOST_LINES], *more])
+        text = "\n  ".join([f"ulpcheck did not check all of {subject}:", *at_most(lines, _MOST_LINES)])
         warnings.warn(text, UncheckedWarning, stacklevel=depth + 2)
+
+
+def at_most(items: Iterable[str], most: int) -> list[str]:
+    """Each once, as far as they fit."""
+    distinct = list(dict.fromkeys(items))
+    return [*distinct[:most], f"and {len(distinct) - most} more"] if distinct[most:] else distinct
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    *first, last = at_most(names, most) or [""]
+    return f"{', '.join(first)} and {last.removeprefix('and ')}" if first else last

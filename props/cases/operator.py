@@ -92,6 +92,9 @@ class Reference:
     slow: bool = False  # audited only when its operator is asked for by name
     lacks: tuple[tuple[str, str], ...] = ()  # device types and dtypes that torch has no kernel for
 
+    def runs_on(self, device: str, dtype: str = "") -> bool:
+        return device in (self.devices or [device]) and (device, dtype) not in self.lacks
+
 
 class Invariant(NamedTuple):
     """A check that an output's bounds cannot make one element at a time, such as a conserved sum.

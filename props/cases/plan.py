@@ -60,7 +60,6 @@ class Space:
     limits: Mapping[str, Limits] = field(default_factory=dict)  # of tensors' and options' values
     nonfinite: bool | list[str] = False  # a list names the only tensors that it is for
     constants: tuple[str, ...] = ()  # inputs that get no gradient, though the others do
-    is_deep: bool = False  # its bounds are blind even on small cases, so that only typical error can see
 
     def dtype(self, name: str) -> str:
         return self.dtypes.get(base_name(name), self.dtypes[""])
@@ -157,8 +156,6 @@ class Plan:
     def __init__(
         self, space: Space, scenario: Scenario, index: Callable[[int], int], covering: Covering | None = None
     ) -> None:
-        if space.is_deep and scenario.values == "normal" and scenario.others in ("normal", None):
-            scenario = replace(scenario, values=WELL_MIXED, level=None, specials=False)
         self.space, self.scenario, self._index, self._covering = space, scenario, index, covering
         self._traits: list[Trait] = [("values", scenario.values), *size_bands(scenario.width, scenario.rows)]
         self.is_tentative = scenario.only_if is not None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Annotated
 
+from ulpcheck.errors import listed
 from ulpcheck.props.cases.layouts import LAYOUTS
 from ulpcheck.props.cases.operator import base_name
 
@@ -111,9 +112,3 @@ def in_words(case: Case) -> str:
         state.tuning and "as the autotuner tries all its configs, which it does for each new key",
     ]
     return ", ".join(str(each) for each in parts if each)
-
-
-def listed(names: list[str]) -> str:
-    """Such as "a, b and c", or "a, b, c and 4 more"."""
-    shown = names if len(names) <= 4 else [*names[:3], f"{len(names) - 3} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -42,24 +42,15 @@ def opened(
     Raises ValueError for anything but a sound token or file.
     """
     text = os.fspath(token_or_path)
-    source, data = (text, _read_file(text)) if text.endswith(SUFFIX) else ("the token", HUGE.unpack(text)[1])
+    is_a_file = text.endswith(SUFFIX)
+    source, data = (text, files.read_json(Path(text))) if is_a_file else ("the token", HUGE.unpack(text)[1])
     try:
+        schema.check_format("it", int(data["format"]) if is_a_file else 1, HUGE.version)
         message = str(data.get("found", {}).get("message", ""))
         case = _read_case(data["recipe"], find(str(data["recipe"]["operator"])))
         return case, schema.read_conditions(data["conditions"]), message
     except schema.MALFORMED as error:
         raise BadValue(f"{source} holds no valid huge case: {error}") from None
-
-
-def _read_file(path: str) -> dict[str, Any]:
-    text = files.read_text(Path(path))
-    try:
-        data: dict[str, Any] = json.loads(text)
-        version = int(data["format"])
-    except schema.MALFORMED:
-        raise BadValue(f"{path} is damaged, cut short or not a huge case; copy it again, whole") from None
-    schema.check_format(path, version, HUGE.version)
-    return data
 
 
 def _read_case(data: Mapping[str, Any], operator: Operator) -> HugeCase:

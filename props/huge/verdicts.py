@@ -17,7 +17,7 @@ from ulpcheck.props.verdicts.judge import Judgement, judge
 from ulpcheck.props.verdicts.known import KnownFault
 from ulpcheck.props.verdicts.message import comparison
 from ulpcheck.props.verdicts.scores import Score
-from ulpcheck.props.verdicts.verdict import ACCEPTED, rank
+from ulpcheck.props.verdicts.verdict import ACCEPTED, GRAVEST_FIRST
 
 # A bound is wide if it would miss an error of this share, or says nothing of that share of the elements.
 WIDE = 1 / 16
@@ -81,7 +81,7 @@ class Assessor:
         outputs = [Output(self.case, name, each, self.contract) for name, each in tensors.items()]
         self._tables |= {each.name: each.worst for each in outputs}
         found = {each.name: self._assessed(each) for each in outputs}
-        ranked = sorted(found.values(), key=lambda each: (rank(each.verdict), each.kind != "indexing"))
+        ranked = sorted(found.values(), key=lambda x: (GRAVEST_FIRST.index(x.verdict), x.kind != "indexing"))
         lines = [each.message for each in ranked if each.message]
         right = [name for name, each in found.items() if each.verdict == "pass"]
         if right and ranked[0].verdict not in ACCEPTED:

@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ulpcheck.oracles.formats import FLOATS
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.layouts import Placement
-from ulpcheck.props.kernel import handed
-from ulpcheck.props.kernel.guards import BITS, GUARD, POISON, Bands, large_bits
+from ulpcheck.props.kernel.guards import BITS, GUARD, POISON, Bands, address, large_bits
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.process.places import stack, users_place
@@ -65,7 +64,7 @@ class Allocations(TorchFunctionMode):
 
     def stray_writes(self, results: Mapping[str, torch.Tensor]) -> Iterator[Problem]:
         """A tensor that became one of the `results` goes by that name."""
-        names = {handed.address(each): name for name, each in results.items()}
+        names = {address(each): name for name, each in results.items()}
         for bands, direction, place in self._guarded:
             name = names.get(bands.inside.data_ptr())
             where = name or f"a tensor that {direction} allocated"

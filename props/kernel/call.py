@@ -15,9 +15,9 @@ from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement, place
 from ulpcheck.props.cases.states import OUT, OUTPUT, USUAL
-from ulpcheck.props.kernel import devices, handed, problems
+from ulpcheck.props.kernel import devices, problems
 from ulpcheck.props.kernel.allocations import Allocations
-from ulpcheck.props.kernel.guards import FRESH, LARGE, Buffer
+from ulpcheck.props.kernel.guards import FRESH, LARGE, Buffer, has_changed, share_memory
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.kernel.passes import Passes, may_overwrite
 from ulpcheck.props.kernel.seeding import seed_all
@@ -131,11 +131,11 @@ class Call:
             for name, copy in self._outcome.outputs.items()
             if name in self._results
             and self.case.direction(name) == direction
-            and handed.has_changed(self._results[name], copy)
+            and has_changed(self._results[name], copy)
         ]
 
     def shares_results(self, other: "Call") -> bool:
-        return any(handed.share_memory(a, b) for a in self._results.values() for b in other._results.values())
+        return any(share_memory(a, b) for a in self._results.values() for b in other._results.values())
 
     def refusal(self, direction: str, error: BaseException) -> Outcome:
         case, outcome, problem = self.case, self._outcome, problems.raised(direction, error)
@@ -176,7 +176,7 @@ class Call:
         for name in self.case.inputs:
             tensor, is_named = self._tensors[name], may_overwrite(self.case, name, self.mutates)
             is_copied = tensor.shape == result.shape and not tensor.is_contiguous()
-            if handed.share_memory(tensor, result) or (is_copied and is_named):
+            if share_memory(tensor, result) or (is_copied and is_named):
                 return True
         return False
 

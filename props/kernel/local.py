@@ -107,8 +107,7 @@ class Caller(AbstractContextManager["Caller"]):
             outcome.compilation = Compilation(bool(watch.compiled), watch.eager)
         self._calls = allocations.calls if allocations else 0
         outcome.elements_made = allocations.elements if allocations else 0
-        outcome.elapsed = time.monotonic() - start
-        outcome.seconds = 0 if watch.compiled else outcome.elapsed
+        outcome.seconds = time.monotonic() - start
         return outcome
 
     def _pass_isolate_true_to_survive_a_crash(self, case: Case, checks: dict[str, Any]) -> Outcome:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ulpcheck.errors import listed
 from ulpcheck.oracles.contracts import STANDARD, Contract
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
-from ulpcheck.props.cases.states import listed
 from ulpcheck.props.kernel.autotuning import Tuning
 
 Digests = dict[str, tuple[Shape, int]]
@@ -46,8 +46,7 @@ class Outcome:
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
     tuning: Tuning = field(default_factory=Tuning)  # if it has autotuned Triton kernels
     elements_made: int = 0  # in all the results of torch's functions, where those were watched
-    seconds: float = 0  # unless it compiled
-    elapsed: float = 0  # seconds in any case
+    seconds: float = 0
     ranks: tuple[int, ...] = ()  # of a group, on which it came about
     others: "tuple[Outcome, ...]" = ()  # those of its other ranks, where they differ
     culprit: Case | None = None  # an earlier case that this is the outcome of: it corrupted the worker

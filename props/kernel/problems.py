@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ulpcheck.errors import at_most, listed
 from ulpcheck.oracles.formats import FLOAT64, FLOATS, Shape
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.states import OUTPUT, USUAL, WORKSPACE, listed
+from ulpcheck.props.cases.states import OUTPUT, USUAL, WORKSPACE
 from ulpcheck.props.kernel.introspection import leaves_behind
 from ulpcheck.props.kernel.modules import owner_of, tensors_of
 from ulpcheck.props.kernel.outcome import Problem
@@ -24,6 +25,11 @@ REUSED_OUTPUT = (
     + ONE_AT_A_TIME
 )
 REUSED_GRADIENT = f"warning: a backward overwrote the gradient that the one before returned; {ONE_AT_A_TIME}"
+# By what autograd says. It refuses a write to an input before the write can be seen.
+_REMEDIES = {
+    "in-place operation": "if the kernel may overwrite that input, name it in mutates=",
+    "requires grad": "if the kernel has no gradient, pass backward=False",
+}
 
 
 def misshapen(name: str, shape: Shape | None, wanted: Shape) -> Problem | None:
@@ -40,7 +46,7 @@ def no_gradient(case: Case, name: str, missing: Sequence[str]) -> Problem:
     remedy = f"if that is meant, pass backward={others or False}"
     if case.operator.call and not tensors.keys() & case.operator.call.parameters:
         remedy += f", or for constant tables values={tensors}"
-    words = f"{', '.join(missing[:4])} {'are' if missing[1:] else 'is'} missing"
+    words = f"{', '.join(at_most(missing, 4))} {'are' if missing[1:] else 'is'} missing"
     # In another state it has already given them in the usual call, so this is no choice of the kernel's.
     ending = f"; {remedy}" if case.state == USUAL else ""
     return Problem("missing", name, f"{words}: the kernel returned no gradient{ending}")
@@ -97,8 +103,7 @@ def raised(direction: str, error: BaseException) -> Problem:
     place = users_place((each.filename, each.lineno) for each in frames)
     line = frames[0].line if frames else ""  # which is all that a bare assert says
     words = str(error).strip()[:500] or line
-    is_of_gradients = "requires grad" in str(error) and "in-place" not in str(error)
-    remedy = "; if the kernel has no gradient, pass backward=False" if is_of_gradients else ""
+    remedy = next((f"; {each}" for sign, each in _REMEDIES.items() if sign in str(error)), "")
     message = f"{direction} raised {type(error).__name__}: {words}{place}{remedy}"
     return Problem("exception", direction, message)
 

@@ -83,7 +83,7 @@ def follow(ranks: Ranks, jobs: Sequence[tuple[Operator, Kernel, str]]) -> Any:
 
 def _was_stuck(ranks: Ranks, outcome: Outcome) -> bool:
     """It raised, and late enough for that to be a collective's giving up."""
-    return bool(outcome.skipped or outcome.exception) and outcome.elapsed > 0.9 * ranks.patience
+    return bool(outcome.skipped or outcome.exception) and outcome.seconds > 0.9 * ranks.patience
 
 
 def _waiting_time(ranks: Ranks, own: Outcome) -> float:
@@ -91,7 +91,7 @@ def _waiting_time(ranks: Ranks, own: Outcome) -> float:
 
 
 def _loss(ranks: Ranks, lost: Lost, own: Outcome) -> Outcome:
-    if own.elapsed > ranks.timeout and not lost.is_late:  # a rank that comes back late finds the other gone
+    if own.seconds > ranks.timeout and not lost.is_late:  # a rank that comes back late finds the other gone
         lost = Lost(ranks.rank, is_late=True)
     words = "call did not return within the timeout" if lost.is_late else "process ended"
     problem = Problem("hang" if lost.is_late else "crash", "forward", f"the {words}, {_UNUSABLE}")

@@ -4,7 +4,6 @@ A user's own are found here too, once their definition has run. Finding one neve
 user's, since the name may come from a token or a file.
 """
 
-import difflib
 import importlib
 import pkgutil
 from functools import cache
@@ -53,9 +52,8 @@ def find(operator: str | Operator) -> Operator:
     if own:
         return next(iter(own.values()))
     names = sorted({*built_in(), *_defined})
-    guess = "".join(f" did you mean {name}?" for name in difflib.get_close_matches(operator, names, 1))
     raise BadValue(
-        f"unknown operator {operator!r};{guess} The operators are {', '.join(names)}. For one of your own, "
+        f"unknown operator {operator!r}; {files.guess(operator, names)}use {', '.join(names)}. For your own, "
         "import its module first, or on the command line name it as module:name (to replay, after --operator)"
     )
 

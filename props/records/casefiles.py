@@ -86,10 +86,12 @@ def reading(path: Path) -> Iterator[None]:
 
 def read_arrays(path: Path, only: str | None = None) -> dict[str, Array]:
     """Any .npz without pickles. Call it within `reading`."""
-    with zipfile.ZipFile(path) as archive:
-        check_size(archive)
-        members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-        return {name: _read_array(archive, each) for name, each in members.items() if only in (None, name)}
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        check_size(zipfile.ZipFile(file))
+        try:
+            return {name: arrays[name] for name in arrays if only in (None, name)}
+        except (ValueError, MemoryError):
+            raise BadValue("it is cut short, or has objects, which are never loaded") from None
 
 
 def check_size(archive: zipfile.ZipFile) -> None:
@@ -105,16 +107,6 @@ def read_header(path: Path) -> dict[str, Any]:
     schema.check(schema.is_count(header["format"]), "it has no format number")
     schema.check_format("it", header["format"], VERSION)
     return header
-
-
-def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    with archive.open(member) as file:
-        try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, MemoryError):
-            raise BadValue(
-                f"{member.filename} is cut short, or has objects, which are never loaded"
-            ) from None
 
 
 def _recording(header: Mapping[str, Any], arrays: Mapping[str, Array], operator: Operator) -> Recording:

@@ -27,17 +27,15 @@ def written(value: Any, is_brief: bool = False) -> Any:
         return {
             _STORED_AS.get(each.name, each.name): written(getattr(value, each.name), is_brief)
             for each in dataclasses.fields(value)
-            if each.compare and not (is_brief and _can_be_left_out(each, getattr(value, each.name)))
+            if each.compare and not (is_brief and getattr(value, each.name) == _default(each))
         }
     if isinstance(value, Mapping):
         return {key: written(each, is_brief) for key, each in value.items()}
     return [written(each, is_brief) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _can_be_left_out(field: "dataclasses.Field[Any]", value: Any) -> bool:
-    """The last release reads no recipe without its seed."""
-    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    return field.name != "seed" and bool(value == default)
+def _default(field: "dataclasses.Field[Any]") -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
 def read(kind: type[T], data: Any, is_lenient: bool = False) -> T:

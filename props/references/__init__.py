@@ -38,7 +38,6 @@ class Unbound:
     function: Any
     import_name: str | None = None
     bound: dict[str, tuple[OfReference, Request]] = field(default_factory=dict)  # for each dtype
-    are_deep: dict[OfReference, bool] = field(default_factory=dict)  # as a Space has it
 
     @functools.cached_property
     def name(self) -> str:

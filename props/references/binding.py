@@ -41,6 +41,12 @@ def bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone: 
 
 
 def _bound(reference: Unbound, kernel: Any, asked: Request, seed: int, is_alone: bool) -> Bound:
+    if asked.example is None:
+        raise BadType(
+            f"{reference.name} is taken for a reference, which needs an example, as in "
+            "verify(reference, kernel, example=(x, weight)) or --example module:name. For a built-in "
+            'operator, its name comes first, as in verify("softmax", kernel)'
+        )
     if steps := example_of_steps(reference.function, kernel, asked.example, bool(asked.isolate)):
         asked = replace(asked, example=steps, layouts="contiguous")
     # Lists of numbers never vary, so they become part of the call.
@@ -77,7 +83,7 @@ def _examples(reference: Unbound, asked: Request, more: Mapping[str, Any], seed:
     defaults = {each.name: asked.fixed.get(each.name, each.default) for each in named}
     taken_apart = partial(Example.of, reference.function, more=more, defaults=defaults)
     if not isinstance(asked.example, SearchStrategy):
-        return [taken_apart(_from_shapes(reference, asked.shape) if asked.example is None else asked.example)]
+        return [taken_apart(asked.example)]
     try:
         examples = [taken_apart(each) for each in generated(asked.example, _OF_A_STRATEGY, seed)]
     except HypothesisException as error:
@@ -100,21 +106,6 @@ def _kind(example: Example) -> tuple[str, str]:
 def _complexity(example: Example) -> tuple[int, int]:
     integers = [each for each in example.tensors.values() if not each.is_floating_point()]
     return sum(x.numel() for x in example.tensors.values()), sum(int(x.long().abs().sum()) for x in integers)
-
-
-def _from_shapes(reference: Unbound, shape: Any) -> tuple[torch.Tensor, ...]:
-    """With no example, `shape` may give the sizes of required arguments that are all tensors."""
-    parameters = signature_of(reference.function).parameters.values()
-    names = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
-    shapes: list[Any] = [shape.get(x) if isinstance(shape, Mapping) else shape for x in names or ["input"]]
-    if not all(isinstance(each, tuple | list) and all(type(size) is int for size in each) for each in shapes):
-        raise BadType(
-            f"{reference.name} is taken for a reference, which needs an example, as in "
-            "verify(reference, kernel, example=(x, weight)) or --example module:name. For a built-in "
-            'operator, its name comes first, as in verify("softmax", kernel)'
-        )
-    generator, device = torch.Generator().manual_seed(0), torch.get_default_device()
-    return tuple(torch.rand(each, generator=generator, device="cpu").to(device) for each in shapes)
 
 
 def _run_on(example: Example, function: Any, asked: Request) -> ExampleRun:

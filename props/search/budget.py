@@ -29,7 +29,7 @@ class Share(Enum):
     STATES = 1 / 4, 1, 0.75
     BLOCKS = 1, 1, 0.85  # sizes around those of an autotuner's configs
     WORSENING = 1 / 8, 0, 0.8
-    HINTS = 1 / 4, 3, 0.87
+    HINTS = 1 / 4, 5, 0.87
     SHRINKING = 1 / 4, 2, 0.95
 
 

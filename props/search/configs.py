@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import product, zip_longest
 
+from ulpcheck.errors import listed
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.cases.states import State
@@ -26,7 +27,6 @@ _AROUND = ((1, 1), (2, 0), (2, 1), (1, -1), (1, 0))
 _ANY_AXIS = 512
 # All axes pass a block at once only within this product of their sizes, and these elements.
 _MOST_PRODUCT, _MOST_ELEMENTS = 2**22, 2**17
-_MOST_NAMED = 3  # configs in a warning
 _PRUNED, _UNREACHED = "the tuner pruned them in every case", "no case that could be judged reached them"
 
 Sizes = tuple[tuple[str, int], ...]
@@ -47,8 +47,7 @@ class ConfigAccount(dict[str, str]):
             yield f"triton.autotune: configs judged: {counts}"
         for reason in () if has_failed else dict.fromkeys(filter(None, self.values())):
             names = [name for name in self if self[name] == reason]
-            listed = ", ".join(names[:_MOST_NAMED]) + (", ..." if names[_MOST_NAMED:] else "")
-            yield f"{WARNING}{len(names)} config(s) not judged, since {reason}: {listed}"
+            yield f"{WARNING}{len(names)} config(s) not judged, since {reason}: {listed(names, 3)}"
 
 
 class Configs:

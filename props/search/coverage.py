@@ -2,19 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from ulpcheck.errors import OutsideDomain
 from ulpcheck.oracles.contracts import EAGER, LOOSE, STANDARD
-from ulpcheck.oracles.parts.rewriting import screened
-from ulpcheck.props.cases.covering import Covering
 from ulpcheck.props.cases.operator import base_name
-from ulpcheck.props.cases.plan import Draw, Scenario, Space, new_draw, redraw
-from ulpcheck.props.cases.sizes import Unfit
+from ulpcheck.props.cases.plan import Draw, Space, redraw
 from ulpcheck.props.cases.values import WELL_MIXED
 from ulpcheck.props.verdicts.account import WARNING
 from ulpcheck.props.verdicts.judge import Judgement, judge
@@ -25,7 +18,7 @@ from ulpcheck.props.verdicts.typical import GROSS
 BAND = 8
 # A band that is seen less finely than this gets a case for the typical-error test, if it has had none.
 FINE = 2.0**-8
-_ATTEMPTS, _OTHER_SEEDS = 8, 6
+_OTHER_SEEDS = 6
 _CHEAP, _AFFORDABLE = 2**16, 2**22  # elements of one such case; and of one for a band that is blind
 _ONLY_TRIVIAL = "the kernel refused every case wider than 1; pass a shape= that it takes"
 _REMEDY = "pass a shape= without such sums, a wider dtype=, or a formula for fewer steps"
@@ -139,17 +132,6 @@ class Coverage:
                 contract = f"contract {band.blind[0].contract.name} admits one, and {sharper} does not"
                 notes[output] = f"{warning}{where}: {contract if sharper else _why_blind(*band.blind)}"
         return found, list(notes.values())
-
-
-def is_deep(space: Space) -> bool:
-    """Whether the bound of some output or gradient is blind on a small, ordinary case."""
-    for attempt in range(_ATTEMPTS):
-        with suppress(Unfit, OutsideDomain), np.errstate(all="ignore"):
-            case = new_draw(space, Scenario(9, 5, WELL_MIXED), Covering(attempt)).build(space.operator)
-            pairs = zip(*screened(list(case.expected(space.contract).values())), strict=True)
-            relative = [(bound / np.abs(value))[np.isfinite(value) & (value != 0)] for value, bound in pairs]
-            return any(np.median(each) > GROSS for each in relative if each.size)
-    return False
 
 
 def well_mixed(draw: Draw) -> dict[str, object]:

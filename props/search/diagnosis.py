@@ -16,14 +16,11 @@ from ulpcheck.props.cases.operator import base_name
 from ulpcheck.props.cases.plan import Space, redraw
 from ulpcheck.props.cases.states import IN_A_ROW, OVERLAPPING, USUAL
 from ulpcheck.props.kernel.autotuning import kernel_of
-from ulpcheck.props.kernel.outcome import Conditions
 from ulpcheck.props.kernel.problems import ONE_AT_A_TIME, ONE_BACKWARD
-from ulpcheck.props.kernel.signature import bind
-from ulpcheck.props.process import worker
 from ulpcheck.props.search.budget import Spent
 from ulpcheck.props.search.examiner import Examiner
 from ulpcheck.props.verdicts import harm
-from ulpcheck.props.verdicts.judge import Judgement, still_fails
+from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.typical import GROSS
 from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 
@@ -59,8 +56,6 @@ def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), usual_e
         hints += _by_summing(examiner, smallest)
         hints += _cures(examiner, cases, _nonfinite(cases[0].case))
         hints += _built_in(examiner, both)
-        if smallest.outcome.exception and not (hints or smallest.outcome.broke_device):
-            hints += [*_overwrites(examiner, smallest), *_refused_options(examiner, cases)]
     return hints
 
 
@@ -72,20 +67,6 @@ def trigger_of(examiner: Examiner, judgement: Judgement) -> str:
     plain = examiner.judge(_contiguous(judgement.case))
     is_milder = not plain.problems or harm.of(plain).rank == PRECISION != harm.of(judgement).rank
     return "layout" if is_milder else ""
-
-
-def torchs_verdict(examiner: Examiner, judgement: Judgement) -> str | None:
-    """How torch's own kernel does on the case, if there is one that takes it."""
-    case, conditions, references = judgement.case, examiner.conditions, judgement.case.operator.references
-    if examiner.kernel.reference or case.operator.call or not references:
-        return None
-    kernel, is_stuck = bind(case.operator, None), judgement.outcome.broke_device and not conditions.isolate
-    can_crash = conditions.device.startswith("cuda") or any(each.isolate for each in references)
-    if kernel.cannot_take(case) or is_stuck or (can_crash and not worker.IS_AVAILABLE):
-        return None
-    isolate, timeout = conditions.isolate or can_crash, max(conditions.timeout, Conditions.timeout)
-    with Examiner(kernel, replace(conditions, isolate=isolate, timeout=timeout)) as torchs:
-        return {"pass": "passes", "fail": "fails too"}.get(torchs.judge(case).verdict)
 
 
 def _cures(examiner: Examiner, cases: Cases, others: Changes) -> Iterator[str]:
@@ -187,30 +168,6 @@ def by_stages(examiner: Examiner, case: Case) -> Iterator[str]:
             return
 
 
-def _overwrites(examiner: Examiner, judgement: Judgement) -> Iterator[str]:
-    """autograd refuses a write to an input before the write can be seen."""
-    if not any("in-place operation" in each.message for each in judgement.problems):
-        return
-    for name in list(dict.fromkeys(map(base_name, judgement.case.tracked)))[:4]:
-        conditions = replace(examiner.conditions, mutates=(*examiner.conditions.mutates, name))
-        with Examiner(examiner.kernel, conditions, meter=examiner.meter) as allowing:
-            if allowing.screen(judgement.case).verdict == "pass":
-                yield f"it may overwrite {name} (pass mutates={list(conditions.mutates)!r})"
-
-
-def _refused_options(examiner: Examiner, cases: Cases) -> Iterator[str]:
-    """An option with which the kernel raises. For a wrong value, another would only avoid the faulty path."""
-    case, kernel = cases[0].case, examiner.kernel
-    for name, option in case.operator.options.items():
-        if option.required or name in examiner.conditions.fixed or name not in kernel.arguments:
-            continue
-        neutral = [option.default] if option.default is not None or name not in kernel.always else []
-        neutral += [0.0] if isinstance(case.options[name], float) else []
-        for value in _curing_values(examiner, cases, name, neutral)[:1]:
-            remedy = f"if the kernel is not meant for others, pass fixed={ {name: value}!r}"
-            yield f"{name} is {value!r} ({remedy})"
-
-
 def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     """An option that the kernel does not take is judged at its default, which may not be the kernel's own."""
     case, kernel = cases[0].case, examiner.kernel
@@ -222,7 +179,7 @@ def _built_in(examiner: Examiner, cases: Cases) -> Iterator[str]:
     stated = {*kernel.arguments, *kernel.bound, *(() if is_coded else examiner.conditions.fixed)}
     unstated = [name for name, each in case.operator.options.items() if each.explains and name not in stated]
     for name in unstated:
-        if values := _curing_values(examiner, cases, name, _drawn_values(case, name)):
+        if values := _curing_values(examiner, cases, name):
             listed = " or ".join(map(repr, values[:3]))  # small cases may not tell them apart
             yield f"{name} is {listed} (if the kernel has that built in, say so with fixed=)"
 
@@ -238,9 +195,8 @@ def _drawn_values(case: Case, option: str) -> Sequence[Any]:
     return choice.candidates if choice else ()
 
 
-def _curing_values(examiner: Examiner, cases: Cases, option: str, values: Sequence[Any]) -> list[Any]:
-    worst, found = cases[0], []
-    is_unseen = option not in examiner.kernel.arguments and not worst.case.operator.judging.decode
+def _curing_values(examiner: Examiner, cases: Cases, option: str) -> list[Any]:
+    worst, found, values = cases[0], [], _drawn_values(cases[0].case, option)
     # Then backward has not run, and the output's shape may change, which the upstream gradient has.
     has_stopped = worst.mismatches or any(each.subject == "forward" for each in worst.problems)
 
@@ -250,8 +206,7 @@ def _curing_values(examiner: Examiner, cases: Cases, option: str, values: Sequen
 
     for value in dict.fromkeys(each for each in values if each != worst.case.options[option]):
         with suppress(ValueError):  # it does not fit these tensors
-            is_hopeless = is_unseen and still_fails(worst, having(value, worst.case), worst.contract)
-            if not is_hopeless and _is_cured(examiner, cases, partial(having, value)):
+            if _is_cured(examiner, cases, partial(having, value)):
                 found.append(value)
     return found
 
@@ -330,8 +285,6 @@ def _explains(examiner: Examiner, contract: Contract, cases: Cases, is_coarse: b
     """No case fails under it, and it could still see a gross error: in the worst case, if that has one."""
     found = []
     for each in cases:
-        if still_fails(each, each.case, contract):
-            return False
         found.append(other := _under(examiner, contract, each))
         runs = [other.scores[n].typical for n, x in each.scores.items() if x.is_atypical]
         if other.problems or any(x.whole.found < _AS_NOISY for x in runs if x):

@@ -93,7 +93,8 @@ class Fitting:
         scaled = (each.elements * math.prod(_ratios(sizes, each.sizes)) for each in self._measured.values())
         key = tuple((name, size.bit_length()) for name, size in sizes.items())
         elements = outcome.elements_made or min(scaled, default=0)
-        self._measured[key] = _Measured(sizes, elements, outcome.seconds)
+        has_compiled = outcome.compilation and outcome.compilation.is_new
+        self._measured[key] = _Measured(sizes, elements, 0 if has_compiled else outcome.seconds)
 
     def explain(self, draw: Draw, refusal: Outcome) -> Draw | None:
         """Learns why the kernel refused it. Gives the nearest case that it should take, if it finds why."""

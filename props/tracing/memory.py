@@ -76,7 +76,7 @@ class Memory:
                 x = packed.reshape(grid)
                 for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
                     x = x if size == grid[axis] else x.take(np.arange(start, start + size), axis)
-                x = _permuted(x, [*np.argsort(axes).tolist(), len(axes)])
+                x = x.permute(*np.argsort(axes).tolist(), len(axes))
                 kept = [size if axis in axes else 1 for axis, size in enumerate(view.shape)]
                 return x.reshape(kept).expand(view.shape)
         return packed.reshape(-1).take(view.places(), 0)
@@ -93,11 +93,7 @@ class Memory:
 
     def _packed(self, value: Bounded) -> Bounded:
         axes = self.geometry.axes
-        return _permuted(value, [*(axis for axis in range(value.ndim) if axis not in axes), *axes])
-
-
-def _permuted(x: Bounded, order: list[int]) -> Bounded:
-    return x if order == sorted(order) else x.permute(*order)
+        return value.permute(*(axis for axis in range(value.ndim) if axis not in axes), *axes)
 
 
 def whole_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -68,11 +68,6 @@ class Account:
     _unset: dict[str, None] = field(default_factory=dict)
     _liberty: tuple[float, str] = (0, "")
 
-    @staticmethod
-    def of(judgement: Judgement) -> Account:
-        (account := Account()).enter(judgement)
-        return account
-
     def enter(self, judgement: Judgement) -> None:
         case, outcome = judgement.case, judgement.outcome
         if reason := outcome.skipped:

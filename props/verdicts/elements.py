@@ -16,6 +16,7 @@ from ulpcheck.props.verdicts.scores import Element, Score, measured, tiles
 # losses, keeps the screen's verdict, and its report names the screen.
 AFFORDABLE = 20_000_000
 _CHEAP = 1000  # the worst element of a pass is confirmed too, if it needs no more
+_CONFIRMED = 10  # wrong outputs, as many as a message shows. An optimiser may have hundreds.
 
 
 def scored(
@@ -25,9 +26,11 @@ def scored(
     scores = {name: Score(depth=formula.node.longest_sum) for name, formula in formulas.items()}
     for name, region, tile in tiles(formulas, outputs, evaluation):
         scores[name].add(tile, region, evaluation.numbers.doubt(formulas[name].arithmetic))
-    if evaluation.numbers is MPMATH:
-        return scores
-    return {name: _settled(score, formulas[name], outputs[name], confirm) for name, score in scores.items()}
+    failing = 0
+    for name in scores if evaluation.numbers is not MPMATH else ():
+        scores[name] = _settled(scores[name], formulas[name], outputs[name], confirm and failing < _CONFIRMED)
+        failing += bool(scores[name].failing)
+    return scores
 
 
 def scored_alone(formula: Bounded, got: Array, numbers: Evaluator, confirm: bool = False) -> Score:

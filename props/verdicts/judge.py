@@ -14,7 +14,6 @@ from ulpcheck.oracles.contracts import Contract
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.graph import Node
 from ulpcheck.oracles.engine.numbers import MPMATH, screen_for
-from ulpcheck.oracles.engine.regions import cut
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOAT16, FLOAT32, FLOATS, Array
 from ulpcheck.oracles.parts.rewriting import holds_somewhere, nodes_of, screened, values_of
@@ -33,12 +32,11 @@ from ulpcheck.props.verdicts.invariants import as_bounded, broken
 from ulpcheck.props.verdicts.message import describe
 from ulpcheck.props.verdicts.on_device import screening_on
 from ulpcheck.props.verdicts.ordinary import why_not_ordinary, why_unmixed
-from ulpcheck.props.verdicts.scores import Score, measure
+from ulpcheck.props.verdicts.scores import Score
 from ulpcheck.props.verdicts.stochastic import rounding_problems
 from ulpcheck.props.verdicts.typical import GROSS, Typical, shared_error, typical_errors
 from ulpcheck.props.verdicts.updates import update_in
 
-_COSTLY = 2**24  # the work of a case that is not judged again without need
 _CANCELLED = 2.0**-40  # of the smallest input, for each term: what the screen's own rounding leaves of a zero
 _MEASURED = 2**18  # elements of a case
 # The typical-error test has nothing to add to a bound of so many roundings of the output, and little to one
@@ -363,11 +361,12 @@ def _is_sharp(score: Score, got: Array, arithmetic: Arithmetic) -> bool:
 
 
 def _why_unsuited(score: Score, case: Case, arithmetic: Arithmetic) -> str:
-    if case.is_drawn and not case.well_mixed:
+    is_blind = not score.resolution < GROSS
+    if case.is_drawn and not (case.well_mixed or (is_blind and case.has_reference)):
         return f"of the drawn cases, it takes only those of the {WELL_MIXED} family"
     if screen_for(arithmetic) is MPMATH:
         return "this platform has no extended precision"
-    if not score.resolution < GROSS:  # its thresholds allow for what follows, and nothing else could see
+    if is_blind:  # its thresholds allow for what follows, and nothing else could see
         return ""
     if score.elements < LEAST_ELEMENTS:
         return f"there are fewer than {LEAST_ELEMENTS} elements"
@@ -397,18 +396,3 @@ def _comparable(judgement: Judgement, formulas: Mapping[str, Bounded], partial: 
             if (is_nan := np.isnan(outcome.outputs[name]) & np.isnan(values_of([masked[name]])[0])).any():
                 comparable[name] = where(is_nan, np.nan, comparable[name])
     return comparable
-
-
-@keeping_subnormals()
-def still_fails(judgement: Judgement, case: Case, contract: Contract) -> bool:
-    """Whether one element of a large failure shows that it would fail so too. False settles nothing."""
-    name, score = next(((n, each) for n, each in judgement.scores.items() if each.failing), ("", Score()))
-    if judgement.work < _COSTLY or not score.worst:
-        return False
-    formula, got = case.expected(contract).get(name), judgement.outcome.outputs[name]
-    if formula is None or formula.shape != got.shape:
-        return False
-    region = score.worst.region
-    (ball,) = Evaluation(screen_for(formula.arithmetic), [formula.node]).balls([(formula.node, region)])
-    with np.errstate(all="ignore"):  # a long sum's bound depends a little on how it is cut
-        return bool(measure(cut(got, region), ball, formula.arithmetic)[2].max() > 2)

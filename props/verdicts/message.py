@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ulpcheck.errors import at_most, listed
 from ulpcheck.oracles.engine.regions import subscript, volume
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.props.cases import dtypes
@@ -42,12 +42,13 @@ def description(judgement: Judgement, setting: str) -> tuple[str, list[str], lis
     shown = failing if judgement.problems else judgement.scores
     outputs = judgement.outcome.outputs
     scores = [_score(name, score, outputs[name].shape) for name, score in shown.items() if score.worst]
-    lines = _at_most(scores)
+    lines = at_most(scores, _MOST_LINES)
     if not judgement.problems:
         for why in dict.fromkeys(score.aside for score in shown.values() if score.aside):
             names = listed(name for name, score in shown.items() if score.aside == why)
             lines.append(f"the typical-error test stepped aside for {names}: {why}")
-        lines += Account.of(judgement).notes
+        (account := Account()).enter(judgement)
+        lines += account.notes
     lines += [
         f"every number of {name} is one of {narrow}; if it was computed in that and saved wider, cast it back"
         for name in failing
@@ -105,23 +106,12 @@ def literal(array: Array) -> str:
 
 
 def _they(names: list[str], one: str, several: str) -> str:
-    return f"{listed(names)} {several if len(names) > 1 else one}" if names else ""
-
-
-def listed(names: Iterable[str], most: int = 4) -> str:
-    """Each once, as far as they fit."""
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def _at_most(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_LINES
-    return [*lines[:_MOST_LINES], f"... and {more} more"] if more > 0 else lines
+    return f"{', '.join(at_most(names, 4))} {several if len(names) > 1 else one}" if names else ""
 
 
 def _arguments(case: Case) -> list[str]:
     width = max(map(len, case.tensors))
-    lines = _at_most([f"{name:{width}} = {_tensor(case, name)}" for name in case.tensors])
+    lines = at_most((f"{name:{width}} = {_tensor(case, name)}" for name in case.tensors), _MOST_LINES)
     options: dict[str, Any] = {n: v for n, v in case.options.items() if v != case.operator.options[n].default}
     if options:
         lines.append(", ".join(f"{name}={value!r}" for name, value in options.items()))

@@ -13,11 +13,10 @@ from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
 from ulpcheck.oracles.bounded import Bounded
 from ulpcheck.oracles.engine.ball import Ball
-from ulpcheck.oracles.engine.chance import Chance
 from ulpcheck.oracles.engine.numbers import Evaluator, screen_for
 from ulpcheck.oracles.engine.readings import Values
 from ulpcheck.oracles.engine.regions import Region, cut, subscript
-from ulpcheck.oracles.engine.simulation import Simulation
+from ulpcheck.oracles.engine.simulation import Chance, Simulation
 from ulpcheck.oracles.engine.tiling import Evaluation
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
 from ulpcheck.oracles.parts.rewriting import nodes_of

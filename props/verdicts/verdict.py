@@ -10,14 +10,9 @@ ACCEPTED = ("known", "pass")
 GRAVEST_FIRST = ("fail", "stopped", "inconclusive", *UNJUDGED, *ACCEPTED)
 
 
-def rank(verdict: str) -> int:
-    """A sort key that puts the gravest first."""
-    return GRAVEST_FIRST.index(verdict)
-
-
 def gravest(verdicts: Iterable[str]) -> str:
     """Where nothing was judged, nothing could have been seen."""
-    return min(verdicts, key=rank, default="inconclusive")
+    return min(verdicts, key=GRAVEST_FIRST.index, default="inconclusive")
 
 
 def overall(verdicts: Iterable[str]) -> str:

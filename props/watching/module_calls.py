@@ -20,7 +20,7 @@ from ulpcheck.props import references
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.cases.case import GRADIENT, Case
 from ulpcheck.props.cases.layouts import Placement
-from ulpcheck.props.kernel import handed
+from ulpcheck.props.kernel.guards import has_changed
 from ulpcheck.props.kernel.outcome import Outcome, Problem
 from ulpcheck.props.process import internals
 from ulpcheck.props.references import binding
@@ -113,7 +113,7 @@ class ModuleCall:
 
     def _omissions(self, example_run: ExampleRun, unjudged: Mapping[str, torch.Tensor]) -> Iterator[Omission]:
         for name, each in unjudged.items():
-            if handed.has_changed(reading.copied(each), dtypes.to_numpy(self._example.tensors[name])):
+            if has_changed(reading.copied(each), dtypes.to_numpy(self._example.tensors[name])):
                 yield Omission(f"it overwrites {name}, whose new value is not judged")
         yield from map(Omission, example_run.warnings())
         yield from (Omission(each, is_needed=True) for each in example_run.doubts())

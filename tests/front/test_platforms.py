@@ -49,11 +49,9 @@ def test_no_module_needs_posix_to_be_imported():
 
 
 def test_without_workers_a_failure_is_still_reported(monkeypatch):
-    """torch's own convolution, which a failure is compared with, would run in a worker."""
     monkeypatch.setattr(worker, "IS_AVAILABLE", False)
     message = str(failure("conv1d", lambda x, w: 2 * F.conv1d(x, w), BRIEF, backward=False))
     assert "output is wrong" in message
-    assert "torch's own kernel" not in message
 
 
 def test_without_workers_the_audit_leaves_out_what_may_crash_and_says_so(monkeypatch):

@@ -29,9 +29,7 @@ def test_the_command_runs_a_reference_against_itself_or_a_kernel():
     assert cli(*shlex.split(command)[1:]).status == 1
 
 
-def test_sizes_can_stand_for_the_example():
-    words = ("run", f"{HOME}:scale", "--shape", "x=3,5", "--shape", "weight=5", "--dtype", "bfloat16")
-    assert cli(*words, "--examples", 0, "--jobs", 1).status == 0
+def test_only_a_reference_takes_an_example_and_it_needs_one():
     assert "needs an example" in refused("run", f"{HOME}:scale")
     assert "an example is for a reference" in refused("run", "softmax", "--example", f"{HOME}:example")
 

@@ -62,7 +62,7 @@ def test_verifys_settings_can_be_said_on_the_command_line():
 @pytest.mark.parametrize(
     ("words", "remedy"),
     [
-        ("run sofmax", "did you mean softmax"),
+        ("run sofmax", "did you mean 'softmax'"),
         ("run softmax --dtype float8", "use float64"),
         ("run softmax --device gpu", "such as cpu"),
         ("run softmax --device cuda:99", "not available"),

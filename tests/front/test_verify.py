@@ -48,7 +48,7 @@ def test_a_failure_is_shrunk_saved_and_explained():
     assert isinstance(found, AssertionError)
     assert found.path.is_file()
     assert found.report.failures[0].judgement.case.tensors["input"].size <= 4
-    for words in ("is wrong", "(mpmath)", "passes when: input is contiguous", "torch's own kernel: passes"):
+    for words in ("is wrong", "(mpmath)", "passes when: input is contiguous"):
         assert words in str(found)
     assert f"replay {found.path.relative_to(Path.cwd())} " in str(found)
 
@@ -213,7 +213,7 @@ def test_a_run_that_could_see_nothing_is_no_pass(kernel, keywords):
 @pytest.mark.parametrize(
     ("keywords", "error", "remedy"),
     [
-        ({"operator": "sofmax"}, ValueError, "did you mean softmax"),
+        ({"operator": "sofmax"}, ValueError, "did you mean 'softmax'"),
         ({"kernel": "softmax"}, TypeError, "must be a function"),
         ({"kernel": lambda x, axis: x}, TypeError, "By name: dim"),
         ({"kernel": lambda: 0}, TypeError, "no parameter for input"),

@@ -52,7 +52,7 @@ IN_NO_BOUND = [
     "tiling.KEPT",
     "tiling.BUFFER",
     "threads.THREADS",
-    "tensor_lists.BATCH",
+    "adamw.BATCH",
     "windows.HOLE",
 ]
 

@@ -2,8 +2,6 @@
 
 import os
 import platform
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import hypothesis
@@ -19,7 +17,7 @@ def environment(device: str = "cpu") -> dict[str, Any]:
     libraries = {each.__name__: str(each.__version__) for each in (torch, np, mpmath, hypothesis)}
     hardware = {
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": _cpu_name(),
+        "cpu": getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", platform.processor()),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
@@ -28,11 +26,3 @@ def environment(device: str = "cpu") -> dict[str, Any]:
         hardware["gpu"] = torch.cuda.get_device_name(device)
     versions = {"python": platform.python_version(), "ulpcheck": __version__, **libraries}
     return {"versions": versions, "hardware": hardware, "flags": devices.flags(device)}
-
-
-@cache
-def _cpu_name() -> str:
-    details = Path("/proc/cpuinfo")
-    lines = details.read_text().splitlines() if details.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.processor() or platform.machine()

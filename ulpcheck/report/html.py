@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ulpcheck.props.verdicts.judge import Judgement
-from ulpcheck.props.verdicts.verdict import gravest, rank
+from ulpcheck.props.verdicts.verdict import GRAVEST_FIRST, gravest
 from ulpcheck.report import markup, outline, tables
 from ulpcheck.report.error_maps import ErrorMap, error_maps
 from ulpcheck.report.markup import Html, tag
@@ -81,7 +81,7 @@ def _kernels(report: Results) -> Iterator[Html]:
     """The gravest first. Where there are several, each has a section with its rows."""
     kernels = tables.by_kernel(report)
     verdicts = {name: gravest(run.verdict for run in runs) for name, runs in kernels.items()}
-    for number, name in enumerate(sorted(kernels, key=lambda name: rank(verdicts[name]))):
+    for number, name in enumerate(sorted(kernels, key=lambda name: GRAVEST_FIRST.index(verdicts[name]))):
         figures = []
         if number < _MOST_PLOTTED_KERNELS and _can_plot():
             from ulpcheck.report import plots

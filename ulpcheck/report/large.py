@@ -7,32 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ulpcheck.props.huge.verdicts import Result
-from ulpcheck.props.search.search import Sample
-from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED
+from ulpcheck.props.verdicts.verdict import UNJUDGED
 from ulpcheck.report import markup, storing
 from ulpcheck.report.model import Report
-from ulpcheck.report.results import Run
 from ulpcheck.report.tables import Table
-
-
-def enter(run: Run, result: Result) -> None:
-    """A direction has a row only once a case of it has been judged."""
-    direction, verdict = result.direction, result.verdict
-    if verdict not in ("fail", *ACCEPTED):
-        run.warnings.append(f"{result.label}: {verdict}: {result.message}".replace("\n", "\n  "))
-        run.notes.append(run.warnings[-1])
-    if verdict in UNJUDGED:
-        if direction == "forward":
-            run.skipped[verdict] = run.skipped.get(verdict, 0) + 1
-        return
-    run.cases += direction == "forward"
-    run.directions = list(dict.fromkeys([*run.directions, direction]))
-    sees, size, elements = verdict != "inconclusive", math.prod(result.recipe.shape), max(result.elements, 1)
-    ratio = math.inf if math.isnan(result.ratio) else result.ratio
-    resolution = result.resolution if verdict == "pass" else math.inf
-    figures = (ratio, resolution, elements, 0) if sees else (0.0, resolution, elements, elements)
-    is_excused = verdict == "known"
-    run.samples.append(Sample(direction, direction, run.cases, "huge", size, *figures, sees, is_excused))
 
 
 @dataclass(repr=False)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ulpcheck.props.verdicts.message import listed
+from ulpcheck.errors import listed
 from ulpcheck.props.verdicts.verdict import RANKS
 from ulpcheck.report import step, tables
 from ulpcheck.report.results import Finding, Results, Run, grouped

@@ -17,9 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image  # which matplotlib requires
 
 from ulpcheck.props.search.search import Sample
-from ulpcheck.report.axes import MOST_AXES
 from ulpcheck.report.error_maps import NO_BOUND, ErrorMap, edges
-from ulpcheck.report.results import Run
+from ulpcheck.report.results import MOST_AXES, Run
 
 # Labels quote the user's names, which are no mathematics.
 _STYLE = {"text.parse_math": False, "font.size": 8.5, "legend.frameon": False, "axes.edgecolor": "#888888"}

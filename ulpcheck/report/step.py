@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from ulpcheck.props.verdicts import message
+from ulpcheck.errors import at_most, listed
 from ulpcheck.props.verdicts.message import percent
 from ulpcheck.props.watching.places import folded
 from ulpcheck.report.results import Errors, Finding, Lossy, Results, grouped
@@ -15,14 +15,14 @@ LEGEND = (
 )
 
 
-def listed(paths: Iterable[str], most: int = 8) -> str:
+def modules(paths: Iterable[str], most: int = 8) -> str:
     """Each path whole, as far as they fit."""
-    return message.listed((each or "the top level" for each in paths), most)
+    return listed((each or "the top level" for each in paths), most)
 
 
 def in_brief(paths: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(paths))
-    return listed(map(folded, distinct) if len(distinct) > 2 else distinct, 2)
+    return modules(map(folded, distinct) if len(distinct) > 2 else distinct, 2)
 
 
 def lossy_line(place: Lossy) -> str:
@@ -43,9 +43,7 @@ def parts(report: Results, long: bool) -> Iterator[str | Finding | Table]:
     notes = [each for run in report.runs for each in (run.doubt, *run.notes) if each]
     yield from (f"Note: {each}." for each in dict.fromkeys(notes))
     yield from report.failures
-    if lossy := list(dict.fromkeys(map(lossy_line, report.lossy))):
-        if not long and len(lossy) > MOST_LOSSY:
-            lossy[MOST_LOSSY:] = [f"and {len(lossy) - MOST_LOSSY} more"]
+    if lossy := at_most(map(lossy_line, report.lossy), len(report.lossy) if long else MOST_LOSSY):
         yield "\n  ".join(["\nLossy places, by what they lose:", *lossy])
     if known:
         yield "\n  ".join(["\nKnown faults of torch's:", *known.values()])

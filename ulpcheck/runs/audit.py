@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ulpcheck.errors import BadValue
-from ulpcheck.oracles.formats import FORMATS
 from ulpcheck.props import operators
 from ulpcheck.props.cases.operator import Operator
 from ulpcheck.props.kernel import devices
@@ -36,7 +35,7 @@ def plan(
         settings["isolate"] = True
     for operator in map(operator_named, dict.fromkeys(names)) if names else operators.built_in().values():
         if isinstance(operator, Unbound):  # an example has dtypes of its own
-            usual: Sequence[Any] = [*FORMATS] if settings["example"] is None else [None]
+            usual: Sequence[Any] = [None]
         else:
             usual = operator.sampling.dtypes if kernel else every_dtype(operator)
         # MPS has no float64.
@@ -44,14 +43,14 @@ def plan(
         if kernel or isinstance(operator, Unbound):  # a reference is its own kernel
             planned += jobs(operator, function, source=kernel, dtype=chosen, **settings)
             continue
-        references = [each for each in operator.references if device.type in (each.devices or [device.type])]
+        references = [each for each in operator.references if each.runs_on(device.type)]
         if not names:
             references = [x for x in references if not x.slow and (worker.IS_AVAILABLE or not x.isolate)]
         elif not references:
             raise BadValue(f"torch has no kernel for {operator.name} on {device}; pass yours with --kernel")
         for reference in references:
             found = jobs(operator, reference, dtype=chosen, **settings)
-            planned += [job for job in found if (device.type, job.space.dtypes[""]) not in reference.lacks]
+            planned += [job for job in found if reference.runs_on(device.type, job.space.dtypes[""])]
     if not planned:
         raise BadValue(f"torch has no kernel for that dtype on {device}; pass yours with --kernel")
     return planned

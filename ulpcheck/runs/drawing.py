@@ -10,7 +10,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from ulpcheck import settings
-from ulpcheck.errors import BadType
+from ulpcheck.errors import BadType, at_most
 from ulpcheck.props.cases.case import Case, TensorRecipe
 from ulpcheck.props.cases.operator import Operator, Reference
 from ulpcheck.props.cases.plan import Draw, Space
@@ -123,9 +123,7 @@ class DrawnCase:
 
     def __repr__(self) -> str:
         recipe = self._draw.recipe
-        parts = [f"{name} {_traits(each)}" for name, each in recipe.tensors.items()]
-        if len(parts) > _MOST_SHOWN:
-            parts[_MOST_SHOWN:] = [f"{len(parts) - _MOST_SHOWN} more tensors"]
+        parts = at_most((f"{name} {_traits(each)}" for name, each in recipe.tensors.items()), _MOST_SHOWN)
         for name in [each for each in recipe.options if each in self._stated]:
             parts.append(f"{name}={textwrap.shorten(repr(recipe.options[name]), _LONGEST_SHOWN)}")
         return f"<{recipe.operator}: {'; '.join([recipe.first.dtype, *parts])}>"

@@ -86,7 +86,7 @@ def _remedies(job: Job, search: Search, group: Group) -> Iterator[str]:
     operator, judgement = job.space.operator, group.smallest.judgement
     is_partial = judgement.outcome.exception and len(group.records) < search.cases
     if is_partial and not (group.hints or job.kernel.reference or judgement.outcome.broke_device):
-        yield "if the kernel is not meant for such a case, pin shape= or raise Unsupported"
+        yield "if the kernel is not meant for such a case, pass shape= or fixed=, or raise Unsupported"
     for name, value in judgement.case.options.items() if isinstance(operator, OfReference) else ():
         if value != (own := operator.defaults[name]) and name not in [*job.space.limits, *job.space.fixed]:
             yield f"the example's {name} is {own!r}; if the kernel takes no other, pass fixed={ {name: own} }"
@@ -137,8 +137,6 @@ def _diagnosis(search: Search, group: Group) -> tuple[list[str], list[str]]:
             lines += [f"fails: {evidence}"] if evidence else []
         elif not hints and group.trigger == "layout":
             lines.append("fails: only where a tensor is not contiguous")
-    if verdict := diagnosis.torchs_verdict(examiner, judgement):
-        lines.append(f"torch's own kernel: {verdict}")
     return (hints, lines) if any(each.is_eager for each in contracts) else ([], hints + lines)
 
 

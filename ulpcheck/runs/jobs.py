@@ -22,7 +22,6 @@ from ulpcheck.props.process import machine
 from ulpcheck.props.references import Unbound, binding
 from ulpcheck.props.references.operator import OWN_KERNEL
 from ulpcheck.props.search.boundary import boundary_draws
-from ulpcheck.props.search.coverage import is_deep
 from ulpcheck.props.subnormals import keeping_subnormals
 from ulpcheck.runs.importing import import_name
 
@@ -70,14 +69,11 @@ def jobs(
     request, planned = Request(**keywords), []
     check_timeout(request.timeout)
     for asked in [replace(request, dtype=dtype) for dtype in _listed(request.dtype)]:
-        if not isinstance(operator, Unbound):
+        if isinstance(operator, Unbound):
+            found, settled = binding.bound(operator, kernel, asked, seed, is_alone)
+            planned.append(_job(found, settled, kernel, source, is_searched))
+        else:
             planned.append(_job(operator, asked, kernel, source, is_searched))
-            continue
-        found, settled = binding.bound(operator, kernel, asked, seed, is_alone)
-        job = _job(found, settled, kernel, source, is_searched)
-        if found not in operator.are_deep:
-            operator.are_deep[found] = not is_alone and is_deep(job.space)
-        planned.append(replace(job, space=replace(job.space, is_deep=operator.are_deep[found])))
     return planned
 
 

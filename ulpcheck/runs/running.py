@@ -21,8 +21,7 @@ from ulpcheck.props.verdicts.account import WARNING, warnings_in
 from ulpcheck.props.verdicts.judge import Judgement
 from ulpcheck.props.verdicts.known import KnownFault, read
 from ulpcheck.props.watching.culprits import Calls
-from ulpcheck.report.axes import varied_axes
-from ulpcheck.report.results import Run
+from ulpcheck.report.results import Run, varied_axes
 from ulpcheck.runs import corpus
 from ulpcheck.runs.findings import finding, saved_case
 from ulpcheck.runs.jobs import Job

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,11 +31,9 @@ def digest(planned: Sequence[Job], *settings: object) -> str:
 
 
 def read(path: Path) -> Report:
+    data = files.read_json(path)
     with casefiles.reading(path):
-        try:
-            return Report.from_json(json.loads(files.decoded(path.read_bytes())))
-        except json.JSONDecodeError:
-            raise BadValue("it is not JSON, or is cut short; copy it again") from None
+        return Report.from_json(data)
 
 
 def merged(reports: Sequence[Report]) -> Report:

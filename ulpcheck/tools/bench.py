@@ -127,7 +127,8 @@ def _timings(job: Job, repeats: int, examples: int, seed: int) -> list[Timing]:
     for row, *found in zip(rows, searched.rows, timed.rows, strict=True):
         row.shape = shape or next(iter(case.tensors.values())).shape
         row.verdict = gravest(each.verdict for each in found)
-    kernels = [job.kernel, bind(operator, None)] if _torch_has(job) else [job.kernel]
+    where = job.conditions.device.partition(":")[0], job.space.dtypes[""]
+    kernels = [job.kernel, *(bind(operator, x) for x in operator.references[:1] if x.runs_on(*where))]
     progress(None)
     try:
         own, *torchs = medians(kernels, case, job.conditions, repeats)
@@ -182,14 +183,6 @@ def _whole_shape(job: Job) -> Shape:
     pin = job.space.pins.get(job.space.operator.required[0], ())
     shape = tuple(sizes[0] for sizes in pin if sizes and len(sizes) == 1)
     return shape if len(shape) == len(pin) else ()
-
-
-def _torch_has(job: Job) -> bool:
-    device = job.conditions.device.partition(":")[0]
-    return any(
-        device in (each.devices or [device]) and (device, job.space.dtypes[""]) not in each.lacks
-        for each in job.space.operator.references[:1]
-    )
 
 
 def _plain_case(job: Job, seed: int) -> Case:

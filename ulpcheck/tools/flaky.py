@@ -4,11 +4,13 @@ Ctrl-C keeps the trials so far. One that is inconclusive is no trial.
 """
 
 import bisect
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+
+import torch
+from torch.distributions import Binomial
 
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.process import worker
@@ -99,13 +101,9 @@ def interval(failures: int, trials: int) -> tuple[float, float]:
 
 def _least_rate(count: int, trials: int) -> float:
     """The rate at which `count` or more has a chance of half of 1 - CONFIDENCE."""
-    ways = {
-        n: math.lgamma(trials + 1) - math.lgamma(n + 1) - math.lgamma(trials - n + 1)
-        for n in range(count, trials + 1)
-    }
 
     def chance(step: int) -> float:
-        hit, miss = math.log(step / _RATES), math.log1p(-step / _RATES)
-        return math.fsum(math.exp(each + n * hit + (trials - n) * miss) for n, each in ways.items())
+        law = Binomial(trials, torch.tensor(step / _RATES, dtype=torch.float64))
+        return float(law.log_prob(torch.arange(count, trials + 1)).exp().sum())  # type: ignore[no-untyped-call]
 
     return bisect.bisect_left(range(1, _RATES), (1 - CONFIDENCE) / 2, key=chance) / _RATES

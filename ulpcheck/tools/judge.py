@@ -55,7 +55,8 @@ def _device_of(outputs: Mapping[str, Any]) -> torch.device:
 
 def unchecked(judgement: Judgement) -> Iterator[str]:
     """What a pass does not cover, or why it is none."""
-    case, outputs, account = judgement.case, judgement.outcome.outputs, Account.of(judgement)
+    case, outputs, account = judgement.case, judgement.outcome.outputs, Account()
+    account.enter(judgement)
     yield from account.warnings
     if judgement.verdict == "inconclusive" and account.doubt:
         yield account.doubt

@@ -1,5 +1,6 @@
 """`large`: huge cases planned against the memory there is, and run one at a time in workers."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -20,9 +21,10 @@ from ulpcheck.props.huge.trial import Phase, Trial
 from ulpcheck.props.huge.verdicts import Result
 from ulpcheck.props.kernel import devices
 from ulpcheck.props.process.worker import Died, Worker, progress, shared
+from ulpcheck.props.search.search import Sample
 from ulpcheck.props.verdicts.known import KnownFault
-from ulpcheck.props.verdicts.verdict import UNJUDGED
-from ulpcheck.report.large import LargeReport, enter
+from ulpcheck.props.verdicts.verdict import ACCEPTED, UNJUDGED
+from ulpcheck.report.large import LargeReport
 from ulpcheck.report.model import Failure, Inconclusive
 from ulpcheck.report.results import Run
 from ulpcheck.runs.findings import huge_finding
@@ -134,9 +136,25 @@ def run(
 
 
 def record(run: Run, job: Job, result: Result) -> None:
-    enter(run, result)
-    if result.verdict == "fail":
+    """A direction has a row only once a case of it has been judged."""
+    direction, verdict = result.direction, result.verdict
+    if verdict == "fail":
         run.findings.append(huge_finding(job, result))
+    elif verdict not in ACCEPTED:
+        run.warnings.append(f"{result.label}: {verdict}: {result.message}".replace("\n", "\n  "))
+        run.notes.append(run.warnings[-1])
+    if verdict in UNJUDGED:
+        if direction == "forward":
+            run.skipped[verdict] = run.skipped.get(verdict, 0) + 1
+        return
+    run.cases += direction == "forward"
+    run.directions = list(dict.fromkeys([*run.directions, direction]))
+    sees, size, elements = verdict != "inconclusive", math.prod(result.recipe.shape), max(result.elements, 1)
+    ratio = math.inf if math.isnan(result.ratio) else result.ratio
+    resolution = result.resolution if verdict == "pass" else math.inf
+    figures = (ratio, resolution, elements, 0) if sees else (0.0, resolution, elements, elements)
+    is_excused = verdict == "known"
+    run.samples.append(Sample(direction, direction, run.cases, "huge", size, *figures, sees, is_excused))
 
 
 def _run_one(job: Job, recipe: HugeRecipe, room: int, tell: Callable[[Phase | Result], object]) -> None:

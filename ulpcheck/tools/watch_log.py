@@ -55,7 +55,7 @@ class Log:
         elif isinstance(event, Omission):
             self._count((place.call, event.reason), place, lambda: event)
             if event.is_needed and not self.run.doubt:
-                where = step.listed([place.module])
+                where = step.modules([place.module])
                 self.run.doubt = f"{place.call} in {where} could not be judged: {event.reason}"
         else:
             self._enter_figures(place, event)
@@ -119,7 +119,9 @@ def _write(run: Run, repeated: _Repeated, names_step: bool) -> None:
         run.unjudged.append(Unjudged(place.call, modules, what.reason, calls))
         run.warnings.append(f"{calls} call(s) of {place.call} in {modules}: {what.reason}")
     else:
-        where = f"{modules if what.known else step.listed(repeated.modules)}, {place.direction}: {place.site}"
+        where = (
+            f"{modules if what.known else step.modules(repeated.modules)}, {place.direction}: {place.site}"
+        )
         text = (f"step {when}: " if names_step else "") + where + what.message
         run.findings.append(replace(what, message=text, cases=calls, directions=[place.direction], step=when))
 

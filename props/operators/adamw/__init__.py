@@ -3,22 +3,36 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
+from torch.optim.adamw import adamw as functional_adamw
 
 from ulpcheck.oracles.adamw import adamw
 from ulpcheck.oracles.formats import Array, Shape
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case, RawTensor
-from ulpcheck.props.cases.operator import FLAG, NUMBER, Accepts, Option, Sampling, Tensor, base_name, one_of
+from ulpcheck.props.cases.operator import (
+    FLAG,
+    NUMBER,
+    Accepts,
+    Option,
+    Reference,
+    Sampling,
+    Tensor,
+    base_name,
+    one_of,
+)
 from ulpcheck.props.cases.plan import Plan, Scenario, unless_brief
 from ulpcheck.props.cases.sizes import BUDGET, Axis
+from ulpcheck.props.kernel.signature import Unsupported
 from ulpcheck.props.operators.adamw.huge import ADAMW
-from ulpcheck.props.operators.adamw.kernels import REFERENCES
-from ulpcheck.props.operators.adamw.optimizers import as_function
+from ulpcheck.props.operators.adamw.optimizers import as_function, own_steps
 from ulpcheck.props.operators.adamw.sequences import CHEAP_ELEMENTS, CHEAP_TENSORS, OWN_STATES, following
-from ulpcheck.props.operators.shared import NOT_NEGATIVE, operator_for
+from ulpcheck.props.operators.shared import NOT_NEGATIVE, operator_for, refusing, signed
 
 PEAKS = "max_exp_avg_sqs"
 CHUNK = 65_536
@@ -45,6 +59,36 @@ _OF_LARGE = _CANDIDATES | {"lr": (0.5, 0.125), "weight_decay": (0.5, 0.25), "fou
 _OF_LARGE["step"] = _CANDIDATES["step"][2:]
 _SMALL_SHAPES: tuple[Shape, ...] = ((3,), (2, 2), (1,), (5,), (), (3, 2), (9,))
 _EMPTY = {"none": slice(0), "last": slice(-1, None), "first": slice(1), "every third": slice(1, None, 3)}
+_SCALING = ("grad_scale", "found_inf")  # which only the fused kernel takes
+
+
+def _adamw(path: str, *given: list[torch.Tensor], step: int, **settings: Any) -> None:
+    lists, first = [*given, settings.pop("max_exp_avg_sqs", None) or []], given[0][0]
+    if len({each[0].dtype for each in lists if each}) > 1:
+        raise Unsupported("torch's AdamW takes parameters, gradients and moments of one dtype")
+    settings["beta1"], settings["beta2"] = settings.pop("betas")
+    settings |= {"fused": True} if path == "fused" else {"foreach": path == "foreach"}
+    if any((scaling := {name: settings.pop(name, None) for name in _SCALING}).values()):
+        lists[1] = [each.clone() for each in lists[1]]  # it writes them back unscaled, by design
+        settings |= {n: first.new_tensor(x, dtype=torch.float32) for n, x in scaling.items() if x is not None}
+    own = own_steps(step, settings.pop("missed_steps", ()), len(given[0]))
+    device = first.device if path == "fused" else "cpu"
+    steps = list(torch.tensor([each - 1 for each in own if each], dtype=torch.float32, device=device))
+    params, grads, means, squares, peaks = (list(compress(each, own)) for each in lists)
+    signs = ["same dtype, device, and layout"] if path == "fused" else []
+    with refusing("on this device the fused kernel refuses layouts that differ", *signs), torch.no_grad():
+        functional_adamw(params, grads, means, squares, peaks, steps, **settings)
+
+
+def _reference(path: str, *without: str, **how: Any) -> Reference:
+    return Reference(signed(partial(_adamw, path), adamw, "mode", "bias_correction", *without), path, **how)
+
+
+REFERENCES = (
+    _reference("for-loop", *_SCALING, aliases=(torch.optim.AdamW,)),
+    _reference("foreach", *_SCALING),
+    _reference("fused"),
+)
 
 
 def _plan(plan: Plan) -> None:

@@ -1,7 +1,7 @@
 """Max, average and adaptive pooling in one to three dimensions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,6 @@ from ulpcheck.props.cases.case import Case
 from ulpcheck.props.cases.operator import (
     FLAG,
     Accepts,
-    Invariant,
     Operator,
     Option,
     Reference,
@@ -29,6 +28,7 @@ from ulpcheck.props.cases.values import FAMILIES
 from ulpcheck.props.operators.layers import windows
 from ulpcheck.props.operators.layers.windows import axis_option, corner, sizes
 from ulpcheck.props.operators.shared import operator_for, signed
+from ulpcheck.props.verdicts.invariants import conserved
 
 NONZERO = Accepts("an integer other than 0", lambda value: type(value) is int and 0 < abs(value) < 2**31)
 
@@ -108,13 +108,6 @@ def _windows(rank: int, case: Case) -> Windows:
     return sliding(shape[-rank:], slides(rank, **geometry))
 
 
-def _conserved(rank: int, case: Case, values: Mapping[str, Bounded], _: object) -> Iterator[Invariant]:
-    if "grad_input" in values:
-        gradients = values["grad_output"], values["grad_input"]
-        if totals := oracle.tied_totals(case.tensors["input"], *gradients, _windows(rank, case)):
-            yield Invariant("grad_input", "sum over the tied maxima of channel", *totals)
-
-
 def _facts(rank: int, case: Case) -> dict[str, Any]:
     found = _windows(rank, case)
     padded = any(per_axis("padding", case.options.get("padding", 0), rank))
@@ -137,7 +130,7 @@ def _pool(rank: int, formula: Callable[..., Bounded], *options: Option) -> Opera
     sampling = Sampling(partial(plan, rank), tuple(_corners(rank, is_max)), breadth=8)
     arguments: list[Tensor | Option] = [Tensor("input", masks=is_max), *options]
     found = operator_for(formula, arguments, sampling, partial(_facts, rank), (reference,))
-    found = found.judged_with(invariants=partial(_conserved, rank) if is_max else None, may_refuse=_has_blank)
+    found = found.judged_with(invariants=conserved if is_max else None, may_refuse=_has_blank)
     return replace(found, name=name, formula=partial(formula, rank=rank))
 
 

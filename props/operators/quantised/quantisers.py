@@ -14,7 +14,7 @@ from ulpcheck.props.cases.operator import FLAG, Accepts, Judging, Operator, Opti
 from ulpcheck.props.cases.plan import Plan, Scenario
 from ulpcheck.props.cases.sizes import BUDGET, Axis
 from ulpcheck.props.cases.values import WELL_MIXED
-from ulpcheck.props.operators.quantised import consistency, decoding, floors
+from ulpcheck.props.operators.quantised import consistency, decoding
 from ulpcheck.props.operators.quantised.hostile import FORMS, calibrated
 from ulpcheck.props.operators.shared import FRACTION
 
@@ -109,7 +109,9 @@ def _quantiser(quantiser: Callable[..., Any], amax_eps: float, *own: Tensor | Op
     arguments.append(Option("stochastic", FLAG, False, explains=False))  # or truncation would pass as it
     arguments += [] if quantiser is oracle.quantize else [Option("swizzled", FLAG, False)]
     invariants, formula = partial(consistency.invariants, quantiser), partial(oracle.results, quantiser)
-    judging = Judging(invariants, narrowest="float32", liberty=floors.floor_of, decode=decoding.quantised)
+    judging = Judging(
+        invariants, narrowest="float32", liberty=consistency.floor_of, decode=decoding.quantised
+    )
     sampling = Sampling(_plan, tuple(_corners()), _hostile(2, 2), breadth=3, nonfinite=True, dtypes=_DTYPES)
     return Operator(quantiser.__name__, formula, tuple(arguments), sampling, judging=judging)
 

@@ -42,7 +42,7 @@ def test_any_split_at_a_tie_passes_if_it_keeps_the_total(dtype, shares, verdict)
 
 def test_a_broken_total_is_reported_with_both_sums():
     judgement = pool_gradient(torch.ones(1, 2, 2), torch.ones(1, 2, 1), torch.tensor([[[1.0, 0], [1, 1]]]))
-    assert "grad_input's sum over the tied maxima of channel [0, 1] is 2, not 1 within" in str(judgement)
+    assert "gradient over the maxima tied at [0, 1, 0] is 2, not 1 within" in str(judgement)
     assert "(mpmath)" in str(judgement)
 
 

@@ -1,7 +1,6 @@
 """Large pinned shapes: their chunks, their budget of cases, and their memory."""
 
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -116,17 +115,6 @@ def test_a_sample_of_a_large_output_holds_its_worst_element(monkeypatch):
     assert len(got) <= 200
     assert got[ratio > 1].tolist() == [judgement.outcome.outputs["output"][33, 7]]
     np.testing.assert_array_equal([got, exact], looser[:2])
-
-
-def test_one_element_rules_out_only_what_a_whole_judgement_would(monkeypatch):
-    monkeypatch.setattr(judge, "_COSTLY", 0)
-    judgement = wrong_in_one_element()
-    for contract, fails in [
-        (replace(STANDARD, exp_ulps=100), True),
-        (replace(STANDARD, exp_ulps=2**20), False),
-    ]:
-        assert judge.still_fails(judgement, judgement.case, contract) == fails
-        assert bool(judge.judge(judgement.case, judgement.outcome, contract).problems) == fails
 
 
 def test_a_shape_that_cannot_fit_is_refused_by_whatever_would_search_it():

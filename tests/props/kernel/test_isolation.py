@@ -81,7 +81,6 @@ def test_a_death_is_shrunk_and_replays(direction, action, cause, words):
     kernel = softmax_with(**{direction: when_wide(action)})
     failure = failure_of(kernel, timeout=3 if cause == "hang" else 60, shape=(range(1, 3), range(1, 13)))
     assert words in str(failure)
-    assert "torch's own kernel: passes" in str(failure)
     replayed = ulpcheck.replay(failure.path if cause == "hang" else failure.token, kernel)
     assert [problem[:2] for problem in replayed.problems] == [(cause, direction)]
     assert replayed.case.tensors["input"].shape == (1, 6)

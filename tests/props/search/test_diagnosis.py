@@ -48,7 +48,7 @@ def test_a_kernel_that_raises_is_told_how_to_leave_cases_out():
     def kernel(x):
         return x[:, :].softmax(-1)
 
-    assert "pin shape=" in message("softmax", kernel, Budget())
+    assert "pass shape= or fixed=" in message("softmax", kernel, Budget())
     assert "pin shape=" not in message("softmax", kernel, shape=(None,))  # no case would be left
 
 

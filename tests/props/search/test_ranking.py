@@ -270,7 +270,8 @@ def test_the_remedy_for_an_overwritten_upstream_gradient_works():
 
 
 def test_the_remedy_for_an_in_place_module_works():
-    assert remedy("mutates", "relu", torch.nn.ReLU(inplace=True)) == ["input"]
+    assert "name it in mutates=" in str(failure("relu", torch.nn.ReLU(inplace=True)))
+    verify("relu", torch.nn.ReLU(inplace=True), mutates=["input"], examples=5)
 
 
 @pytest.mark.thorough
@@ -279,9 +280,9 @@ def test_the_remedy_for_an_option_that_is_refused_works():
         assert label_smoothing < 1
         return F.cross_entropy(x, target, label_smoothing=label_smoothing)
 
-    assert remedy("fixed", "cross_entropy", kernel, examples=40, backward=False, **ROWS) == {
-        "label_smoothing": 0.0
-    }
+    keywords = {"examples": 40, "backward": False, **ROWS}
+    assert "pass shape= or fixed=" in str(failure("cross_entropy", kernel, **keywords))
+    verify("cross_entropy", kernel, fixed={"label_smoothing": 0.0}, **keywords)
 
 
 def test_a_replay_with_no_kernel_says_whose_kernel_ran():
@@ -322,3 +323,13 @@ def test_attentions_conventions(how, fixed):
     ulpcheck.verify(ATTENTION, kernel, fixed=fixed, **settings)
     *others, (name, value) = fixed.items()
     assert f"{name} is {value!r}" in str(failure(ATTENTION, kernel, fixed=dict(others), **settings))
+
+
+def test_mpmath_confirms_as_many_wrong_outputs_as_a_message_shows():
+    def reference(x):
+        return {f"y{n}": x * n for n in range(1, 13)}
+
+    x = torch.tensor([1.5, 2.5])
+    scores = ulpcheck.judge(reference, {"x": x}, reference(2 * x)).scores.values()
+    assert all(each.failing for each in scores)
+    assert [each.worst.oracle == "mpmath" for each in scores] == [True] * 10 + [False] * 2

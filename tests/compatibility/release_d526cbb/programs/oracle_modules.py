@@ -9,7 +9,7 @@ from ulpcheck.oracles.activations import relu
 from ulpcheck.oracles.adamw import adamw
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.attention import scaled_dot_product_attention
-from ulpcheck.oracles.bounded import Bounded, dot, where, widen
+from ulpcheck.oracles.bounded import Bounded, dot, where
 from ulpcheck.oracles.convolution import conv, linear
 from ulpcheck.oracles.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS
 from ulpcheck.oracles.functions import either, exp, stored, with_gradient
@@ -79,9 +79,6 @@ check(replaced, 3 * ty)
 product = x * y
 error = product.evaluate().error
 assert np.all((U * np.abs(a * b) / 2 <= error) & (error <= 4 * U * np.abs(a * b)))
-assert np.allclose(widen(product, lambda: 0.25).evaluate().error, 0.25, rtol=1e-4)
-assert np.allclose(widen(product, lambda ball: ball.reach / 8, x).evaluate().error, np.abs(a) / 8, rtol=1e-4)
-assert np.allclose(widen(x, lambda ball: ball.error * 1000, product).evaluate().error, error * 1000, atol=0)
 noise = total(product, (1,), lambda ball: ball.error).evaluate().value
 assert np.allclose(np.asarray(noise, float), error.sum(1, keepdims=True), atol=0)
 
