@@ -84,10 +84,13 @@ class Group:
         is_of_values = cause in ("value", "invariant")
         return is_of_values and base_name(subject) in self.subjects and other.trigger == self.trigger
 
+    @property
+    def is_backward(self) -> bool:
+        return self.worst.judgement.case.direction(self.worst.harm.problem.subject) == "backward"
+
     def urgency(self) -> tuple[object, ...]:
         rank, size = self.worst.harm.order
-        is_backward = self.worst.judgement.case.direction(self.worst.harm.problem.subject) == "backward"
-        return rank, bool(self.trigger), is_backward, -len(self.records), size
+        return rank, bool(self.trigger), self.is_backward, -len(self.records), size
 
 
 @dataclass
@@ -156,7 +159,8 @@ class Failures:
 
     def relatives(self) -> Iterator[Draw]:
         """Cases that show how bad the worst failures get. Enter each."""
-        for first, *_ in self._families()[:2]:
+        for family in self._families()[:2]:
+            first = min(family, key=lambda each: each.is_backward)  # a wrong output explains its gradients
             if first.rank in (EXTREME, PRECISION) and first.smallest.draw and not first.trigger:
                 yield from worse_than(self.space, first.smallest.draw)
 

@@ -325,6 +325,19 @@ def test_attentions_conventions(how, fixed):
     assert f"{name} is {value!r}" in str(failure(ATTENTION, kernel, fixed=dict(others), **settings))
 
 
+@pytest.mark.parametrize("seed", quick_first([0, 2, 4]))
+def test_a_wrong_output_leads_the_wrong_gradients_that_come_with_it(seed):
+    def reference(x, weight):
+        return weight * x / torch.sqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+    def kernel(x, weight):  # its gradient is NaN at zero, which the boundary cases find first
+        return weight * x / (torch.sqrt(x.pow(2).mean(-1, keepdim=True)) + 1e-6)
+
+    torch.manual_seed(0)
+    with pytest.raises(ulpcheck.Failure, match=r"^reference: output"):
+        ulpcheck.verify(reference, kernel, example=(torch.randn(4, 64), torch.randn(64)), seed=seed)
+
+
 def test_mpmath_confirms_as_many_wrong_outputs_as_a_message_shows():
     def reference(x):
         return {f"y{n}": x * n for n in range(1, 13)}
