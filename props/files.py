@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+from charset_normalizer import from_path
 
 from ulpcheck.errors import BadValue
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that fits is right, though another may look likelier
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
@@ -40,10 +40,10 @@ def write_text(path: Path, text: str) -> None:
 def read_text(path: Path) -> str:
     """In UTF-8, or as Windows editors and shells write it. Every line ends in a newline."""
     try:
-        text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf).best()
+        readings = from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     except OSError as error:
         raise BadValue(f"cannot read {path}: {error.strerror}") from None
-    if text is None:
+    if (text := min(readings, key=lambda each: _ENCODINGS.index(each.encoding), default=None)) is None:
         raise BadValue(f"cannot read {path}: it is not text; save it as UTF-8")
     return re.sub("\r\n?", "\n", str(text))
 

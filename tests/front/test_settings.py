@@ -11,6 +11,7 @@ from tests.front import kernels
 from tests.front.conftest import KERNELS, SAMPLES, cli, failure, refused
 from tests.helpers import verify
 from ulpcheck import settings
+from ulpcheck.props import files
 from ulpcheck.props.verdicts import known
 
 SAMPLE = (SAMPLES / "ulpcheck.toml").read_text()
@@ -44,6 +45,14 @@ def test_a_random_seed_is_one_for_the_process(monkeypatch):
     first = settings.chosen_seed()
     assert settings.chosen_seed() == first
     assert len({settings._random_seed.__wrapped__() for _ in range(4)}) > 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("heading", ["", "# coding: cp1252\n"])
+@pytest.mark.parametrize("folder", ["°", "données", "±1 € §"])
+def test_a_short_file_keeps_its_letters(folder, heading, encoding):
+    write(f'{heading}folder="{folder}"'.encode(encoding))
+    assert files.read_toml(Path("ulpcheck.toml")) == {"folder": folder}
 
 
 @pytest.mark.parametrize(
