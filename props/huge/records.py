@@ -24,10 +24,6 @@ def is_huge(token_or_path: object) -> bool:
     return isinstance(text, str) and (text.lstrip().startswith(HUGE.prefix) or text.endswith(SUFFIX))
 
 
-def token(recipe: HugeRecipe, conditions: Conditions) -> str:
-    return HUGE.pack(vars(recipe), conditions)
-
-
 def save(path: Path, recipe: HugeRecipe, conditions: Conditions, found: Mapping[str, Any]) -> None:
     """`found` is for people: the message, the kernel's name and versions."""
     data = {"format": HUGE.version, **contents(vars(recipe), conditions), "found": found}

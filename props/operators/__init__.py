@@ -62,12 +62,6 @@ def with_huge_cases() -> list[str]:
     return [name for name, each in built_in().items() if each.sampling.huge]
 
 
-def find_huge(name: str) -> Operator:
-    if name not in with_huge_cases():
-        raise BadValue(f"{name} has no huge cases; these have: {', '.join(sorted(with_huge_cases()))}")
-    return built_in()[name]
-
-
 @cache
 def known_faults() -> tuple[KnownFault, ...]:
     """torch's own faults, from faults/<device>/<family>.toml."""

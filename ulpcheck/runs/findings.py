@@ -69,7 +69,7 @@ def finding(job: Job, search: Search, group: Group, seed: int | None) -> Finding
 def huge_finding(job: Job, result: Result) -> Finding:
     """Gives `result` its token and its case file."""
     recipe, conditions = result.recipe, job.conditions
-    token = result.token = records.token(recipe, conditions)
+    token = result.token = tokens.HUGE.pack(vars(recipe), conditions)
     head = f"{result.label}      {conditions.device}, contract {conditions.contract.name}"
     message = "\n  ".join([head, *result.message.splitlines()])
     found = {"message": message, "kernel": job.kernel.name, **environment(conditions.device)}

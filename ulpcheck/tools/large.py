@@ -80,9 +80,8 @@ def large(
 
 def plan(name: str, kernel: Any, shape: Any, seed: int, wrap: int = 2**31, **keywords: Any) -> list[Planned]:
     """`wrap` is the reach of a signed offset. The other keywords are `verify`'s."""
-    if callable(name) or ":" in str(name):
+    if callable(name) or ":" in str(name) or not (operator := operators.find(name)).sampling.huge:
         raise BadValue(f"only these have huge cases: {', '.join(operators.with_huge_cases())}; name one")
-    operator = operators.find_huge(operators.find(name).name)
     if shape is not None:
         budget.check_shape(shape := plain(shape))
     planned = []
@@ -181,7 +180,7 @@ def _tried(job: Job, recipe: HugeRecipe, faults: Sequence[KnownFault], room: int
 
 def replayed(token_or_path: str | os.PathLike[str], kernel: Any = None, device: Any = None) -> LargeReport:
     """A huge case again, on `kernel` or else on torch's own."""
-    case, conditions, _ = records.opened(token_or_path, operators.find_huge)
+    case, conditions, _ = records.opened(token_or_path, operators.find)
     recipe, operator = case.source, operators.find(case.operator.name)
     (job,) = jobs(
         operator,

@@ -32,7 +32,7 @@ def explained(token_or_path: str, operator: Operator | Unbound | None, with_fact
 
 def _huge(token_or_path: str) -> Iterator[str]:
     """Its tables, and what its file says was found."""
-    case, conditions, message = records.opened(token_or_path, operators.find_huge)
+    case, conditions, message = records.opened(token_or_path, operators.find)
     yield f"{case.operator.name}, a huge case      {conditions.device}, contract {conditions.contract.name}"
     for name, table in case.tensors.items():
         yield f"  {name}: {table.dtype.name}, shape {case.full(table.shape)}, strides {case.strides(name)}"

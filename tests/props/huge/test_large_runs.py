@@ -17,6 +17,7 @@ from ulpcheck.cli import app
 from ulpcheck.props import operators
 from ulpcheck.props.huge import records
 from ulpcheck.props.process import worker
+from ulpcheck.props.records.tokens import HUGE
 from ulpcheck.tools import large
 
 SHAPE = (5283, 50)
@@ -35,7 +36,7 @@ def _one_import_of_torch():
 
 
 def opened(token_or_path):
-    case, conditions, message = records.opened(token_or_path, operators.find_huge)
+    case, conditions, message = records.opened(token_or_path, operators.find)
     return case.source, conditions, message
 
 
@@ -122,7 +123,7 @@ def test_an_output_with_no_gradient_names_the_remedy():
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
     [
-        (["softmax_backward"], "these have: adamw"),
+        (["softmax_backward"], "these have huge cases: adamw"),
         (["softmax", "--shape", "_,4"], "positive sizes"),
         (["softmax", "--shape", "0,4"], "positive sizes"),
         (["softmax", "--shape", "9999999,9999999"], "2^40"),
@@ -139,7 +140,8 @@ def test_misuse_names_its_remedy(arguments, remedy):
 
 
 def test_the_same_case_has_the_same_token():
-    assert [records.token(*opened(each)[:2]) for each in (TOKEN, SAMPLE)] == [TOKEN] * 2
+    for recipe, conditions, *_ in map(opened, (TOKEN, SAMPLE)):
+        assert HUGE.pack(vars(recipe), conditions) == TOKEN
 
 
 def test_damaged_tokens_and_files_are_refused(tmp_path):
