@@ -4,7 +4,7 @@ A traced bound follows one order of operations. A kernel with another rounds whe
 it may also do these three things.
 
 * Round the factors of a sum of products to storage, as a tensor core needs; merge its parts in any way; read
-  a stored log-softmax in backward; and compute scalars in float32.
+  a stored log-softmax in backward; compute scalars in float32; and shift a number before scaling it.
 * Round any other step, while that costs a few roundings of the element or of its neighbours.
 * Along a scan, be a few roundings of the neighbours off even where the formula is exact.
 """
@@ -59,6 +59,9 @@ def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
             return product.admitting(parts_merged, *sizes, count=node.params["count"]).node
         if node.primitive == elementwise.multiply and node.operands[1].origin in saved:
             return Bounded(twin).admitting(exp_of_a_stored_number, saved[node.operands[1].origin]).node
+        if node.primitive in (elementwise.add, elementwise.subtract) and _is_affine(node):
+            shifted = rounded(Bounded(twin), node.arithmetic.working, scale=1)  # as (x + a) * m + b
+            return rounded(shifted, node.arithmetic.working, scale=1).node
         if node.primitive == sums.sum and computing(node.operands[0]).primitive == elementwise.multiply:
             once = rounded(Bounded(twin.operands[0]), storage, scale=1, in_range=True)
             return with_operands(twin, [rounded(once, storage, scale=1, in_range=True).node])
@@ -71,6 +74,14 @@ def with_rounded_factors(results: Sequence[Bounded]) -> list[Bounded]:
 def parts_merged(arithmetic: Arithmetic, own: Ball, first: Ball, second: Ball, *, count: int) -> Array:
     """In working precision. The product of the factors' norms is `count` times that of their rms."""
     return asarray(MERGING * arithmetic.accumulator.unit * count * first.size * second.size)
+
+
+def _is_affine(node: Node) -> bool:
+    """Whether the sum is x * m + c, with numbers m and c."""
+    term, c = map(computing, node.operands)
+    return (
+        term.primitive == elementwise.multiply and _is_scalar(c) and _is_scalar(computing(term.operands[1]))
+    )
 
 
 def _behind_log_softmax(results: Sequence[Bounded]) -> dict[Node, Bounded]:

@@ -276,3 +276,17 @@ def test_an_fft_may_leak_into_a_parameters_gradient_that_is_zero(leak, verdict):
         ).verdict
         == verdict
     )
+
+
+@pytest.mark.parametrize(
+    ("off", "contract", "verdict"), [(0, "standard", "pass"), (0, OWN_ORDER, "fail"), (4, "standard", "fail")]
+)
+def test_a_coordinate_may_be_shifted_before_it_is_scaled(off, contract, verdict):
+    """Its fraction magnifies each rounding. `off` is in units of its last place."""
+
+    def reference(x):
+        return (x * 512.5 + 512.0) - 512
+
+    x = torch.linspace(0.0001, 0.002, 500)
+    fraction = ((x + 1) * 512.5 - 0.5 + off * 2.0**-14) - 512
+    assert ulpcheck.judge(reference, {"x": x}, {"output": fraction}, contract=contract).verdict == verdict
