@@ -198,7 +198,10 @@ def test_a_session_that_verifies_nothing_loads_no_torch(pytester):
 
 @pytest.mark.thorough
 def test_a_failure_under_xdist_recurs_alone_with_its_seed(project):
-    project.makepyfile(test_mine=TESTS.replace("kernels.wrong_for_rare_values(x)", "wrong(x)") + DRAWN_ONLY)
+    tests = TESTS.replace("kernels.wrong_for_rare_values(x)", "wrong(x)").replace(
+        "examples=10", "examples=300"
+    )
+    project.makepyfile(test_mine=tests.replace("range(2, 7)", "range(2, 100)") + DRAWN_ONLY)
     whole = project.runpytest_subprocess("-n", "2", "--ulpcheck-seed", "random")
     whole.assert_outcomes(passed=2, failed=1)
     seed, first_calls = re.search(r"^ulpcheck: seed (\d+)", str(whole.stdout), re.MULTILINE)[1], calls()
@@ -211,7 +214,7 @@ def test_a_failure_under_xdist_recurs_alone_with_its_seed(project):
 
 DRAWN_ONLY = """
 def wrong(x):
-    '''At widths that only drawn cases have, so that the seed decides which.'''
+    '''At widths that any seed draws, though not in the same cases.'''
     return kernels.right(x) * (2 if 34 <= x.shape[-1] < 64 else 1)
 """
 
