@@ -230,9 +230,11 @@ def _contracts(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: 
         return []  # other arithmetic scatters its errors, and over all the elements
     contract, storage = cases[0].contract, cases[0].case.storage.name
     directions = {each.case.direction(problem.subject) for each in cases for problem in each.problems}
+    # A CPU has no TF32 or tanh.approx, and beside half precision their noise would cover any slight excess.
+    finest = FLOATS[storage].unit if examiner.conditions.device == "cpu" else 0
     for meaning, (changes, noise) in _relaxations(storage).items():
         relaxed = contract.replace(name=contract.name, **changes)
-        if relaxed == contract or usual_error < _OF_A_ROUNDING * noise:
+        if relaxed == contract or usual_error < _OF_A_ROUNDING * noise or 0 < noise <= finest:
             continue
         is_coarse = bool(noise) or storage in changes.values()
         relatives_fail = (_under(examiner, relaxed, each).problems for each in relatives)

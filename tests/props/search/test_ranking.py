@@ -346,3 +346,17 @@ def test_mpmath_confirms_as_many_wrong_outputs_as_a_message_shows():
     scores = ulpcheck.judge(reference, {"x": x}, reference(2 * x)).scores.values()
     assert all(each.failing for each in scores)
     assert [each.worst.oracle == "mpmath" for each in scores] == [True] * 10 + [False] * 2
+
+
+def test_a_half_precision_sum_on_the_cpu_is_not_blamed_on_tf32():
+    def attention(query, key, value):
+        return (query @ key.mT).softmax(-1) @ value
+
+    def head_by_head(query, key, value):  # autograd adds up value's gradients in bfloat16
+        heads = [attention(each.float(), key.float(), value.float()) for each in query.split(1, 1)]
+        return torch.cat(heads, 1).to(query.dtype)
+
+    generator = torch.Generator().manual_seed(1)
+    example = tuple(torch.randn(2, heads, 8, 8, generator=generator).bfloat16() for heads in (300, 1, 1))
+    with pytest.raises(ulpcheck.Failure, match=r"behaves as if it (rounds|accumulates).* bfloat16"):
+        ulpcheck.check(attention, head_by_head, example=example, contract=ulpcheck.Contract(reorders=False))
