@@ -90,7 +90,8 @@ def test_a_fault_shrinks_to_the_one_thing_that_it_needs(condition, keywords, sum
 
 
 def test_the_last_failure_is_explained_saved_and_replays():
-    _, failure = shrunk(kernels.ignores_strides, without=[Phase.shrink], shape=SMALL)
+    moderate = {"input": (-10, 10)}  # near overflow, a replay of the right kernel would be inconclusive
+    _, failure = shrunk(kernels.ignores_strides, without=[Phase.shrink], shape=SMALL, values=moderate)
     assert type(failure) is ulpcheck.Failure
     for words in ("(mpmath)", "passes when: input is contiguous", str(failure.path)):
         assert words in str(failure)
