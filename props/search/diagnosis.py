@@ -29,17 +29,11 @@ from ulpcheck.props.verdicts.verdict import EXTREME, PRECISION
 _AS_NOISY, _OF_A_ROUNDING = 1 / 5, 1 / 8
 _OTHER_CONFIGS = 3  # of each kernel, that are tried as a cure
 _TRIALS = "name what the kernel adds to in reset_to_zero=, and what it overwrites in restore_value="
+UNDER_EAGER, IN_STEPS = 'contract="eager"', "intermediates="  # the words that tell such hints from others
 
 Cases = Sequence[Judgement]
 Change = Callable[[Case], Case]
 Changes = dict[str, Change]  # by their words. Only the first that is a cure is named.
-
-
-class ContractHint(str):
-    """A hint that a looser contract would pass the kernel."""
-
-    rounds_its_steps = False
-    is_eager = False
 
 
 def passes_when(examiner: Examiner, cases: Cases, relatives: Cases = (), usual_error: float = 1) -> list[str]:
@@ -243,10 +237,8 @@ def _contracts(examiner: Examiner, cases: Cases, relatives: Cases, usual_error: 
             if storage in changes.values() and directions == {"backward"} and not examiner.kernel.reference:
                 meaning += ", as autograd does if an input is upcast more than once"
             is_eager = changes == {"intermediates": storage} and contract.name == STANDARD.name
-            subject = 'contract="eager", which has' if is_eager else "the contract has"
-            hint = ContractHint(f"{subject} {setting} (behaves as if {meaning})")
-            hint.is_eager, hint.rounds_its_steps = is_eager, "intermediates" in changes
-            return [hint]
+            subject = f"{UNDER_EAGER}, which has" if is_eager else "the contract has"
+            return [f"{subject} {setting} (behaves as if {meaning})"]
     return []
 
 

@@ -7,11 +7,14 @@ import numpy as np
 
 from ulpcheck.oracles.engine.regions import Region, subscript, volume, whole, with_span
 from ulpcheck.oracles.formats import FLOATS, Array, Shape
+from ulpcheck.oracles.parts.rewriting import nodes_of
+from ulpcheck.oracles.rules import sums
 from ulpcheck.props.cases import scanning
 from ulpcheck.props.cases.case import Case
 from ulpcheck.props.kernel.outcome import Problem
 from ulpcheck.props.verdicts.facts import per_judgement
 from ulpcheck.props.verdicts.judge import Judgement
+from ulpcheck.props.verdicts.scores import TRUNCATED
 from ulpcheck.props.verdicts.verdict import CRASH, EXTREME, GROSS_ERROR, PRECISION, RANKS
 
 _OF_VALUES = ("value", "invariant")
@@ -76,18 +79,22 @@ def _of_one(judgement: Judgement, problem: Problem, is_ordinary: bool) -> Harm:
 
 
 def _pattern(judgement: Judgement, name: str) -> str:
-    score, recipe = judgement.scores[name], judgement.case.recipe
+    score, case = judgement.scores[name], judgement.case
     multiple, of = score.multiple, "the exact value"
     if score.typical and score.is_atypical and (figure := score.typical.evidence).kind in ("slope", "update"):
         multiple = 1 + figure.found
         of = "the exact update" if figure.kind == "update" else of
+    # A broadcast tensor repeats one value, whose own rounding can look like a factor or a region.
+    repeats = case.recipe and any(each.layout == "broadcast" for each in case.recipe.tensors.values())
+    # Operands that are cut to TF32 shrink a product. Only well-mixed values tell that from a factor.
+    if multiple and TRUNCATED < multiple < 1 and (repeats or not (score.multiple and case.well_mixed)):
+        nodes = nodes_of([case.expected(judgement.contract)[name]])
+        multiple = None if any(each.primitive == sums.dot for each in nodes) else multiple
     if multiple and abs(multiple - 1) > _NEGLIGIBLE:
         if abs(multiple + 1) < 1 / 64:
             return "with the wrong sign"
         digits = max(1 - math.floor(math.log10(abs(multiple - 1))), 2)
         return f"{round(multiple, digits):g} times {of}"
-    # A broadcast tensor repeats one value over a region, which may fail for that value and not its place.
-    repeats = recipe and any(each.layout == "broadcast" for each in recipe.tensors.values())
     if repeats or not score.failing_box or score.gross_share <= _NEGLIGIBLE:
         return ""
     return _region(score.failing_box, score.failing, judgement.outcome.outputs[name].shape)

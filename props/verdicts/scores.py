@@ -14,7 +14,7 @@ from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.engine.numbers import screen_for
 from ulpcheck.oracles.engine.regions import Region
 from ulpcheck.oracles.engine.tiling import Evaluation
-from ulpcheck.oracles.formats import FLOATS, Array, Format
+from ulpcheck.oracles.formats import FLOATS, TF32, Array, Format
 from ulpcheck.oracles.rules.rounding import rounding_error
 from ulpcheck.props.cases import dtypes
 from ulpcheck.props.verdicts.ordinary import spread_over
@@ -25,6 +25,7 @@ from ulpcheck.props.verdicts.updates import Update
 _NEGLIGIBLE = 2.0**-10
 _CLOSE_CALLS = 8
 _TELLING = 8  # different numbers, which do not all err by one factor through rounding
+TRUNCATED = 1 - 4 * TF32.unit  # the least share of a product that is left when its operands are cut to TF32
 # Of each tile, about this many bounds stand for them all.
 _SAMPLE = 512
 OVERFLOW = "its bound is infinite, as where the allowed arithmetic could overflow"
@@ -257,7 +258,8 @@ def _multiple(got: Array, exact: Array, bound: Array) -> float | None:
     if len(np.unique(np.abs(exact[is_telling]))) < _TELLING:
         return None
     low, middle, high = np.quantile(got[is_telling].astype(np.float64) / exact[is_telling], [0.15, 0.5, 0.85])
-    return float(middle) if high - low < min(abs(middle - 1), 1) * 2 / 3 else None
+    spread = 1 / 8 if TRUNCATED < middle < 1 else 2 / 3
+    return float(middle) if high - low < min(abs(middle - 1), 1) * spread else None
 
 
 def measure(got: Array, ball: Ball, arithmetic: Arithmetic) -> tuple[Array, Array, Array]:

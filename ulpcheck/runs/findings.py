@@ -123,21 +123,20 @@ def _in_one_line(worst: Failing) -> str:
 def _diagnosis(search: Search, group: Group) -> tuple[list[str], list[str]]:
     """The lines that come first, which say that eager explains the failure; and the others."""
     examiner, judgement, problem = search.examiner, group.smallest.judgement, group.smallest.harm.problem
-    contracts = [each for each in group.hints if isinstance(each, diagnosis.ContractHint)]
     cures = [*group.hints, *diagnosis.by_stages(examiner, judgement.case)]
     hints = [f"passes when: {'; or '.join(cures)}"] if cures else []
     if problem.cause not in FATAL and not all(_fails_again(examiner, judgement) for _ in range(_REPEATS)):
         # Whatever else was changed would seem to be the cure.
         hints, lines = [], ["flaky: an identical call passed; `ulpcheck flaky` measures how often it fails"]
     else:
-        lines = list(_culprit(examiner, group, any(each.rounds_its_steps for each in contracts)))
+        lines = list(_culprit(examiner, group, any(diagnosis.IN_STEPS in each for each in cures)))
         if not (hints or group.trigger):
             shown = record_of(judgement, problem.subject)
             evidence = in_common(group.records, search.failures.records, shown)
             lines += [f"fails: {evidence}"] if evidence else []
         elif not hints and group.trigger == "layout":
             lines.append("fails: only where a tensor is not contiguous")
-    return (hints, lines) if any(each.is_eager for each in contracts) else ([], hints + lines)
+    return (hints, lines) if any(diagnosis.UNDER_EAGER in each for each in cures) else ([], hints + lines)
 
 
 def _fails_again(examiner: Examiner, judgement: Judgement) -> bool:

@@ -360,3 +360,35 @@ def test_a_half_precision_sum_on_the_cpu_is_not_blamed_on_tf32():
     example = tuple(torch.randn(2, heads, 8, 8, generator=generator).bfloat16() for heads in (300, 1, 1))
     with pytest.raises(ulpcheck.Failure, match=r"behaves as if it (rounds|accumulates).* bfloat16"):
         ulpcheck.check(attention, head_by_head, example=example, contract=ulpcheck.Contract(reorders=False))
+
+
+def truncated(x):
+    return x + ((x.detach().contiguous().view(torch.int32) & -(2**13)).view(torch.float32) - x).detach()
+
+
+def product_failure(run, kernel, draw=torch.randn):
+    generator = torch.Generator().manual_seed(0)
+    example = draw(64, 256, generator=generator), draw(256, 48, generator=generator)
+    with pytest.raises(ulpcheck.Failure) as raised:
+        run(lambda a, b: a @ b, kernel, example=example)
+    return raised.value.report.failures[0]
+
+
+@pytest.mark.parametrize(("run", "draw"), [(ulpcheck.verify, torch.randn), (ulpcheck.check, torch.rand)])
+def test_operands_truncated_to_tf32_are_not_called_a_factor(run, draw):
+    finding = product_failure(run, lambda a, b: truncated(a) @ truncated(b), draw)
+    assert finding.rank == "precision"
+    assert "behaves as if it multiplies in TF32" in finding.message
+
+
+@pytest.mark.parametrize("run", [ulpcheck.verify, ulpcheck.check])
+def test_a_factor_as_slight_as_truncation_is_still_named(run):
+    finding = product_failure(run, lambda a, b: a @ b * 0.999)
+    assert "0.999 times the exact value" in finding.message
+    assert "TF32" not in finding.message
+
+
+def test_a_slight_factor_with_no_matrix_product_is_named_on_any_values():
+    example = torch.rand(16, 1024, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(ulpcheck.Failure, match=r"0\.99902 times the exact value"):
+        ulpcheck.check(lambda x: x.mean(-1), lambda x: x.sum(-1) / 1025, example=(example,))
