@@ -127,9 +127,9 @@ def _counts_overhang(stage: Stage, shape: Shape) -> bool:
 def _stage_facts(case: Case, stage: Stage, input: Shape, output: Shape) -> dict[str, bool]:
     name, options = stage[0], dict(stage[1:])
     layers, risks = {name, options.get("branch")}, dict.fromkeys(onednn.RISKS, False)
+    weight = f"parameters[{options.get('weight')}]"
     if name.startswith("conv"):
-        weight = case.tensors[f"parameters[{options['weight']}]"].shape
-        risks = onednn.risks(name, input, weight, output, options.get("stride", 1))
+        risks = onednn.risks(name, input, case.tensors[weight].shape, output, options.get("stride", 1))
     return risks | {
         "has_windows": "conv" in name or "pool" in name,
         "has_pool": "pool" in name,
@@ -137,6 +137,7 @@ def _stage_facts(case: Case, stage: Stage, input: Shape, output: Shape) -> dict[
         "has_sigmoid": "sigmoid" in layers,
         "has_sigmoid_or_tanh": "sigmoid" in layers or "tanh" in layers,
         "batch_norm_of_one": name == "batch_norm" and input[0] == 1 and len(input) > 3,
+        "strided_batch_norm_weight": name == "batch_norm" and weight in case.strided,
         "depthwise_conv3d": name == "conv3d" and 1 < options.get("groups", 1) == input[-4],
         "overhanging_average": _counts_overhang(stage, input),
     }
@@ -158,6 +159,5 @@ _STAGES = Accepts(
 _ARGUMENTS = (Tensor("input"), Option("stages", _STAGES), Tensor("parameters", many=True))
 _SAMPLE = plan.corner(_SAMPLE_SHAPE, "", "avg_pool", **_SAMPLE_OPTIONS)
 _SAMPLING = Sampling(plan.plan_chain, (_SAMPLE, *plan.permuted_gradients(), *plan.patterns()), breadth=5)
-_CHAIN = operator_for(oracle.chain, _ARGUMENTS, _SAMPLING, references=tuple(_references()))
-
-OPERATORS = (replace(_CHAIN, facts=_facts, beginnings=_beginnings),)
+_CHAIN = operator_for(oracle.chain, _ARGUMENTS, _SAMPLING, _facts, tuple(_references()))
+OPERATORS = (replace(_CHAIN, beginnings=_beginnings),)
