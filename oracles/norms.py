@@ -24,7 +24,7 @@ import numpy as np
 from ulpcheck.errors import BadValue
 from ulpcheck.oracles.arithmetic import Arithmetic
 from ulpcheck.oracles.arrays import asarray
-from ulpcheck.oracles.bounded import Bounded, Pullback
+from ulpcheck.oracles.bounded import Bounded, Operand, Pullback
 from ulpcheck.oracles.engine.ball import Ball
 from ulpcheck.oracles.formats import FLOAT32, FLOAT64, Array
 from ulpcheck.oracles.functions import either, fitted, repeated_axes, saved, total, with_gradient
@@ -144,7 +144,8 @@ def _normalised(x: Bounded, axes: Axes, moments: Moments, affine: Affine, frozen
     y = (x if mean is None else x - mean) * (rstd if weight is None else rstd * weight)
     if mean is None and weight is not None and x.arithmetic.rounds_between_stages():
         y = either(y, stored_before_the_weight=saved(x * rstd) * weight)  # as in Llama's RMS norm
-    y = _in_any_order(y if bias is None else y + _rounded(bias, 1, _FOLDING), x, mean, rstd, weight)
+    y = y if bias is None else y + _rounded(bias, 1, _FOLDING)
+    y = _in_any_order(y, [x, mean], [rstd, weight], bias=0 if bias is None else bias)
 
     backward = _Backward(x, axes, moments, weight, frozen)
     sources: list[tuple[Bounded, Pullback]] = [(x, backward.input)]
@@ -172,7 +173,7 @@ class _Backward:
         """(g - mean(g) - z * mean(g * z)) * rstd, where g = dy * weight."""
         axes, gain, rstd = self.axes, self.gain, self.rstd
         if self.frozen:
-            return _in_any_order(dy * (rstd if gain is None else rstd * gain), dy, None, rstd, gain)
+            return _in_any_order(dy * (rstd if gain is None else rstd * gain), [dy], [rstd, gain])
         g = dy if gain is None else self.handed_on(dy * gain)
         projection = (g * self.z).mean(axes)
         across = g - self.z * _rounded(projection, TERM_ROUNDINGS, _REARRANGING)
@@ -188,7 +189,7 @@ class _Backward:
         assert self.gain is not None
         axes = repeated_axes(self.gain.shape, self.x.shape)
         products = self.handed_on(dy * self.handed_on(self.z))
-        terms = _in_any_order(products, self.x, self.mean, self.rstd, dy, self.x.count(axes))
+        terms = _in_any_order(products, [self.x, self.mean], [self.rstd, dy], self.x.count(axes))
         return terms.sum(axes) if self.count or self.frozen else _of_no_values(terms.sum(axes))
 
 
@@ -222,23 +223,21 @@ def gradient_multiplied_out(arithmetic: Arithmetic, own: Ball, *balls: Ball, cou
     return _range_error(arithmetic, [x, x, rstd, rstd, rstd, mass, gain], 2)
 
 
-def _in_any_order(
-    product: Bounded, x: Bounded, mean: Bounded | None, a: Bounded, b: Bounded | None, terms: int = 1
-) -> Bounded:
-    """`product` is (x - mean) * a * b. A kernel may multiply that out, and sum `terms` before it scales."""
-    summands, factors = [x] if mean is None else [x, mean], [a] if b is None else [a, b]
-    return product.admitting(multiplied_out, *factors, *summands, factors=len(factors), terms=terms)
+def _in_any_order(y: Bounded, parts: Affine, factors: Affine, terms: int = 1, bias: Operand = 0) -> Bounded:
+    """`y` is the sum of `parts` times `factors`. A kernel may multiply that out, and sum `terms` first."""
+    parts, factors = ([each for each in some if each is not None] for some in (parts, factors))
+    return y.admitting(multiplied_out, bias, *factors, *parts, factors=len(factors), terms=terms)
 
 
 @allowance
 def multiplied_out(arithmetic: Arithmetic, own: Ball, *balls: Ball, factors: int, terms: int) -> Array:
-    sizes = [ball.reach for ball in balls]
-    return _range_error(arithmetic, [*sizes[:factors], reduce(np.add, sizes[factors:])], terms)
+    bias, *sizes = (ball.reach for ball in balls)
+    room = np.maximum(1 - bias / arithmetic.working.largest, 0)  # bias - mean * rstd * weight must fit too
+    return _range_error(arithmetic, [*sizes[:factors], reduce(np.add, sizes[factors:])], max(terms, 1) / room)
 
 
-def _range_error(arithmetic: Arithmetic, factors: Sequence[Array], terms: int) -> Array:
-    headroom = max(terms, 1) * (1 + TERM_ROUNDINGS * arithmetic.unit)
-    return range_error(arithmetic, factors, TERM_ROUNDINGS, headroom)
+def _range_error(arithmetic: Arithmetic, factors: Sequence[Array], headroom: Array | float) -> Array:
+    return range_error(arithmetic, factors, TERM_ROUNDINGS, headroom * (1 + TERM_ROUNDINGS * arithmetic.unit))
 
 
 def _moving_average(old: Bounded, new: Bounded, momentum: float) -> Bounded:

@@ -156,3 +156,12 @@ def test_a_dump_that_is_missing_damaged_or_alone_is_refused(tmp_path):
     assert "damaged" in refused("judge", "softmax", "text.pt")
     assert "ulpcheck judge OP FILE" in refused("judge", "dump.npz")
     assert "an operator and a dump" in refused("judge", "softmax")
+
+
+@pytest.mark.parametrize(("bias", "verdict"), [(3e38, "pass"), (1e38, "fail")])
+def test_a_norms_folded_shift_may_overflow_only_near_the_largest_number(bias, verdict):
+    x, mean, weight = torch.tensor([[-1.5, 1.0]]), torch.tensor([-1.0, 0.0]), torch.tensor([bias / 3, 1.0])
+    inputs = {"input": x, "running_mean": mean, "running_var": torch.ones(2), "weight": weight}
+    inputs |= {"bias": torch.tensor([bias, 0.0]), "training": False, "eps": 0.0}
+    output = torch.tensor([[torch.inf, 1.0]])  # as x * weight + (bias - mean * weight) gives for 3e38
+    assert ulpcheck.judge("batch_norm", inputs, {"output": output}).verdict == verdict

@@ -182,7 +182,7 @@ def _facts(case: Case) -> dict[str, Any]:
     denominators = _of_each_row(lambda x: np.exp(x - x.max(1, keepdims=True)).sum(1), logits)
     scales = [scanning.largest(case.tensors[x]) for x in ("weight", "grad_output") if x in case.tensors]
     return {
-        "weighted_gradient": math.prod(scales),
+        "weighted_gradient": math.prod(scales) / case.storage.largest,
         "classes": classes,
         "denominator": float(np.fmax.reduce(denominators, None, initial=0)),
         "total_weight": float(case.tensors.get("weight", np.ones(classes))[kept].astype(np.float64).sum()),

@@ -166,6 +166,7 @@ def _facts(case: Case) -> dict[str, Any]:
 
     x, groups = case.tensors["input"], case.options.get("num_groups")
     layouts = ["contiguous", "channels_last"] if x.ndim > 3 else ["contiguous"]
+    strides = {case.placement(name).strides for name in ("input", "grad_output") if name in case.tensors}
     rows = x.astype(np.float64).reshape(len(x) * groups, -1) if groups and x.size else np.zeros((1, 1))
     with np.errstate(all="ignore"):
         mean_over_spread = float(np.fmax.reduce(np.abs(rows.mean(1)) / rows.std(1), initial=0))
@@ -174,7 +175,7 @@ def _facts(case: Case) -> dict[str, Any]:
         "channel_values": math.prod(x.shape[2:]),  # in each instance
         "affine_dtype": dtype("weight", "bias"),
         "parameter_dtype": dtype("weight", "bias", *RUNNING),
-        "dense": any(are_in(layout, "input", "grad_output") for layout in layouts),
+        "dense": len(strides) == 1 and any(are_in(layout, "input") for layout in layouts),
         "channels_innermost": are_in("channels_last", "input"),
         "one_channels_last_gradient": _has_one_channels_last_gradient(case),
         "dense_statistics": are_in("contiguous", *RUNNING),
