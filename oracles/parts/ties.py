@@ -29,8 +29,8 @@ from ulpcheck.oracles.rules.allowances import allowance, wider
 
 # A kernel may round to storage the count of ties, its reciprocal, the gradient, and their product.
 SHARE_ROUNDINGS = 4
-# Two sums in float64 are equal if this close. A share's weight may be off by as much, which the bound admits.
-_EQUAL = 2.0**-36
+# Two sums are equal if this close. The two sharings may be alike, so others may move a sum 2^14 times more.
+_EQUAL, _SLACK = 2.0**-40, 2.0**-26
 # Each maximum that is followed, and each pair of gradients, takes a pass over all the gradients.
 _MOST_MAXIMA, _MOST_PAIRS = 8, 15
 
@@ -179,7 +179,7 @@ class _Tied:
             worst = np.zeros(len(exact))
             np.maximum.at(worst, group, np.abs(self._bounds[1][members] * weight))
             at_whole = np.minimum(at_whole, worst * np.maximum(np.abs(exact), 1))
-        slack = _EQUAL * (mass(self._whole) + mass(self._rest))
+        slack = _SLACK * (mass(self._whole) + mass(self._rest))
         bound = 2 * (at_none + at_whole) + mass(self._last_rounding) + slack
         got = total(self._got - self._rest)
         shown = 0 if are_shares else total(self._rest)

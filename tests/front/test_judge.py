@@ -165,3 +165,12 @@ def test_a_norms_folded_shift_may_overflow_only_near_the_largest_number(bias, ve
     inputs |= {"bias": torch.tensor([bias, 0.0]), "training": False, "eps": 0.0}
     output = torch.tensor([[torch.inf, 1.0]])  # as x * weight + (bias - mean * weight) gives for 3e38
     assert ulpcheck.judge("batch_norm", inputs, {"output": output}).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1 - 1e-6, "fail")])
+def test_a_tie_may_overlap_one_with_a_far_smaller_gradient(factor, verdict):
+    x = torch.tensor([0.0, 1, 1, 1, 0], dtype=torch.float64).repeat(1, 400, 1).requires_grad_()
+    upstream = torch.stack([torch.ones(400), torch.logspace(-14, -7, 400)], -1)[None].double()
+    (gradient,) = torch.autograd.grad(F.max_pool1d(x, 3, 2), x, upstream)
+    inputs = {"input": x.detach(), "kernel_size": 3, "stride": 2, "grad_output": upstream}
+    assert ulpcheck.judge("max_pool1d", inputs, {"grad_input": gradient * factor}).verdict == verdict
