@@ -416,5 +416,5 @@ def test_a_cache_that_the_reference_adds_to_is_a_warning():
         return 2 * x
 
     module, cache = Negating(), SimpleNamespace(seen=[])
-    with pytest.warns(ulpcheck.UncheckedWarning, match=r"sets arguments.1.seen.0, which is not judged"):
+    with pytest.warns(ulpcheck.UncheckedWarning, match=r"sets arguments\.1\.seen\.0, which is not judged"):
         watched(module, {Negating: reference}, lambda: module(torch.randn(64), cache))

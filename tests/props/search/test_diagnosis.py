@@ -49,7 +49,7 @@ def test_a_kernel_that_raises_is_told_how_to_leave_cases_out():
         return x[:, :].softmax(-1)
 
     assert "pass shape= or fixed=" in message("softmax", kernel, Budget())
-    assert "pin shape=" not in message("softmax", kernel, shape=(None,))  # no case would be left
+    assert "pass shape=" not in message("softmax", kernel, shape=(None,))  # no case would be left
 
 
 def test_an_input_that_is_upcast_twice_is_suggested():
